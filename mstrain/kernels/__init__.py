@@ -1,0 +1,32 @@
+"""CPU kernels, generated from Python and called inside a jitted step. See docs/kernels.md."""
+
+import jax
+
+from mstrain.kernels.code import Buffer, Code, Vector
+from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.library import KernelSet, load_kernels, recording
+from mstrain.kernels.target import Target, current_target
+
+__all__ = [
+    "Buffer",
+    "Code",
+    "Flag",
+    "Index",
+    "Int",
+    "Kernel",
+    "KernelSet",
+    "Pointer",
+    "Target",
+    "Variable",
+    "Vector",
+    "current_target",
+    "enabled",
+    "load_kernels",
+    "recording",
+]
+
+
+def enabled() -> bool:
+    """Tell whether steps run on a CPU that has kernels, with the kernels not turned off."""
+    return current_target() is not None and jax.default_backend() == "cpu"

@@ -1,0 +1,116 @@
+"""A kernel: buffers, and phases of parallel tasks that run one after another."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mstrain.kernels.bridge import call_kernel
+from mstrain.kernels.code import Buffer, Code
+from mstrain.kernels.ir import Int
+from mstrain.kernels.target import Target
+
+Body = Callable[[Code, Int], None]
+
+_TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread
+_TASKS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Tasks that may run in any order and at the same time; `body(code, task)` writes the code of one."""
+
+    tasks: int
+    body: Body
+
+    def generate(self, target: Target) -> Code:
+        """Write the phase's routine."""
+        code = Code(target)
+        self.body(code, Int(code, "i64", "%task"))
+        return code
+
+
+class Kernel:
+    """A kernel for fixed shapes. Declare its buffers and phases, then call `run` inside a JAX function.
+
+    All buffers are dense and row-major, with four-byte elements. No code is written until JAX lowers the call.
+    """
+
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self.phases: list[Phase] = []
+        self.inputs: list[jax.ShapeDtypeStruct] = []
+        self.outputs: list[jax.ShapeDtypeStruct] = []
+        self.scratch_sizes: list[int] = []
+        self.local_sizes: list[int] = []
+        self.overwrites: dict[int, int] = {}
+        self.reuses: dict[int, int] = {}
+        self._operands: list[Any] = []
+
+    def __repr__(self) -> str:
+        return f"{self.name}{[list(value.shape) for value in self.inputs]}"
+
+    def input(self, array: Any) -> Buffer:
+        """Declare an array that the kernel reads."""
+        if array.dtype.itemsize != 4:
+            raise TypeError(f"kernel {self.name}: expected four-byte elements, got {array.dtype}.")
+        self._operands.append(array)
+        self.inputs.append(jax.ShapeDtypeStruct(array.shape, array.dtype))
+        return Buffer("input", len(self.inputs) - 1)
+
+    def output(
+        self,
+        shape: Sequence[int],
+        dtype: Any = np.float32,
+        *,
+        overwrites: Buffer | None = None,
+        may_reuse: Buffer | None = None,
+    ) -> Buffer:
+        """Declare a result.
+
+        Args:
+            shape: Its shape.
+            dtype: Its four-byte type.
+            overwrites: An input of the same type whose memory and contents the result starts with. The input is
+                copied first if anything else still needs it.
+            may_reuse: An input of the same size whose memory the result may take, if that comes for free. The
+                kernel must be right either way: it reads each element before it writes that place.
+        """
+        if overwrites:
+            self.overwrites[len(self.outputs)] = overwrites.index
+        if may_reuse and may_reuse.kind == "input":
+            self.reuses[len(self.outputs)] = may_reuse.index
+        self.outputs.append(jax.ShapeDtypeStruct(tuple(shape), dtype))
+        return Buffer("output", len(self.outputs) - 1)
+
+    def scratch(self, *shape: int) -> Buffer:
+        """Declare floats that all tasks and phases of one call share. They start undefined."""
+        self.scratch_sizes.append(4 * math.prod(shape))
+        return Buffer("scratch", len(self.scratch_sizes) - 1)
+
+    def local(self, *shape: int) -> Buffer:
+        """Declare floats of which each thread has its own. They are undefined at the start of each task."""
+        self.local_sizes.append(4 * math.prod(shape))
+        return Buffer("local", len(self.local_sizes) - 1)
+
+    def task_count(self, units: int, work: float, per_thread: int = _TASKS_PER_THREAD) -> int:
+        """Choose how many tasks share `units` indivisible pieces that take `work` vector operations in all."""
+        threads = self.target.threads
+        tasks = min(units, int(work // _TASK_WORK), per_thread * threads if threads > 1 else 1)
+        return max(1, tasks - tasks % threads if tasks > threads else tasks)
+
+    def phase(self, tasks: int = 1) -> Callable[[Body], None]:
+        """Add the decorated `body(code, task)` as the next phase. A single task stays on the calling thread.
+
+        To keep results the same from run to run, a task writes only places that belong to its number; a later phase
+        adds up partial sums in order. The body is called late, so it must not depend on a loop's variable.
+        """
+        return lambda body: self.phases.append(Phase(tasks, body))
+
+    def run(self) -> list[jax.Array]:
+        """Call the kernel on its inputs and return its outputs, in the order of their declaration."""
+        operands, self._operands = self._operands, []
+        return call_kernel(self, operands)

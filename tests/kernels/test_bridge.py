@@ -1,0 +1,153 @@
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from mstrain import kernels
+from mstrain.kernels import Kernel, Variable, current_target, library
+
+pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
+
+
+def column_sums(x, tasks=8, threads=None):
+    """Two phases, with shared and local scratch."""
+    rows, columns = x.shape
+    target = current_target()
+    k = Kernel("column_sums", replace(target, threads=threads or target.threads))
+    source, result = k.input(x), k.output((columns,))
+    partial, row_copy = k.scratch(tasks, columns), k.local(columns)
+
+    @k.phase(tasks)
+    def _(c, task):
+        mine = c[partial] + task * columns
+        c.fill(mine, columns)
+        with c.loop(*c.share(task, tasks, c.parameter(rows))) as row:
+            c.copy(c[row_copy], c[source] + row * columns, columns)
+            for at, lanes in c.blocks(columns, c.width):
+                c.store(mine + at, c.load(mine + at, lanes) + c.load(c[row_copy] + at, lanes), lanes)
+
+    @k.phase()
+    def _(c, task):
+        for at, lanes in c.blocks(columns, c.width):
+            total = Variable(c.vector(0.0))
+            with c.loop(tasks) as part:
+                total.value += c.load(c[partial] + part * columns + at, lanes)
+            c.store(c[result] + at, total.value, lanes)
+
+    return k.run()[0]
+
+
+def add_in_place(x, amount):
+    k = Kernel("add", current_target())
+    y = k.output(x.shape, overwrites=k.input(x))
+
+    @k.phase()
+    def _(c, task):
+        for at, lanes in c.blocks(x.size, c.width):
+            c.store(c[y] + at, c.load(c[y] + at, lanes) + amount, lanes)
+
+    return k.run()[0]
+
+
+def random(*shape):
+    return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_phases_give_the_same_bits_on_any_threads(threads):
+    x = random(3001, 37)
+    function = jax.jit(lambda x: column_sums(x, threads=threads))
+    np.testing.assert_allclose(function(x), x.sum(0, dtype=np.float64), atol=1e-3)
+    alone = column_sums(x, threads=1)
+    for _ in range(100):
+        np.testing.assert_array_equal(function(x), alone)
+
+
+def test_callers_in_several_threads_stay_right():
+    function = jax.jit(column_sums)
+    inputs = [random(2000, 37) + i for i in range(4)]
+    expected = [np.asarray(function(x)) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        same = pool.map(lambda x, y: all(np.array_equal(function(x), y) for _ in range(100)), inputs, expected)
+    assert all(same)
+
+
+def test_idle_threads_sleep():
+    column_sums(random(3001, 37), threads=3).block_until_ready()
+    time.sleep(0.05)
+    before = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - before < 0.05
+
+
+def test_overwritten_input_is_copied_if_still_needed():
+    x = random(19)
+    old, new = jax.jit(lambda x: (x * 2, add_in_place(x, 1.0)))(x)
+    np.testing.assert_array_equal(old, x * 2)
+    np.testing.assert_array_equal(new, x + 1)
+
+
+def test_shape_inference_compiles_nothing():
+    with kernels.recording() as used:
+        assert jax.eval_shape(column_sums, random(5, 1234)).shape == (1234,)
+    assert not used.object_code()
+
+
+def test_unused_kernels_are_freed_and_then_refused(monkeypatch):
+    monkeypatch.setattr(library, "_RECENT_LIMIT", 0)
+    x = random(3)
+    with kernels.recording() as used:
+        compiled = jax.jit(lambda x: add_in_place(x, 123.0)).lower(x).compile()
+    add_in_place(x, 124.0)
+    np.testing.assert_array_equal(compiled(x), x + 123)
+    del used
+    gc.collect()
+    add_in_place(x, 125.0)
+    with pytest.raises(Exception, match="CPU kernel that is not loaded"):
+        compiled(x).block_until_ready()
+
+
+RELOAD = """
+import pickle, sys, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load
+from mstrain import kernels
+from mstrain.kernels import library
+library.compile_module = None
+code, executable = pickle.load(sys.stdin.buffer)
+held = kernels.load_kernels(code)
+print(deserialize_and_load(*executable)(np.ones((50, 3), np.float32)))
+"""
+
+
+def test_kernels_load_from_bytes_in_another_process():
+    from jax.experimental.serialize_executable import serialize
+
+    with kernels.recording() as used:
+        compiled = jax.jit(lambda x: column_sums(x)).lower(random(50, 3)).compile()
+    assert len(used.object_code()) == 2
+    payload = pickle.dumps((used.object_code(), serialize(compiled)))
+    done = subprocess.run([sys.executable, "-c", RELOAD], input=payload, capture_output=True, check=True, timeout=120)
+    assert done.stdout.strip() == b"[50. 50. 50.]"
+
+
+def test_environment_selects_the_target(monkeypatch):
+    monkeypatch.setenv("MSTRAIN_THREADS", "1")
+    assert current_target().threads == 1
+    monkeypatch.setenv("MSTRAIN_THREADS", "100000")
+    assert current_target().threads <= os.cpu_count()
+    monkeypatch.setenv("MSTRAIN_THREADS", "0")
+    with pytest.raises(ValueError, match="MSTRAIN_THREADS"):
+        current_target()
+    monkeypatch.setenv("MSTRAIN_KERNELS", "XLA")
+    assert not kernels.enabled()
+    monkeypatch.setenv("MSTRAIN_KERNELS", "fast")
+    with pytest.raises(ValueError, match="MSTRAIN_KERNELS"):
+        current_target()
