@@ -1,0 +1,35 @@
+"""What `fit`, `evaluate` and `predict` need of a loader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+class Dataset(ABC):
+    """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
+        """The batch `(x, y)` of the examples at `indices`; `y` is None if there are no labels.
+
+        Args:
+            rng: The only source of chance for augmentation. Without it, examples come as they are.
+        """
+
+    def bind(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> "Dataset":
+        """This data, prepared for a model with the given `inputs` and `metadata`.
+
+        Raises:
+            ValueError: If the loader's class names or preprocessing contradict those that the model was trained with.
+        """
+        return self
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The class names and preprocessing that a model trained on this data carries."""
+        return {}

@@ -1,0 +1,1 @@
+"""Readers and writers. They translate at the edge, and know nothing of sessions."""

@@ -1,0 +1,21 @@
+"""The one graph form that formats, passes and sessions share."""
+
+from mstrain.graph.builder import Builder
+from mstrain.graph.core import RANDOM_KEY, Graph, Node, Ref, TensorSpec, TensorType
+from mstrain.graph.tensors import Quantized, Stored, narrow, narrow_dtype
+from mstrain.graph.validation import validate
+
+__all__ = [
+    "RANDOM_KEY",
+    "Builder",
+    "Graph",
+    "Node",
+    "Quantized",
+    "Ref",
+    "Stored",
+    "TensorSpec",
+    "TensorType",
+    "narrow",
+    "narrow_dtype",
+    "validate",
+]

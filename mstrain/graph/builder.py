@@ -1,0 +1,73 @@
+"""Building a graph node by node."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mstrain.graph.core import Graph, Node, TensorSpec
+from mstrain.graph.tensors import Quantized, Stored, narrow
+
+
+class Builder:
+    """Collects nodes and stored values, and hands out names that are not taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.nodes: list[Node] = []
+        self.tensors: dict[str, Stored] = {}
+        self._taken = set(taken)
+        self._counts: Counter[str] = Counter()
+
+    @classmethod
+    def extending(cls, graph: Graph) -> "Builder":
+        """A builder that holds all the nodes and stored values of `graph`."""
+        builder = cls([*graph.input_names, *graph.tensors, *graph.producers])
+        builder.nodes.extend(graph.nodes)
+        builder.tensors.update(graph.tensors)
+        return builder
+
+    def fresh(self, hint: str) -> str:
+        """Reserve `hint` as a value's name, or a numbered form of it."""
+        name = hint
+        while not name or name in self._taken:
+            self._counts[hint] += 1
+            name = f"{hint}_{self._counts[hint]}"
+        self._taken.add(name)
+        return name
+
+    def store(self, name: str, values: Any) -> str:
+        """Store `values` under exactly `name`."""
+        self._taken.add(name)
+        self.tensors[name] = values if isinstance(values, Quantized) else narrow(values, f"tensor {name!r}")
+        return name
+
+    def constant(self, values: Any, hint: str = "constant") -> str:
+        """Store `values` under a fresh name."""
+        return self.store(self.fresh(hint), values)
+
+    def append(self, node: Node) -> None:
+        self._taken.update(node.outputs)
+        self.nodes.append(node)
+
+    def add(self, op: str, /, *inputs: str, output: str = "", name: str = "", **attrs: Any) -> str:
+        """Append a node with one output, and return that output's name."""
+        output = output or self.fresh(f"{name}/{op}" if name else op)
+        self.append(Node(op, inputs, (output,), attrs, name))
+        return output
+
+    def add_many(self, op: str, count: int, /, *inputs: str, name: str = "", **attrs: Any) -> tuple[str, ...]:
+        """Append a node with `count` outputs, and return their names."""
+        outputs = tuple(self.fresh(f"{name}/{op}" if name else op) for _ in range(count))
+        self.append(Node(op, inputs, outputs, attrs, name))
+        return outputs
+
+    def inline(self, graph: Graph, arguments: Sequence[str]) -> tuple[str, ...]:
+        """Append a copy of `graph` that reads `arguments`, and return the names of its outputs."""
+        names = dict(zip(graph.input_names, arguments, strict=True))
+        names |= {name: self.constant(tensor, name) for name, tensor in graph.tensors.items()}
+        names |= {name: self.fresh(name) for name in graph.producers}
+        for node in graph.nodes:
+            self.append(node.renamed(names))
+        return tuple(names[name] for name in graph.outputs)
+
+    def graph(self, inputs: Iterable[TensorSpec], outputs: Iterable[str], **fields: Any) -> Graph:
+        return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), dict(self.tensors), **fields)

@@ -1,0 +1,83 @@
+"""Activations and dropout."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from mstrain import checks
+from mstrain.graph.enums import Activation
+from mstrain.ops.registry import Array, op
+
+
+def _hard_sigmoid(x: Array, slope: float, offset: float) -> Array:
+    y = x * slope + offset
+    return jnp.where(y <= 0, 0, jnp.where(y >= 1, 1, y))
+
+
+# Written with `where` so that NaN passes through and a kink has PyTorch's gradient.
+_FUNCTIONS: dict[Activation, Callable[[Array, float, float], Array]] = {
+    Activation.RELU: lambda x, alpha, beta: jnp.where(x <= 0, 0, x),
+    Activation.RELU6: lambda x, alpha, beta: jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x)),
+    Activation.LEAKY_RELU: lambda x, alpha, beta: jnp.where(x > 0, x, alpha * x),
+    Activation.SIGMOID: lambda x, alpha, beta: jax.nn.sigmoid(x),
+    Activation.TANH: lambda x, alpha, beta: jnp.tanh(x),
+    Activation.ELU: lambda x, alpha, beta: jax.nn.elu(x, alpha),
+    Activation.SELU: lambda x, alpha, beta: beta * jax.nn.elu(x, alpha),
+    Activation.GELU: lambda x, alpha, beta: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    Activation.GELU_TANH: lambda x, alpha, beta: jax.nn.gelu(x, approximate=True),
+    Activation.SWISH: lambda x, alpha, beta: jax.nn.silu(x),
+    Activation.HARD_SIGMOID: _hard_sigmoid,
+    Activation.HARD_SWISH: lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    Activation.SOFTPLUS: lambda x, alpha, beta: jax.nn.softplus(x),
+    Activation.SOFTSIGN: lambda x, alpha, beta: jax.nn.soft_sign(x),
+    Activation.THRESHOLDED_RELU: lambda x, alpha, beta: jnp.where(x <= alpha, 0, x),
+}
+
+
+@op("Activation", elementwise=True)
+def activation(x: Array, *, kind: str, alpha: float = 0.0, beta: float = 0.0) -> Array:
+    """`alpha` is the slope, scale or threshold of a kind that has one; `beta` is SELU's gain or HardSigmoid's offset."""
+    return _FUNCTIONS[checks.member("kind", kind, Activation)](x, alpha, beta)
+
+
+@op("PRelu", elementwise=True, weights=(1,))
+def prelu(x: Array, slope: Array) -> Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+@op("Softmax")
+def softmax(x: Array, *, axis: int = -1) -> Array:
+    return jax.nn.softmax(x, axis)
+
+
+@op("LogSoftmax")
+def log_softmax(x: Array, *, axis: int = -1) -> Array:
+    return jax.nn.log_softmax(x, axis)
+
+
+@op("Dropout", elementwise=True)
+def dropout(x: Array, *, rate: float) -> Array:
+    """Where a training step drops the share `rate` of the elements. Otherwise the identity."""
+    checks.number("rate", rate, minimum=0, maximum=1)
+    return x
+
+
+@op("DropoutTraining")
+def dropout_training(x: Array, key: Array, *, rate: float, stream: int) -> tuple[Array, Array]:
+    """The survivors, scaled up, and their mask of 0 and 1. Nodes with different `stream`s draw independently."""
+    # Threefry takes longer on a CPU than the layers around it, so it only seeds a counter hash (MurmurHash3's finaliser).
+    first, second = jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
+    bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
+    for seed in (first, second):
+        bits = bits ^ seed
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+        bits = bits ^ (bits >> 16)
+    mask = ((bits >> 8) >= round(rate * 2**24)).astype(x.dtype)
+    return dropout_grad(x, mask, rate=rate), mask
+
+
+@op("DropoutGrad", elementwise=True)
+def dropout_grad(dy: Array, mask: Array, *, rate: float) -> Array:
+    return dy * mask * (1 / (1 - rate) if rate < 1 else 0)

@@ -1,0 +1,110 @@
+"""Convolution over any number of space axes, its two gradients, and its transpose."""
+
+import jax
+
+from mstrain.graph.enums import Padding
+from mstrain.graph.windows import Ints, Pads, geometry
+from mstrain.ops.registry import Array, op
+
+
+@op("Conv", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,))
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    strides: Ints = (),
+    pads: Pads | str = Padding.VALID,
+    dilations: Ints = (),
+    groups: int = 1,
+) -> Array:
+    """Correlate `x` [N, *space, I] with `w` [*window, I / groups, O]."""
+    if x.ndim != w.ndim or x.shape[-1] != w.shape[-2] * groups:
+        raise ValueError(f"expected rank {w.ndim} and {w.shape[-2] * groups} channels, got {x.ndim} and {x.shape[-1]}")
+    path = geometry(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
+    space = "DHWXYZ"[: x.ndim - 2]
+    y = jax.lax.conv_general_dilated(
+        x,
+        w,
+        path.strides,
+        path.pads,
+        rhs_dilation=path.dilations,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+        feature_group_count=groups,
+        precision="highest",
+    )
+    return y if bias is None else y + bias.reshape(w.shape[-1])
+
+
+@op("ConvInputGrad", images=(0,), filters=(1,), image_outputs=(0,))
+def conv_input_grad(
+    dy: Array,
+    w: Array,
+    *,
+    sizes: Ints,
+    strides: Ints = (),
+    pads: Pads | str = Padding.VALID,
+    dilations: Ints = (),
+    groups: int = 1,
+) -> Array:
+    """The gradient of Conv for an input whose space axes have the given `sizes`."""
+    x = jax.ShapeDtypeStruct((dy.shape[0], *sizes, w.shape[-2] * groups), dy.dtype)
+    return jax.linear_transpose(
+        lambda x: conv(x, w, strides=strides, pads=pads, dilations=dilations, groups=groups), x
+    )(dy)[0]
+
+
+@op("ConvWeightGrad", images=(0, 1), filter_outputs=(0,))
+def conv_weight_grad(
+    dy: Array,
+    x: Array,
+    *,
+    window: Ints,
+    strides: Ints = (),
+    pads: Pads | str = Padding.VALID,
+    dilations: Ints = (),
+    groups: int = 1,
+) -> Array:
+    """The gradient of Conv for a filter whose space axes have the sizes of `window`."""
+    w = jax.ShapeDtypeStruct((*window, x.shape[-1] // groups, dy.shape[-1]), dy.dtype)
+    return jax.linear_transpose(
+        lambda w: conv(x, w, strides=strides, pads=pads, dilations=dilations, groups=groups), w
+    )(dy)[0]
+
+
+@op("ConvTranspose", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,))
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    strides: Ints = (),
+    pads: Pads | str = Padding.VALID,
+    dilations: Ints = (),
+    groups: int = 1,
+    output_pads: Ints = (),
+) -> Array:
+    """The adjoint of the Conv that has the filter `w`: that filter's O axis meets the channels of `x`.
+
+    `pads` crop the result and `output_pads` extend its far side. With SAME, each size is multiplied by its stride.
+    """
+    rank = x.ndim - 2
+    strides, dilations, output_pads = strides or (1,) * rank, dilations or (1,) * rank, output_pads or (0,) * rank
+    spans = [(extent - 1) * dilation + 1 for extent, dilation in zip(w.shape[:-2], dilations, strict=True)]
+    full = [(size - 1) * stride + span for size, stride, span in zip(x.shape[1:-1], strides, spans, strict=True)]
+    crops = transposed_pads(pads, x.shape[1:-1], strides, [size + extra for size, extra in zip(full, output_pads)])
+    y = conv_input_grad(x, w, sizes=tuple(full), strides=strides, dilations=dilations, groups=groups)
+    edges = [(-before, extra - after, 0) for (before, after), extra in zip(crops, output_pads, strict=True)]
+    y = jax.lax.pad(y, y.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+    return y if bias is None else y + bias.reshape(y.shape[-1])
+
+
+def transposed_pads(pads: Pads | str, sizes: Ints, strides: Ints, uncropped: list[int]) -> Pads:
+    """The cells that a ConvTranspose crops from each side of its `uncropped` sizes."""
+    if not isinstance(pads, str):
+        return pads
+    totals = [
+        0 if pads == Padding.VALID else full - size * stride for size, stride, full in zip(sizes, strides, uncropped)
+    ]
+    halves = [(total // 2, total - total // 2) for total in totals]
+    return tuple((more, less) if pads == Padding.SAME_LOWER else (less, more) for less, more in halves)

@@ -1,0 +1,52 @@
+"""Gradient ops that belong to no single family."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mstrain.graph.enums import Activation
+from mstrain.graph.windows import Ints
+from mstrain.ops.activations import activation
+from mstrain.ops.registry import OPS, Array, op
+
+GRADIENT_FROM_OUTPUT = (Activation.RELU, Activation.RELU6, Activation.SIGMOID, Activation.TANH)
+
+
+@op("Gradient")
+def gradient(*values: Any, of: str, attrs: tuple[tuple[str, Any], ...], arity: int, wrt: Ints) -> tuple[Array, ...]:
+    """The gradients of the op `of` for its inputs at the positions `wrt`, by `jax.vjp` of its definition.
+
+    `values` are the op's `arity` inputs, then the gradient of each of its outputs, absent where there is none.
+    """
+    inputs, incoming = values[:arity], values[arity:]
+
+    def forward(*varied: Array) -> list[Array]:
+        changed = dict(zip(wrt, varied))
+        outputs = OPS[of](*(changed.get(position, value) for position, value in enumerate(inputs)), **dict(attrs))
+        return [output for output, dy in zip(outputs, incoming) if dy is not None]
+
+    pull_back = jax.vjp(forward, *(inputs[position] for position in wrt))[1]
+    return pull_back([dy for dy in incoming if dy is not None])
+
+
+@op("ActivationGrad", elementwise=True)
+def activation_grad(dy: Array, value: Array, *, kind: str, alpha: float = 0.0, beta: float = 0.0) -> Array:
+    """`value` is the activation's output for the kinds in `GRADIENT_FROM_OUTPUT`, and otherwise its input."""
+    if kind == Activation.SIGMOID:
+        return dy * value * (1 - value)
+    if kind == Activation.TANH:
+        return dy * (1 - jnp.square(value))
+    # ReLU and ReLU6 have the same slope at their output as at their input.
+    return jax.vjp(lambda x: activation(x, kind=kind, alpha=alpha, beta=beta), value)[1](dy)[0]
+
+
+@op("SoftmaxGrad")
+def softmax_grad(dy: Array, y: Array, *, axis: int = -1) -> Array:
+    return y * (dy - (dy * y).sum(axis, keepdims=True))
+
+
+@op("BiasGrad", images=(0,))
+def bias_grad(dy: Array) -> Array:
+    """Sum each channel."""
+    return dy.sum(tuple(range(dy.ndim - 1)))

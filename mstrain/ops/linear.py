@@ -1,0 +1,21 @@
+"""Matrix products."""
+
+import jax.numpy as jnp
+
+from mstrain.ops.registry import Array, op
+
+
+@op("MatMul", weights=(0, 1, 2))
+def matmul(
+    a: Array, b: Array, bias: Array | None = None, *, transpose_a: bool = False, transpose_b: bool = False
+) -> Array:
+    """NumPy's matmul, after swapping the last two axes of a transposed operand, plus a broadcast `bias`."""
+    # GPUs round float32 operands to 10 bits unless told not to.
+    product = jnp.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b, precision="highest")
+    return product if bias is None else product + bias
+
+
+@op("BiasAdd", weights=(1,), images=(0,), image_outputs=(0,))
+def bias_add(x: Array, bias: Array) -> Array:
+    """Add one offset to each channel."""
+    return x + bias.reshape(x.shape[-1])

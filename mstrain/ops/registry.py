@@ -1,0 +1,103 @@
+"""The table of ops. An op is one JAX function: tensors are positional, attributes keyword-only."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mstrain.graph import Node
+from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.graph.windows import filter_perm, image_perm
+
+Array = jax.Array
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op's function, and what passes need to know of it.
+
+    A function sees images channels-last and filters as [*space, I, O]. A node whose op has images or filters says with
+    the attributes `layout` and `filter_layout` when its own differ.
+
+    Attributes:
+        host: The function gives NumPy results for NumPy arguments (see `namespace`), so it folds without compiling.
+        elementwise: Each result element depends on the elements at its own position in the broadcast inputs.
+        reshapes: The result is the elements of input 0, in their order.
+        shape_only: The result depends on the inputs' types, not on their contents.
+        weights: The inputs that are weight, bias or table slots.
+        statistics: The inputs that are running statistics.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    host: bool = False
+    elementwise: bool = False
+    reshapes: bool = False
+    shape_only: bool = False
+    weights: tuple[int, ...] = ()
+    statistics: tuple[int, ...] = ()
+    images: tuple[int, ...] = ()
+    image_outputs: tuple[int, ...] = ()
+    filters: tuple[int, ...] = ()
+    filter_outputs: tuple[int, ...] = ()
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The attributes that a node may leave out, with their values."""
+        parameters = inspect.signature(self.function).parameters.values()
+        found = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty}
+        if self.images or self.image_outputs:
+            found["layout"] = Layout.CHANNELS_LAST
+        if self.filters or self.filter_outputs:
+            found["filter_layout"] = FilterLayout.SIO
+        return found
+
+    def __call__(self, *inputs: Any, **attrs: Any) -> tuple[Any, ...]:
+        """Run the op in the layouts that `attrs` name, and return all its outputs."""
+        arguments = list(inputs)
+        layout = attrs.pop("layout", Layout.CHANNELS_LAST) if "layout" in self.defaults else Layout.CHANNELS_LAST
+        order = attrs.pop("filter_layout", FilterLayout.SIO) if "filter_layout" in self.defaults else FilterLayout.SIO
+        _transpose(arguments, self.images, image_perm, layout, Layout.CHANNELS_LAST)
+        _transpose(arguments, self.filters, filter_perm, order, FilterLayout.SIO)
+        result = self.function(*arguments, **attrs)
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        _transpose(outputs, self.image_outputs, image_perm, Layout.CHANNELS_LAST, layout)
+        _transpose(outputs, self.filter_outputs, filter_perm, FilterLayout.SIO, order)
+        return tuple(outputs)
+
+
+def _transpose(arrays: list[Any], positions: tuple[int, ...], perm: Callable, source: str, target: str) -> None:
+    for position in positions if source != target else ():
+        if position < len(arrays) and arrays[position] is not None:
+            arrays[position] = arrays[position].transpose(perm(arrays[position].ndim, source, target))
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(name: str, **traits: Any) -> Callable[[F], F]:
+    """Register the decorated function as the op `name`, with the `traits` that `Op` describes."""
+
+    def register(function: F) -> F:
+        if name in OPS:
+            raise ValueError(f"the op {name!r} is defined twice")
+        OPS[name] = Op(name, function, **traits)
+        return function
+
+    return register
+
+
+def attributes(node: Node) -> Mapping[str, Any]:
+    """A node's attributes, with its op's defaults filled in."""
+    return OPS[node.op].defaults | dict(node.attrs)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy if no argument is a JAX array, else `jax.numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

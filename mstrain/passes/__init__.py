@@ -1,0 +1,1 @@
+"""Passes: functions from graph to graph that leave their argument alone."""

@@ -1,0 +1,81 @@
+"""Writing a graph with static types, node by node."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mstrain.graph import Builder, Graph, Node, TensorType, limits
+from mstrain.ops.evaluate import apply, blamed_on
+
+
+class Rewriter(Builder):
+    """A builder that starts with the inputs and stored values of a graph, and infers the type of each new value."""
+
+    def __init__(self, source: Graph) -> None:
+        super().__init__([*source.input_names, *source.tensors, *source.producers])
+        self.source = source
+        self.tensors.update(source.tensors)
+        self.types = dict(source.types)
+
+    def store(self, name: str, values: Any) -> str:
+        super().store(name, values)
+        self.types[name] = TensorType.of(self.tensors[name])
+        return name
+
+    def constant_value(self, name: str) -> np.ndarray | None:
+        """The contents of a stored value that never changes."""
+        return np.asarray(self.tensors[name]) if name in self.tensors and name not in self.source.variables else None
+
+    def infer(self, node: Node) -> tuple[TensorType, ...]:
+        """The types of the outputs of a node that reads values of this graph."""
+        kinds = tuple(self.types[name] if name else None for name in node.inputs)
+        with blamed_on(node):
+            if node.subgraphs:
+                # A subgraph's shapes may follow from the contents of the constants that it is given.
+                constants = {
+                    i: value for i, name in enumerate(node.inputs) if (value := self.constant_value(name)) is not None
+                }
+                return _trace_types(node, kinds, constants)
+            return _remembered_types(node.op, kinds, tuple(node.attrs.items()), len(node.outputs), repr(node.attrs))
+
+    def append(self, node: Node) -> None:
+        self.types.update((name, kind) for name, kind in zip(node.outputs, self.infer(node)) if name)
+        super().append(node)
+
+    def keep(self, *nodes: Node) -> None:
+        """Append nodes whose outputs have their types already."""
+        self.nodes.extend(nodes)
+
+    def reshape(self, name: str, shape: Sequence[int]) -> str:
+        """`name` in the given shape, through a Reshape only if it has another."""
+        return name if self.types[name].shape == tuple(shape) else self.add("Reshape", name, shape=tuple(shape))
+
+    def finish(self, **changes: Any) -> Graph:
+        """The new graph, with the source's interface unless `changes` say otherwise, and without dead nodes."""
+        fields = {"nodes": tuple(self.nodes), "tensors": self.tensors, "types": self.types}
+        return self.source.replace(**fields | changes).pruned()
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_types(op: str, kinds: tuple, attrs: tuple, count: int, spelling: str) -> tuple[TensorType, ...]:
+    """`spelling` keeps apart attributes that compare equal, such as 1 and 1.0."""
+    return _trace_types(Node(op, (), ("",) * count, dict(attrs)), kinds, {})
+
+
+def _trace_types(node: Node, kinds: tuple, constants: Mapping[int, np.ndarray]) -> tuple[TensorType, ...]:
+    def outputs(*inputs: Any) -> tuple[Any, ...]:
+        return apply(node, [constants.get(position, value) for position, value in enumerate(inputs)])
+
+    results = jax.eval_shape(outputs, *(kind and jax.ShapeDtypeStruct(*kind) for kind in kinds))
+    if len(results) < len(node.outputs):
+        raise ValueError(f"expected at most {len(results)} outputs, got {len(node.outputs)}")
+    found = tuple(map(TensorType.of, results))
+    for kind in found:
+        if kind.nbytes > limits.TENSOR_BYTES or kind.ndim > limits.RANK:
+            raise ValueError(
+                f"its result of shape {kind.shape} is past the limit of {limits.TENSOR_BYTES} bytes or {limits.RANK} axes"
+            )
+    return found

@@ -1,0 +1,94 @@
+"""Fixing a graph's shapes, and folding what follows from them."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+
+from mstrain.errors import ModelError, refuse
+from mstrain.graph import Graph, Node, Ref, TensorSpec, TensorType, limits, narrow_dtype
+from mstrain.ops import OPS
+from mstrain.ops.evaluate import apply, blamed_on, resolved
+from mstrain.passes.rewriter import Rewriter
+
+
+def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
+    """Give every value a static type, for inputs of the given shapes.
+
+        Reshape(x, shape=Concat(Gather(Shape(x), 0), -1))  ->  Reshape(x, shape=(32, -1))
+
+    Nodes that read only shapes and constants are folded, an If on a constant becomes its branch, and Identity and dead
+    nodes go. No `Ref` is left outside subgraphs. Variables are never folded.
+
+    Raises:
+        ModelError: Listing every node that cannot run on these shapes.
+    """
+    inputs = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(graph.inputs, shapes, strict=True))
+    types = {spec.name: _type_of(spec) for spec in inputs}
+    types |= {name: TensorType.of(tensor) for name, tensor in graph.tensors.items()}
+    folder = _Folder(graph.replace(inputs=inputs, types=types))
+    for node in graph.pruned().nodes:
+        folder.append(node)
+    refuse("the model cannot run", folder.faults)
+    return folder.finish()
+
+
+def example_shapes(graph: Graph, batch: int = 1, size: int = 1) -> list[tuple[int, ...]]:
+    """The shapes of the inputs, with `batch` on a dynamic first axis and `size` on the other dynamic ones."""
+    return [
+        tuple(dim if isinstance(dim, int) else size if axis else batch for axis, dim in enumerate(spec.shape))
+        for spec in graph.inputs
+    ]
+
+
+def _type_of(spec: TensorSpec) -> TensorType:
+    return TensorType(tuple(int(dim or 0) for dim in spec.shape), narrow_dtype(spec.dtype))
+
+
+class _Folder(Rewriter):
+    def __init__(self, source: Graph) -> None:
+        super().__init__(source)
+        self.faults: list[str] = []
+        self._same: dict[str, str] = {}
+
+    def append(self, node: Node) -> None:
+        node = node.renamed(self._same)
+        # A value without a type follows a node that has been reported.
+        if all(name in self.types for name in node.reads):
+            try:
+                self._fold(node)
+            except ModelError as error:
+                self.faults.append(str(error))
+
+    def _fold(self, node: Node) -> None:
+        refs = [value.name for value in node.attrs.values() if isinstance(value, Ref)]
+        with blamed_on(node):
+            node = resolved(node, {name: self.constant_value(name) for name in refs})
+        if node.op == "If" and (condition := self.constant_value(node.input(0))) is not None:
+            taken = node.attrs["then_branch" if condition.any() else "else_branch"]
+            for name, value in zip(node.outputs, self.inline(taken, node.inputs[1:])):
+                self.append(Node("Identity", (value,), (name,)))
+        elif node.op == "Identity" and len(node.reads) == 1 and node.output(0) not in self.source.results:
+            self._same[node.output(0)] = node.inputs[0]
+        elif self._is_constant(node):
+            with blamed_on(node), jax.ensure_compile_time_eval():
+                results = apply(node, [self._argument(name) for name in node.inputs])
+            for name, result in zip(node.outputs, results):
+                if name:
+                    self.store(name, result)
+        else:
+            super().append(node)
+
+    def _is_constant(self, node: Node) -> bool:
+        if OPS[node.op].shape_only:
+            return True
+        read = node.inputs[:1] if node.op == "CastLike" else node.reads
+        if node.subgraphs or any(name not in self.tensors or name in self.source.variables for name in read):
+            return False
+        return sum(kind.size for kind in self.infer(node)) <= limits.FOLDED_ELEMENTS
+
+    def _argument(self, name: str) -> np.ndarray | None:
+        """A constant's contents; for any other value, a stand-in of its type that takes no memory."""
+        if not name or (value := self.constant_value(name)) is not None:
+            return value if name else None
+        return np.broadcast_to(np.zeros((), self.types[name].dtype), self.types[name].shape)

@@ -1,0 +1,1 @@
+"""Sessions, the train loop and its hooks."""

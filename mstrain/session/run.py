@@ -1,0 +1,39 @@
+"""The state of one `fit` or `evaluate`, as hooks and callbacks see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Run:
+    """What every hook of a callback receives.
+
+    Attributes:
+        model: The model, which a callback may read and change.
+        epoch: The model's count of epochs, from 0.
+        step: The batch within the epoch, from 0.
+        end_epoch: The count at which this run ends.
+        steps: The batches in an epoch, if that is known.
+        training: Whether this is `fit`, not an evaluation.
+        resumed: Whether `fit` goes on from a checkpoint. Callbacks get their state back after `on_train_begin`.
+    """
+
+    model: Any
+    epoch: int = 0
+    step: int = 0
+    end_epoch: int = 1
+    steps: int | None = None
+    training: bool = False
+    resumed: bool = False
+    stop_requested: bool = False
+    read_logs: Callable[[], dict[str, Any]] = field(default=dict, repr=False)
+
+    @property
+    def logs(self) -> dict[str, Any]:
+        """The running loss and metrics of this epoch; at its end, the `val_` ones too. Reading waits for the step."""
+        return self.read_logs()
+
+    def request_stop(self) -> None:
+        """End the run after the current step. The hooks that end the epoch and the run are still called."""
+        self.stop_requested = True
