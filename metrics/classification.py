@@ -1,0 +1,192 @@
+"""Metrics of class labels that are sums over batches."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.metrics.base import BuiltinMetric, Tally, ratio
+from mstrain.metrics.labels import Rows, as_rows, log_softmax, refuse_invalid
+
+_MOST_MATRIX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class _ClassTally:
+    """Gives the counts of invalid, multi-label and counted rows, then a metric's own sums."""
+
+    probabilities: bool
+    class_axis: int
+
+    def __call__(self, y_pred: Any, y: Any) -> Any:
+        rows = as_rows(y_pred, y, probabilities=self.probabilities, class_axis=self.class_axis)
+        parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
+        return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
+
+    def sums(self, rows: Rows) -> list[Any]:
+        raise NotImplementedError
+
+
+class _Hits(_ClassTally):
+    def sums(self, rows: Rows) -> list[Any]:
+        exact = 0
+        if rows.dense is not None:
+            said, true = rows.answers()
+            exact = (rows.counted & (said == true).all(axis=1)).sum()
+        return [(rows.counted & (rows.predicted == rows.labels)).sum(), exact]
+
+
+@dataclass(frozen=True)
+class _TopHits(_ClassTally):
+    k: int
+
+    def sums(self, rows: Rows) -> list[Any]:
+        if rows.scores.shape[1] == 1:
+            return [(rows.counted & ((rows.predicted == rows.labels) | (self.k > 1))).sum()]
+        labels = rows.labels[:, None]
+        own = rows.xp.take_along_axis(rows.scores, labels, axis=1)
+        later = rows.xp.arange(rows.classes, dtype=np.int32)[None, :] > labels
+        ahead = ((rows.scores > own) | ((rows.scores == own) & later)).sum(axis=1)
+        return [(rows.counted & (ahead < self.k) & ~rows.xp.isnan(own[:, 0])).sum()]
+
+
+class _ClassCounts(_ClassTally):
+    """Hits, predictions and labels by class: for one class per row, then for independent outputs."""
+
+    def sums(self, rows: Rows) -> list[Any]:
+        predicted, labels, classes = rows.predicted, rows.labels, rows.classes
+        hits = rows.histogram(labels, classes, predicted == labels)
+        exclusive = [hits, rows.histogram(predicted, classes), rows.histogram(labels, classes)]
+        if rows.dense is None:
+            return exclusive * 2
+        said, true = rows.answers()
+        return [*exclusive, (said & true).sum(axis=0), said.sum(axis=0), true.sum(axis=0)]
+
+
+class _Pairs(_ClassTally):
+    def sums(self, rows: Rows) -> list[Any]:
+        if rows.classes > _MOST_MATRIX_CLASSES:
+            raise ValueError(f"ConfusionMatrix: expected at most {_MOST_MATRIX_CLASSES} classes, got {rows.classes}")
+        return [rows.histogram(rows.labels * rows.classes + rows.predicted, rows.classes**2)]
+
+
+class _Surprise(_ClassTally):
+    def sums(self, rows: Rows) -> list[Any]:
+        xp, scores = rows.xp, rows.scores
+        if scores.shape[1] == 1:
+            scores = xp.concatenate([1 - scores if self.probabilities else xp.zeros_like(scores), scores], axis=1)
+        logs = xp.log(xp.maximum(scores, np.finfo(np.float32).tiny)) if self.probabilities else log_softmax(xp, scores)
+        if rows.dense is None:
+            own = xp.take_along_axis(logs, rows.labels[:, None], axis=1)[:, 0]
+        else:
+            own = (xp.where(rows.dense > 0, logs, 0) * rows.dense).sum(axis=1)
+        return [-xp.where(rows.counted, own, 0).sum()]
+
+
+class _ClassMetric(BuiltinMetric):
+    _tally_class: ClassVar[type[_ClassTally]]
+    _takes_multi_label: ClassVar[bool] = False
+
+    def _tally(self) -> Tally:
+        return self._tally_class(self._probabilities, self._class_axis)
+
+    def add(self, totals: np.ndarray) -> None:
+        refuse_invalid(self.name, totals[0])
+        if totals[1] and not self._takes_multi_label:
+            raise ValueError(
+                f"metric {self.name!r}: expected one class per example, got rows of labels whose sum is not 1"
+            )
+        super().add(totals)
+
+    def eval(self) -> Any:
+        if self._totals is None:
+            return math.nan
+        return self._value(self._totals[3:], self._totals[2], bool(self._totals[1]))
+
+    @abstractmethod
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> Any: ...
+
+
+class Accuracy(_ClassMetric):
+    """The share of examples whose best class is their label; with multi-label targets, whose outputs are all right."""
+
+    _tally_class = _Hits
+    _takes_multi_label = True
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
+        return ratio(sums[int(multi_label)], count)
+
+
+class TopKAccuracy(_ClassMetric):
+    """The share of examples whose label is among the `k` best classes. As in scikit-learn, the later class wins a tie."""
+
+    def __init__(self, k: int = 5, *, name: str | None = None) -> None:
+        self.k = checks.integer("k", k, minimum=1)
+        super().__init__(name=f"top_{self.k}_accuracy" if name is None else name)
+
+    def _tally(self) -> Tally:
+        return _TopHits(self._probabilities, self._class_axis, self.k)
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
+        return ratio(sums[0], count)
+
+
+class _ClassAverage(_ClassMetric):
+    """Class 1's score for one or two outputs; else the mean over the classes that were predicted or labelled."""
+
+    _tally_class = _ClassCounts
+    _takes_multi_label = True
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
+        hits, predicted, actual = sums.reshape(2, 3, -1)[int(multi_label)]
+        divisor = self._divisor(predicted, actual)
+        scores = np.divide(hits, divisor, out=np.zeros_like(hits), where=divisor > 0)
+        if not multi_label:
+            scores = scores[1:] if len(scores) == 2 else scores[predicted + actual > 0]
+        return float(scores.mean()) if count else math.nan
+
+    @abstractmethod
+    def _divisor(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray: ...
+
+
+class Precision(_ClassAverage):
+    """The share of a class's predictions that are right: binary for one or two outputs, else the macro average."""
+
+    def _divisor(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        return predicted
+
+
+class Recall(_ClassAverage):
+    """The share of a class's examples that are found: binary for one or two outputs, else the macro average."""
+
+    def _divisor(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        return actual
+
+
+class F1(_ClassAverage):
+    """The harmonic mean of a class's precision and recall: binary for one or two outputs, else the macro average."""
+
+    def _divisor(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        return (predicted + actual) / 2
+
+
+class ConfusionMatrix(_ClassMetric):
+    """Counts of examples, with a row for each true class and a column for each predicted one."""
+
+    _tally_class = _Pairs
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> np.ndarray:
+        return sums.reshape(math.isqrt(len(sums)), -1).astype(np.int64)
+
+
+class Perplexity(_ClassMetric):
+    """The exponential of the mean cross-entropy over all tokens that are not ignored."""
+
+    _tally_class = _Surprise
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
+        with np.errstate(over="ignore"):
+            return float(np.exp(ratio(sums[0], count)))

@@ -1,0 +1,44 @@
+"""Metrics of real-valued targets."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mstrain.metrics.base import BuiltinMetric, Tally, ratio
+from mstrain.metrics.labels import namespace, same_but_for_ones
+
+
+@dataclass(frozen=True)
+class _Errors:
+    power: int
+
+    def __call__(self, y_pred: Any, y: Any) -> Any:
+        xp = namespace(y_pred, y)
+        if not same_but_for_ones(y.shape, y_pred.shape):
+            raise ValueError(f"metrics: expected targets of the predictions' shape {y_pred.shape}, got {y.shape}")
+        errors = abs(y_pred.astype(np.float32) - y.reshape(y_pred.shape).astype(np.float32)) ** self.power
+        return xp.stack([errors.sum(), np.float32(errors.size)])
+
+
+class _MeanError(BuiltinMetric):
+    _power: ClassVar[int]
+
+    def _tally(self) -> Tally:
+        return _Errors(self._power)
+
+    def eval(self) -> float:
+        return math.nan if self._totals is None else ratio(*self._totals)
+
+
+class MAE(_MeanError):
+    """The mean absolute error over all elements."""
+
+    _power = 1
+
+
+class MSE(_MeanError):
+    """The mean squared error over all elements."""
+
+    _power = 2
