@@ -33,6 +33,8 @@ class ModelFile:
             stand in their inference forms. Readers leave `variables` empty; writers get the weights and statistics there.
         outputs: The outputs as the source declares them, with its own dtypes.
         aliases: A layer's name for each weight whose own name does not tell it.
+        parameters: Stored tensors that the source marks as weights, whatever their place in the graph.
+        literals: Stored tensors that the source marks as never trained.
     """
 
     graph: Graph
@@ -40,3 +42,5 @@ class ModelFile:
     training: StoredTraining | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
+    parameters: frozenset[str] = frozenset()
+    literals: frozenset[str] = frozenset()

@@ -1,0 +1,71 @@
+"""Reverse-mode differentiation as a pass."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from mstrain.errors import refuse
+from mstrain.graph import Graph, Node
+from mstrain.passes.gradient_rules import RULES, Backward
+from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.roles import dependents
+
+
+def differentiate(graph: Graph, loss: str, weights: Collection[str]) -> tuple[Graph, dict[str, str]]:
+    """Add the nodes that compute the gradient of the scalar `loss` for each of `weights`.
+
+        y = Conv(x, w)  ->  y = Conv(x, w); dw = ConvWeightGrad(dy, x)
+
+    Nothing is added for values that no weight reaches, so the backward pass stops at the first trainable layer.
+
+    Returns:
+        The graph with the gradients after its own outputs, and the gradient of each weight that affects the loss.
+    """
+    require_gradients(graph, weights)
+    builder = Rewriter(graph)
+    builder.keep(*graph.nodes)
+    varied = {name for name in dependents(graph, weights) if graph.types[name].is_float}
+    gradients = {loss: builder.constant(np.ones(graph.types[loss].shape, np.float32), f"{loss}/gradient")}
+    for node in reversed(graph.nodes):
+        incoming = tuple(gradients.get(name, "") for name in node.outputs)
+        wanted = tuple(position for position, name in enumerate(node.inputs) if name in varied)
+        if not any(incoming) or not wanted:
+            continue
+        backward = Backward(builder, node, incoming, wanted)
+        found = RULES[node.op](backward) if node.op in RULES and not any(incoming[1:]) else None
+        for position, gradient in (_by_vjp(backward) if found is None else found).items():
+            if position in wanted:
+                name = node.inputs[position]
+                gradients[name] = backward.add("Add", gradients[name], gradient) if name in gradients else gradient
+    result = {name: gradients[name] for name in weights if name in gradients}
+    return builder.finish(outputs=(*graph.outputs, *result.values())), result
+
+
+def require_gradients(graph: Graph, weights: Collection[str]) -> None:
+    """Refuse a graph in which one of `weights` reaches an output through a loop of unknown length."""
+    varied = dependents(graph, weights)
+    blocked = (loop for node in graph.pruned().nodes if not varied.isdisjoint(node.inputs) for loop in _loops(node))
+    reasons = (f"{loop}: its trip count depends on the data; freeze the weights in and before it" for loop in blocked)
+    refuse("the model predicts, but cannot be trained through", reasons)
+
+
+def _loops(node: Node) -> list[Node]:
+    if node.op == "While":
+        return [node]
+    return [loop for subgraph in node.subgraphs for inner in subgraph.nodes for loop in _loops(inner)]
+
+
+def _by_vjp(backward: Backward) -> dict[int, str]:
+    node = backward.node
+    results = backward.builder.add_many(
+        "Gradient",
+        len(backward.wanted),
+        *node.inputs,
+        *backward.incoming,
+        name=backward.name,
+        of=node.op,
+        attrs=tuple(node.attrs.items()),
+        arity=len(node.inputs),
+        wrt=backward.wanted,
+    )
+    return dict(zip(backward.wanted, results))

@@ -1,0 +1,60 @@
+"""What a graph's values mean: where their channels lie, and whether they are probabilities."""
+
+from typing import NamedTuple
+
+from mstrain.graph import Builder, Graph, Node
+from mstrain.graph.enums import Activation, Layout
+from mstrain.ops import OPS, attributes
+
+_KEEP_AXES = {"Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm"}
+
+
+class Ending(NamedTuple):
+    """A final Softmax or Sigmoid, and the nodes after it, which only rearrange its result."""
+
+    node: Node
+    tail: tuple[Node, ...]
+
+    def logits(self, builder: Builder) -> str:
+        """Add the nodes that put the logits into the output's shape."""
+        value = self.node.input(0)
+        for node in self.tail:
+            value = builder.add(node.op, value, name=node.name, **node.attrs)
+        return value
+
+
+def rearranges(node: Node) -> bool:
+    return OPS[node.op].reshapes or node.op in ("Identity", "Cast", "Transpose", "Dropout")
+
+
+def find_ending(graph: Graph, output: str) -> Ending | None:
+    tail: list[Node] = []
+    while (node := graph.producers.get(output)) and rearranges(node):
+        tail.insert(0, node)
+        output = node.input(0)
+    if node and (node.op == "Softmax" or (node.op == "Activation" and node.attrs["kind"] == Activation.SIGMOID)):
+        return Ending(node, tuple(tail))
+    return None
+
+
+def channel_axis(graph: Graph, name: str) -> int | None:
+    """The axis of `name` that holds the channels of the image op that it comes from, if there is one."""
+    axes: dict[str, int] = {}
+    for node in graph.nodes:
+        definition, known = OPS[node.op], [axes[value] for value in node.inputs if value in axes]
+        if definition.image_outputs:
+            axes[node.output(0)] = 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
+        elif known and node.op == "Transpose" and isinstance(perm := node.attrs.get("perm"), tuple) and perm:
+            moved = [axis % len(perm) for axis in perm].index(known[0] % len(perm))
+            axes[node.output(0)] = -1 if moved == len(perm) - 1 else moved
+        elif known and (definition.elementwise or node.op in _KEEP_AXES or node.attrs.get("keepdims")):
+            axes.update(dict.fromkeys(node.outputs, known[0]))
+    return axes.get(name)
+
+
+def class_axis(graph: Graph, output: str) -> int:
+    """Classes lie on the axis of a final Softmax; else on axis 1 of a channels-first image; else on the last."""
+    node = graph.producers.get(output)
+    if node and node.op in ("Softmax", "LogSoftmax"):
+        return attributes(node)["axis"]
+    return 1 if channel_axis(graph, output) == 1 else -1

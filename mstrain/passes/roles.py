@@ -1,0 +1,89 @@
+"""Telling weights from running statistics and constants."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mstrain.graph import Graph, Node, Ref
+from mstrain.ops import OPS
+
+_MASKED_OUT = -1e4
+_REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice"}
+
+
+class Roles(NamedTuple):
+    """The stored tensors that can train, and those that BatchNorm moves, each in the graph's order."""
+
+    weights: tuple[str, ...]
+    statistics: tuple[str, ...]
+
+
+def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
+    """`names` and every value that depends on their contents, not merely on their shapes or types."""
+    found = set(names)
+    for node in graph.nodes:
+        if not found.isdisjoint(_contents_read(node)):
+            found.update(filter(None, node.outputs))
+    return found
+
+
+def _contents_read(node: Node) -> tuple[str, ...]:
+    return () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.reads
+
+
+def _sources(graph: Graph, names: Iterable[str], through: Collection[Node]) -> set[str]:
+    found = set(names)
+    for node in reversed(graph.nodes):
+        if node in through and not found.isdisjoint(node.outputs):
+            found.update(_contents_read(node))
+    return found
+
+
+def _in_slots(graph: Graph, trait: str) -> set[str]:
+    """The values that reach a slot of the kind `trait` unchanged, or merely rearranged."""
+    direct = {node.input(position) for node in graph.nodes for position in getattr(OPS[node.op], trait)}
+    for node in graph.nodes:
+        for subgraph in node.subgraphs:
+            inner = _in_slots(subgraph, trait)
+            direct.update(outer for outer, name in zip(node.inputs[::-1], subgraph.input_names[::-1]) if name in inner)
+    data = dependents(graph, graph.input_names) if graph.tensors else set()
+    passive = {node for node in graph.nodes if node.op in _REARRANGING or OPS[node.op].reshapes}
+    return _sources(graph, direct, {node for node in passive if data.isdisjoint(node.outputs)})
+
+
+def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collection[str] = ()) -> Roles:
+    """Sort the stored float tensors. `parameters` are known to be weights, and `literals` known not to be.
+
+    A tensor in a weight slot is a weight. So is any other of several elements, unless it is preprocessing, a mask, or
+    part of a shape.
+    """
+    floats = {name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f" and tensor.size}
+    statistics = floats & _in_slots(graph, "statistics")
+    refs = (value.name for node in graph.nodes for value in node.attrs.values() if isinstance(value, Ref))
+    candidates = floats - statistics - set(literals) - _sources(graph, refs, set(graph.nodes))
+    weights = {name for name in candidates & _in_slots(graph, "weights") if graph.tensors[name].ndim}
+    weights |= (floats - statistics).intersection(parameters)
+    data = dependents(graph, graph.input_names)
+    constant_nodes = {node for node in graph.nodes if data.isdisjoint(node.outputs)}
+    fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
+    weights |= {name for name in candidates - fixed - weights if _may_train(np.asarray(graph.tensors[name]))}
+    order = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *graph.tensors])
+    return Roles(*(tuple(name for name in order if name in group) for group in (weights, statistics)))
+
+
+def _fixed_operands(graph: Graph, data: set[str], weighted: set[str]) -> Iterator[str]:
+    """What meets an input before any weight does, or fills a layer's other slots, such as an LSTM's first state."""
+    for node in graph.nodes:
+        slots = OPS[node.op].weights
+        meets_raw_input = not data.isdisjoint(node.inputs) and weighted.isdisjoint(node.inputs)
+        for position, name in enumerate(node.inputs):
+            if name not in data and (meets_raw_input or (slots and position not in slots)):
+                yield name
+
+
+def _may_train(values: np.ndarray) -> bool:
+    if values.size < 2 or not values.min() > _MASKED_OUT or not np.isfinite(values.max()):
+        return False
+    zeros, ones = np.count_nonzero(values == 0), np.count_nonzero(values == 1)
+    return not (zeros and ones and zeros + ones == values.size)
