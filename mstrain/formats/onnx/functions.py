@@ -1,0 +1,66 @@
+"""Standard ops that ONNX itself defines by a function of other ops."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import AttributeProto, defs, helper
+
+from mstrain.formats.onnx.scope import Site, Texts
+
+# Their bodies draw random numbers, or work on sequences whose length only a run tells.
+_NOT_EXPANDED = {"Bernoulli", "SequenceMap"}
+
+
+def defining_schema(op_type: str, opset: int) -> defs.OpSchema | None:
+    """The op's schema at `opset` if that has a function, or else its newest schema if that one has."""
+    if op_type in _NOT_EXPANDED or not op_type.isidentifier() or not defs.has(op_type):
+        return None
+    versions = [opset] * defs.has(op_type, opset) + [defs.onnx_opset_version()]
+    schemas = (defs.get_schema(op_type, version) for version in versions)
+    return next((s for s in schemas if s.has_function or s.has_context_dependent_function), None)  # type: ignore[attr-defined]
+
+
+def expand_standard(at: Site, inputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> Texts | None:
+    """Translate the node through its op's function. Note an op that has none as unsupported."""
+    schema = defining_schema(at.op_type, at.opset)
+    if schema is None:
+        at.model.unsupported.setdefault(at.op_type, []).append(at.label)
+        return None
+    if not at.model.broken.isdisjoint(inputs):
+        return None
+    defaults = {key: each.default_value for key, each in schema.attributes.items() if each.default_value.name}
+    arguments = defaults | dict(attributes)
+    node = helper.make_node(
+        at.op_type,
+        [name and f"x{i}" for i, name in enumerate(inputs)],
+        [name and f"y{i}" for i, name in enumerate(at.outputs)],
+    )
+    node.attribute.extend(arguments.values())
+    for attribute, key in zip(node.attribute, arguments):
+        attribute.name = key
+    # The functions are built by C++ code that trusts the node to fit its schema.
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": schema.since_version}
+    if not schema.deprecated:
+        onnx.checker.check_node(node, context)
+    return at.call(_body(at, schema, node, inputs), inputs, arguments)
+
+
+def _body(at: Site, schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[str]) -> onnx.FunctionProto:
+    if schema.has_function:  # type: ignore[attr-defined]
+        return schema.function_body
+    types = [onnx.TypeProto() for _ in inputs]
+    for kind, name in zip(types, inputs):
+        if name:
+            dtype, rank = at.hint(name)
+            shape = at.model.stored[name].shape if name in at.model.stored else None if rank is None else [None] * rank
+            kind.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape))
+    data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        min(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+        node.SerializeToString(),
+        [kind.SerializeToString() for kind in types],
+    )
+    body = onnx.FunctionProto.FromString(data)
+    if not body.node:
+        raise ValueError("ONNX defines no function for these attributes and input types")
+    return body

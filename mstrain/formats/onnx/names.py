@@ -1,0 +1,61 @@
+"""How ONNX spells our ops and attribute values. Reading and writing share these tables."""
+
+from typing import NamedTuple
+
+from mstrain.graph.enums import Activation, Padding, Reduction
+
+METADATA_KEY = "mstrain"
+ALIASES_KEY = "mstrain.aliases"
+
+_UNARY = """Abs Neg Sign Floor Ceil Round Sqrt Reciprocal Exp Log Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    Erf Not IsNaN BitwiseNot Det"""
+_BINARY = "Add Sub Mul Div Pow Equal Less Greater And Or Xor BitwiseAnd BitwiseOr BitwiseXor PRelu"
+SAME_MEANING = {name: name for name in (*_UNARY.split(), *_BINARY.split(), "Where")} | {
+    "LessOrEqual": "LessEqual",
+    "GreaterOrEqual": "GreaterEqual",
+}
+"""ONNX ops without attributes, and our ops that take the same inputs."""
+
+SAME_ATTRIBUTES: dict[str, dict[str, int | float | str]] = {
+    "Flatten": {"axis": 1},
+    "Gather": {"axis": 0},
+    "GatherElements": {"axis": 0},
+    "GatherND": {"batch_dims": 0},
+    "ScatterElements": {"axis": 0, "reduction": "none"},
+    "ScatterND": {"reduction": "none"},
+    "ReverseSequence": {"batch_axis": 1, "time_axis": 0},
+    "Einsum": {"equation": ""},
+}
+"""Ops that have the same name, inputs and attributes on both sides, with ONNX's defaults."""
+
+
+class ActivationForm(NamedTuple):
+    """Our `kind`, with the ONNX names and defaults of what we call `alpha` and `beta`."""
+
+    kind: Activation
+    parameters: tuple[tuple[str, float], ...] = ()
+
+
+ACTIVATIONS = {
+    "Relu": ActivationForm(Activation.RELU),
+    "LeakyRelu": ActivationForm(Activation.LEAKY_RELU, (("alpha", 0.01),)),
+    "Sigmoid": ActivationForm(Activation.SIGMOID),
+    "Tanh": ActivationForm(Activation.TANH),
+    "Elu": ActivationForm(Activation.ELU, (("alpha", 1.0),)),
+    "Selu": ActivationForm(Activation.SELU, (("alpha", 1.6732631921768188), ("gamma", 1.0507010221481323))),
+    "HardSigmoid": ActivationForm(Activation.HARD_SIGMOID, (("alpha", 0.2), ("beta", 0.5))),
+    "HardSwish": ActivationForm(Activation.HARD_SWISH),
+    "Softplus": ActivationForm(Activation.SOFTPLUS),
+    "Softsign": ActivationForm(Activation.SOFTSIGN),
+    "ThresholdedRelu": ActivationForm(Activation.THRESHOLDED_RELU, (("alpha", 1.0),)),
+}
+
+REDUCTIONS = {
+    "ReduceSum": Reduction.SUM,
+    "ReduceMean": Reduction.MEAN,
+    "ReduceMax": Reduction.MAX,
+    "ReduceMin": Reduction.MIN,
+    "ReduceProd": Reduction.PROD,
+}
+
+AUTO_PADS = {"VALID": Padding.VALID, "SAME_UPPER": Padding.SAME, "SAME_LOWER": Padding.SAME_LOWER}

@@ -1,0 +1,235 @@
+"""Protobuf messages and the tensors in them. Weights stay where they lie in the file."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from mstrain.errors import ModelError
+from mstrain.graph import TensorSpec, limits, narrow_dtype
+
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_MOST_FIELDS = 8 * limits.NODES
+_WORTH_A_VIEW = 1024
+_MOST_SPARSE = 100
+# Types that pack several elements into a byte, or that graphs lack, and the types that hold them in a graph.
+_WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"}
+_PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+
+
+def parse(data: bytes | memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
+    """The model without the bytes of its large initialisers, and views of those bytes by the initialisers' positions."""
+    view = memoryview(data).cast("B")
+    if len(view) > limits.FILE_BYTES:
+        raise ModelError(f"the file has {len(view)} bytes, past the limit of {limits.FILE_BYTES}")
+    payloads: dict[int, memoryview] = {}
+    count = 0
+
+    def without_payload(tensor: memoryview) -> bytes | memoryview:
+        nonlocal count
+        count += 1
+        if len(tensor) < _WORTH_A_VIEW:
+            return tensor
+        kept = bytearray()
+        for number, whole, contents in _fields(tensor):
+            if number == _RAW_DATA and contents is not None:
+                payloads[count - 1] = contents
+            else:
+                kept += whole
+        return bytes(kept)
+
+    try:
+        stripped = _rewritten(view, _GRAPH, lambda graph: _rewritten(graph, _INITIALIZER, without_payload))
+        return onnx.ModelProto.FromString(stripped), payloads
+    except DecodeError as error:
+        raise ModelError(f"not an ONNX model, or a truncated or corrupt one: {error}") from error
+
+
+def _rewritten(message: memoryview, field: int, change: Any) -> bytes:
+    """`message` with `change` applied to the contents of each use of `field`."""
+    result = bytearray()
+    for number, whole, contents in _fields(message):
+        if number == field and contents is not None:
+            changed = change(contents)
+            result += field_header(field, len(changed))
+            result += changed
+        else:
+            result += whole
+    return bytes(result)
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:
+    """Each field's number, its bytes and, if it is length-delimited, its contents."""
+    end = 0
+    for _ in range(_MOST_FIELDS):
+        if end == len(message):
+            return
+        start = end
+        tag, end = _varint(message, end)
+        contents = None
+        if tag & 7 == _VARINT:
+            end = _varint(message, end)[1]
+        elif tag & 7 == _LENGTH_DELIMITED:
+            size, end = _varint(message, end)
+            contents, end = message[end : end + size], end + size
+        elif tag & 7 in _FIXED_SIZES:
+            end += _FIXED_SIZES[tag & 7]
+        else:
+            raise DecodeError("it has a field of an unknown kind")
+        if end > len(message) or tag < 8:
+            raise DecodeError("a field runs past the end" if tag >= 8 else "it has a field without a number")
+        yield tag >> 3, message[start:end], contents
+    raise ModelError(f"the model has more parts than the limit of {limits.NODES} nodes allows")
+
+
+def _varint(message: memoryview, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, position + index + 1
+    raise DecodeError("a number runs past the end")
+
+
+def field_header(field: int, size: int) -> bytes:
+    """What comes before the `size` bytes of a length-delimited field."""
+    header = bytearray([field << 3 | _LENGTH_DELIMITED])
+    while size > 127:
+        header.append(size & 127 | 128)
+        size >>= 7
+    return bytes(header + bytes([size]))
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf hands over as bytes both an attribute's text and any name that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def element_type(code: int) -> np.dtype:
+    """The NumPy type for an ONNX data type, packed and 8-bit floats included."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise ValueError(f"the data type {code} is unknown")
+    if code in (TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        raise ValueError(f"the data type {TensorProto.DataType.Name(code)} is not supported")
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+
+
+def plain_type(code: int) -> np.dtype:
+    """The same, for a value that a graph takes, computes or gives."""
+    dtype = element_type(code)
+    if dtype.name not in _PLAIN:
+        raise ValueError(f"the data type {TensorProto.DataType.Name(code)} is supported only for stored tensors")
+    return dtype
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The plain type that holds every value of `dtype`."""
+    return dtype if dtype.name in _PLAIN else np.dtype(_WIDENED.get(dtype.name, "float32"))
+
+
+def saturated(values: np.ndarray) -> tuple[np.ndarray, bool]:
+    """`values` in the type that a graph computes in, and whether an integer had to be clamped to fit."""
+    dtype = narrow_dtype(widened(values.dtype))
+    if values.dtype.itemsize < 8:
+        return values.astype(dtype, copy=False), False
+    bounds = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    with np.errstate(invalid="ignore"):
+        clamped = np.where(np.isinf(values), values, values.clip(bounds.min, bounds.max))
+        return clamped.astype(dtype), dtype.kind != "f" and bool((clamped != values).any())
+
+
+def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
+    """A declared input or output."""
+    if (kind := value.type.WhichOneof("value")) != "tensor_type":
+        raise ValueError(f"expected a tensor, got {(kind or 'no type').removesuffix('_type')}")
+    dims = value.type.tensor_type.shape.dim
+    if len(dims) > limits.RANK:
+        raise ValueError(f"its {len(dims)} axes are past the limit of {limits.RANK}")
+    # Some exporters write -1 for a dynamic size.
+    shape = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else text(d.dim_param) or None for d in dims
+    )
+    dtype = plain_type(value.type.tensor_type.elem_type)
+    _check_size([size for size in shape if isinstance(size, int)], dtype)
+    return TensorSpec(text(value.name), shape, dtype)
+
+
+def _check_size(shape: list[int], dtype: np.dtype) -> None:
+    if len(shape) > limits.RANK or min(shape, default=0) < 0:
+        raise ValueError(f"expected at most {limits.RANK} sizes, none negative, got {tuple(shape[: limits.RANK + 1])}")
+    if math.prod(filter(None, shape)) * dtype.itemsize > limits.TENSOR_BYTES:
+        raise ValueError(f"its shape {tuple(shape)} is past the limit of {limits.TENSOR_BYTES} bytes")
+
+
+class TensorDecoder:
+    """Turns tensors into arrays, mapping each file of external data once."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._maps: dict[Path, memoryview] = {}
+        self._unclaimed = 0
+
+    def dense(self, tensor: TensorProto, payload: memoryview | None = None) -> np.ndarray:
+        """The tensor in its own type; `payload` is raw data that `parse` has left out of it."""
+        dtype, shape = element_type(tensor.data_type), list(tensor.dims)
+        _check_size(shape, dtype)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            payload = self._external(tensor, math.prod(shape) * dtype.itemsize)
+        elif payload is None and tensor.HasField("raw_data"):
+            payload = memoryview(tensor.raw_data)
+        if payload is not None and dtype.name in _PLAIN:
+            if len(payload) != (size := math.prod(shape) * dtype.itemsize):
+                raise ValueError(f"expected {size} bytes for {dtype} of shape {tuple(shape)}, got {len(payload)}")
+            values = np.frombuffer(payload, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(payload, dtype)
+            return values.reshape(shape)
+        if payload is not None:
+            tensor = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(payload))
+        if math.prod(shape) > 4 * tensor.ByteSize():
+            raise ValueError(f"it holds too few values for its shape {tuple(shape)}")
+        return numpy_helper.to_array(tensor)
+
+    def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
+        values, indices, shape = self.dense(tensor.values), self.dense(tensor.indices), list(tensor.dims)
+        _check_size(shape, values.dtype)
+        if math.prod(shape) > _MOST_SPARSE * (values.size + 10):
+            raise ValueError(
+                f"its shape {tuple(shape)} is past the limit of {_MOST_SPARSE} elements for each stored one"
+            )
+        array = np.zeros(shape, values.dtype)
+        array.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        return array
+
+    def _external(self, tensor: TensorProto, size: int) -> memoryview:
+        entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if self._folder is None:
+            raise ValueError(f"its data is in the file {location!r}; load the model by its path, not as bytes")
+        folder = self._folder.resolve()
+        path = (folder / location).resolve()
+        if Path(location).is_absolute() or not path.is_relative_to(folder):
+            raise ValueError(f"its data file {location!r} lies outside the model's folder")
+        if not path.is_file():
+            raise ValueError(f"its data file {location!r} is missing from {str(self._folder)!r}")
+        if path not in self._maps:
+            with path.open("rb") as file:
+                whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+            self._maps[path] = memoryview(whole)
+            # Tensors may share bytes, but converting many views of them would take memory without bound.
+            self._unclaimed += _MOST_SPARSE * len(whole)
+        data, offset = self._maps[path], int(entries.get("offset", 0))
+        length = int(entries.get("length", 0)) or min(size, len(data) - offset)
+        if not 0 <= offset <= offset + length <= len(data):
+            raise ValueError(f"its {length} bytes at {offset} lie outside the {len(data)} bytes of {location!r}")
+        self._unclaimed -= length
+        if self._unclaimed < 0:
+            raise ValueError(f"the bytes of {location!r} are used more than the limit of {_MOST_SPARSE} times")
+        return data[offset : offset + length]

@@ -1,0 +1,205 @@
+"""Elementwise ops, activations, reductions and matrix products."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.formats.onnx import names, protos
+from mstrain.formats.onnx.hints import BOOL, FLOAT, INT
+from mstrain.formats.onnx.scope import Site, declare_attributes, reader
+from mstrain.graph import Ref, narrow_dtype
+from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.windows import Ints
+
+_SAME_MEANING = names.SAME_MEANING | {"Log1p": "Log1p", "Expm1": "Expm1"}
+
+
+def same_type(at: Site, *values: str) -> None:
+    dtypes = sorted({at.hint(name).dtype.name for name in values if name})
+    if len(dtypes) > 1:
+        raise ValueError(f"expected inputs of one type, got {' and '.join(dtypes)}")
+
+
+@reader(*_SAME_MEANING)
+def same_meaning(at: Site, first: str, *others: str) -> str:
+    if at.op_type != "Pow":
+        same_type(at, *others, first * (at.op_type != "Where"))
+    return at.add(_SAME_MEANING[at.op_type], first, *others)
+
+
+def _register_same_attributes(op_type: str, defaults: dict[str, Any]) -> None:
+    def read(at: Site, first: str, *others: str, **attrs: Any) -> str:
+        return at.add(op_type, first, *others, **defaults | attrs)
+
+    reader(op_type)(declare_attributes(read, defaults))
+
+
+def _register_activation(op_type: str, form: names.ActivationForm) -> None:
+    def read(at: Site, x: str, **attrs: float) -> str:
+        values = dict(form.parameters) | attrs
+        return at.add("Activation", x, kind=form.kind, **dict(zip(("alpha", "beta"), values.values())))
+
+    reader(op_type)(declare_attributes(read, dict(form.parameters)))
+
+
+for _op_type, _defaults in names.SAME_ATTRIBUTES.items():
+    _register_same_attributes(_op_type, _defaults)
+for _op_type, _form in names.ACTIVATIONS.items():
+    _register_activation(_op_type, _form)
+
+
+@reader("Gelu", "com.microsoft.Gelu")
+def gelu(at: Site, x: str, *, approximate: str = "none") -> str:
+    exact = checks.choice("approximate", approximate, ("none", "tanh")) == "none"
+    return at.add("Activation", x, kind=Activation.GELU if exact else Activation.GELU_TANH)
+
+
+@reader("Sum", "Mean", "Max", "Min")
+def variadic(at: Site, first: str, *others: str) -> str:
+    same_type(at, first, *others)
+    op = {"Max": "Maximum", "Min": "Minimum"}.get(at.op_type, "Add")
+    result = functools.reduce(lambda a, b: at.add(op, a, b), others, first)
+    return at.add("Div", result, at.constant(len(others) + 1, like=first)) if at.op_type == "Mean" else result
+
+
+@reader("Mod")
+def mod(at: Site, a: str, b: str, *, fmod: int = 0) -> str:
+    return at.add("Mod" if fmod else "FloorMod", a, b)
+
+
+@reader("BitShift")
+def bit_shift(at: Site, x: str, amount: str, *, direction: str) -> str:
+    return at.add("Shift" + checks.choice("direction", direction, ("Left", "Right")), x, amount)
+
+
+@reader("IsInf")
+def is_inf(at: Site, x: str, *, detect_negative: int = 1, detect_positive: int = 1) -> str:
+    sides = ((-np.inf, detect_negative), (np.inf, detect_positive))
+    return at.add("Or", *(at.add("Equal", x, at.constant(bound if wanted else np.nan)) for bound, wanted in sides))
+
+
+@reader("Clip")
+def clip(at: Site, x: str, low: str = "", high: str = "", *, min: float | None = None, max: float | None = None) -> str:
+    low, high = (name if old is None else at.constant(old, like=x) for name, old in ((low, min), (high, max)))
+    same_type(at, x, low, high)
+    bounds = [None if (bound := at.stored(name)) is None or bound.ndim else bound.item() for name in (low, high)]
+    if at.hint(x).dtype == FLOAT and bounds == [0, 6]:
+        return at.add("Activation", x, kind=Activation.RELU6)
+    return at.add("Clip", x, low, high)
+
+
+def cast_to(at: Site, x: str, dtype: np.dtype) -> str:
+    return x if at.hint(x).dtype == narrow_dtype(dtype) else at.add("Cast", x, dtype=narrow_dtype(dtype))
+
+
+# `saturate` and `round_mode` concern only 8-bit floats, which are refused as targets.
+@reader("Cast")
+def cast(at: Site, x: str, *, to: int, saturate: int = 1, round_mode: str = "up") -> str:
+    return cast_to(at, x, protos.plain_type(to))
+
+
+@reader("CastLike")
+def cast_like(at: Site, x: str, like: str, *, saturate: int = 1, round_mode: str = "up") -> str:
+    if (target := at.stored(like)) is not None and protos.widened(target.dtype) != target.dtype:
+        raise ValueError(f"the data type {target.dtype} is supported only for stored tensors")
+    return cast_to(at, x, at.hint(like).dtype)
+
+
+@reader("Softmax", "LogSoftmax", "Hardmax")
+def softmax(at: Site, x: str, *, axis: int | None = None) -> str:
+    def along(x: str, axis: int) -> str:
+        if at.op_type != "Hardmax":
+            return at.add(at.op_type, x, axis=axis)
+        off, on = at.constant(0, like=x), at.constant(1, like=x)
+        return at.add("OneHot", at.add("ArgMax", x, axis=axis), off, on, depth=Ref(at.size(x, axis)), axis=axis)
+
+    if at.opset >= 13 or axis == -1:
+        return along(x, -1 if axis is None else axis)
+    # Before opset 13 these ops took all the axes from `axis` on together.
+    axis = 1 if axis is None else axis
+    if at.hint(x).rank == axis + 1:
+        return along(x, -1)
+    return at.add("Reshape", along(at.add("Flatten", x, axis=axis), -1), shape=Ref(at.add("Shape", x)))
+
+
+@reader(*names.REDUCTIONS, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
+def reduce(
+    at: Site, x: str, over: str = "", *, axes: Ints = (), keepdims: int = 1, noop_with_empty_axes: int = 0
+) -> str:
+    chosen = at.attribute(over, axes)
+    if noop_with_empty_axes and isinstance(chosen, Ref):
+        raise ValueError("noop_with_empty_axes is supported only with stored axes")
+    if noop_with_empty_axes and not chosen:
+        x, chosen, keepdims = at.add("Unsqueeze", x, axes=(0,)), (0,), 0
+    where = {"axes": chosen, "keepdims": bool(keepdims)}
+    if at.op_type in names.REDUCTIONS:
+        return at.add("Reduce", x, kind=names.REDUCTIONS[at.op_type], **where)
+    if at.op_type in ("ReduceL1", "ReduceSumSquare"):
+        return at.add("Reduce", at.add("Abs" if at.op_type == "ReduceL1" else "Square", x), kind=Reduction.SUM, **where)
+    real = cast_to(at, x, FLOAT)
+    if at.op_type == "ReduceLogSum":
+        result = at.add("Log", at.add("Reduce", real, kind=Reduction.SUM, **where))
+    else:
+        result = at.add("Norm" if at.op_type == "ReduceL2" else "LogSumExp", real, **where)
+    return cast_to(at, result, at.hint(x).dtype)
+
+
+@reader("ArgMax", "ArgMin")
+def arg_extreme(at: Site, x: str, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> str:
+    if not select_last_index:
+        return at.add(at.op_type, x, axis=axis, keepdims=bool(keepdims))
+    from_end = at.add(at.op_type, flip(at, x, axis), axis=axis, keepdims=bool(keepdims))
+    return at.add("Sub", at.add("Sub", at.size(x, axis), at.constant(1)), from_end)
+
+
+def flip(at: Site, x: str, axis: int) -> str:
+    return at.add("Slice", x, starts=(-1,), ends=(np.iinfo(INT).min,), axes=(axis,), steps=(-1,))
+
+
+@reader("CumSum", "CumProd")
+def accumulate(at: Site, x: str, axis: str, *, exclusive: int = 0, reverse: int = 0) -> str:
+    kind = Reduction.SUM if at.op_type == "CumSum" else Reduction.PROD
+    along = at.attribute(axis, scalar=True)
+    return at.add("Accumulate", x, kind=kind, axis=along, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+# Sorted results also meet a request for any order.
+@reader("TopK")
+def top_k(at: Site, x: str, count: str = "", *, k: int = 0, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+    return at.add_many("TopK", 2, x, count=at.attribute(count, k, scalar=True), axis=axis, largest=bool(largest))
+
+
+@reader("MatMul")
+def matmul(at: Site, a: str, b: str) -> str:
+    same_type(at, a, b)
+    return at.add("MatMul", a, b)
+
+
+@reader("Gemm")
+def gemm(
+    at: Site, a: str, b: str, c: str = "", *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+) -> str:
+    same_type(at, a, b, c)
+    if {at.hint(a).rank, at.hint(b).rank} - {2, None}:
+        raise ValueError(f"expected two matrices, got ranks {at.hint(a).rank} and {at.hint(b).rank}")
+    flags = {key: True for key, given in (("transpose_a", transA), ("transpose_b", transB)) if given}
+    bias = "" if not c or beta == 0 else c if beta == 1 else at.add("Mul", c, at.constant(beta, like=c))
+    if alpha == 1 and (not bias or at.hint(bias).rank == 1):
+        y = at.add("MatMul", a, b, bias, **flags)
+    else:
+        y = at.add("MatMul", a, b, **flags)
+        y = y if alpha == 1 else at.add("Mul", y, at.constant(alpha, like=y))
+        y = at.add("Add", y, bias) if bias else y
+    at.model.hints[y] = at.hint(y)._replace(rank=2)
+    return y
+
+
+# A file's `training_mode` and `seed` give way to the session's, which drops only in training steps.
+@reader("Dropout")
+def dropout(at: Site, x: str, rate: str = "", training_mode: str = "", *, ratio: float = 0.5, seed: int = 0) -> Any:
+    y = at.add("Dropout", x, rate=at.attribute(rate, ratio, scalar=True))
+    if not at.wants(1):
+        return y
+    return y, at.add("Expand", at.constant(np.ones((), BOOL)), shape=Ref(at.add("Shape", x)))
