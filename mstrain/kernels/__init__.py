@@ -6,6 +6,7 @@ from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.library import KernelSet, load_kernels, recording
+from mstrain.kernels.merge import merge_calls
 from mstrain.kernels.target import Target, current_target
 
 __all__ = [
@@ -22,7 +23,9 @@ __all__ = [
     "Vector",
     "current_target",
     "enabled",
+    "fingerprint",
     "load_kernels",
+    "merge_calls",
     "recording",
 ]
 
@@ -30,3 +33,8 @@ __all__ = [
 def enabled() -> bool:
     """Tell whether steps run on a CPU that has kernels, with the kernels not turned off."""
     return current_target() is not None and jax.default_backend() == "cpu"
+
+
+def fingerprint() -> str:
+    """Return what the generated code depends on besides the graph: the target, with its threads."""
+    return repr(current_target())

@@ -1,45 +1,33 @@
-"""Kernels as a JAX primitive that lowers to a call of the runtime through XLA's FFI."""
+"""Kernels as JAX primitives, which lower to a call of the runtime through XLA's FFI."""
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from mstrain.kernels.program import (
-    ARGUMENT_BYTES,
-    Place,
-    Placed,
-    aligned,
-    consecutive,
-    encode,
-    local_bytes,
-)
+from mstrain.kernels.program import Program
 from mstrain.kernels.runtime import HANDLER
 
-if TYPE_CHECKING:
-    from mstrain.kernels.kernel import Kernel
 
-kernel_call = Primitive("mstrain_kernel")
-kernel_call.multiple_results = True
+def _primitive(name: str, program_of: Callable[..., Program]) -> Primitive:
+    def call(*operands: jax.Array, **parameters: Any) -> Sequence[jax.Array]:
+        program = program_of(**parameters)
+        function = jax.ffi.ffi_call(HANDLER, program.results, input_output_aliases=program.aliases)
+        return function(*operands, program=program.encode())
 
+    def result_types(*operands: Any, **parameters: Any) -> list[jax.core.ShapedArray]:
+        return [jax.core.ShapedArray(result.shape, result.dtype) for result in program_of(**parameters).results]
 
-def call_kernel(kernel: "Kernel", operands: Sequence[Any]) -> list[jax.Array]:
-    """Apply a kernel to arrays or tracers."""
-    return kernel_call.bind(*map(jax.numpy.asarray, operands), kernel=kernel)
-
-
-def _call_alone(*operands: jax.Array, kernel: "Kernel") -> Sequence[jax.Array]:
-    places = [Place(index) for index in range(len(operands) + len(kernel.outputs))]
-    scratch = consecutive(kernel.scratch_sizes, ARGUMENT_BYTES)
-    call = Placed(kernel, places[: len(operands)], places[len(operands) :], scratch)
-    program = encode([call], ARGUMENT_BYTES + sum(map(aligned, kernel.scratch_sizes)), local_bytes(kernel))
-    aliases = {operand: result for result, operand in kernel.overwrites.items()}
-    return jax.ffi.ffi_call(HANDLER, kernel.outputs, input_output_aliases=aliases)(*operands, program=program)
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *operands, **given: jax.jit(functools.partial(primitive.bind, **given))(*operands))
+    primitive.def_abstract_eval(result_types)
+    mlir.register_lowering(primitive, mlir.lower_fun(call, multiple_results=True), platform="cpu")
+    return primitive
 
 
-kernel_call.def_impl(lambda *operands, kernel: jax.jit(functools.partial(kernel_call.bind, kernel=kernel))(*operands))
-kernel_call.def_abstract_eval(lambda *_, kernel: [jax.core.ShapedArray(o.shape, o.dtype) for o in kernel.outputs])
-mlir.register_lowering(kernel_call, mlir.lower_fun(_call_alone, multiple_results=True), platform="cpu")
+kernel_call = _primitive("mstrain_kernel", Program.of)
+program_call = _primitive("mstrain_program", lambda program: program)

@@ -10,7 +10,7 @@ from mstrain.kernels.target import Target
 ENTRY = "routine"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Buffer:
     """Memory that a kernel is given. Index a `Code` with it to get its address.
 
@@ -99,12 +99,14 @@ class Code(Function):
     Attributes:
         target: The CPU.
         width: Floats in a vector.
+        task: The number of the running task.
         arguments: The buffers and integers that the routine has asked for, in order.
     """
 
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target, self.width = target, target.width
+        self.task = Int(self, "i64", "%task")
         self.arguments: list[Buffer | int] = []
         self.vector_type = f"<{self.width} x float>"
         self._addresses: dict[Buffer, Pointer] = {}
@@ -143,7 +145,19 @@ class Code(Function):
         if count > whole:
             yield whole, count - whole
 
-    def share(self, task: Int, tasks: int, count: Index) -> tuple[Int, Int]:
+    def runs(self, count: Index, size: int, *, whole: bool = False) -> Iterator[tuple[Index, int]]:
+        """Like `blocks`, for a count that may be known only at run time; the rest, unless `whole`, comes one by one."""
+        if isinstance(count, int):
+            yield from self.blocks(count, size)
+            return
+        stop = count if whole else count - count % size
+        with self.loop(0, stop, size) as start:
+            yield start, size
+        if not whole:
+            with self.loop(stop, count) as start:
+                yield start, 1
+
+    def share(self, task: Int, tasks: Index, count: Index) -> tuple[Int, Int]:
         """Return the start and stop of a task's even share of `range(count)`."""
         return task * count // tasks, (task + 1) * count // tasks
 
@@ -186,6 +200,13 @@ class Code(Function):
             self.call(
                 "void", f"llvm.masked.store.v{self.width}f32.p0", value, address, "i32 4", self.first_lanes(lanes)
             )
+
+    def store_up_to(self, address: Pointer, value: Vector, left: Int) -> None:
+        """Store a vector, or the `left` floats that remain if they are fewer."""
+        with self.when(left >= self.width):
+            self.store(address, value)
+        with self.when(left < self.width):
+            self.store(address, value, left)
 
     def _splat(self, scalar: str) -> Vector:
         first = self.vector(0.0).like(f"insertelement {self.vector_type} poison, float {scalar}, i32 0")

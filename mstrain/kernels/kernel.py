@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mstrain.kernels.bridge import call_kernel
+from mstrain.kernels.bridge import kernel_call
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Int
 from mstrain.kernels.target import Target
@@ -29,7 +29,7 @@ class Phase:
     def generate(self, target: Target) -> Code:
         """Write the phase's routine."""
         code = Code(target)
-        self.body(code, Int(code, "i64", "%task"))
+        self.body(code, code.task)
         return code
 
 
@@ -60,6 +60,11 @@ class Kernel:
         self._operands.append(array)
         self.inputs.append(jax.ShapeDtypeStruct(array.shape, array.dtype))
         return Buffer("input", len(self.inputs) - 1)
+
+    def read(self, array: Any) -> Buffer:
+        """Like `input`, but an array that was declared before keeps its buffer."""
+        known = (index for index, operand in enumerate(self._operands) if operand is array)
+        return self.input(array) if (index := next(known, None)) is None else Buffer("input", index)
 
     def output(
         self,
@@ -113,4 +118,4 @@ class Kernel:
     def run(self) -> list[jax.Array]:
         """Call the kernel on its inputs and return its outputs, in the order of their declaration."""
         operands, self._operands = self._operands, []
-        return call_kernel(self, operands)
+        return kernel_call.bind(*map(jax.numpy.asarray, operands), kernel=self)

@@ -79,7 +79,7 @@ def load_kernels(object_code: Mapping[str, bytes]) -> KernelSet:
 
 def require_routine(module: str, target: Target) -> int:
     """Return the key of a routine, which is compiled and loaded unless it already is."""
-    digest = hashlib.sha256("\n".join([target.cpu, target.features, module]).encode()).digest()
+    digest = hashlib.sha256(f"{target.cpu} {target.features} {module}".encode()).digest()
     key = int.from_bytes(digest[:8]) >> 1
     with _lock:
         _hold(_recording.get(), key, _loaded.get(key) or _Routine(compile_module(module, target)))

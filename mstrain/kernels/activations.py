@@ -1,0 +1,53 @@
+"""Activations and their gradients on vectors. NaN passes through each, as in the op's definition."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mstrain.graph.enums import Activation
+from mstrain.kernels.code import Vector
+from mstrain.kernels.ir import Flag
+
+
+class Formulas(NamedTuple):
+    """An activation.
+
+    Attributes:
+        forward: (x, alpha, beta) to the result.
+        gradient: (dy, value, alpha, beta) to the gradient, where `value` is what ActivationGrad is given.
+        cost: Vector operations of either, roughly.
+    """
+
+    forward: Callable[[Vector, float, float], Vector]
+    gradient: Callable[[Vector, Vector, float, float], Vector]
+    cost: int = 2
+
+
+def _unless(blocked: Flag, dy: Vector) -> Vector:
+    return dy.code.select(blocked, dy.code.vector(0.0), dy)
+
+
+def _hard_sigmoid(x: Vector, slope: float, offset: float) -> Vector:
+    return (x * slope + offset).at_least(0.0).at_most(1.0)
+
+
+def _hard_sigmoid_gradient(dy: Vector, x: Vector, slope: float, offset: float) -> Vector:
+    y = x * slope + offset
+    return _unless((y <= 0.0) | (y >= 1.0), dy * slope)
+
+
+def _hard_swish_gradient(dy: Vector, x: Vector, alpha: float, beta: float) -> Vector:
+    return dy * _hard_sigmoid(x, 1 / 6, 0.5) + _hard_sigmoid_gradient(dy * x, x, 1 / 6, 0.5)
+
+
+ACTIVATIONS: dict[str, Formulas] = {
+    Activation.RELU: Formulas(lambda x, alpha, beta: x.at_least(0.0), lambda dy, y, alpha, beta: _unless(y <= 0.0, dy)),
+    Activation.RELU6: Formulas(
+        lambda x, alpha, beta: x.at_least(0.0).at_most(6.0),
+        lambda dy, y, alpha, beta: _unless((y <= 0.0) | (y >= 6.0), dy),
+    ),
+    Activation.LEAKY_RELU: Formulas(
+        lambda x, alpha, beta: x.where(x > 0.0, x * alpha), lambda dy, x, alpha, beta: dy.where(x > 0.0, dy * alpha)
+    ),
+    Activation.HARD_SIGMOID: Formulas(_hard_sigmoid, _hard_sigmoid_gradient, 5),
+    Activation.HARD_SWISH: Formulas(lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5), _hard_swish_gradient, 8),
+}

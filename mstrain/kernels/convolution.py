@@ -1,0 +1,104 @@
+"""Convolution over one or two space axes and its gradients, each through the routine that suits its shape."""
+
+from collections.abc import Sequence
+
+import jax
+
+from mstrain.graph.windows import Geometry
+from mstrain.kernels import depthwise, matmul
+from mstrain.kernels.axes import Axis, axes_of
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.patches import Windows
+from mstrain.kernels.product import Product, Weights
+from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
+from mstrain.kernels.target import Target
+from mstrain.kernels.weight_gradient import WeightGradient
+
+
+def _is_dense(axes: Sequence[Axis], groups: int) -> bool:
+    return groups == 1 and all(axis.is_pointwise for axis in axes)
+
+
+def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
+    return filter_shape[-2] == 1 and filter_shape[-1] == groups > 1
+
+
+def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> Windows:
+    return Windows(k.target, Reader(k, images, (images.shape[0], axes[0].size, axes[1].size, images.shape[-1])), *axes)
+
+
+def convolve(
+    target: Target, x: Source, w: jax.Array, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O]."""
+    axes, (depth, outputs) = axes_of(x.shape[1:-1], path), w.shape[-2:]
+    if _is_dense(axes, groups):
+        return matmul.matmul(target, x, w, steps)
+    k = Kernel("convolve", target)
+    left, result = _windows(k, x, axes), Chain(k, steps, (x.shape[0], *path.out_sizes, outputs))
+    if _is_depthwise(w.shape, groups):
+        depthwise.add_phases(k, left, k.read(w), result)
+    else:
+        columns = outputs // groups
+        right = Weights(k.read(w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
+        Product(k, left, right, result, depth).add_phases()
+    return k.run()
+
+
+def input_gradient(
+    target: Target,
+    dy: Source,
+    w: jax.Array,
+    sizes: tuple[int, ...],
+    path: Geometry,
+    groups: int = 1,
+    steps: Sequence[Step] = STORE,
+) -> list[jax.Array]:
+    """Return the results of `steps` on the gradient of an input whose space axes have `sizes`."""
+    axes, (columns, outputs) = axes_of(sizes, path, transposed=True), w.shape[-2:]
+    if _is_dense(axes, groups):
+        return matmul.matmul(target, dy, w, steps, transpose_b=True)
+    k = Kernel("input_gradient", target)
+    left, result = _windows(k, dy, axes), Chain(k, steps, (dy.shape[0], *sizes, columns * groups))
+    if _is_depthwise(w.shape, groups):
+        depthwise.add_phases(k, left, k.read(w), result)
+    else:
+        depth = outputs // groups
+        right = Weights(k.read(w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
+        Product(k, left, right, result, depth).add_phases()
+    return k.run()
+
+
+def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> jax.Array:
+    """Return the gradient of the filter."""
+    axes, shape = axes_of(x.shape[1:-1], path), (*path.window, x.shape[-1] // groups, dy.shape[-1])
+    if _is_dense(axes, groups):
+        return matmul.matrix_gradient(target, x, dy, shape)
+    k = Kernel("filter_gradient", target)
+    if _is_depthwise(shape, groups):
+        depthwise.add_phases(k, _windows(k, x, axes), partner=(Reader(k, dy), k.output(shape)))
+    else:
+        WeightGradient(k, _windows(k, x, axes), Reader(k, dy), k.output(shape), groups).add_phases()
+    return k.run()[0]
+
+
+def gradients(
+    target: Target, dy: Source, x: Source, w: jax.Array, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the gradient of the filter, then the results of `steps` on the gradient of the input.
+
+    Pointwise and depthwise convolutions are bound by memory, so they take both from one pass.
+    """
+    sizes = x.shape[1:-1]
+    axes = axes_of(sizes, path, transposed=True)
+    if _is_dense(axes, groups):
+        return matmul.dense_gradients(target, dy, x, w, steps)
+    if not _is_depthwise(w.shape, groups):
+        return [
+            filter_gradient(target, dy, x, path, groups),
+            *input_gradient(target, dy, w, sizes, path, groups, steps),
+        ]
+    k = Kernel("depthwise_gradients", target)
+    partner = (Reader(k, x), k.output(w.shape))
+    depthwise.add_phases(k, _windows(k, dy, axes), k.read(w), Chain(k, steps, x.shape), partner)
+    return k.run()

@@ -1,0 +1,101 @@
+"""Matrix products, and both gradients of a dense layer in one pass."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+
+from mstrain.kernels.code import Code
+from mstrain.kernels.ir import Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.patches import Rows
+from mstrain.kernels.product import Product, Weights
+from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
+from mstrain.kernels.target import Target
+from mstrain.kernels.weight_gradient import Partials, WeightGradient
+
+
+def _matrices(k: Kernel, b: jax.Array, transposed: bool) -> Weights:
+    depth, columns = b.shape[-2:][:: -1 if transposed else 1]
+    strides = (1, depth) if transposed else (columns, 1)
+    return Weights(k.read(b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
+
+
+def matmul(
+    target: Target, a: Source, b: jax.Array, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
+) -> list[jax.Array]:
+    """Multiply `a` [..., depth] by one matrix, and return the results of `steps`."""
+    k = Kernel("matmul", target)
+    right = _matrices(k, b, transpose_b)
+    result = Chain(k, steps, (*a.shape[:-1], right.columns))
+    Product(k, Rows(target, Reader(k, a), result.rows), right, result).add_phases()
+    return k.run()
+
+
+def batched_matmul(
+    target: Target,
+    a: jax.Array,
+    b: jax.Array,
+    steps: Sequence[Step] = STORE,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> list[jax.Array]:
+    """Multiply stacks of matrices that have the same leading axes, and return the results of `steps`."""
+    k = Kernel("batched_matmul", target)
+    right, rows = _matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
+    left = Rows(target, Reader(k, Source(a)), rows, transposed=transpose_a)
+    result = Chain(k, steps, (*a.shape[:-2], rows, right.columns))
+    Product(k, left, right, result, rows * right.depth, rows).add_phases()
+    return k.run()
+
+
+def _matrix_gradient(k: Kernel, x: Source, dy: Reader, shape: Sequence[int]) -> WeightGradient:
+    depth = x.shape[-1]
+    # Each line of a column of `x` is read by several tiles and panels, so it must not be crowded out of the cache.
+    rows = Rows(k.target, Reader(k, x), math.prod(x.shape[:-1]), stage=depth % 128 == 0)
+    return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
+
+
+def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> jax.Array:
+    """Return the transpose of `x` [..., I] times `dy` [..., O], summed over all leading axes, as [I, O] or `shape`."""
+    k = Kernel("matrix_gradient", target)
+    _matrix_gradient(k, x, Reader(k, dy), shape).add_phases()
+    return k.run()[0]
+
+
+def dense_gradients(
+    target: Target, dy: Source, x: Source, w: jax.Array, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the gradient of `w` [..., I, O], then the results of `steps` on the gradient of `x`.
+
+    Where `w` is small, both come from one pass over `dy` and `x`.
+    """
+    k = Kernel("dense_gradients", target)
+    gradient = Reader(k, dy)
+    outer = _matrix_gradient(k, x, gradient, w.shape)
+    result = Chain(k, steps, x.shape)
+    left = Rows(target, gradient, result.rows)
+    inner = Product(k, left, _matrices(k, w, transposed=True), result)
+    if not (inner.by_rows and outer.by_rows):
+        outer.add_phases()
+        inner.add_phases()
+        return k.run()
+
+    tasks = outer.row_tasks(inner.work + outer.work)
+    for rows in (left, outer.left):
+        rows.cut(inner.tile, tasks, max(48, target.l1 // (6 * (dy.shape[-1] + x.shape[-1]))))
+    tasks = min(tasks, left.units)
+    partials = Partials(k, tasks, outer.size, outer.result)
+    staged = None if outer.left.in_place else k.local(outer.left.staged_size)
+
+    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> None:
+        address = c[staged] if staged else outer.left.origin(c, unit)
+        if staged:
+            outer.left.stage(c, unit, address)
+        continues = unit > c.share(c.task, tasks, left.units)[0]
+        outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task))
+
+    inner.add_row_phases(tasks, accumulate)
+    partials.add_total_phase()
+    return k.run()

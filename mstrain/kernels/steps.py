@@ -1,0 +1,275 @@
+"""Elementwise work that rides along with a kernel: on an operand as it is read, or on the result as it is written.
+
+Tensors are seen as [rows, channels]. A step changes the running value, stores it, or adds it to per-channel sums.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from typing import Any, NamedTuple
+
+from mstrain.kernels.activations import ACTIVATIONS
+from mstrain.kernels.code import Buffer, Code, Vector
+from mstrain.kernels.ir import Index, Int, Pointer, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.tile import ceil_div
+
+
+class Do(StrEnum):
+    """What a step does to the value v. Operands in capitals are tensors like v; the others have one float a channel."""
+
+    BIAS = auto()  # (b): v + b
+    SCALE = auto()  # (a): v * a
+    AFFINE = auto()  # (a, b): v * a + b
+    ADD = auto()  # (T): v + T
+    MULTIPLY = auto()  # (T): v * T
+    ADD_SCALED = auto()  # (T, a): v + T * a
+    ACTIVATE = auto()  # (): f(v)
+    SLOPE = auto()  # (T) or (T, a, b): the gradient of f for dy = v, at T or at T * a + b
+    STORE = auto()  # (): gives v
+    SUM = auto()  # (): gives the sum of v
+    MOMENTS = auto()  # (): gives the mean and the biased variance of v
+    CENTRED_SUMS = auto()  # (T, m): gives the sums of v and of v * (T - m)
+
+
+RESULT_COUNTS = {Do.STORE: 1, Do.SUM: 1, Do.MOMENTS: 2, Do.CENTRED_SUMS: 2}
+_READS_TENSOR = (Do.ADD, Do.MULTIPLY, Do.ADD_SCALED, Do.SLOPE, Do.CENTRED_SUMS)
+_PARTIAL_ROWS = {Do.SUM: 1, Do.MOMENTS: 4, Do.CENTRED_SUMS: 2}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step. Its operands are names in a graph, arrays in an op, and buffers in a kernel.
+
+    Attributes:
+        activation: (kind, alpha, beta), for ACTIVATE and SLOPE.
+    """
+
+    do: Do
+    operands: tuple[Any, ...] = ()
+    activation: tuple[str, float, float] = ("", 0.0, 0.0)
+
+    def map(self, function: Callable[[Any], Any]) -> "Step":
+        """Return the step with `function` applied to each operand."""
+        return replace(self, operands=tuple(map(function, self.operands)))
+
+    @property
+    def uses_channels(self) -> bool:
+        """Whether it matters which channel an element belongs to."""
+        return self.do in _PARTIAL_ROWS or len(self.operands) > (self.do in _READS_TENSOR)
+
+    @property
+    def cost(self) -> int:
+        """Vector operations for each vector, roughly."""
+        return ACTIVATIONS[self.activation[0]].cost if self.activation[0] else 2
+
+
+STORE = (Step(Do.STORE),)
+
+
+class Source(NamedTuple):
+    """An operand that is computed as it is read: `steps`, which give no results, applied to `tensor`."""
+
+    tensor: Any
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    def map(self, function: Callable[[Any], Any]) -> "Source":
+        """Return the source with `function` applied to each tensor and operand."""
+        return Source(function(self.tensor), tuple(step.map(function) for step in self.steps))
+
+
+class Chain:
+    """Steps, bound to a kernel's buffers. Their results become its next outputs, in order."""
+
+    def __init__(self, k: Kernel, steps: Sequence[Step], shape: Sequence[int], reuse: Buffer | None = None) -> None:
+        """Bind steps for a value of `shape`. The last stored result may take the memory of `reuse`."""
+        self.k, self.channels = k, shape[-1]
+        self.rows = math.prod(shape[:-1])
+        self.steps = [step.map(k.read) for step in steps]
+        self.cost = sum(step.cost for step in steps)
+        self._pitch = ceil_div(self.channels, 32) * 32
+        self._tasks = 0
+        self._partials: dict[int, Buffer] = {}
+        self._results: dict[int, list[Buffer]] = {}
+        for index, step in enumerate(steps):
+            if step.do is Do.STORE:
+                is_last = not any(later.operands or later.do is Do.STORE for later in steps[index + 1 :])
+                self._results[index] = [k.output(shape, may_reuse=reuse if is_last else None)]
+            elif step.do in RESULT_COUNTS:
+                self._results[index] = [k.output((self.channels,)) for _ in range(RESULT_COUNTS[step.do])]
+
+    def phase(self, tasks: int) -> Callable[[Callable[[Code, Int], None]], None]:
+        """Like `Kernel.phase`, for the phase that applies the steps. Each task keeps its own partial sums."""
+        self._tasks = tasks
+        for index, step in enumerate(self.steps):
+            if step.do in _PARTIAL_ROWS:
+                self._partials[index] = self.k.scratch(tasks, _PARTIAL_ROWS[step.do], self._pitch)
+
+        def add(body: Callable[[Code, Int], None]) -> None:
+            @self.k.phase(tasks)
+            def _(c: Code, task: Int) -> None:
+                for index in self._partials:
+                    c.fill(self._partial(c, index, task), _PARTIAL_ROWS[self.steps[index].do] * self._pitch)
+                body(c, task)
+
+            for index in self._partials:
+                self._add_total_phase(index)
+
+        return add
+
+    def _partial(self, c: Code, index: int, task: Index) -> Pointer:
+        return c[self._partials[index]] + task * (_PARTIAL_ROWS[self.steps[index].do] * self._pitch)
+
+    def apply(
+        self, c: Code, values: Sequence[Vector], row: Index, rows: Sequence[int], channel: Index, lanes: int
+    ) -> list[Vector]:
+        """Apply the steps to vectors that start at `channel` in the rows `row + rows[i]`, and return what they become."""
+        first = row * self.channels + channel
+        offsets = [offset * self.channels for offset in rows]
+        values = list(values)
+        actions = [self._action(c, index, first, channel, lanes, len(values)) for index in range(len(self.steps))]
+        for position, offset in enumerate(offsets):
+            for action in actions:
+                values[position] = action(values[position], offset)
+        return values
+
+    def _action(
+        self, c: Code, index: int, first: Index, channel: Index, lanes: int, count: int
+    ) -> Callable[[Vector, int], Vector]:
+        """Load what a step needs for these channels, and return what it does to the vector at an offset."""
+        step = self.steps[index]
+        operands = list(step.operands)
+        if step.do is Do.STORE:
+            operands = list(self._results[index])
+        address = c[operands.pop(0)] + first if step.do in (*_READS_TENSOR, Do.STORE) else None
+        constants = [c.load(c[operand] + channel, lanes) for operand in operands]
+        kind, alpha, beta = step.activation
+        sums = None
+        if index in self._partials:
+            sums = _Sums(c, self._partial(c, index, c.task) + channel, self._pitch, step.do, lanes, count)
+
+        def action(v: Vector, offset: int) -> Vector:
+            other = c.load(address + offset, lanes) if address is not None and step.do is not Do.STORE else v
+            match step.do:
+                case Do.BIAS:
+                    return v + constants[0]
+                case Do.SCALE:
+                    return v * constants[0]
+                case Do.AFFINE:
+                    return c.fma(v, *constants)
+                case Do.ADD:
+                    return v + other
+                case Do.MULTIPLY:
+                    return v * other
+                case Do.ADD_SCALED:
+                    return c.fma(other, constants[0], v)
+                case Do.ACTIVATE:
+                    return ACTIVATIONS[kind].forward(v, alpha, beta)
+                case Do.SLOPE:
+                    return ACTIVATIONS[kind].gradient(v, c.fma(other, *constants) if constants else other, alpha, beta)
+            if sums is not None:
+                sums.add(v, other - constants[0] if constants else v)
+            elif address is not None:
+                c.store(address + offset, v, lanes)
+            return v
+
+        return action
+
+    def _add_total_phase(self, index: int) -> None:
+        do, results, pitch = self.steps[index].do, self._results[index], self._pitch
+
+        @self.k.phase()
+        def _(c: Code, task: Int) -> None:
+            channels, tasks, rows = c.parameter(self.channels), c.parameter(self._tasks), c.parameter(self.rows)
+            stride = c.parameter(pitch)
+            with c.loop(0, channels, c.width) as channel:
+
+                def total(term: Callable[[list[Vector]], Vector]) -> Vector:
+                    result = Variable(c.vector(0.0))
+                    with c.loop(tasks) as part:
+                        start = c[self._partials[index]] + part * stride * _PARTIAL_ROWS[do] + channel
+                        result.value += term([c.load(start + stride * row) for row in range(_PARTIAL_ROWS[do])])
+                    return result.value
+
+                if do is Do.MOMENTS:
+                    totals = _combined_moments(total, c.to_float(rows))
+                else:
+                    totals = [total(lambda partial, row=row: partial[row]) for row in range(len(results))]  # type: ignore[misc]
+                for result, value in zip(results, totals):
+                    c.store_up_to(c[result] + channel, value, channels - channel)
+
+
+class _Sums:
+    """Adds `count` vectors to a task's partial sums.
+
+    Moments are sums of the distance from a pivot, the first value that the task met, so that a mean far from zero does
+    not swallow the variance. Their partial rows are: that sum, the sum of its squares, the pivot and the count.
+    """
+
+    def __init__(self, c: Code, address: Pointer, pitch: int, do: Do, lanes: int, count: int) -> None:
+        self.c, self.do, self.lanes, self.count = c, do, lanes, count
+        self.addresses = [address + row * pitch for row in range(_PARTIAL_ROWS[do])]
+        self.added = 0
+        self.sums: list[Vector] = []
+        self.pivot = c.vector(0.0)
+
+    def add(self, v: Vector, factor: Vector) -> None:
+        c = self.c
+        if self.do is Do.MOMENTS:
+            if not self.added:
+                old, seen = (c.load(address, self.lanes) for address in self.addresses[2:])
+                self.pivot = old.where(seen > 0.0, v)
+                c.store(self.addresses[2], self.pivot, self.lanes)
+                c.store(self.addresses[3], seen + float(self.count), self.lanes)
+            v = factor = v - self.pivot
+        self.sums = [self.sums[0] + v, c.fma(v, factor, self.sums[1])] if self.added else [v, v * factor]
+        self.added += 1
+        if self.added == self.count:
+            for address, value in zip(self.addresses, self.sums):
+                c.store(address, c.load(address, self.lanes) + value, self.lanes)
+
+
+def _combined_moments(total: Callable[[Callable[[list[Vector]], Vector]], Vector], rows: Vector) -> list[Vector]:
+    """Chan's rule: the spread within each task's rows, plus the spread of the tasks' means."""
+    rough = total(lambda part: part[2] * part[3] + part[0]) / rows
+    mean = rough + total(lambda part: (part[2] - rough) * part[3] + part[0]) / rows
+
+    def spread(part: list[Vector]) -> Vector:
+        first, second, pivot, count = part
+        shift = first / count.at_least(1.0)
+        distance = pivot - mean + shift
+        return (second - first * shift).at_least(0.0) + distance * count * distance
+
+    return [mean, total(spread) / rows]
+
+
+class Reader:
+    """A source, bound to a kernel's buffers."""
+
+    def __init__(self, k: Kernel, source: Source, shape: Sequence[int] | None = None) -> None:
+        self.shape = tuple(shape or source.shape)
+        self.buffer, self.channels = k.read(source.tensor), self.shape[-1]
+        self.chain = Chain(k, source.steps, self.shape)
+        self.is_plain = not source.steps
+
+    def read(self, c: Code, row: Index, rows: Sequence[int], channel: Index, lanes: int) -> list[Vector]:
+        """Return the vectors that start at `channel` in the rows `row + rows[i]`."""
+        first = c[self.buffer] + (row * self.channels + channel)
+        values = [c.load(first + offset * self.channels, lanes) for offset in rows]
+        return self.chain.apply(c, values, row, rows, channel, lanes)
+
+    def copy(self, c: Code, row: Index, count: Index, destination: Pointer, pitch: int) -> None:
+        """Compute `count` rows into memory whose rows are `pitch` floats apart."""
+        if self.is_plain and pitch == self.channels and isinstance(count, int):
+            c.copy(destination, c[self.buffer] + row * pitch, count * pitch)
+            return
+        for start, length in c.runs(count, 4):
+            for channel, lanes in c.blocks(self.channels, c.width):
+                at = destination + (start * pitch + channel)
+                for offset, value in enumerate(self.read(c, row + start, range(length), channel, lanes)):
+                    c.store(at + offset * pitch, value, lanes)

@@ -1,0 +1,196 @@
+"""Patches, transposed, times a gradient: the gradient of a filter or of a dense layer's matrix."""
+
+from collections.abc import Iterator, Sequence
+
+from mstrain.kernels.code import Buffer, Code
+from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.patches import Patches, Windows, staged_pitch
+from mstrain.kernels.product import share_grid, stage_all
+from mstrain.kernels.steps import Reader
+from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes
+
+_SHORT_RUN = 12  # with fewer contiguous floats in a window, tiles span several runs
+
+
+class WeightGradient:
+    """The phases of one gradient [taps, depth, groups * columns], a sum over all rows.
+
+    For a small result the tasks share out the rows, and their partial sums are added in order. For a large one they
+    share out the result.
+
+    Attributes:
+        by_rows: The tasks share out the rows.
+    """
+
+    def __init__(self, k: Kernel, left: Patches, gradient: Reader, result: Buffer, groups: int = 1) -> None:
+        self.k, self.left, self.gradient, self.result = k, left, gradient, result
+        target = k.target
+        self.depth, columns = left.reader.channels // groups, gradient.channels // groups
+        self.size = left.taps * self.depth * gradient.channels
+        lines = left.tap_offsets()
+        # The result's rows, as equally long runs of floats that are contiguous in a window.
+        if lines[0] == list(range(0, len(lines[0]) * self.depth, self.depth)):
+            self.runs, self.run = [line[0] for line in lines], len(lines[0]) * self.depth
+        else:
+            self.runs, self.run = [offset for line in lines for offset in line], self.depth
+        self.is_unrolled = self.run < _SHORT_RUN and 1 < len(self.runs) * self.run <= 64
+        shapes = row_shapes(self.run * len(self.runs) if self.is_unrolled else self.run)
+        self.tile, vectors = choose_tile(target, shapes, columns, 1)
+        self.panels = Panels(groups, columns, vectors * target.width)
+        self.block_rows = max(32, target.l1 * 2 // (3 * 4 * self.panels.size))  # a panel of them stays in the cache
+        self.work = left.count * left.taps * self.depth * groups * ceil_div(columns, target.width)
+        self.by_rows = 4 * self.size <= target.l2 // 2 and left.count >= 128 * target.threads
+
+    def row_tasks(self, work: float) -> int:
+        """Return how many tasks should share out the rows; each has a partial sum to write and add."""
+        return self.k.task_count(
+            self.left.count, work, max(1, min(4, self.left.count // (512 * self.k.target.threads)))
+        )
+
+    def add_phases(self) -> None:
+        """Add the phases to the kernel."""
+        if self.by_rows:
+            self._add_row_phases()
+        else:
+            self._add_result_phases()
+
+    def _cut(self, least_units: int) -> None:
+        if isinstance(self.left, Windows):
+            self.left.cut((1, 1, 1), least_units, self.block_rows)
+        else:
+            self.left.cut(1, least_units, self.block_rows)
+
+    def _add_row_phases(self) -> None:
+        k, left, gradient = self.k, self.left, self.gradient
+        tasks = self.row_tasks(self.work)
+        self._cut(tasks)
+        tasks = min(tasks, left.units)
+        partials = Partials(k, tasks, self.size, self.result)
+        in_place = gradient.is_plain and gradient.channels % 128 != 0
+        pitch = gradient.channels if in_place else staged_pitch(gradient.channels, k.target.width)
+        staged = None if left.in_place else k.local(left.staged_size)
+        staged_gradient = None if in_place else k.local(left.unit_rows, pitch)
+
+        @k.phase(tasks)
+        def _(c: Code, task: Int) -> None:
+            start, stop = c.share(task, tasks, left.units)
+            with c.loop(start, stop) as unit:
+                address = c[staged] if staged else left.origin(c, unit)
+                if staged:
+                    left.stage(c, unit, address)
+                first, count = left.extent(c, unit)
+                rows = c[staged_gradient] if staged_gradient else c[gradient.buffer] + first * pitch
+                if staged_gradient:
+                    gradient.copy(c, first, count, rows, pitch)
+                self.accumulate(c, unit, unit > start, address, rows, pitch, partials.of(c, task))
+
+        partials.add_total_phase()
+
+    def _add_result_phases(self) -> None:
+        k, left, gradient, panels = self.k, self.left, self.gradient, self.panels
+        self._cut(1)
+        find = stage_all(k, left)
+        tiles = 1 if self.is_unrolled else len(self.runs) * ceil_div(self.run, self.tile)
+        across, down = share_grid(k, panels.total, tiles // 4, self.work)
+        # A task's panel of the gradient is computed once, and its part of the result is finished a slab at a time.
+        packed = k.local(left.count, panels.size)
+        slab = max(1, k.target.l2 // (16 * self.tile * panels.size))
+
+        @k.phase(across * down)
+        def _(c: Code, task: Int) -> None:
+            for _, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
+                channel, lanes = group * panels.columns + column, lanes_of(columns, c.width)
+                for row, rows in c.blocks(left.count, 2):
+                    for v, count in enumerate(lanes):
+                        for r, value in enumerate(gradient.read(c, row, range(rows), channel + v * c.width, count)):
+                            c.store(c[packed] + ((row + r) * panels.size + v * c.width), value)
+                start, stop = c.share(task // across, down, tiles)
+                with c.loop(start, stop, slab) as first, c.loop(left.units) as unit:
+                    self._panel(
+                        c,
+                        unit,
+                        unit > 0,
+                        find(c, unit) + group * self.depth,
+                        (c[packed] + left.extent(c, unit)[0] * panels.size, panels.size, [c.width] * len(lanes)),
+                        (c[self.result] + channel, lanes),
+                        (first, c.minimum(stop, first + slab)),
+                    )
+
+    def accumulate(
+        self, c: Code, unit: Int, continues: Flag, left: Pointer, rows: Pointer, pitch: int, sums: Pointer
+    ) -> None:
+        """Add one unit's part to `sums`, or start them with it, given its `rows` of the gradient `pitch` floats apart."""
+        tiles = len(self.runs) * ceil_div(self.run, self.tile)
+        for _, group, column, columns in self.panels.each(c, 0, self.panels.total):
+            channel, lanes = group * self.panels.columns + column, lanes_of(columns, c.width)
+            right = (rows + channel, pitch, lanes)
+            self._panel(c, unit, continues, left + group * self.depth, right, (sums + channel, lanes), (0, tiles))
+
+    def _panel(
+        self,
+        c: Code,
+        unit: Int,
+        continues: Flag,
+        left: Pointer,
+        right: tuple[Pointer, int, Sequence[int]],
+        result: tuple[Pointer, Sequence[int]],
+        tiles: tuple[Index, Index],
+    ) -> None:
+        """`right` is (address, pitch, lanes to read), and `result` is (address, lanes to write)."""
+        loops = [Loop(turns, floats, rows * right[1]) for turns, floats, rows in self.left.row_loops(c, unit)]
+        channels = self.gradient.channels
+        for offset, offsets, row in self._tiles(c, *tiles):
+            sums = multiply(c, left + offset, offsets, right[0], right[2], loops)
+            first = result[0] + row * channels
+            places = [
+                (first + (r * channels + v * c.width), count, Variable(sums[v][r]))
+                for r in range(len(offsets))
+                for v, count in enumerate(result[1])
+            ]
+            with c.when(continues):
+                for address, count, total in places:
+                    total.value += c.load(address, count)
+            for address, count, total in places:
+                c.store(address, total.value, count)
+
+    def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:
+        """Loop over a range of tiles, as (offset in a window, offsets from there, first row of the result)."""
+        if self.is_unrolled:
+            offsets = [run + i for run in self.runs for i in range(self.run)]
+            for row in range(0, len(offsets), self.tile):
+                yield 0, offsets[row : row + self.tile], row
+            return
+        table = c.table(self.runs) if len(self.runs) > 1 else None
+        for _, run, first, rows in Panels(len(self.runs), self.run, self.tile).each(c, start, stop):
+            yield first + (0 if table is None else c.load_int(table + run)), range(rows), run * self.run + first
+
+
+class Partials:
+    """A sum of `size` floats of which each task writes its own part; they are added in the order of the tasks."""
+
+    def __init__(self, k: Kernel, tasks: int, size: int, result: Buffer) -> None:
+        self.k, self.tasks, self.size, self.result = k, tasks, size, result
+        self.pitch = ceil_div(size, 32) * 32
+        self.buffer = k.scratch(tasks, self.pitch) if tasks > 1 else result
+
+    def of(self, c: Code, task: Int) -> Pointer:
+        """Return a task's part."""
+        return c[self.buffer] + task * self.pitch
+
+    def add_total_phase(self) -> None:
+        """Add the phase that sums the parts into the result."""
+        if self.tasks == 1:
+            return
+        vectors = ceil_div(self.size, self.k.target.width)
+        adders = self.k.task_count(vectors, 2 * vectors * self.tasks, 1)
+
+        @self.k.phase(adders)
+        def _(c: Code, task: Int) -> None:
+            size, pitch = c.parameter(self.size), c.parameter(self.pitch)
+            with c.loop(*c.share(task, c.parameter(adders), c.parameter(vectors))) as vector:
+                start = vector * c.width
+                total = Variable(c.vector(0.0))
+                with c.loop(c.parameter(self.tasks)) as part:
+                    total.value += c.load(c[self.buffer] + (part * pitch + start))
+                c.store_up_to(c[self.result] + start, total.value, size - start)

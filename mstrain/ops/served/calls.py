@@ -1,0 +1,107 @@
+"""Ops whose operands and result carry elementwise steps (see `mstrain.kernels.steps`)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mstrain.graph import Node
+from mstrain.graph.windows import Ints
+from mstrain.kernels import Target, current_target
+from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
+from mstrain.ops.registry import Array, op
+
+COMPUTED_SOURCES: dict[str, Ints] = {}
+"""For each such op, the positions of the sources that may have steps."""
+
+
+def kernel_target() -> Target:
+    """The target, for an op that cannot run without one."""
+    if (target := current_target()) is None:
+        raise ValueError("the graph was fused for the CPU kernels, which are now turned off")
+    return target
+
+
+def served(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Array]]], None]:
+    """Register `function(target, *operands, steps=..., **options)`, whose nodes a `Call` writes, as an op.
+
+    The operands at the positions `computed` arrive as a `Source` and the others as arrays. `steps` are left out where
+    the node has none.
+    """
+
+    def register(function: Callable[..., Sequence[Array]]) -> None:
+        COMPUTED_SOURCES[name] = computed
+
+        @op(name)
+        def call(
+            *inputs: Array, sources: tuple, shapes: tuple, steps: tuple, result_shapes: tuple, options: tuple
+        ) -> list[Array]:
+            arrays = list(inputs)
+            for source, shape in zip(sources, shapes):
+                arrays[source.tensor] = arrays[source.tensor].reshape(shape)  # steps read it through the same buffer
+            operands: list[Any] = []
+            for position, (source, shape) in enumerate(zip(sources, shapes)):
+                tensor, own_steps = source.map(arrays.__getitem__)
+                operands.append(
+                    Source(tensor.reshape(shape), own_steps) if position in computed else tensor.reshape(shape)
+                )
+            bound = {"steps": tuple(step.map(arrays.__getitem__) for step in steps)} if steps else {}
+            results = function(kernel_target(), *operands, **bound, **dict(options))
+            return [result.reshape(shape) for result, shape in zip(results, result_shapes, strict=True)]
+
+    return register
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node of a `served` op, with the names of values as operands.
+
+    Attributes:
+        op: The op's name.
+        sources: Its operands.
+        shapes: The shape in which it reads each of them.
+        steps: What becomes of its result.
+        outputs: The names of the op's own results, then of those of `steps`.
+        channels: The size of the last axis of the value that `steps` see.
+        options: The op's other arguments, as pairs.
+    """
+
+    op: str
+    sources: tuple[Source, ...]
+    shapes: tuple[Ints, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+    channels: int = 0
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        steps = (*(step for source in self.sources for step in source.steps), *self.steps)
+        names = (*(source.tensor for source in self.sources), *(name for step in steps for name in step.operands))
+        return tuple(dict.fromkeys(names))
+
+    def results_by_step(self) -> list[tuple[Step, tuple[str, ...]]]:
+        """Each step, with the names of its results."""
+        names, pairs = list(self.outputs), []
+        for step in reversed(self.steps):
+            start = len(names) - RESULT_COUNTS.get(step.do, 0)
+            pairs.append((step, tuple(names[start:])))
+            del names[start:]
+        return pairs[::-1]
+
+    def with_steps(self, pairs: Sequence[tuple[Step, tuple[str, ...]]]) -> "Call":
+        """The call with other steps, given as `results_by_step` gives them."""
+        own = self.outputs[: len(self.outputs) - sum(RESULT_COUNTS.get(step.do, 0) for step in self.steps)]
+        outputs = (*own, *(name for _, names in pairs for name in names))
+        return replace(self, steps=tuple(step for step, _ in pairs), outputs=outputs)
+
+    def node(self, shape_of: Callable[[str], Ints]) -> Node:
+        """Write the call as a node, given the shapes that its outputs are to have."""
+        inputs = self.reads
+        attrs = {
+            "sources": tuple(source.map(inputs.index) for source in self.sources),
+            "shapes": self.shapes,
+            "steps": tuple(step.map(inputs.index) for step in self.steps),
+            "result_shapes": tuple(map(shape_of, self.outputs)),
+            "options": self.options,
+        }
+        return Node(self.op, inputs, self.outputs, attrs)

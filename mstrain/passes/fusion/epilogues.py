@@ -1,0 +1,40 @@
+"""Steps move into the kernel that computes their input.
+
+    y = Conv(x, w); z = Steps(y: add r, activate, store)  ->  y, z = Conv(x, w: store, add r, activate, store)
+
+A store that nothing reads any more is pruned afterwards. Steps stay apart if they need a sum over the whole input.
+"""
+
+from mstrain.kernels.steps import RESULT_COUNTS, Do
+from mstrain.ops.served.calls import Call
+from mstrain.passes.fusion.plan import Plan
+
+_MOST_STEPS = 12  # each is unrolled over a whole register tile
+
+
+def attach_epilogues(plan: Plan) -> None:
+    """Merge each call that only applies steps into the call before it, where that is possible."""
+    position = 0
+    while position < len(plan.items):
+        item = plan.items[position]
+        if not (isinstance(item, Call) and item.op == "ServedSteps" and _attach(plan, position, item)):
+            position += 1
+
+
+def _attach(plan: Plan, position: int, follower: Call) -> bool:
+    value = follower.sources[0].tensor
+    first = next((i for i in reversed(range(position)) if value in plan.items[i].outputs), None)
+    if first is None or not isinstance(producer := plan.items[first], Call):
+        return False
+    pairs = producer.results_by_step()
+    stored = next((i for i, (step, names) in enumerate(pairs) if step.do is Do.STORE and names == (value,)), None)
+    if stored is None or len(pairs) + len(follower.steps) > _MOST_STEPS:
+        return False
+    if producer.channels != follower.channels and any(step.uses_channels for step in follower.steps):
+        return False
+    # Steps that change the value can only go where no later step wants it as it was.
+    only_observes = all(step.do in RESULT_COUNTS for step in follower.steps)
+    if not only_observes and any(step.do not in RESULT_COUNTS for step, _ in pairs[stored:]):
+        return False
+    at = stored + 1 if only_observes else len(pairs)
+    return plan.combine(first, position, producer.with_steps([*pairs[:at], *follower.results_by_step(), *pairs[at:]]))

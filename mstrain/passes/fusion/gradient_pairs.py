@@ -1,0 +1,34 @@
+"""The two gradients of a convolution become one call, which can take both from one pass over their operands."""
+
+from dataclasses import replace
+
+from mstrain.ops.served.calls import Call
+from mstrain.passes.fusion.plan import Plan
+
+_PAIR = ("ServedConvInputGrad", "ServedConvWeightGrad")
+
+
+def join_gradients(plan: Plan) -> None:
+    """Join each input gradient with the filter gradient that has the same incoming gradient and shapes."""
+    waiting: dict[tuple, Call] = {}
+    for item in list(plan.items):
+        if not (isinstance(item, Call) and item.op in _PAIR):
+            continue
+        options = dict(item.options)
+        sizes = options.pop("sizes") if item.op == _PAIR[0] else item.shapes[1][1:-1]
+        channels = item.channels if item.op == _PAIR[0] else item.shapes[1][-1]
+        key = (item.sources[0], item.shapes[0], sizes, channels, *options.values())
+        other = waiting.pop(key, None)
+        if other is None or other.op == item.op:
+            waiting[key] = item
+            continue
+        inner, outer = (item, other) if item.op == _PAIR[0] else (other, item)
+        joined = replace(
+            inner,
+            op="ServedConvGrads",
+            sources=(*outer.sources, inner.sources[1]),
+            shapes=(*outer.shapes, inner.shapes[1]),
+            outputs=(*outer.outputs, *inner.outputs),
+            options=outer.options,
+        )
+        plan.combine(plan.items.index(other), plan.items.index(item), joined)

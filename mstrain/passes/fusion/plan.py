@@ -1,0 +1,117 @@
+"""A graph on its way through fusion: a list of plain nodes and kernel calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import Graph, Node, TensorType
+from mstrain.graph.windows import Ints
+from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
+from mstrain.ops import OPS
+from mstrain.ops.served import PREFIX
+from mstrain.ops.served.calls import Call
+from mstrain.passes.rewriter import Rewriter
+
+Item = Node | Call
+
+
+class Plan:
+    """Items in an order in which they can run.
+
+    Calls read a reshaped value under the name that it had first, so reshapes never come between two of them.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.items = graph, list[Item]()
+        self.writer = Rewriter(graph)
+        self.types = self.writer.types
+        self._origins: dict[str, str] = {}
+        self._served: dict[str, int] = {}
+
+    def shape(self, name: str) -> Ints:
+        return self.types[name].shape
+
+    def origin(self, name: str) -> str:
+        """The value that `name` is a reshape of, or itself."""
+        return self._origins.get(name, name)
+
+    def is_served(self, name: str) -> bool:
+        """Whether a kernel computes the value."""
+        return self.origin(name) in self._served
+
+    def order(self, name: str) -> int:
+        """How late a kernel computes the value; -1 if none does."""
+        return self._served.get(self.origin(name), -1)
+
+    def value(self, shape: Sequence[int], name: str = "") -> str:
+        """`name`, or if that is empty a new float value of the given shape."""
+        if not name:
+            name = self.writer.fresh("served")
+            self.types[name] = TensorType(tuple(shape), np.dtype(np.float32))
+        return name
+
+    def keep(self, node: Node) -> None:
+        """Append a node as it is."""
+        if OPS[node.op].reshapes:
+            self._origins[node.outputs[0]] = self.origin(node.inputs[0])
+        elif node.op.startswith(PREFIX):
+            self._served |= dict.fromkeys(node.outputs, len(self.items))
+        self.items.append(node)
+
+    def call(
+        self,
+        op: str,
+        operands: Sequence[str | tuple[str, Ints]],
+        outputs: Sequence[str],
+        steps: Sequence[Step] = (),
+        channels: int = 0,
+        **options: Any,
+    ) -> None:
+        """Append a call. An operand is a name, or a name and the shape in which to read it."""
+        pairs = [(operand, self.shape(operand)) if isinstance(operand, str) else operand for operand in operands]
+        sources, shapes = tuple(Source(self.origin(name)) for name, _ in pairs), tuple(shape for _, shape in pairs)
+        bound = tuple(step.map(self.origin) for step in steps)
+        self.items.append(Call(op, sources, shapes, bound, tuple(outputs), channels, tuple(options.items())))
+        self._served |= dict.fromkeys(outputs, len(self.items))
+
+    def apply(self, name: str, steps: Sequence[Step], outputs: Sequence[str]) -> None:
+        """Append a call that only applies steps to a value."""
+        self.call("ServedSteps", [name], outputs, steps, self.shape(name)[-1])
+
+    def combine(self, first: int, second: int, call: Call) -> bool:
+        """Put `call` in the place of the item `first` and drop the item `second`, unless that would make a cycle.
+
+        Whatever `call` needs from between the two moves ahead of it.
+        """
+        needed, ahead, behind = set(call.reads), list[Item](), list[Item]()
+        for item in reversed(self.items[first + 1 : second]):
+            if needed.isdisjoint(item.outputs):
+                behind.append(item)
+            else:
+                ahead.append(item)
+                needed.update(item.reads)
+        if not needed.isdisjoint(self.items[first].outputs):
+            return False
+        self.items[first : second + 1] = [*reversed(ahead), call, *reversed(behind)]
+        return True
+
+    def prune(self) -> None:
+        """Drop the items and steps that nothing needs."""
+        needed, kept = set(self.graph.results), list[Item]()
+        for item in reversed(self.items):
+            if needed.isdisjoint(item.outputs):
+                continue
+            if isinstance(item, Call) and item.steps:
+                pairs = [pair for pair in item.results_by_step() if not pair[1] or not needed.isdisjoint(pair[1])]
+                while pairs and pairs[-1][0].do not in RESULT_COUNTS:
+                    pairs.pop()
+                item = item.with_steps(pairs)
+            needed.update(item.reads)
+            kept.append(item)
+        self.items = kept[::-1]
+
+    def finish(self) -> Graph:
+        """The items as a graph."""
+        self.writer.keep(*(item.node(self.shape) if isinstance(item, Call) else item for item in self.items))
+        return self.writer.finish()

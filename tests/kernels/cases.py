@@ -1,0 +1,187 @@
+"""Generated cases: a function that calls kernels, the same through the ops' JAX definitions, and its arguments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mstrain.graph.windows import geometry
+from mstrain.kernels import convolution, matmul, pooling
+from mstrain.kernels.activations import ACTIVATIONS
+from mstrain.kernels.axes import axes_of
+from mstrain.kernels.steps import STORE, Do, Source, Step
+from mstrain.kernels.stream import stream
+from mstrain.ops import OPS
+from mstrain.ops.pooling import cell_counts
+
+CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 23, 24, 32, 33, 48, 70, 128, 131]
+RELU = ("relu", 0.0, 0.0)
+
+
+class Case(NamedTuple):
+    served: Callable  # (target, *arrays) -> arrays
+    defined: Callable  # (*arrays) -> arrays
+    arrays: list
+    label: str
+
+
+def normal(rng, *shapes):
+    return [rng.standard_normal(shape, dtype=np.float32) for shape in shapes]
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def define(name, *arrays, **attrs):
+    return OPS[name](*arrays, **attrs)[0]
+
+
+def rectified(x, a, b, fused):
+    return Source(x, (Step(Do.AFFINE, (a, b)), Step(Do.ACTIVATE, (), RELU))) if fused else Source(x)
+
+
+def rectify(x, a, b, fused):
+    return jnp.maximum(x * a + b, 0) if fused else x
+
+
+def moments(y):
+    rows = y.reshape(-1, y.shape[-1])
+    return [rows.mean(0), rows.var(0)]
+
+
+def centred_sums(g, x, mean):
+    return [value.reshape(-1, g.shape[-1]).sum(0) for value in (g, g * (x - mean))]
+
+
+def convolution_case(rng, kind=None):
+    kind = kind or pick(rng, "dense", "dense", "pointwise", "grouped", "depthwise", "3x3")
+    rank = 2 if kind == "3x3" else pick(rng, 1, 2, 2, 2)
+    groups = {"grouped": pick(rng, 2, 3), "depthwise": pick(rng, *CHANNELS[1:])}.get(kind, 1)
+    depth, columns = (1, 1) if kind == "depthwise" else (pick(rng, *CHANNELS), pick(rng, *CHANNELS))
+    window = tuple(pick(rng, 1, 2, 3, 3, 4, 5) for _ in range(rank))
+    strides, dilations = (
+        tuple(pick(rng, *options) for _ in range(rank)) for options in ((1, 1, 2, 2, 3), (1, 1, 1, 2))
+    )
+    pads = tuple((pick(rng, 0, 1, 2), pick(rng, 0, 1, 3)) for _ in range(rank))
+    if kind == "pointwise":
+        window, strides, pads = (1,) * rank, (1,) * rank, ((0, 0),) * rank
+    if kind == "3x3":
+        window, strides, dilations = (3, 3), (1, 1), (1, 1)
+        depth, columns = pick(rng, *CHANNELS[6:]), pick(rng, *CHANNELS[6:])
+    sizes = tuple(max(1, (w - 1) * d + 1 - sum(p)) + int(rng.integers(14)) for w, d, p in zip(window, dilations, pads))
+    batch, fused = pick(rng, 1, 2, 3, 4, 7, 12), pick(rng, False, True)
+    return convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dilations, groups, fused)
+
+
+def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dilations=(), groups=1, fused=False):
+    label = str({key: value for key, value in locals().items() if key != "rng"})
+    attrs = {"strides": strides, "pads": pads, "dilations": dilations, "groups": groups}
+    path = geometry(sizes, window, strides, pads, dilations)
+    inputs, outputs = depth * groups, columns * groups
+    shapes = (batch, *sizes, inputs), (*window, depth, outputs), (batch, *path.out_sizes, outputs)
+
+    def served(target, x, w, dy, a, b, bias):
+        source, gradient = rectified(x, a, b, fused), Source(dy, (Step(Do.BIAS, (bias,)),) if fused else ())
+        forward = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.MOMENTS))
+        backward = (Step(Do.ADD, (x,)), *STORE, Step(Do.CENTRED_SUMS, (x, b)))
+        return [
+            *convolution.convolve(target, source, w, path, groups, forward),
+            *convolution.gradients(target, gradient, source, w, path, groups, backward),
+            *convolution.input_gradient(target, gradient, w, sizes, path, groups),
+            convolution.filter_gradient(target, gradient, source, path, groups),
+        ]
+
+    def defined(x, w, dy, a, b, bias):
+        source, dy = rectify(x, a, b, fused), dy + bias if fused else dy
+        y = define("Conv", source, w, bias, **attrs)
+        dx = define("ConvInputGrad", dy, w, sizes=sizes, **attrs)
+        dw = define("ConvWeightGrad", dy, source, window=window, **attrs)
+        return [y, *moments(y), dw, dx + x, *centred_sums(dx + x, x, b), dx, dw]
+
+    return Case(served, defined, normal(rng, *shapes, inputs, inputs, outputs), label)
+
+
+def matmul_case(rng):
+    rows, depth, columns = (pick(rng, *CHANNELS, 300, 517) for _ in range(3))
+    transpose_a, transpose_b = pick(rng, False, True), pick(rng, False, True)
+    stack = pick(rng, (), (), (3,), (2, 2))
+    a = (*stack, depth, rows) if transpose_a and stack else (*stack, rows, depth)
+    b = (*stack, columns, depth) if transpose_b else (*stack, depth, columns)
+    flags = {"transpose_b": transpose_b} | ({"transpose_a": transpose_a} if stack else {})
+
+    def served(target, a, b, bias):
+        steps = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.SUM))
+        if stack:
+            return matmul.batched_matmul(target, a, b, steps, **flags)
+        y, total = matmul.matmul(target, Source(a), b, steps, **flags)
+        return [y, total, matmul.matrix_gradient(target, Source(a), Source(y))]
+
+    def defined(a, b, bias):
+        y = define("MatMul", a, b, bias, **flags)
+        return [y, define("BiasGrad", y), *([] if stack else [a.T @ y])]
+
+    return Case(served, defined, normal(rng, a, b, columns), f"{a} {b} {flags}")
+
+
+def pool_case(rng):
+    rank = pick(rng, 1, 2, 2)
+    window = tuple(pick(rng, 1, 2, 2, 3, 5) for _ in range(rank))
+    strides = pick(rng, window, tuple(pick(rng, 1, 2, 3) for _ in range(rank)))
+    pads = pick(rng, ((0, 0),) * rank, tuple((int(rng.integers(w // 2 + 1)), w // 2) for w in window))
+    sizes = tuple(w * pick(rng, 1, 2, 4) + pick(rng, 0, 0, 1) for w in window)
+    attrs = {"window": window, "strides": strides, "pads": pads, "rounding": pick(rng, "floor", "ceil")}
+    count_pads, batch, channels = pick(rng, False, True), pick(rng, 1, 3, 8), pick(rng, *CHANNELS)
+    path = geometry(sizes, **attrs)
+    axes, divisors = axes_of(sizes, path), [n.tolist() for n in cell_counts(sizes, path, count_pads)]
+    x, dy = normal(rng, (batch, *sizes, channels), (batch, *path.out_sizes, channels))
+
+    def served(target, x, dy):
+        return [
+            *pooling.pool(target, Source(x), dy.shape, axes),
+            *pooling.max_pool_gradient(target, Source(dy), Source(x), axes),
+            *pooling.pool(target, Source(x), dy.shape, axes, divisors),
+            *pooling.average_pool_gradient(target, Source(dy), x.shape, axes, divisors),
+        ]
+
+    def defined(x, dy):
+        return [
+            define("MaxPool", x, **attrs),
+            define("MaxPoolGrad", dy, x, **attrs),
+            define("AvgPool", x, count_pads=count_pads, **attrs),
+            define("AvgPoolGrad", dy, sizes=sizes, count_pads=count_pads, **attrs),
+        ]
+
+    return Case(served, defined, [x.round(), dy], f"{x.shape} {attrs} {count_pads}")  # rounding makes ties
+
+
+def activation_case(rng, kind=None):
+    kind = kind or pick(rng, *ACTIVATIONS)
+    shape = (pick(rng, 1, 7, 64, 1001), pick(rng, *CHANNELS))
+    attrs = {"kind": kind, "alpha": 0.2, "beta": 0.5}
+    x, dy = normal(rng, shape, shape)
+
+    def served(target, x, dy):
+        forward, slope = Step(Do.ACTIVATE, (), (kind, 0.2, 0.5)), Step(Do.SLOPE, (x,), (kind, 0.2, 0.5))
+        return [
+            *stream(target, Source(x), (forward, *STORE)),
+            *stream(target, Source(dy), (slope, *STORE, Step(Do.SUM))),
+        ]
+
+    def defined(x, dy):
+        dx = define("ActivationGrad", dy, x, **attrs)
+        return [define("Activation", x, **attrs), dx, dx.sum(0)]
+
+    return Case(served, defined, [4 * x, dy], f"{kind} {shape}")
+
+
+FAMILIES = {"convolution": convolution_case, "matmul": matmul_case, "pool": pool_case, "activation": activation_case}
+
+
+def assert_close(actual, expected, label=""):
+    assert len(actual) == len(expected)
+    for index, (got, wanted) in enumerate(zip(actual, expected)):
+        assert got.shape == wanted.shape, f"result {index} of {label}"
+        tolerance = 3e-5 * max(1.0, float(np.abs(wanted).max()))
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=f"result {index} of {label}")

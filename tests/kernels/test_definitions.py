@@ -1,0 +1,89 @@
+"""Kernels against the ops' JAX definitions, on generated shapes."""
+
+import functools
+import math
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from mstrain import kernels
+from mstrain.graph.windows import geometry
+from mstrain.kernels import convolution, current_target, pooling
+from mstrain.kernels.activations import ACTIVATIONS
+from mstrain.kernels.axes import axes_of
+from mstrain.kernels.steps import STORE, Do, Source, Step
+from mstrain.kernels.stream import stream
+from mstrain.kernels.target import baseline_target
+from tests.kernels.cases import FAMILIES, activation_case, assert_close, convolution_case, define, normal, pick
+
+pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
+
+
+def some_target(rng):
+    """One that this machine can run. A small cache sends small shapes down the paths for large ones."""
+    target = pick(rng, current_target(), baseline_target())
+    return replace(target, threads=pick(rng, 1, 2, 3), l2=pick(rng, 32 << 10, 1 << 20))
+
+
+def check(case, rng):
+    served = jax.jit(kernels.merge_calls(functools.partial(case.served, some_target(rng))))
+    assert_close(served(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["dense", "pointwise", "grouped", "depthwise", "3x3"])
+def test_convolution(kind, seed):
+    rng = np.random.default_rng([seed, len(kind)])
+    check(convolution_case(rng, kind), rng)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("family", ["matmul", "pool"])
+def test_family(family, seed):
+    rng = np.random.default_rng(seed)
+    check(FAMILIES[family](rng), rng)
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activation(kind):
+    rng = np.random.default_rng(len(kind))
+    check(activation_case(rng, kind), rng)
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activation_of_nan_is_nan(kind):
+    x = np.array([[math.nan, 1, -math.nan]], np.float32)
+    (y,) = stream(current_target(), Source(x), (Step(Do.ACTIVATE, (), (kind, 0.2, 0.5)), *STORE))
+    assert np.isnan(y).tolist() == [[True, False, True]]
+
+
+def test_max_pool_of_nan_is_nan():
+    x = np.ones((4, 2, 2, 1), np.float32)
+    x.reshape(4, 4)[range(4), range(4)] = math.nan
+    (y,) = pooling.pool(current_target(), Source(x), (4, 1, 1, 1), axes_of((2, 2), geometry((2, 2), (2, 2))))
+    assert np.isnan(y).all()
+
+
+def test_variance_survives_a_large_mean():
+    (x,) = normal(np.random.default_rng(0), (50_000, 19))
+    x += 10_000
+    mean, var = stream(current_target(), Source(x), [Step(Do.MOMENTS)])
+    np.testing.assert_allclose(mean, x.mean(0, dtype=np.float64), rtol=1e-7)
+    np.testing.assert_allclose(var, x.var(0, dtype=np.float64), rtol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [23, 24, 25])
+def test_depthwise_filter_gradient_of_ones(channels):
+    x, dy = np.ones((1, 6, 6, channels), np.float32), np.ones((1, 3, 3, channels), np.float32)
+    path = geometry((6, 6), (3, 3), (2, 2), ((1, 1), (1, 1)))
+    gradient = convolution.filter_gradient(current_target(), Source(dy), Source(x), path, channels)
+    assert np.moveaxis(gradient[:, :, 0], -1, 0).tolist() == [[[4, 6, 6], [6, 9, 9], [6, 9, 9]]] * channels
+
+
+def test_negative_pads_crop():
+    x, w = normal(np.random.default_rng(0), (2, 9, 9, 5), (3, 3, 5, 7))
+    pads = ((-2, 1), (1, -3))
+    served = convolution.convolve(current_target(), Source(x), w, geometry((9, 9), (3, 3), pads=pads))
+    assert_close(served, [define("Conv", x, w, pads=pads)])
