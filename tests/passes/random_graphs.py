@@ -151,12 +151,15 @@ def seeded_inputs(graph):
     return {spec.name: rng.normal(size=spec.shape).astype(spec.dtype) for spec in graph.inputs}
 
 
-def results(graph, given):
+def results(graph, *givens):
+    """The outputs and updates for each set of inputs."""
+
     def compute(given):
         values = run(graph, given)
         return [values[name] for name in graph.outputs], {name: values[new] for name, new in graph.updates.items()}
 
-    return jax.tree.leaves(jax.jit(compute, compiler_options={"xla_backend_optimization_level": 0})(given))
+    compiled = jax.jit(compute, compiler_options={"xla_backend_optimization_level": 0})
+    return [[np.asarray(leaf) for leaf in jax.tree.leaves(compiled(given))] for given in givens]
 
 
 def assert_equivalent(before, after):
@@ -167,6 +170,6 @@ def assert_equivalent(before, after):
     inferred = specialize(after, [spec.shape for spec in after.inputs]).types
     assert all(after.types[name] == inferred[name] for name in after.producers if name in inferred)
     given = seeded_inputs(before) | {name: np.asarray(before.tensors[name]) * 0.9 for name in before.variables}
-    for expected, actual in zip(results(before, given), results(after, given), strict=True):
+    for expected, actual in zip(*results(before, given), *results(after, given), strict=True):
         assert actual.shape == expected.shape
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5 * max(1, np.abs(expected).max()))

@@ -1,0 +1,236 @@
+"""Finding where every value of a graph keeps its examples, or the node that mixes them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mstrain.errors import ModelError
+from mstrain.graph import Graph, Node
+from mstrain.graph.windows import Ints
+from mstrain.ops import OPS, attributes
+from mstrain.ops.shapes import as_ints
+from mstrain.passes.rebatch.lanes import lanes
+
+_MOST_PLACES = 16
+
+
+class Place(NamedTuple):
+    """Where a value has the batch: `axis` is the merge of `outer` slices, the examples, and whatever is left."""
+
+    axis: int
+    outer: int = 1
+
+
+class Plan(NamedTuple):
+    """Where a node has the batch in each input and output.
+
+    An input that is the same for all examples, and has a place here, is repeated for each of them.
+
+    Attributes:
+        subgraphs: The node's own, made to take the batch.
+        picks: The node indexes into the file's one example, so each example's indices must point into its own data.
+    """
+
+    inputs: tuple[Place | None, ...]
+    outputs: tuple[Place | None, ...]
+    subgraphs: Mapping[str, Graph] = {}
+    picks: bool = False
+
+
+def reshaped_places(before: Ints, after: Ints, place: Place, batch: int) -> list[Place]:
+    """Where a Reshape leaves the batch, likeliest first. Only at batch 1 can that be more than one place."""
+    ahead = math.prod(before[: place.axis]) * place.outer
+    found = []
+    for axis, size in enumerate(after if math.prod(after) else ()):
+        outer, rest = divmod(ahead, math.prod(after[:axis]))
+        if not rest and size % (outer * batch) == 0:
+            found.append(Place(axis, outer))
+    return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
+
+
+def named_place(node: Node, before: Ints, after: Ints, place: Place) -> Place | None:
+    """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
+    attrs = attributes(node)
+    if node.op == "Flatten":
+        cut = len(before[: attrs["axis"]])
+        side = place.axis >= cut
+        return Place(int(side), math.prod(before[cut * side : place.axis]) * place.outer)
+    if node.op == "Unsqueeze":
+        added = {axis % len(after) for axis in as_ints(attrs["axes"])}
+        return place._replace(axis=[axis for axis in range(len(after)) if axis not in added][place.axis])
+    if node.op == "Squeeze" and as_ints(attrs["axes"]):
+        gone = {axis % len(before) for axis in as_ints(attrs["axes"])}
+        return None if place.axis in gone else place._replace(axis=place.axis - sum(axis < place.axis for axis in gone))
+    return None
+
+
+class Proof:
+    """Chooses a plan for each node that depends on the examples.
+
+    A batch of 1 leaves no trace in a Reshape: [S, 1, D] -> [S, D] may have merged it with either axis. So one sweep
+    collects the places that each value could have, a sweep back drops those that no reader takes, and a third chooses.
+    """
+
+    def __init__(self, graph: Graph, batch: int, static: bool, plan_control: Callable[["Proof", Node], Plan]) -> None:
+        """`graph` has a type for every value and no `Ref`. `static` says that its types hold for all inputs."""
+        self.graph, self.batch, self.static = graph, batch, static
+        self.options: dict[str, list[Place]] = {}
+        self.places: dict[str, Place] = {}
+        self.plans: dict[Node, Plan] = {}
+        self._plan_control = plan_control
+        self._uniform: dict[tuple[str, Place], bool] = {}
+
+    def shape(self, name: str) -> Ints:
+        return self.graph.types[name].shape
+
+    def is_whole_axis(self, name: str, place: Place) -> bool:
+        return self.shape(name)[place.axis] == self.batch
+
+    def solve(self, given: Mapping[str, Place], accepts: Callable[[str, Place], bool]) -> None:
+        """Fill `places` and `plans`, from the places `given` for inputs. Each output gets a place that it `accepts`."""
+        self.options = {name: [place] for name, place in given.items()}
+        possible = {node: plans for node in self.graph.nodes if (plans := self._extend(node))}
+        for name in filter(self.options.__contains__, self.graph.outputs):
+            self.options[name] = [place for place in self.options[name] if accepts(name, place)]
+            if not self.options[name]:
+                raise ModelError(f"{self.graph.producers.get(name, 'an input')}: the output {name!r} has no batch axis")
+        for node, plans in reversed(possible.items()):
+            plans[:] = [plan for plan in plans if self._within_options(node.outputs, plan.outputs)]
+            self._require(node, plans)
+            for position, name in self._batched(node):
+                taken = {plan.inputs[position] for plan in plans}
+                self.options[name] = [place for place in self.options[name] if place in taken]
+        self.places = dict(given)
+        for node, plans in possible.items():
+            fitting = [plan for plan in plans if all(plan.inputs[i] == self.places[x] for i, x in self._batched(node))]
+            self._require(node, fitting)
+            self.plans[node] = plan = fitting[0]
+            self.places.update((name, place) for name, place in zip(node.outputs, plan.outputs) if name and place)
+
+    def _batched(self, node: Node) -> list[tuple[int, str]]:
+        read = () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.inputs
+        return [(position, name) for position, name in enumerate(read) if name in self.options]
+
+    def _within_options(self, names: Sequence[str], places: Sequence[Place | None]) -> bool:
+        return all(place in self.options[name] for name, place in zip(names, places) if name in self.options)
+
+    def _require(self, node: Node, plans: list[Plan]) -> None:
+        if not plans:
+            raise ModelError(f"{node}: it cannot be shown to treat each example alike and on its own")
+
+    def _extend(self, node: Node) -> list[Plan]:
+        """The plans that fit the options of a node's inputs, whose places become the options of its outputs."""
+        batched = self._batched(node)
+        if not batched:
+            return []
+        position, name = batched[0]
+        if node.subgraphs:
+            plans = [self._plan_control(self, node)]
+        else:
+            plans = [plan for place in self.options[name] for plan in self._plans(node, position, place)]
+        plans = [
+            plan
+            for plan in plans
+            if all(plan.inputs[position] in self.options[name] for position, name in batched)
+            and all(self.can_repeat(x, place) for x, place in zip(node.inputs, plan.inputs) if x and place)
+        ]
+        self._require(node, plans)
+        for index, name in enumerate(node.outputs):
+            if name and (places := [place for plan in plans if (place := plan.outputs[index])]):
+                self.options[name] = list(dict.fromkeys(places))[:_MOST_PLACES]
+        return plans
+
+    def _plans(self, node: Node, position: int, place: Place) -> Iterator[Plan]:
+        if OPS[node.op].reshapes:
+            yield from (Plan((place,), (result,)) for result in self._reshape_results(node, place))
+            return
+        size = self.shape(node.inputs[position])[place.axis]
+        for lane in lanes(node, self.graph.types):
+            axes = [*lane.inputs, *[None] * len(node.inputs)]
+            sizes = {self.shape(name)[axis] for name, axis in zip(node.inputs, axes) if name and axis is not None}
+            if axes[position] == place.axis and sizes <= {size, 1}:
+                inputs = (
+                    self._input_place(name, axis, size, place, lane.broadcasts) for name, axis in zip(node.inputs, axes)
+                )
+                yield Plan(
+                    tuple(inputs), tuple(None if axis is None else Place(axis, place.outer) for axis in lane.outputs)
+                )
+        if self.batch == 1 and position == 0 and place.outer == 1 and self._picks_from_example(node, place):
+            yield Plan((place, Place(0)), (place,), picks=True)
+
+    def _input_place(self, name: str, axis: int | None, size: int, place: Place, broadcasts: bool) -> Place | None:
+        if not name or axis is None:
+            return None
+        if broadcasts and self.shape(name)[axis] == 1 and (size > 1 or name not in self.options):
+            return None
+        return Place(axis, place.outer)
+
+    def _picks_from_example(self, node: Node, place: Place) -> bool:
+        """Whether a node is `x[arange(batch), ...]`, as exporters write it at batch 1."""
+        if node.op not in ("Gather", "GatherND") or self.shape(node.inputs[1])[:1] != (1,):
+            return False
+        shape = self.shape(node.inputs[0])
+        if node.op == "Gather":
+            return attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] > 1
+        return (
+            place.axis == 0
+            and shape[0] == 1
+            and len(self.shape(node.inputs[1])) > 1
+            and not node.attrs.get("batch_dims")
+        )
+
+    def _reshape_results(self, node: Node, place: Place) -> list[Place]:
+        before, after = self.shape(node.inputs[0]), self.shape(node.outputs[0])
+        named = [found] if (found := named_place(node, before, after, place)) else []
+        if len(node.inputs) > 1 or (not self.static and node.op != "Reshape"):
+            return named
+        found_places = named + reshaped_places(before, after, place, self.batch)
+        if self.static and before[place.axis] == 1:
+            # Converters write a Transpose that moves only a batch of 1 as a Reshape.
+            found_places += [Place(axis) for axis, size in enumerate(after) if size == 1]
+        return list(dict.fromkeys(found_places))
+
+    def can_repeat(self, name: str, place: Place) -> bool:
+        """Whether a value has the examples at `place` already, or holds the same there for each of the file's."""
+        if name in self.options:
+            return True
+        if not (self.static or self.is_whole_axis(name, place) or (self.batch, place.outer) == (1, 1)):
+            return False
+        if self.batch == 1:
+            return True
+        seen, pending = set(), [(name, place)]
+        while pending:
+            claim = pending.pop()
+            if claim not in seen and claim not in self._uniform:
+                seen.add(claim)
+                grounds = self._grounds(*claim)
+                if grounds is None:
+                    return False
+                pending += grounds
+        self._uniform.update(dict.fromkeys(seen, True))
+        return True
+
+    def _grounds(self, name: str, place: Place) -> list[tuple[str, Place]] | None:
+        """The values that must be alike for all examples, if this one is to be. None if it is not."""
+        shape, node = self.shape(name), self.graph.producers.get(name)
+        if (value := self.graph.constant(name)) is not None:
+            slices = value.reshape(math.prod(shape[: place.axis]) * place.outer, self.batch, -1)
+            return [] if np.array_equal(slices[:, 1:], slices[:, :-1]) else None
+        if node is None:
+            return None
+        if OPS[node.op].reshapes:
+            return [
+                (node.inputs[0], x) for x in reshaped_places(shape, self.shape(node.inputs[0]), place, self.batch)
+            ] or None
+        if (
+            node.op in ("Expand", "Tile")
+            and ((1,) * len(shape) + self.shape(node.inputs[0]))[place.axis - len(shape)] == 1
+        ):
+            return []
+        for lane in lanes(node, self.graph.types):
+            if lane.outputs[node.outputs.index(name)] == place.axis:
+                read = [(x, axis) for x, axis in zip(node.inputs, lane.inputs) if x and axis is not None]
+                return [(x, Place(axis, place.outer)) for x, axis in read if self.shape(x)[axis] > 1]
+        return None

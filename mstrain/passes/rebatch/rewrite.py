@@ -1,0 +1,184 @@
+"""Rewriting the nodes that have the batch size baked in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mstrain.errors import ModelError
+from mstrain.graph import Builder, Graph, Node, Ref
+from mstrain.graph.windows import Ints, inverse
+from mstrain.ops import OPS, attributes
+from mstrain.ops.shapes import as_ints
+from mstrain.passes.rebatch.lanes import sliced_axes
+from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
+
+_TO_THE_END = np.iinfo(np.int32).max
+
+
+class BatchWriter(Builder):
+    """Writes a graph for any batch size, by the plans of a proof.
+
+    Shape arithmetic goes on seeing the file's batch size. Its results are scaled where they meet the examples.
+    """
+
+    def __init__(self, source: Graph, proof: Proof) -> None:
+        super().__init__([*source.input_names, *source.tensors, *source.producers])
+        self.tensors.update(source.tensors)
+        self.source, self.proof = source, proof
+        self._made: dict[tuple, str] = {}
+
+    def write(self, node: Node, known: Node | None) -> None:
+        """Append `node`. `known` is the same with its attributes resolved, or None if it was folded."""
+        plan = self.proof.plans.get(known) if known else None
+        if OPS[node.op].shape_only and node.inputs[0] in self.proof.places:
+            self._file_shape(node)
+        elif known is None or plan is None:
+            self.append(node)
+        else:
+            places = [*plan.inputs, *[None] * len(node.inputs)]
+            inputs = tuple(self.repeated(name, place) if place else name for name, place in zip(node.inputs, places))
+            node = (known if self.proof.static else node).replace(inputs=inputs)
+            if plan.picks:
+                node = self._pick(node, known, plan)
+            elif OPS[node.op].reshapes:
+                node = self._reshape(node, known, plan)
+            elif node.op == "Expand":
+                node = self._expand(node, known, plan)
+            elif node.op == "Slice":
+                node = self._slice(node, known, plan)
+            self.append(_with(node, **plan.subgraphs))
+
+    def repeated(self, name: str, place: Place) -> str:
+        """`name` with the examples at `place`; a value that is the same for all is repeated for each."""
+        if name in self.proof.places:
+            return name
+        if (name, place) not in self._made:
+            shape = self.proof.shape(name)
+            axis, value, grouped = place.axis, name, None
+            if place.outer > 1 or (self.proof.batch > 1 and shape[axis] > self.proof.batch):
+                grouped = (math.prod(shape[:axis]) * place.outer, self.proof.batch, -1)
+                axis, value = 1, self.add("Reshape", name, shape=grouped)
+            if self.proof.batch > 1:
+                value = self.add("Slice", value, starts=(0,), ends=(1,), axes=(axis,))
+            value = self.add("Tile", value, repeats=Ref(self._factors(len(grouped or shape), axis)))
+            self._made[name, place] = self.add("Reshape", value, shape=_free(shape, place.axis)) if grouped else value
+        return self._made[name, place]
+
+    def _ints(self, values: Any) -> str:
+        return self.constant(np.array(values, np.int32), "rebatch")
+
+    def _size(self, name: str, axis: int) -> str:
+        return self.add("Gather", self.add("Shape", name), self._ints(axis))
+
+    def _batch(self) -> str:
+        """The batch size at run time."""
+        if () not in self._made:
+            given = [(name, self.proof.places[name]) for name in self.source.input_names if name in self.proof.places]
+            name, place = max(given, key=lambda pair: self.proof.is_whole_axis(*pair))
+            size = self._size(name, place.axis)
+            if (merged := self.proof.shape(name)[place.axis] // self.proof.batch) > 1:
+                if not self.proof.static:
+                    raise ModelError(f"the subgraph's input {name!r} has the batch merged with a dynamic dimension")
+                size = self.add("Div", size, self._ints(merged))
+            self._made[()] = size
+        return self._made[()]
+
+    def _factors(self, rank: int, axis: int) -> str:
+        """`rank` ones, but for the batch size at `axis`."""
+        if (rank, axis) not in self._made:
+            self._made[rank, axis] = self.add(
+                "Where", self.constant(np.arange(rank) == axis), self._batch(), self._ints(1)
+            )
+        return self._made[rank, axis]
+
+    def _file_factors(self, rank: int, axis: int) -> str:
+        return self._ints(np.where(np.arange(rank) == axis, self.proof.batch, 1))
+
+    def _scaled(self, shape: Ints | Ref, rank: int, axis: int) -> Ref:
+        sizes = shape.name if isinstance(shape, Ref) else self._ints(shape)
+        return Ref(self.add("Mul", self.add("Div", sizes, self._file_factors(rank, axis)), self._factors(rank, axis)))
+
+    def _file_shape(self, node: Node) -> None:
+        name, output = node.inputs[0], node.outputs[0]
+        if self.proof.static:
+            self.store(output, self.proof.graph.tensors[output])
+        elif node.op == "Shape" and not node.attrs:
+            where = len(self.proof.shape(name)), self.proof.places[name].axis
+            sizes = self.add("Div", self.add("Shape", name), self._factors(*where))
+            self.add("Mul", sizes, self._file_factors(*where), output=output)
+        else:
+            raise ModelError(f"{node}: its result depends on the batch size")
+
+    def _attribute(self, node: Node, known: Node, key: str) -> Any:
+        """An attribute's value if it is the same for all inputs, else its `Ref`."""
+        value = node.attrs.get(key)
+        return value if isinstance(value, Ref) and value.name not in self.source.tensors else attributes(known)[key]
+
+    def _reshape(self, node: Node, known: Node, plan: Plan) -> Node:
+        (start,), (end,) = filter(None, plan.inputs), filter(None, plan.outputs)
+        before, after = self.proof.shape(node.inputs[0]), self.proof.shape(node.outputs[0])
+        if end == named_place(known, before, after, start):
+            return node
+        if end not in reshaped_places(before, after, start, self.proof.batch):
+            into, out_of = (
+                (axis, *(i for i in range(len(x)) if i != axis))
+                for axis, x in ((start.axis, before), (end.axis, after))
+            )
+            first = self.add("Transpose", node.inputs[0], perm=into)
+            shaped = self.add("Reshape", first, shape=(-1, *(after[axis] for axis in out_of[1:])))
+            return node.replace(op="Transpose", inputs=(shaped,), attrs={"perm": inverse(out_of)})
+        if self.proof.static:
+            return node.replace(op="Reshape", attrs={"shape": _free(after, end.axis)})
+        target, sizes = self._attribute(node, known, "shape"), as_ints(known.attrs["shape"])
+        copied = {axis for axis, size in enumerate(sizes) if size == 0}
+        if copied & {start.axis, end.axis} and start.axis != end.axis:
+            raise ModelError(f"{node}: it copies the batch size to another axis")
+        if sizes[end.axis] <= 0:
+            return node
+        if isinstance(target, Ref) or -1 in sizes:
+            return _with(node, shape=self._scaled(target, len(sizes), end.axis))
+        return _with(node, shape=_free(sizes, end.axis))
+
+    def _expand(self, node: Node, known: Node, plan: Plan) -> Node:
+        target, sizes = self._attribute(node, known, "shape"), as_ints(known.attrs["shape"])
+        (end,) = filter(None, plan.outputs)
+        on_batch = np.arange(-len(sizes), 0) == end.axis - len(self.proof.shape(node.outputs[0]))
+        if isinstance(target, Ref):
+            return _with(node, shape=Ref(self.add("Where", self.constant(on_batch), self._ints(1), target.name)))
+        return _with(node, shape=tuple(np.where(on_batch, 1, sizes).tolist()))
+
+    def _slice(self, node: Node, known: Node, plan: Plan) -> Node:
+        (place,) = filter(None, plan.inputs)
+        on_batch = np.equal(sliced_axes(attributes(known), len(self.proof.shape(node.inputs[0]))), place.axis)
+        bounds: dict[str, Any] = {}
+        for key, whole in (("starts", 0), ("ends", _TO_THE_END)) if on_batch.any() else ():
+            if isinstance(bound := self._attribute(node, known, key), Ref):
+                bounds[key] = Ref(self.add("Where", self.constant(on_batch), self._ints(whole), bound.name))
+            else:
+                bounds[key] = tuple(np.where(on_batch, whole, bound).tolist())
+        return _with(node, **bounds)
+
+    def _pick(self, node: Node, known: Node, plan: Plan) -> Node:
+        table, indices = node.inputs
+        shape = self.proof.shape(known.inputs[1])
+        examples = self.add("Range", start=0, limit=Ref(self._batch()), delta=1)
+        examples = self.add("Reshape", examples, shape=(-1, *(1,) * (len(shape) - 1)))
+        if node.op == "GatherND":
+            first = self.constant(np.arange(shape[-1]) == 0)
+            return node.replace(inputs=(table, self.add("Where", first, examples, indices)))
+        (place,) = filter(None, plan.outputs)
+        size = self.add("Div", self._size(table, place.axis), self._batch())
+        return node.replace(
+            inputs=(table, self.add("Add", self.add("FloorMod", indices, size), self.add("Mul", examples, size)))
+        )
+
+
+def _with(node: Node, **attrs: Any) -> Node:
+    return node.replace(attrs={**node.attrs, **attrs}) if attrs else node
+
+
+def _free(shape: Sequence[int], axis: int) -> Ints:
+    """`shape` as a Reshape's target that leaves `axis` to follow from the operand."""
+    return (*shape[:axis], -1, *shape[axis + 1 :])
