@@ -4,14 +4,12 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import narrow_dtype
 from mstrain.ops.registry import Array, namespace, op
 
 _UNARY = {
-    "Abs": "abs",
     "Neg": "negative",
     "Sign": "sign",
     "Floor": "floor",
@@ -25,7 +23,19 @@ _UNARY = {
     "Log1p": "log1p",
     "Sin": "sin",
     "Cos": "cos",
+    "Tan": "tan",
+    "Asin": "arcsin",
+    "Acos": "arccos",
+    "Atan": "arctan",
+    "Sinh": "sinh",
+    "Cosh": "cosh",
+    "Asinh": "arcsinh",
+    "Acosh": "arccosh",
+    "Atanh": "arctanh",
+    "Expm1": "expm1",
     "Not": "logical_not",
+    "BitwiseNot": "invert",
+    "IsNaN": "isnan",
     "IsFinite": "isfinite",
 }
 _BINARY = {
@@ -45,6 +55,12 @@ _BINARY = {
     "GreaterEqual": "greater_equal",
     "And": "logical_and",
     "Or": "logical_or",
+    "Xor": "logical_xor",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "ShiftLeft": "left_shift",
+    "ShiftRight": "right_shift",
 }
 
 
@@ -65,6 +81,12 @@ for _name, _function in (_UNARY | _BINARY).items():
 @op("Identity", host=True, elementwise=True)
 def identity(x: Array) -> Array:
     return x
+
+
+@op("Abs", host=True, elementwise=True)
+def absolute(x: Array) -> Array:
+    # `jnp.abs` has the slope 1 at 0, where PyTorch's has 0.
+    return x * namespace(x).sign(x)
 
 
 @op("StopGradient", elementwise=True)
@@ -105,17 +127,25 @@ def where(condition: Array, a: Array, b: Array) -> Array:
     return namespace(condition, a, b).where(condition, a, b)
 
 
-@op("Clip", elementwise=True)
+@op("Clip", host=True, elementwise=True)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # Unlike `maximum`, `where` does not halve the gradient at a bound.
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
 
 
 @op("Cast", host=True, elementwise=True)
 def cast(x: Array, *, dtype: Any) -> Array:
     """Convert to the 32-bit type that stands for `dtype`."""
     return x.astype(narrow_dtype(dtype))
+
+
+@op("BitCast", host=True, elementwise=True)
+def bit_cast(x: Array, *, dtype: Any) -> Array:
+    """The same bits as another type of the same width."""
+    if np.dtype(dtype).itemsize != x.dtype.itemsize:
+        raise ValueError(f"expected a type as wide as {x.dtype}, got {np.dtype(dtype)}")
+    return x.view(dtype)
 
 
 @op("CastLike", host=True)

@@ -1,8 +1,13 @@
 """Ops that pick or place elements by index."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from mstrain import checks
+from mstrain.graph.windows import Ints
 from mstrain.ops.registry import Array, namespace, op
 
 
@@ -26,3 +31,87 @@ def one_hot(indices: Array, off: Array, on: Array, *, depth: int, axis: int = -1
     return jnp.where(
         jax.nn.one_hot(jnp.where(indices < 0, indices + depth, indices), depth, dtype=bool, axis=axis), on, off
     )
+
+
+def _element_index(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    if indices.ndim != x.ndim:
+        raise ValueError(f"expected indices of rank {x.ndim}, got {indices.ndim}")
+    index = list(jnp.indices(indices.shape, sparse=True))
+    index[axis] = indices
+    return tuple(index)
+
+
+@op("GatherElements")
+def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
+    """Each result comes from its own position in `x`, but for the index along `axis`."""
+    return x.at[_element_index(x, indices, axis)].get(mode="fill")
+
+
+@op("GatherND")
+def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    """The last axis of `indices` addresses the axes of `x` that follow the `batch_dims` which both share."""
+    shared = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return x.at[*shared, *_coordinates(x, indices)].get(mode="fill")
+
+
+def _coordinates(x: Array, indices: Array) -> tuple[Array, ...]:
+    if indices.shape[-1] > x.ndim:
+        raise ValueError(f"expected at most {x.ndim} coordinates for each index, got {indices.shape[-1]}")
+    return tuple(jnp.moveaxis(indices, -1, 0))
+
+
+def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    how = checks.choice("reduction", reduction, ("none", "add", "mul", "max", "min"))
+    if how != "mul":
+        return getattr(x.at[index], "set" if how == "none" else how)(updates, mode="drop")
+
+    # JAX has no gradient for a product whose indices may repeat.
+    @jax.custom_jvp
+    def product(factors: Array) -> Array:
+        return jnp.ones_like(x).at[index].multiply(factors, mode="drop")
+
+    @product.defjvp
+    def product_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+        (factors,), zeros = primals, jnp.zeros_like(x)
+        is_zero = (factors == 0).astype(x.dtype)
+        others = product(factors + is_zero)[index] / (factors + is_zero)
+        others = jnp.where(zeros.at[index].add(is_zero)[index] > is_zero, 0, others)
+        return product(factors), zeros.at[index].add(others * tangents[0], mode="drop")
+
+    return x * product(updates)
+
+
+@op("ScatterElements")
+def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
+    """`x` with `updates` put where GatherElements would read, or combined by "add", "mul", "max" or "min"."""
+    return _scatter(x, _element_index(x, indices, axis), updates, reduction)
+
+
+@op("ScatterND")
+def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
+    """`x` with `updates` put where GatherND would read."""
+    return _scatter(x, _coordinates(x, indices), updates, reduction)
+
+
+@op("TopK")
+def top_k(x: Array, *, count: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The extreme values in order, and their indices. Of equal ones the first comes first."""
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"count: expected at most {x.shape[axis]}, got {count}")
+    order = jnp.argsort(jax.lax.stop_gradient(x), axis, stable=True, descending=largest)
+    indices = jax.lax.slice_in_dim(order, 0, count, axis=axis)
+    return jnp.take_along_axis(x, indices, axis), indices
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
+    """Reverse the first `lengths` steps of each example."""
+    positions = jnp.indices(x.shape, sparse=True)
+    steps, ends = positions[time_axis], lengths.reshape(positions[batch_axis].shape)
+    return jnp.take_along_axis(x, jnp.where(steps < ends, ends - 1 - steps, steps), time_axis)
+
+
+@op("NonZero", host=True)
+def non_zero(*, values: Any, sizes: Ints) -> np.ndarray:
+    """The indices, as [axes, count], of the `values` that are not zero. They are an attribute since they set the shape."""
+    return np.argwhere(np.reshape(values, sizes)).T

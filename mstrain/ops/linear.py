@@ -19,3 +19,14 @@ def matmul(
 def bias_add(x: Array, bias: Array) -> Array:
     """Add one offset to each channel."""
     return x + bias.reshape(x.shape[-1])
+
+
+@op("Einsum", weights=(0, 1))
+def einsum(*operands: Array, equation: str) -> Array:
+    # The search for the best order of many operands takes exponential time.
+    return jnp.einsum(equation, *operands, precision="highest", optimize="greedy")
+
+
+@op("Det")
+def determinant(x: Array) -> Array:
+    return jnp.linalg.det(x)

@@ -97,3 +97,12 @@ def group_norm(x: Array, scale: Array | None, offset: Array | None, *, groups: i
     y = _normalize(grouped, *_moments(grouped, (1, 3)), None, None, epsilon).reshape(x.shape)
     y = y if scale is None else y * scale
     return y if offset is None else y + offset
+
+
+@op("LRN", images=(0,), image_outputs=(0,))
+def local_response(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array:
+    """Divide by `(bias + alpha * mean(x ** 2)) ** beta`, with the mean over `size` neighbouring channels."""
+    others = x.ndim - 1
+    pads = [(0, 0)] * others + [((size - 1) // 2, size // 2)]
+    sums = jax.lax.reduce_window(jnp.square(x), 0.0, jax.lax.add, (1,) * others + (size,), (1,) * x.ndim, pads)
+    return x * (bias + alpha / size * sums) ** -beta

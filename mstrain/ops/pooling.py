@@ -1,29 +1,32 @@
 """Pools over any number of space axes, and their gradients."""
 
 import functools
-import itertools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain import checks
 from mstrain.graph.enums import Padding, Rounding
 from mstrain.graph.windows import Geometry, Ints, Pads, geometry
+from mstrain.ops.elementwise import absolute
+from mstrain.ops.reductions import extreme, root
 from mstrain.ops.registry import Array, op
 
 
-def _reduce_windows(x: Array, start: Any, combine: Any, path: Geometry) -> Array:
+def _reduce_windows(x: Any, start: Any, combine: Any, path: Geometry) -> Any:
     y = jax.lax.reduce_window(
         x,
-        np.array(start, x.dtype),
+        start if isinstance(x, tuple) else np.array(start, x.dtype),
         combine,
         (1, *path.window, 1),
         (1, *path.strides, 1),
         ((0, 0), *path.reach, (0, 0)),
         window_dilation=(1, *path.dilations, 1),
     )
-    return y[(slice(None), *map(slice, path.out_sizes))]
+    return jax.tree.map(lambda part: part[:, *map(slice, path.out_sizes)], y)
 
 
 @op("MaxPool", images=(0,), image_outputs=(0,))
@@ -38,17 +41,40 @@ def max_pool(
 ) -> Array:
     """Each window's gradient goes to its first maximum."""
     path = geometry(x.shape[1:-1], window, strides, pads, dilations, rounding)
-    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     if max(path.dilations) == 1:
-        return _reduce_windows(x, lowest, jax.lax.max, path)
+        return _reduce_windows(x, extreme(x.dtype, highest=False), jax.lax.max, path)
     # JAX has no gradient for a dilated window.
-    padded = jnp.pad(x, ((0, 0), *path.reach, (0, 0)), constant_values=lowest)
-    offsets = [
-        [slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride) for tap in range(extent)]
-        for extent, dilation, stride, count in zip(path.window, path.dilations, path.strides, path.out_sizes)
-    ]
-    taps = (padded[(slice(None), *offset)] for offset in itertools.product(*offsets))
-    return functools.reduce(lambda best, tap: jnp.where((tap > best) | (tap != tap), tap, best), taps)
+    flat = x.reshape(len(x), -1, x.shape[-1])
+    cells = _first_maxima(x, path).reshape(len(x), -1, x.shape[-1])
+    return jnp.take_along_axis(flat, cells, 1).reshape(len(x), *path.out_sizes, x.shape[-1])
+
+
+def _first_maxima(x: Array, path: Geometry, column_major: bool = False) -> Array:
+    """For each window and channel, the number of the cell of its first maximum among the cells of one image."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (a[0] > b[0]) | (a[0] != a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    sizes = x.shape[1:-1]
+    cells = jnp.broadcast_to(jnp.arange(math.prod(sizes)).reshape(*sizes, 1), x.shape)
+    starts = np.array(extreme(x.dtype, highest=False), x.dtype), np.int32(math.prod(sizes))
+    found = _reduce_windows((jax.lax.stop_gradient(x), cells), starts, better, path)[1]
+    return jnp.ravel_multi_index(jnp.unravel_index(found, sizes), sizes, "clip", "F") if column_major else found
+
+
+@op("MaxPoolIndices", images=(0,), image_outputs=(0,))
+def max_pool_indices(x: Array, *, column_major: bool = False, **attrs: Any) -> Array:
+    """Where MaxPool, whose attributes it takes, finds each maximum in the flattened channels-first input."""
+    planes = jnp.arange(len(x) * x.shape[-1]).reshape(len(x), *(1,) * (x.ndim - 2), -1)
+    return planes * math.prod(x.shape[1:-1]) + _first_maxima(x, geometry(x.shape[1:-1], **attrs), column_major)
+
+
+@op("LpPool", images=(0,), image_outputs=(0,))
+def lp_pool(x: Array, *, order: int = 2, **attrs: Any) -> Array:
+    """The norm of each window. Takes the attributes of MaxPool."""
+    powers = absolute(x) ** checks.integer("order", order, minimum=1)
+    return root(_reduce_windows(powers, 0, jax.lax.add, geometry(x.shape[1:-1], **attrs)), order)
 
 
 @op("AvgPool", images=(0,), image_outputs=(0,))

@@ -1,19 +1,37 @@
 """Ops that reduce over axes."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mstrain import checks
 from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints
+from mstrain.ops.elementwise import absolute
 from mstrain.ops.registry import Array, namespace, op
 from mstrain.ops.shapes import as_ints
+
+_EXTREMES = (Reduction.MAX, Reduction.MIN)
+
+
+def extreme(dtype: np.dtype, highest: bool) -> float:
+    """The highest or lowest value of a type."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
+    return highest if dtype.kind == "b" else np.inf if highest else -np.inf
+
+
+def root(total: Array, order: int) -> Array:
+    """The root of a sum of powers, with PyTorch's gradient of 0 where the sum is 0."""
+    return total if order == 1 else jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 
 
 @op("Reduce", host=True)
 def reduce(x: Array, *, kind: str, axes: Ints = (), keepdims: bool = False) -> Array:
     """Without `axes`, over all of them."""
     function = getattr(namespace(x), checks.member("kind", kind, Reduction))
-    result = function(x, axis=as_ints(axes) or None, keepdims=keepdims)
+    start = {"initial": extreme(x.dtype, kind == Reduction.MIN)} if not x.size and kind in _EXTREMES else {}
+    result = function(x, axis=as_ints(axes) or None, keepdims=keepdims, **start)
     return result if kind in (Reduction.ALL, Reduction.ANY) else result.astype(x.dtype)
 
 
@@ -25,3 +43,26 @@ def arg_max(x: Array, *, axis: int, keepdims: bool = False) -> Array:
 @op("ArgMin")
 def arg_min(x: Array, *, axis: int, keepdims: bool = False) -> Array:
     return jnp.argmin(x, axis, keepdims=keepdims)
+
+
+@op("Norm")
+def norm(x: Array, *, order: int = 2, axes: Ints = (), keepdims: bool = False) -> Array:
+    """`sum(abs(x) ** order) ** (1 / order)`."""
+    powers = absolute(x) ** checks.integer("order", order, minimum=1)
+    return root(reduce(powers, kind=Reduction.SUM, axes=axes, keepdims=keepdims), order)
+
+
+@op("LogSumExp")
+def log_sum_exp(x: Array, *, axes: Ints = (), keepdims: bool = False) -> Array:
+    return jax.nn.logsumexp(x, as_ints(axes) or None, keepdims=keepdims)
+
+
+@op("Accumulate")
+def accumulate(x: Array, *, kind: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Array:
+    """The running sum or product. With `exclusive`, each leaves out its own element."""
+    adds = checks.choice("kind", kind, (Reduction.SUM, Reduction.PROD)) == Reduction.SUM
+    axis = range(x.ndim)[axis]
+    if exclusive:
+        shift = (-1, 1, 0) if reverse else (1, -1, 0)
+        x = jax.lax.pad(x, x.dtype.type(not adds), [shift if other == axis else (0, 0, 0) for other in range(x.ndim)])
+    return (jax.lax.cumsum if adds else jax.lax.cumprod)(x, axis, reverse)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain import checks
+from mstrain.graph import limits
 from mstrain.graph.enums import PadMode
 from mstrain.graph.windows import Ints
 from mstrain.ops.registry import Array, namespace, op
@@ -103,9 +104,9 @@ def expand(x: Array, *, shape: Ints) -> Array:
     return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, as_ints(shape)))
 
 
-@op("Range")
+@op("Range", host=True)
 def value_range(*, start: float, limit: float, delta: float, dtype: Any = None) -> Array:
     """Without `dtype`, int32 if `start` is an integer and float32 otherwise."""
     dtype = dtype or (np.int32 if isinstance(start, int) else np.float32)
     count = max(math.ceil((limit - start) / delta), 0)
-    return (start + jnp.arange(count) * delta).astype(dtype)
+    return (start + (np if count <= limits.FOLDED_ELEMENTS else jnp).arange(count) * delta).astype(dtype)

@@ -1,0 +1,73 @@
+"""Linear quantisation of computed values. Stored ones are `Quantized` tensors.
+
+A scale and its zero point are scalars, or vectors along `axis`, or with a `block` have one entry for that many along it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mstrain.ops.registry import Array, namespace, op
+
+
+def spread(parameter: Any, shape: tuple[int, ...], axis: int, block: int) -> Any:
+    """A scale or zero point in a shape that broadcasts against `shape`."""
+    if parameter.size == 1:
+        return parameter.reshape((1,) * len(shape))
+    if block:
+        blocks = namespace(parameter).arange(shape[axis]) // block
+        if parameter.shape[axis] != -(-shape[axis] // block):
+            raise ValueError(f"expected one scale for each {block} of {shape[axis]} elements, got {parameter.shape}")
+        return parameter.take(blocks, axis)
+    return parameter.reshape([size if other == range(len(shape))[axis] else 1 for other, size in enumerate(shape)])
+
+
+def _levels(x: Array, scale: Array, zero_point: Array | None, axis: int, block: int) -> Array:
+    levels = jnp.round(x / spread(scale, x.shape, axis, block))
+    return levels if zero_point is None else levels + spread(zero_point, x.shape, axis, block).astype(levels.dtype)
+
+
+@op("Quantize")
+def quantize(
+    x: Array,
+    scale: Array,
+    zero_point: Array | None = None,
+    *,
+    low: int,
+    high: int,
+    dtype: Any,
+    axis: int = 1,
+    block: int = 0,
+) -> Array:
+    """`round(x / scale) + zero_point`, kept from `low` to `high`."""
+    return jnp.clip(_levels(x, scale, zero_point, axis, block), low, high).astype(dtype)
+
+
+@op("Dequantize")
+def dequantize(x: Array, scale: Array, zero_point: Array | None = None, *, axis: int = 1, block: int = 0) -> Array:
+    levels = x.astype(jnp.float32)
+    if zero_point is not None:
+        levels = levels - spread(zero_point, x.shape, axis, block).astype(jnp.float32)
+    return levels * spread(scale, x.shape, axis, block)
+
+
+@op("FakeQuantize")
+def fake_quantize(
+    x: Array, scale: Array, zero_point: Array | None = None, *, low: int, high: int, axis: int = 1, block: int = 0
+) -> Array:
+    """Quantize and then Dequantize. Rounding has no slope, so the gradient passes straight through, within the range."""
+    fixed, scale = jax.lax.stop_gradient((x, scale))
+    levels = _levels(fixed, scale, zero_point, axis, block)
+    rounded = dequantize(jnp.clip(levels, low, high), scale, zero_point, axis=axis, block=block)
+    return rounded + jnp.where((levels >= low) & (levels <= high), x - fixed, 0)
+
+
+@op("DynamicRange")
+def dynamic_range(x: Array) -> tuple[Array, Array]:
+    """The scale and uint8 zero point whose levels just cover `x` and 0."""
+    x = jax.lax.stop_gradient(x)
+    low, high = x.min(initial=0), x.max(initial=0)
+    scale = jnp.where(high == low, 1, (high - low) / 255)
+    return scale, jnp.clip(jnp.round(-low / scale), 0, 255).astype(np.uint8)

@@ -1,0 +1,175 @@
+"""Recurrent layers, with ONNX's shapes and gate orders.
+
+For T steps, N examples, D directions, G gates and H hidden units: `x` is [T, N, I], `w` [D, G * H, I], `r` [D, G * H, H],
+`bias` [D, 2 * G * H] (that of `w`, then that of `r`), `lengths` [N], and each state [D, N, H]. The results are the
+outputs [T, D, N, H], which are zero past an example's length, and the last states.
+"""
+
+from collections.abc import Callable
+from enum import StrEnum, auto
+
+import jax
+import jax.numpy as jnp
+
+from mstrain import checks
+from mstrain.graph.enums import Activation
+from mstrain.ops.activations import activation
+from mstrain.ops.linear import matmul
+from mstrain.ops.registry import Array, op
+
+Gates = tuple[tuple[str, float, float], ...]
+"""The kind, alpha and beta of each activation, direction by direction."""
+States = tuple[Array, ...]
+Functions = list[Callable[[Array], Array]]
+
+AFFINE, SCALED_TANH = "affine", "scaled_tanh"
+
+
+class Direction(StrEnum):
+    FORWARD = auto()
+    REVERSE = auto()
+    BIDIRECTIONAL = auto()
+
+
+@op("RNN", weights=(1, 2, 3))
+def rnn(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    *,
+    direction: str = Direction.FORWARD,
+    activations: Gates = (),
+    clip: float | None = None,
+) -> States:
+    """Elman's layer: `h = tanh(x w + h r + bias)`."""
+
+    def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array) -> States:
+        return (functions[0](fed + matmul(h, r[side], r_bias, transpose_b=True)),)
+
+    return _unroll(cell, x, w, r, bias, lengths, (h,), direction, _functions(activations, (Activation.TANH,), r, clip))
+
+
+@op("GRU", weights=(1, 2, 3))
+def gru(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    *,
+    direction: str = Direction.FORWARD,
+    activations: Gates = (),
+    clip: float | None = None,
+    linear_before_reset: bool = False,
+) -> States:
+    """The gates are update, reset and candidate. PyTorch's GRU has `linear_before_reset`."""
+    split = 2 * r.shape[-1]
+
+    def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array) -> States:
+        gate, squash = functions
+        rows = None if linear_before_reset else split
+        kept = matmul(h, r[side, :rows], r_bias[:rows], transpose_b=True)
+        update, reset = jnp.split(gate(fed[:, :split] + kept[:, :split]), 2, axis=-1)
+        if linear_before_reset:
+            recalled = reset * kept[:, split:]
+        else:
+            recalled = matmul(reset * h, r[side, split:], r_bias[split:], transpose_b=True)
+        return ((1 - update) * squash(fed[:, split:] + recalled) + update * h,)
+
+    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH), r, clip)
+    return _unroll(cell, x, w, r, bias, lengths, (h,), direction, functions)
+
+
+@op("LSTM", weights=(1, 2, 3, 7))
+def lstm(
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    h: Array | None = None,
+    c: Array | None = None,
+    peepholes: Array | None = None,
+    *,
+    direction: str = Direction.FORWARD,
+    activations: Gates = (),
+    clip: float | None = None,
+    input_forget: bool = False,
+) -> States:
+    """The gates are input, output, forget and candidate; `peepholes` [D, 3 * H] serve the first three."""
+    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH, Activation.TANH), r, clip, clipped=2)
+
+    def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array, c: Array) -> States:
+        gate, squash, emit = functions
+        *sums, candidate = jnp.split(fed + matmul(h, r[side], r_bias, transpose_b=True), 4, axis=-1)
+
+        def opening(index: int, c: Array) -> Array:
+            return gate(sums[index] if peepholes is None else sums[index] + peepholes[side].reshape(3, -1)[index] * c)
+
+        admit = opening(0, c)
+        c = (1 - admit if input_forget else opening(2, c)) * c + admit * squash(candidate)
+        return opening(1, c) * emit(c), c
+
+    return _unroll(cell, x, w, r, bias, lengths, (h, c), direction, functions)
+
+
+def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | None, clipped: int = 2) -> list[Functions]:
+    """Each direction's activations. `clip` bounds the inputs of the first `clipped`."""
+
+    def function(index: int, kind: str, alpha: float, beta: float) -> Callable[[Array], Array]:
+        def apply(x: Array) -> Array:
+            x = x if clip is None or index >= clipped else jnp.clip(x, -clip, clip)
+            if kind in (AFFINE, SCALED_TANH):
+                return alpha * x + beta if kind == AFFINE else alpha * jnp.tanh(beta * x)
+            return activation(x, kind=kind, alpha=alpha, beta=beta)
+
+        return apply
+
+    count = len(usual)
+    gates = given or tuple((kind, 0.0, 0.0) for kind in usual) * min(len(r), 2)
+    if len(gates) != count * len(r):
+        raise ValueError(f"activations: expected {count} for each of {len(r)} directions, got {len(gates)}")
+    return [[function(index, *gates[side * count + index]) for index in range(count)] for side in range(len(r))]
+
+
+def _unroll(
+    cell: Callable[..., States],
+    x: Array,
+    w: Array,
+    r: Array,
+    bias: Array | None,
+    lengths: Array | None,
+    initial: tuple[Array | None, ...],
+    direction: str,
+    functions: list[Functions],
+) -> States:
+    direction = checks.member("direction", direction, Direction)
+    backwards = (False, True) if direction == Direction.BIDIRECTIONAL else (direction == Direction.REVERSE,)
+    if (x.ndim, w.ndim, r.ndim) != (3, 3, 3) or (len(w), len(r)) != (len(backwards),) * 2:
+        raise ValueError(
+            f"expected rank 3 and weights for {len(backwards)} directions, got {x.shape}, {w.shape}, {r.shape}"
+        )
+    shape = len(backwards), x.shape[1], r.shape[-1]
+    starts = [jnp.zeros(shape, x.dtype) if state is None else jnp.broadcast_to(state, shape) for state in initial]
+    biases = (jnp.zeros((len(w), 2 * w.shape[1]), x.dtype) if bias is None else bias).reshape(len(w), 2, w.shape[1])
+
+    def one_direction(side: int) -> States:
+        def step(states: States, item: tuple[Array, Array]) -> tuple[States, Array]:
+            time, fed = item
+            moved = cell(side, functions[side], fed, biases[side, 1], *states)
+            if lengths is None:
+                return moved, moved[0]
+            running = (time < lengths)[:, None]
+            return tuple(jnp.where(running, *pair) for pair in zip(moved, states)), jnp.where(running, moved[0], 0)
+
+        # The inputs of all steps take one large product.
+        items = jnp.arange(len(x)), matmul(x, w[side], biases[side, 0], transpose_b=True)
+        last, outputs = jax.lax.scan(step, tuple(start[side] for start in starts), items, reverse=backwards[side])
+        return outputs, *last
+
+    outputs, *states = zip(*map(one_direction, range(len(backwards))))
+    return jnp.stack(outputs, 1), *map(jnp.stack, states)

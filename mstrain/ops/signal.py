@@ -1,0 +1,46 @@
+"""Fourier transforms. A complex tensor has a last axis of 2; a real one, of 1."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mstrain.graph import limits
+from mstrain.ops.registry import Array, op
+
+
+@op("DFT")
+def dft(x: Array, *, axis: int = -2, length: int | None = None, inverse: bool = False, onesided: bool = False) -> Array:
+    """Pad or cut `axis` to `length` and transform it. `onesided` keeps, or for an inverse takes, half the spectrum."""
+    if x.shape[-1] not in (1, 2):
+        raise ValueError(f"expected a last axis of 1 or 2, got {x.shape[-1]}")
+    axis = range(x.ndim)[axis]
+    signal = x[..., 0] if x.shape[-1] == 1 else jax.lax.complex(x[..., 0], x[..., 1])
+    if inverse and onesided:
+        return jnp.fft.irfft(signal, length, axis)[..., None]
+    y = (jnp.fft.ifft if inverse else jnp.fft.fft)(signal, length, axis)
+    y = jax.lax.slice_in_dim(y, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else y
+    return jnp.stack([y.real, y.imag], -1)
+
+
+@op("STFT")
+def stft(
+    x: Array, window: Array | None = None, *, step: int, length: int | None = None, onesided: bool = True
+) -> Array:
+    """The DFT of each frame of `x` [N, samples, 1 or 2], as [N, frames, bins, 2]."""
+    x = x[..., None] if x.ndim == 2 else x
+    length = length or (x.shape[1] if window is None else len(window))
+    frames = x[:, step * jnp.arange((x.shape[1] - length) // step + 1)[:, None] + jnp.arange(length)]
+    return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+
+
+@op("MelWeightMatrix", host=True)
+def mel_weight_matrix(*, bins: int, length: int, sample_rate: int, low: float, high: float) -> np.ndarray:
+    """ONNX's triangular filters from the bins of a one-sided DFT of `length` to `bins` mel bands."""
+    if not 0 < bins * length <= 256 * limits.FOLDED_ELEMENTS:
+        raise ValueError(f"expected up to {256 * limits.FOLDED_ELEMENTS} weights, got {bins} bands of {length}")
+    first, last = (2595 * np.log10(1 + hertz / 700) for hertz in (low, high))
+    hertz = 700 * (10 ** (np.linspace(first, last, bins + 2, endpoint=False) / 2595) - 1)
+    edges, cells = (length + 1) * hertz // sample_rate, np.arange(length // 2 + 1)[:, None]
+    start, peak, end = edges[:-2], edges[1:-1], edges[2:]
+    rising, falling = (cells - start) / np.maximum(peak - start, 1), (end - cells) / np.maximum(end - peak, 1)
+    return np.where(cells == peak, 1, np.maximum(np.minimum(rising, falling), 0)).astype(np.float32)
