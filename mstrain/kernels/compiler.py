@@ -3,11 +3,13 @@
 import functools
 import itertools
 import threading
+import weakref
 
 from llvmlite import binding as llvm
 
 from mstrain.kernels.target import Target
 
+_LIBRARIES_PER_LINKER = 256
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 
@@ -20,8 +22,9 @@ def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     return target.create_target_machine(cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small")
 
 
-@functools.cache
-def _linker() -> llvm.LLJIT:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> llvm.LLJIT:
+    """A linker keeps some memory for each library that it ever loaded, so a new one takes over from time to time."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
@@ -47,10 +50,22 @@ def compile_module(text: str, target: Target) -> bytes:
         return machine.emit_object(module)
 
 
-def link(object_code: bytes, *symbols: str) -> llvm.ResourceTracker:
-    """Load object code. The result maps `symbols` to addresses, and the code is freed with it."""
-    builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    with _lock:
-        return builder.link(_linker(), f"library{next(_library_numbers)}")
+class Library:
+    """Object code, loaded into this process until this object goes."""
+
+    def __init__(self, object_code: bytes, *symbols: str) -> None:
+        self.object_code = object_code
+        builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        with _lock:
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(linker, f"library{number}")
+        self.addresses = {symbol: tracker[symbol] for symbol in symbols}
+        weakref.finalize(self, _unload, tracker, linker).atexit = False  # a step may still be running at exit
+
+
+def _unload(tracker: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+    """Holding `linker` until now keeps it from going before its library."""
+    tracker.close()

@@ -13,6 +13,9 @@ from mstrain.kernels.product import Product, Weights
 from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
 from mstrain.kernels.target import Target
 from mstrain.kernels.weight_gradient import WeightGradient
+from mstrain.kernels.winograd.blocks import Blocks, choose_block
+from mstrain.kernels.winograd.filter_gradient import WinogradFilterGradient
+from mstrain.kernels.winograd.product import WinogradProduct
 
 
 def _is_dense(axes: Sequence[Axis], groups: int) -> bool:
@@ -27,8 +30,24 @@ def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> Windows:
     return Windows(k.target, Reader(k, images, (images.shape[0], axes[0].size, axes[1].size, images.shape[-1])), *axes)
 
 
+def _add_product(k: Kernel, left: Windows, right: Weights, result: Chain, largest_block: int) -> None:
+    axes = (left.y, left.x)
+    if right.groups == 1 and (
+        block := choose_block(k.target, left.batch, axes, right.depth, right.columns, largest_block)
+    ):
+        WinogradProduct(k, Blocks(k, left.reader, axes, block), right, result).add_phases()
+    else:
+        Product(k, left, right, result, right.depth).add_phases()
+
+
 def convolve(
-    target: Target, x: Source, w: jax.Array, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
+    target: Target,
+    x: Source,
+    w: jax.Array,
+    path: Geometry,
+    groups: int = 1,
+    steps: Sequence[Step] = STORE,
+    largest_block: int = 4,
 ) -> list[jax.Array]:
     """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O]."""
     axes, (depth, outputs) = axes_of(x.shape[1:-1], path), w.shape[-2:]
@@ -41,7 +60,7 @@ def convolve(
     else:
         columns = outputs // groups
         right = Weights(k.read(w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
-        Product(k, left, right, result, depth).add_phases()
+        _add_product(k, left, right, result, largest_block)
     return k.run()
 
 
@@ -65,7 +84,7 @@ def input_gradient(
     else:
         depth = outputs // groups
         right = Weights(k.read(w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
-        Product(k, left, right, result, depth).add_phases()
+        _add_product(k, left, right, result, 4)
     return k.run()
 
 
@@ -77,6 +96,9 @@ def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, group
     k = Kernel("filter_gradient", target)
     if _is_depthwise(shape, groups):
         depthwise.add_phases(k, _windows(k, x, axes), partner=(Reader(k, dy), k.output(shape)))
+    elif groups == 1 and (block := choose_block(target, x.shape[0], axes, *shape[-2:])):
+        blocks = Blocks(k, _windows(k, x, axes).reader, axes, block)
+        WinogradFilterGradient(k, blocks, Reader(k, dy), k.output(shape)).add_phases()
     else:
         WeightGradient(k, _windows(k, x, axes), Reader(k, dy), k.output(shape), groups).add_phases()
     return k.run()[0]

@@ -197,8 +197,11 @@ class Function:
         self.emit(f"br label %{end}\n{end}:")
 
     @contextlib.contextmanager
-    def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Int]:
-        """Run the block for each value of `range(start, stop, step)`, or of `range(start)`; `step` is positive."""
+    def loop(self, start: Index, stop: Index | None = None, step: Index = 1, *, hot: bool = False) -> Iterator[Int]:
+        """Run the block for each value of `range(start, stop, step)`, or of `range(start)`; `step` is positive.
+
+        A `hot` loop is a short innermost one, whose addresses are worth the compiler's time.
+        """
         if stop is None:
             start, stop = 0, start
         if not (isinstance(start, Int) or isinstance(stop, Int) or isinstance(step, Int)) and 0 < stop - start <= step:
@@ -208,7 +211,8 @@ class Function:
         body, end = self.fresh(), self.fresh()
         self._jump(self.int(start) < stop, body, end, body)
         index = counter.value
-        yield index
+        # An empty `asm` hides the counter from LLVM's strength reduction, which would double the time to compile.
+        yield index if hot else index.like(f'call i64 asm "", "=r,0"({index}) nounwind memory(none) willreturn')
         counter.value = following = index + step
         self._jump(following < stop, body, end, end)
 

@@ -9,17 +9,11 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 
 from mstrain.kernels.code import ENTRY
-from mstrain.kernels.compiler import compile_module, link
+from mstrain.kernels.compiler import Library, compile_module
 from mstrain.kernels.runtime import runtime
 from mstrain.kernels.target import Target
 
 _RECENT_LIMIT = 1024  # routines kept although nothing holds them, for the next model of the same shapes
-
-
-class _Routine:
-    def __init__(self, object_code: bytes) -> None:
-        self.object_code = object_code
-        self.library = link(object_code, ENTRY)
 
 
 class KernelSet:
@@ -31,7 +25,7 @@ class KernelSet:
 
     def __init__(self) -> None:
         self.workspace_bytes = 0
-        self._routines: dict[int, _Routine] = {}
+        self._routines: dict[int, Library] = {}
         with _lock:
             _sets.add(self)
         weakref.finalize(self, _free_workspace).atexit = False
@@ -47,8 +41,8 @@ def _free_workspace() -> None:
 
 
 _lock = threading.RLock()
-_loaded: OrderedDict[int, _Routine] = OrderedDict()  # least recently used first
-_withdrawn: list[_Routine] = []
+_loaded: OrderedDict[int, Library] = OrderedDict()  # least recently used first
+_withdrawn: list[Library] = []
 _sets: weakref.WeakSet[KernelSet] = weakref.WeakSet()
 _recording = contextvars.ContextVar("recording", default=KernelSet())  # noqa: B039 - the set that lives for ever
 
@@ -73,7 +67,7 @@ def load_kernels(object_code: Mapping[str, bytes]) -> KernelSet:
     with _lock:
         for name, code in object_code.items():
             key = int(name, 16)
-            _hold(kernels, key, _loaded.get(key) or _Routine(code))
+            _hold(kernels, key, _loaded.get(key) or Library(code, ENTRY))
     return kernels
 
 
@@ -82,7 +76,7 @@ def require_routine(module: str, target: Target) -> int:
     digest = hashlib.sha256(f"{target.cpu} {target.features} {module}".encode()).digest()
     key = int.from_bytes(digest[:8]) >> 1
     with _lock:
-        _hold(_recording.get(), key, _loaded.get(key) or _Routine(compile_module(module, target)))
+        _hold(_recording.get(), key, _loaded.get(key) or Library(compile_module(module, target), ENTRY))
     return key
 
 
@@ -92,8 +86,8 @@ def note_workspace(size: int) -> None:
     kernels.workspace_bytes = max(kernels.workspace_bytes, size)
 
 
-def _hold(kernels: KernelSet, key: int, routine: _Routine) -> None:
-    runtime().set_routine(key, routine.library[ENTRY])
+def _hold(kernels: KernelSet, key: int, routine: Library) -> None:
+    runtime().set_routine(key, routine.addresses[ENTRY])
     kernels._routines[key] = _loaded[key] = routine
     _loaded.move_to_end(key)
     if len(_loaded) > _RECENT_LIMIT:

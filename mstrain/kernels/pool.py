@@ -11,7 +11,7 @@ from mstrain.kernels.system import Module, Procedure
 from mstrain.kernels.target import Target
 
 _LINE = 128  # words that different threads write lie this far apart
-_SPINS, _SPINS_PER_YIELD = 8192, 512  # about 0.2 ms in all
+_SPINS = 8192  # about 0.2 ms
 
 # An event: a word that threads wait on, and what they need to sleep.
 _SLEEPERS, _MUTEX, _CONDITION, _EVENT_SIZE = 8, _LINE, 2 * _LINE, 3 * _LINE
@@ -43,15 +43,13 @@ def define_pool(module: Module, target: Target) -> None:
 def _define_events(module: Module, target: Target) -> None:
     with module.define("await_change", 2) as p:
         event, old = p.arguments
-        with p.loop(_SPINS // _SPINS_PER_YIELD):
-            with p.loop(_SPINS_PER_YIELD):
-                with p.when(p.read(event, "acquire").differs(old)):
-                    p.give()
-                if target.name == "neon":
-                    p.call("void", "llvm.aarch64.isb", "i32 15")  # `yield` takes no time on most cores
-                else:
-                    p.call("void", "llvm.x86.sse2.pause")
-            p.libc("sched_yield")
+        with p.loop(_SPINS):
+            with p.when(p.read(event, "acquire").differs(old)):
+                p.give()
+            if target.name == "neon":
+                p.call("void", "llvm.aarch64.isb", "i32 15")  # `yield` takes no time on most cores
+            else:
+                p.call("void", "llvm.x86.sse2.pause")
         p.libc("pthread_mutex_lock", event + _MUTEX)
         p.update("add", event + _SLEEPERS, 1)
         with p.forever() as changed:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import jax
 
-from mstrain.kernels.compiler import compile_module, link
+from mstrain.kernels.compiler import Library, compile_module
 from mstrain.kernels.ir import Int, Variable
 from mstrain.kernels.pool import define_pool
 from mstrain.kernels.system import Module, Procedure
@@ -206,11 +206,11 @@ class Runtime:
 
     def __init__(self, target: Target) -> None:
         exported = {"reset_pool": 0, "set_routine": 2, "keep_workspace": 1, "calls_running": 0, HANDLER: 1}
-        self._library = link(compile_module(runtime_module(target), target), *exported)
+        self._library = Library(compile_module(runtime_module(target), target), *exported)
         # Its threads may be running in this code until the process ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
         self._functions = {
-            name: ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(self._library[name])
+            name: ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * count)(self._library.addresses[name])
             for name, count in exported.items()
         }
         self._functions["reset_pool"]()

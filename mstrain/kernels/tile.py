@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from mstrain.kernels.code import Code, Vector
-from mstrain.kernels.ir import Index, Pointer, Variable
+from mstrain.kernels.ir import Flag, Index, Pointer, Variable
 from mstrain.kernels.target import Target
 
 Shape = TypeVar("Shape")
@@ -69,7 +69,7 @@ def multiply(
         for loop in outer:
             turn = nest.enter_context(c.loop(loop.turns))
             left, right = left + turn * loop.left, right + turn * loop.right
-        turn = nest.enter_context(c.loop(0, inner.turns, unroll))
+        turn = nest.enter_context(c.loop(0, inner.turns, unroll, hot=True))
         left, right = left + turn * inner.left, right + turn * inner.right
         values = [[variable.value for variable in column] for column in sums]
         for step in range(unroll):
@@ -82,6 +82,28 @@ def multiply(
             for variable, value in zip(variables, column):
                 variable.value = value
     return [[variable.value for variable in column] for column in sums]
+
+
+def store_tile(
+    c: Code,
+    address: Pointer,
+    pitch: int,
+    sums: Sequence[Sequence[Vector]],
+    lanes: Sequence[int],
+    adds: Flag | None = None,
+) -> None:
+    """Store what `multiply` returned, with rows `pitch` floats apart; where `adds` holds, on top of what is there."""
+    places = [
+        (address + (r * pitch + v * c.width), count, Variable(sums[v][r]))
+        for r in range(len(sums[0]))
+        for v, count in enumerate(lanes)
+    ]
+    if adds is not None:
+        with c.when(adds):
+            for place, count, total in places:
+                total.value += c.load(place, count)
+    for place, count, total in places:
+        c.store(place, total.value, count)
 
 
 def _merged(loops: Sequence[Loop]) -> list[Loop]:
@@ -103,7 +125,12 @@ def most_rows(target: Target, vectors: int) -> int:
 
 
 def choose_tile(
-    target: Target, shapes: Mapping[Shape, Sequence[tuple[int, int]]], columns: int, depth: int, row_stride: int = 1
+    target: Target,
+    shapes: Mapping[Shape, Sequence[tuple[int, int]]],
+    columns: int,
+    depth: int,
+    row_stride: int = 1,
+    widest: int = 1 << 20,
 ) -> tuple[Shape, int]:
     """Return the shape and the number of vectors of the tile that a simple model of the core finds fastest.
 
@@ -113,6 +140,7 @@ def choose_tile(
         columns: Columns of the result.
         depth: Rows of the right operand that are read for one tile.
         row_stride: Floats between the left operand's rows; large powers of two crowd into few cache sets.
+        widest: The most columns that the tile may span.
     """
     needed = ceil_div(columns, target.width)
 
@@ -131,7 +159,7 @@ def choose_tile(
 
     choices = [
         (shape, vectors)
-        for vectors in range(1, min(needed, target.registers // 4) + 1)
+        for vectors in range(1, min(needed, target.registers // 4, max(1, widest // target.width)) + 1)
         for shape, tiles in shapes.items()
         if max(rows for rows, _ in tiles) <= most_rows(target, vectors)
     ]

@@ -8,7 +8,7 @@ from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.patches import Patches, Windows, staged_pitch
 from mstrain.kernels.product import share_grid, stage_all
 from mstrain.kernels.steps import Reader
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes
+from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes, store_tile
 
 _SHORT_RUN = 12  # with fewer contiguous floats in a window, tiles span several runs
 
@@ -142,17 +142,7 @@ class WeightGradient:
         channels = self.gradient.channels
         for offset, offsets, row in self._tiles(c, *tiles):
             sums = multiply(c, left + offset, offsets, right[0], right[2], loops)
-            first = result[0] + row * channels
-            places = [
-                (first + (r * channels + v * c.width), count, Variable(sums[v][r]))
-                for r in range(len(offsets))
-                for v, count in enumerate(result[1])
-            ]
-            with c.when(continues):
-                for address, count, total in places:
-                    total.value += c.load(address, count)
-            for address, count, total in places:
-                c.store(address, total.value, count)
+            store_tile(c, result[0] + row * channels, channels, sums, result[1], continues)
 
     def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:
         """Loop over a range of tiles, as (offset in a window, offsets from there, first row of the result)."""

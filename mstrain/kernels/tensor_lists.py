@@ -1,0 +1,50 @@
+"""One phase over the elements of many tensors, with one routine whatever their number and sizes."""
+
+from collections.abc import Callable, Sequence
+
+from mstrain.kernels.code import Buffer, Code
+from mstrain.kernels.ir import Index, Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.tile import ceil_div
+
+MOST_TENSORS = 256
+"""Of one phase, whose arguments are limited."""
+
+_BLOCK = 32  # floats; tasks share no cache line
+
+Visit = Callable[[Code, list[Pointer], Int, Int], None]
+
+
+def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:
+    """Return how many tasks should share tensors of `sizes` floats, at `cost` operations a vector."""
+    return k.task_count(sum(ceil_div(size, _BLOCK) for size in sizes), sum(sizes) * cost / k.target.width)
+
+
+def visit_share(c: Code, tasks: int, records: Sequence[Sequence[Buffer]], sizes: Sequence[int], visit: Visit) -> None:
+    """Write a loop over the running task's share of all elements.
+
+    `visit(code, addresses, start, stop)` gets the buffers of one record and a range of its elements. The routine may
+    ask for no new buffer or parameter afterwards, since the records end its arguments.
+    """
+    blocks = [ceil_div(size, _BLOCK) for size in sizes]
+    first, last = c.share(c.task, c.parameter(tasks), c.parameter(sum(blocks)))
+    count, fields = c.parameter(len(records)), len(records[0]) + 2
+    table, before = Pointer(c, "ptr", "%arguments").plus_bytes(8 * len(c.arguments)), 0
+    for record, size, length in zip(records, sizes, blocks):
+        c.arguments += [before * _BLOCK, size, *record]
+        before += length
+    with c.loop(count) as index:
+        words = [table.plus_bytes((index * fields + field) * 8) for field in range(fields)]
+        offset, length_of = (c.int(0).like(f"load i64, {word}") for word in words[:2])
+        start, stop = c.maximum(first * _BLOCK - offset, 0), c.minimum(last * _BLOCK - offset, length_of)
+        with c.when(start < stop):
+            visit(c, [word.like(f"load ptr, {word}") for word in words[2:]], start, stop)
+
+
+def each_vector(c: Code, start: Index, stop: Index, body: Callable[[Index, Index | None], None]) -> None:
+    """Write `body(element, lanes)` for the whole vectors of a range, with no `lanes`, and again for the rest."""
+    rest = (c.int(stop) - start) % c.width
+    with c.loop(start, stop - rest, c.width) as element:
+        body(element, None)
+    with c.when(rest > 0):
+        body(stop - rest, rest)
