@@ -1,1 +1,9 @@
-"""Loaders, and batching."""
+"""Loaders: files and folders as the `x` of `fit`, `evaluate` and `predict`."""
+
+from mstrain.data.array_files import IdxFile, NumpyFile
+from mstrain.data.csv_file import CsvFile
+from mstrain.data.dataset import Dataset
+from mstrain.data.images import ImageFiles, ImageFolder
+from mstrain.data.loader import Loader
+
+__all__ = ["CsvFile", "Dataset", "IdxFile", "ImageFiles", "ImageFolder", "Loader", "NumpyFile"]

@@ -1,0 +1,186 @@
+"""Loaders of .npz, .npy and IDX files."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data import mapping
+from mstrain.data.loader import Loader, element_count, example_shape
+from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first
+from mstrain.files import PathLike
+
+_USUAL_X = ("x", "x_train", "train_x", "images", "train_images", "inputs", "features", "data", "arr_0")
+_USUAL_Y = ("y", "y_train", "train_y", "labels", "label", "train_labels", "targets", "target", "arr_1")
+
+
+class _Arrays(Loader):
+    """Mapped arrays. 8-bit images are treated as image files are; other values reach the model unchanged."""
+
+    def __init__(
+        self,
+        source: str,
+        x: dict[str, np.ndarray],
+        y: np.ndarray | None,
+        classes: Iterable[Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        counts = {
+            name: len(array) if array.ndim else 0 for name, array in {**x, "labels": y}.items() if array is not None
+        }
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            raise ValueError(f"{source}: expected the same number of examples, at least 1, in each array, got {counts}")
+        if y is not None and y.shape == (len(y), 1) and y.dtype.kind != "f":
+            y = y[:, 0]
+        super().__init__(source, None if y is None else _native(y), classes)
+        self._x, self._first = x, next(iter(x.values()))
+        self._options = ImageOptions(**options)
+        self._as_images = any(value not in (None, False) for value in options.values())
+        self._format: ImageFormat | None = None
+        if self._as_images and not self._could_be_images():
+            raise ValueError(
+                f"{source}: image options need one array of uint8 pixels, got {self._first.dtype} {self._first.shape}"
+            )
+        self._adapt(None, {})
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    @property
+    def augments(self) -> bool:
+        return self._options.flip or self._options.random_crop
+
+    def _could_be_images(self) -> bool:
+        return len(self._x) == 1 and self._first.dtype == np.uint8 and self._first.ndim in (2, 3, 4)
+
+    def _adapt(self, inputs: tuple[Any, ...] | None, metadata: Mapping[str, Any]) -> None:
+        self._format, self._view = None, self._first
+        spec = inputs[0] if inputs and len(inputs) == 1 else None
+        for_floats = spec is not None and np.dtype(spec.dtype).kind == "f"
+        if self._could_be_images() and (
+            self._as_images or "image" in metadata or (for_floats and self._first.ndim > 2)
+        ):
+            self._view = _as_pixels(self._first, spec)
+            self._format = self._options.format(inputs, metadata, self._view.shape[1:])
+        elif spec is not None and len(self._x) == 1:
+            self._view = _arranged(self._first, example_shape(spec))
+
+    def _preprocessing(self) -> dict[str, Any]:
+        return {} if self._format is None else self._format.metadata()
+
+    def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> Any:
+        if len(self._x) > 1:
+            return {name: _native(array[indices]) for name, array in self._x.items()}
+        batch = _native(self._view[indices])
+        if self._format is None:
+            return batch
+        flips, crops = self._options.draw(len(indices), rng)
+        if any(crops) or batch.shape[1:] != (*self._format.size, self._format.channels):
+            from mstrain.data import decoding
+
+            batch = np.stack([decoding.resized(pixels, self._format, crop) for pixels, crop in zip(batch, crops)])
+        batch[flips] = batch[flips, :, ::-1]
+        return self._format.finish(batch)
+
+
+class NumpyFile(_Arrays):
+    """Examples in a .npz or .npy file, mapped into memory.
+
+    Args:
+        label: The name of the labels in a .npz file, by default "y", "labels" or the like; for a .npy file, their file.
+        x: The name of the examples in a .npz file, by default "x", "images" or the like. Without such an array, all
+            but the labels go to the model's inputs of the same names.
+        classes: The class names in the order of the model's outputs.
+        **options: For uint8 images, those of `ImageFolder`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        label: PathLike | None = None,
+        *,
+        x: str | None = None,
+        classes: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        path = os.fspath(path)
+        if path.lower().endswith(".npy"):
+            if x is not None:
+                raise ValueError(f"x: {path} holds one array, which has no name")
+            examples, labels = {"x": mapping.npy(path)}, None if label is None else mapping.npy(os.fspath(label))
+        else:
+            names = mapping.npz_names(path)
+            y_name, x_name = _choose("label", label, names, _USUAL_Y), _choose("x", x, names, _USUAL_X)
+            examples = {name: mapping.npz(path, name) for name in ([x_name] if x_name else names) if name != y_name}
+            labels = None if y_name is None else mapping.npz(path, y_name)
+            if not examples:
+                raise ValueError(f"{path}: expected an array of examples, got only {names}")
+        super().__init__(path, examples, labels, classes, options)
+
+
+class IdxFile(_Arrays):
+    """Examples in the format of MNIST, gzipped or not.
+
+    Args:
+        label: The file of labels. By default, "train-labels-idx1-ubyte" beside "train-images-idx3-ubyte", and so on.
+        classes: The class names in the order of the model's outputs.
+        **options: For uint8 images, those of `ImageFolder`.
+    """
+
+    def __init__(
+        self, path: PathLike, label: PathLike | None = None, *, classes: Iterable[Any] | None = None, **options: Any
+    ) -> None:
+        beside = Path(path).with_name(re.sub(r"images([-.]idx)\d", r"labels\g<1>1", Path(path).name))
+        if label is None and beside != Path(path) and beside.exists():
+            label = beside
+        examples = {"x": mapping.idx(os.fspath(path))}
+        super().__init__(
+            os.fspath(path), examples, None if label is None else mapping.idx(os.fspath(label)), classes, options
+        )
+
+
+def _choose(argument: str, asked: Any, names: list[str], usual: tuple[str, ...]) -> str | None:
+    if asked is not None:
+        return asked if asked in names else checks.choice(argument, asked, names)
+    return next((name for wanted in usual for name in names if name.lower() == wanted), None)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _as_pixels(array: np.ndarray, spec: Any) -> np.ndarray:
+    """A view [N, height, width, channels]. Flat rows are one line of pixels, unless they are the model's grey image."""
+    if array.ndim == 2:
+        shape = () if spec is None else example_shape(spec)
+        sides = [size for size in shape if size != 1]
+        if len(sides) > 1 and (len(sides) > 2 or element_count(shape) != array.shape[1]):
+            raise ValueError(f"images: cannot tell how rows of {array.shape[1]} pixels make an image of shape {shape}")
+        array = array.reshape(len(array), *(sides if len(sides) == 2 else (1, -1)))
+    if array.ndim == 3:
+        return array[..., None]
+    return (
+        array.transpose(0, 2, 3, 1)
+        if array.shape[-1] not in (1, 3, 4) and is_channels_first(array.shape[1:])
+        else array
+    )
+
+
+def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:
+    """A view in the model's shape, if only axes of length 1 or the place of an image's channels differ."""
+
+    def fits(shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(wanted) and all(size in (None, actual) for size, actual in zip(wanted, shape))
+
+    views = [array]
+    if array.ndim == 3:
+        views += [array[..., None], array[:, None]]
+    if array.ndim == 4:
+        views += [array.transpose(0, 2, 3, 1)] * (array.shape[1] <= 4) + [array.transpose(0, 3, 1, 2)] * (
+            array.shape[3] <= 4
+        )
+    return next((view for view in views if fits(view.shape[1:])), array)

@@ -1,0 +1,61 @@
+"""Reading and resizing images with Pillow."""
+
+import math
+
+import numpy as np
+
+from mstrain.data.pixels import ImageFormat, Numbers
+
+try:
+    from PIL import Image, ImageOps
+except ImportError as error:
+    raise ImportError("Images need Pillow: pip install 'mstrain[images]'") from error
+
+# Pillow's other readers include ones that start programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+
+
+def read(path: str, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
+    """The uint8 pixels [height, width, channels] of a file, turned upright and resized."""
+    with open(path, "rb") as file:
+        try:
+            image = Image.open(file, formats=_FORMATS)
+            # A large JPEG decodes many times faster at a fraction of its size.
+            image.draft(None, (2 * max(form.size),) * 2)
+            ImageOps.exif_transpose(image, in_place=True)
+            return _fit(image, form, crop)
+        except Image.UnidentifiedImageError as error:
+            raise ValueError(f"{path}: expected an image, in one of the formats {', '.join(_FORMATS)}") from error
+        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+            raise ValueError(f"{path}: cannot read the image: {error}") from error
+
+
+def resized(pixels: np.ndarray, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
+    """The same for uint8 pixels [height, width, channels]."""
+    return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), form, crop)
+
+
+def _fit(image: Image.Image, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
+    image = _opaque(image).convert("L" if form.channels == 1 else "RGB")
+    height, width = form.size
+    if crop is not None or image.size != (width, height):
+        area, across, down = crop or (1.0, 0.5, 0.5)
+        scale = min(image.width / width, image.height / height)
+        whole = (width * scale, height * scale) if form.resize == "crop" else image.size
+        wide, high = (min(side * math.sqrt(area), most) for side, most in zip(whole, image.size))
+        left, top = across * (image.width - wide), down * (image.height - high)
+        box = (left, top, min(left + wide, image.width), min(top + high, image.height))
+        image = image.resize((width, height), Image.Resampling.BILINEAR, box)
+    return np.asarray(image).reshape(height, width, form.channels)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """The image with 8 bits a channel, as it looks on white."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+            raise ValueError("expected 8 or 16 bits a channel, since other pixels have no known range")
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image

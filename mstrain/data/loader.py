@@ -1,0 +1,176 @@
+"""What the loaders share: labels, class names, and binding to a model."""
+
+import copy
+import math
+import unicodedata
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data.dataset import Dataset
+
+NUMBERED_CLASSES = 1000
+"""Whole numbers below this are class numbers, also as the names of folders."""
+
+
+class Loader(Dataset):
+    """Examples in files, whose class names and preprocessing travel with a model that is trained on them.
+
+    Labels that are text become class numbers, in the order of `classes`, of the model's names, or else sorted.
+    Labels that are numbers stay as they are, unless those names are numbers too.
+    """
+
+    def __init__(self, source: str, labels: np.ndarray | None, classes: Iterable[Any] | None) -> None:
+        self._source = source
+        self._labels = labels
+        self._names = None if classes is None else _class_names("classes", classes)
+        self._y: np.ndarray | None = None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} examples from {self._source}>"
+
+    @abstractmethod
+    def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> Any:
+        """The model's input for the examples at `indices`."""
+
+    @abstractmethod
+    def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
+        """Set this copy's preprocessing for a model."""
+
+    @abstractmethod
+    def _preprocessing(self) -> dict[str, Any]:
+        """The entries of a model's metadata that `_adapt` reads."""
+
+    def _raw_labels(self) -> np.ndarray | None:
+        """The labels as the files have them."""
+        return self._labels
+
+    @property
+    def augments(self) -> bool:
+        """Whether an example differs from epoch to epoch."""
+        return False
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The label of each example, as the model gets it."""
+        if self._y is None and (labels := self._raw_labels()) is not None:
+            names = self._class_names()
+            self._y = labels if names is None else _class_numbers(labels, names, self._source)
+        return self._y
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each class number, if the labels are classes."""
+        if (names := self._class_names()) is not None:
+            return list(names)
+        labels = self._raw_labels()
+        if (
+            labels is None
+            or labels.ndim != 1
+            or not is_whole(labels)
+            or not 0 <= labels.min() <= labels.max() < NUMBERED_CLASSES
+        ):
+            return None
+        return [str(number) for number in range(int(labels.max()) + 1)]
+
+    def _class_names(self) -> tuple[str, ...] | None:
+        if self._names is None and (labels := self._raw_labels()) is not None and labels.dtype.kind in "OSU":
+            return tuple(sorted(set(map(_name, labels.flat))))
+        return self._names
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        names = self._class_names()
+        return {**({} if names is None else {"classes": list(names)}), **self._preprocessing()}
+
+    def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
+        indices, labels = np.asarray(indices), self.labels
+        return self._examples(indices, rng), None if labels is None else np.asarray(labels[indices])
+
+    def bind(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> Self:
+        bound = copy.copy(self)
+        if metadata.get("classes") is not None:
+            bound._names = agreed("classes", self._names, _class_names("the model's classes", metadata["classes"]))
+        bound._y = None
+        bound._adapt(tuple(inputs), metadata)
+        _ = bound.labels  # Refuses an unknown class before any step.
+        return bound
+
+    def with_classes(self, classes: Iterable[Any]) -> Self:
+        """The same examples, with these names for the class numbers."""
+        named = copy.copy(self)
+        named._names, named._y = _class_names("classes", classes), None
+        return named
+
+    def unlabelled(self) -> Self:
+        """The same examples without labels, for `predict`."""
+        bare = copy.copy(self)
+        bare._labels = bare._y = None
+        return bare
+
+
+def agreed(name: str, asked: Any, recorded: Any) -> Any:
+    """The setting that the user asked for or that the model records, which must not differ."""
+    if asked is not None and recorded is not None and asked != recorded:
+        raise ValueError(
+            f"{name}: the model was trained with {recorded!r}, got {asked!r}. Leave the option out, or edit model.metadata."
+        )
+    return recorded if asked is None else asked
+
+
+def sole_input(inputs: tuple[Any, ...], kind: str) -> Any:
+    """The model's input, if it has only one."""
+    if len(inputs) != 1:
+        raise ValueError(
+            f"{kind} feed a model with one input, but this one takes {', '.join(spec.name for spec in inputs)}"
+        )
+    return inputs[0]
+
+
+def example_shape(spec: Any) -> tuple[int | None, ...]:
+    """An input's shape without its batch axis; None for a dynamic size."""
+    return tuple(size if isinstance(size, int) and size > 0 else None for size in spec.shape[1:])
+
+
+def element_count(shape: tuple[int | None, ...]) -> int | None:
+    """The number of elements in a shape, unless it is dynamic."""
+    return None if None in shape else math.prod(size or 0 for size in shape)
+
+
+def is_whole(values: np.ndarray) -> bool:
+    """Whether all values are whole numbers."""
+    return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
+
+
+def _name(label: Any) -> str:
+    if isinstance(label, float | bool) and float(label).is_integer():
+        label = int(label)
+    # macOS spells accents in file names as separate characters.
+    return unicodedata.normalize("NFC", label.decode() if isinstance(label, bytes) else str(label))
+
+
+def _class_names(argument: str, classes: Any) -> tuple[str, ...]:
+    if isinstance(classes, str | Mapping) or not isinstance(classes, Iterable):
+        raise TypeError(f"{argument}: expected a list of names, got {classes!r}")
+    names = tuple(map(_name, classes))
+    if len(set(names)) != len(names) or not names:
+        raise ValueError(f"{argument}: expected distinct names, got {list(names)}")
+    return names
+
+
+def _class_numbers(labels: np.ndarray, names: tuple[str, ...], source: str) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(names)}
+    if labels.dtype.kind not in "OSU" and (
+        labels.size != len(labels) or not any(name.lstrip("-").isdecimal() for name in names)
+    ):
+        return labels
+    distinct, positions = np.unique(labels, return_inverse=True)
+    found = list(map(_name, distinct.tolist()))
+    for name in found:
+        if name not in numbers:
+            listed = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
+            raise ValueError(f"{source}: {name!r} is not one of the classes {listed}.{checks.suggestion(name, names)}")
+    return np.array([numbers[name] for name in found], np.int32)[positions].reshape(labels.shape)

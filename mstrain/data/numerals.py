@@ -1,0 +1,69 @@
+"""Numbers as spreadsheets and people write them."""
+
+import math
+import re
+from collections.abc import Iterable
+
+_MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+
+_CURRENCY = r"[$€£¥]"
+_DRESSED = re.compile(
+    rf"(\()?([-+]?)(?:{_CURRENCY} ?)?([-+]?[\d.,][\d.,' ]*?(?:e[-+]?\d+)?) ?(?:(%)|{_CURRENCY})?(?(1)\))"
+)
+_PLAIN = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
+)
+_LONGEST = 400
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_GROUPED = {
+    decimal: re.compile(
+        rf"[-+]?(?:[1-9]\d{{0,2}}([{group}' ])\d{{3}}(?:\1\d{{3}})*|\d*)(?:[{decimal}]\d*)?(?:e[-+]?\d+)?"
+    )
+    for decimal, group in (".,", ",.")
+}
+
+
+def parse(text: str, decimal: str) -> float | None:
+    """The finite number that `text` spells with this decimal mark, if any."""
+    text = text.strip().lower().translate(_PLAIN)
+    dressed = _DRESSED.fullmatch(text) if len(text) <= _LONGEST else None
+    if not dressed or not _GROUPED[decimal].fullmatch(digits := dressed[2] + dressed[3]):
+        return _TRUTHS.get(text)
+    try:
+        value = float(re.sub(rf"[^-+\de{decimal}]", "", digits).replace(",", "."))
+    except ValueError:
+        return None
+    value = (-value if dressed[1] else value) / (100 if dressed[4] else 1)
+    return value if math.isfinite(value) else None
+
+
+def is_missing(text: str) -> bool:
+    """Whether `text` stands for an absent value."""
+    return text.strip().lower() in _MISSING
+
+
+def is_number(text: str) -> bool:
+    """Whether `text` is a number with either decimal mark."""
+    return parse(text, ".") is not None or parse(text, ",") is not None
+
+
+def decimal_mark(cells: Iterable[tuple[str, str]], delimiter: str) -> str:
+    """The decimal mark that the first telling cell uses.
+
+    Args:
+        cells: The place and text of the cells that hold a point or a comma.
+
+    Raises:
+        ValueError: If there are only numbers such as 1,234, which either mark explains.
+    """
+    doubtful = None
+    for place, text in cells:
+        point, comma = parse(text, "."), parse(text, ",")
+        if (point is None) != (comma is None):
+            return "." if comma is None else ","
+        # Points group thousands only where semicolons part the cells.
+        if point != comma and doubtful is None and ("," in text or delimiter == ";"):
+            doubtful = f"{place}: {text!r} may be {point:g} or {comma:g}. Give the decimal mark: decimal='.' or ','"
+    if doubtful:
+        raise ValueError(doubtful)
+    return "."

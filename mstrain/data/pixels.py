@@ -1,0 +1,178 @@
+"""From 8-bit pixels to a model's input: size, channels, layout and normalisation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data.loader import agreed, example_shape, sole_input
+from mstrain.graph.enums import Layout
+
+Numbers = tuple[float, ...]
+Normalization = str | tuple[Numbers, Numbers]
+
+NORMALIZATIONS: dict[str, tuple[Numbers, Numbers]] = {
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "unit": ((0.0,), (1.0,)),
+    "signed": ((0.5,), (0.5,)),
+    "none": ((0.0,), (1 / 255,)),
+}
+"""The mean and standard deviation, by channel, in `(pixel / 255 - mean) / std`."""
+
+_DEFAULT_SIZE = (224, 224)
+_LARGEST_SIDE = 16384
+_CHANNELS = (1, 3)
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """How images reach one model. `shape` is that of one example."""
+
+    size: tuple[int, int]
+    channels: int
+    normalize: Normalization
+    resize: str
+    channels_first: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def moments(self) -> tuple[Numbers, Numbers]:
+        mean, std = NORMALIZATIONS[self.normalize] if isinstance(self.normalize, str) else self.normalize
+        if self.normalize == "imagenet" and self.channels == 1:
+            return (0.449,), (0.226,)
+        if not {len(mean), len(std)} <= {1, self.channels}:
+            raise ValueError(
+                f"normalize: expected 1 or {self.channels} values for the model's channels, got {self.normalize}"
+            )
+        return mean, std
+
+    def metadata(self) -> dict[str, Any]:
+        mean, std = map(list, self.moments())
+        name = self.normalize if isinstance(self.normalize, str) else "custom"
+        return {"image": {"size": list(self.size), "resize": self.resize, "normalize": name, "mean": mean, "std": std}}
+
+    def finish(self, pixels: np.ndarray) -> np.ndarray:
+        """The model's input for uint8 `pixels` [N, height, width, channels]."""
+        batch = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2) if self.channels_first else pixels, self.dtype)
+        if self.normalize != "none":
+            by_channel = (-1, 1, 1) if self.channels_first else (-1,)
+            mean, std = (np.array(values, np.float32).reshape(by_channel) for values in self.moments())
+            batch /= 255
+            batch -= mean
+            batch /= std
+        return batch.reshape(len(batch), *self.shape)
+
+
+class ImageOptions:
+    """What a user may ask of images. What is left out comes from the model.
+
+    Args:
+        size: A side, or (height, width). By default the model's, or 224 if its size is free.
+        normalize: "imagenet", "unit" (0 to 1), "signed" (-1 to 1), "none" (0 to 255), or (mean, std) on the scale of 0
+            to 1. By default what the model records, else "imagenet" for colour and "unit" for grey.
+        resize: "crop" keeps the proportions and cuts out the centre; "stretch" keeps the whole picture.
+        layout: "channels_first" or "channels_last", for a model whose input's shape does not tell.
+        flip: While training, mirror half of the images left to right.
+        random_crop: While training, take a random part of each image, with 50% to 100% of the usual area.
+    """
+
+    def __init__(
+        self,
+        *,
+        size: int | tuple[int, int] | None = None,
+        normalize: Any = None,
+        resize: str | None = None,
+        layout: str | None = None,
+        flip: bool = False,
+        random_crop: bool = False,
+    ) -> None:
+        self.size = None if size is None else _size(size)
+        self.normalize = None if normalize is None else _normalization(normalize)
+        self.resize = None if resize is None else checks.choice("resize", resize, ("crop", "stretch"))
+        self.layout = None if layout is None else checks.member("layout", layout, Layout)
+        self.flip = checks.flag("flip", flip)
+        self.random_crop = checks.flag("random_crop", random_crop)
+
+    def format(
+        self, inputs: tuple[Any, ...] | None, metadata: Mapping[str, Any], own: tuple[int, int, int] | None = None
+    ) -> ImageFormat:
+        """The format for a model, or without one; `own` is the height, width and channels that all images have."""
+        recorded = _recorded(metadata)
+        spec = None if inputs is None else sole_input(inputs, "images")
+        shape = (None,) * 3 if spec is None else example_shape(spec)
+        first = self.layout == Layout.CHANNELS_FIRST
+        size = agreed("size", self.size, recorded.size)
+        if len(shape) == 3:
+            first = first if spec is None or self.layout else is_channels_first(shape)
+            height, width, channels = (*shape[1:], shape[0]) if first else shape
+            channels = channels or (own[2] if own else 3)
+        elif len(shape) == 2:
+            height, width, channels = shape[0], shape[1], 1
+        elif len(shape) == 1 and shape[0]:
+            height, width = size or (own[:2] if own else (math.isqrt(shape[0]),) * 2)
+            channels = shape[0] / (height * width)  # type: ignore[assignment]
+        else:
+            channels = 0
+        if channels not in _CHANNELS:
+            raise ValueError(
+                f"images: expected a model that takes grey or RGB images, got an input of shape {shape} each"
+            )
+        usual = own[:2] if own else _DEFAULT_SIZE
+        size = size or (height or usual[0], width or usual[1])
+        if (height or size[0], width or size[1]) != size:
+            raise ValueError(f"size: the model takes images of {height} by {width}, got {size}")
+        channels = int(channels)
+        dtype = np.dtype(np.float32 if spec is None or np.dtype(spec.dtype).kind == "f" else spec.dtype)
+        usual_scale = "none" if dtype.kind != "f" else "imagenet" if channels == 3 else "unit"
+        normalize = agreed("normalize", self.normalize, recorded.normalize) or usual_scale
+        if dtype.kind != "f" and (normalize != "none" or not np.can_cast(np.uint8, dtype)):
+            raise ValueError(f"normalize: an input of {dtype} cannot hold pixels normalised as {normalize!r}")
+        full = (channels, *size) if first else (*size, channels)
+        resize = agreed("resize", self.resize, recorded.resize) or "crop"
+        return ImageFormat(
+            size, channels, normalize, resize, first, [(math.prod(full),), size, full][len(shape) - 1], dtype
+        )
+
+    def draw(self, count: int, rng: np.random.Generator | None) -> tuple[np.ndarray, list[Numbers | None]]:
+        """For each of `count` images, whether to mirror it, and the area and place of its crop as shares from 0 to 1."""
+        flips = rng.random(count) < 0.5 if rng is not None and self.flip else np.zeros(count, bool)
+        if rng is None or not self.random_crop:
+            return flips, [None] * count
+        return flips, [tuple(crop) for crop in rng.uniform((0.5, 0, 0), 1, (count, 3)).tolist()]
+
+
+def is_channels_first(shape: tuple[int | None, ...]) -> bool:
+    """Tell an image's layout from which of its outer axes has 1 or 3 elements."""
+    first, last = shape[0] in _CHANNELS, shape[-1] in _CHANNELS
+    if first == last:
+        raise ValueError(
+            f"images: cannot tell which axis of {shape} holds 1 or 3 channels. Give layout, such as 'channels_last'."
+        )
+    return first
+
+
+def _size(size: Any) -> tuple[int, int]:
+    sides = [
+        checks.integer("size", side, minimum=1) for side in (size if isinstance(size, tuple | list) else [size] * 2)
+    ]
+    if len(sides) != 2 or max(sides) > _LARGEST_SIDE:
+        raise ValueError(f"size: expected a side or (height, width) of at most {_LARGEST_SIDE}, got {size!r}")
+    return sides[0], sides[1]
+
+
+def _normalization(value: Any) -> Normalization:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return checks.choice("normalize", value, NORMALIZATIONS)
+    mean, std = (tuple(checks.number("normalize", item) for item in np.ravel(part)) for part in value)
+    if min(std, default=0) <= 0:
+        raise ValueError(f"normalize: expected standard deviations above 0, got {std}")
+    return mean, std
+
+
+def _recorded(metadata: Mapping[str, Any]) -> ImageOptions:
+    image = checks.instance("model.metadata['image']", metadata.get("image", {}), dict, "a dict")
+    normalize = (image.get("mean"), image.get("std")) if image.get("normalize") == "custom" else image.get("normalize")
+    return ImageOptions(size=image.get("size"), normalize=normalize, resize=image.get("resize"))

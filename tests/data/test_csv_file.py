@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+
+from mstrain.data import CsvFile
+from tests.data.loading import everything, takes
+
+CLEAN = "length,weight,kind\n5.1,1250.5,oak\n-4.9,980,elm\n0.25,15000,oak\n"
+X = np.array([[5.1, 1250.5], [-4.9, 980], [0.25, 15000]], np.float32)
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "bars and spaces": CLEAN.replace(",", " | "),
+    "decimal commas": EUROPEAN,
+    "tabs and decimal commas": EUROPEAN.replace(";", "\t"),
+    "quoted decimal commas": "".join('"' + line.replace(";", '","') + '"\n' for line in EUROPEAN.splitlines()),
+    "thousands": EUROPEAN.replace("1250", "1.250").replace("15000", "15.000"),
+    "currency": CLEAN.replace("1250.5", '"$1,250.50"').replace("-4.9", "(4.9)").replace("0.25", "25%"),
+    "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "title": "Trees, 2024\n\n" + EUROPEAN,
+    "padded titles": "sep=,\nTrees,,\nExported,2024,\n" + CLEAN,
+    "title as wide as the table": "Trees, measured, in May\n" + CLEAN,
+    "letter case": CLEAN.replace("length,weight,kind", " Length ,WEIGHT,Kind"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "index": "".join(f"{index},{line}\n" for index, line in zip(["", 0, 1, 2], CLEAN.splitlines())),
+    "numbered columns": CLEAN.replace("length,weight", "0,1"),
+    "totals": CLEAN + "Total,17230.5,\n",
+    "header twice": CLEAN.replace("elm\n", "elm\nlength,weight,kind\n"),
+}
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(text, *arguments, **options):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return CsvFile(path, *arguments, **options)
+
+    return write
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_gives_the_clean_result(table, form):
+    data = table(SAME[form], "kind")
+    x, y = everything(data.bind(takes(2), {}))
+    np.testing.assert_array_equal(x, X)
+    assert (y.tolist(), data.classes) == ([1, 0, 1], ["elm", "oak"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("980", "", "row 3, column 'weight': the value is missing"),
+        ("5.1,1250.5", "N/A,NaN", "row 2, column 'length': the value is missing"),
+        ("5.1", "five", "row 2, column 'length': expected a finite number, got 'five'"),
+        ("980", "1e39", "row 3, column 'weight': expected a finite number"),
+        ("980", "9_80", "row 3, column 'weight': expected a finite number"),
+        ("980", '"98,5"', "row 3, column 'weight': expected a finite number with '.' as its decimal mark"),
+        ("980", "98,5", "row 3: expected 3 cells, got 4"),
+        ("980,", "", "row 3: expected 3 cells, got 2"),
+        ("elm", "", "row 3, column 'kind': the label is missing"),
+        ("elm", "Oak", "row 3, column 'kind': 'Oak' is nearly 'oak'"),
+        ("weight", "LENGTH", "row 1: 2 columns are called 'length'"),
+        ("kind", "kinds", "no column 'kind'.*Did you mean 'kinds'"),
+    ],
+)
+def test_refusals_name_the_row_and_the_cause(table, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        table(CLEAN.replace(old, new), "kind").bind(takes(2), {})
+
+
+@pytest.mark.parametrize(("text", "decimal"), [("a;y\n1.234;0\n", "."), ("a\ty\n1,234\t0\n", ",")])
+def test_a_doubtful_decimal_mark_must_be_given(table, text, decimal):
+    with pytest.raises(ValueError, match=r"row 2, column 'a': .* may be"):
+        table(text)
+    assert everything(table(text, decimal=decimal))[0] == np.float32(1.234)
+
+
+def test_other_encodings_are_named(table):
+    with pytest.raises(ValueError, match="give its encoding"):
+        table(CLEAN.encode("utf-16"))
+    np.testing.assert_array_equal(everything(table(CLEAN.encode("utf-16"), encoding="utf-16"))[0], X)
+
+
+def test_without_a_header_no_row_is_lost(table):
+    body = CLEAN.split("\n", 1)[1]
+    np.testing.assert_array_equal(everything(table(body))[0], X)
+    assert everything(table("7,0.5,1\n3,2,4\n", 1))[1].tolist() == [7, 3]
+    with pytest.raises(ValueError, match="row 1, column '2': the value is missing"):
+        everything(table(body.replace("1250.5", "")))
+
+
+def test_columns_classes_and_scales_follow_the_model(table):
+    trained = table(CLEAN, standardize=True).bind(takes(2), {})
+    np.testing.assert_allclose(everything(trained)[0], (X - X.mean(0)) / X.std(0), rtol=1e-5)
+    x, y = everything(table("id,KIND,Weight,Length\nt1,oak,15000,0.25\n").bind(takes(2), trained.metadata))
+    np.testing.assert_array_equal(x, everything(trained)[0][2:])
+    assert y.tolist() == [1]
+    assert everything(table("weight,length,kind\n1,2,\n").bind(takes(2), trained.metadata))[1] is None
+    for other, message in [
+        (table("length,height\n1,2\n"), "no column 'weight'"),
+        (table(CLEAN.replace("elm", "ash")), "'ash' is not one of the classes"),
+        (table(CLEAN, standardize=False), "trained with True"),
+        (table(CLEAN, classes=["oak", "elm"]), "trained with"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.bind(takes(2), trained.metadata)
+
+
+def test_numeric_labels_stay_numbers(table):
+    data = table("a,label\n1,3\n2,7.0\n")
+    assert (data.labels.tolist(), len(data.classes), "classes" in data.metadata) == ([3, 7], 8, False)
+    assert data.with_classes([3, 7]).labels.tolist() == [0, 1]
+    assert table("a;y\n1;0,5\n2;7\n").labels.tolist() == [0.5, 7]
+
+
+def test_fits_the_models_input(table):
+    data = table("note,a,b,c,d,label\nfine,1,2,3,16777217,0\n")
+    assert everything(data.bind(takes(2, 2, dtype=np.int64), {}))[0].tolist() == [[[1, 2], [3, 16777217]]]
+    with pytest.raises(ValueError, match=r"takes \(3,\) features, got 5 columns"):
+        data.bind(takes(3), {})
+    with pytest.raises(ValueError, match="whole numbers"):
+        table(CLEAN).bind(takes(2, dtype=np.int32), {})
