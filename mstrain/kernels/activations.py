@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mstrain.graph.enums import Activation
+from mstrain.kernels import functions
 from mstrain.kernels.code import Vector
 from mstrain.kernels.ir import Flag
 
@@ -39,6 +40,14 @@ def _hard_swish_gradient(dy: Vector, x: Vector, alpha: float, beta: float) -> Ve
     return dy * _hard_sigmoid(x, 1 / 6, 0.5) + _hard_sigmoid_gradient(dy * x, x, 1 / 6, 0.5)
 
 
+def _smooth(function: Callable[[Vector], Vector], slope: Callable[[Vector], Vector], cost: int) -> Formulas:
+    return Formulas(lambda x, *_: function(x), lambda dy, x, *_: dy * slope(x), cost)
+
+
+def _smooth(forward: Callable[[Vector], Vector], slope: Callable[[Vector], Vector], cost: int) -> Formulas:
+    return Formulas(lambda x, alpha, beta: forward(x), lambda dy, value, alpha, beta: dy * slope(value), cost)
+
+
 ACTIVATIONS: dict[str, Formulas] = {
     Activation.RELU: Formulas(lambda x, alpha, beta: x.at_least(0.0), lambda dy, y, alpha, beta: _unless(y <= 0.0, dy)),
     Activation.RELU6: Formulas(
@@ -50,4 +59,14 @@ ACTIVATIONS: dict[str, Formulas] = {
     ),
     Activation.HARD_SIGMOID: Formulas(_hard_sigmoid, _hard_sigmoid_gradient, 5),
     Activation.HARD_SWISH: Formulas(lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5), _hard_swish_gradient, 8),
+    Activation.SIGMOID: Formulas(lambda x, *_: functions.sigmoid(x), lambda dy, y, *_: dy * y * (1.0 - y), 22),
+    Activation.TANH: Formulas(lambda x, *_: functions.tanh(x), lambda dy, y, *_: dy * (1.0 - y * y), 22),
+    Activation.GELU: _smooth(functions.gelu, functions.gelu_slope, 28),
+    Activation.GELU_TANH: _smooth(functions.gelu_tanh, functions.gelu_tanh_slope, 28),
+    Activation.SWISH: _smooth(functions.swish, functions.swish_slope, 22),
+    Activation.SIGMOID: _smooth(functions.sigmoid, lambda y: y * (1.0 - y), 24),
+    Activation.TANH: _smooth(functions.tanh, lambda y: y.code.fma(-y, y, 1.0), 24),
+    Activation.SWISH: _smooth(functions.swish, functions.swish_slope, 26),
+    Activation.GELU: _smooth(functions.gelu, functions.gelu_slope, 32),
+    Activation.GELU_TANH: _smooth(functions.gelu_tanh, functions.gelu_tanh_slope, 30),
 }

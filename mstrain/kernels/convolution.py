@@ -49,7 +49,10 @@ def convolve(
     steps: Sequence[Step] = STORE,
     largest_block: int = 4,
 ) -> list[jax.Array]:
-    """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O]."""
+    """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O].
+
+    `largest_block` limits Winograd's blocks: with 2 they round no more than the direct method.
+    """
     axes, (depth, outputs) = axes_of(x.shape[1:-1], path), w.shape[-2:]
     if _is_dense(axes, groups):
         return matmul.matmul(target, x, w, steps)

@@ -1,17 +1,20 @@
 """Generated cases: a function that calls kernels, the same through the ops' JAX definitions, and its arguments."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph.windows import geometry
-from mstrain.kernels import convolution, matmul, pooling
+from mstrain.kernels import convolution, current_target, matmul, pooling
 from mstrain.kernels.activations import ACTIVATIONS
 from mstrain.kernels.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
 from mstrain.kernels.stream import stream
+from mstrain.kernels.target import baseline_target
 from mstrain.ops import OPS
 from mstrain.ops.pooling import cell_counts
 
@@ -55,8 +58,7 @@ def centred_sums(g, x, mean):
     return [value.reshape(-1, g.shape[-1]).sum(0) for value in (g, g * (x - mean))]
 
 
-def convolution_case(rng, kind=None):
-    kind = kind or pick(rng, "dense", "dense", "pointwise", "grouped", "depthwise", "3x3")
+def convolution_case(rng, kind):
     rank = 2 if kind == "3x3" else pick(rng, 1, 2, 2, 2)
     groups = {"grouped": pick(rng, 2, 3), "depthwise": pick(rng, *CHANNELS[1:])}.get(kind, 1)
     depth, columns = (1, 1) if kind == "depthwise" else (pick(rng, *CHANNELS), pick(rng, *CHANNELS))
@@ -176,7 +178,18 @@ def activation_case(rng, kind=None):
     return Case(served, defined, [4 * x, dy], f"{kind} {shape}")
 
 
-FAMILIES = {"convolution": convolution_case, "matmul": matmul_case, "pool": pool_case, "activation": activation_case}
+FAMILIES = {
+    **{kind: partial(convolution_case, kind=kind) for kind in ("dense", "pointwise", "grouped", "depthwise", "3x3")},
+    "matmul": matmul_case,
+    "pool": pool_case,
+    "activation": activation_case,
+}
+
+
+def some_target(rng):
+    """One that this machine can run. A small cache sends small shapes down the paths for large ones."""
+    target = pick(rng, current_target(), baseline_target())
+    return replace(target, threads=pick(rng, 1, 2, 3), l2=pick(rng, 32 << 10, 1 << 20))
 
 
 def assert_close(actual, expected, label=""):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -15,16 +14,9 @@ from mstrain.kernels.activations import ACTIVATIONS
 from mstrain.kernels.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
 from mstrain.kernels.stream import stream
-from mstrain.kernels.target import baseline_target
-from tests.kernels.cases import FAMILIES, activation_case, assert_close, convolution_case, define, normal, pick
+from tests.kernels.cases import FAMILIES, activation_case, assert_close, define, normal, some_target
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
-
-
-def some_target(rng):
-    """One that this machine can run. A small cache sends small shapes down the paths for large ones."""
-    target = pick(rng, current_target(), baseline_target())
-    return replace(target, threads=pick(rng, 1, 2, 3), l2=pick(rng, 32 << 10, 1 << 20))
 
 
 def check(case, rng):
@@ -32,15 +24,8 @@ def check(case, rng):
     assert_close(served(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("kind", ["dense", "pointwise", "grouped", "depthwise", "3x3"])
-def test_convolution(kind, seed):
-    rng = np.random.default_rng([seed, len(kind)])
-    check(convolution_case(rng, kind), rng)
-
-
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("family", ["matmul", "pool"])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, seed):
     rng = np.random.default_rng(seed)
     check(FAMILIES[family](rng), rng)

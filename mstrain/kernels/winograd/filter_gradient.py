@@ -12,7 +12,7 @@ from mstrain.kernels.winograd.transforms import from_points, to_points
 
 
 class WinogradFilterGradient:
-    """The phases of one gradient [3, 3, depth, columns]. As in `WeightGradient`, tasks share out the blocks or the result."""
+    """The phases of one gradient [3, 3, depth, columns]. Tasks share out the blocks, or a large result."""
 
     def __init__(self, k: Kernel, blocks: Blocks, gradient: Reader, result: Buffer) -> None:
         self.k, self.blocks, self.gradient, self.result = k, blocks, gradient, result

@@ -74,7 +74,10 @@ def _conv(plan: Plan, node: Node, attrs: Attrs) -> bool:
     x, w = node.inputs[:2]
     if path := _convolution_path(plan.shape(x)[1:-1], plan.shape(w)[:-2], attrs):
         steps, channels = _biased(node.input(2)), plan.shape(w)[-1]
-        plan.call("ServedConv", [x, w], node.outputs, steps, channels, path=path, groups=attrs["groups"])
+        # Large Winograd blocks round three times as much, which tips more of a trained layer's ReLUs the other way.
+        is_trained = any(reader.op == "ConvWeightGrad" for reader in plan.graph.readers(x))
+        options = {"path": path, "groups": attrs["groups"], "largest_block": 2 if is_trained else 4}
+        plan.call("ServedConv", [x, w], node.outputs, steps, channels, **options)
     return bool(path)
 
 

@@ -1,0 +1,40 @@
+"""The NEON routines, the runtime and its threads, under qemu-user against the JAX definitions."""
+
+import shutil
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from mstrain.kernels.activations import ACTIVATIONS
+from tests.kernels.bare import ARM, ARM_TOOLS, Emulator, run_with
+from tests.kernels.cases import FAMILIES, activation_case, assert_close, pick
+
+pytestmark = pytest.mark.skipif(
+    not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
+)
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    run_with(monkeypatch, Emulator(tmp_path, monkeypatch))
+
+    def check(case, rng):
+        target = replace(ARM, threads=pick(rng, 1, 2, 4), l2=pick(rng, 32 << 10, 1 << 20))
+        assert_close(case.served(target, *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+
+    return check
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "activation"])
+def test_family(check, family, seed):
+    rng = np.random.default_rng(seed)
+    check(FAMILIES[family](rng), rng)
+
+
+@pytest.mark.parametrize("kind", ACTIVATIONS)
+def test_activation(check, kind):
+    rng = np.random.default_rng(len(kind))
+    check(activation_case(rng, kind), rng)
