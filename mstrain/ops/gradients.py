@@ -50,3 +50,34 @@ def softmax_grad(dy: Array, y: Array, *, axis: int = -1) -> Array:
 def bias_grad(dy: Array) -> Array:
     """Sum each channel."""
     return dy.sum(tuple(range(dy.ndim - 1)))
+
+
+@op("AbsGrad", elementwise=True)
+def abs_grad(dy: Array, x: Array) -> Array:
+    return dy * jnp.sign(x)
+
+
+@op("SqrtGrad", elementwise=True)
+def sqrt_grad(dy: Array, y: Array) -> Array:
+    return dy / (2 * y)
+
+
+@op("RsqrtGrad", elementwise=True)
+def rsqrt_grad(dy: Array, y: Array) -> Array:
+    return -0.5 * dy * y**3
+
+
+@op("MaximumGrad")
+def maximum_grad(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The gradients of both operands. A tie goes to `b`."""
+    return _to_winner(dy, a, b, a > b)
+
+
+@op("MinimumGrad")
+def minimum_grad(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """The gradients of both operands. A tie goes to `b`."""
+    return _to_winner(dy, a, b, a < b)
+
+
+def _to_winner(dy: Array, a: Array, b: Array, a_wins: Array) -> tuple[Array, Array]:
+    return jax.vjp(lambda a, b: jnp.where(a_wins, a, b), a, b)[1](dy.reshape(a_wins.shape))

@@ -1,0 +1,5 @@
+"""MindSpore Lite's `.ms` files."""
+
+from mstrain.formats.ms.reader import read
+
+__all__ = ["read"]

@@ -1,0 +1,394 @@
+"""How each Lite op that has a counterpart maps to it, attribute by attribute. Reader and writer both go by this table.
+
+Ops without a counterpart are taken apart in `expansions` on the way in, and in `lowerings` on the way out.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mstrain.formats.ms.reading import Reading
+from mstrain.formats.ms.writing import Unwritable, Writing
+from mstrain.graph import Node
+from mstrain.graph.enums import Activation, FilterLayout, Padding, PadMode, Reduction, Rounding
+from mstrain.graph.windows import Pads
+from mstrain.ops import attributes
+from mstrain.ops.shapes import as_ints
+
+Attrs = Mapping[str, Any]
+
+
+class Rule:
+    """One part of a mapping. `fields` are those of Lite's table, and `attrs` those of our node."""
+
+    def fits_fields(self, fields: Attrs) -> bool:
+        return True
+
+    def fits_attrs(self, attrs: Attrs) -> bool:
+        return True
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        raise NotImplementedError
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        """Give fields, and add to Lite's `inputs`."""
+        raise NotImplementedError
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@dataclass
+class Field(Rule):
+    """An attribute that is a field, by default of the same name."""
+
+    attribute: str
+    field: str = ""
+    inward: Callable[[Any], Any] = _same
+    outward: Callable[[Any], Any] = _same
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        return {self.attribute: self.inward(lite.attrs[self.field or self.attribute])}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        return {self.field or self.attribute: self.outward(attrs[self.attribute])}
+
+
+@dataclass
+class Choice(Rule):
+    """An attribute that is an enum field, with our value for each of Lite's members."""
+
+    attribute: str
+    field: str
+    values: Attrs
+
+    def fits_fields(self, fields: Attrs) -> bool:
+        return fields[self.field] in self.values
+
+    def fits_attrs(self, attrs: Attrs) -> bool:
+        return attrs[self.attribute] in self.values.values()
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        return {self.attribute: self.values[lite.attrs[self.field]]}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        return {self.field: next(member for member, value in self.values.items() if value == attrs[self.attribute])}
+
+
+@dataclass
+class When(Rule):
+    """These fields mean these attributes, and the row holds for no others."""
+
+    fields: Attrs
+    attrs: Attrs
+
+    def fits_fields(self, fields: Attrs) -> bool:
+        return all(fields[key] == value for key, value in self.fields.items())
+
+    def fits_attrs(self, attrs: Attrs) -> bool:
+        return all(_equal(attrs[key], value) for key, value in self.attrs.items())
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        return self.attrs
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        return self.fields
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Files hold float32, so that 1/6 has several spellings."""
+    return abs(a - b) <= 1e-7 * abs(b) if isinstance(a, float) and isinstance(b, float) else a == b
+
+
+@dataclass
+class Input(Rule):
+    """An attribute that Lite takes as an int32 input."""
+
+    attribute: str
+    position: int
+    scalar: bool = False
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        name = lite.input(self.position)
+        return {self.attribute: r.attribute(name, scalar=self.scalar)} if name else {}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        inputs[self.position] = w.ints(attrs[self.attribute])
+        return {}
+
+
+@dataclass
+class Sizes(Rule):
+    """Two space sizes, from the shape that a convolution's gradient takes as input 2. Its label tells their place."""
+
+    attribute: str
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        shape = r.numbers(lite.inputs[2])
+        first = r.records.get(lite.inputs[2], {}).get("format") not in ("NHWC", "KHWC")
+        return {self.attribute: shape[2:] if first else shape[1:3]}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        count, height, width, channels = attrs["result_shape"]
+        inputs[2] = w.literal((count, channels, height, width), "int32", channels_first=True)
+        return {}
+
+
+@dataclass
+class Pads2D(Rule):
+    """Pads, from `pad_mode` and the field that lists them. Without a field there are none; without `same`, no mode."""
+
+    field: str
+    same: bool = True
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        if lite.attrs["pad_mode"] not in ("PAD", "SAME", "VALID"):
+            raise ValueError(f"its pad_mode {lite.attrs['pad_mode']} is unknown")
+        if self.same and lite.attrs["pad_mode"] == "SAME":
+            return {"pads": Padding.SAME}
+        pads = lite.attrs.get(self.field) or (0, 0, 0, 0)
+        if len(pads) != 4 or min(pads) < 0:
+            raise ValueError(f"{self.field}: expected 4 numbers, none negative, got {pads[:8]}")
+        return {"pads": (pads[:2], pads[2:])}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        pads: Pads | str = attrs["pads"]
+        if pads == Padding.SAME and self.same:
+            return {"pad_mode": "SAME", **({self.field: (0, 0, 0, 0)} if self.field else {})}
+        if isinstance(pads, str) and pads != Padding.VALID:
+            raise Unwritable(f"Lite has no padding {pads}")
+        flat = (0, 0, 0, 0) if isinstance(pads, str) else (*pads[0], *pads[1])
+        return {"pad_mode": "PAD" if any(flat) else "VALID", **({self.field: flat} if self.field else {})}
+
+
+class Row:
+    """A Lite op and ours.
+
+    Attributes:
+        inputs: For each of our inputs, its position among Lite's. By default they are those that are no attribute.
+        outputs: The same for outputs.
+    """
+
+    def __init__(self, lite: str, op: str, *rules: Rule, inputs: tuple[int, ...] = (), outputs: tuple[int, ...] = ()):
+        self.lite, self.op, self.rules, self.inputs, self.outputs = lite, op, rules, inputs, outputs
+        self._attribute_inputs = {rule.position for rule in rules if isinstance(rule, Input)}
+
+    def read(self, r: Reading, lite: Node) -> Node:
+        attrs = {key: value for rule in self.rules for key, value in rule.read(r, lite).items()}
+        positions = self.inputs or [i for i in range(len(lite.inputs)) if i not in self._attribute_inputs]
+        outputs = tuple(map(lite.output, self.outputs)) or lite.outputs
+        return Node(self.op, tuple(map(lite.input, positions)), outputs, attrs, lite.name)
+
+    def write(self, w: Writing, node: Node, more: Mapping[int, str], fields: Attrs) -> None:
+        inputs = {position: name for position, name in zip(self.inputs or range(len(node.inputs)), node.inputs) if name}
+        attrs = attributes(node)
+        written = {key: value for rule in self.rules for key, value in rule.write(w, attrs, inputs).items()}
+        inputs |= more
+        if sorted(inputs) != list(range(len(inputs))):
+            raise Unwritable(f"Lite's {self.lite} needs an input that it lacks")
+        outputs = list(node.outputs)
+        if not all(outputs):
+            outputs = [name or w.spare(*kind) for name, kind in zip(outputs, w.infer(node))]
+        w.emit(self.lite, [inputs[position] for position in sorted(inputs)], outputs, **{**written, **fields})
+
+
+def _single(values: tuple[int, ...]) -> int:
+    if len(values) > 1:
+        raise ValueError(f"expected one axis, got {values[:8]}")
+    return values[0] if values else -1
+
+
+def _pair(values: tuple[int, ...]) -> tuple[int, ...]:
+    return values or (1, 1)
+
+
+def _complement(share: float) -> float:
+    return 1 - share
+
+
+def _four(values: tuple[int, ...]) -> tuple[int, ...]:
+    return _pair(values) * 2
+
+
+_OSI = When({}, {"filter_layout": FilterLayout.OSI})
+_GROUPS = Field("groups", "group")
+_CONV = (
+    _OSI,
+    _GROUPS,
+    Field("strides", "stride", lambda s: s[-2:], _pair),
+    Field("dilations", "dilation", outward=_pair),
+)
+# Readers of these two ops disagree on which two of four numbers count, so the writer repeats them.
+_CONV_GRAD = (
+    _OSI,
+    _GROUPS,
+    Field("strides", "stride", lambda s: s[-2:], _pair),
+    Field("dilations", "dilation", lambda d: d[:2], _four),
+    Pads2D("pad_list", same=False),
+)
+_WINDOW = (Field("window", "kernel_size", lambda k: k[-2:]), Field("strides", "strides", lambda s: s[-2:], _pair))
+_POOL = (
+    *_WINDOW,
+    Pads2D("pad"),
+    Choice("rounding", "round_mode", {"FLOOR": Rounding.FLOOR, "CEIL": Rounding.CEIL_ALL}),
+)
+_AXIS, _EPSILON, _ALPHA = Field("axis"), Field("epsilon"), Field("alpha")
+_KEEP = Field("rate", "keep_prob", _complement, _complement)
+_REDUCTION = Choice("reduction", "reduction", {"REDUCTION_SUM": "sum", "MEAN": "mean", "NONE": "none"})
+_REDUCE_MODES = {f"Reduce{kind.title()}": kind for kind in Reduction if kind != Reduction.ANY}
+PAD_MODES = {"CONSTANT": PadMode.CONSTANT, "REFLECT": PadMode.REFLECT, "SYMMETRIC": PadMode.SYMMETRIC}
+
+
+def _kinds(**kinds: Activation) -> Choice:
+    return Choice("kind", "activation_type", kinds)
+
+
+_RELUS = _kinds(RELU=Activation.RELU, RELU6=Activation.RELU6, HSWISH=Activation.HARD_SWISH)
+_SQUASHERS = _kinds(SIGMOID=Activation.SIGMOID, TANH=Activation.TANH)
+_SLOPED = _kinds(LEAKY_RELU=Activation.LEAKY_RELU, ELU=Activation.ELU)
+_HARD_SIGMOID = When({"activation_type": "HSIGMOID"}, {"kind": Activation.HARD_SIGMOID, "alpha": 1 / 6, "beta": 0.5})
+
+_SAME_NAME = """
+Abs AddN Ceil Cos Equal Erf Floor FloorDiv FloorMod Greater GreaterEqual IsFinite Less LessEqual Log Log1p Maximum Minimum
+Mod Neg NotEqual Reciprocal Round Rsqrt Shape Sin Sqrt Square BiasAdd
+"""
+
+ROWS = (
+    *(Row(name, name) for name in _SAME_NAME.split()),
+    *(Row(f"{name}Fusion", name) for name in ("Add", "Sub", "Mul", "Div")),
+    *(Row(f"Logical{name}", name) for name in ("And", "Or", "Not")),
+    Row("RealDiv", "Div"),
+    Row("ExpFusion", "Exp"),
+    Row("PowFusion", "Pow"),
+    Row("Where", "Where"),
+    Row("Select", "Where"),
+    # Activations
+    Row("Activation", "Activation", _RELUS),
+    Row("Activation", "Activation", _SQUASHERS),
+    Row("Activation", "Activation", _SLOPED, _ALPHA),
+    Row("Activation", "Activation", _HARD_SIGMOID),
+    Row("Activation", "Activation", _kinds(SWISH=Activation.SWISH, SOFTPLUS=Activation.SOFTPLUS)),
+    Row("Activation", "Activation", _kinds(GELU=Activation.GELU), When({"approximate": False}, {})),
+    Row("Activation", "Activation", _kinds(GELU=Activation.GELU_TANH), When({"approximate": True}, {})),
+    Row("LeakyRelu", "Activation", When({}, {"kind": Activation.LEAKY_RELU}), Field("alpha", "negative_slope")),
+    Row("Elu", "Activation", When({}, {"kind": Activation.ELU}), _ALPHA),
+    Row("PReLUFusion", "PRelu"),
+    Row("Softmax", "Softmax", Field("axis", "axis", _single, as_ints)),
+    Row("LogSoftmax", "LogSoftmax", _AXIS),
+    Row("Dropout", "Dropout", _KEEP, outputs=(0,)),
+    # Layers
+    Row("Conv2DFusion", "Conv", *_CONV, Pads2D("pad_list")),
+    Row(
+        "Conv2dTransposeFusion",
+        "ConvTranspose",
+        *_CONV,
+        Pads2D("pad_list"),
+        Field("output_pads", "output_paddings", outward=lambda pads: pads or (0, 0)),
+    ),
+    Row("MatMulFusion", "MatMul", Field("transpose_a"), Field("transpose_b")),
+    Row("MaxPoolFusion", "MaxPool", *_POOL),
+    Row("AvgPoolFusion", "AvgPool", *_POOL),
+    Row("FusedBatchNorm", "BatchNorm", _EPSILON, Field("momentum"), inputs=(0, 1, 2, 3, 4), outputs=(0,)),
+    Row("LayerNormFusion", "LayerNorm", Field("axis", "begin_norm_axis"), _EPSILON),
+    Row("Gather", "Gather", Input("axis", 2, scalar=True)),
+    # Reductions and shapes
+    Row(
+        "ReduceFusion",
+        "Reduce",
+        Choice("kind", "mode", _REDUCE_MODES),
+        Field("keepdims", "keep_dims"),
+        Input("axes", 1),
+    ),
+    *(
+        Row(
+            f"{name}Fusion", name, _AXIS, Field("keepdims", "keep_dims"), When({"top_k": 1, "out_max_value": False}, {})
+        )
+        for name in ("ArgMax", "ArgMin")
+    ),
+    Row("Reshape", "Reshape", Input("shape", 1), When({}, {"copy_zeros": True})),
+    Row("Flatten", "Flatten", _AXIS),
+    Row("Squeeze", "Squeeze", Field("axes", "axis", outward=as_ints)),
+    Row("Unsqueeze", "Unsqueeze", Field("axes", "axis", outward=as_ints)),
+    Row("ExpandDims", "Unsqueeze", Input("axes", 1)),
+    Row("Transpose", "Transpose", Input("perm", 1)),
+    Row("Concat", "Concat", _AXIS),
+    Row("Split", "Split", _AXIS, Field("sizes", "size_splits"), Field("count", "output_num")),
+    Row("TileFusion", "Tile", Input("repeats", 1)),
+    # Gradients
+    Row("Conv2DBackpropInputFusion", "ConvInputGrad", *_CONV_GRAD, Sizes("sizes"), inputs=(0, 1)),
+    Row("Conv2DBackpropFilterFusion", "ConvWeightGrad", *_CONV_GRAD, Sizes("window"), inputs=(0, 1)),
+    Row("ActivationGrad", "ActivationGrad", _RELUS, inputs=(0, 1)),
+    Row("ActivationGrad", "ActivationGrad", _SQUASHERS, inputs=(1, 0)),
+    Row("ActivationGrad", "ActivationGrad", _SLOPED, _ALPHA, inputs=(0, 1)),
+    Row("ActivationGrad", "ActivationGrad", _HARD_SIGMOID, inputs=(0, 1)),
+    Row("ActivationGrad", "ActivationGrad", _kinds(GELU=Activation.GELU), inputs=(0, 1)),
+    Row("BiasAddGrad", "BiasGrad"),
+    Row("MaxPoolGrad", "MaxPoolGrad", *_WINDOW, Pads2D(""), inputs=(2, 0)),
+    Row("AvgPoolGrad", "AvgPoolGrad", *_WINDOW, Pads2D(""), inputs=(2,)),
+    Row("BatchNormGrad", "BatchNormGrad", _EPSILON, Field("training", "is_training"), inputs=(0, 1, 2, 3, 4)),
+    Row(
+        "LayerNormGrad",
+        "LayerNormGrad",
+        Field("axis", "begin_norm_axis"),
+        When({}, {"epsilon": 1e-12}),
+        inputs=(1, 0, 4, 3, 2),
+    ),
+    Row("DropoutGrad", "DropoutGrad", _KEEP),
+    Row("UnsortedSegmentSum", "SegmentSum", Input("count", 2, scalar=True)),
+    *(Row(name, name, inputs=(1, 0)) for name in ("AbsGrad", "SqrtGrad", "RsqrtGrad")),
+    *(Row(name, name, inputs=(2, 0, 1)) for name in ("MaximumGrad", "MinimumGrad")),
+    Row("LogGrad", "Div"),
+    Row("NegGrad", "Neg", inputs=(0,)),
+    Row("FlattenGrad", "Reshape", Input("shape", 1)),
+    # Losses
+    Row("SoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropy"),
+    Row("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropy", When({"is_grad": False}, {})),
+    Row("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropyGrad", When({"is_grad": True}, {})),
+    Row("SigmoidCrossEntropyWithLogits", "SigmoidCrossEntropy"),
+    Row("SigmoidCrossEntropyWithLogitsGrad", "SigmoidCrossEntropyGrad"),
+    Row("SmoothL1Loss", "SmoothL1", Field("beta")),
+    Row("SmoothL1LossGrad", "SmoothL1Grad", Field("beta")),
+    Row("BinaryCrossEntropy", "BinaryCrossEntropy", _REDUCTION),
+    Row("BinaryCrossEntropyGrad", "BinaryCrossEntropyGrad", _REDUCTION),
+    Row("NLLLoss", "NegativeLogLikelihood", _REDUCTION),
+    Row("NLLLossGrad", "NegativeLogLikelihoodGrad", _REDUCTION),
+    # Optimizers
+    Row("SGD", "SGD", Field("nesterov"), Field("dampening"), Field("weight_decay"), inputs=(0, 1, 2, 3, 4, 5)),
+    Row("ApplyMomentum", "SGD", Field("nesterov", "use_nesterov"), inputs=(0, 3, 2, 1, 4)),
+    Row("Adam", "Adam", Field("nesterov", "use_nesterov"), inputs=(0, 9, 5, 1, 2, 6, 7, 8, 3, 4)),
+    Row("AdamWeightDecay", "Adam", inputs=(0, 8, 3, 1, 2, 4, 5, 6, 9, 9, 7)),  # It has no powers: no input 9.
+)
+
+BY_PRIMITIVE: dict[str, list[Row]] = defaultdict(list)
+BY_OP: dict[str, list[Row]] = defaultdict(list)
+for _row in ROWS:
+    BY_PRIMITIVE[_row.lite].append(_row)
+    BY_OP[_row.op].append(_row)
+
+
+def counterpart(r: Reading, lite: Node, /, **attrs: Any) -> Node:
+    """Our node for one of Lite's, with `attrs` in place of what the table gives."""
+    rows = BY_PRIMITIVE[lite.op]
+    for row in rows:
+        if all(rule.fits_fields(lite.attrs) for rule in row.rules):
+            node = row.read(r, lite)
+            return node.replace(attrs={**node.attrs, **attrs})
+    settings = ", ".join(f"{key}={value}" for key, value in lite.attrs.items() if value)
+    raise ValueError(f"it is not supported with {settings or 'default attributes'}")
+
+
+def row_for(node: Node, primitive: str = "") -> Row | None:
+    """The first row that can write `node`, as the given `primitive` if there is one."""
+    attrs = attributes(node)
+    rows = (row for row in BY_OP.get(node.op, ()) if primitive in ("", row.lite))
+    return next((row for row in rows if all(rule.fits_attrs(attrs) for rule in row.rules)), None)
+
+
+def put(w: Writing, node: Node, primitive: str = "", more: Mapping[int, str] = {}, /, **fields: Any) -> None:
+    """Write Lite's counterpart of `node`, with `more` inputs and with `fields` beyond what the table gives."""
+    if not (row := row_for(node, primitive)):
+        settings = ", ".join(f"{key}={value}" for key, value in node.attrs.items())
+        raise Unwritable(f"Lite has no such op with {settings}" if node.op in BY_OP else "Lite has no such op")
+    row.write(w, node, more, fields)
