@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mstrain.graph import Graph
+from mstrain.graph import Graph, Ref
 from mstrain.ops.evaluate import evaluate
-from mstrain.ops.registry import Array, op
+from mstrain.ops.registry import OPS, Array, op
+
+_MOST_UNROLLED = 10_000
+_MOST_COUNTED = 100_000
+_SPEED = "XLA's convolutions are slow inside a loop"
 
 
 def _arrays(values: Any) -> tuple[Array, ...]:
@@ -53,6 +57,51 @@ def scan(
         results = _arrays(evaluate(body, (*state, *slices, *fixed)))
         return results[:carried], results[carried:]
 
-    walked = _arrays(operands[carried : carried + sequences])
-    state, stacked = jax.lax.scan(one_round, _arrays(operands[:carried]), walked, length, reverse)
+    state, walked = operands[:carried], operands[carried : carried + sequences]
+    rounds = max(length, 0) if length is not None else len(walked[0])
+    if any(len(sequence) != rounds for sequence in walked):
+        raise ValueError(f"expected sequences of {rounds} steps, got {[len(sequence) for sequence in walked]}")
+    reason = rounds and _reason_to_unroll(body, carried + sequences, one_round, state, walked)
+    if reason and rounds * (len(body.nodes) + 1) <= _MOST_UNROLLED:
+        rows = {}
+        for step in reversed(range(rounds)) if reverse else range(rounds):
+            results = evaluate(body, (*state, *(sequence[step] for sequence in walked), *fixed))
+            state, rows[step] = results[:carried], results[carried:]
+        return *state, *(jnp.stack(column) for column in zip(*(rows[step] for step in range(rounds))))
+    if reason and reason != _SPEED:
+        raise ValueError(f"{reason}, and its {rounds} rounds are past the limit of {_MOST_UNROLLED} unrolled nodes")
+    state, stacked = jax.lax.scan(one_round, _arrays(state), _arrays(walked), rounds, reverse)
     return *state, *stacked
+
+
+def _reason_to_unroll(body: Graph, changing: int, one_round: Any, state: tuple, walked: tuple) -> str:
+    """Why the rounds should be traced one by one, given that the body's first `changing` inputs differ between them."""
+    varying = set(body.input_names[:changing])
+    for node in body.nodes:
+        if any(isinstance(value, Ref) and value.name in varying for value in node.attrs.values()):
+            return "shapes differ from round to round"
+        if not OPS[node.op].shape_only and not varying.isdisjoint(node.reads):
+            varying.update(node.outputs)
+    slices = tuple(jax.ShapeDtypeStruct(sequence.shape[1:], sequence.dtype) for sequence in walked)
+    if [value.shape for value in jax.eval_shape(one_round, state, slices)[0]] != [value.shape for value in state]:
+        return "the shapes of its carried values change"
+    return _SPEED if any(OPS[node.op].filters for node in body.nodes) else ""
+
+
+@op("TripCount", host=True, shape_only=True)
+def trip_count(*operands: Array, condition: Graph, body: Graph, carried: int, **contents: Any) -> np.ndarray:
+    """The rounds of the While with the same operands and subgraphs, when constants and shapes alone decide them.
+
+    Each operand whose contents matter has them in an attribute "operand_N" too, so that they must be constant.
+    """
+    values: list[Any] = list(operands)
+    for key, value in contents.items():
+        index = int(key.removeprefix("operand_"))
+        values[index] = np.array(value, operands[index].dtype).reshape(operands[index].shape)
+    most = _MOST_COUNTED // (len(body.nodes) + len(condition.nodes) + 1)
+    with jax.ensure_compile_time_eval():
+        for count in range(most):
+            if not evaluate(condition, values)[0]:
+                return np.array(count, np.int32)
+            values[:carried] = evaluate(body, values)
+    raise ValueError(f"the loop does not end within the limit of {most} rounds")

@@ -28,6 +28,7 @@ _KEEP_RANK = {
         "GatherElements",
         "ScatterElements",
         "ScatterND",
+        "DFT",
         "FakeQuantize",
         "Quantize",
         "Dequantize",

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mstrain.graph.enums import Activation, Padding, Reduction
+from mstrain.ops.recurrent import AFFINE, SCALED_TANH
 
 METADATA_KEY = "mstrain"
 ALIASES_KEY = "mstrain.aliases"
@@ -32,7 +33,7 @@ SAME_ATTRIBUTES: dict[str, dict[str, int | float | str]] = {
 class ActivationForm(NamedTuple):
     """Our `kind`, with the ONNX names and defaults of what we call `alpha` and `beta`."""
 
-    kind: Activation
+    kind: str
     parameters: tuple[tuple[str, float], ...] = ()
 
 
@@ -49,6 +50,12 @@ ACTIVATIONS = {
     "Softsign": ActivationForm(Activation.SOFTSIGN),
     "ThresholdedRelu": ActivationForm(Activation.THRESHOLDED_RELU, (("alpha", 1.0),)),
 }
+
+GATES = ACTIVATIONS | {
+    "Affine": ActivationForm(AFFINE, (("alpha", 1.0), ("beta", 0.0))),
+    "ScaledTanh": ActivationForm(SCALED_TANH, (("alpha", 1.0), ("beta", 1.0))),
+}
+"""The activations of recurrent ops."""
 
 REDUCTIONS = {
     "ReduceSum": Reduction.SUM,

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from mstrain.errors import ModelError
-from mstrain.graph import TensorSpec, limits, narrow_dtype
+from mstrain.graph import TensorSpec, limits
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -134,17 +134,6 @@ def plain_type(code: int) -> np.dtype:
 def widened(dtype: np.dtype) -> np.dtype:
     """The plain type that holds every value of `dtype`."""
     return dtype if dtype.name in _PLAIN else np.dtype(_WIDENED.get(dtype.name, "float32"))
-
-
-def saturated(values: np.ndarray) -> tuple[np.ndarray, bool]:
-    """`values` in the type that a graph computes in, and whether an integer had to be clamped to fit."""
-    dtype = narrow_dtype(widened(values.dtype))
-    if values.dtype.itemsize < 8:
-        return values.astype(dtype, copy=False), False
-    bounds = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    with np.errstate(invalid="ignore"):
-        clamped = np.where(np.isinf(values), values, values.clip(bounds.min, bounds.max))
-        return clamped.astype(dtype), dtype.kind != "f" and bool((clamped != values).any())
 
 
 def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:

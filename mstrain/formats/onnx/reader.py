@@ -1,7 +1,7 @@
 """From the bytes of an ONNX file to a `ModelFile`."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +9,20 @@ import onnx
 
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile
-from mstrain.formats.onnx import protos, readers
+from mstrain.formats.onnx import protos, provenance, readers
 from mstrain.formats.onnx.functions import expand_standard
 from mstrain.formats.onnx.hints import Hint
-from mstrain.formats.onnx.names import METADATA_KEY
+from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
+from mstrain.formats.onnx.narrowing import narrowed
 from mstrain.formats.onnx.protos import text
 from mstrain.formats.onnx.scope import Scope, Translation, domain_of, opsets_of
-from mstrain.graph import Builder, Graph, Node, Quantized, Stored, TensorSpec, validate
+from mstrain.graph import Builder, Graph, Node, TensorSpec, validate
+from mstrain.passes.recognize import recognize
 
 __all__ = ["read", "readers"]
 
 OLDEST_OPSET = 7
 _HEADLINE = "the ONNX model cannot be loaded"
-# Only order matters to these, so the largest int32 serves them as well as any larger number.
-_ORDERING_OPS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Minimum", "Clip", "Shape", "TripCount", "While")
 
 
 def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
@@ -46,13 +46,31 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     ]
     refuse(_HEADLINE, [*unsupported, *model.faults])
     graph = Graph(tuple(scope.nodes), inputs, tuple(spec.name for spec in outputs), model.stored).pruned()
+    graph = validate(narrowed(graph))
+    graph = recognize(graph, {name: hint.rank for name, hint in model.hints.items()})
     live = {*graph.input_names, *graph.tensors, *graph.producers}
     free = {wanted: name for name, wanted in model.preferred.items() if name in live and wanted not in live}
-    if free:
-        graph = graph.renamed({name: wanted for wanted, name in free.items()})
-    graph = validate(graph.replace(tensors=_narrowed(graph)))
+    graph = _renamed(graph, {name: wanted for wanted, name in free.items()})
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
-    return ModelFile(graph, outputs, metadata=_json_object(properties, METADATA_KEY))
+    # Some exporters write every weight as a Constant node.
+    has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
+    literals = provenance.literals(graph, model.constants if has_weights else set())
+    written = {name: alias for name, alias in _json_object(properties, ALIASES_KEY).items() if isinstance(alias, str)}
+    aliases = provenance.aliases(graph, proto.graph, literals) | {n: written[n] for n in graph.tensors if n in written}
+    return ModelFile(
+        graph, outputs, metadata=_json_object(properties, METADATA_KEY), aliases=aliases, literals=literals
+    )
+
+
+def _renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """Rename values in the subgraphs too."""
+    if not names:
+        return graph
+    nodes = [
+        node.replace(attrs={k: _renamed(v, names) if isinstance(v, Graph) else v for k, v in node.attrs.items()})
+        for node in graph.nodes
+    ]
+    return graph.replace(nodes=tuple(nodes)).renamed(names)
 
 
 def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
@@ -115,32 +133,6 @@ def _declare_outputs(scope: Scope, graph: onnx.GraphProto) -> Iterator[TensorSpe
             yield spec if value.type.tensor_type.HasField("shape") else spec._replace(shape=(None,) * (rank or 0))
         except ValueError as error:
             model.faults.append(f"output {text(value.name)!r}: {error}")
-
-
-def _narrowed(graph: Graph) -> dict[str, Stored]:
-    """The stored values in 32 bits. An integer that does not fit is saturated where it only stands for "no bound"."""
-    narrowed: dict[int, Stored] = {}
-    saturated = set()
-    for name, values in graph.tensors.items():
-        if isinstance(values, Quantized):
-            narrowed[id(values)] = values
-        elif id(values) not in narrowed or values.dtype.itemsize == 8:
-            narrowed[id(values)], changed = protos.saturated(values)
-            saturated.update([name] * changed)
-    refuse(
-        _HEADLINE, (f"tensor {name!r}: its integers do not fit in 32 bits" for name in _computed_with(graph, saturated))
-    )
-    return {name: narrowed[id(values)] for name, values in graph.tensors.items()}
-
-
-def _computed_with(graph: Graph, names: set[str]) -> Iterable[str]:
-    """Those of `names` whose contents reach an output other than as a bound."""
-    needed = set(graph.outputs)
-    for node in reversed(graph.nodes) if names else ():
-        if not needed.isdisjoint(node.outputs):
-            bounded = node.op in _ORDERING_OPS
-            needed.update(name for i, name in enumerate(node.inputs) if not bounded or (node.op == "Clip" and not i))
-    return sorted(names & needed)
 
 
 def _json_object(properties: Mapping[str, str], key: str) -> dict[str, Any]:

@@ -65,9 +65,12 @@ class Translation:
 
     Attributes:
         stored: Stored values in the file's own types.
+        constants: Those that are not initialisers.
         fixed: The values that follow from constants and shapes.
         containers: Sequences and optionals, which exist only during translation.
         broken: Values that follow a fault.
+        dequantized: The float tensor for stored integers and their scales.
+        float_products: For the first operand of an integer product, what computes it in floats given the scales.
         preferred: Names that values should take if nothing else has them in the end.
     """
 
@@ -82,6 +85,9 @@ class Translation:
     containers: dict[str, Any] = field(default_factory=dict)
     broken: set[str] = field(default_factory=set)
     preferred: dict[str, str] = field(default_factory=dict)
+    constants: set[str] = field(default_factory=set)
+    dequantized: dict[Any, str] = field(default_factory=dict)
+    float_products: dict[str, Callable[..., str]] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
     unsupported: dict[str, list[str]] = field(default_factory=dict)
     calls: int = 0
@@ -95,7 +101,8 @@ class Translation:
     def store(self, name: str, values: Stored) -> str:
         self.stored[name] = values
         self.hints[name] = Hint.of(values if isinstance(values, Quantized) else _stand_in(values))
-        self.fixed.add(name)
+        if values.size == 1 or self.hints[name].dtype != FLOAT:
+            self.fixed.add(name)
         return name
 
 
@@ -313,11 +320,15 @@ class Site:
     def constant(self, values: Any, like: str = "") -> str:
         """Store `values`, in the type of the value `like` if that is given."""
         dtype = self.hint(like).dtype if like else FLOAT if isinstance(values, float) else None
-        return self.model.store(self.model.names.fresh(f"{self.label}/constant"), np.asarray(values, dtype))
+        name = self.model.store(self.model.names.fresh(f"{self.label}/constant"), np.asarray(values, dtype))
+        self.model.constants.add(name)
+        return name
 
-    def store_output(self, values: Stored) -> str:
+    def store_output(self, values: Stored, *, constant: bool) -> str:
         """Store `values` under the name of the node's output."""
-        return self.model.store(self.scope.new_name(self.outputs[0]), values)
+        name = self.model.store(self.scope.new_name(self.outputs[0]), values)
+        self.model.constants.update([name] * constant)
+        return name
 
     def container(self, contents: Any) -> str:
         """A name for something that is not a tensor."""

@@ -22,7 +22,8 @@ def same_type(at: Site, *values: str) -> None:
         raise ValueError(f"expected inputs of one type, got {' and '.join(dtypes)}")
 
 
-@reader(*_SAME_MEANING)
+# Mul is read with the quantised ops.
+@reader(*_SAME_MEANING.keys() - {"Mul"})
 def same_meaning(at: Site, first: str, *others: str) -> str:
     if at.op_type != "Pow":
         same_type(at, *others, first * (at.op_type != "Where"))
@@ -94,6 +95,13 @@ def cast_to(at: Site, x: str, dtype: np.dtype) -> str:
     return x if at.hint(x).dtype == narrow_dtype(dtype) else at.add("Cast", x, dtype=narrow_dtype(dtype))
 
 
+@reader("BitCast")
+def bit_cast(at: Site, x: str, *, to: int) -> str:
+    if narrow_dtype(dtype := protos.plain_type(to)) != dtype:
+        raise ValueError(f"graphs do not hold the bits of {dtype}")
+    return at.add("BitCast", x, dtype=dtype)
+
+
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused as targets.
 @reader("Cast")
 def cast(at: Site, x: str, *, to: int, saturate: int = 1, round_mode: str = "up") -> str:
@@ -109,13 +117,17 @@ def cast_like(at: Site, x: str, like: str, *, saturate: int = 1, round_mode: str
 
 @reader("Softmax", "LogSoftmax", "Hardmax")
 def softmax(at: Site, x: str, *, axis: int | None = None) -> str:
+    return softmax_of_opset(at, at.op_type, x, axis, at.opset)
+
+
+def softmax_of_opset(at: Site, op: str, x: str, axis: int | None, opset: int) -> str:
     def along(x: str, axis: int) -> str:
-        if at.op_type != "Hardmax":
-            return at.add(at.op_type, x, axis=axis)
+        if op != "Hardmax":
+            return at.add(op, x, axis=axis)
         off, on = at.constant(0, like=x), at.constant(1, like=x)
         return at.add("OneHot", at.add("ArgMax", x, axis=axis), off, on, depth=Ref(at.size(x, axis)), axis=axis)
 
-    if at.opset >= 13 or axis == -1:
+    if opset >= 13 or axis == -1:
         return along(x, -1 if axis is None else axis)
     # Before opset 13 these ops took all the axes from `axis` on together.
     axis = 1 if axis is None else axis

@@ -6,9 +6,8 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.formats.onnx import names
-from mstrain.formats.onnx.hints import INT
 from mstrain.formats.onnx.readers.arithmetic import same_type
-from mstrain.formats.onnx.readers.shapes import END
+from mstrain.formats.onnx.readers.shapes import END, axes_from
 from mstrain.formats.onnx.scope import Site, declare_attributes, reader
 from mstrain.graph import Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction, Rounding
@@ -56,7 +55,8 @@ def conv(at: Site, x: str, w: str, bias: str = "", *, group: int = 1, **window: 
 @reader("ConvTranspose")
 @windowed
 def conv_transpose(
-    at: Site, x: str, w: str, bias: str = "", *, group: int = 1, output_padding: Ints = (), output_shape: Ints = (), **window: Any
+    at: Site, x: str, w: str, bias: str = "", *,
+    group: int = 1, output_padding: Ints = (), output_shape: Ints = (), **window: Any
 ) -> str:  # fmt: skip
     same_type(at, x, w, bias)
     check_filter(at, w, window)
@@ -109,7 +109,7 @@ def lp_pool(at: Site, x: str, *, ceil_mode: int = 0, p: int = 2, **window: Any) 
 
 def space_axes(at: Site, x: str) -> Ints | Ref:
     if (rank := at.hint(x).rank) is None:
-        return Ref(at.add("Range", start=2, limit=Ref(at.size(at.add("Shape", x), 0)), delta=1, dtype=INT))
+        return Ref(axes_from(at, x, 2))
     if rank < 3:
         raise ValueError(f"expected an input of rank 3 or more, got {rank}")
     return tuple(range(2, rank))

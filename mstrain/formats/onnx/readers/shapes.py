@@ -37,14 +37,14 @@ def constant(
     arrays = [array for array in forms if array is not None]
     if len(arrays) != 1:
         raise ValueError(f"expected one value, got {len(arrays)}")
-    return at.store_output(arrays[0])
+    return at.store_output(arrays[0], constant=True)
 
 
 @reader("Identity")
 def identity(at: Site, x: str) -> str:
     # PyTorch merges parameters that are equal, and gives each its name back through an Identity.
     is_own_tensor = x in at.model.stored and (at.scope.prefix is None or at.hint(x).dtype.kind != "f")
-    return at.store_output(at.model.stored[x]) if is_own_tensor else x
+    return at.store_output(at.model.stored[x], constant=x in at.model.constants) if is_own_tensor else x
 
 
 @reader("Shape")
@@ -75,6 +75,28 @@ def transpose(at: Site, x: str, *, perm: Ints = ()) -> str:
     return at.add("Transpose", x, perm=perm or tuple(reversed(range(at.hint(x).rank or 0))))
 
 
+def move_axis(at: Site, x: str, source: int, target: int) -> str:
+    if source == target:
+        return x
+    if (rank := at.hint(x).rank) is not None:
+        perm = list(range(rank))
+        perm.insert(range(rank)[target], perm.pop(source))
+        return at.add("Transpose", x, perm=tuple(perm))
+
+    def part(axes: str, start: int, end: int) -> str:
+        return at.add("Slice", axes, starts=(start,), ends=(end,))
+
+    axes, after, place = axes_from(at, x, 0), source + 1 or END, target if target >= 0 else target + 1 or END
+    rest = at.add("Concat", part(axes, 0, source), part(axes, after, END), axis=0)
+    order = at.add("Concat", part(rest, 0, place), part(axes, source, after), part(rest, place, END), axis=0)
+    return at.add("Transpose", x, perm=Ref(order))
+
+
+def axes_from(at: Site, x: str, first: int) -> str:
+    """The numbers of the axes of a value whose rank is not known yet."""
+    return at.add("Range", start=first, limit=Ref(at.size(at.add("Shape", x), 0)), delta=1, dtype=INT)
+
+
 @reader("Concat")
 def concat(at: Site, first: str, *others: str, axis: int) -> str:
     same_type(at, first, *others)
@@ -91,7 +113,8 @@ def split(at: Site, x: str, sizes: str = "", *, axis: int = 0, split: Ints = (),
 
 @reader("Slice")
 def slice_axes(
-    at: Site, x: str, first: str = "", last: str = "", over: str = "", steps: str = "", *, starts: Ints = (), ends: Ints = (), axes: Ints = ()
+    at: Site, x: str, first: str = "", last: str = "", over: str = "", steps: str = "", *,
+    starts: Ints = (), ends: Ints = (), axes: Ints = ()
 ) -> str:  # fmt: skip
     def bounds(name: str, default: Ints) -> Any:
         found = at.attribute(name, default)
@@ -103,7 +126,8 @@ def slice_axes(
 
 @reader("Pad")
 def pad(
-    at: Site, x: str, widths: str = "", fill: str = "", axes: str = "", *, mode: str = "constant", pads: Ints = (), value: float = 0.0
+    at: Site, x: str, widths: str = "", fill: str = "", axes: str = "", *,
+    mode: str = "constant", pads: Ints = (), value: float = 0.0
 ) -> str:  # fmt: skip
     fill = at.constant(value, like=x) if value else fill
     attrs = {

@@ -1,0 +1,248 @@
+"""If, Loop and Scan. A Loop becomes a Scan, which trains, whenever its trip count follows from constants and shapes."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx
+
+from mstrain.formats.onnx.hints import BOOL, INT, Hint
+from mstrain.formats.onnx.narrowing import narrowed
+from mstrain.formats.onnx.protos import text
+from mstrain.formats.onnx.readers.arithmetic import flip
+from mstrain.formats.onnx.readers.sequences import Items, Pieces, stack
+from mstrain.formats.onnx.readers.shapes import END, move_axis
+from mstrain.formats.onnx.scope import Site, Texts, reader
+from mstrain.graph import Graph, Ref, TensorSpec, limits
+from mstrain.graph.windows import Ints
+from mstrain.passes.recognize import recognize
+
+
+class Body(NamedTuple):
+    """A subgraph that may still read values of the graphs around it."""
+
+    at: Site
+    parameters: Sequence[str]
+    results: Sequence[str]
+
+
+def _inside(at: Site) -> Site:
+    inner = copy.copy(at)
+    inner.scope = at.scope.nested(nodes=[])
+    return inner
+
+
+def _parameter(at: Site, hint: Hint) -> str:
+    name = at.model.names.fresh(f"{at.label}/parameter")
+    at.model.hints[name] = hint
+    return name
+
+
+def _translate(inner: Site, graph: onnx.GraphProto, arguments: Sequence[str]) -> list[str] | None:
+    """The results of `graph`, or None after a fault."""
+    if len(graph.input) != len(arguments):
+        raise ValueError(f"expected a subgraph of {len(arguments)} inputs, got {len(graph.input)}")
+    for value, argument in zip(graph.input, arguments):
+        inner.scope.bind(text(value.name), argument)
+    inner.scope.store_initializers(graph, {})
+    inner.scope.translate(graph.node)
+    results = [inner.scope.lookup(value.name) for value in graph.output]
+    return results if inner.model.broken.isdisjoint(results) else None
+
+
+def _close(*bodies: Body) -> tuple[list[Graph], list[str]]:
+    """Closed graphs, and the outer values that all of them take after their own parameters."""
+    model = bodies[0].at.model
+    graphs, outer = [], {}
+    for at, parameters, results in bodies:
+        graph = Graph(tuple(at.scope.nodes), (), tuple(results)).pruned()
+        reads = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *results])
+        free = [name for name in reads if name not in graph.producers and name not in parameters]
+        # Weights come in from outside. Small constants stay inside, where shapes may follow from them.
+        own = [name for name in free if name in model.stored and _is_small_constant(at, name)]
+        graphs.append(graph.replace(tensors={name: model.stored[name] for name in own}))
+        outer |= dict.fromkeys(name for name in free if name not in graphs[-1].tensors)
+    specs = [[TensorSpec(name, (), model.hint(name).dtype) for name in (*body.parameters, *outer)] for body in bodies]
+    closed = [recognize(narrowed(graph.replace(inputs=tuple(inputs)))) for graph, inputs in zip(graphs, specs)]
+    return closed, list(outer)
+
+
+def _is_small_constant(at: Site, name: str) -> bool:
+    size = at.model.stored[name].size
+    return (
+        size <= limits.FOLDED_ELEMENTS if at.hint(name).dtype.kind != "f" else size == 1 and name in at.model.constants
+    )
+
+
+def _either(a: Hint, b: Hint) -> Hint:
+    if a.dtype != b.dtype:
+        raise ValueError(f"expected values of one type, got {a.dtype} and {b.dtype}")
+    return a if a == b else Hint(a.dtype)
+
+
+def _one_more_axis(hint: Hint, change: int = 1) -> Hint:
+    return hint if hint.rank is None else Hint(hint.dtype, hint.rank + change)
+
+
+@reader("If")
+def branch(at: Site, condition: str, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> Texts | None:
+    sites = _inside(at), _inside(at)
+    first, second = (_translate(inner, graph, ()) for inner, graph in zip(sites, (then_branch, else_branch)))
+    if first is None or second is None:
+        return None
+    if len(first) != len(second):
+        raise ValueError(f"its branches have {len(first)} and {len(second)} outputs")
+    hints = [_either(at.hint(a), at.hint(b)) for a, b in zip(first, second)]
+    (yes, no), outer = _close(Body(sites[0], (), first), Body(sites[1], (), second))
+    return at.add_many("If", len(hints), condition, *outer, hints=hints, then_branch=yes, else_branch=no)
+
+
+def _scan(at: Site, body: Body, initial: Sequence[str], sequences: Sequence[str] = (), **attrs: object) -> Texts:
+    carried = [_either(at.hint(start), at.hint(result)) for start, result in zip(initial, body.results)]
+    hints = carried + [_one_more_axis(at.hint(name)) for name in body.results[len(initial) :]]
+    (graph,), outer = _close(body)
+    counts = {"carried": len(initial), "sequences": len(sequences)}
+    return at.add_many("Scan", len(hints), *initial, *sequences, *outer, hints=hints, body=graph, **counts | attrs)
+
+
+@reader("Scan")
+def scan(
+    at: Site,
+    *operands: str,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> Texts | None:
+    if at.opset < 9:
+        if operands[0]:
+            raise ValueError("sequence_lens is not supported")
+        operands = operands[1:]
+    carried = len(operands) - num_scan_inputs
+    if not 0 <= carried < len(operands):
+        raise ValueError(f"num_scan_inputs: expected 1 to {len(operands)}, got {num_scan_inputs}")
+
+    def each(values: Sequence[str], axes: Ints, backwards: Ints) -> "zip[tuple[str, int, int]]":
+        return zip(values, axes or (0,) * len(values), backwards or (0,) * len(values), strict=True)
+
+    def over_steps(at: Site, operands: Sequence[str]) -> Texts | None:
+        sequences = [
+            move_axis(at, flip(at, name, axis) if backward else name, axis, 0)
+            for name, axis, backward in each(operands[carried:], scan_input_axes, scan_input_directions or directions)
+        ]
+        hints = [*map(at.hint, operands[:carried]), *(_one_more_axis(at.hint(name), -1) for name in sequences)]
+        inner, parameters = _inside(at), [_parameter(at, hint) for hint in hints]
+        if (results := _translate(inner, body, parameters)) is None:
+            return None
+        outputs = _scan(at, Body(inner, parameters, results), operands[:carried], sequences)
+        stacked = each(outputs[carried:], scan_output_axes, scan_output_directions)
+        return *outputs[:carried], *(move_axis(at, flip(at, y, 0) if back else y, 0, axis) for y, axis, back in stacked)
+
+    if at.opset >= 9:
+        return over_steps(at, operands)
+    # Opset 8 has a batch axis before the steps.
+    inner, examples = _inside(at), [_parameter(at, _one_more_axis(at.hint(name), -1)) for name in operands]
+    results = over_steps(inner, examples)
+    return results and _scan(at, Body(inner, examples, results), (), operands)
+
+
+@reader("Loop")
+def loop(at: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.GraphProto) -> Texts | None:
+    if (bound := at.stored(most)) is not None and bound.item() >= END:
+        most = ""
+    if not most and not proceed:
+        raise ValueError("it has neither a trip count nor a condition, so it never ends")
+    inner = _inside(at)
+    counter, going = _parameter(at, Hint(INT, 0)), _parameter(at, Hint(BOOL, 0))
+    arguments = [
+        at.container(Items((), name)) if name in at.model.containers else _parameter(at, at.hint(name))
+        for name in initial
+    ]
+    if (results := _translate(inner, body, [counter, going, *arguments])) is None:
+        return None
+    if len(results) <= len(initial):
+        raise ValueError(f"expected a body of at least {len(initial) + 1} outputs, got {len(results)}")
+    tensors = [index for index, name in enumerate(initial) if name not in at.model.containers]
+    lists = {
+        index: _appended(at, name, results[1 + index])
+        for index, name in enumerate(initial)
+        if name in at.model.containers
+    }
+    # Without the input `proceed`, ONNX has the body's condition ignored.
+    always = not proceed or (_is_true(at, proceed) and _is_true(at, results[0], going))
+    starts = [at.constant(0), at.constant(True) if always else _scalar(at, proceed), *(initial[i] for i in tensors)]
+    nexts = [inner.add("Add", counter, at.constant(1)), going if always else _scalar(inner, results[0])]
+    state = Body(inner, [counter, going, *(arguments[i] for i in tensors)], nexts + [results[1 + i] for i in tensors])
+    test = _inside(at)
+    within = test.add("And", going, test.add("Less", counter, _scalar(at, most))) if most else going
+    condition = Body(test, state.parameters, [within])
+    if always and most in at.model.fixed:
+        count = at.attribute(most, scalar=True)
+    else:
+        count = _trip_count(at, condition, state, starts)
+
+    collected = [*lists.values(), *results[1 + len(initial) :]]
+    if count is not None:
+        outputs = _scan(at, state._replace(results=[*state.results, *collected]), starts, length=count)
+    else:
+        (check, step), outer = _close(condition, state)
+        hints = [_either(at.hint(start), at.hint(result)) for start, result in zip(starts, state.results)]
+        attrs = {"condition": check, "body": step, "carried": len(starts)}
+        outputs = at.add_many("While", len(starts), *starts, *outer, hints=hints, **attrs)
+        outputs += (at.withheld("the length of that output depends on the data"),) * len(collected)
+    finals = dict(zip(tensors, outputs[2:]))
+    for index, stacked in zip(lists, outputs[len(starts) :]):
+        if count is not None and (before := at.model.containers[initial[index]].names):
+            stacked = at.add("Concat", stack(at, before), stacked, axis=0)
+        finals[index] = stacked if count is None else at.container(Pieces(stacked, 0))
+    return *(finals[index] for index in range(len(initial))), *outputs[len(starts) + len(lists) :]
+
+
+def _scalar(at: Site, name: str) -> str:
+    return name if at.hint(name).rank == 0 else at.add("Reshape", name, shape=())
+
+
+def _appended(at: Site, initial: str, result: str) -> str:
+    """The item that each round adds to a sequence."""
+    before, after = at.model.containers[initial], at.model.containers.get(result)
+    if not isinstance(before, Items) or before.earlier or not isinstance(after, Items) or after.earlier != initial:
+        raise ValueError("a loop may only append to a sequence that it carries")
+    if len(after.names) != 1:
+        raise ValueError(f"expected one new item of the sequence in each round, got {len(after.names)}")
+    return after.names[0]
+
+
+def _is_true(at: Site, name: str, assumed: str = "") -> bool:
+    while (node := at.model.producers.get(name)) and node.op in ("Identity", "Cast"):
+        name = node.inputs[0]
+    return name == assumed or ((value := at.stored(name)) is not None and value.size == 1 and value.item() == 1)
+
+
+def _trip_count(at: Site, condition: Body, state: Body, starts: Sequence[str]) -> Ref | None:
+    """The number of rounds, if constants and the shapes of outer values decide it."""
+    made = {name: node for body in (condition, state) for node in body.at.scope.nodes for name in node.outputs}
+    carried = dict(zip(state.parameters, zip(starts, state.results)))
+    deciding, pending = set(), list(condition.results)
+    while pending:
+        if (name := pending.pop()) in deciding:
+            continue
+        deciding.add(name)
+        if name in carried:
+            pending += carried[name]
+        elif name not in made:
+            if name not in at.model.fixed:
+                return None
+        elif made[name].op != "Shape":
+            pending += made[name].reads
+        elif made[name].inputs[0] in made or made[name].inputs[0] in carried:
+            return None
+    kept = [name for name in state.parameters if name in deciding]
+    nexts = [carried[name][1] for name in kept]
+    (check, step), outer = _close(condition._replace(parameters=kept), Body(state.at, kept, nexts))
+    operands = [*(carried[name][0] for name in kept), *outer]
+    contents = {f"operand_{index}": Ref(name) for index, name in enumerate(operands) if name in deciding}
+    attrs = {"condition": check, "body": step, "carried": len(kept)}
+    return Ref(at.add_many("TripCount", 1, *operands, hints=[Hint(INT, 0)], **attrs, **contents)[0])

@@ -1,0 +1,232 @@
+"""Quantised files, read as float graphs that round as the file does.
+
+Dequantize(stored integers)          ->  a `Quantized` tensor, which can be fine-tuned
+Dequantize(Quantize(x))              ->  FakeQuantize(x), which has a gradient
+QLinearConv and its kind             ->  Quantize(Conv(Dequantize(x), Dequantize(w)))
+Mul(Cast(MatMulInteger), scales)     ->  MatMul(Dequantize(a), Dequantize(b))
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from mstrain.formats.onnx import protos
+from mstrain.formats.onnx.hints import FLOAT, INT
+from mstrain.formats.onnx.readers import arithmetic, layers
+from mstrain.formats.onnx.readers.arithmetic import cast_to
+from mstrain.formats.onnx.scope import Site, reader
+from mstrain.graph import Node, Quantized
+from mstrain.graph.enums import Activation, Reduction
+from mstrain.ops import OPS
+from mstrain.ops.quantization import spread
+
+# Ops that give the same result before and after a per-tensor Dequantize, and the inputs that hold the levels.
+_COMMUTING = dict.fromkeys(("Identity", "Transpose", "Gather", "Slice", "Split", "Tile", "Expand", "MaxPool"), slice(1))
+_COMMUTING |= {"Where": slice(1, 3)} | dict.fromkeys(("Concat", "Clip", "Pad", "Maximum", "Minimum"), slice(None))
+
+
+class Grid(NamedTuple):
+    """The values that integer levels stand for."""
+
+    scale: str
+    zero_point: str = ""
+    axis: int = 1
+    block: int = 0
+
+    @property
+    def attrs(self) -> dict[str, int]:
+        return {"axis": self.axis, "block": self.block}
+
+
+def _is_scalar(at: Site, name: str) -> bool:
+    return at.model.stored[name].size == 1 if name in at.model.stored else at.hint(name).rank == 0
+
+
+def _same_grid(at: Site, a: Grid, b: Grid) -> bool:
+    def same(first: str, second: str) -> bool:
+        values = [at.stored(name) if name else np.zeros(()) for name in (first, second)]
+        return first == second or (values[0] is not None and values[1] is not None and np.array_equal(*values))  # type: ignore[arg-type]
+
+    return same(a.scale, b.scale) and same(a.zero_point, b.zero_point) and (a[2:] == b[2:] or _is_scalar(at, a.scale))
+
+
+def quantized(at: Site, x: str, grid: Grid, dtype: np.dtype | None = None) -> str:
+    """The levels of `x`: of the zero point's type, else of `dtype`, else uint8."""
+    if grid.zero_point:
+        stored = at.stored(grid.zero_point)
+        dtype = at.hint(grid.zero_point).dtype if stored is None else stored.dtype
+    dtype = dtype or np.dtype(np.uint8)
+    if (wide := protos.widened(dtype)).kind not in "iu":
+        raise ValueError(f"quantising to {dtype} is not supported")
+    bounds = ml_dtypes.iinfo(dtype)
+    limits = {"low": int(bounds.min), "high": int(bounds.max), "dtype": wide}
+    return at.add("Quantize", cast_to(at, x, FLOAT), *grid[:2], **limits, **grid.attrs)
+
+
+def dequantized(at: Site, levels: str, grid: Grid, done: dict[str, str] | None = None) -> str:
+    """The floats that `levels` stand for, by a way that gradients can take. `done` holds results for the same grid."""
+    done = {} if done is None else done
+    if levels not in done:
+        done[levels] = _dequantized(at, levels, grid, done)
+    return done[levels]
+
+
+def _dequantized(at: Site, levels: str, grid: Grid, done: dict[str, str]) -> str:
+    if all(at.stored(name) is not None for name in (levels, *grid[:2]) if name):
+        return _stored_weight(at, levels, grid)
+    source = at.model.producers.get(levels)
+    if source and source.op == "Quantize":
+        own = Grid(source.input(1), source.input(2), source.attrs["axis"], source.attrs["block"])
+        rounded = at.add("FakeQuantize", *source.inputs, **{k: v for k, v in source.attrs.items() if k != "dtype"})
+        if _same_grid(at, own, grid):
+            return rounded
+        if _is_scalar(at, own.scale):
+            levels = at.add("Div", rounded, own.scale)
+            levels = at.add("Add", levels, cast_to(at, own.zero_point, FLOAT)) if own.zero_point else levels
+    elif source and _is_scalar(at, grid.scale) and (node := _commuting(at, source)):
+        inputs, chosen = list(node.inputs), _COMMUTING.get(node.op, slice(1))
+        inputs[chosen] = [name and dequantized(at, name, grid, done) for name in inputs[chosen]]
+        done.update(zip(node.outputs, at.add_many(node.op, len(node.outputs), *inputs, **node.attrs)))
+        return done[levels]
+    return at.add("Dequantize", levels, *grid[:2], **grid.attrs)
+
+
+def _commuting(at: Site, node: Node) -> Node | None:
+    """`node` in a form that may run on floats instead of levels."""
+    if (node.op == "Pad" and not node.input(1)) or node.attrs.get("kind") == Activation.RELU:
+        inputs = node.inputs[0], at.constant(0, like=node.inputs[0])
+        return node.replace(inputs=inputs) if node.op == "Pad" else Node("Clip", inputs, node.outputs)
+    picks = node.op == "Resize" or (node.op == "Reduce" and node.attrs["kind"] in (Reduction.MAX, Reduction.MIN))
+    return node if picks or node.op in _COMMUTING or OPS[node.op].reshapes else None
+
+
+def _stored_weight(at: Site, levels: str, grid: Grid) -> str:
+    """One tensor for all the nodes that dequantise the same integers alike, so that a tied weight stays tied."""
+    key = levels, grid._replace(axis=0) if _is_scalar(at, grid.scale) else grid
+    if key not in at.model.dequantized:
+        values = np.asarray(at.stored(levels))
+        values = values.astype(protos.widened(values.dtype), copy=False)
+        given = (at.stored(name) if name else np.zeros((), INT) for name in grid[:2])
+        scale, zero_point = np.broadcast_arrays(*(spread(part, values.shape, grid.axis, grid.block) for part in given))
+        parts = scale.astype(FLOAT), zero_point.astype(FLOAT if values.dtype.kind == "f" else INT)
+        weight = Quantized(values, *parts, np.zeros((1,) * values.ndim if grid.block else scale.shape, FLOAT))
+        name = at.model.dequantized[key] = at.model.names.fresh(f"{levels}/dequantized")
+        at.model.store(
+            name, np.asarray(weight) if grid.block or values.dtype.kind == "f" or values.size < 2 else weight
+        )
+        at.model.preferred[name] = levels
+    return at.model.dequantized[key]
+
+
+# `saturate` concerns only 8-bit floats, and float32 is the one `precision` of graphs.
+@reader("QuantizeLinear", "com.microsoft.QuantizeLinear")
+def quantize_linear(
+    at: Site, x: str, scale: str, zero_point: str = "", *,
+    axis: int = 1, block_size: int = 0, output_dtype: int = 0, saturate: int = 1, precision: int = 0,
+) -> str:  # fmt: skip
+    dtype = protos.element_type(output_dtype) if output_dtype else None
+    return quantized(at, x, Grid(scale, zero_point, axis, block_size), dtype)
+
+
+# Every `output_dtype` is a float type, and so float32 in a graph.
+@reader("DequantizeLinear", "com.microsoft.DequantizeLinear")
+def dequantize_linear(
+    at: Site, x: str, scale: str, zero_point: str = "", *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> str:
+    return dequantized(at, x, Grid(scale, zero_point, axis, block_size))
+
+
+@reader("DynamicQuantizeLinear")
+def dynamic_quantize_linear(at: Site, x: str) -> tuple[str, str, str]:
+    scale, zero_point = at.add_many("DynamicRange", 2, x)
+    return quantized(at, x, Grid(scale, zero_point)), scale, zero_point
+
+
+def dequantized_bias(at: Site, bias: str, x_scale: str, w_scale: str) -> str:
+    """An int32 bias counts in steps of the product of the two scales."""
+    if not bias:
+        return ""
+    x, w = at.stored(x_scale), at.stored(w_scale)
+    scale = at.add("Mul", x_scale, w_scale) if x is None or w is None else at.constant(x.astype(FLOAT) * w)
+    return dequantized(at, bias, Grid(scale, axis=-1))
+
+
+@reader("QLinearConv")
+@layers.windowed
+def qlinear_conv(
+    at: Site, x: str, x_scale: str, x_zero: str, w: str, w_scale: str, w_zero: str, y_scale: str, y_zero: str,
+    bias: str = "", *, group: int = 1, **window: Any,
+) -> str:  # fmt: skip
+    inputs = dequantized(at, x, Grid(x_scale, x_zero)), dequantized(at, w, Grid(w_scale, w_zero, 0))
+    y = layers.conv(at, *inputs, dequantized_bias(at, bias, x_scale, w_scale), group=group, **window)
+    return quantized(at, y, Grid(y_scale, y_zero))
+
+
+@reader("QLinearMatMul")
+def qlinear_matmul(
+    at: Site, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, b_zero: str, y_scale: str, y_zero: str
+) -> str:
+    y = at.add("MatMul", dequantized(at, a, Grid(a_scale, a_zero, -2)), dequantized(at, b, Grid(b_scale, b_zero, -1)))
+    return quantized(at, y, Grid(y_scale, y_zero, -2))
+
+
+def _integer_product(at: Site, product: Callable[[Site, str, str], str], *operands: tuple[str, str, int]) -> str:
+    """The int32 `product` of two operands, each its levels, zero point and the axis along which that may vary."""
+
+    def centred(levels: str, zero_point: str, axis: int) -> str:
+        zero_point = cast_to(at, zero_point, INT) if zero_point else at.constant(0)
+        if at.hint(zero_point).rank == 1:
+            trailing = (at.hint(levels).rank or 1) - 1 if axis == 0 else -1 - axis
+            zero_point = at.add("Reshape", zero_point, shape=(-1, *(1,) * trailing))
+        return at.add("Sub", cast_to(at, levels, INT), zero_point)
+
+    def in_floats(at: Site, *scales: str) -> str:
+        grids = (Grid(scale, zero_point, axis) for scale, (_, zero_point, axis) in zip(scales, operands))
+        return product(at, *(dequantized(at, operand[0], grid) for operand, grid in zip(operands, grids)))
+
+    a, b = (centred(*operand) for operand in operands)
+    if all(not zero_point or (at.hint(zero_point).rank or 0) < 2 for _, zero_point, _ in operands):
+        at.model.float_products[a] = in_floats
+    return product(at, a, b)
+
+
+@reader("MatMulInteger")
+def matmul_integer(at: Site, a: str, b: str, a_zero: str = "", b_zero: str = "") -> str:
+    return _integer_product(at, arithmetic.matmul, (a, a_zero, -2), (b, b_zero, -1))
+
+
+@reader("ConvInteger")
+@layers.windowed
+def conv_integer(at: Site, x: str, w: str, x_zero: str = "", w_zero: str = "", *, group: int = 1, **window: Any) -> str:
+    def product(at: Site, x: str, w: str) -> str:
+        return layers.conv(at, x, w, group=group, **window)
+
+    return _integer_product(at, product, (x, x_zero, -1), (w, w_zero, 0))
+
+
+@reader("Mul")
+def multiply(at: Site, a: str, b: str) -> str:
+    """Also where an integer product gets its scales."""
+    producers = at.model.producers
+    for scaled, factor in ((a, b), (b, a)):
+        cast = producers.get(scaled)
+        product = (
+            producers.get(cast.inputs[0]) if cast and cast.op == "Cast" and at.hint(scaled).dtype == FLOAT else None
+        )
+        if product and (in_floats := at.model.float_products.get(product.input(0))):
+            pair = producers[factor].inputs if factor in producers and producers[factor].op == "Mul" else None
+            first, second = sorted(pair or (at.constant(1.0), factor), key=lambda name: name in at.model.stored)
+            if _is_scalar(at, first) and _is_per_channel(at, second, product):
+                return in_floats(at, first, second)
+            return at.add("Mul", in_floats(at, at.constant(1.0), at.constant(1.0)), factor)
+    return arithmetic.same_meaning(at, a, b)
+
+
+def _is_per_channel(at: Site, scale: str, product: Node) -> bool:
+    """Whether `scale`, as a factor of the result, varies along nothing but the output channels."""
+    if (values := at.stored(scale)) is None or values.size == 1:
+        return _is_scalar(at, scale)
+    axis = -1 if product.op == "MatMul" else 1 - (at.hint(product.inputs[1]).rank or 0)
+    return values.ndim >= -axis > 0 and values.shape[axis] == values.size

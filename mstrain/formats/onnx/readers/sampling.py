@@ -1,0 +1,122 @@
+"""Resizing, sampling and signal processing."""
+
+from typing import Any
+
+from mstrain import checks
+from mstrain.formats.onnx import protos
+from mstrain.formats.onnx.readers.arithmetic import cast_to
+from mstrain.formats.onnx.readers.layers import FILTERS, IMAGES, check_filter, path, windowed
+from mstrain.formats.onnx.scope import Floats, Site, reader
+from mstrain.graph.windows import Ints
+from mstrain.ops import OPS
+from mstrain.ops.resize import Aspect, Coordinates, Interpolation, Nearest
+
+
+def _interpolation(mode: str) -> Interpolation:
+    return checks.member("mode", mode.removeprefix("bi").removeprefix("tri"), Interpolation)
+
+
+@reader("Upsample")
+def upsample(at: Site, x: str, factors: str = "", *, mode: str = "nearest", scales: Floats = ()) -> str:
+    scales = at.attribute(factors, scales)
+    shrinks = isinstance(scales, tuple) and min(scales, default=1) < 1
+    if shrinks and max(scales) > 1 and mode == "nearest":
+        raise ValueError("before opset 11, nearest-neighbour resizing must not both shrink and grow")
+    attrs = {"mode": _interpolation(mode), "nearest": Nearest.CEIL if shrinks else Nearest.FLOOR}
+    return at.add("Resize", x, scales=scales, coordinates=Coordinates.ASYMMETRIC, **attrs)
+
+
+@reader("Resize")
+def resize(
+    at: Site, x: str, roi: str = "", scales: str = "", sizes: str = "", *,
+    mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, antialias: int = 0, extrapolation_value: float = 0.0,
+    axes: Ints = (), keep_aspect_ratio_policy: str = "stretch",
+) -> str:  # fmt: skip
+    if at.opset < 11:
+        return upsample(at, x, roi, mode=mode)
+    coordinates = checks.member("coordinate_transformation_mode", coordinate_transformation_mode, Coordinates)
+    attrs = {
+        "sizes": at.attribute(sizes),
+        "scales": at.attribute(scales),
+        "axes": axes,
+        "mode": _interpolation(mode),
+        "coordinates": coordinates,
+        "nearest": checks.member("nearest_mode", nearest_mode, Nearest),
+        "cubic_slope": cubic_coeff_a,
+        "exclude_outside": bool(exclude_outside),
+        "antialias": bool(antialias),
+        "aspect": checks.member("keep_aspect_ratio_policy", keep_aspect_ratio_policy, Aspect),
+        "roi": at.attribute(roi) if coordinates == Coordinates.TF_CROP_AND_RESIZE else (),
+        "outside": extrapolation_value,
+    }
+    return at.add("Resize", x, **{key: value for key, value in attrs.items() if value != OPS["Resize"].defaults[key]})
+
+
+@reader("GridSample")
+def grid_sample(
+    at: Site, x: str, grid: str, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> str:
+    attrs = {"mode": _interpolation(mode), "border": padding_mode, "align_corners": bool(align_corners)}
+    return at.add("GridSample", x, grid, **attrs, **IMAGES)
+
+
+@reader("DeformConv")
+@windowed
+def deform_conv(
+    at: Site, x: str, w: str, offsets: str, bias: str = "", mask: str = "", *,
+    group: int = 1, offset_group: int = 1, **window: Any,
+) -> str:  # fmt: skip
+    check_filter(at, w, window)
+    attrs = path(window) | {"groups": group, "offset_groups": offset_group}
+    return at.add("DeformConv", x, w, offsets, bias, mask, **attrs, **FILTERS)
+
+
+@reader("Col2Im")
+def col_to_image(
+    at: Site, columns: str, sizes: str, window: str, *, strides: Ints = (), pads: Ints = (), dilations: Ints = ()
+) -> str:
+    attrs = path({"strides": strides, "pads": pads, "dilations": dilations})
+    return at.add("Col2Im", columns, sizes=at.attribute(sizes), window=at.attribute(window), **attrs)
+
+
+@reader("RoiAlign")
+def roi_align(
+    at: Site, x: str, boxes: str, examples: str, *, coordinate_transformation_mode: str = "", mode: str = "avg",
+    output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0, spatial_scale: float = 1.0,
+) -> str:  # fmt: skip
+    placing = coordinate_transformation_mode or ("half_pixel" if at.opset >= 16 else "output_half_pixel")
+    attrs = {
+        "sizes": (output_height, output_width),
+        "samples": max(sampling_ratio, 0),
+        "scale": spatial_scale,
+        "half_pixel": checks.choice("coordinates", placing, ("half_pixel", "output_half_pixel")) == "half_pixel",
+        "maximum": checks.choice("mode", mode, ("avg", "max")) == "max",
+    }
+    return at.add("RoiAlign", x, boxes, examples, **attrs, **IMAGES)
+
+
+@reader("DFT")
+def dft(
+    at: Site, x: str, length: str = "", along: str = "", *, axis: int = 1, inverse: int = 0, onesided: int = 0
+) -> str:
+    attrs = {
+        "axis": at.attribute(along, -2 if at.opset >= 20 else axis, scalar=True),
+        "length": at.attribute(length, None, scalar=True),
+    }
+    return at.add("DFT", x, **attrs, inverse=bool(inverse), onesided=bool(onesided))
+
+
+@reader("STFT")
+def stft(at: Site, x: str, step: str, window: str = "", length: str = "", *, onesided: int = 1) -> str:
+    attrs = {"step": at.attribute(step, scalar=True), "length": at.attribute(length, None, scalar=True)}
+    return at.add("STFT", x, window, **attrs, onesided=bool(onesided))
+
+
+@reader("MelWeightMatrix")
+def mel_weight_matrix(
+    at: Site, bins: str, length: str, sample_rate: str, low: str, high: str, *, output_datatype: int = 1
+) -> str:
+    inputs = {"bins": bins, "length": length, "sample_rate": sample_rate, "low": low, "high": high}
+    matrix = at.add("MelWeightMatrix", **{key: at.attribute(name, scalar=True) for key, name in inputs.items()})
+    return cast_to(at, matrix, protos.plain_type(output_datatype))
