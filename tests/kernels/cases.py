@@ -196,5 +196,5 @@ def assert_close(actual, expected, label=""):
     assert len(actual) == len(expected)
     for index, (got, wanted) in enumerate(zip(actual, expected)):
         assert got.shape == wanted.shape, f"result {index} of {label}"
-        tolerance = 3e-5 * max(1.0, float(np.abs(wanted).max()))
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=f"result {index} of {label}")
+        bound = 3e-5 * max(1.0, float(np.abs(wanted).max()))
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=bound, err_msg=f"result {index} of {label}")
