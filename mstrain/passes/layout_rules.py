@@ -11,8 +11,10 @@ from mstrain.passes.layout_views import permuted, plain
 
 Types = Mapping[str, TensorType]
 
-_ON_ONE_AXIS = {"Concat", "Split", "Softmax", "LogSoftmax", "SoftmaxGrad", "ArgMax", "ArgMin"}
-_ON_FIRST_INPUT = {"Reduce", "Slice", "Pad", "Expand", "DropoutTraining", "CastLike"}
+_ON_ONE_AXIS = {"Concat", "Split", "Softmax", "LogSoftmax", "SoftmaxGrad", "ArgMax", "ArgMin", "Accumulate", "TopK"}
+_REDUCTIONS = {"Reduce", "Norm", "LogSumExp"}
+_QUANTIZERS = {"Quantize", "Dequantize", "FakeQuantize"}
+_ON_FIRST_INPUT = {*_REDUCTIONS, "Slice", "Pad", "Resize", "Expand", "DropoutTraining", "CastLike"}
 _UPDATES = {"SGD", "Adam", "Commit"}
 
 
@@ -57,7 +59,7 @@ def movable_inputs(node: Node, types: Types) -> tuple[int, ...]:
         return ()
     if OPS[node.op].elementwise or node.op in _ON_ONE_AXIS:
         return present
-    if node.op in _ON_FIRST_INPUT:
+    if node.op in _ON_FIRST_INPUT or (node.op in _QUANTIZERS and not node.attrs.get("block")):
         return (0,)
     if node.op == "Tile":
         return (0,) if len(as_ints(node.attrs["repeats"])) == types[node.inputs[0]].ndim else ()
@@ -82,7 +84,7 @@ def moved(node: Node, types: Types, positions: Ints, order: Ints) -> Placement:
     attrs, result = dict(node.attrs), order
     if order != plain(len(order)):
         attrs |= _moved_attributes(node, types, order)
-    if attributes(node).get("keepdims") is not None and not attributes(node)["keepdims"]:
+    if not attributes(node).get("keepdims", True):
         gone = as_ints(attributes(node).get("axis", attributes(node).get("axes", ()))) or plain(len(order))
         kept = sorted(set(order).difference(axis % len(order) for axis in gone if order))
         result = tuple(kept.index(axis) for axis in order if axis in kept)
@@ -96,11 +98,13 @@ def _moved_attributes(node: Node, types: Types, order: Ints) -> dict[str, Any]:
     def places(axes: int | Ints) -> Ints:
         return tuple(order.index(axis % len(order)) for axis in as_ints(axes))
 
-    if node.op in _ON_ONE_AXIS:
+    if node.op in _ON_ONE_AXIS | _QUANTIZERS:
         return {"axis": places(attrs["axis"])[0]}
+    if node.op in _REDUCTIONS:
+        return {"axes": tuple(sorted(places(attrs["axes"])))}
     match node.op:
-        case "Reduce":
-            return {"axes": tuple(sorted(places(attrs["axes"])))}
+        case "Resize":
+            return {"axes": places(attrs["axes"] or plain(len(order)))}
         case "Slice":
             return {"axes": places(as_ints(attrs["axes"]) or plain(len(as_ints(attrs["starts"]))))}
         case "Pad" if attrs["axes"]:

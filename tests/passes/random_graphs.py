@@ -142,6 +142,16 @@ class RandomNet(Net):
             return self.add("Expand", x, shape=tuple(shape))
         return self.add("Tile", x, repeats=tuple(1 + (i == axis % len(shape)) for i in range(len(shape))))
 
+    def step_resize(self, x):
+        sizes = list(self.shape(x))
+        sizes[self.axis(x)] += 1
+        return self.add("Resize", x, sizes=tuple(sizes), mode="linear")
+
+    def step_along_axis(self, x):
+        axis = self.axis(x)
+        norm = self.add("Norm", x, axes=(axis,), keepdims=True)
+        return self.pick([norm, self.add("Accumulate", x, kind="sum", axis=axis)])
+
     def step_dense(self, x):
         return self.add("MatMul", x, self.values(self.shape(x)[-1], 2))
 

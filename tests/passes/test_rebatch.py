@@ -102,6 +102,22 @@ def test_other_dimensions_stay_dynamic(batch, declared):
     assert_per_example(graph, sizes=(1, 6), batch=batch)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_recurrent_layers_from_zero_states_and_einsum(batch):
+    net = Net(x=(batch, 3, 4))
+    zeros, steps = net.constant(np.zeros((2, batch, 2))), net.add("Transpose", "x", perm=(1, 0, 2))
+    weights = net.values(2, 8, 4), net.values(2, 8, 2)
+    y, h, _ = net.add_many("LSTM", 3, steps, *weights, "", "", zeros, zeros, direction="bidirectional")
+    assert_per_example(net.done(net.add("Einsum", y, h, equation="td...h,d...h->...t"), h), (0, 1))
+
+
+def test_reading_and_writing_at_indices_that_name_the_one_example():
+    net = Net(x=(1, 4))
+    picked = net.add("GatherND", "x", net.constant([[[0, 3], [0, 1]]]))
+    zeros = net.constant(np.zeros((1, 3)))
+    assert_per_example(net.done(net.add("ScatterND", zeros, net.constant([[[0, 0], [0, 2]]]), picked)))
+
+
 def cell(batch):
     body = Net(state=(batch, 4), step=(batch, 4))
     y = body.add(

@@ -1,11 +1,13 @@
 """The axes along which each op treats its operands slice by slice."""
 
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
+from mstrain.ops.resize import Aspect, Coordinates
 from mstrain.ops.shapes import as_ints
 
 Axes = Sequence[int | None]
@@ -44,6 +46,7 @@ class Use(NamedTuple):
 
 Rule = Callable[[Use], Iterator[Lane]]
 _RULES: dict[str, Rule] = {}
+_IMAGE_OPS_ACROSS_EXAMPLES = ("BatchNormTraining", "BatchNormGrad", "MaxPoolIndices", "RoiAlign")
 
 
 def lanes(node: Node, types: Mapping[str, TensorType]) -> list[Lane]:
@@ -55,7 +58,7 @@ def lanes(node: Node, types: Mapping[str, TensorType]) -> list[Lane]:
     if definition.elementwise:
         return list(_elementwise(Use(node.attrs, inputs, outputs)))
     examples = definition.images and definition.image_outputs == tuple(range(len(outputs)))
-    if examples and node.op not in ("BatchNormTraining", "BatchNormGrad") and len(inputs[0]) > 1:
+    if examples and node.op not in _IMAGE_OPS_ACROSS_EXAMPLES and len(inputs[0]) > 1:
         read = [0 if position in definition.images else None for position in range(len(inputs))]
         return [Lane(read, [0] * len(outputs))] if inputs[0][0] == outputs[0][0] else []
     return []
@@ -91,7 +94,7 @@ def _first_input(use: Use) -> Iterator[Lane]:
     return _same_axis(use, range(use.rank))
 
 
-@_rule("Softmax", "LogSoftmax", "Split", "CumSum", "TopK", "Hardmax", "LpNormalization")
+@_rule("Softmax", "LogSoftmax", "Split", "Accumulate", "TopK")
 def _along_axis(use: Use) -> Iterator[Lane]:
     return _same_axis(use, use.others(use.attrs["axis"]))
 
@@ -102,14 +105,14 @@ def _all_along_axis(use: Use) -> Iterator[Lane]:
     return _same_axis(use, axes, len(use.inputs))
 
 
-@_rule("LayerNorm", "RMSNorm")
+@_rule("LayerNorm")
 def _over_last_axes(use: Use) -> Iterator[Lane]:
     return _broadcast_lanes(
         use._replace(outputs=[use.inputs[0]] * len(use.outputs)), range(use.attrs["axis"] % use.rank)
     )
 
 
-@_rule("Reduce", "ArgMax", "ArgMin")
+@_rule("Reduce", "Norm", "LogSumExp", "ArgMax", "ArgMin")
 def _reduction(use: Use) -> Iterator[Lane]:
     kept = use.others(as_ints(use.attrs.get("axis", use.attrs.get("axes"))) or tuple(range(use.rank)))
     return (Lane([axis], [axis if use.attrs["keepdims"] else index]) for index, axis in enumerate(kept))
@@ -138,16 +141,13 @@ def _pad(use: Use) -> Iterator[Lane]:
     return _same_axis(use, use.others(tuple(axis for axis, count in zip(axes * 2, use.attrs["pads"]) if count)))
 
 
-@_rule("Expand")
+@_rule("Expand", "Tile")
 def _expand(use: Use) -> Iterator[Lane]:
     new = len(use.outputs[0]) - use.rank
     return (Lane([axis], [axis + new]) for axis, size in enumerate(use.inputs[0]) if size == use.outputs[0][axis + new])
 
 
-_RULES["Tile"] = _expand
-
-
-@_rule("Trilu")
+@_rule("Det")
 def _matrices(use: Use) -> Iterator[Lane]:
     return _same_axis(use, range(use.rank - 2))
 
@@ -184,3 +184,63 @@ def _gather_nd(use: Use) -> Iterator[Lane]:
 def _one_hot(use: Use) -> Iterator[Lane]:
     new = use.attrs["axis"] % (use.rank + 1)
     return (Lane([axis], [axis + (axis >= new)]) for axis in range(use.rank))
+
+
+@_rule("Resize")
+def _resize(use: Use) -> Iterator[Lane]:
+    listed = use.axes(use.attrs["axes"]) or tuple(range(use.rank))
+    if use.attrs["aspect"] != Aspect.STRETCH or use.attrs["coordinates"] == Coordinates.TF_CROP_AND_RESIZE:
+        return _same_axis(use, use.others(listed))
+    scales = {} if use.attrs["sizes"] else dict(zip(listed, use.attrs["scales"]))
+    same = [axis for axis in range(use.rank) if use.inputs[0][axis] == use.outputs[0][axis]]
+    return _same_axis(use, [axis for axis in same if scales.get(axis, 1) == 1])
+
+
+@_rule("Quantize", "Dequantize", "FakeQuantize")
+def _quantization(use: Use) -> Iterator[Lane]:
+    if all(size == 1 for size in use.inputs[1]):
+        return _same_axis(use, range(use.rank))
+    return _same_axis(use, [] if use.attrs["block"] else use.others(use.attrs["axis"]))
+
+
+@_rule("RNN", "GRU", "LSTM")
+def _recurrent(use: Use) -> Iterator[Lane]:
+    yield Lane([1, None, None, None, 0, *_aligned(use.inputs[5:7], 2)], [2, 1, 1][: len(use.outputs)])
+
+
+@_rule("ReverseSequence")
+def _reverse_sequence(use: Use) -> Iterator[Lane]:
+    (examples,) = use.axes(use.attrs["batch_axis"])
+    yield Lane([examples, 0], [examples])
+
+
+@_rule("GridSample")
+def _grid_sample(use: Use) -> Iterator[Lane]:
+    return _same_axis(use, [0], 2)
+
+
+@_rule("STFT", "Col2Im")
+def _first_axis(use: Use) -> Iterator[Lane]:
+    return _same_axis(use, [0])
+
+
+@_rule("DFT")
+def _fourier(use: Use) -> Iterator[Lane]:
+    return _same_axis(use, use.others((use.attrs["axis"], -1)))
+
+
+@_rule("Einsum")
+def _einsum(use: Use) -> Iterator[Lane]:
+    left, arrow, result = use.attrs["equation"].replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(letter for letter in sorted(string.ascii_letters) if left.count(letter) == 1)
+
+    def labels(term: str, rank: int) -> list[str | int]:
+        """A term's letters, with the axes of its ellipsis counted from their end."""
+        before, _, after = term.partition("...")
+        return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+    terms = [labels(term, len(shape)) for term, shape in zip(left.split(","), use.inputs)]
+    for axis, label in enumerate(labels(result, len(use.outputs[0]))):
+        if all(term.count(label) < 2 for term in terms):
+            yield Lane([term.index(label) if label in term else None for term in terms], [axis], True)

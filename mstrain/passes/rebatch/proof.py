@@ -157,8 +157,8 @@ class Proof:
                 yield Plan(
                     tuple(inputs), tuple(None if axis is None else Place(axis, place.outer) for axis in lane.outputs)
                 )
-        if self.batch == 1 and position == 0 and place.outer == 1 and self._picks_from_example(node, place):
-            yield Plan((place, Place(0)), (place,), picks=True)
+        if self.batch == 1 and place.outer == 1 and self._picks_from_example(node, position, place):
+            yield Plan((place, *[Place(0)] * len(node.inputs[1:])), (place,), picks=True)
 
     def _input_place(self, name: str, axis: int | None, size: int, place: Place, broadcasts: bool) -> Place | None:
         if not name or axis is None:
@@ -167,19 +167,14 @@ class Proof:
             return None
         return Place(axis, place.outer)
 
-    def _picks_from_example(self, node: Node, place: Place) -> bool:
-        """Whether a node is `x[arange(batch), ...]`, as exporters write it at batch 1."""
-        if node.op not in ("Gather", "GatherND") or self.shape(node.inputs[1])[:1] != (1,):
+    def _picks_from_example(self, node: Node, position: int, place: Place) -> bool:
+        """Whether a node reads or writes `x[arange(batch), ...]`, as exporters spell that at batch 1."""
+        if node.op not in ("Gather", "GatherND", "ScatterND") or self.shape(node.inputs[1])[:1] != (1,):
             return False
-        shape = self.shape(node.inputs[0])
+        shape, indices = self.shape(node.inputs[0]), self.shape(node.inputs[1])
         if node.op == "Gather":
-            return attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] > 1
-        return (
-            place.axis == 0
-            and shape[0] == 1
-            and len(self.shape(node.inputs[1])) > 1
-            and not node.attrs.get("batch_dims")
-        )
+            return position == 0 and attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] > 1
+        return place.axis == 0 and shape[0] == 1 and len(indices) > 1 and not node.attrs.get("batch_dims")
 
     def _reshape_results(self, node: Node, place: Place) -> list[Place]:
         before, after = self.shape(node.inputs[0]), self.shape(node.outputs[0])

@@ -11,6 +11,7 @@ from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints
+from mstrain.passes.layout_views import permuted
 from mstrain.passes.rebatch.lanes import sliced_axes
 from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
 
@@ -48,6 +49,8 @@ class BatchWriter(Builder):
                 node = self._expand(node, known, plan)
             elif node.op == "Slice":
                 node = self._slice(node, known, plan)
+            elif node.op == "Resize":
+                node = self._resize(node, known, plan)
             self.append(_with(node, **plan.subgraphs))
 
     def repeated(self, name: str, place: Place) -> str:
@@ -160,14 +163,27 @@ class BatchWriter(Builder):
                 bounds[key] = tuple(np.where(on_batch, whole, bound).tolist())
         return _with(node, **bounds)
 
+    def _resize(self, node: Node, known: Node, plan: Plan) -> Node:
+        (place,), rank = filter(None, plan.inputs), len(self.proof.shape(node.inputs[0]))
+        axes = [axis % rank for axis in known.attrs.get("axes") or range(rank)]
+        if not known.attrs.get("sizes") or place.axis not in axes:
+            return node
+        sizes = self._attribute(node, known, "sizes")
+        others = [index for index, axis in enumerate(axes) if axis != place.axis]
+        if isinstance(sizes, Ref):
+            sizes = Ref(self.add("Gather", sizes.name, self._ints(others)))
+        return _with(
+            node, axes=permuted(axes, others), sizes=sizes if isinstance(sizes, Ref) else permuted(sizes, others)
+        )
+
     def _pick(self, node: Node, known: Node, plan: Plan) -> Node:
-        table, indices = node.inputs
+        table, indices, *updates = node.inputs
         shape = self.proof.shape(known.inputs[1])
         examples = self.add("Range", start=0, limit=Ref(self._batch()), delta=1)
         examples = self.add("Reshape", examples, shape=(-1, *(1,) * (len(shape) - 1)))
-        if node.op == "GatherND":
+        if node.op != "Gather":
             first = self.constant(np.arange(shape[-1]) == 0)
-            return node.replace(inputs=(table, self.add("Where", first, examples, indices)))
+            return node.replace(inputs=(table, self.add("Where", first, examples, indices), *updates))
         (place,) = filter(None, plan.outputs)
         size = self.add("Div", self._size(table, place.axis), self._batch())
         return node.replace(
