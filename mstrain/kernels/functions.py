@@ -42,14 +42,22 @@ def exp(x: Vector) -> Vector:
     return decay(clipped) * _polynomial((x - clipped).where(x > _HIGHEST), [1 / math.factorial(n) for n in range(9)])
 
 
-def log(x: Vector) -> Vector:
-    """Return the natural logarithm of a normal, positive `x`, or NaN for NaN."""
+def log_of_sum(x: Vector) -> Vector:
+    """Return the natural logarithm of a normal, positive `x` below 1e38, or NaN for NaN."""
     c, integers = x.code, f"<{x.code.width} x i32>"
     bits = c.assign(f"bitcast {x * math.sqrt(2)} to {integers}")
     exponent = x.like(f"sitofp {integers} {c.assign(f'lshr {integers} {bits}, splat (i32 23)')} to {x.type}") - 127.0
     mantissa = x * c.power_of_two(-exponent)  # within a factor of sqrt(2) of 1
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     return c.fma(exponent, math.log(2), ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)]))
+
+
+def log(x: Vector) -> Vector:
+    """Return the natural logarithm. Floats below the normal ones count as zero, as they do in XLA."""
+    is_huge = x > 2.0**64
+    result = log_of_sum((x * 2.0**-64).where(is_huge, x)) + x.code.vector(64 * math.log(2)).where(is_huge)
+    result = x.code.vector(-math.inf).where(x.code.math("fabs", x) < 2.0**-126, result.where(x > 0.0, math.nan))
+    return x.where(x.equals(math.inf), result)
 
 
 def sigmoid(x: Vector) -> Vector:

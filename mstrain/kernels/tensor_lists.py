@@ -23,8 +23,8 @@ def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:
 def visit_share(c: Code, tasks: int, records: Sequence[Sequence[Buffer]], sizes: Sequence[int], visit: Visit) -> None:
     """Write a loop over the running task's share of all elements.
 
-    `visit(code, addresses, start, stop)` gets the buffers of one record and a range of its elements. The routine may
-    ask for no new buffer or parameter afterwards, since the records end its arguments.
+    `visit(code, addresses, start, stop)` gets the buffers of one record and a range of its elements. Routines are
+    shared only if they ask for their other buffers and parameters first.
     """
     blocks = [ceil_div(size, _BLOCK) for size in sizes]
     first, last = c.share(c.task, c.parameter(tasks), c.parameter(sum(blocks)))

@@ -1,6 +1,5 @@
 """The end of a training step: the check for non-finite values, and optimizers that work in place."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -131,10 +130,10 @@ def update(
     return k.run()
 
 
-def _all_lanes(c: Code, lanes: Flag) -> Int:
-    """Return 1 if every lane holds, else 0."""
-    bits = c.assign(f"bitcast {lanes} to i{c.width}")
-    return c.select(Flag(c, "i1", c.assign(f"icmp eq i{c.width} {bits}, -1")), c.int(1), c.int(0))
+def _differ(a: Vector, b: Vector) -> Flag:
+    """Tell whether any lane differs."""
+    c = a.code
+    return Flag(c, "i1", c.assign(f"icmp ne i{c.width} {c.assign(f'bitcast {a.equals(b)} to i{c.width}')}, -1"))
 
 
 def update_table(
@@ -164,7 +163,7 @@ def update_table(
                 old = [c.load(start + column, lanes) for start in starts]
                 new = formula(c.load(gradient + column, lanes).where(place >= 0), *old)
                 for start, before, after in zip(starts, old, new):
-                    with c.when(_all_lanes(c, before.equals(after)).equals(0)):
+                    with c.when(_differ(before, after)):
                         c.store(start + column, after, lanes)
 
             each_vector(c, 0, width, body)
@@ -173,15 +172,16 @@ def update_table(
     return k.run()
 
 
-def _add_residue_phase(k: Kernel, values: Sequence[jax.Array], declare: Callable[[int], Buffer]) -> tuple[Buffer, int]:
-    """Add a phase whose tasks each write a vector: zeros, with a NaN if their share of `values` is not finite."""
+def check_finite(target: Target, *values: jax.Array, yes: float, no: float) -> list[jax.Array]:
+    """Return the float `yes` if all of `values` are finite, else `no`. A product with zero is NaN unless it is zero."""
+    k = Kernel("check_finite", target)
     records, sizes = [[k.input(value)] for value in values], [value.size for value in values]
     tasks = task_count(k, sizes, 2)
-    residues = declare(tasks * k.target.width)
+    residues, result = k.scratch(tasks, 32), k.output(())
 
     @k.phase(tasks)
     def _(c: Code, task: Int) -> None:
-        result, sums = c[residues] + task * c.width, [Variable(c.vector(0.0)) for _ in range(4)]
+        own, sums = c[residues] + task * 32, [Variable(c.vector(0.0)) for _ in range(4)]
 
         def visit(c: Code, addresses: list[Pointer], start: Int, stop: Int) -> None:
             def add(element: Index, lanes: Index | None, total: Variable = sums[0]) -> None:
@@ -194,29 +194,13 @@ def _add_residue_phase(k: Kernel, values: Sequence[jax.Array], declare: Callable
             each_vector(c, whole, stop, add)
 
         visit_share(c, tasks, records, sizes, visit)
-        c.store(result, math.prod((total.value for total in sums[1:]), start=sums[0].value))
-
-    return residues, tasks
-
-
-def residue(target: Target, *values: jax.Array) -> list[jax.Array]:
-    """Return a few floats that are all finite if, and only if, `values` are."""
-    k = Kernel("residue", target)
-    _add_residue_phase(k, values, lambda size: k.output((size,)))
-    return k.run()
-
-
-def all_finite(target: Target, *values: jax.Array) -> list[jax.Array]:
-    """Return the float 1 if all of `values` are finite, else 0."""
-    k = Kernel("all_finite", target)
-    residues, count = _add_residue_phase(k, values, k.scratch)
-    result = k.output(())
+        c.store(own, sum((total.value for total in sums[1:]), start=sums[0].value))
 
     @k.phase()
     def _(c: Code, task: Int) -> None:
         total = Variable(c.vector(0.0))
-        with c.loop(c.parameter(count)) as part:
-            total.value += c.load(c[residues] + part * c.width)
-        c.store(c[result], c.to_float(_all_lanes(c, total.value.equals(0.0))), 1)
+        with c.loop(c.parameter(tasks)) as part:
+            total.value += c.load(c[residues] + part * 32)
+        c.store(c[result], c.vector(no).where(c.sum_lanes(total.value).is_nan(), yes), 1)
 
     return k.run()

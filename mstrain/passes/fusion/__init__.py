@@ -3,11 +3,22 @@
 from collections.abc import Callable
 
 from mstrain.graph import Graph
+from mstrain.passes.fusion.formulas import draw_masks_early, serve_remainder, serve_softmax
 from mstrain.passes.fusion.layers import serve_layers
+from mstrain.passes.fusion.rows import serve_cross_entropy, serve_embeddings
+from mstrain.passes.fusion.stacks import serve_stacked_products
+from mstrain.passes.fusion.updates import serve_updates
 
 REWRITES: tuple[Callable[[Graph], Graph], ...] = (
-    # Rewrites that match a pattern of matrix products or elementwise nodes go first, since the last one takes those.
+    draw_masks_early,
+    serve_cross_entropy,
+    serve_embeddings,
+    # These match patterns of matrix products and elementwise nodes, which `serve_layers` would take one by one.
+    serve_stacked_products,
+    serve_softmax,
     serve_layers,
+    serve_updates,
+    serve_remainder,
 )
 
 

@@ -1,0 +1,91 @@
+"""Products of stacked matrices take in the transposes, splits and scales around them, as attention has them.
+
+    Reshape(Transpose(MatMul(p, Transpose(Reshape(v)))))  ->  ViewProduct(p, v)
+
+The rule knows nothing else of attention, so it serves the gradients too, however a file spells them.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+import mstrain.ops.served.rows  # noqa: F401 - registers the ops
+from mstrain.graph import Graph, Node
+from mstrain.graph.windows import inverse
+from mstrain.kernels.view_product import arranged
+from mstrain.kernels.views import View
+from mstrain.ops import OPS, attributes
+from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
+
+_LONGEST_CHAIN = 8
+
+
+def serve_stacked_products(graph: Graph) -> Graph:
+    """Serve each MatMul whose right operand is several matrices."""
+    plan, absorbed = Plan(graph), set[Node]()
+    for node in graph.nodes:
+        if node not in absorbed:
+            taken = _serve(plan, node) if _is_stacked(graph, node) else None
+            absorbed.update(taken or ())
+            if taken is None:
+                plan.keep(node)
+    return plan.finish()
+
+
+def _is_stacked(graph: Graph, node: Node) -> bool:
+    if node.op != "MatMul" or node.input(2):
+        return False
+    left, right = (graph.types[name] for name in node.inputs[:2])
+    is_float = left.dtype == right.dtype == np.float32
+    return is_float and left.ndim > 1 and bool(left.size and right.size) and math.prod(right.shape[:-2]) > 1
+
+
+def _serve(plan: Plan, node: Node) -> list[Node] | None:
+    """Append the call, and return the later nodes that it stands for."""
+    graph, attrs, stack = plan.graph, attributes(node), plan.shape(node.outputs[0])[:-2]
+
+    def ways(name: str, is_transposed: bool) -> list[tuple[View, float]]:
+        views = [
+            (view.mirrored if is_transposed else view, factor) for view, factor in views_of(graph, name, scaled=True)
+        ]
+        return [(view.broadcast((*stack, *view.shape[-2:])), factor) for view, factor in views]
+
+    sides = ways(node.inputs[0], attrs["transpose_a"]), ways(node.inputs[1], attrs["transpose_b"])
+    for (to, factor, followers), (left, left_factor), (right, right_factor) in itertools.product(
+        _endings(graph, node), *sides
+    ):
+        if found := arranged(left, right, to):
+            operands = Operands(plan)
+            views = (*map(operands.numbered, found[:2]), found[2]._replace(tensor=None))
+            options = {"views": views, "factor": factor * left_factor * right_factor, "shape": plan.shape(to.tensor)}
+            plan.call("ServedViewProduct", operands.names, [to.tensor], **options)
+            return followers
+    return None
+
+
+def _endings(graph: Graph, product: Node) -> list[tuple[View, float, list[Node]]]:
+    """The later values that a product can go straight into, farthest first: where, times what, past which nodes."""
+    chain = [product]
+    while len(chain) < _LONGEST_CHAIN and (reader := graph.sole_reader(chain[-1].outputs[0])):
+        if not (reader.op == "Transpose" or OPS[reader.op].reshapes or scaling(graph, reader)):
+            break
+        chain.append(reader)
+    endings = (_ending(graph, chain[:length]) for length in range(len(chain), 0, -1))
+    return [ending for ending in endings if ending]
+
+
+def _ending(graph: Graph, chain: list[Node]) -> tuple[View, float, list[Node]] | None:
+    name, factor = chain[-1].outputs[0], 1.0
+    array = base = stand_in(graph.types[name].shape)
+    for node in chain[:0:-1]:
+        if node.op == "Transpose":
+            array = array.transpose(inverse([axis % array.ndim for axis in node.attrs.get("perm", ())]) or None)
+        elif scale := scaling(graph, node):
+            factor *= scale[1]
+        elif (earlier := reshaped(array, graph.types[node.inputs[0]].shape)) is not None:
+            array = earlier
+        else:
+            return None
+    return describe(name, array, base), factor, chain[1:]

@@ -1,0 +1,199 @@
+"""Generated cases that are small graphs: fused for the kernels, against the same graph through JAX."""
+
+from unittest import mock
+
+import numpy as np
+
+from mstrain.graph import Builder, TensorSpec
+from mstrain.ops import OPS, run
+from mstrain.ops.served import PREFIX
+from mstrain.passes.differentiate import differentiate
+from mstrain.passes.fusion import fuse
+from mstrain.passes.specialize import specialize
+from tests.kernels.cases import CHANNELS, Case, normal, pick
+
+
+class Sketch(Builder):
+    """A graph whose float inputs are random."""
+
+    def __init__(self, rng):
+        super().__init__()
+        self.rng, self.arrays = rng, {}
+
+    def given(self, array):
+        self.arrays[name := self.fresh("given")] = np.asarray(array)
+        return name
+
+    def random(self, *shape):
+        return self.given(*normal(self.rng, shape))
+
+    def number(self, value):
+        return self.constant(np.float32(value))
+
+    def built(self, *outputs, **fields):
+        specs = [TensorSpec(name, array.shape, array.dtype) for name, array in self.arrays.items()]
+        return specialize(self.graph(specs, outputs, **fields), [spec.shape for spec in specs])
+
+    def with_gradients(self, output, *varied):
+        """The output, and the gradients of its product with something random."""
+        weighted = self.add("Mul", output, self.random(*self.built(output).types[output].shape))
+        loss = self.add("Reduce", weighted, kind="sum")
+        graph = differentiate(self.built(output, loss), loss, varied)[0]
+        return graph.replace(outputs=(output, *graph.outputs[2:])).pruned()
+
+    def case(self, graph, gone):
+        """`gone` are the ops of which fusion must leave nothing to XLA."""
+        fused = fuse(graph)
+        assert not set(gone) & {node.op for node in fused.nodes}
+
+        def results(of, arrays):
+            values = run(of, dict(zip(self.arrays, arrays)))
+            return [values[name] for name in (*of.outputs, *of.updates.values())]
+
+        def served(target, *arrays):
+            with mock.patch("mstrain.ops.served.calls.current_target", lambda: target):
+                return results(fused, arrays)
+
+        label = "; ".join(f"{node.op}{[graph.types[name].shape for name in node.reads]}" for node in graph.nodes)
+        return Case(served, lambda *arrays: results(graph, arrays), list(self.arrays.values()), label)
+
+
+def left_to_xla(graph):
+    return [node.op for node in graph.nodes if not (node.op.startswith(PREFIX) or OPS[node.op].reshapes)]
+
+
+def attention_case(rng):
+    s, batch, heads = Sketch(rng), pick(rng, 1, 2, 3), pick(rng, 2, 3)
+    length, size = pick(rng, 1, 5, 16, 19, 70), pick(rng, 1, 8, 24, 32, 67)
+    if pick(rng, False, True):
+        sources = parts = [s.random(batch, length, heads * size) for _ in range(3)]
+    else:
+        sources = [s.random(batch, length, 3 * heads * size)]
+        parts = s.add_many("Split", 3, *sources, axis=-1, sizes=(heads * size,) * 3)
+    q, k, v = (
+        s.add("Transpose", s.add("Reshape", part, shape=(batch, length, heads, size)), perm=perm)
+        for part, perm in zip(parts, ((0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)))
+    )
+    if pick(rng, False, True):
+        scores = s.add("MatMul", *(s.add("Mul", side, s.number(size**-0.25)) for side in (q, k)))
+    else:
+        scores = s.add("Div", s.add("MatMul", q, k), s.number(size**0.5))
+    mask = pick(rng, "none", "padding", "expanded", "causal")
+    padding = np.where(np.arange(length) > rng.integers(length, size=(batch, 1, 1, 1)), np.finfo(np.float32).min, 0)
+    if mask == "causal":
+        scores = s.add("Where", s.given(np.tri(length, dtype=bool)), scores, s.number(-np.inf))
+    elif mask != "none":
+        shape = (batch, 1, length if mask == "expanded" else 1, length)
+        scores = s.add("Add", scores, s.add("Expand", s.given(padding.astype(np.float32)), shape=shape))
+    attended = s.add("Transpose", s.add("MatMul", s.add("Softmax", scores), v), perm=(0, 2, 1, 3))
+    y = s.add("Reshape", attended, shape=(batch, length, heads * size))
+    return s.case(s.with_gradients(y, *sources), ["MatMul", "Softmax", "SoftmaxGrad", "Where", "Div"])
+
+
+def layer_norm_case(rng):
+    s, shape = Sketch(rng), (pick(rng, 1, 3, 40), pick(rng, 1, 7, 8), pick(rng, *CHANNELS[2:], 384))
+    axis = pick(rng, -1, -1, 1)
+    x, scale, offset = s.given(normal(rng, shape)[0] + 3), s.random(*shape[axis:]), s.random(*shape[axis:])
+    y = s.add_many("LayerNorm", 3, x, scale, pick(rng, offset, ""), axis=axis, epsilon=1e-5)[0]
+    return s.case(s.with_gradients(s.add("Add", y, x), x, scale, offset), ["LayerNorm", "LayerNormGrad"])
+
+
+def cross_entropy_case(rng):
+    s, shape = Sketch(rng), (*pick(rng, (1,), (33,), (3, 50)), pick(rng, *CHANNELS, 5003))
+    logits = s.given(normal(rng, shape)[0] * pick(rng, 1, 30))
+    labels = np.where(rng.random(shape[:-1]) < 0.2, -100, rng.integers(shape[-1], size=shape[:-1])).astype(np.int32)
+    shares = rng.dirichlet(np.full(shape[-1], 0.1), shape[:-1]).astype(np.float32)
+    weights = pick(rng, None, rng.integers(3, size=shape[:1]), rng.random(shape[:-1]))
+    operands = (
+        logits,
+        s.given(pick(rng, labels, shares)),
+        "" if weights is None else s.given(weights.astype(np.float32)),
+    )
+    loss, total = s.add_many("Loss", 2, *operands, kind="cross_entropy")
+    graph = s.built(loss, total)
+    return s.case(
+        pick(rng, graph, differentiate(graph, loss, [logits])[0], differentiate(graph, loss, [logits])[0]),
+        ["Loss", "Gradient"],
+    )
+
+
+def formula_case(rng):
+    """A chain of rearranging, broadcasting and summing nodes, between kernels."""
+    s, shape = Sketch(rng), tuple(pick(rng, 1, 2, 3, 16, 21, 37) for _ in range(pick(rng, 2, 3, 3)))
+    shape = pick(rng, shape, shape, shape, (3, 2500))
+    varied = [s.random(*shape)]
+    y = s.add("Softmax", varied[0])
+    for _ in range(4):
+        shape = s.built(y).types[y].shape
+        axis, other = int(rng.integers(len(shape))), [pick(rng, 1, size) for size in shape]
+        match pick(rng, "transpose", "slice", "concat", "broadcast", "sum", "gather", "smooth"):
+            case "transpose":
+                y = s.add("Transpose", y, perm=tuple(rng.permutation(len(shape)).tolist()))
+            case "slice":
+                bounds = pick(rng, (shape[axis] // 3, 1 << 30, 1), (0, 1 << 30, 2), (-1, -(1 << 30), -1))
+                y = s.add("Slice", y, axes=(axis,), **dict(zip(("starts", "ends", "steps"), bounds)))
+            case "concat":
+                y = s.add("Concat", y, s.random(*shape[:axis], 5, *shape[axis + 1 :]), y, axis=axis)
+            case "broadcast":
+                varied.append(s.random(*other))
+                y = s.add(pick(rng, "Add", "Sub", "Mul"), *pick(rng, (y, varied[-1]), (varied[-1], y)))
+            case "sum":
+                y = s.add("Reduce", y, kind=pick(rng, "sum", "mean"), axes=(axis,), keepdims=True)
+            case "gather" if len(shape) > 1:
+                y = s.add("Gather", y, s.constant(np.int32(-1)), axis=axis)
+            case "smooth":
+                positive = s.add("Add", s.add("Pow", y, s.number(2)), s.number(1))
+                y = s.add(pick(rng, "Sqrt", "Log", "Reciprocal", "Erf"), positive)
+    return s.case(s.with_gradients(s.add("LogSoftmax", y), *varied), [])
+
+
+def update_case(rng, spoiled=None):
+    """Dense weights and a table under one optimizer, and a plain assignment. `spoiled` goes into one gradient."""
+    s, kind = Sketch(rng), pick(rng, "plain", "momentum", "first", "adam", "adamw")
+    flag, rate, updates = lambda: bool(rng.integers(2)), s.given(np.float32(0.1)), {}
+
+    def variable(values):
+        return s.constant(np.asarray(values, np.float32), "variable")
+
+    shapes = [(pick(rng, 1, 3, 50), pick(rng, *CHANNELS)) for _ in range(pick(rng, 1, 4))] + [pick(rng, (), (300, 500))]
+    rows, width = pick(rng, 5, 200), pick(rng, *CHANNELS)
+    ids = s.given(rng.integers(-rows, rows + 2, size=(2, 9)).astype(np.int32))
+    gradients = [*(s.random(*shape) for shape in shapes), s.add("SegmentSum", s.random(2, 9, width), ids, count=rows)]
+    if spoiled is not None:
+        victim = s.arrays[pick(rng, *gradients[:-1])].reshape(-1)
+        victim[pick(rng, 0, -1, int(rng.integers(victim.size)))] = spoiled
+    sgd = {"nesterov": flag(), "dampening": 0.25 * flag(), "weight_decay": 0.1 * flag()}
+    adam, momentum = {"nesterov": flag(), "corrected_epsilon": flag()}, s.number(pick(rng, 0.9, 0.9, 0))
+    scalars = [s.number(value) for value in (0.9, 0.99, 1e-3, 0.5, 0.8, 0.3)][
+        : 6 if kind == "adamw" else pick(rng, 3, 5)
+    ]
+    for gradient, shape in zip(gradients, [*shapes, (rows, width)]):
+        w, m, v = (variable(values) for values in (rng.normal(size=shape), *rng.random((2, *shape)) * flag()))
+        if kind.startswith("adam"):
+            state, results = (w, m, v), s.add_many("Adam", 3, w, gradient, rate, m, v, *scalars, **adam)
+        else:
+            state = (w, m, v)[: 1 + ["plain", "momentum", "first"].index(kind)]
+            results = s.add_many("SGD", len(state), w, gradient, rate, *(m, momentum, v)[: 2 * len(state) - 2], **sgd)
+        updates.update(zip(state, results))
+    updates[variable(np.zeros(7))] = s.random(7)
+    accepted = s.add("AllFinite", *gradients)
+    updates = {name: s.add("Commit", accepted, value, name) for name, value in updates.items()}
+    graph = s.built(s.add("Report", accepted), updates=updates, variables=frozenset(updates))
+    return s.case(graph, ["SGD", "Adam", "Commit", "AllFinite", "SegmentSum"])
+
+
+def look_up_case(rng):
+    s, rows = Sketch(rng), pick(rng, 1, 7, 300)
+    table = s.random(rows, *pick(rng, (), (pick(rng, *CHANNELS),), (3, 7)))
+    ids = s.given(rng.integers(-rows, rows, size=pick(rng, (1,), (4, 100))).astype(np.int32))
+    return s.case(s.with_gradients(s.add("Gather", table, ids), table), ["Gather", "SegmentSum"])
+
+
+GRAPH_FAMILIES = {
+    "attention": attention_case,
+    "layer_norm": layer_norm_case,
+    "cross_entropy": cross_entropy_case,
+    "formula": formula_case,
+    "update": update_case,
+    "look_up": look_up_case,
+}

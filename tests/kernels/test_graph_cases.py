@@ -1,0 +1,92 @@
+"""Attention, LayerNorm, losses, formulas and optimizers on the kernels, against the ops' JAX definitions."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from mstrain import kernels
+from mstrain.kernels import Kernel, current_target, functions
+from mstrain.passes.differentiate import differentiate
+from mstrain.passes.fusion import fuse
+from tests.kernels.bare import between_guard_pages, run_with
+from tests.kernels.cases import assert_close, some_target
+from tests.kernels.graph_cases import GRAPH_FAMILIES, Sketch, left_to_xla, update_case
+from tests.kernels.test_definitions import check
+
+pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
+
+
+def check_family(monkeypatch, family, seed):
+    rng = np.random.default_rng(seed)
+    case = GRAPH_FAMILIES[family](rng)
+    if seed % 2:
+        run_with(monkeypatch, between_guard_pages)
+        assert_close(case.served(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+    else:
+        check(case, rng)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", GRAPH_FAMILIES)
+def test_family(monkeypatch, family, seed):
+    check_family(monkeypatch, family, seed)
+
+
+@pytest.mark.parametrize(("seed", "spoiled"), [(0, math.nan), (1, math.inf), (2, -math.inf)])
+def test_one_non_finite_gradient_stops_every_update(seed, spoiled):
+    case = update_case(np.random.default_rng(seed), spoiled)
+    results = jax.jit(kernels.merge_calls(lambda *arrays: case.served(current_target(), *arrays)))(*case.arrays)
+    assert results[0].tolist() == [0]
+    for got, wanted in zip(results, case.defined(*case.arrays), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LayerNorm"])
+def test_a_non_finite_value_spoils_its_row_alone(op):
+    s, x = Sketch(None), np.ones((4, 21), np.float32)
+    x[0, 20], x[1, 0], x[2] = math.nan, math.inf, -math.inf
+    y = s.add(op, s.given(x), **({"epsilon": 1e-5} if op == "LayerNorm" else {}))
+    (result,) = s.case(s.built(y), [op]).served(current_target(), x)
+    assert np.isnan(result).sum(1).tolist() == [21, 21, 21, 0]
+
+
+def test_an_id_out_of_range_gives_nan():
+    s = Sketch(np.random.default_rng(0))
+    case = s.case(s.built(s.add("Gather", s.random(3, 20), s.given(np.int32([3, -3, -4, 2**31 - 1])))), ["Gather"])
+    assert np.isnan(case.served(current_target(), *case.arrays)[0]).sum(1).tolist() == [20, 0, 20, 20]
+
+
+def test_nothing_between_two_kernels_is_left_to_xla():
+    s = Sketch(np.random.default_rng(0))
+    x, gate = s.random(2, 5, 24), s.random(2, 1, 24)
+    y = s.add("Transpose", s.add("Mul", s.add("Softmax", x), gate), perm=(0, 2, 1))
+    y = s.add("Softmax", s.add("Concat", y, s.add("Slice", y, starts=(1,), ends=(3,), axes=(2,)), axis=2))
+    loss, _ = s.add_many("Loss", 2, y, s.given(np.zeros((2, 24), np.int32)), kind="cross_entropy")
+    assert left_to_xla(fuse(differentiate(s.built(loss), loss, [x, gate])[0])) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (functions.exp, np.exp),
+        (functions.log, np.log),
+        (functions.tanh, np.tanh),
+        (functions.erf, np.vectorize(math.erf)),
+        (functions.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
+    ],
+)
+def test_function_is_accurate_everywhere(function, exact):
+    magnitudes = np.concatenate([np.geomspace(1e-30, 3e38, 3000), np.linspace(0, 90, 4997), [0, math.inf, math.nan]])
+    x = np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
+    k = Kernel("function", current_target())
+    source, result = k.input(x), k.output(x.shape)
+
+    @k.phase()
+    def _(c, task):
+        with c.loop(0, len(x), c.width) as at:
+            c.store(c[result] + at, function(c.load(c[source] + at)))
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(k.run()[0], exact(x.astype(np.float64)).astype(np.float32), rtol=1e-6, atol=2e-38)
