@@ -1,1 +1,78 @@
 """Readers and writers. They translate at the edge, and know nothing of sessions."""
+
+import importlib
+import mmap
+import os
+from pathlib import Path
+
+from mstrain import checks
+from mstrain.errors import ModelError
+from mstrain.files import PathLike
+from mstrain.formats.model_file import ModelFile
+from mstrain.graph import limits
+
+SUFFIXES = {".ms": "ms", ".onnx": "onnx", ".mlmodel": "coreml"}
+
+_HEAD_BYTES = 64
+# What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
+_FOREIGN = (
+    (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX or .ms first"),
+    (4, b"MSL1", "a .ms file in the schema of MindSpore Lite before 1.2. Convert the model again"),
+    (4, b"ORTM", "an ONNX Runtime .ort file. Load the .onnx file that it was made from"),
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run `git lfs pull`"),
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive, such as a PyTorch or Keras checkpoint or an .npz file. Export the model to ONNX",
+    ),
+    *(
+        (0, bytes([0x80, protocol]), "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX")
+        for protocol in range(2, 6)
+    ),
+    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
+    (0, b"\x1f\x8b", "a gzip archive. Unpack it first"),
+    (0, b"GGUF", "a GGUF file, which holds weights without a graph"),
+    (8, b'{"', "a safetensors file, which holds weights without a graph. Use Model.from_jax"),
+    (0, b"<!DOCTYPE", "a web page, not the model itself. Download it again"),
+    (0, b"<!doctype", "a web page, not the model itself. Download it again"),
+    (0, b"\x0a\x050.", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
+    (0, b"\x0a\x011\x12", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
+)
+
+
+def read(source: PathLike | bytes | bytearray | memoryview) -> ModelFile:
+    """Read a `.ms` or ONNX model, whatever its file is called."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read(memoryview(source).cast("B").toreadonly(), None)
+    path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
+    try:
+        return _read(data, path.parent)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
+
+
+def _read(data: memoryview, folder: Path | None) -> ModelFile:
+    head = bytes(data[:_HEAD_BYTES])
+    if not head:
+        raise ModelError("the file is empty")
+    if len(data) > limits.FILE_BYTES:
+        raise ModelError(f"the file has {len(data)} bytes, past the limit of {limits.FILE_BYTES}")
+    if head[4:8] == b"MSL2":
+        return importlib.import_module(f"{__name__}.ms").read(data, folder)
+    for offset, mark, description in _FOREIGN:
+        if head.startswith(mark, offset):
+            raise ModelError(f"this is {description}.")
+    return importlib.import_module(f"{__name__}.onnx").read(data, folder)
+
+
+def format_of(path: PathLike) -> str:
+    """The format that the suffix of `path` asks for."""
+    return SUFFIXES[checks.choice("path's suffix", Path(path).suffix, SUFFIXES)]
+
+
+def write(model: ModelFile, path: PathLike) -> list[str]:
+    """Write `model` whole or not at all, and return what a user must know of how its interface changed."""
+    return importlib.import_module(f"{__name__}.{format_of(path)}").write(model, path) or []

@@ -43,7 +43,9 @@ def _weighted_mean(losses: Array, weights: Array | None, counted: Array | bool =
 
 
 @op("Loss")
-def loss(y_pred: Array, y: Array, weights: Array | None = None, *, kind: str, class_axis: int = -1) -> tuple[Array, Array]:
+def loss(
+    y_pred: Array, y: Array, weights: Array | None = None, *, kind: str, class_axis: int = -1
+) -> tuple[Array, Array]:
     """A batch's weighted mean loss, and its weight among batches. Both cross-entropies take logits.
 
     Labels have the shape of `y_pred`; for "cross_entropy" they may be integers without the class axis.
@@ -88,3 +90,10 @@ def apply_function(*operands: Array, function: Callable[..., Any]) -> Any:
 def report(*values: Array) -> Array:
     """Everything that the loop reads after a step, as one vector, so that it costs one transfer."""
     return jnp.concatenate([value.astype(jnp.float32).reshape(-1) for value in values])
+
+
+@op("LogOdds")
+def log_odds(logits: Array, *, axis: int) -> Array:
+    """The logits whose sigmoids are the softmax of `logits`."""
+    log_probabilities = jnp.minimum(jax.nn.log_softmax(logits, axis), -jnp.finfo(logits.dtype).tiny)
+    return log_probabilities - jnp.log(-jnp.expm1(log_probabilities))

@@ -58,3 +58,26 @@ def class_axis(graph: Graph, output: str) -> int:
     if node and node.op in ("Softmax", "LogSoftmax"):
         return attributes(node)["axis"]
     return 1 if channel_axis(graph, output) == 1 else -1
+
+
+def input_channel_axis(graph: Graph, name: str) -> int | None:
+    """The axis of the input `name` that the first layer to read it takes for channels, if anything tells."""
+    perm: tuple[int, ...] = ()
+    while readers := [node for node in graph.readers(name) if not OPS[node.op].shape_only]:
+        node, definition = readers[0], OPS[readers[0].op]
+        axes = node.attrs.get("axes")
+        if definition.images:
+            axis = 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
+        elif node.op == "Reduce" and isinstance(axes, tuple) and set(axes) in ({1, 2}, {2, 3}, {-2, -1}):
+            axis = -1 if 1 in axes else 1
+        elif node.op == "Transpose" and not perm and isinstance(node.attrs.get("perm"), tuple):
+            perm, name = node.attrs["perm"], node.output(0)
+            continue
+        elif definition.elementwise or node.op in _KEEP_AXES:
+            name = node.output(0)
+            continue
+        else:
+            # Lite's converter puts this transpose behind an input that it has made channels-last.
+            return -1 if perm == (0, 3, 1, 2) else None
+        return axis if not perm else -1 if perm[axis] == len(perm) - 1 else perm[axis]
+    return None

@@ -54,7 +54,9 @@ class Backward:
     def space(self, position: int) -> Ints:
         """The sizes of the space axes of an image input."""
         shape = self.shape(position)
-        return tuple(shape[axis] for axis in image_perm(len(shape), attributes(self.node)["layout"], Layout.CHANNELS_LAST))[1:-1]
+        return tuple(
+            shape[axis] for axis in image_perm(len(shape), attributes(self.node)["layout"], Layout.CHANNELS_LAST)
+        )[1:-1]
 
     def unbroadcast(self, gradient: str, position: int) -> str:
         """Sum `gradient` over the axes along which the input at `position` was broadcast."""

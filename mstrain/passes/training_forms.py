@@ -21,11 +21,13 @@ def moving_batch_norms(graph: Graph, trainable: Collection[str]) -> list[Node]:
     return [node for node in norms if not varied.isdisjoint(node.inputs[1:3] if any(node.inputs[1:3]) else node.inputs)]
 
 
-def active_dropouts(graph: Graph, trainable: Collection[str]) -> frozenset[str]:
-    """The outputs of the Dropout nodes that are not in a frozen prefix."""
+def active_dropouts(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> frozenset[str]:
+    """The outputs of the Dropout nodes that are not in a frozen prefix. The values `head` are no part of one."""
     frozen_prefix = dependents(graph, graph.variables.difference(trainable)) - dependents(graph, trainable)
     dropouts = (node for node in graph.nodes if node.op == "Dropout" and node.attrs["rate"])
-    return frozenset(node.output(0) for node in dropouts if node.input(0) not in frozen_prefix)
+    return frozenset(
+        node.output(0) for node in dropouts if node.input(0) not in frozen_prefix or node.output(0) in head
+    )
 
 
 def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[str]) -> Graph:
@@ -56,7 +58,9 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
             updates[mean], updates[var] = outputs[3:]
         elif node.op == "Dropout" and node.output(0) in dropping:
             attrs = {"rate": node.attrs["rate"], "stream": streams}
-            builder.append(Node("DropoutTraining", (node.input(0), RANDOM_KEY), with_outputs(node, 2), attrs, node.name))
+            builder.append(
+                Node("DropoutTraining", (node.input(0), RANDOM_KEY), with_outputs(node, 2), attrs, node.name)
+            )
             streams += 1
         elif node.op == "LayerNorm":
             builder.append(node.replace(outputs=with_outputs(node, 3)))

@@ -31,7 +31,7 @@ class Run:
 
     @property
     def logs(self) -> dict[str, Any]:
-        """The running loss and metrics of this epoch; at its end, the `val_` ones too. Reading waits for the step."""
+        """The running loss and metrics of this epoch; at its end, the `val_` ones too."""
         return self.read_logs()
 
     def request_stop(self) -> None:

@@ -1,0 +1,81 @@
+"""Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mstrain import checks, metrics
+from mstrain.callbacks import History, ProgressBar
+from mstrain.callbacks.base import Callback, active_hooks
+from mstrain.graph import Graph
+from mstrain.metrics.base import BuiltinMetric, Metric
+from mstrain.passes.endings import class_axis, find_ending
+from mstrain.session.hooks import Hook, Meter
+
+
+def _listed(items: Any, single: type | tuple[type, ...]) -> list[Any]:
+    return (
+        []
+        if items is None
+        else list(items)
+        if isinstance(items, Iterable) and not isinstance(items, single)
+        else [items]
+    )
+
+
+def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -> list[Hook]:
+    """Hooks for the user's callbacks, in order; then for a progress bar, unless they have one, and for `history`."""
+    given = _listed(callbacks, Callback)
+    for callback in given:
+        checks.instance("callbacks", callback, Callback, "instances of mstrain.callbacks.Callback")
+    if checks.flag("verbose", verbose) and not any(isinstance(callback, ProgressBar) for callback in given):
+        given.append(ProgressBar())
+    given += [history] * (history is not None)
+    return [Hook(type(each).__name__, active_hooks(each), each.state_dict, each.load_state_dict) for each in given]
+
+
+class _HostMeter(Meter):
+    """A metric that is updated on the host, with NumPy arrays."""
+
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.name = metric, metric.name
+
+    def clear(self) -> None:
+        self.metric.clear()
+
+    def take(self, *batch: Any) -> None:
+        self.metric.update(*batch)
+
+    def value(self) -> Any:
+        return self.metric.eval()
+
+    def get_state(self) -> Any:
+        return self.metric.state_dict()
+
+    def set_state(self, state: Any) -> None:
+        self.metric.load_state_dict(state)
+
+
+class _TallyMeter(_HostMeter):
+    """A built-in metric whose sums are taken inside the compiled step."""
+
+    metric: BuiltinMetric
+
+    def __init__(self, metric: BuiltinMetric) -> None:
+        super().__init__(metric)
+        self.tally = metric.tally
+
+    def take(self, *batch: Any) -> None:
+        self.metric.add(*batch)
+
+
+def to_meters(given: Any, graph: Graph) -> list[Meter]:
+    """Meters for the names and `Metric`s in `given`, set up for the outputs of `graph`."""
+    meters: list[Meter] = []
+    for metric in map(metrics.get, _listed(given, str)):
+        if metric.name in ("loss", *(meter.name for meter in meters)):
+            raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
+        if isinstance(metric, BuiltinMetric):
+            output = graph.outputs[0]
+            metric.configure(probabilities=find_ending(graph, output) is not None, class_axis=class_axis(graph, output))
+        meters.append(_TallyMeter(metric) if isinstance(metric, BuiltinMetric) and metric.tally else _HostMeter(metric))
+    return meters

@@ -1,0 +1,164 @@
+"""Cutting data into the batches of an epoch."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mstrain.data.dataset import Dataset
+
+# Keep the random streams of one seed apart.
+_SPLIT, _ORDER, _AUGMENTATION = range(3)
+
+
+class RawBatch(NamedTuple):
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+
+
+class Arrays(Dataset):
+    """Arrays in memory or mapped from disk. `y` is one array, a tuple of them, or None."""
+
+    def __init__(self, x: tuple[np.ndarray, ...], y: Any = None) -> None:
+        self.x, self.y = x, y
+        named = [("x", array) for array in x] + [
+            ("y", array) for array in (y if isinstance(y, tuple) else [y] * (y is not None))
+        ]
+        for name, array in named:
+            if not array.ndim or len(array) != len(x[0]):
+                raise ValueError(
+                    f"{name}: expected one row for each example, got shape {array.shape} beside x of shape {x[0].shape}"
+                )
+
+    def __len__(self) -> int:
+        return len(self.x[0])
+
+    def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
+        y = (
+            tuple([part[indices] for part in self.y])
+            if isinstance(self.y, tuple)
+            else None
+            if self.y is None
+            else self.y[indices]
+        )
+        return tuple([part[indices] for part in self.x]), y
+
+
+class Batches(ABC):
+    """The batches of any epoch."""
+
+    @property
+    @abstractmethod
+    def steps(self) -> int | None:
+        """How many an epoch has, if that is known."""
+
+    @abstractmethod
+    def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
+        """The batches of the epoch `number`, from the one at `start`."""
+
+
+@dataclass(frozen=True)
+class Indexed(Batches):
+    """Batches of a data set. Order and augmentation follow from the seed, the epoch and the step alone.
+
+    Attributes:
+        subset: The examples to use, if not all.
+        fill: Whether to complete a short last batch with examples from the start of the epoch's order.
+    """
+
+    dataset: Dataset
+    batch_size: int
+    shuffle: bool = False
+    augment: bool = False
+    seed: int = 0
+    sample_weight: np.ndarray | None = None
+    subset: np.ndarray | None = None
+    fill: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.dataset if self.subset is None else self.subset)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.count // self.batch_size)
+
+    def split(self, share: float) -> tuple["Indexed", "Indexed"]:
+        """These batches without a random `share` of the examples, and plain batches of that share."""
+        held_out = round(self.count * share)
+        if not 0 < held_out < self.count:
+            raise ValueError(f"validation_split: {share} of {self.count} examples leaves one side empty")
+        order = np.random.default_rng([self.seed, _SPLIT]).permutation(self.count)
+        rest = replace(self, subset=np.sort(order[held_out:]))
+        return rest, replace(self, subset=np.sort(order[:held_out]), shuffle=False, augment=False, fill=False)
+
+    def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
+        order, size = self.subset, self.batch_size
+        if self.shuffle:
+            order = np.random.default_rng([self.seed, _ORDER, number]).permutation(
+                self.count if order is None else order
+            )
+        if self.fill and self.count % size:
+            order = np.resize(np.arange(self.count) if order is None else order, self.steps * size)
+        in_memory = isinstance(self.dataset, Arrays)
+
+        def fetch(step: int) -> RawBatch:
+            span = slice(step * size, (step + 1) * size)
+            indices: Any = (
+                order[span] if order is not None else span if in_memory else np.arange(*span.indices(self.count))
+            )
+            rng = (
+                np.random.default_rng([self.seed, _AUGMENTATION, number, step])
+                if self.augment and not in_memory
+                else None
+            )
+            return RawBatch(
+                *self.dataset.take(indices, rng), None if self.sample_weight is None else self.sample_weight[indices]
+            )
+
+        steps = range(start, self.steps)
+        if in_memory:
+            yield from map(fetch, steps)
+            return
+        with ThreadPoolExecutor(1, "mstrain-loader") as loader:
+            futures = itertools.chain((loader.submit(fetch, step) for step in steps), [None])
+            for current, _next in itertools.pairwise(futures):
+                if current:
+                    yield current.result()
+
+
+@dataclass(frozen=True)
+class Stream(Batches):
+    """A user's own batches, in their own order."""
+
+    source: Iterable[Any]
+    name: str = "x"
+
+    @property
+    def steps(self) -> int | None:
+        try:
+            return len(self.source)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+
+    @property
+    def is_one_shot(self) -> bool:
+        return isinstance(self.source, Iterator)
+
+    def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
+        position = -1
+        for position, batch in enumerate(self.source):
+            if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
+                raise ValueError(
+                    f"{self.name}: without y, expected batches that are pairs (x, y), "
+                    f"got a {type(batch).__name__} at position {position}"
+                )
+            if position >= start:
+                yield RawBatch(*batch)
+        if position < 0:
+            raise ValueError(f"{self.name}: the stream gave no batch in epoch {number}")

@@ -1,0 +1,364 @@
+"""The facade: it checks arguments, adapts callbacks and metrics, and delegates to sessions."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from mstrain import adapters, checks, formats
+from mstrain.callbacks import Callback, History
+from mstrain.files import PathLike
+from mstrain.formats.model_file import ModelFile
+from mstrain.graph import TensorSpec
+from mstrain.metrics import Metric
+from mstrain.passes import quantize as quantization
+from mstrain.passes.endings import find_ending
+from mstrain.passes.lora import LoRA
+from mstrain.passes.specialize import example_shapes
+from mstrain.session import export as exporting
+from mstrain.session import feeding, loop, summary, transfer
+from mstrain.session.archive import read_arrays, write_arrays
+from mstrain.session.compiling import Options, start_session
+from mstrain.session.network import Network
+from mstrain.session.resume import resumable
+from mstrain.session.run import Run
+from mstrain.session.train import Progress, TrainSession
+
+
+class Model:
+    """A network that predicts, trains and exports. Make one with `load`, `from_jax`, `transfer` or `replace_head`.
+
+    Example:
+        >>> model = Model.load("mobilenet.onnx").replace_head(5)
+        >>> model.compile("adam", "cross_entropy", metrics=["accuracy"])
+        >>> model.fit(x, y, epochs=10)
+        >>> model.export("personal.ms")
+
+    Attributes:
+        metadata: JSON values, such as class names and preprocessing, that travel with exports.
+    """
+
+    def __init__(self, file: ModelFile, head: Iterable[str] = ()) -> None:
+        checks.instance("file", file, ModelFile, "a ModelFile; use Model.load for a path")
+        self.metadata: dict[str, Any] = copy.deepcopy(dict(file.metadata))
+        self._network = Network(file, frozenset(head))
+        self._progress = Progress()
+        self._session: TrainSession | None = None
+        self._stored_head: ModelFile | None = None
+        if file.training:
+            self.compile()
+
+    @classmethod
+    def load(cls, source: PathLike | bytes) -> "Model":
+        """Read a `.ms` inference or training graph, or an ONNX model, from a path or from bytes.
+
+        Raises:
+            ModelError: If the model is unreadable or unsupported, with all the reasons.
+        """
+        return cls(formats.read(source))
+
+    @classmethod
+    def from_jax(cls, apply: Callable[..., Any], params: Any, *example_inputs: Any) -> "Model":
+        """Trace `apply(params, *inputs)`. Leaves of `params` become weights, named by their paths joined with "."."""
+        from mstrain.formats import jaxpr
+
+        return cls(jaxpr.read(apply, params, example_inputs))
+
+    @classmethod
+    def transfer(
+        cls, backbone: "Model", head: "Model | int", *, features: str | Sequence[str] | None = None
+    ) -> "Model":
+        """A frozen copy of `backbone` under a trainable head.
+
+        Args:
+            head: A model, or the number of outputs of a new dense layer.
+            features: The backbone's tensors to join, in the order of the head's inputs. By default its outputs.
+        """
+        source = checks.instance("backbone", backbone, Model, "a Model").to_file()
+        names = None if features is None else checks.texts("features", features)
+        if not isinstance(head, Model):
+            return cls(*transfer.with_new_head(source, checks.integer("head", head, minimum=1), names))
+        file = dataclasses.replace(head.to_file(), training=exporting.stored_training(head._network))
+        model = cls(*transfer.with_head(source, file, names))
+        model._stored_head = file if file.training else None
+        return model
+
+    def replace_head(self, outputs: int) -> "Model":
+        """A transfer model: a frozen copy of this one up to its last dense layer, under a new dense layer."""
+        return type(self)(*transfer.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        loss: str | Callable[[Any, Any], Any] | None = None,
+        *,
+        learning_rate: float | Callable[[Any], Any] | None = None,
+        metrics: Iterable[str | Metric] = (),
+        trainable: str | Sequence[str] | None = None,
+        freeze_batch_norm: bool = False,
+        lora: LoRA | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        """Set up training. The weights stay; the optimizer starts afresh, unless a file's stored step is kept.
+
+        Args:
+            optimizer: "sgd", "momentum", "adam", "adamw" or an optax transformation. By default the file's, or "adam".
+            loss: "cross_entropy", "binary_cross_entropy", "mse", "l1", "smooth_l1", or a JAX function `(y_pred, y)` that
+                gives one loss for each example. By default the file's.
+            learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
+            trainable: Glob patterns over weight names. By default every weight, or a transfer model's head.
+            freeze_batch_norm: Use stored statistics everywhere, while scales and offsets still train.
+            lora: Adapters to add. Then only they, a new head and what `trainable` names train.
+            accumulate: How many batches make one update.
+        """
+        if self._session and self._session.fitting:
+            raise ValueError("compile: the model is in the middle of an epoch. Call run.request_stop() first.")
+        options = Options(optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate)
+        meters = adapters.to_meters(metrics, self._network.graph)
+        self._session = start_session(self._network, options, meters, self._progress, self._session)
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        validation_data: Any = None,
+        validation_split: float | None = None,
+        sample_weight: Any = None,
+        class_weight: Mapping[int, float] | Sequence[float] | None = None,
+        callbacks: Iterable[Callback] = (),
+        shuffle: bool | None = None,
+        seed: int = 0,
+        verbose: bool = True,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
+    ) -> History:
+        """Train, going on from the model's count of epochs, and return each epoch's logs.
+
+        Args:
+            x: An array, a tuple of them in input order, or a dict by input name. Without `y`, a loader or any re-iterable
+                of `(x, y)` batches.
+            epochs: How many to run; with `checkpoint`, the total to reach.
+            batch_size: 32, or that of a stored step.
+            validation_data: `(x, y)`, `(x, y, sample_weight)`, a loader or a re-iterable of batches.
+            validation_split: The share of the examples to hold out, chosen by `seed`.
+            shuffle: Arrays and loaders are shuffled unless this is False. Other streams keep their order.
+            seed: With the model's counts, decides order, augmentation and dropout.
+            checkpoint: A folder to save the run in after each epoch, and to go on from if it holds one.
+            checkpoint_every: Also save after this many steps.
+
+        Raises:
+            FloatingPointError: If the loss or a gradient stays non-finite. Such steps change nothing.
+        """
+        session, history = self._compiled("fit"), History()
+        epochs, seed = checks.integer("epochs", epochs, minimum=0), checks.integer("seed", seed, minimum=0)
+        if session.fitting:
+            raise ValueError("fit: the model is in the middle of an epoch of another fit")
+        if checkpoint_every is not None:
+            checks.integer("checkpoint_every", checkpoint_every, minimum=1)
+            checks.instance("checkpoint", checkpoint, (str, os.PathLike), "a folder, as checkpoint_every is given")
+        hooks = adapters.to_hooks(callbacks, verbose=verbose, history=history)
+        shuffle = None if shuffle is None else checks.flag("shuffle", shuffle)
+        data = feeding.FitData(session, self.metadata, x, y, batch_size, sample_weight, shuffle, seed)
+        data.validate_on(validation_data, validation_split)
+        run = Run(
+            self,
+            self._progress.epochs,
+            end_epoch=epochs + (self._progress.epochs if checkpoint is None else 0),
+            training=True,
+        )
+        data.require_repeatable(run.end_epoch - run.epoch)
+        fit = loop.Fit(session, data.training, data.validation, hooks, run, class_weight)
+        self._progress.seed = seed
+        with ExitStack() as stack:
+            if checkpoint is not None:
+                stack.enter_context(resumable(fit, checkpoint, checkpoint_every, verbose))
+            self.metadata.update(data.metadata)
+            fit()
+        return history
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        batch_size: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        verbose: bool = True,
+    ) -> dict[str, Any]:
+        """The loss and each metric over the data, with every example counted once."""
+        session = self._compiled("evaluate")
+        batches = feeding.labelled_batches(session, x, y, metadata=self.metadata, batch_size=batch_size)
+        hooks = adapters.to_hooks(callbacks, verbose=verbose)
+        return loop.evaluate(
+            session, batches, hooks, Run(self, self._progress.epochs, end_epoch=self._progress.epochs + 1)
+        )
+
+    def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
+        """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes."""
+        return _unpacked(feeding.predict(self._network, x, batch_size, self.metadata))
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The outputs for exactly these arrays, with no batching."""
+        return _unpacked(self._network.run(self._network.inputs.arrange(inputs[0] if len(inputs) == 1 else inputs)))
+
+    def train_step(self, x: Any, y: Any) -> float:
+        """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
+        session = self._compiled("train_step")
+        outcome = session.train(session.check(x, y))
+        if not outcome.accepted and outcome.weight:
+            loop.warn_of_skipped_step(f"step {self._progress.steps - 1}")
+        return outcome.loss
+
+    def gradients(self, x: Any, y: Any) -> dict[str, np.ndarray]:
+        """The gradient of the batch's loss for each trainable weight. Nothing changes."""
+        session = self._compiled("gradients")
+        return session.gradients(session.check(x, y))
+
+    def apply_gradients(self, grads: Mapping[str, Any]) -> None:
+        """Take one optimizer step from a dict such as `gradients` returns."""
+        if not self._compiled("apply_gradients").apply_gradients(grads):
+            loop.warn_of_skipped_step("apply_gradients")
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """Copies of the weights and running statistics, by the source's names and in its layouts."""
+        return {name: self._network.store.read(name) for name in (*self._network.weights, *self._network.statistics)}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Set any of the arrays that `get_weights` returns: all that are given, or none."""
+        if self._network.set_weights(weights) and self._session:
+            self._session.forget_programs()
+
+    def save_weights(self, path: PathLike, *, trainable_only: bool = False) -> None:
+        """Write `get_weights` as an `.npz` file; with `trainable_only`, just what training changes."""
+        if checks.flag("trainable_only", trainable_only):
+            write_arrays(
+                path, {name: self._network.store.read(name) for name in (*self.trainable_names, *self.statistic_names)}
+            )
+        else:
+            write_arrays(path, self.get_weights())
+
+    def load_weights(self, path: PathLike) -> None:
+        """`set_weights` from an `.npz` file."""
+        # Room for float64 values and each array's header.
+        most_bytes = sum(8 * value.size + 1024 for value in self._network.store.values.values()) + 2**26
+        self.set_weights(read_arrays(path, most_bytes))
+
+    def get_optimizer_state(self) -> dict[str, np.ndarray]:
+        """Copies of the optimizer's variables by name, with its learning rate and count of updates."""
+        return self._compiled("get_optimizer_state").optimizer.read()
+
+    def set_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        """Set any of the arrays that `get_optimizer_state` returns: all that are given, or none."""
+        self._compiled("set_optimizer_state").optimizer.write(state)
+
+    @property
+    def learning_rate(self) -> Any:
+        """The next update's rate, or None if an optax transformation hides it. Setting one replaces a schedule."""
+        return self._compiled("learning_rate").optimizer.rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float | Callable[[Any], Any]) -> None:
+        self._compiled("learning_rate").optimizer.set_rate(rate)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, shape and dtype of each input, as the source declares them."""
+        return self._network.graph.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, shape and dtype of each output, as the source declares them."""
+        return self._network.file.outputs
+
+    @property
+    def output_activation(self) -> str | None:
+        """ "softmax" or "sigmoid" if the first output holds probabilities, else None."""
+        ending = find_ending(self._network.graph, self._network.graph.outputs[0])
+        return ending and ("softmax" if ending.node.op == "Softmax" else "sigmoid")
+
+    @property
+    def has_stored_loss(self) -> bool:
+        """Whether the model came with a loss and an optimizer, as a `.ms` training graph does."""
+        return self._network.file.training is not None
+
+    @property
+    def trainable_names(self) -> tuple[str, ...]:
+        """The weights that train, or would with the defaults of `compile`."""
+        network = self._network
+        return (
+            self._session.setup.trainable
+            if self._session
+            else tuple(n for n in network.weights if n in network.head or not network.head)
+        )
+
+    @property
+    def statistic_names(self) -> tuple[str, ...]:
+        """The running statistics that training moves."""
+        return self._session.moving if self._session else ()
+
+    @property
+    def variance_names(self) -> tuple[str, ...]:
+        """The running statistics that are variances."""
+        return self._network.variances
+
+    def summary(self) -> str:
+        """A table of the layers and their tensors, what trains, and the memory that it needs."""
+        return summary.summarize(self._network, self._session)
+
+    def draw(self, path: PathLike, *, passes: bool = False) -> None:
+        """Write the graph as Graphviz text; with `passes`, also one numbered file after each pass, beside it."""
+        summary.draw(summary.with_shapes(self._network.graph), path)
+        if checks.flag("passes", passes):
+            summary.draw_passes(self._network.recipe(tuple(example_shapes(self._network.graph, size=64))), path)
+
+    def to_file(self) -> ModelFile:
+        """The inference graph with copies of the current weights, as the formats' writers take it."""
+        return exporting.snapshot(self._network, self._session and self._session.adaptation, self.metadata)
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        training: bool = False,
+        quantize: str | None = None,
+        outputs: str | Sequence[str] | None = None,
+    ) -> exporting.ExportReport:
+        """Write the model as `.ms`, `.onnx` or `.mlmodel`, whole or not at all. The model stays as it was.
+
+        Args:
+            training: Write a `.ms` training graph, with the loss, the backward pass and the optimizer's state.
+            quantize: Store the weights as "int8" or "float16".
+            outputs: Keep only what computes these tensors.
+
+        Raises:
+            ModelError: If the format cannot express the model, naming the nodes.
+        """
+        kind = None if quantize is None else checks.choice("quantize", quantize, quantization.KINDS)
+        target, file = formats.format_of(path), self.to_file()
+        if checks.flag("training", training):
+            if target != "ms" or kind or outputs is not None:
+                raise ValueError(
+                    "training: a training graph is a whole .ms file in float32, without quantize or outputs"
+                )
+            file = exporting.for_training(file, self._compiled("export(training=True)"), self._stored_head)
+        elif outputs is not None:
+            file = exporting.cut(file, checks.texts("outputs", outputs))
+        return exporting.write(file, path, kind)
+
+    def _compiled(self, caller: str) -> TrainSession:
+        if not self._session:
+            raise ValueError(
+                f"{caller}: the model has no loss yet. Call compile first, as in compile('adam', 'cross_entropy')."
+            )
+        return self._session
+
+
+def _unpacked(outputs: tuple[np.ndarray, ...]) -> Any:
+    return outputs[0] if len(outputs) == 1 else outputs

@@ -1,0 +1,145 @@
+"""Low-rank adapters (Hu et al., 2021): a frozen weight W acts as W + (alpha / rank) B A."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.graph import Builder, Graph, Node
+from mstrain.graph.enums import FilterLayout
+from mstrain.graph.windows import Ints, filter_perm, inverse
+from mstrain.ops import attributes
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """Adapters for `compile(lora=...)`.
+
+    Each target `name` gains the weights `name.lora_a` [rank, inputs] and `name.lora_b` [outputs, rank]. The second starts
+    at zero, so the model starts unchanged.
+
+    Args:
+        alpha: The adapter's product is scaled by `alpha / rank`.
+        targets: Glob patterns over the weights of dense layers and convolutions. All of them by default.
+    """
+
+    rank: int = 8
+    alpha: float = 16
+    targets: Sequence[str] = ("*",)
+
+    def __post_init__(self) -> None:
+        checks.integer("rank", self.rank, minimum=1)
+        checks.number("alpha", self.alpha, minimum=0)
+        object.__setattr__(self, "targets", checks.texts("targets", self.targets))
+        if not self.targets:
+            raise ValueError("targets: expected at least one pattern, got none")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The adapter of one weight.
+
+    Attributes:
+        perm: Takes the weight to [outputs, inputs, *space].
+    """
+
+    weight: str
+    shape: Ints
+    perm: Ints
+    scale: float
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return f"{self.weight}.lora_a", f"{self.weight}.lora_b"
+
+    @property
+    def upright_shape(self) -> Ints:
+        return tuple(self.shape[axis] for axis in self.perm)
+
+    def shapes(self, rank: int) -> tuple[Ints, Ints]:
+        return (rank, int(np.prod(self.upright_shape[1:]))), (self.upright_shape[0], rank)
+
+    def initial(self, rank: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        down, up = self.shapes(rank)
+        return dict(
+            zip(
+                self.names, ((rng.uniform(-1, 1, down) / np.sqrt(down[1])).astype(np.float32), np.zeros(up, np.float32))
+            )
+        )
+
+    def merged(self, weight: np.ndarray, down: np.ndarray, up: np.ndarray) -> np.ndarray:
+        return weight + (np.float32(self.scale) * (up @ down)).reshape(self.upright_shape).transpose(inverse(self.perm))
+
+
+def _uses(graph: Graph, weight: str) -> list[tuple[Node, Ints]]:
+    """The layers that read `weight` as their matrix or filter, each with the perm to [outputs, inputs, *space]."""
+    rank, uses = graph.tensors[weight].ndim, []
+    for node in graph.readers(weight):
+        flipped = node.op == "Transpose" and rank == 2 and node.attrs.get("perm", ()) in ((), (1, 0))
+        value = node.output(0) if flipped else weight
+        for layer in graph.readers(value) if flipped else [node]:
+            if layer.op == "MatMul" and rank == 2 and value in layer.inputs[:2]:
+                on_right = layer.inputs[1] == value
+                upright = attributes(layer)["transpose_b"] if on_right else not attributes(layer)["transpose_a"]
+                uses.append((layer, (0, 1) if upright != flipped else (1, 0)))
+            elif layer.op in ("Conv", "ConvTranspose") and layer.input(1) == weight:
+                uses.append((layer, filter_perm(rank, attributes(layer)["filter_layout"], FilterLayout.OIS)))
+    return uses
+
+
+def adaptable(graph: Graph, weights: Iterable[str]) -> list[str]:
+    return [name for name in weights if _uses(graph, name)]
+
+
+def plan_adapters(graph: Graph, targets: Iterable[str], scale: float) -> tuple[Adapter, ...]:
+    return tuple(Adapter(name, graph.tensors[name].shape, _uses(graph, name)[0][1], scale) for name in targets)
+
+
+def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str, np.ndarray]) -> Graph:
+    """Put the adapters, whose own weights are `tensors`, into the graph.
+
+        MatMul(x, w)  ->  MatMul(x, w) + MatMul(scale * MatMul(x, a'), b')
+
+    That form needs no gradient of the weight's size. A filter, or a weight with other readers, is replaced by its sum
+    with the adapter's product, so that merging changes nothing.
+    """
+    builder = Builder.extending(graph)
+    builder.nodes.clear()
+    builder.tensors.update(tensors)
+    beside: dict[Node, Adapter] = {}
+    sums = {}
+    for adapter in adapters:
+        (layer, _), *others = _uses(graph, adapter.weight)
+        reader = graph.sole_reader(adapter.weight)
+        direct = reader is layer or (reader is not None and graph.sole_reader(reader.output(0)) is layer)
+        if (
+            direct
+            and not others
+            and layer.op == "MatMul"
+            and reader
+            and layer.input(1) in (adapter.weight, *reader.outputs)
+            and layer not in beside
+        ):
+            beside[layer] = adapter
+            continue
+        down, up = adapter.names
+        product = builder.add("MatMul", builder.add("Mul", up, builder.constant(adapter.scale)), down, name=up)
+        product = builder.add(
+            "Transpose", builder.add("Reshape", product, shape=adapter.upright_shape), perm=inverse(adapter.perm)
+        )
+        sums[adapter.weight] = builder.add("Add", adapter.weight, product, name=adapter.weight)
+    for node in graph.nodes:
+        if node not in beside:
+            builder.append(node.renamed(sums))
+            continue
+        (down, up), name = beside[node].names, f"{node.name}/lora"
+        base = builder.add("MatMul", *node.renamed(sums).inputs, name=node.name, **node.attrs)
+        low = builder.add(
+            "MatMul", node.input(0), down, name=name, transpose_a=attributes(node)["transpose_a"], transpose_b=True
+        )
+        low = builder.add("Mul", low, builder.constant(beside[node].scale), name=name)
+        builder.add(
+            "Add", base, builder.add("MatMul", low, up, name=name, transpose_b=True), output=node.output(0), name=name
+        )
+    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)

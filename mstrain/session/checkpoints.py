@@ -1,0 +1,129 @@
+"""A folder of checkpoints. docs/checkpoints.md describes the format."""
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mstrain.files import PARTIAL_SUFFIX, PathLike
+from mstrain.session.archive import read_arrays, write_arrays
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(r"checkpoint-(\d+)\.npz")
+_MANIFEST = "manifest"
+
+
+class Folder:
+    """Within `with`, the only user of a folder of checkpoints."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self._whole: Path | None = None
+
+    def __enter__(self) -> "Folder":
+        import filelock
+
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self.path / "lock", blocking=False)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(f"checkpoint: another run is using {self.path}. Give each run its own folder.") from None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        return sorted((int(match[1]), path) for path in self.path.iterdir() if (match := _NAME.fullmatch(path.name)))
+
+    def load(self) -> dict[str, Any] | None:
+        """The newest whole checkpoint, or None if the folder has none at all."""
+        faults = []
+        for _, path in reversed(self._numbered()):
+            try:
+                version, state = _read(path)
+            except ValueError as error:
+                faults.append(str(error))
+                continue
+            if version != FORMAT_VERSION:
+                raise ValueError(
+                    f"checkpoint: {path} has format version {version}, not {FORMAT_VERSION}. Upgrade mstrain."
+                )
+            for fault in faults:
+                warnings.warn(
+                    f"checkpoint: {fault}. Going on from {path.name}, the one before.", RuntimeWarning, stacklevel=2
+                )
+            self._whole = path
+            return state
+        if faults:
+            raise ValueError(
+                f"checkpoint: every checkpoint is damaged; remove them to start afresh. {'; '.join(faults)}"
+            )
+        return None
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        """Add a checkpoint. Once it is whole, all but it and the last whole one go."""
+        arrays: dict[str, np.ndarray] = {}
+        manifest = json.dumps({"version": FORMAT_VERSION, "state": _encode(state, arrays, "state")})
+        earlier = self._numbered()
+        for leftover in self.path.glob(f".checkpoint-*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        path = self.path / f"checkpoint-{earlier[-1][0] + 1 if earlier else 1:08}.npz"
+        write_arrays(path, {_MANIFEST: np.frombuffer(manifest.encode(), np.uint8), **arrays})
+        for _, old in earlier:
+            if old != self._whole:
+                old.unlink()
+        self._whole = path
+
+
+def _read(path: Path) -> tuple[Any, Any]:
+    # Members are not compressed, so a whole file holds no more than its size.
+    arrays = read_arrays(path, path.stat().st_size)
+    try:
+        manifest = json.loads(arrays[_MANIFEST].tobytes())
+        version = manifest["version"]
+        return version, _decode(manifest["state"], arrays) if version == FORMAT_VERSION else None
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a whole checkpoint: {error!r}") from error
+
+
+def _encode(value: Any, arrays: dict[str, np.ndarray], place: str) -> Any:
+    """`value` as JSON, in which every object has one key that tells its kind. Arrays go into `arrays`."""
+    if hasattr(value, "__array__") and not np.asarray(value).dtype.hasobject:
+        arrays[name := str(len(arrays))] = np.asarray(value)
+        return {"scalar" if isinstance(value, np.generic) else "array": name}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [_encode(key, arrays, place), _encode(item, arrays, f"{place}[{key!r}]")] for key, item in value.items()
+            ]
+        }
+    if isinstance(value, list | tuple):
+        items = [_encode(item, arrays, f"{place}[{index}]") for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise TypeError(
+        f"checkpoint: {place} is a {type(value).__name__}; only numbers, text, arrays, lists and dicts can be saved"
+    )
+
+
+def _decode(value: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    match value:
+        case {"array": name}:
+            return arrays[name].copy()
+        case {"scalar": name}:
+            return arrays[name][()]
+        case {"dict": items}:
+            return {_decode(key, arrays): _decode(item, arrays) for key, item in items}
+        case {"tuple": items}:
+            return tuple(_decode(items, arrays))
+        case list():
+            return [_decode(item, arrays) for item in value]
+    return value

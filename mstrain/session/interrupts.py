@@ -1,0 +1,30 @@
+"""Holding a signal back until the training state is whole."""
+
+# The wrappers in `signal` take longer than a small model's whole dispatch.
+import _signal
+import threading
+from typing import Any
+
+
+class Deferred:
+    """Within `with`, notes the signal instead of handling it; on leaving, delivers it."""
+
+    def __init__(self, number: int = _signal.SIGINT) -> None:
+        self.received = False
+        self._number = number
+        self._previous: Any = None
+
+    def _note(self, number: int, frame: Any) -> None:
+        self.received = True
+
+    def __enter__(self) -> "Deferred":
+        # Only the main thread gets signals, and a handler that was set outside Python cannot be put back.
+        if threading.current_thread() is threading.main_thread() and _signal.getsignal(self._number) is not None:
+            self._previous = _signal.signal(self._number, self._note)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._previous is not None:
+            _signal.signal(self._number, self._previous)
+        if self.received:
+            _signal.raise_signal(self._number)

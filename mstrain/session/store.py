@@ -1,0 +1,96 @@
+"""The one copy of a model's variables."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mstrain.graph import Graph, Quantized, Stored
+from mstrain.graph.enums import FilterLayout
+from mstrain.graph.windows import Ints, filter_perm, inverse
+from mstrain.ops import OPS, attributes
+
+
+class Store:
+    """Weights, statistics and optimizer state on the device.
+
+    Filters, and the optimizer's slots for them, are kept in the order that kernels read. `read` and `write` speak the
+    source's layout, and always copy: a step overwrites the buffers in `values`.
+
+    Attributes:
+        perms: The transpose from the source's layout to the one that is kept, where they differ.
+    """
+
+    def __init__(self, perms: Mapping[str, Ints]) -> None:
+        self.values: dict[str, Any] = {}
+        self.perms = dict(perms)
+
+    def shape(self, name: str) -> Ints:
+        kept = self.values[name].shape
+        return tuple(kept[axis] for axis in inverse(self.perms[name])) if name in self.perms else kept
+
+    def read(self, name: str) -> np.ndarray:
+        return np.array(self.to_source(name, self.values[name]), order="C")
+
+    def read_stored(self, name: str) -> Stored:
+        """Like `read`, but a quantised weight stays quantised."""
+        return jax.tree.map(lambda part: np.array(self.to_source(name, part), order="C"), self.values[name])
+
+    def to_source(self, name: str, kept: Any) -> np.ndarray:
+        """A view, in the source's layout, of an array that is laid out as the variable `name` is kept."""
+        array = np.asarray(jax.device_get(kept))
+        return array.transpose(inverse(self.perms[name])) if name in self.perms else array
+
+    def to_kept(self, name: str, tensor: Stored) -> Any:
+        """A copy on the device, laid out as the variable `name` is kept."""
+        tensor = tensor.transpose(self.perms[name]) if name in self.perms else tensor
+        return jax.tree.map(lambda part: jax.device_put(np.array(part, order="C")), tensor)
+
+    def write(self, tensors: Mapping[str, Stored]) -> None:
+        """Set all of `tensors`, or none."""
+        self.values.update({name: self.to_kept(name, tensor) for name, tensor in tensors.items()})
+
+    def add_slot(self, name: str, tensor: np.ndarray, owner: str) -> None:
+        """Add a variable that pairs element by element with the weight `owner`."""
+        if owner in self.perms and tensor.shape == self.shape(owner):
+            self.perms[name] = self.perms[owner]
+        self.write({name: tensor})
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self.values[name]
+            self.perms.pop(name, None)
+
+    def stand_in(self, name: str) -> Stored:
+        """A tensor of the variable's type, in the source's layout, that takes no memory."""
+        kept = jax.tree.map(lambda part: blank(part.shape, part.dtype), self.values[name])
+        return kept.transpose(inverse(self.perms[name])) if name in self.perms else kept
+
+    def describe(self, graph: Graph) -> Graph:
+        """`graph` with stand-ins for the tensors that are variables here."""
+        held = {name: self.stand_in(name) for name in graph.tensors if name in self.values}
+        return graph.replace(tensors={**graph.tensors, **held}, variables=frozenset(held))
+
+    def is_quantized(self, name: str) -> bool:
+        return isinstance(self.values[name], Quantized)
+
+
+def blank(shape: Ints, dtype: Any = np.float32) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def filter_perms(graph: Graph, weights: Iterable[str]) -> dict[str, Ints]:
+    """The transpose to kernel order of each of `weights` that is read only as a filter, and always in one layout."""
+    perms = {}
+    for name in weights:
+        layouts = {
+            attributes(node)["filter_layout"] if position in OPS[node.op].filters else None
+            for node in graph.readers(name)
+            for position, value in enumerate(node.inputs)
+            if value == name
+        }
+        rank = graph.tensors[name].ndim
+        if len(layouts) == 1 and rank > 2 and (layout := layouts.pop()) not in (None, FilterLayout.SIO):
+            perms[name] = filter_perm(rank, str(layout), FilterLayout.SIO)
+    return perms

@@ -1,0 +1,103 @@
+"""A model as a table of text, and as drawings."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from mstrain import checks, files
+from mstrain.errors import ModelError
+from mstrain.files import PathLike
+from mstrain.graph import Graph
+from mstrain.graph.draw import to_dot
+from mstrain.ops import OPS
+from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.session.inputs import spell
+from mstrain.session.lowering import Recipe, lower
+from mstrain.session.network import Network
+from mstrain.session.train import TrainSession
+
+_TRIAL_SIZE = 64
+
+
+class Summary(str):
+    """Text that an interactive prompt shows as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [[_printable(cell) for cell in row] for row in rows]
+    widths = [min(70, max(map(len, column))) for column in zip(*rows)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+
+
+def with_shapes(graph: Graph) -> Graph:
+    """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""
+    try:
+        return specialize(graph, example_shapes(graph, size=_TRIAL_SIZE))
+    except ModelError:
+        return graph
+
+
+def summarize(network: Network, session: TrainSession | None, memory: Sequence[str] = ()) -> Summary:
+    graph, types = network.graph, with_shapes(network.graph).types
+    trainable = set(session.setup.trainable if session else network.head or network.weights).intersection(
+        network.weights
+    )
+    roles = (
+        dict.fromkeys(network.weights, "frozen")
+        | dict.fromkeys(network.statistics, "statistic")
+        | dict.fromkeys(trainable, "trains")
+    )
+    rows, listed = [("Layer", "Op", "Output", "Tensor", "Shape", "Role")], set()
+    for node in graph.nodes:
+        stored = [name for name in node.inputs if name in graph.tensors and graph.tensors[name].dtype.kind == "f"]
+        stored = [
+            name
+            for name in dict.fromkeys(stored)
+            if name not in listed and (name in roles or graph.tensors[name].size > 1)
+        ]
+        listed.update(stored)
+        layer = (
+            node.name or node.output(0),
+            node.op,
+            spell(types[node.output(0)].shape) if node.output(0) in types else "",
+        )
+        for name in stored:
+            label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
+            role = roles.get(name, "constant") + " int" * (name in roles and network.store.is_quantized(name))
+            rows.append((*layer, label, spell(graph.tensors[name].shape), role))
+            layer = ("", "", "")
+    ports = [("Input", spec) for spec in graph.inputs] + [("Output", spec) for spec in network.file.outputs]
+    weights, training = (sum(graph.tensors[name].size for name in names) for names in (network.weights, trainable))
+    held = sum(graph.tensors[name].nbytes for name in graph.variables)
+    lines = [
+        *_table([(side, spec.name, spell(spec.shape), str(spec.dtype)) for side, spec in ports]),
+        "",
+        *_table(rows),
+        "",
+        f"{len(graph.nodes):,} nodes; {weights:,} parameters, of which {training:,} train",
+    ]
+    if session:
+        origin = "as stored, " * session.setup.stored
+        lines.append(f"Training: {origin}{session.setup.objective.label} with {session.setup.optimizer.label}")
+    return Summary("\n".join([*lines, f"Memory: weights {checks.size_text(held)}", *memory]))
+
+
+def draw(graph: Graph, path: PathLike) -> None:
+    files.write_bytes(path, to_dot(graph, {name: op.defaults for name, op in OPS.items()}).encode())
+
+
+def draw_passes(recipe: Recipe, path: PathLike) -> None:
+    """Write one drawing after each pass, beside `path`."""
+    path, drawn = Path(path), []
+
+    def observe(name: str, graph: Graph) -> None:
+        drawn.append(name)
+        draw(graph, path.with_stem(f"{path.stem}-{len(drawn):02}-{name}"))
+
+    lower(recipe, observe)
