@@ -1,5 +1,6 @@
 """Activations and dropout."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -8,6 +9,9 @@ import jax.numpy as jnp
 from mstrain import checks
 from mstrain.graph.enums import Activation
 from mstrain.ops.registry import Array, op
+
+# (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its precision for negative u.
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def _hard_sigmoid(x: Array, slope: float, offset: float) -> Array:
@@ -25,7 +29,7 @@ _FUNCTIONS: dict[Activation, Callable[[Array, float, float], Array]] = {
     Activation.ELU: lambda x, alpha, beta: jax.nn.elu(x, alpha),
     Activation.SELU: lambda x, alpha, beta: beta * jax.nn.elu(x, alpha),
     Activation.GELU: lambda x, alpha, beta: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
-    Activation.GELU_TANH: lambda x, alpha, beta: jax.nn.gelu(x, approximate=True),
+    Activation.GELU_TANH: lambda x, alpha, beta: x * jax.nn.sigmoid(_GELU_SLOPE * (x + 0.044715 * x**3)),
     Activation.SWISH: lambda x, alpha, beta: jax.nn.silu(x),
     Activation.HARD_SIGMOID: _hard_sigmoid,
     Activation.HARD_SWISH: lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5),
@@ -53,7 +57,11 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 
 @op("LogSoftmax")
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
-    return jax.nn.log_softmax(x, axis)
+    shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
+    # The largest term is 1, and adding it would round away the log of a probability near 1.
+    largest = shifted == 0
+    rest = (jnp.exp(shifted) - largest).sum(axis, keepdims=True) + (largest.sum(axis, keepdims=True) - 1)
+    return shifted - jnp.log1p(rest)
 
 
 @op("Dropout", elementwise=True)

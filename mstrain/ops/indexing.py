@@ -61,7 +61,10 @@ def _coordinates(x: Array, indices: Array) -> tuple[Array, ...]:
 
 
 def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    how = checks.choice("reduction", reduction, ("none", "add", "mul", "max", "min"))
+    how = checks.choice("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
+    if how == "mean":
+        total, count = x.at[index].add(updates, mode="drop"), jnp.ones_like(x).at[index].add(1, mode="drop")
+        return total / count if x.dtype.kind == "f" else total // count
     if how != "mul":
         return getattr(x.at[index], "set" if how == "none" else how)(updates, mode="drop")
 
@@ -83,7 +86,7 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
 
 @op("ScatterElements")
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
-    """`x` with `updates` put where GatherElements would read, or combined by "add", "mul", "max" or "min"."""
+    """`x` with `updates` put where GatherElements would read, or combined by add, mul, max, min or mean."""
     return _scatter(x, _element_index(x, indices, axis), updates, reduction)
 
 

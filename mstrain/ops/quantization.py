@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain.ops.elementwise import divide
 from mstrain.ops.registry import Array, namespace, op
 
 
@@ -25,7 +26,7 @@ def spread(parameter: Any, shape: tuple[int, ...], axis: int, block: int) -> Any
 
 
 def _levels(x: Array, scale: Array, zero_point: Array | None, axis: int, block: int) -> Array:
-    levels = jnp.round(x / spread(scale, x.shape, axis, block))
+    levels = jnp.round(divide(x, spread(scale, x.shape, axis, block), exact=True))
     return levels if zero_point is None else levels + spread(zero_point, x.shape, axis, block).astype(levels.dtype)
 
 
@@ -69,5 +70,5 @@ def dynamic_range(x: Array) -> tuple[Array, Array]:
     """The scale and uint8 zero point whose levels just cover `x` and 0."""
     x = jax.lax.stop_gradient(x)
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = jnp.where(high == low, 1, (high - low) / 255)
+    scale = jnp.where(high == low, 1, divide(high - low, jnp.float32(255), exact=True))
     return scale, jnp.clip(jnp.round(-low / scale), 0, 255).astype(np.uint8)

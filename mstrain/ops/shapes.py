@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,6 +13,8 @@ from mstrain.graph import limits
 from mstrain.graph.enums import PadMode
 from mstrain.graph.windows import Ints
 from mstrain.ops.registry import Array, namespace, op
+
+_MOST_COPIES = 100
 
 
 def as_ints(value: int | Ints) -> Ints:
@@ -86,11 +89,14 @@ def pad(x: Array, value: Array | None = None, *, pads: Ints, axes: Ints = (), mo
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         widths[axis] = before, after
+    if checks.member("mode", mode, PadMode) == PadMode.CONSTANT:
+        fill = jnp.zeros((), x.dtype) if value is None or not value.size else value.reshape(()).astype(x.dtype)
+        return jax.lax.pad(x, fill, [(before, after, 0) for before, after in widths])
     x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, widths))]
-    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    if checks.member("mode", mode, PadMode) != PadMode.CONSTANT:
-        return jnp.pad(x, widths, str(mode))
-    return jnp.pad(x, widths, constant_values=0 if value is None else value.reshape(()))
+    # JAX adds one copy of the input at a time.
+    if mode != PadMode.EDGE and any(max(pair) > _MOST_COPIES * size for size, pair in zip(x.shape, widths)):
+        raise ValueError(f"pads: expected at most {_MOST_COPIES} times the input's sizes {x.shape}, got {pads}")
+    return jnp.pad(x, [(max(before, 0), max(after, 0)) for before, after in widths], str(mode))
 
 
 @op("Tile", host=True)

@@ -18,8 +18,10 @@ def dft(x: Array, *, axis: int = -2, length: int | None = None, inverse: bool = 
     if inverse and onesided:
         return jnp.fft.irfft(signal, length, axis)[..., None]
     y = (jnp.fft.ifft if inverse else jnp.fft.fft)(signal, length, axis)
-    y = jax.lax.slice_in_dim(y, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else y
-    return jnp.stack([y.real, y.imag], -1)
+    # The first and middle bins of a real signal are real, but for rounding.
+    is_real = (2 * jax.lax.broadcasted_iota(jnp.int32, y.shape, axis) % y.shape[axis] == 0) & (x.shape[-1] == 1)
+    parts = jnp.stack([y.real, jnp.where(is_real, 0, y.imag)], -1)
+    return jax.lax.slice_in_dim(parts, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else parts
 
 
 @op("STFT")

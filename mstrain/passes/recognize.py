@@ -28,7 +28,7 @@ _GATED: list[tuple[str, Polynomial, Polynomial, Activation]] = [
 
 
 def recognize(graph: Graph, ranks: Mapping[str, int | None] | None = None) -> Graph:
-    """Replace the arithmetic of GELU, SiLU, HardSwish and LayerNorm by whole ops, in a graph of either state.
+    """Replace the arithmetic of GELU, SiLU, HardSwish, softmax and LayerNorm by whole ops, in a graph of either state.
 
         Mul(Mul(x, Add(Erf(Div(x, 1.41421)), 1)), 0.5)  ->  Activation(x, kind="gelu")
 
@@ -68,6 +68,8 @@ class _Matcher:
             yield from itertools.islice(self._activations(node), 1)
         elif node.op in ("Div", "Mul") and len(node.inputs) == 2:
             yield from self._layer_norms(node)
+        if node.op in ("Div", "Sub") and len(node.inputs) == 2:
+            yield from self._softmaxes(node)
 
     def _scalar(self, name: str, x: str) -> float | None:
         """The value of a constant that leaves the shape of `x` as it is when they meet."""
@@ -138,6 +140,18 @@ class _Matcher:
             return _sum({}, a, 1 / number) if number else None
         return _product(a, _product(a, a)) if number == 3 else _product(a, a) if number == 2 else None
 
+    def _softmaxes(self, node: Node) -> Iterator[Node]:
+        """`exp(s) / sum(exp(s))` and `s - log(sum(exp(s)))`, where `s = x - max(x)`."""
+        first, second = node.inputs
+        totals = (second,) if node.op == "Div" else self._inputs(second, "Log")
+        for powers, axes in (self._reduced(total, Reduction.SUM) for total in totals):
+            for shifted in self._inputs(powers, "Exp"):
+                terms = self._inputs(shifted, "Sub")
+                fits = len(axes) == 1 and first == (powers if node.op == "Div" else shifted)
+                if fits and terms and self._reduced(terms[-1], Reduction.MAX) == (terms[0], axes):
+                    op = "Softmax" if node.op == "Div" else "LogSoftmax"
+                    yield Node(op, terms[:1], node.outputs, {"axis": axes[0]}, node.name)
+
     def _layer_norms(self, node: Node) -> Iterator[Node]:
         """`(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon)`, with the scale and offset that follow."""
         for centred, factor in (node.inputs,) if node.op == "Div" else (node.inputs, node.inputs[::-1]):
@@ -153,15 +167,18 @@ class _Matcher:
                     last, weights = self._affine(node, -axis)
                     yield Node("LayerNorm", (x, *weights), last.outputs, {"axis": axis, "epsilon": epsilon}, last.name)
 
-    def _mean(self, name: str) -> tuple[str, int]:
-        """The value of which `name` is the mean over the last axes, and the first of those, counted from the end."""
+    def _reduced(self, name: str, kind: Reduction) -> tuple[str, list[int]]:
+        """The value that `name` reduces with its axes kept, and those axes, counted from the end if the rank is known."""
         for x in self._inputs(name, "Reduce"):
             attrs, rank = attributes(self.graph.producers[name]), self.ranks.get(x) or 0
-            if attrs["kind"] == Reduction.MEAN and attrs["keepdims"] and isinstance(attrs["axes"], tuple):
-                axes = sorted(axis - rank if axis >= 0 else axis for axis in attrs["axes"])
-                if axes and axes == list(range(-len(axes), 0)):
-                    return x, axes[0]
-        return "", 0
+            if attrs["kind"] == kind and attrs["keepdims"] and isinstance(attrs["axes"], tuple):
+                return x, sorted(axis - rank if axis >= 0 else axis for axis in attrs["axes"])
+        return "", []
+
+    def _mean(self, name: str) -> tuple[str, int]:
+        """The value of which `name` is the mean over the last axes, and the first of those."""
+        x, axes = self._reduced(name, Reduction.MEAN)
+        return (x, axes[0]) if axes and axes == list(range(-len(axes), 0)) else ("", 0)
 
     def _centred(self, name: str) -> tuple[str, int]:
         terms = self._inputs(name, "Sub")

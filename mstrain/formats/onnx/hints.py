@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.graph import Node, Ref, narrow_dtype
+from mstrain.graph.enums import Reduction
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints
 
@@ -44,6 +45,15 @@ class Hint(NamedTuple):
     def of(cls, array: Any) -> "Hint":
         return cls(narrow_dtype(array.dtype), len(array.shape))
 
+    def either(self, other: "Hint") -> "Hint":
+        """What holds for a value that may be of this kind or the `other`."""
+        if self.dtype != other.dtype:
+            raise ValueError(f"expected values of one type, got {self.dtype} and {other.dtype}")
+        return self if self == other else Hint(self.dtype)
+
+    def stacked(self, axes: int = 1) -> "Hint":
+        return self if self.rank is None else Hint(self.dtype, self.rank + axes)
+
 
 def output_hints(node: Node, inputs: Sequence[Hint | None]) -> list[Hint]:
     """A hint for each output of a node that has no subgraph."""
@@ -52,6 +62,8 @@ def output_hints(node: Node, inputs: Sequence[Hint | None]) -> list[Hint]:
         dtype = _DTYPES[node.op]
     elif attrs.get("dtype") is not None:
         dtype = narrow_dtype(attrs["dtype"])
+    elif attrs.get("kind") in (Reduction.ALL, Reduction.ANY):
+        dtype = BOOL
     elif given:
         dtype = given[node.op in _TYPED_BY_SECOND_INPUT].dtype
     else:
@@ -82,6 +94,10 @@ def _rank(op: str, attrs: Any, ranks: list[Any]) -> int | None:
         return None
     if OPS[op].elementwise or (op == "MatMul" and min(ranks[:2]) > 1):
         return max(ranks)
+    if op == "Expand" and (axes := count("shape")) is not None:
+        return max(ranks[0], axes)
+    if op in ("OneHot", "ArgMax", "ArgMin"):
+        return ranks[0] + (1 if op == "OneHot" else -1)
     if op == "Gather":
         return ranks[0] + ranks[1] - 1
     if op in ("Unsqueeze", "Squeeze", "Reduce") and (axes := count("axes")):

@@ -66,3 +66,15 @@ REDUCTIONS = {
 }
 
 AUTO_PADS = {"VALID": Padding.VALID, "SAME_UPPER": Padding.SAME, "SAME_LOWER": Padding.SAME_LOWER}
+
+RESIZE = {
+    "mode": "mode",
+    "coordinates": "coordinate_transformation_mode",
+    "nearest": "nearest_mode",
+    "cubic_slope": "cubic_coeff_a",
+    "exclude_outside": "exclude_outside",
+    "antialias": "antialias",
+    "aspect": "keep_aspect_ratio_policy",
+    "outside": "extrapolation_value",
+}
+"""Our attributes of Resize, and ONNX's. Their values and defaults are the same."""

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from mstrain.errors import ModelError
 from mstrain.graph import TensorSpec, limits
 
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _MOST_FIELDS = 8 * limits.NODES
 _WORTH_A_VIEW = 1024
@@ -41,14 +41,14 @@ def parse(data: bytes | memoryview) -> tuple[onnx.ModelProto, dict[int, memoryvi
             return tensor
         kept = bytearray()
         for number, whole, contents in _fields(tensor):
-            if number == _RAW_DATA and contents is not None:
+            if number == RAW_DATA and contents is not None:
                 payloads[count - 1] = contents
             else:
                 kept += whole
         return bytes(kept)
 
     try:
-        stripped = _rewritten(view, _GRAPH, lambda graph: _rewritten(graph, _INITIALIZER, without_payload))
+        stripped = _rewritten(view, GRAPH, lambda graph: _rewritten(graph, INITIALIZER, without_payload))
         return onnx.ModelProto.FromString(stripped), payloads
     except DecodeError as error:
         raise ModelError(f"not an ONNX model, or a truncated or corrupt one: {error}") from error

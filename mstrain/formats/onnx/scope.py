@@ -384,14 +384,16 @@ def _plain(value: Any) -> Any:
     return text(value) if isinstance(value, bytes) else value
 
 
+def _plain_type(default: Any) -> Any:
+    return next((kind for kind in (str, int, float) if isinstance(default, kind)), Ints)
+
+
 def declare_attributes(read: F, defaults: Mapping[str, Any]) -> F:
     """Give a reader that takes `**attrs` the attributes of a table, each with the type of its default."""
     signature = inspect.signature(read)
     kept = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     added = [
-        inspect.Parameter(
-            key, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=Ints if value == () else type(value)
-        )
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=_plain_type(value))
         for key, value in defaults.items()
     ]
     read.__signature__ = signature.replace(parameters=[*kept, *added])  # type: ignore[attr-defined]

@@ -27,7 +27,16 @@ def same_type(at: Site, *values: str) -> None:
 def same_meaning(at: Site, first: str, *others: str) -> str:
     if at.op_type != "Pow":
         same_type(at, *others, first * (at.op_type != "Where"))
+    if at.op_type in ("Floor", "Ceil", "Round"):
+        first = _exactly(at, first)
     return at.add(_SAME_MEANING[at.op_type], first, *others)
+
+
+def _exactly(at: Site, x: str) -> str:
+    """`x` for an op that rounds it, where the last bit of a quotient counts."""
+    source = at.model.producers.get(x)
+    is_quotient = source and source.op == "Div" and at.hint(x).dtype == FLOAT and x not in at.model.fixed
+    return at.add("Div", *source.inputs, exact=True) if source and is_quotient else x
 
 
 def _register_same_attributes(op_type: str, defaults: dict[str, Any]) -> None:
@@ -105,7 +114,8 @@ def bit_cast(at: Site, x: str, *, to: int) -> str:
 # `saturate` and `round_mode` concern only 8-bit floats, which are refused as targets.
 @reader("Cast")
 def cast(at: Site, x: str, *, to: int, saturate: int = 1, round_mode: str = "up") -> str:
-    return cast_to(at, x, protos.plain_type(to))
+    dtype = protos.plain_type(to)
+    return cast_to(at, _exactly(at, x) if dtype.kind in "iu" else x, dtype)
 
 
 @reader("CastLike")
@@ -194,9 +204,10 @@ def gemm(
     at: Site, a: str, b: str, c: str = "", *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> str:
     same_type(at, a, b, c)
-    if {at.hint(a).rank, at.hint(b).rank} - {2, None}:
+    rank = at.hint(a).rank if at.opset >= 29 else 2
+    if at.hint(a).rank not in (rank, None) or at.hint(b).rank not in (2, None):
         raise ValueError(f"expected two matrices, got ranks {at.hint(a).rank} and {at.hint(b).rank}")
-    flags = {key: True for key, given in (("transpose_a", transA), ("transpose_b", transB)) if given}
+    flags = {key: True for key, given in (("transpose_a", transA and rank != 1), ("transpose_b", transB)) if given}
     bias = "" if not c or beta == 0 else c if beta == 1 else at.add("Mul", c, at.constant(beta, like=c))
     if alpha == 1 and (not bias or at.hint(bias).rank == 1):
         y = at.add("MatMul", a, b, bias, **flags)
@@ -204,7 +215,7 @@ def gemm(
         y = at.add("MatMul", a, b, **flags)
         y = y if alpha == 1 else at.add("Mul", y, at.constant(alpha, like=y))
         y = at.add("Add", y, bias) if bias else y
-    at.model.hints[y] = at.hint(y)._replace(rank=2)
+    at.model.hints[y] = at.hint(y)._replace(rank=rank)
     return y
 
 

@@ -74,16 +74,6 @@ def _is_small_constant(at: Site, name: str) -> bool:
     )
 
 
-def _either(a: Hint, b: Hint) -> Hint:
-    if a.dtype != b.dtype:
-        raise ValueError(f"expected values of one type, got {a.dtype} and {b.dtype}")
-    return a if a == b else Hint(a.dtype)
-
-
-def _one_more_axis(hint: Hint, change: int = 1) -> Hint:
-    return hint if hint.rank is None else Hint(hint.dtype, hint.rank + change)
-
-
 @reader("If")
 def branch(at: Site, condition: str, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> Texts | None:
     sites = _inside(at), _inside(at)
@@ -92,14 +82,14 @@ def branch(at: Site, condition: str, *, then_branch: onnx.GraphProto, else_branc
         return None
     if len(first) != len(second):
         raise ValueError(f"its branches have {len(first)} and {len(second)} outputs")
-    hints = [_either(at.hint(a), at.hint(b)) for a, b in zip(first, second)]
+    hints = [at.hint(a).either(at.hint(b)) for a, b in zip(first, second)]
     (yes, no), outer = _close(Body(sites[0], (), first), Body(sites[1], (), second))
     return at.add_many("If", len(hints), condition, *outer, hints=hints, then_branch=yes, else_branch=no)
 
 
 def _scan(at: Site, body: Body, initial: Sequence[str], sequences: Sequence[str] = (), **attrs: object) -> Texts:
-    carried = [_either(at.hint(start), at.hint(result)) for start, result in zip(initial, body.results)]
-    hints = carried + [_one_more_axis(at.hint(name)) for name in body.results[len(initial) :]]
+    carried = [at.hint(start).either(at.hint(result)) for start, result in zip(initial, body.results)]
+    hints = carried + [at.hint(name).stacked() for name in body.results[len(initial) :]]
     (graph,), outer = _close(body)
     counts = {"carried": len(initial), "sequences": len(sequences)}
     return at.add_many("Scan", len(hints), *initial, *sequences, *outer, hints=hints, body=graph, **counts | attrs)
@@ -133,7 +123,7 @@ def scan(
             move_axis(at, flip(at, name, axis) if backward else name, axis, 0)
             for name, axis, backward in each(operands[carried:], scan_input_axes, scan_input_directions or directions)
         ]
-        hints = [*map(at.hint, operands[:carried]), *(_one_more_axis(at.hint(name), -1) for name in sequences)]
+        hints = [*map(at.hint, operands[:carried]), *(at.hint(name).stacked(-1) for name in sequences)]
         inner, parameters = _inside(at), [_parameter(at, hint) for hint in hints]
         if (results := _translate(inner, body, parameters)) is None:
             return None
@@ -144,7 +134,7 @@ def scan(
     if at.opset >= 9:
         return over_steps(at, operands)
     # Opset 8 has a batch axis before the steps.
-    inner, examples = _inside(at), [_parameter(at, _one_more_axis(at.hint(name), -1)) for name in operands]
+    inner, examples = _inside(at), [_parameter(at, at.hint(name).stacked(-1)) for name in operands]
     results = over_steps(inner, examples)
     return results and _scan(at, Body(inner, examples, results), (), operands)
 
@@ -189,7 +179,7 @@ def loop(at: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.
         outputs = _scan(at, state._replace(results=[*state.results, *collected]), starts, length=count)
     else:
         (check, step), outer = _close(condition, state)
-        hints = [_either(at.hint(start), at.hint(result)) for start, result in zip(starts, state.results)]
+        hints = [at.hint(start).either(at.hint(result)) for start, result in zip(starts, state.results)]
         attrs = {"condition": check, "body": step, "carried": len(starts)}
         outputs = at.add_many("While", len(starts), *starts, *outer, hints=hints, **attrs)
         outputs += (at.withheld("the length of that output depends on the data"),) * len(collected)

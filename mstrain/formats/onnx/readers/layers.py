@@ -98,6 +98,10 @@ def max_pool(at: Site, x: str, *, ceil_mode: int = 0, storage_order: int = 0, **
 @reader("AveragePool")
 @windowed
 def average_pool(at: Site, x: str, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> str:
+    if ceil_mode and count_include_pad and max(window.get("dilations", ()), default=1) > 1:
+        raise ValueError(
+            "ONNX and its runtimes disagree on the divisor with ceil_mode, count_include_pad and dilations"
+        )
     return at.add("AvgPool", x, **pool_attributes(window, ceil_mode), count_pads=bool(count_include_pad))
 
 

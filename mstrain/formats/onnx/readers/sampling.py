@@ -3,13 +3,15 @@
 from typing import Any
 
 from mstrain import checks
-from mstrain.formats.onnx import protos
+from mstrain.formats.onnx import names, protos
 from mstrain.formats.onnx.readers.arithmetic import cast_to
 from mstrain.formats.onnx.readers.layers import FILTERS, IMAGES, check_filter, path, windowed
-from mstrain.formats.onnx.scope import Floats, Site, reader
+from mstrain.formats.onnx.scope import Floats, Site, declare_attributes, reader
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
-from mstrain.ops.resize import Aspect, Coordinates, Interpolation, Nearest
+from mstrain.ops.resize import Coordinates, Interpolation, Nearest
+
+_RESIZE_DEFAULTS = OPS["Resize"].defaults
 
 
 def _interpolation(mode: str) -> Interpolation:
@@ -26,31 +28,20 @@ def upsample(at: Site, x: str, factors: str = "", *, mode: str = "nearest", scal
     return at.add("Resize", x, scales=scales, coordinates=Coordinates.ASYMMETRIC, **attrs)
 
 
-@reader("Resize")
-def resize(
-    at: Site, x: str, roi: str = "", scales: str = "", sizes: str = "", *,
-    mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel", nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, antialias: int = 0, extrapolation_value: float = 0.0,
-    axes: Ints = (), keep_aspect_ratio_policy: str = "stretch",
-) -> str:  # fmt: skip
+def resize(at: Site, x: str, roi: str = "", scales: str = "", sizes: str = "", *, axes: Ints = (), **given: Any) -> str:
     if at.opset < 11:
-        return upsample(at, x, roi, mode=mode)
-    coordinates = checks.member("coordinate_transformation_mode", coordinate_transformation_mode, Coordinates)
-    attrs = {
-        "sizes": at.attribute(sizes),
-        "scales": at.attribute(scales),
-        "axes": axes,
-        "mode": _interpolation(mode),
-        "coordinates": coordinates,
-        "nearest": checks.member("nearest_mode", nearest_mode, Nearest),
-        "cubic_slope": cubic_coeff_a,
-        "exclude_outside": bool(exclude_outside),
-        "antialias": bool(antialias),
-        "aspect": checks.member("keep_aspect_ratio_policy", keep_aspect_ratio_policy, Aspect),
-        "roi": at.attribute(roi) if coordinates == Coordinates.TF_CROP_AND_RESIZE else (),
-        "outside": extrapolation_value,
-    }
-    return at.add("Resize", x, **{key: value for key, value in attrs.items() if value != OPS["Resize"].defaults[key]})
+        return upsample(at, x, roi, **given)
+    attrs = {ours: given[theirs] for ours, theirs in names.RESIZE.items() if theirs in given}
+    for key, value in attrs.items():
+        kind = type(_RESIZE_DEFAULTS[key])
+        attrs[key] = checks.member(names.RESIZE[key], value, kind) if isinstance(value, str) else kind(value)
+    attrs |= {"sizes": at.attribute(sizes), "scales": at.attribute(scales), "axes": axes}
+    if attrs.get("coordinates") == Coordinates.TF_CROP_AND_RESIZE:
+        attrs["roi"] = at.attribute(roi)
+    return at.add("Resize", x, **{key: value for key, value in attrs.items() if value != _RESIZE_DEFAULTS[key]})
+
+
+reader("Resize")(declare_attributes(resize, {theirs: _RESIZE_DEFAULTS[ours] for ours, theirs in names.RESIZE.items()}))
 
 
 @reader("GridSample")

@@ -1,0 +1,171 @@
+"""From a `ModelFile` to an ONNX file."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from mstrain import files
+from mstrain.errors import ModelError, refuse
+from mstrain.formats.model_file import ModelFile
+from mstrain.formats.onnx import protos, writers
+from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_code
+from mstrain.formats.onnx.hints import Hint
+from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
+from mstrain.graph import Builder, Node, TensorSpec, limits
+
+__all__ = ["write", "writers"]
+
+_HEADLINE = "the model cannot be written as ONNX"
+_SMALL_BYTES = 1024
+_MOST_CONSTANT_BYTES = 2**20
+# Runtimes map external data, for which Windows needs this alignment.
+_ALIGNMENT = 2**16
+
+
+def write(model: ModelFile, path: files.PathLike) -> None:
+    """Write `model` to `path`, and if it is too large for one file, its weights to `path` + ".data".
+
+    Raises:
+        ModelError: Naming every node that ONNX cannot express. No file is written.
+    """
+    graph = model.graph.pruned()
+    out = Emitter(graph, [spec.name for spec in model.outputs])
+    results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
+    refuse(_HEADLINE, out.faults)
+    outputs = _given_out(out, results, model.outputs)
+    trainable = graph.tensors.keys() - model.literals
+    nodes, live = _Spelling(out).nodes(out.nodes, {name for name, _ in outputs})
+    arrays = {out.titles.get(name, name): array for name, array in out.tensors.items() if name in live}
+    # What never trains is a Constant node, by which a reader tells it from a weight.
+    constants = {
+        n: arrays.pop(n) for n, a in list(arrays.items()) if n not in trainable and a.nbytes < _MOST_CONSTANT_BYTES
+    }
+    heads = [
+        helper.make_node("Constant", [], [name], value=numpy_helper.from_array(a)) for name, a in constants.items()
+    ]
+    declared = ([_value_info(*spec) for spec in side] for side in (graph.inputs, [spec for _, spec in outputs]))
+    opsets = [helper.make_opsetid("", out.opset)]
+    proto = helper.make_model(
+        helper.make_graph([*heads, *nodes], "main", *declared),
+        producer_name="mstrain",
+        opset_imports=opsets,
+        ir_version=helper.find_min_ir_version_for(opsets),
+    )
+    aliases = {name: alias for name, alias in model.aliases.items() if name in arrays}
+    properties = {METADATA_KEY: dict(model.metadata), ALIASES_KEY: aliases}
+    helper.set_model_props(proto, {key: json.dumps(value) for key, value in properties.items() if value})
+    for name in [name for name, array in arrays.items() if array.nbytes < _SMALL_BYTES]:
+        proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
+    _check(proto, arrays)
+    _save(proto, arrays, Path(path))
+
+
+def _taken_in(out: Emitter, spec: TensorSpec) -> str:
+    hint = Hint.of(spec)
+    dtype = inner_type(hint.dtype)
+    out.node = Node("", (), (spec.name,))
+    name = spec.name if dtype == spec.dtype else out.add("Cast", spec.name, to=type_code(dtype))
+    out.hints[name] = hint
+    return name
+
+
+def _given_out(out: Emitter, results: Sequence[str], specs: Sequence[TensorSpec]) -> list[tuple[str, TensorSpec]]:
+    """The value that becomes each output, once it has the output's name and type."""
+    wanted = {spec.name for spec in specs}
+    out.titles = {name: title for name, title in out.titles.items() if title not in wanted}
+    out.titles |= {name: out.names.fresh(name) for name in wanted.intersection(out.tensors)}
+    computed, found = {name for node in out.nodes for name in node.outputs}, {}
+    for result, spec in zip(results, specs, strict=True):
+        out.node, hint = Node("", (), (spec.name,)), out.hints[result]
+        if hint.rank != len(spec.shape) and (hint.rank is not None or not spec.shape):
+            spec = spec._replace(shape=out.shape(result))
+        if spec.name in found or spec.name in out.source.input_names:
+            found.setdefault(spec.name, (spec.name, spec))
+            continue
+        if inner_type(hint.dtype) != spec.dtype:
+            result = out.add("Cast", result, to=type_code(spec.dtype))
+        elif result not in computed or result in out.titles:
+            result = out.add("Identity", result)
+        out.titles[result] = spec.name
+        found[spec.name] = result, spec
+    return [found[spec.name] for spec in specs]
+
+
+def _value_info(name: str, shape: Sequence[Any] | None, dtype: np.dtype) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, type_code(dtype), shape)
+
+
+class _Spelling:
+    """Turns an emitter's nodes into messages, under their final names."""
+
+    def __init__(self, out: Emitter) -> None:
+        self.out, self.node_names = out, Builder()
+
+    def nodes(self, nodes: Sequence[Node], live: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
+        """The nodes that the `live` values need, and `live` with all that they read."""
+        messages = []
+        for node in reversed(nodes):
+            if not live.isdisjoint(node.outputs):
+                live.update(node.inputs)
+                attrs = {key: self._attribute(value, live) for key, value in node.attrs.items()}
+                inputs, outputs = ([self.out.titles.get(n, n) for n in side] for side in (node.inputs, node.outputs))
+                name = self.node_names.fresh(node.name or outputs[0])
+                messages.append(helper.make_node(node.op, inputs, outputs, name, **attrs))
+        return messages[::-1], live
+
+    def _attribute(self, value: Any, live: set[str]) -> Any:
+        if not isinstance(value, Subgraph):
+            return value
+        live.update(value.outputs)
+        sides = ([(name, self.out.hints[name]) for name in side] for side in (value.inputs, value.outputs))
+        # A size may change from round to round, so only a scalar's shape is declared.
+        declared = (
+            [_value_info(n, None if h.rank != 0 else (), inner_type(h.dtype)) for n, h in side] for side in sides
+        )
+        return helper.make_graph(self.nodes(value.nodes, live)[0], self.node_names.fresh("subgraph"), *declared)
+
+
+def _check(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
+    """Run ONNX's full checker, with inputs in the place of the large tensors."""
+    count = len(proto.graph.input)
+    proto.graph.input.extend(_value_info(name, array.shape, array.dtype) for name, array in arrays.items())
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise ModelError(f"{_HEADLINE}: {error}") from error
+    del proto.graph.input[count:]
+
+
+def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> None:
+    """Stream the large tensors from where they lie into the file."""
+    size = proto.ByteSize() + sum(array.nbytes + 4 * len(name) + _SMALL_BYTES for name, array in arrays.items())
+    location = f"{path.name}.data"
+    parts: list[Any] = [proto.graph.SerializeToString()]
+    proto.ClearField("graph")
+    with ExitStack() as stack:
+        file = stack.enter_context(files.replacing(path))
+        external = stack.enter_context(files.replacing(path.with_name(location))) if size >= limits.FILE_BYTES else None
+        for name, array in arrays.items():
+            tensor = TensorProto(name=name, dims=array.shape, data_type=type_code(array.dtype))
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            if external is None:
+                contents = [tensor.SerializeToString(), protos.field_header(protos.RAW_DATA, len(data)), data]
+            else:
+                offset = external.seek(-external.tell() % _ALIGNMENT if len(data) > _ALIGNMENT else 0, os.SEEK_CUR)
+                external.write(data.data)
+                tensor.data_location = TensorProto.EXTERNAL
+                for key, value in {"location": location, "offset": offset, "length": len(data)}.items():
+                    tensor.external_data.add(key=key, value=str(value))
+                contents = [tensor.SerializeToString()]
+            parts += [protos.field_header(protos.INITIALIZER, sum(map(len, contents))), *contents]
+        file.writelines([proto.SerializeToString(), protos.field_header(protos.GRAPH, sum(map(len, parts))), *parts])
+        # A full disk must show before either file takes its place.
+        file.flush()
+        os.fsync(file.fileno())
