@@ -52,7 +52,8 @@ def require_gradients(graph: Graph, weights: Collection[str]) -> None:
 def _loops(node: Node) -> list[Node]:
     if node.op == "While":
         return [node]
-    return [loop for subgraph in node.subgraphs for inner in subgraph.nodes for loop in _loops(inner)]
+    subgraphs = () if node.op == "CustomDerivative" else node.subgraphs
+    return [loop for subgraph in subgraphs for inner in subgraph.nodes for loop in _loops(inner)]
 
 
 def _by_vjp(backward: Backward) -> dict[int, str]:

@@ -15,6 +15,7 @@ from mstrain.errors import ModelError, refuse
 from mstrain.files import PathLike
 from mstrain.formats.model_file import ModelFile, StoredTraining
 from mstrain.graph import RANDOM_KEY, Graph, TensorSpec
+from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.session.adaptation import Adaptation
@@ -153,7 +154,7 @@ def _describe(graph: Graph, name: str) -> TensorSpec:
 
 def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
-    error = 0.0
+    error, model = 0.0, dataclasses.replace(model, graph=forward_only(model.graph))
     if kind:
         graph, error = quantize(model.graph, kind, sorted(model.parameters.intersection(model.graph.tensors)))
         model = dataclasses.replace(model, graph=graph)

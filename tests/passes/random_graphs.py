@@ -168,7 +168,7 @@ def results(graph, *givens):
         values = run(graph, given)
         return [values[name] for name in graph.outputs], {name: values[new] for name, new in graph.updates.items()}
 
-    compiled = jax.jit(compute, compiler_options={"xla_backend_optimization_level": 0})
+    compiled = jax.jit(compute)
     return [[np.asarray(leaf) for leaf in jax.tree.leaves(compiled(given))] for given in givens]
 
 

@@ -1,0 +1,266 @@
+"""Walking a jaxpr: its equations, calls, custom derivatives and control flow."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, gensym, jaxpr_as_fun
+
+from mstrain.formats.jaxpr import activations, dims, indexing, layers  # noqa: F401  (they register lowerings)
+from mstrain.formats.jaxpr.affine import absorb_scales_and_biases
+from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, Emitter, UnsupportedError, Value
+from mstrain.formats.jaxpr.norms import normalization
+from mstrain.formats.jaxpr.primitives import LOWERINGS, Equation
+from mstrain.graph import Graph, TensorSpec, narrow_dtype
+
+Body = Callable[["Translator", list[Value]], Sequence[Value]]
+
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
+_RANDOM = "random numbers have no op; trace the model in its deterministic or inference mode"
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+class Translator(Emitter):
+    """An emitter that takes whole jaxprs, and recognises the ops that JAX spells as arithmetic."""
+
+    def __init__(self, taken: Sequence[str] = (), *, trains: bool = True) -> None:
+        """Without `trains` the graph is never differentiated, so custom derivatives do not matter in it."""
+        super().__init__(taken)
+        self._trains = trains
+        self._curves = activations.Curves(self)
+        self._closed_over: dict[int, tuple[Any, Value]] = {}
+
+    def whole(self, x: Value) -> Value:
+        if x.name not in self.producers:
+            return x
+        found = activations.mean(self, x) or activations.softmax(self, x) or normalization(self, x)
+        return found or self._curves.activation(x)
+
+    def call(self, function: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+        """Append what `function` computes from `arguments`, and return its results."""
+        jaxpr, consts = (function.jaxpr, function.consts) if isinstance(function, ClosedJaxpr) else (function, [])
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        values |= {var: self._closure(const, var) for var, const in zip(jaxpr.constvars, consts, strict=True)}
+
+        def read(atom: Any) -> Value:
+            return self._stored(atom.val, atom) if isinstance(atom, Literal) else values[atom]
+
+        outer = self.layer
+        for eqn in jaxpr.eqns:
+            self.layer = "/".join(filter(None, (outer, str(eqn.source_info.name_stack))))
+            values.update(
+                zip(eqn.outvars, self._equation(jaxpr, eqn, [read(atom) for atom in eqn.invars]), strict=True)
+            )
+        self.layer = outer
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[Value]) -> Graph:
+        return absorb_scales_and_biases(self, self.graph(inputs, [x.name for x in outputs]).pruned())
+
+    def _closure(self, const: Any, var: Any) -> Value:
+        if id(const) not in self._closed_over:
+            self._closed_over[id(const)] = const, self._stored(const, var)
+        return self._closed_over[id(const)][1]
+
+    def _stored(self, const: Any, atom: Any) -> Value:
+        if isinstance(const, jax.core.Tracer) or not _is_real(atom):
+            return self._unsupported(f"a constant of type {atom.aval}", [], [_kind(atom)])[0]
+        return self.literal(np.array(const, atom.aval.dtype))
+
+    def _unsupported(self, reason: str, operands: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+        return self.emit_many(UNSUPPORTED, operands, results, reason=reason)
+
+    def _equation(self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        name = eqn.primitive.name
+        eq = Equation(name, eqn.params, [_kind(var) for var in eqn.outvars])
+        control = {"cond": self._cond, "while": self._while, "scan": self._scan}
+        try:
+            if name in _CALLS:
+                return self.call(eqn.params[_CALLS[name]], operands)
+            if name in control:
+                return control[name](eq, operands)
+            if name in ("custom_jvp_call", "custom_vjp_call"):
+                return self._custom_derivative(jaxpr, eqn, eq, operands)
+            if name.startswith(("random_", "threefry", "rng_")):
+                raise UnsupportedError(_RANDOM)
+            if name not in LOWERINGS or not all(map(_is_real, (*eqn.invars, *eqn.outvars))):
+                raise UnsupportedError("it has no op" + (" for these types" if name in LOWERINGS else ""))
+            results = LOWERINGS[name](self, eq, *operands)
+            return [results] if isinstance(results, Value) else results
+        except UnsupportedError as error:
+            return self._unsupported(
+                f"{name}{f' in {self.layer}' if self.layer else ''}: {error}", operands, eq.results
+            )
+
+    def _control(
+        self, op: str, operands: list[Value], inner: list[Value], eq: Equation, bodies: dict[str, Body], **attrs: Any
+    ) -> list[Value]:
+        """A node with a subgraph for each of `bodies`, which sees its inputs as `inner`."""
+        extra = self._holder_for(inner)
+        graphs = {key: self._subgraph(body, inner, extra) for key, body in bodies.items()}
+        return self.emit_many(op, operands + extra, eq.results, **graphs, **attrs)
+
+    def _holder_for(self, inputs: list[Value]) -> list[Value]:
+        """One more operand, from which a subgraph can tell the batch size, if it has none."""
+        has_batch = any(dims.is_batch(dim) for x in inputs for dim in x.shape)
+        return [self.batch_holder] if self.batch_holder and not has_batch else []
+
+    def _subgraph(self, body: Body, inputs: list[Value], extra: list[Value], *, trains: bool = True) -> Graph:
+        inner = Translator(trains=trains and self._trains)
+        given = [
+            inner.input(inner.fresh("operand"), x.shape, x.dtype, data=not x.name or x.name in self.on_data)
+            for x in inputs + extra
+        ]
+        specs = [TensorSpec(x.name, dims.declared(x.shape), x.dtype) for x in given]
+        return inner.finish(specs, body(inner, given[: len(inputs)]))
+
+    def _cond(self, eq: Equation, operands: list[Value], first: int = 0) -> list[Value]:
+        index, *arguments = operands
+        branch, *others = eq.params["branches"][first:]
+        if not others:
+            return self.call(branch, arguments)
+        # A last branch needs no index to choose it.
+        inner = operands if len(others) > 1 else arguments
+        bodies: dict[str, Body] = {
+            "then_branch": lambda at, values: at.call(branch, values[len(inner) - len(arguments) :]),
+            "else_branch": lambda at, values: (
+                at._cond(eq, values, first + 1) if others[1:] else at.call(others[0], values)
+            ),
+        }
+        return self._control("If", [self.elementwise("Equal", index, first, to=BOOL), *inner], inner, eq, bodies)
+
+    def _while(self, eq: Equation, operands: list[Value]) -> list[Value]:
+        carried, own = len(eq.results), eq.params["cond_nconsts"]
+        fixed, state = operands[: len(operands) - carried], operands[len(operands) - carried :]
+        bodies: dict[str, Body] = {
+            "condition": lambda at, xs: at.call(eq.params["cond_jaxpr"], xs[carried : carried + own] + xs[:carried]),
+            "body": lambda at, xs: at.call(eq.params["body_jaxpr"], xs[carried + own :] + xs[:carried]),
+        }
+        if eq.params["cond_jaxpr"].out_avals[0].shape:
+            return self._masked_while(eq, state, fixed, bodies)
+        return self._control("While", state + fixed, _as_data(state) + fixed, eq, bodies, carried=carried)
+
+    def _masked_while(
+        self, eq: Equation, state: list[Value], fixed: list[Value], bodies: dict[str, Body]
+    ) -> list[Value]:
+        """A loop under `vmap`: it runs while any example's condition holds, and changes only those examples."""
+
+        def condition(at: Translator, values: list[Value]) -> list[Value]:
+            return [at.emit("Reduce", bodies["condition"](at, values), (), kind="any")]
+
+        def body(at: Translator, values: list[Value]) -> list[Value]:
+            (running,) = bodies["condition"](at, values)
+            return [
+                at.elementwise("Where", at.reshape(running, running.shape + (1,) * (old.ndim - running.ndim)), new, old)
+                for new, old in zip(bodies["body"](at, values), values)
+            ]
+
+        masked: dict[str, Body] = {"condition": condition, "body": body}
+        return self._control("While", state + fixed, _as_data(state) + fixed, eq, masked, carried=len(state))
+
+    def _scan(self, eq: Equation, operands: list[Value]) -> list[Value]:
+        step = eq.params["jaxpr"]
+        # What is walked over or stacked has one more axis outside the body than inside.
+        carried = sum(x.ndim == aval.ndim for x, aval in zip(eq.results, step.out_avals))
+        sequences = sum(x.ndim != aval.ndim for x, aval in zip(operands, step.in_avals))
+        fixed = operands[: len(operands) - carried - sequences]
+        moving = operands[len(fixed) :]
+        inner = _as_data(moving[:carried]) + [x._replace(shape=x.shape[1:]) for x in moving[carried:]] + fixed
+        bodies: dict[str, Body] = {"body": lambda at, xs: at.call(step, xs[len(moving) :] + xs[: len(moving)])}
+        length = None if sequences else self.number(eq.params["length"])
+        attrs = {"carried": carried, "sequences": sequences, "length": length, "reverse": eq.params["reverse"]}
+        return self._control("Scan", moving + fixed, inner, eq, bodies, **attrs)
+
+    def _custom_derivative(self, jaxpr: Jaxpr, eqn: JaxprEqn, eq: Equation, operands: list[Value]) -> list[Value]:
+        function = eqn.params["call_jaxpr"]
+        if _has_rule_from_jax(eqn):
+            results = self.call(function, operands)
+            if self.made_by(results[0], "Activation", "Softmax", "LogSoftmax"):
+                return results
+        first = eqn.params["num_consts"]
+        wrt = tuple(
+            i for i, x in enumerate(operands) if i >= first and x.dtype.kind == "f" and x.name not in self.constants
+        )
+        floats = [y for y in eq.results if y.dtype.kind == "f"]
+        if not (self._trains and wrt and floats):
+            return self.call(function, operands)
+        extra, backward = self._holder_for(operands), _backward(jaxpr, eqn, wrt)
+        graphs = {
+            key: self._subgraph(functools.partial(_called, called), inputs, extra, trains=False)
+            for key, called, inputs in (
+                ("forward", function, operands),
+                ("backward", backward, _as_data(floats) + operands),
+            )
+        }
+        return self.emit_many("CustomDerivative", operands + extra, eq.results, wrt=wrt, **graphs)
+
+
+def unsupported(graph: Graph) -> Iterator[str]:
+    """Why each node that could not be translated was not."""
+    for node in graph.nodes:
+        if node.op == UNSUPPORTED:
+            yield node.attrs["reason"]
+        for subgraph in node.subgraphs:
+            yield from unsupported(subgraph)
+
+
+def _called(function: ClosedJaxpr, at: Translator, arguments: list[Value]) -> list[Value]:
+    return at.call(function, arguments)
+
+
+def _as_data(values: Sequence[Value]) -> list[Value]:
+    """Nameless stand-ins for a subgraph's inputs that depend on the data, or may come to."""
+    return [x._replace(name="") for x in values]
+
+
+def _is_real(atom: Any) -> bool:
+    dtype = getattr(atom.aval, "dtype", None)
+    return isinstance(dtype, np.dtype) and narrow_dtype(dtype).kind in "biuf"
+
+
+def _kind(atom: Any) -> Value:
+    dtype = narrow_dtype(atom.aval.dtype) if _is_real(atom) else np.dtype(np.uint32)
+    return Value("", dims.normalized(getattr(atom.aval, "shape", ())), dtype)
+
+
+def _has_rule_from_jax(eqn: JaxprEqn) -> bool:
+    """Whether a custom derivative is JAX's own, and so the true one."""
+    if eqn.primitive.name != "custom_jvp_call":
+        return False
+    function = eqn.params["call_jaxpr"].jaxpr
+    rule, source = (item.debug_info.func_src_info for item in (eqn.params["jvp_jaxpr_fun"], function))
+    if "custom_derivatives.py" not in rule:
+        return _JAX_FOLDER in rule
+    # `defjvps` hides whose rule it is. JAX uses it for these two.
+    wraps_another = any(inner.primitive.name == eqn.primitive.name for inner in function.eqns)
+    return _JAX_FOLDER in source and source.startswith(("relu ", "relu6 ")) and not wraps_another
+
+
+def _backward(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
+    """The gradients of the operands at `wrt`, from those of the equation's float results and from its operands."""
+    variable = gensym()
+    inputs, outputs = ([variable(atom.aval) for atom in side] for side in (eqn.invars, eqn.outvars))
+    alone = Jaxpr(
+        [],
+        inputs,
+        outputs,
+        [eqn.replace(invars=inputs, outvars=outputs)],
+        eqn.effects,
+        jaxpr.debug_info.with_unknown_names(),
+    )
+    function = jaxpr_as_fun(ClosedJaxpr(alone, []))
+
+    def float_results(operands: list[Any], *varied: Any) -> list[Any]:
+        changed = dict(zip(wrt, varied))
+        results = function(*(changed.get(position, x) for position, x in enumerate(operands)))
+        return [y for y in results if jnp.issubdtype(y.dtype, jnp.floating)]
+
+    def gradients(incoming: list[Any], operands: list[Any]) -> Any:
+        return jax.vjp(functools.partial(float_results, operands), *(operands[i] for i in wrt))[1](incoming)
+
+    floats = [var.aval for var in outputs if jnp.issubdtype(var.aval.dtype, jnp.floating)]
+    return jax.make_jaxpr(gradients)(floats, [var.aval for var in inputs])

@@ -1,0 +1,140 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mstrain.errors import ModelError
+from mstrain.formats.jaxpr import read
+from mstrain.passes.forward_only import forward_only
+from tests.formats.jaxpr.checks import assert_same_as_jax, normal
+from tests.helpers import op_types, run_graph
+
+ACTIVATIONS = [
+    (jax.nn.relu, "relu"),
+    (lambda x: jnp.maximum(x, 0), "relu"),
+    (jax.nn.relu6, "relu6"),
+    (lambda x: jax.nn.leaky_relu(x, 0.2), "leaky_relu"),
+    (jax.nn.sigmoid, "sigmoid"),
+    (lambda x: 1 / (1 + jnp.exp(-x)), "sigmoid"),
+    (lambda x: jax.nn.elu(x, 0.5), "elu"),
+    (jax.nn.selu, "selu"),
+    (jax.nn.gelu, "gelu_tanh"),
+    (lambda x: jax.nn.gelu(x, approximate=False), "gelu"),
+    (jax.nn.silu, "swish"),
+    (jax.nn.hard_sigmoid, "hard_sigmoid"),
+    (jax.nn.hard_swish, "hard_swish"),
+    (jax.nn.softplus, "softplus"),
+    (jax.nn.soft_sign, "softsign"),
+]
+
+
+def gated(*functions):
+    return lambda p, x: [function(x * p["gain"]) for function in functions]
+
+
+GAIN = {"gain": 3 * normal(5, seed=1)}
+
+
+def test_activations_become_one_node_each():
+    functions, kinds = zip(*ACTIVATIONS)
+    graph = assert_same_as_jax(gated(*functions), GAIN, normal(4, 5)).graph
+    assert op_types(graph) == ["Mul", "Activation"] * len(kinds)
+    assert tuple(node.attrs["kind"] for node in graph.nodes[1::2]) == kinds
+
+
+def test_near_misses_keep_their_own_values():
+    def unbiased(x):
+        return (x - x.mean(1, keepdims=True)) / jnp.sqrt(x.var(1, ddof=1, keepdims=True) + 1e-5)
+
+    def detached(x):
+        return (x - jax.lax.stop_gradient(x.mean(1, keepdims=True))) / jnp.sqrt(x.var(1, keepdims=True) + 1e-5)
+
+    misses = [
+        lambda x: jnp.clip(x, 0, 1000),
+        lambda x: x * jax.nn.sigmoid(1.702 * x),
+        lambda x: x * jax.lax.stop_gradient(jax.nn.sigmoid(x)),
+        lambda x: jnp.exp(x / 9) / jnp.exp(x / 8).sum(1, keepdims=True),
+        unbiased,
+        detached,
+    ]
+    graph = assert_same_as_jax(gated(*misses), GAIN, normal(4, 5)).graph
+    assert "Minimum" in op_types(graph)
+    assert {"LayerNorm", "Softmax"}.isdisjoint(op_types(graph))
+
+
+def test_softmax_and_a_norm_over_a_middle_axis():
+    def standardized(x):
+        return (x - x.mean(1, keepdims=True)) / (x.var(1, keepdims=True) + 1e-5) ** 0.5
+
+    apply = gated(jax.nn.softmax, lambda x: jax.nn.log_softmax(x, 1), standardized)
+    graph = assert_same_as_jax(apply, GAIN, normal(2, 3, 4, 5)).graph
+    assert set(op_types(graph)) == {"Mul", "Softmax", "LogSoftmax", "Transpose", "LayerNorm"}
+
+
+@jax.custom_vjp
+def clipped_gradient(x, limit):
+    return x
+
+
+clipped_gradient.defvjp(lambda x, limit: (x, limit), lambda limit, dy: (jnp.clip(dy, -limit, limit), None))
+straight_through = jax.custom_jvp(lambda x: jnp.round(x))
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+steep_relu = jax.custom_jvp(jax.nn.relu)
+steep_relu.defjvps(lambda dx, y, x: 2 * dx)
+
+
+def test_custom_derivatives_are_honoured_and_leave_inference_graphs():
+    apply = gated(lambda x: clipped_gradient(x, 0.1), straight_through, steep_relu)
+    graph = assert_same_as_jax(apply, GAIN, normal(4, 5)).graph
+    assert op_types(graph).count("CustomDerivative") == 3
+    assert "CustomDerivative" not in op_types(forward_only(graph))
+    np.testing.assert_array_equal(run_graph(forward_only(graph), normal(4, 5)), run_graph(graph, normal(4, 5)))
+
+
+def test_names_roles_and_dtypes():
+    table = normal(5, 5)
+
+    def apply(p, image, ids, temperature):
+        hidden = image @ p["layers"][0]["w"] @ table @ p["layers"][0]["w"] @ table * p["gain"]
+        return {"logits": hidden / temperature, "rows": p["layers"][0]["w"][p["order"][ids]], "same": image}
+
+    params = {"layers": [{"w": normal(5, 5)}], "gain": 2.0, "order": np.arange(5), "unused": normal(2), "mode": "eval"}
+    model = read(apply, params, [np.ones((2, 5)), np.zeros(2, np.int64), np.float32(1)])
+    assert model.parameters == {"layers.0.w", "gain", "unused"}
+    assert sum(model.graph.tensors[name].shape == (5, 5) for name in model.literals) == 1
+    assert model.graph.inputs == (
+        ("image", ("batch", 5), "float32"),
+        ("ids", ("batch",), "int64"),
+        ("temperature", (), "float32"),
+    )
+    assert model.outputs == tuple((name, ("batch", 5), "float32") for name in ("logits", "rows", "same"))
+
+
+def test_a_function_that_needs_a_number_keeps_the_examples_batch():
+    model = read(lambda p, x: x.reshape(int(x.shape[0]), -1) * p, np.float32(2), [normal(3, 2, 2)])
+    assert model.graph.inputs[0].shape == (3, 2, 2)
+
+
+def test_every_unsupported_primitive_that_matters_is_listed():
+    def apply(p, x):
+        jax.lax.lgamma(x)
+        return jax.lax.digamma(x) * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
+
+    with pytest.raises(ModelError, match=r"(?s)digamma.*deterministic") as caught:
+        read(apply, {}, [normal(1, 2)])
+    assert "lgamma" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("apply", "params", "inputs", "error", "message"),
+    [
+        (None, {}, [normal(1)], TypeError, "apply"),
+        (jnp.add, 1.0, [], ValueError, "example input"),
+        (jnp.add, 1.0, ["text"], TypeError, "example input 0"),
+        (jnp.add, {"a.b": 1.0, "a": {"b": 1.0}}, [normal(1)], ValueError, "'a.b'"),
+        (lambda p, x: None, {}, [normal(1)], ModelError, "no array"),
+    ],
+)
+def test_bad_arguments(apply, params, inputs, error, message):
+    with pytest.raises(error, match=message):
+        read(apply, params, inputs)
