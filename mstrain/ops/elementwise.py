@@ -95,14 +95,8 @@ def stop_gradient(x: Array) -> Array:
 
 
 @op("Div", host=True, elementwise=True)
-def divide(a: Array, b: Array, *, exact: bool = False) -> Array:
-    """True division for floats; integers round toward zero.
-
-    XLA multiplies by the reciprocal of a broadcast divisor, so 49 / 49 may fall short of 1. `exact` prevents that, for a
-    quotient that is rounded next.
-    """
-    if exact and (arrays := namespace(a, b)) is not np:
-        b = jax.lax.optimization_barrier(arrays.broadcast_arrays(a, b)[1])
+def divide(a: Array, b: Array) -> Array:
+    """True division for floats; integers round toward zero."""
     if np.issubdtype(a.dtype, np.integer) and np.issubdtype(b.dtype, np.integer):
         return (a - namespace(a, b).fmod(a, b)) // b
     return namespace(a, b).divide(a, b)

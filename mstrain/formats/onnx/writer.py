@@ -1,5 +1,6 @@
 """From a `ModelFile` to an ONNX file."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_cod
 from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
 from mstrain.graph import Builder, Node, TensorSpec, limits
+from mstrain.passes.rebatch import BATCH, rebatch
 
 __all__ = ["write", "writers"]
 
@@ -35,6 +37,7 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     Raises:
         ModelError: Naming every node that ONNX cannot express. No file is written.
     """
+    model = _for_any_batch(model)
     graph = model.graph.pruned()
     out = Emitter(graph, [spec.name for spec in model.outputs])
     results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
@@ -65,6 +68,26 @@ def write(model: ModelFile, path: files.PathLike) -> None:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)
     _save(proto, arrays, Path(path))
+
+
+def _for_any_batch(model: ModelFile) -> ModelFile:
+    """The model with a dynamic batch, unless its examples are not independent. A size that has a name keeps it."""
+    try:
+        graph, axes = rebatch(model.graph)
+    except ModelError:
+        return model
+    inputs = tuple(
+        old if old.shape and isinstance(old.shape[0], str) else new
+        for old, new in zip(model.graph.inputs, graph.inputs)
+    )
+    batch = next(new.shape[0] for new, spec in zip(inputs, graph.inputs) if spec.shape[:1] == (BATCH,))
+    outputs = tuple(
+        spec._replace(
+            shape=tuple(batch if i == axis and not isinstance(n, str) else n for i, n in enumerate(spec.shape))
+        )
+        for spec, axis in zip(model.outputs, axes)
+    )
+    return dataclasses.replace(model, graph=graph.replace(inputs=inputs), outputs=outputs)
 
 
 def _taken_in(out: Emitter, spec: TensorSpec) -> str:

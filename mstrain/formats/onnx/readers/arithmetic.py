@@ -33,10 +33,15 @@ def same_meaning(at: Site, first: str, *others: str) -> str:
 
 
 def _exactly(at: Site, x: str) -> str:
-    """`x` for an op that rounds it, where the last bit of a quotient counts."""
+    """`x` for an op that rounds it, where the last bit of a quotient counts.
+
+    XLA multiplies by the reciprocal of a broadcast divisor, so 49 / 49 may fall short of 1.
+    """
     source = at.model.producers.get(x)
-    is_quotient = source and source.op == "Div" and at.hint(x).dtype == FLOAT and x not in at.model.fixed
-    return at.add("Div", *source.inputs, exact=True) if source and is_quotient else x
+    if not source or source.op != "Div" or at.hint(x).dtype != FLOAT or x in at.model.fixed:
+        return x
+    a, b = source.inputs
+    return at.add("Div", a, at.add("Where", at.add("Equal", a, a), b, a)) if b in at.model.fixed else x
 
 
 def _register_same_attributes(op_type: str, defaults: dict[str, Any]) -> None:

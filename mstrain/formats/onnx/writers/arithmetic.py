@@ -19,8 +19,7 @@ _REDUCTIONS |= {Reduction.ALL: "ReduceMin", Reduction.ANY: "ReduceMax"}
 
 
 @writer(*_SAME_MEANING)
-def same_meaning(out: Emitter, *inputs: str, exact: bool = False) -> str:
-    """ONNX's division is always `exact`."""
+def same_meaning(out: Emitter, *inputs: str) -> str:
     if out.node.op == "Where" and out.hints[inputs[1]].dtype not in (FLOAT, INT):
         return where(out, *inputs)
     if out.node.op == "Pow" and out.hints[inputs[1]].dtype != FLOAT:

@@ -141,7 +141,8 @@ def deform_conv(
 @image_writer("MaxPool", "AvgPool", "LpPool", "MaxPoolIndices")
 def pool(
     out: Emitter, space: Sizes, x: str, *, window: Ints, strides: Ints = (), pads: Pads | str = Padding.VALID,
-    dilations: Ints = (), rounding: str = Rounding.FLOOR, count_pads: bool = False, order: int = 0, column_major: bool = False,
+    dilations: Ints = (), rounding: str = Rounding.FLOOR, count_pads: bool = False, order: int = 0,
+    column_major: bool = False,
 ) -> str:  # fmt: skip
     if rounding == Rounding.CEIL_ALL or (
         isinstance(pads, str) and pads != Padding.VALID and np.greater(strides or 1, window).any()
