@@ -11,7 +11,7 @@ from mstrain.kernels.tile import ceil_div
 class Tap(NamedTuple):
     """A filter tap, and the cell that it meets at position 0."""
 
-    index: int
+    number: int
     cell: int
 
 
@@ -56,7 +56,7 @@ class Axis:
     def spacing(self) -> Tap:
         """The distance from one tap of a class to the next."""
         pairs = (taps[:2] for taps in self.taps if len(taps) > 1)
-        return next((Tap(b.index - a.index, b.cell - a.cell) for a, b in pairs), Tap(0, 0))
+        return next((Tap(b.number - a.number, b.cell - a.cell) for a, b in pairs), Tap(0, 0))
 
     @cached_property
     def low(self) -> int:

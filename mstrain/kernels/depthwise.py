@@ -92,7 +92,7 @@ class _Tile:
             yield from taps
             return
         with self.c.loop(len(taps)) as turn:
-            yield turn * y.spacing.index + taps[0].index, turn * y.spacing.cell + taps[0].cell
+            yield turn * y.spacing.number + taps[0].number, turn * y.spacing.cell + taps[0].cell
 
     def emit(self, cells: Pointer, y_class: int, row: Index, count: int, channel: Index, lanes: int) -> None:
         """Write the code for `count` consecutive results."""
@@ -110,7 +110,7 @@ class _Tile:
             for x_class, taps in enumerate(x.taps):
                 for tap in taps:
                     uses = [(i, cell(i // x.classes * x.step + tap.cell)) for i in range(x_class, count, x.classes)]
-                    place = (y_tap * x.window + tap.index) * channels + channel
+                    place = (y_tap * x.window + tap.number) * channels + channel
                     if self.filters and uses:
                         weight = c.load(c[self.filters] + place, lanes)
                         for i, value in uses:

@@ -141,7 +141,7 @@ class _Schedule:
 
     def _place_in_workspace(self) -> tuple[dict[Any, Place], dict[int, list[Place]], int]:
         """Return the places of the values that XLA never sees, each equation's scratch, and the bytes needed."""
-        arena, places, scratch = _Arena(), {}, {}
+        arena, places, scratch = _Arena(), dict[Any, Place](), dict[int, list[Place]]()
         calls = [equation for program in self.programs for equation in program]
         for equation in calls:
             kernel, values = equation.params["kernel"], list(map(self._value, equation.invars))

@@ -224,8 +224,8 @@ class Windows:
                 longer = x.results % x.classes
                 for x_class, width, x_taps, x_tap, x_cell in _classes(c, x, [range(longer), range(longer, x.classes)]):
                     taps = (
-                        TapLoop(y_taps, y.spacing.cell * self.line, y.spacing.index * x.window),
-                        TapLoop(x_taps, x.spacing.cell * self.pitch, x.spacing.index),
+                        TapLoop(y_taps, y.spacing.cell * self.line, y.spacing.number * x.window),
+                        TapLoop(x_taps, x.spacing.cell * self.pitch, x.spacing.number),
                     )
                     for start, run in c.blocks(width, self.tile[2]):
                         places = list(itertools.product(range(self.tile[0]), range(self.tile[1]), range(run)))
@@ -256,7 +256,7 @@ class Windows:
 
 def _classes(c: Code, axis: Axis, runs: Sequence[range]) -> Iterator[tuple[Index, int, Index, Index, Index]]:
     """Loop over runs of classes, as (class, positions, taps, first tap's index, first tap's cell past `low`)."""
-    facts = [(len(taps), taps[0].index, taps[0].cell - axis.low) if taps else (0, 0, 0) for taps in axis.taps]
+    facts = [(len(taps), taps[0].number, taps[0].cell - axis.low) if taps else (0, 0, 0) for taps in axis.taps]
     for run in filter(None, runs):
         if len(run) == 1:
             yield run[0], axis.positions(run[0]), *facts[run[0]]

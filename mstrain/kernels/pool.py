@@ -6,6 +6,8 @@ wrote in the phase before, and then takes what is left of the others'. One calle
 runs its phase alone.
 """
 
+import sys
+
 from mstrain.kernels.ir import Int, Variable
 from mstrain.kernels.system import Module, Procedure
 from mstrain.kernels.target import Target
@@ -81,7 +83,10 @@ def _define_work(module: Module, target: Target) -> None:
                 p.leave(done, task >= stop)
                 p.run(routine, task, arguments, thread * stride)
 
+    module.text_constant("thread_name", "mstrain-kernels")
     with module.define("help", 1) as p:
+        if sys.platform == "linux":
+            p.libc("pthread_setname_np", p.libc("pthread_self"), p.address("@thread_name"))
         pool, seen = p.address("@pool"), Variable(p.int(0))
         with p.forever():
             p.run("await_change", pool + _EPOCH, seen.value)

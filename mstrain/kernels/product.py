@@ -40,8 +40,8 @@ class Weights:
         with c.loop(self.taps) as tap:
             source, destination = source + tap * self.tap_stride, destination + tap * (self.depth * pitch)
             if self.column_stride == 1:
-                with c.loop(self.depth) as row:
-                    start, to = source + row * self.depth_stride, destination + row * pitch
+                with c.loop(self.depth) as level:
+                    start, to = source + level * self.depth_stride, destination + level * pitch
                     for v, count in enumerate(lanes):
                         c.store(to + v * c.width, c.load(start + v * c.width, count))
                 return

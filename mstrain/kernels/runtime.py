@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 
 from mstrain.kernels.compiler import Library, compile_module
-from mstrain.kernels.ir import Int, Variable
+from mstrain.kernels.ir import Index, Int, Variable
 from mstrain.kernels.pool import define_pool
 from mstrain.kernels.system import Module, Procedure
 from mstrain.kernels.target import Target, baseline_target
@@ -196,7 +196,8 @@ def _answer_version_query(p: Procedure, frame: Int) -> None:
 
 def _fail(p: Procedure, frame: Int, message: str, error_code: int) -> None:
     arguments = p.words(4)
-    for index, word in enumerate((32, 0, p.address(message), error_code)):
+    fields: list[Index] = [32, 0, p.address(message), error_code]  # size, extension, message, code
+    for index, word in enumerate(fields):
         p.write(arguments + 8 * index, word)
     p.give(p.run(p.read(p.read(frame + _FRAME_API) + _API_CREATE_ERROR), arguments))
 

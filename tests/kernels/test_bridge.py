@@ -138,6 +138,27 @@ def test_kernels_load_from_bytes_in_another_process():
     assert done.stdout.strip() == b"[50. 50. 50.]"
 
 
+FORK = """
+import os, signal, warnings, jax, numpy as np
+from tests.kernels.test_bridge import column_sums
+jax.config.update("jax_cpu_enable_async_dispatch", False)  # XLA's own threads do not survive a fork
+function, x = jax.jit(lambda x: column_sums(x, threads=3)), jax.device_put(np.ones((5000, 3), np.float32))
+function(x).block_until_ready()
+warnings.simplefilter("ignore")
+if os.fork() == 0:
+    signal.alarm(60)
+    print(np.asarray(function(x)), len(os.listdir("/proc/self/task")), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_forked_child_starts_its_own_threads():
+    done = subprocess.run([sys.executable, "-c", FORK], capture_output=True, check=True, timeout=120)
+    assert done.stdout.strip() == b"[5000. 5000. 5000.] 3"
+
+
 def test_environment_selects_the_target(monkeypatch):
     monkeypatch.setenv("MSTRAIN_THREADS", "1")
     assert current_target().threads == 1

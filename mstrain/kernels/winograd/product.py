@@ -116,7 +116,7 @@ class WinogradProduct:
         vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in self.blocks.axes)
         with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
             start, to = source + (row * row_stride + lane), destination + (row * self.panels.size + lane)
-            grid = [[c.load(start + (3 * a.index + b.index) * tap_stride) for b in horizontal] for a in vertical]
+            grid = [[c.load(start + (3 * a.number + b.number) * tap_stride) for b in horizontal] for a in vertical]
             for point, value in enumerate(to_points(self.blocks.transforms.filters, grid)):
                 c.store(to + point * plane, value)
 
