@@ -1,5 +1,6 @@
 """A specialised graph as one XLA computation, which can be kept for a later process."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,17 @@ from mstrain import kernels
 from mstrain.graph import Graph
 from mstrain.ops import run
 from mstrain.session.interrupts import Deferred
+
+_FEATURE_LIST = re.compile(rb"\+64bit(?:,[+-][\w.-]+){20,}")
+
+
+def _without_false_alarm(serialized: bytes) -> bytes:
+    """Strike AVX-512 off the features that the loader checks; the cache's key covers the CPU.
+
+    With it, jaxlib 0.10 takes two tuning flags for missing instructions and logs errors that warn of a crash
+    (https://github.com/openxla/xla/issues/44565). The code itself stays as it was compiled.
+    """
+    return _FEATURE_LIST.sub(lambda found: re.sub(rb"\+(?=avx512|prefer-no-)", b"-", found[0]), serialized)
 
 
 @dataclass
@@ -69,8 +81,10 @@ class Executable:
         return outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
-        code = serialize_executable.serialize(self.compiled), self.routines.object_code(), self.routines.workspace_bytes
-        return _restored, ((self.inputs, self.updated, self.read, self.outputs), *code)
+        code, *trees = serialize_executable.serialize(self.compiled)
+        compiled = _without_false_alarm(code), *trees
+        names = self.inputs, self.updated, self.read, self.outputs
+        return _restored, (names, compiled, self.routines.object_code(), self.routines.workspace_bytes)
 
 
 def _restored(

@@ -1,0 +1,82 @@
+"""Compiled programs on disk. They are machine code, so only a folder and files that are the user's alone are trusted.
+
+The cache only saves time: whatever goes wrong with it, the program is compiled as if there were none.
+"""
+
+import contextlib
+import hashlib
+import os
+import stat
+import sys
+from pathlib import Path
+
+from mstrain import files
+
+SIZE_LIMIT = 256 << 20
+"""Bytes of all entries together. Those that were used longest ago go first."""
+
+_LARGEST_SHARE = 4  # one entry may fill a quarter
+_CHECK_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    """`MSTRAIN_CACHE_DIR`, or mstrain's place in the user's cache folder. It may not exist."""
+    if chosen := os.environ.get("MSTRAIN_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    usual = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return Path(base if os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")) else usual, "mstrain")
+
+
+def _programs() -> Path:
+    folder = cache_folder() / "programs"
+    if os.name != "posix" or folder.parts[0].startswith("~"):
+        raise PermissionError(f"{folder} cannot be kept private")
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} is open to other users")
+    return folder
+
+
+def _check(key: str, payload: bytes) -> bytes:
+    """Covers the key too, so that an entry under another's name is refused."""
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def load(key: str) -> bytes | None:
+    """What was saved under `key`, if it is whole and the user's own."""
+    try:
+        path = _programs() / key
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_size > SIZE_LIMIT:
+                return None
+            check, payload = file.read(_CHECK_BYTES), file.read()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(path)
+    return payload if check == _check(key, payload) else None
+
+
+def save(key: str, payload: bytes) -> None:
+    """Keep `payload` under `key`, if it is not too large and the folder can be written."""
+    if len(payload) * _LARGEST_SHARE <= SIZE_LIMIT:
+        with contextlib.suppress(OSError):
+            folder = _programs()
+            (folder / key).unlink(missing_ok=True)  # a link would be written through
+            _make_room(folder, _CHECK_BYTES + len(payload))
+            files.write_bytes(folder / key, _check(key, payload) + payload)
+
+
+def _make_room(folder: Path, needed: int) -> None:
+    entries = []
+    for path in folder.iterdir():
+        # Only what `save` writes, or leaves behind when it is killed. Another process may be removing it too.
+        if len(path.name) == 2 * _CHECK_BYTES or path.name.endswith(files.PARTIAL_SUFFIX):
+            with contextlib.suppress(FileNotFoundError):
+                entries.append(((status := path.lstat()).st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (needed := needed + size) > SIZE_LIMIT:
+            path.unlink(missing_ok=True)
