@@ -41,6 +41,8 @@ class EarlyStopping(Callback):
         self.patience = checks.integer("patience", patience, minimum=0)
         self.restore_best_weights = checks.flag("restore_best_weights", restore_best_weights)
         self._watch = Watch(monitor, mode, min_delta)
+        self._run: Run | None = None
+        self._end_epoch = 0
         self._reset()
 
     def _reset(self) -> None:
@@ -56,6 +58,7 @@ class EarlyStopping(Callback):
 
     def on_train_begin(self, run: Run) -> None:
         self._reset()
+        self._run = run
 
     def on_train_epoch_end(self, run: Run) -> None:
         if self._watch.improved(run.logs):
@@ -66,21 +69,25 @@ class EarlyStopping(Callback):
                     name: weights[name] for name in (*run.model.trainable_names, *run.model.statistic_names)
                 }
         elif self._watch.wait >= self.patience:
-            self.stopped_epoch = run.epoch
+            self.stopped_epoch, self._end_epoch = run.epoch, run.end_epoch
             run.request_stop()
 
     def on_train_end(self, run: Run) -> None:
+        self._run = None
         if self._weights:
             run.model.set_weights(self._weights)
 
     def state_dict(self) -> dict[str, Any]:
-        epochs = {"best_epoch": self.best_epoch, "stopped_epoch": self.stopped_epoch}
+        epochs = {"best_epoch": self.best_epoch, "stopped_epoch": self.stopped_epoch, "end_epoch": self._end_epoch}
         return {**self._watch.state_dict(), **epochs, "weights": self._weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._watch.load_state_dict(state)
         self.best_epoch, self.stopped_epoch = state["best_epoch"], state["stopped_epoch"]
-        self._weights = dict(state["weights"])
+        self._weights, self._end_epoch = dict(state["weights"]), state["end_epoch"]
+        # A run that has stopped is finished, unless it is given more epochs than it had.
+        if self._run and self.stopped_epoch is not None and self._run.end_epoch <= self._end_epoch:
+            self._run.request_stop()
 
 
 class ModelCheckpoint(Callback):

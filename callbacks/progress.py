@@ -146,7 +146,6 @@ class TimeMonitor(Callback):
         self._validating = monotonic()
 
     def on_train_epoch_end(self, run: Run) -> None:
-        _ = run.logs  # Waits for the last step.
         ended = monotonic()
         self.seconds.append(ended - self._started)
         step = ((self._validating or ended) - self._started) / max(self._steps, 1)

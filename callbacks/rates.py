@@ -69,6 +69,8 @@ class ReduceLROnPlateau(Callback):
         self._cooling = 0
 
     def on_train_begin(self, run: Run) -> None:
+        if run.model.learning_rate is None:
+            raise ValueError("ReduceLROnPlateau: the optimizer hides its rate. Wrap it in optax.inject_hyperparams.")
         self._watch.reset()
         self._cooling = 0
 

@@ -49,6 +49,8 @@ def play(callback, losses, *, model=None, first=0, state=None, **more):
     if state is not None:
         callback.load_state_dict(state)
     for run.epoch, loss in enumerate(losses, first):
+        if run.stop_requested:
+            break
         run.step, run.read_logs = 0, {"loss": 1.0, "val_loss": loss, **more}.copy
         callback.on_train_epoch_begin(run)
         model.w = np.array(run.epoch)
@@ -56,8 +58,6 @@ def play(callback, losses, *, model=None, first=0, state=None, **more):
         for run.step in range(2):
             callback.on_train_step_end(run)
         callback.on_train_epoch_end(run)
-        if run.stop_requested:
-            break
     callback.on_train_end(run)
     return model
 
@@ -95,6 +95,13 @@ def test_resume_remembers_the_best_and_the_patience():
     play(before, [0.5, 0.2, 0.3])
     assert play(after, [0.4, 0.1], first=3, state=before.state_dict()).w == 1
     assert after.stopped_epoch == 3
+
+
+def test_a_stopped_run_stays_stopped_unless_it_gets_more_epochs():
+    before = EarlyStopping()
+    play(before, [0.2, 0.3, 0.1])
+    assert play(EarlyStopping(), [0.1], first=2, state=before.state_dict()).w == 0
+    assert play(EarlyStopping(), [0.1, 0.4], first=2, state=before.state_dict()).w == 2
 
 
 def test_monitor_mistakes():
