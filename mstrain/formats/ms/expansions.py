@@ -62,11 +62,11 @@ def _depend(r: Reading, lite: Node) -> None:
 
 @reads("Cast")
 def _cast(r: Reading, lite: Node) -> None:
-    dtype = dtype_of(r.numbers(lite.inputs[1])[0])
-    if narrow_dtype(dtype) == r.types[lite.inputs[0]].dtype:
+    node = counterpart(r, lite)
+    if narrow_dtype(node.attrs["dtype"]) == r.types[lite.inputs[0]].dtype:
         finish(r, lite, "Identity", lite.inputs[0])
     else:
-        finish(r, lite, "Cast", lite.inputs[0], dtype=dtype)
+        r.append(node)
 
 
 @reads("Activation")
@@ -102,6 +102,13 @@ def _exp(r: Reading, lite: Node) -> None:
 @reads("PowFusion")
 def _pow(r: Reading, lite: Node) -> None:
     finish(r, lite, "Pow", affine(r, lite.inputs[0], lite.attrs["scale"], lite.attrs["shift"]), lite.inputs[1])
+
+
+@reads("Round")
+def _round(r: Reading, lite: Node) -> None:
+    """Lite takes halves away from zero."""
+    x = lite.inputs[0]
+    finish(r, lite, "Mul", r.add("Sign", x), r.add("Floor", affine(r, r.add("Abs", x), 1, 0.5)))
 
 
 @reads("SquaredDifference")

@@ -1,5 +1,7 @@
 """Reading a `.ms` file."""
 
+import contextlib
+import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +12,9 @@ import numpy as np
 
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile, StoredTraining
-from mstrain.formats.ms import wire
-from mstrain.formats.ms.expansions import EXPANSIONS, affine, translate
+from mstrain.formats.ms import layer_expansions, wire  # noqa: F401
+from mstrain.formats.ms.examples import SIZES
+from mstrain.formats.ms.expansions import EXPANSIONS, translate
 from mstrain.formats.ms.reading import Reading
 from mstrain.formats.ms.step_expansions import ASSIGNMENTS, OPTIMIZERS
 from mstrain.formats.ms.subgraphs import CONTROL, SUBGRAPHS, Block, Walker
@@ -33,7 +36,8 @@ from mstrain.graph import (
 from mstrain.graph.validation import in_running_order
 from mstrain.ops.evaluate import blamed_on
 from mstrain.ops.optimizers import SLOTS
-from mstrain.passes.stored import find_roles, inference_graph
+from mstrain.passes.specialize import example_shapes
+from mstrain.passes.stored import find_roles, inference_graph, with_unfolded_weights
 
 METADATA = "mstrain.metadata"
 """The name of the uint8 tensor that holds a model's metadata as JSON."""
@@ -44,7 +48,7 @@ MINDSPORE = 3
 
 SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL, "QuantDTypeCast"))
 
-_EXAMPLE_SIZES = (32, 224, 1)
+_KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
 
 def read(data: bytes | memoryview, folder: Path | None = None) -> ModelFile:
@@ -57,14 +61,28 @@ def read(data: bytes | memoryview, folder: Path | None = None) -> ModelFile:
         ModelError: If the file is malformed or unsupported, with all its unsupported ops.
     """
     source = _Source(wire.decode(data), Storage(len(data), folder))
-    dynamic = any(None in spec.shape[1:] for spec in source.inputs)
+    dynamic = {axis > 0 for spec in source.inputs for axis, size in enumerate(spec.shape) if size is None}
+    # Dynamic dimensions are tried at example sizes. Two that work tell which of the outputs' sizes vary.
+    models: list[ModelFile] = []
     failures = []
-    for size in _EXAMPLE_SIZES if dynamic else (1,):
+    for size in SIZES if True in dynamic else (0, 0)[: 1 + len(dynamic)]:
         try:
-            return _Translation(source, size).model()
+            models.append(_Translation(source, 2 + len(models), size).model())
         except ModelError as error:
             failures.append(error)
-    raise failures[0]
+        if len(models) == 2:
+            break
+    if not models:
+        if not dynamic:
+            raise failures[0]
+        with contextlib.suppress(ModelError):
+            return _Translation(source, 1, SIZES[0]).model()
+        raise failures[0]
+    outputs = tuple(
+        spec._replace(shape=tuple(size if size == other else None for size, other in zip(spec.shape, second.shape)))
+        for spec, second in zip(models[0].outputs, models[-1].outputs)
+    )
+    return dataclasses.replace(models[0], outputs=outputs)
 
 
 class _Source:
@@ -190,29 +208,21 @@ def _grouped(nodes: Sequence[Node]) -> Iterator[str]:
 
 
 class _Translation:
-    """One attempt at a file, with `size` as the example for dynamic dimensions other than the batch."""
+    """One attempt at a file, with `batch` and `size` as examples for its dynamic dimensions."""
 
-    def __init__(self, source: _Source, size: int) -> None:
+    def __init__(self, source: _Source, batch: int, size: int) -> None:
         self.source = source
-        examples = {
-            spec.name: TensorType(
-                tuple(dim or (size if axis else 2) for axis, dim in enumerate(spec.shape)), spec.dtype
-            )
-            for spec in source.inputs
-        }
-        if too_large := [name for name, kind in examples.items() if kind.nbytes > limits.TENSOR_BYTES]:
-            raise ModelError(f"input {too_large[0]!r}: it is past the limit of {limits.TENSOR_BYTES} bytes")
-        examples[RANDOM_KEY] = TensorType((2,), np.dtype(np.uint32))
         writers = (node for node in source.nodes if node.op in (*ASSIGNMENTS, *OPTIMIZERS))
-        self.r = Reading(
-            [*source.names, RANDOM_KEY],
-            examples,
-            source.tensors,
-            source.records,
-            written=(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None]),
-            training=source.training,
-            foreign=source.foreign,
-        )
+        written = frozenset(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None])
+        graph = Graph((), (*source.inputs, _KEY), (), source.tensors, written)
+        shapes = example_shapes(graph, batch, size)
+        for spec, shape in zip(source.inputs, shapes):
+            if TensorType(shape, spec.dtype).nbytes > limits.TENSOR_BYTES:
+                raise ModelError(
+                    f"input {spec.name!r}: its shape {shape} is past the limit of {limits.TENSOR_BYTES} bytes"
+                )
+        names = [*source.names, RANDOM_KEY]
+        self.r = Reading(names, graph, shapes, source.records, training=source.training, foreign=source.foreign)
         self.faults: list[str] = []
         self._failed: set[str] = set()
         self._used: set[str] = set()
@@ -220,7 +230,7 @@ class _Translation:
     def model(self) -> ModelFile:
         source, r = self.source, self.r
         outputs = self._outputs()
-        inputs = (*source.inputs, *[TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))] * bool(r.readers(RANDOM_KEY)))
+        inputs = (*source.inputs, *[_KEY] * bool(r.readers(RANDOM_KEY)))
         graph = r.graph(inputs, outputs, updates=r.updates if source.training else {})
         training = None
         if source.training:
@@ -234,8 +244,7 @@ class _Translation:
         arguments = []
         for name, _, dtype in source.inputs:
             if source.is_quantized(name) and dtype.itemsize == 1:
-                scale, zero_point = self._grid(name)
-                name = affine(r, affine(r, r.add("Cast", name, dtype=np.dtype(np.float32)), 1, -zero_point), scale, 0)
+                name = self._on_grid("Dequantize", name, name)
             arguments.append(name)
         static = not any(None in spec.shape for spec in source.inputs)
         try:
@@ -252,7 +261,7 @@ class _Translation:
             if value not in r.types:
                 raise ModelError(f"nothing defines the output {name!r}")
             if source.is_quantized(name) and name not in r.types:
-                value = r.add("Cast", self._levels(value, name), output=name, dtype=source.dtype(name))
+                value = self._on_grid("Quantize", value, name, output=name, dtype=source.dtype(name))
             elif value != name and name not in r.types:
                 value = r.add("Identity", value, output=name)
             outputs.append(value)
@@ -288,7 +297,7 @@ class _Translation:
                     translate(r, lite.replace(inputs=inputs, outputs=outputs))
                 for name, value, rounds in zip(lite.outputs, outputs, rounded):
                     if rounds and r.types[value].is_float:
-                        values[name] = self._rounded(value, name)
+                        values[name] = self._on_grid("FakeQuantize", value, name)
         except ModelError as error:
             self.faults.append(str(error))
             self._failed.update(outputs)
@@ -303,37 +312,17 @@ class _Translation:
             raise ModelError(f"tensor {name!r}: expected one positive quantisation scale")
         return params[0]["scale"], params[0]["zeroPoint"]
 
-    def _clipped(self, value: str, name: str) -> str:
-        (scale, zero_point), bounds = self._grid(name), np.iinfo(self.source.dtype(name))
-        return self.r.add(
-            "Clip", value, *(self.r.scalar((end - zero_point) * scale) for end in (bounds.min, bounds.max))
-        )
-
-    def _levels(self, value: str, name: str) -> str:
-        scale, zero_point = self._grid(name)
-        return affine(self.r, self.r.add("Round", affine(self.r, value, 1 / scale, 0)), 1, zero_point)
-
-    def _rounded(self, value: str, name: str) -> str:
-        """`value` on the grid of the integer tensor `name`. Gradients pass straight through the rounding."""
-        r, (scale, _) = self.r, self._grid(name)
-        value = self._clipped(value, name)
-        nearest = affine(r, r.add("Round", affine(r, value, 1 / scale, 0)), scale, 0)
-        return r.add("Add", value, r.add("StopGradient", r.add("Sub", nearest, value)))
+    def _on_grid(self, op: str, value: str, name: str, **attrs: Any) -> str:
+        """Apply a quantisation op with the parameters of the integer tensor `name`."""
+        r, (scale, zero_point), bounds = self.r, self._grid(name), np.iinfo(self.source.dtype(name))
+        attrs |= {} if op == "Dequantize" else {"low": int(bounds.min), "high": int(bounds.max)}
+        return r.add(op, value, r.scalar(scale), r.ints(zero_point), **attrs)
 
     def _output(self, name: str) -> TensorSpec:
         kind, source = self.r.types[name], self.source
         declared = source.records.get(name, {}).get("dataType")
         dtype = dtype_of(declared) if declared in range(30, 45) and not source.training else kind.dtype
-        dynamic = [axis for spec in source.inputs for axis, size in enumerate(spec.shape) if size is None]
-        stored = source.records.get(name, {}).get("dims", ())
-        if len(stored) == kind.ndim and -1 in stored:
-            shape = tuple(None if dynamic and hint == -1 else size for size, hint in zip(kind.shape, stored))
-        else:
-            shape = tuple(
-                None if any(dynamic) or (dynamic and size == 2 and not axis) else size
-                for axis, size in enumerate(kind.shape)
-            )
-        return TensorSpec(name, shape, dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
+        return TensorSpec(name, kind.shape, dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
 
     def _split(self, graph: Graph) -> tuple[StoredTraining, Graph]:
         """The stored step and the inference graph."""
@@ -348,7 +337,7 @@ class _Translation:
         if r.types[loss].size != 1:
             loss = r.add("Reduce", loss, kind="mean", name=f"{LOSS_NAMES[1]}/mean")
             graph = graph.replace(nodes=tuple(r.nodes))
-        graph = validate(graph.replace(outputs=(loss,)).pruned())
+        graph = with_unfolded_weights(validate(graph.replace(outputs=(loss,)).pruned()), r.types)
         roles = find_roles(graph, loss, hints)
         graph = self._with_own_rates(graph, loss)
         state = (name for node in graph.nodes if node.op in SLOTS for name in node.inputs[2:])
@@ -358,7 +347,7 @@ class _Translation:
         given += tuple(spec for spec in step.inputs if spec.name in roles.labels)
         nodes = tuple(node for node in step.nodes if set(roles.predictions).isdisjoint(node.outputs))
         loss_graph = Graph(nodes, given, (loss,), step.tensors, step.variables).pruned()
-        return StoredTraining(step, roles.labels, validate(loss_graph)), inference_graph(step, roles)
+        return StoredTraining(step, roles.labels, validate(loss_graph)), inference_graph(step, roles, r.types)
 
     def _with_own_rates(self, graph: Graph, loss: str) -> Graph:
         """Give the optimizers a copy of a learning rate that the converter has merged with an equal constant."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mstrain.errors import ModelError
+from mstrain.formats.ms.examples import Example, Shapes
 from mstrain.formats.ms.wire import Record
-from mstrain.graph import Builder, Graph, Node, Ref, Stored, TensorSpec, TensorType, limits, narrow_dtype
-from mstrain.passes.specialize import _Folder
+from mstrain.graph import Builder, Graph, Node, Ref, limits
 
 _LARGEST_LITERAL = 16
 
@@ -27,28 +27,25 @@ class Reading(Builder):
     def __init__(
         self,
         names: Iterable[str],
-        inputs: Mapping[str, TensorType],
-        tensors: Mapping[str, Stored],
+        source: Graph,
+        shapes: Shapes,
         records: Mapping[str, Record],
         *,
-        written: Iterable[str],
         training: bool,
         foreign: bool,
     ) -> None:
+        """`source` has the file's inputs and stored tensors, and as variables those that the file writes."""
         super().__init__(names)
-        self.tensors.update(tensors)
+        self.tensors.update(source.tensors)
         self.records, self.training, self.foreign = records, training, foreign
         self.updates: dict[str, str] = {}
         self.producers: dict[str, Node] = {}
         self.node_name = ""
         self._readers: dict[str, list[Node]] = {}
-        self._written = frozenset(written)
+        self._written = source.variables
         self._count = 0
-        types = {name: TensorType.of(tensor) for name, tensor in tensors.items()}
-        opaque = {name for name, kind in types.items() if kind.is_float and kind.size > _LARGEST_LITERAL}
-        types |= {name: TensorType(kind.shape, narrow_dtype(kind.dtype)) for name, kind in inputs.items()}
-        specs = tuple(TensorSpec(name, *kind) for name, kind in inputs.items())
-        self._example = _Folder(Graph((), specs, (), tensors, self._written | opaque, types=types))
+        weights = {name for name, x in source.tensors.items() if x.dtype.kind == "f" and x.size > _LARGEST_LITERAL}
+        self._example = Example(source.replace(variables=source.variables | weights), shapes)
         self.types = self._example.types
 
     def store(self, name: str, values: Any) -> str:
@@ -62,14 +59,10 @@ class Reading(Builder):
         if unknown := [name for name in node.reads if name not in self.types]:
             raise ValueError(f"nothing defines its input {unknown[0]!r}")
         node = node if node.name else node.replace(name=self.node_name)
-        if node.op == "Identity":
-            self.types[node.outputs[0]] = self.types[node.inputs[0]]
-            if (value := self.example(node.inputs[0])) is not None:
-                self._example.store(node.outputs[0], value)
-        else:
-            self._example.append(node)
-        if self._example.faults:
-            raise ValueError(self._example.faults.pop().removeprefix(f"{node}: "))
+        try:
+            self._example.follow(node)
+        except ModelError as error:
+            raise ValueError(str(error).removeprefix(f"{node}: ")) from error
         self.producers.update((name, node) for name in node.outputs if name)
         for name in node.reads:
             self._readers.setdefault(name, []).append(node)

@@ -134,14 +134,37 @@ def _assign(r: Reading, lite: Node) -> None:
     finish(r, lite, "Identity", value)
 
 
+def _join_decay(r: Reading, node: Node) -> bool:
+    """Make a second update of a weight the decay of its Adam node, if it is that: a step along `w * decay + g * 0`."""
+    weight, pull, rate = node.inputs[:3]
+    adam, total = r.producers[r.updates[weight]], r.producers.get(pull)
+    if (
+        (node.op, adam.op, len(node.inputs), len(adam.inputs)) != ("SGD", "Adam", 5, 10)
+        or not total
+        or total.op != "Add"
+    ):
+        return False
+    decayed, held = (r.producers.get(name, total) for name in total.inputs)
+    if (decayed.op, decayed.inputs[0], held.op, held.inputs[0], rate) != ("Mul", weight, "Mul", *adam.inputs[1:3]):
+        return False
+    if any(name not in r.tensors or np.any(r.tensors[name]) for name in (held.inputs[1], node.inputs[4])):
+        return False
+    position = next(index for index in reversed(range(len(r.nodes))) if r.nodes[index] is adam)
+    del r.nodes[position]
+    r.append(adam.replace(inputs=(*adam.inputs, decayed.inputs[1])))
+    return True
+
+
 @reads(*OPTIMIZERS)
 def _optimizer(r: Reading, lite: Node) -> None:
-    node = counterpart(r, lite.replace(inputs=lite.inputs[:9]) if lite.op == "AdamWeightDecay" else lite)
+    node = counterpart(r, lite)
     if node.inputs.count("") != (2 if lite.op == "AdamWeightDecay" else 0):
         raise ValueError(f"it has only {len(lite.inputs)} inputs")
     if node.attrs.get("nesterov") and node.attrs.get("dampening"):
         raise ValueError("Nesterov momentum cannot have dampening")
     weight, gradient, *state = node.inputs
+    if weight in r.updates and _join_decay(r, node):
+        return
     gradient = r.reshaped(gradient, r.shape(weight))
     while (view := r.producers.get(weight)) and view.op in ("Identity", "Reshape", "Transpose"):
         weight = view.inputs[0]

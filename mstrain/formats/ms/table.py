@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstrain.formats.ms.reading import Reading
+from mstrain.formats.ms.schema import DTYPE_CODES
+from mstrain.formats.ms.tensors import dtype_of
 from mstrain.formats.ms.writing import Unwritable, Writing
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, FilterLayout, Padding, PadMode, Reduction, Rounding
 from mstrain.graph.windows import Pads
 from mstrain.ops import attributes
+from mstrain.ops.recurrent import Direction
+from mstrain.ops.resize import Coordinates, Interpolation, Nearest
 from mstrain.ops.shapes import as_ints
 
 Attrs = Mapping[str, Any]
@@ -62,7 +66,7 @@ class Choice(Rule):
 
     attribute: str
     field: str
-    values: Attrs
+    values: Mapping[Any, Any]
 
     def fits_fields(self, fields: Attrs) -> bool:
         return fields[self.field] in self.values
@@ -116,6 +120,17 @@ class Input(Rule):
 
     def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         inputs[self.position] = w.ints(attrs[self.attribute])
+        return {}
+
+
+class TargetType(Rule):
+    """A dtype, whose code Lite takes as input 1."""
+
+    def read(self, r: Reading, lite: Node) -> Attrs:
+        return {"dtype": dtype_of(r.numbers(lite.inputs[1])[0])}
+
+    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        inputs[1] = w.ints(DTYPE_CODES[attrs["dtype"]])
         return {}
 
 
@@ -190,7 +205,10 @@ class Row:
             raise Unwritable(f"Lite's {self.lite} needs an input that it lacks")
         outputs = list(node.outputs)
         if not all(outputs):
-            outputs = [name or w.spare(*kind) for name, kind in zip(outputs, w.infer(node))]
+            every = node.replace(outputs=tuple(name or w.fresh(f"{w.node_name}/unused") for name in outputs))
+            for example in w.examples:
+                example.follow(every)
+            outputs = list(every.outputs)
         w.emit(self.lite, [inputs[position] for position in sorted(inputs)], outputs, **{**written, **fields})
 
 
@@ -220,7 +238,7 @@ _CONV = (
     Field("strides", "stride", lambda s: s[-2:], _pair),
     Field("dilations", "dilation", outward=_pair),
 )
-# Readers of these two ops disagree on which two of four numbers count, so the writer repeats them.
+# These ops take the last two strides, and the first two of four dilations.
 _CONV_GRAD = (
     _OSI,
     _GROUPS,
@@ -250,9 +268,24 @@ _SQUASHERS = _kinds(SIGMOID=Activation.SIGMOID, TANH=Activation.TANH)
 _SLOPED = _kinds(LEAKY_RELU=Activation.LEAKY_RELU, ELU=Activation.ELU)
 _HARD_SIGMOID = When({"activation_type": "HSIGMOID"}, {"kind": Activation.HARD_SIGMOID, "alpha": 1 / 6, "beta": 0.5})
 
+_DIRECTIONS = Choice("direction", "bidirectional", {False: Direction.FORWARD, True: Direction.BIDIRECTIONAL})
+_RESIZE = (Input("sizes", 1), When({}, {"axes": (1, 2)}))
+_PLACES = (Coordinates.ASYMMETRIC, Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL)
+_COORDINATES = Choice("coordinates", "coordinate_transform_mode", {member.name: member for member in _PLACES})
+_ABSENT = 99
+"""The position of an input that Lite's op does not have."""
+
+
+def _nearest(coordinates: Coordinates, nearest: Nearest) -> Row:
+    """Lite's rounding follows from its coordinates, whatever `nearest_mode` says."""
+    fields = {"method": "NEAREST", "coordinate_transform_mode": coordinates.name}
+    attrs = {"mode": Interpolation.NEAREST, "coordinates": coordinates, "nearest": nearest}
+    return Row("Resize", "Resize", *_RESIZE, When(fields, attrs))
+
+
 _SAME_NAME = """
 Abs AddN Ceil Cos Equal Erf Floor FloorDiv FloorMod Greater GreaterEqual IsFinite Less LessEqual Log Log1p Maximum Minimum
-Mod Neg NotEqual Reciprocal Round Rsqrt Shape Sin Sqrt Square BiasAdd
+Mod Neg NotEqual Reciprocal Rsqrt Shape Sin Sqrt Square BiasAdd
 """
 
 ROWS = (
@@ -264,6 +297,7 @@ ROWS = (
     Row("PowFusion", "Pow"),
     Row("Where", "Where"),
     Row("Select", "Where"),
+    Row("Cast", "Cast", TargetType(), inputs=(0,)),
     # Activations
     Row("Activation", "Activation", _RELUS),
     Row("Activation", "Activation", _SQUASHERS),
@@ -293,6 +327,36 @@ ROWS = (
     Row("FusedBatchNorm", "BatchNorm", _EPSILON, Field("momentum"), inputs=(0, 1, 2, 3, 4), outputs=(0,)),
     Row("LayerNormFusion", "LayerNorm", Field("axis", "begin_norm_axis"), _EPSILON),
     Row("Gather", "Gather", Input("axis", 2, scalar=True)),
+    Row("LSTM", "LSTM", _DIRECTIONS, inputs=(0, 1, 2, 3, _ABSENT, 4, 5)),
+    Row("GRU", "GRU", _DIRECTIONS, inputs=(0, 1, 2, 3, 5, 4)),
+    Row("Resize", "Resize", *_RESIZE, When({"method": "LINEAR"}, {"mode": Interpolation.LINEAR}), _COORDINATES),
+    Row(
+        "Resize",
+        "Resize",
+        *_RESIZE,
+        When({"method": "CUBIC"}, {"mode": Interpolation.CUBIC}),
+        _COORDINATES,
+        Field("cubic_slope", "cubic_coeff"),
+    ),
+    _nearest(Coordinates.ASYMMETRIC, Nearest.FLOOR),
+    _nearest(Coordinates.HALF_PIXEL, Nearest.FLOOR),
+    _nearest(Coordinates.ALIGN_CORNERS, Nearest.ROUND_PREFER_CEIL),
+    # Indexing
+    Row("GatherNd", "GatherND"),
+    Row("GatherD", "GatherElements", Input("axis", 1, scalar=True)),
+    Row("ScatterNdUpdate", "ScatterND", When({}, {"reduction": "none"})),
+    Row("TensorScatterAdd", "ScatterND", When({}, {"reduction": "add"})),
+    Row("ScatterElements", "ScatterElements", _AXIS, When({}, {"reduction": "none"})),
+    Row("TopKFusion", "TopK", Input("count", 1, scalar=True), _AXIS, When({}, {"largest": True})),
+    Row(
+        "CumSum",
+        "Accumulate",
+        Input("axis", 1, scalar=True),
+        Field("exclusive"),
+        Field("reverse"),
+        When({}, {"kind": Reduction.SUM}),
+    ),
+    Row("ReverseSequence", "ReverseSequence", Field("time_axis", "seq_dim"), Field("batch_axis", "batch_dim")),
     # Reductions and shapes
     Row(
         "ReduceFusion",
@@ -358,7 +422,7 @@ ROWS = (
     Row("SGD", "SGD", Field("nesterov"), Field("dampening"), Field("weight_decay"), inputs=(0, 1, 2, 3, 4, 5)),
     Row("ApplyMomentum", "SGD", Field("nesterov", "use_nesterov"), inputs=(0, 3, 2, 1, 4)),
     Row("Adam", "Adam", Field("nesterov", "use_nesterov"), inputs=(0, 9, 5, 1, 2, 6, 7, 8, 3, 4)),
-    Row("AdamWeightDecay", "Adam", inputs=(0, 8, 3, 1, 2, 4, 5, 6, 9, 9, 7)),  # It has no powers: no input 9.
+    Row("AdamWeightDecay", "Adam", inputs=(0, 8, 3, 1, 2, 4, 5, 6, _ABSENT, _ABSENT, 7)),
 )
 
 BY_PRIMITIVE: dict[str, list[Row]] = defaultdict(list)

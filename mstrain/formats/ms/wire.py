@@ -61,9 +61,7 @@ def decode(data: bytes | memoryview) -> Record:
     """The MetaGraph in `data`, with every field present. An enum code that has no name stays a number."""
     buffer = memoryview(data).toreadonly().cast("B")
     if buffer[4:8] != schema.IDENTIFIER:
-        raise ModelError(
-            f"not a MindSpore Lite model: expected the identifier {schema.IDENTIFIER!r} at byte 4, got {bytes(buffer[4:8])!r}"
-        )
+        raise ModelError(f"not a .ms file: expected {schema.IDENTIFIER!r} at byte 4, got {bytes(buffer[4:8])!r}")
     if len(buffer) > limits.FILE_BYTES:
         raise ModelError(f"the file has {len(buffer)} bytes, which is past the limit of {limits.FILE_BYTES}")
     try:

@@ -3,61 +3,176 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from mstrain.graph import Graph, Node, Ref, TensorType
-from mstrain.passes.rewriter import Rewriter
+from mstrain.formats.ms.examples import Generalizer, Shapes
+from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorType, limits
+from mstrain.graph.windows import Ints
+from mstrain.ops import OPS, attributes
+from mstrain.ops.evaluate import apply
+from mstrain.ops.optimizers import SLOTS
 
-FUSED_ACTIVATIONS = ("RELU", "RELU6")
+Values = str | Sequence[str] | None
+Lowering = Callable[["Writing", Node], Values]
+
+LOWERINGS: dict[str, Lowering] = {}
 
 
 class Unwritable(Exception):
     """A node has no equivalent among Lite's ops. The message says why."""
 
 
-class Writing(Rewriter):
+def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
+    """Register a function that writes a node of one of `ops`, or else gives values that equal its outputs."""
+
+    def register(function: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+class Writing(Generalizer):
     """A builder whose `nodes` are Lite's: each has a primitive's name as its op, and that table's fields as attributes.
 
-    Ordinary nodes may be appended too, and are lowered at once.
+    Ordinary nodes may be appended too, and are lowered at once. Those that read only fixed weights are computed here.
 
     Attributes:
         training: The graph is a training step.
+        producers: The ordinary node that gave each value.
+        origins: For a tensor that was computed here, the weight that it stands for.
         channels_first: Stored shapes that list the channels before the space axes, which Lite reads from their label.
+        losses: What has been written for each loss, which its gradient shares.
+        epsilons: The same for the epsilon that all Adam nodes share.
+        tracing: The ops that are being taken apart into primitives, and so cannot be among their own parts.
+        in_place: The values that Lite writes over a variable, with that variable.
     """
 
-    def __init__(self, source: Graph, lower: Callable[["Writing", Node], None], *, training: bool) -> None:
-        super().__init__(source)
-        self.training = training
-        self.channels_first: set[str] = set()
+    def __init__(self, source: Graph, examples: Sequence[Shapes], lower: Lowering) -> None:
+        super().__init__(source, examples)
+        self.training = bool(source.updates)
         self.producers: dict[str, Node] = {}
+        self.origins = {name: name for name in source.variables}
+        self.channels_first: set[str] = set()
+        self.in_place: dict[str, str] = {}
+        self.losses: dict[tuple[Any, ...], tuple[str, str, str]] = {}
+        self.epsilons: dict[tuple[str, str], str] = {}
+        self.tracing: set[str] = set()
         self.node_name = ""
         self._lower = lower
+        self._changing = {*source.updates, *(name for node in source.nodes if node.op in SLOTS for name in node.inputs)}
         self._literals: dict[tuple[Any, ...], str] = {}
 
-    def append(self, node: Node) -> None:
-        node = node if node.name else node.replace(name=self.node_name)
-        if any(name not in self.types for name in node.outputs if name):
-            self.types.update((name, kind) for name, kind in zip(node.outputs, self.infer(node)) if name)
-        self._taken.update(node.outputs)
-        self.producers.update((name, node) for name in node.outputs if name)
-        self._lower(self, node)
+    def keep(self, node: Node) -> None:
+        if not self._fold(node):
+            self.producers.update((name, node) for name in node.outputs if name)
+            if values := self._lower(self, node):
+                self.alias(node.outputs, [values] if isinstance(values, str) else values)
 
-    def add(self, op: str, /, *inputs: str, output: str = "", name: str = "", **attrs: Any) -> str:
-        return super().add(op, *inputs, output=output, name=name or self.node_name, **attrs)
+    def is_fixed(self, name: str) -> bool:
+        return name in self.tensors and name not in self._changing
 
-    def emit(self, primitive: str, inputs: Sequence[str], outputs: Sequence[str], /, **fields: Any) -> str:
-        """Append one of Lite's nodes, whose outputs have their types already, and return its first output."""
-        self.keep(Node(primitive, tuple(inputs), tuple(outputs), fields, self.node_name))
-        return outputs[0]
+    def _fold(self, node: Node) -> bool:
+        if (
+            node.subgraphs
+            or not all(map(self.is_fixed, node.reads))
+            or any(isinstance(v, Ref) for v in node.attrs.values())
+        ):
+            return False
+        inputs = [self.tensors[name] if name else None for name in node.inputs]
+        size = sum(self.types[name].size for name in node.outputs if name)
+        if size > max(sum(self.types[name].size for name in node.reads) * 2, limits.FOLDED_ELEMENTS):
+            return False
+        moves = node.op == "Transpose" or OPS[node.op].reshapes
+        results: Sequence[Stored | None]
+        if moves and isinstance(inputs[0], Quantized):
+            results = [_moved(inputs[0], node, self.types[node.outputs[0]].shape)]
+            if results[0] is None:
+                return False
+        elif self.training or not any(isinstance(value, Quantized) for value in inputs):
+            with jax.ensure_compile_time_eval():
+                results = apply(node, [None if value is None else np.asarray(value) for value in inputs])
+        else:
+            return False
+        for name, result in zip(node.outputs, results):
+            if name:
+                # The examples need not look at weights.
+                self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
+        if moves or node.op in ("Add", "Sub", "Mul"):
+            alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
+            if origin := next((self.origins[name] for name in alike if name in self.origins), None):
+                self.origins[node.outputs[0]] = origin
+        return True
 
-    def spare(self, shape: Sequence[int], dtype: Any = np.float32) -> str:
-        """A fresh name for a value of this type."""
-        name = self.fresh(f"{self.node_name}/value")
-        self.types[name] = TensorType(tuple(shape), np.dtype(dtype))
+    def __call__(self, op: str, /, *inputs: str | float, **attrs: Any) -> str:
+        """Lower one ordinary node, and give its output. A number among its inputs takes the type of the last tensor."""
+        dtype = next(
+            (self.types[name].dtype for name in inputs[::-1] if name and isinstance(name, str)), np.dtype("float32")
+        )
+        dtype = np.dtype(np.float32) if op == "Where" and dtype.kind == "b" else dtype
+        names = (value if isinstance(value, str) else self.literal(value, dtype) for value in inputs)
+        output = self.add(op, *names, name=self.node_name, **attrs)
+        return self.same.get(output, output)
+
+    def many(self, op: str, count: int, /, *inputs: str, **attrs: Any) -> list[str]:
+        return [self.same.get(name, name) for name in self.add_many(op, count, *inputs, name=self.node_name, **attrs)]
+
+    def again(self, node: Node, *inputs: str, **attrs: Any) -> list[str]:
+        """Lower a variant of `node`, and give its outputs."""
+        return self.many(node.op, len(node.outputs), *(inputs or node.inputs), **{**node.attrs, **attrs})
+
+    def inlined(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
+        """Lower a subgraph in place, and give its outputs."""
+        return [self.same.get(name, name) for name in self.inline(graph, arguments)]
+
+    def emit(self, primitive: str, inputs: Sequence[str], outputs: Sequence[str], /, **fields: Any) -> None:
+        """Append one of Lite's nodes, whose outputs have their types already."""
+        self.nodes.append(Node(primitive, tuple(inputs), tuple(outputs), fields, self.node_name))
+
+    def like(self, other: str) -> str:
+        """A fresh name for a value of the type of `other`."""
+        name = self.fresh(other)
+        for example in self.examples:
+            example.types[name] = example.types[other]
         return name
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.types[name].shape
+    def spare(self, shape: Sequence[int] = (1,)) -> str:
+        """A fresh name for an output that Lite's op has and ours lacks."""
+        name = self.fresh(f"{self.node_name}/unused")
+        for example in self.examples:
+            example.types[name] = TensorType(tuple(shape), np.dtype(np.float32))
+        return name
+
+    def rank(self, name: str) -> int:
+        return self.types[name].ndim
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.types[name].dtype
+
+    def sizes(self, name: str, axes: slice | Sequence[int] = slice(None)) -> Ints:
+        """The sizes of those axes of a value that must be fixed."""
+        shape = self.shape(name)
+        sizes = shape[axes] if isinstance(axes, slice) else tuple(shape[axis] for axis in axes)
+        if None in sizes:
+            raise Unwritable("Lite can compute it only for fixed sizes, and its input has dynamic ones")
+        return tuple(size for size in sizes if size is not None)
+
+    def fixed_attrs(self, node: Node) -> dict[str, Any]:
+        """All attributes of a node, none of which may vary."""
+        if varying := [key for key, value in node.attrs.items() if isinstance(value, Ref)]:
+            raise Unwritable(f"Lite needs a fixed {varying[0]}, and this one depends on a dynamic size")
+        return dict(attributes(node))
+
+    def reshape(self, name: str, shape: Sequence[int]) -> str:
+        """`name` in the given shape, through a Reshape only if it has another."""
+        return name if self.shape(name) == tuple(shape) else self("Reshape", name, shape=tuple(shape))
+
+    def reshape_like(self, name: str, other: str) -> str:
+        return self("Reshape", name, shape=Ref(self("Shape", other)))
+
+    def cast(self, name: str, dtype: Any = np.float32) -> str:
+        return self("Cast", name, dtype=np.dtype(dtype))
 
     def literal(self, values: Any, dtype: Any = np.float32, *, channels_first: bool = False) -> str:
         """A small constant, stored once however often it is asked for."""
@@ -74,3 +189,19 @@ class Writing(Rewriter):
         if isinstance(values, Ref):
             return self.reshape(values.name, (self.types[values.name].size,))
         return self.literal(np.clip(np.array(values, np.int64).reshape(-1), -(2**31), 2**31 - 1), np.int32)
+
+
+def _moved(tensor: Quantized, node: Node, shape: Ints) -> Quantized | None:
+    """A quantised tensor after a Transpose or a reshape, unless its channels no longer form one axis."""
+    if node.op == "Transpose":
+        return tensor.transpose(node.attrs.get("perm") or tuple(range(tensor.ndim))[::-1])
+    spread = [1] * len(shape)
+    if tensor.scale.size > 1:
+        before = np.prod(tensor.shape[: np.argmax(tensor.scale.shape)])
+        axes = [
+            axis for axis, size in enumerate(shape) if size == tensor.scale.size and np.prod(shape[:axis]) == before
+        ]
+        if not axes:
+            return None
+        spread[axes[0]] = -1
+    return Quantized(tensor.values.reshape(shape), *(part.reshape(spread) for part in tensor.parts[1:]))

@@ -1,0 +1,89 @@
+"""The passes over a graph of Lite's nodes: fused forms, format labels, and the names that give nodes their roles."""
+
+import re
+
+import numpy as np
+
+from mstrain.formats.ms.reader import LOSS_NAMES
+from mstrain.formats.ms.writing import Writing
+from mstrain.graph import Graph, Node
+
+_LAYERS = ("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion")
+_TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "SubFusion", "MulFusion", "DivFusion")
+_NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
+_TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+_ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, "Gradients", "FusedBatchNormGradCPU")))
+
+
+def fused(w: Writing, graph: Graph) -> Graph:
+    """Move each bias and each ReLU or ReLU6 into the node before it, where that is its only reader."""
+    nodes: dict[str, Node] = {}
+    for node in graph.nodes:
+        node = node.replace(attrs={key: fused(w, x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+        for position, name in enumerate(node.inputs[:2]):
+            before = nodes.get(name)
+            if not before or not graph.sole_reader(name) or "activation_type" in before.attrs:
+                continue
+            if node.op == "Activation" and node.attrs["activation_type"] in ("RELU", "RELU6"):
+                if before.op in _TAKE_ACTIVATIONS and w.dtype(name).kind == "f":
+                    attrs = {**before.attrs, "activation_type": node.attrs["activation_type"]}
+                    node = nodes.pop(name).replace(outputs=node.outputs, attrs=attrs)
+                    break
+            elif node.op in ("BiasAdd", "AddFusion") and before.op in _LAYERS and len(before.inputs) == 2:
+                bias, shape = node.inputs[1 - position], w.shape(name)
+                if (
+                    w.is_fixed(bias)
+                    and w.shape(bias)[-1:] == shape[-1:] == (w.types[bias].size,)
+                    and w.rank(bias) <= len(shape)
+                ):
+                    flat = w.reshape(bias, (w.types[bias].size,))
+                    node = nodes.pop(name).replace(inputs=(*before.inputs, flat), outputs=node.outputs)
+                    break
+        nodes[node.outputs[0]] = node
+    return graph.replace(nodes=tuple(nodes.values()))
+
+
+def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
+    """Keep the label NCHW from reaching an op that refuses it.
+
+    Lite gives that label to the result of a Transpose by (0, 3, 1, 2), and passes it on until one by (0, 2, 3, 1). Where
+    another way leads back to an image, the first Transpose is done at rank 5, which changes no label.
+    """
+    needs, nodes = set() if needs is None else needs, []
+    for node in reversed(graph.nodes):
+        perm = np.asarray(w.tensors.get(node.input(1), ())).tolist() if node.op == "Transpose" else None
+        wanted = not needs.isdisjoint(node.outputs)
+        if node.subgraphs:
+            needs.update(name for part in node.subgraphs for name in part.outputs)
+            node = node.replace(
+                attrs={k: labelled(w, x, needs) if isinstance(x, Graph) else x for k, x in node.attrs.items()}
+            )
+        if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _TO_CHANNELS_LAST):
+            needs.update(name for name in node.inputs if node.op != "Shape")
+        if wanted and perm == _TO_CHANNELS_FIRST:
+            lifted, moved = w.like(node.inputs[0]), w.like(node.outputs[0])
+            for example in w.examples:
+                example.types |= {
+                    n: example.types[n]._replace(shape=(1, *example.types[n].shape)) for n in (lifted, moved)
+                }
+            nodes.append(Node("Squeeze", (moved,), node.outputs, {"axis": (0,)}, node.name))
+            nodes.append(node.replace(inputs=(lifted, w.ints((0, 1, 4, 2, 3))), outputs=(moved,)))
+            node = Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (0,)}, node.name)
+        nodes.append(node)
+    return graph.replace(nodes=tuple(reversed(nodes)))
+
+
+def with_role_names(graph: Graph, predictions: list[str], loss: str) -> Graph:
+    """Name each node of a step so that Lite takes it for what it is: a part of the model, of the loss or of a gradient."""
+    forward, scored = graph.ancestors(predictions), graph.ancestors([loss])
+
+    def named(node: Node) -> Node:
+        name = _ROLE_NAMES.sub("", node.name).strip("/") or node.op
+        if not forward.isdisjoint(node.outputs):
+            return node.replace(name=name)
+        if not scored.isdisjoint(node.outputs):
+            return node.replace(name=f"{LOSS_NAMES[1]}/{name}")
+        updates = node.op in ("Adam", "SGD", "ApplyMomentum", "Assign")
+        return node.replace(name=f"optimizer/{name.removeprefix('optimizer/')}" if updates else f"Gradients/{name}")
+
+    return graph.replace(nodes=tuple(map(named, graph.nodes)))

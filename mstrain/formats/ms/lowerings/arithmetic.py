@@ -1,0 +1,261 @@
+"""Elementwise ops, activations and reductions."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from mstrain.formats.ms.lowerings.traced import traced
+from mstrain.formats.ms.table import put, row_for
+from mstrain.formats.ms.writing import LOWERINGS, Unwritable, Values, Writing, lowers
+from mstrain.graph import Node, Ref, narrow_dtype
+from mstrain.graph.enums import Activation, Reduction
+from mstrain.ops import attributes
+from mstrain.ops.quantization import spread
+from mstrain.ops.shapes import as_ints
+
+_FORMULAS: dict[str, Callable[..., str]] = {
+    "StopGradient": lambda w, x: x,
+    "Sign": lambda w, x: w("Sub", *(w.cast(w(op, x, 0), w.dtype(x)) for op in ("Greater", "Less"))),
+    "Tan": lambda w, x: w("Div", w("Sin", x), w("Cos", x)),
+    "Sinh": lambda w, x: w("Mul", w("Sub", w("Exp", x), w("Exp", w("Neg", x))), 0.5),
+    "Cosh": lambda w, x: w("Mul", w("Add", w("Exp", x), w("Exp", w("Neg", x))), 0.5),
+    "Expm1": lambda w, x: w("Sub", w("Exp", x), 1),
+    "Atanh": lambda w, x: w("Mul", w("Log", w("Div", w("Add", x, 1), w("Sub", 1, x))), 0.5),
+    "Asinh": lambda w, x: w(
+        "Mul", w("Sign", x), w("Log", w("Add", w("Abs", x), w("Sqrt", w("Add", w("Square", x), 1))))
+    ),
+    "Acosh": lambda w, x: w("Log", w("Add", x, w("Sqrt", w("Sub", w("Square", x), 1)))),
+    "IsNaN": lambda w, x: w("NotEqual", x, x),
+    "Xor": lambda w, a, b: w("NotEqual", a, b),
+    "CastLike": lambda w, x, like: w.cast(x, w.dtype(like)),
+    "RsqrtGrad": lambda w, dy, y: w("Mul", w("Mul", dy, -0.5), w("Mul", w("Square", y), y)),
+}
+
+
+def _by_formula(w: Writing, node: Node) -> Values:
+    return _FORMULAS[node.op](w, *node.inputs)
+
+
+LOWERINGS.update(dict.fromkeys(_FORMULAS, _by_formula))
+
+
+def broadcast(w: Writing, names: list[str], result: str) -> list[str]:
+    """`names`, each in the shape of the `result` to which they broadcast."""
+
+    def is_whole(name: str) -> bool:
+        return all(example.types[name].shape == example.types[result].shape for example in w.examples)
+
+    if all(map(is_whole, names)):
+        return names
+    if None not in w.shape(result):
+        shape: Ref | tuple[int, ...] = w.sizes(result)
+    else:
+        sources = [name for name in names if is_whole(name)][:1] or names
+        shape = Ref(
+            functools.reduce(lambda a, b: w("Maximum", a, b), (padded_shape(w, n, w.rank(result)) for n in sources))
+        )
+    return [name if is_whole(name) else w("Expand", name, shape=shape) for name in names]
+
+
+def after_ones(w: Writing, sizes: str, count: int) -> str:
+    """The vector `sizes`, after as many ones as make `count` numbers."""
+    missing = count - w.types[sizes].size
+    return w("Concat", w.ints([1] * missing), sizes, axis=0) if missing else sizes
+
+
+def padded_shape(w: Writing, name: str, rank: int) -> str:
+    return after_ones(w, w("Shape", name), rank)
+
+
+@lowers("Add", "Sub", "Mul", "Div", "Maximum", "Minimum", "FloorDiv", "FloorMod", "Mod")
+@lowers("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+def _binary(w: Writing, node: Node) -> Values:
+    """Lite computes in float32 and int32 alone, and converts nothing by itself."""
+    kinds = {w.dtype(name) for name in node.inputs}
+    dtype = np.dtype(np.float32 if any(kind.kind == "f" for kind in kinds) else np.int32)
+    if kinds != {dtype}:
+        return w.cast(w(node.op, *(w.cast(name, dtype) for name in node.inputs)), w.dtype(node.outputs[0]))
+    a, b = node.inputs
+    if node.op == "Mod":
+        return w("Mul", w("Sign", a), w("FloorMod", w("Abs", a), w("Abs", b)))
+    if dtype.kind == "i" and node.op == "FloorDiv":
+        # Lite's own rounds toward zero.
+        return w("Div", w("Sub", a, w("FloorMod", a, b)), b)
+    return put(w, node)
+
+
+@lowers("Abs", "Neg", "Square", "Floor", "Ceil", "Round")
+def _unary(w: Writing, node: Node) -> Values:
+    x = node.inputs[0]
+    if w.dtype(x).kind != "f":
+        if node.op == "Abs":
+            return w("Maximum", x, w("Neg", x))
+        return w("Mul", x, x if node.op == "Square" else -1) if node.op in ("Neg", "Square") else x
+    if node.op == "Round":
+        # Lite's own does not take halves to the even neighbour.
+        below = w("Floor", x)
+        rest, odd = w("Sub", x, below), w("Sub", below, w("Mul", w("Floor", w("Mul", below, 0.5)), 2))
+        return w("Add", below, w("Add", w.cast(w("Greater", rest, 0.5)), w("Mul", w.cast(w("Equal", rest, 0.5)), odd)))
+    return put(w, node)
+
+
+@lowers("Cast")
+def _cast(w: Writing, node: Node) -> Values:
+    x, dtype = node.inputs[0], narrow_dtype(node.attrs["dtype"])
+    if w.dtype(x) == dtype:
+        return x
+    if dtype.kind == "b":
+        return w("NotEqual", x, 0)
+    if (w.dtype(x).name, dtype.name) not in _CASTS:
+        if (w.dtype(x).name, "float32") in _CASTS and ("float32", dtype.name) in _CASTS:
+            return w.cast(w.cast(x), dtype)
+        raise Unwritable(f"Lite cannot convert {w.dtype(x)} to {dtype}")
+    return put(w, node.replace(attrs={"dtype": dtype}))
+
+
+_CASTS = {("float32", "int32"), ("bool", "int32"), *((name, "float32") for name in ("bool", "int32", "uint8"))}
+
+
+@lowers("AddN")
+def _add_n(w: Writing, node: Node) -> Values:
+    if len(node.inputs) > 1 and len(set(map(w.shape, node.inputs))) == 1 and w.dtype(node.outputs[0]).kind == "f":
+        return put(w, node)
+    return functools.reduce(lambda a, b: w("Add", a, b), node.inputs)
+
+
+@lowers("Pow")
+def _power(w: Writing, node: Node) -> Values:
+    base, exponent = node.inputs
+    value = w.value(exponent)
+    if value is not None and value.size == 1 and value.ndim <= w.rank(base) and value.item() in (1, 2):
+        return base if value.item() == 1 else w("Square", base)
+    if {w.dtype(base), w.dtype(exponent)} != {np.dtype(np.float32)}:
+        power = w("Pow", w.cast(base), w.cast(exponent))
+        return power if w.dtype(base).kind == "f" else w.cast(w("Round", power), w.dtype(base))
+    if w.types[exponent].size > 1 or w.rank(exponent) > w.rank(base):
+        node = node.replace(inputs=tuple(broadcast(w, [base, exponent], node.outputs[0])))
+    return put(w, node)
+
+
+@lowers("Where")
+def _where(w: Writing, node: Node) -> Values:
+    condition, a, b = node.inputs
+    dtype = w.dtype(node.outputs[0])
+    if dtype.kind != "f":
+        mask = w.cast(condition, np.int32)
+        return w.cast(w("Add", w("Mul", mask, a), w("Mul", w("Sub", 1, mask), b)), dtype)
+    condition = w.cast(condition, bool)
+    return put(w, node.replace(inputs=tuple(broadcast(w, [condition, w.cast(a), w.cast(b)], node.outputs[0]))))
+
+
+@lowers("Clip")
+def _clip(w: Writing, node: Node) -> Values:
+    x = node.inputs[0]
+    low, high = (w.value(name) if name else None for name in (node.input(1), node.input(2)))
+    plain = w.dtype(x).kind == "f" and w.shape(x) == w.shape(node.outputs[0])
+    if plain and low is not None and high is not None and low.size == high.size == 1 and low < high:
+        return w.emit(
+            "Activation", [x], node.outputs, activation_type="HARD_TANH", min_val=low.item(), max_val=high.item()
+        )
+    x = w("Maximum", x, node.inputs[1]) if node.input(1) else x
+    return w("Minimum", x, node.inputs[2]) if node.input(2) else x
+
+
+@lowers("Activation")
+def _activation(w: Writing, node: Node) -> Values:
+    x, attrs = node.inputs[0], attributes(node)
+    if w.dtype(x).kind != "f":
+        return w.cast(w.again(node, w.cast(x))[0], w.dtype(node.outputs[0]))
+    if row_for(node):
+        return put(w, node)
+    match attrs["kind"]:
+        case Activation.SELU:
+            return w("Mul", w("Activation", x, kind=Activation.ELU, alpha=attrs["alpha"]), attrs["beta"])
+        case Activation.HARD_SIGMOID:
+            return w("Clip", w("Add", w("Mul", x, attrs["alpha"]), attrs["beta"]), 0, 1)
+        case Activation.SOFTSIGN:
+            return w("Div", x, w("Add", w("Abs", x), 1))
+        case Activation.THRESHOLDED_RELU:
+            return w("Mul", x, w.cast(w("Greater", x, attrs["alpha"])))
+    return traced(w, node)
+
+
+@lowers("PRelu")
+def _prelu(w: Writing, node: Node) -> Values:
+    x, slope = node.inputs
+    if w.rank(x) == 4 and w.is_fixed(slope) and w.shape(slope)[-1:] == (w.types[slope].size,) == w.shape(x)[-1:]:
+        return put(w, node.replace(inputs=(x, w.reshape(slope, (-1,)))), channel_shared=w.types[slope].size == 1)
+    return w("Add", w("Maximum", x, 0), w("Mul", w("Minimum", x, 0), slope))
+
+
+def reduced_axes(w: Writing, node: Node) -> tuple[int, ...]:
+    rank = w.rank(node.inputs[0])
+    return tuple(sorted({axis % rank for axis in as_ints(w.fixed_attrs(node)["axes"]) or range(rank)}))
+
+
+@lowers("Reduce")
+def _reduce(w: Writing, node: Node) -> Values:
+    x, kind, axes = node.inputs[0], node.attrs["kind"], reduced_axes(w, node)
+    if kind in (Reduction.ALL, Reduction.ANY) or w.dtype(x).kind == "b":
+        every = kind in (Reduction.ALL, Reduction.MIN, Reduction.PROD)
+        return w.cast(w.again(node, w.cast(w.cast(x, bool)), kind=Reduction.MIN if every else Reduction.MAX)[0], bool)
+    if w.dtype(x) not in (np.float32, np.int32):
+        return w.cast(w.again(node, w.cast(x, np.int32))[0], w.dtype(x))
+    return put(w, node.replace(attrs={**node.attrs, "axes": axes}), coeff=1.0) if axes else x
+
+
+@lowers("Norm")
+def _norm(w: Writing, node: Node) -> Values:
+    order, keepdims = attributes(node)["order"], attributes(node)["keepdims"]
+    powers = w("Square", node.inputs[0]) if order == 2 else w("Pow", w("Abs", node.inputs[0]), order)
+    total = w("Reduce", powers, kind=Reduction.SUM, axes=reduced_axes(w, node), keepdims=keepdims)
+    return w("Sqrt", total) if order == 2 else w("Pow", total, 1 / order)
+
+
+@lowers("LogSumExp")
+def _log_sum_exp(w: Writing, node: Node) -> Values:
+    x, axes = node.inputs[0], reduced_axes(w, node)
+    peak = w("Reduce", x, kind=Reduction.MAX, axes=axes, keepdims=True)
+    total = w(
+        "Add", w("Log", w("Reduce", w("Exp", w("Sub", x, peak)), kind=Reduction.SUM, axes=axes, keepdims=True)), peak
+    )
+    return total if attributes(node)["keepdims"] or not axes else w("Squeeze", total, axes=axes)
+
+
+@lowers("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "Concat")
+def _on_axis(w: Writing, node: Node) -> Values:
+    axis = attributes(node)["axis"] % w.rank(node.inputs[0])
+    if node.op == "Concat":
+        parts = [w.cast(name, w.dtype(node.outputs[0])) for name in node.inputs if w.shape(name)[axis] != 0]
+        return parts[0] if len(parts) == 1 else put(w, node.replace(inputs=tuple(parts), attrs={"axis": axis}))
+    return put(w, node.replace(inputs=(w.cast(node.inputs[0]),), attrs={**node.attrs, "axis": axis}))
+
+
+@lowers("Quantize", "Dequantize", "FakeQuantize")
+def _quantization(w: Writing, node: Node) -> Values:
+    """The levels are computed as floats."""
+    x, attrs = node.inputs[0], attributes(node)
+
+    def parameter(name: str) -> str:
+        if w.types[name].size == 1:
+            return w.cast(w.reshape(name, ()))
+        if not w.is_fixed(name):
+            raise Unwritable("Lite needs its scales and zero points to be constants")
+        return w.literal(spread(np.asarray(w.tensors[name]), w.types[x].shape, attrs["axis"], attrs["block"]))
+
+    scale, zero_point = parameter(node.inputs[1]), parameter(node.input(2) or w.literal(0))
+    if node.op != "Dequantize":
+        x = w("Clip", w("Add", w("Round", w("Div", x, scale)), zero_point), attrs["low"], attrs["high"])
+    if node.op == "Quantize":
+        # Lite converts to no narrower type. The readers of these levels are lowered with the type that they find.
+        return w.cast(x, np.int32)
+    return w("Mul", w("Sub", w.cast(x), zero_point), scale)
+
+
+@lowers("DynamicRange")
+def _dynamic_range(w: Writing, node: Node) -> Values:
+    low = w("Minimum", w("Reduce", node.inputs[0], kind=Reduction.MIN), 0)
+    span = w("Sub", w("Maximum", w("Reduce", node.inputs[0], kind=Reduction.MAX), 0), low)
+    scale = w("Add", w("Div", span, 255), w.cast(w("Equal", span, 0)))
+    return scale, w.cast(w("Clip", w("Round", w("Div", w("Neg", low), scale)), 0, 255), np.int32)

@@ -1,0 +1,281 @@
+"""Ops that rearrange, pick or place elements."""
+
+import itertools
+
+import numpy as np
+
+from mstrain.formats.ms.lowerings.arithmetic import after_ones, padded_shape
+from mstrain.formats.ms.lowerings.traced import traced
+from mstrain.formats.ms.table import PAD_MODES, put
+from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
+from mstrain.graph import Node, Ref
+from mstrain.graph.enums import PadMode, Reduction
+from mstrain.ops import OPS, attributes
+from mstrain.ops.shapes import as_ints
+
+
+def earlier(w: Writing, name: str) -> Node | None:
+    """The node that gave `name`, if its reader may look past it. A training step's predictions must stay on the path."""
+    return None if w.training and name in w.source.outputs else w.producers.get(name)
+
+
+def _perm(w: Writing, node: Node) -> tuple[int, ...]:
+    rank = w.rank(node.inputs[0])
+    return tuple(axis % rank for axis in w.fixed_attrs(node)["perm"] or range(rank)[::-1])
+
+
+@lowers("Transpose")
+def _transpose(w: Writing, node: Node) -> Values:
+    x, perm = node.inputs[0], _perm(w, node)
+    if perm == tuple(sorted(perm)):
+        return x
+    if (first := earlier(w, x)) and first.op == "Transpose":
+        return w("Transpose", first.inputs[0], perm=tuple(_perm(w, first)[axis] for axis in perm))
+    if w.dtype(x).kind == "b":
+        return w.cast(w.again(node, w.cast(x))[0], bool)
+    return put(w, node.replace(attrs={"perm": perm}))
+
+
+@lowers("Shape")
+def _shape(w: Writing, node: Node) -> Values:
+    if (first := w.producers.get(node.inputs[0])) and first.op == "Transpose":
+        return w("Gather", w("Shape", first.inputs[0]), w.ints(_perm(w, first)))
+    return put(w, node)
+
+
+@lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def _reshape(w: Writing, node: Node) -> Values:
+    x, before, after = node.inputs[0], w.shape(node.inputs[0]), w.shape(node.outputs[0])
+    if all(example.types[x].shape == example.types[node.outputs[0]].shape for example in w.examples):
+        return x
+    if node.op == "Reshape":
+        target, first = node.attrs["shape"], earlier(w, x)
+        if not after:
+            return w("Squeeze", x, axes=tuple(range(len(before))))
+        if first and OPS[first.op].reshapes and not isinstance(target, Ref) and 0 not in target:
+            return w.again(node, first.inputs[0])
+        return put(w, node.replace(attrs={**node.attrs, "copy_zeros": True}))
+    if node.op == "Flatten":
+        axis = attributes(node)["axis"]
+        if axis == 1 and len(before) > 1 and w.dtype(x).kind == "f":
+            return put(w, node)
+        rows = w(
+            "Reduce",
+            w("Slice", padded_shape(w, x, len(before) + 1), starts=(0,), ends=(len(before[:axis]) + 1,)),
+            kind=Reduction.PROD,
+            keepdims=True,
+        )
+        return w("Reshape", x, shape=Ref(w("Concat", rows, w.ints(-1), axis=0)))
+    given = as_ints(w.fixed_attrs(node)["axes"]) or [axis for axis, size in enumerate(before) if size == 1]
+    axes = tuple(sorted(axis % max(len(before), len(after)) for axis in given))
+    if node.op == "Unsqueeze" and after.count(None) < 2:
+        return w.reshape(x, [-1 if size is None else size for size in after])
+    return put(w, node.replace(attrs={"axes": axes}))
+
+
+@lowers("Split")
+def _split(w: Writing, node: Node) -> Values:
+    x, attrs = node.inputs[0], attributes(node)
+    axis = attrs["axis"] % w.rank(x)
+    sizes = [w.shape(name)[axis] if name else None for name in node.outputs]
+    if len(sizes) > 1 and all(sizes) and sum(filter(None, sizes)) == w.shape(x)[axis] and w.dtype(x).kind == "f":
+        return put(w, node.replace(attrs={"axis": axis, "sizes": tuple(sizes), "count": len(sizes)}))
+    if attrs["sizes"]:
+        ends = w("Accumulate", w.ints(attrs["sizes"]), kind=Reduction.SUM, axis=0)
+    else:
+        length = w("Gather", w("Shape", x), w.ints(axis))
+        ends = w(
+            "Mul", w("Div", w("Add", length, attrs["count"] - 1), attrs["count"]), w.ints(range(1, attrs["count"] + 1))
+        )
+    bounds = [w.ints(0), *(w("Gather", ends, w.ints(index)) for index in range(len(node.outputs)))]
+    return [w("Slice", x, starts=Ref(start), ends=Ref(end), axes=(axis,)) for start, end in itertools.pairwise(bounds)]
+
+
+@lowers("Slice")
+def _slice(w: Writing, node: Node) -> Values:
+    x, attrs = node.inputs[0], attributes(node)
+    starts, ends = w.ints(attrs["starts"]), w.ints(attrs["ends"])
+    fixed = w.fixed_attrs(node.replace(attrs={key: attrs[key] for key in ("axes", "steps")}))
+    axes = [axis % w.rank(x) for axis in as_ints(fixed["axes"]) or range(w.types[starts].size)]
+    steps = as_ints(fixed["steps"]) or (1,) * len(axes)
+    if w.dtype(x).kind == "b":
+        return w.cast(w.again(node, w.cast(x))[0], bool)
+    first, last, shape = w.value(starts), w.value(ends), w.shape(x)
+    if first is not None and last is not None and all(shape[axis] for axis in axes):
+        spans = {axis: range(w.sizes(x, [axis])[0])[slice(*bounds)] for axis, *bounds in zip(axes, first, last, steps)}
+        spans = {axis: span for axis, span in spans.items() if span != range(shape[axis] or 0)}
+        if not all(spans.values()):
+            return w.literal(np.zeros(w.types[node.outputs[0]].shape), w.dtype(x))
+        for axis, span in spans.items():
+            x = x if span.step > 0 else w("Gather", x, w.ints(span), axis=axis)
+        forward = [(span[0], span[-1] + 1, axis, span.step) for axis, span in spans.items() if span.step > 0]
+        return w.emit("StridedSlice", [x, *map(w.ints, zip(*forward))], node.outputs) if forward else x
+    for index, (axis, step) in enumerate(zip(axes, steps)):
+        length = w("Gather", w("Shape", x), w.ints(axis))
+        start, end = (w("Gather", bound, w.ints(index)) for bound in (starts, ends))
+        if step > 0:
+            continue
+        # Walking backwards is walking forwards over the reversed axis.
+        if (w.value(start), step) != (-1, -1) or (stop := w.value(end)) is None or stop > -(2**30):
+            raise Unwritable("Lite can step backwards through a dynamic axis only from end to end")
+        backwards = w("Sub", w("Sub", length, 1), w("Range", start=0, limit=Ref(w.reshape(length, ())), delta=1))
+        others = [other for other in range(len(axes)) if other != index]
+        x = w("Gather", x, backwards, axis=axis)
+        bounds = {
+            key: Ref(w("Gather", bound, w.ints(others)))
+            for key, bound in (("starts", starts), ("ends", ends))
+            if others
+        }
+        return (
+            w("Slice", x, **bounds, axes=tuple(axes[i] for i in others), steps=tuple(steps[i] for i in others))
+            if others
+            else x
+        )
+    return w.emit("StridedSlice", [x, starts, ends, w.ints(axes), w.ints(steps)], node.outputs)
+
+
+@lowers("Pad")
+def _pad(w: Writing, node: Node) -> Values:
+    x, attrs, rank = node.inputs[0], attributes(node), w.rank(node.inputs[0])
+    axes = [axis % rank for axis in w.fixed_attrs(node.replace(attrs={"axes": attrs["axes"]}))["axes"] or range(rank)]
+    value = w.value(node.input(1) or w.literal(0))
+    if w.dtype(x).kind != "f":
+        return w.cast(w.again(node, w.cast(x), *node.inputs[1:])[0], w.dtype(x))
+    if value is None:
+        inside = w.again(node, w("Expand", w.literal(1), shape=Ref(w("Shape", x))))[0]
+        return w("Where", w.cast(inside, bool), w.again(node, x)[0], node.inputs[1])
+    places = [
+        [axes.index(axis) + side * len(axes) if axis in axes else 2 * len(axes) for side in (0, 1)]
+        for axis in range(rank)
+    ]
+    pairs = w("Gather", w("Concat", w.ints(attrs["pads"]), w.ints(0), axis=0), w.literal(places, np.int32))
+    if (widths := w.value(pairs)) is not None:
+        if widths.min() < 0:
+            ends = np.where(widths[:, 1] < 0, widths[:, 1], 2**31 - 1).tolist()
+            x = w("Slice", x, starts=tuple(np.maximum(-widths[:, 0], 0).tolist()), ends=tuple(ends))
+            return w.again(node, x, *node.inputs[1:], pads=tuple(max(width, 0) for width in attrs["pads"]))
+        if not widths.any():
+            return x
+        long = any(size is not None and size <= pair.max() for size, pair in zip(w.shape(x), widths))
+        if attrs["mode"] not in PAD_MODES.values() or (attrs["mode"] != PadMode.CONSTANT and long):
+            for axis in np.flatnonzero(widths.any(1)).tolist():
+                x = w(
+                    "Gather",
+                    x,
+                    w.ints(np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], str(attrs["mode"]))),
+                    axis=axis,
+                )
+            return x
+    modes = {mode: name for name, mode in PAD_MODES.items()}
+    if attrs["mode"] not in modes:
+        raise Unwritable(f"Lite has no padding mode {attrs['mode']}")
+    return w.emit("PadFusion", [x, pairs], node.outputs, padding_mode=modes[attrs["mode"]], constant_value=value.item())
+
+
+@lowers("Expand", "Tile")
+def _repeat(w: Writing, node: Node) -> Values:
+    x, after = node.inputs[0], w.shape(node.outputs[0])
+    if w.dtype(x).kind == "b":
+        return w.cast(w.again(node, w.cast(x))[0], bool)
+    if w.rank(x) < len(after):
+        return w.again(node, w("Unsqueeze", x, axes=tuple(range(len(after) - w.rank(x)))))
+    given = w.ints(node.attrs["shape" if node.op == "Expand" else "repeats"])
+    repeats = after_ones(w, given, len(after))
+    if node.op == "Expand":
+        # Only an axis of size 1 is repeated.
+        grows = np.array([size == 1 for size in w.shape(x)], np.int32)
+        repeats = w("Maximum", w("Mul", repeats, w.ints(grows)), 1)
+    if (counts := w.value(repeats)) is not None and (counts == 1).all():
+        return x
+    return put(w, Node("Tile", (x,), node.outputs, {"repeats": Ref(repeats)}))
+
+
+@lowers("Range")
+def _range(w: Writing, node: Node) -> Values:
+    dtype = w.dtype(node.outputs[0])
+    bounds = (node.attrs[key] for key in ("start", "limit", "delta"))
+    inputs = [w.cast(w.ints(bound), dtype) if isinstance(bound, Ref) else w.literal([bound], dtype) for bound in bounds]
+    return w.emit("Range", inputs, node.outputs)
+
+
+def _wrapped(w: Writing, indices: str, length: str | int) -> str:
+    """`indices` as int32, with the negative ones counted from `length`."""
+    indices = w.cast(indices, np.int32)
+    return w("Add", indices, w("Mul", w.cast(w("Less", indices, 0), np.int32), length))
+
+
+@lowers("Gather")
+def _gather(w: Writing, node: Node) -> Values:
+    table, indices = node.inputs
+    axis = w.fixed_attrs(node)["axis"] % w.rank(table)
+    if w.dtype(table).kind == "b":
+        return w.cast(w.again(node, w.cast(table), indices)[0], bool)
+    return put(w, node.replace(inputs=(table, w.cast(indices, np.int32)), attrs={"axis": axis}))
+
+
+@lowers("OneHot")
+def _one_hot(w: Writing, node: Node) -> Values:
+    indices, off, on = node.inputs
+    depth, rank = w.ints(node.attrs["depth"]), w.rank(indices) + 1
+    axis = attributes(node)["axis"] % rank
+    classes = w("Range", start=0, limit=Ref(w.reshape(depth, ())), delta=1)
+    classes = w("Reshape", classes, shape=(-1, *(1,) * (rank - axis - 1)))
+    return w(
+        "Where", w("Equal", w("Unsqueeze", _wrapped(w, indices, w.reshape(depth, ())), axes=(axis,)), classes), on, off
+    )
+
+
+@lowers("GatherElements")
+def _gather_elements(w: Writing, node: Node) -> Values:
+    """A Gather from the flattened table, at indices to which each position adds its own offset."""
+    x, indices = node.inputs
+    rank, axis, shape = w.rank(x), attributes(node)["axis"] % w.rank(x), w("Shape", x)
+    places = w.literal(0, np.int32)
+    for index in range(rank):
+        size = w("Gather", shape, w.literal(index, np.int32))
+        if index == axis:
+            own = _wrapped(w, indices, size)
+        else:
+            count = w("Gather", w("Shape", indices), w.literal(index, np.int32))
+            own = w("Reshape", w("Range", start=0, limit=Ref(count), delta=1), shape=(-1, *(1,) * (rank - index - 1)))
+        places = w("Add", w("Mul", places, size), own)
+    return w("Gather", w.reshape(x, (-1,)), places)
+
+
+@lowers("GatherND")
+def _gather_nd(w: Writing, node: Node) -> Values:
+    x, indices = node.inputs
+    if attributes(node)["batch_dims"]:
+        return traced(w, node)
+    (depth,), shape = w.sizes(indices, [-1]), w("Shape", x)
+    places = w.literal(0, np.int32)
+    for index in range(depth):
+        size, own = (w("Gather", name, w.literal(index, np.int32), axis=-1) for name in (shape, indices))
+        places = w("Add", w("Mul", places, size), _wrapped(w, own, size))
+    rest = [w("Slice", shape, starts=(depth,), ends=(w.rank(x),))] if depth < w.rank(x) else []
+    return w("Gather", w("Reshape", x, shape=Ref(w("Concat", w.ints(-1), *rest, axis=0))), places)
+
+
+@lowers("ScatterND")
+def _scatter_nd(w: Writing, node: Node) -> Values:
+    x, indices, updates = node.inputs
+    lengths = w("Slice", w("Shape", x), starts=(0,), ends=w.sizes(indices, [-1]))
+    indices = _wrapped(w, indices, lengths)
+    if w.rank(indices) == 1:
+        indices, updates = (w("Unsqueeze", name, axes=(0,)) for name in (indices, updates))
+    return put(w, node.replace(inputs=(x, indices, updates)))
+
+
+@lowers("Accumulate", "TopK")
+def _along_last_axis(w: Writing, node: Node) -> Values:
+    x, attrs = node.inputs[0], attributes(node)
+    axis, last = w.fixed_attrs(node.replace(attrs={"axis": attrs["axis"]}))["axis"] % w.rank(x), w.rank(x) - 1
+    if node.op == "Accumulate":
+        return put(w, node.replace(attrs={**node.attrs, "axis": axis}))
+    if not attrs["largest"]:
+        values, indices = w.many("TopK", 2, w("Neg", x), **{**attrs, "largest": True})
+        return w("Neg", values), indices
+    if axis != last:
+        swap = tuple({axis: last, last: axis}.get(index, index) for index in range(last + 1))
+        return [w("Transpose", name, perm=swap) for name in w.again(node, w("Transpose", x, perm=swap), axis=last)]
+    return put(w, node.replace(outputs=(node.output(0), node.output(1)), attrs={**node.attrs, "axis": last}))

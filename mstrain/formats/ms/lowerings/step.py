@@ -1,0 +1,316 @@
+"""Losses, gradients and optimizers, in the ops of Lite's training runtime."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mstrain.formats.ms.lowerings.layers import path_of
+from mstrain.formats.ms.lowerings.traced import traced
+from mstrain.formats.ms.table import put, row_for
+from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
+from mstrain.graph import Node
+from mstrain.graph.enums import Activation, Padding, Reduction
+from mstrain.graph.windows import inverse
+from mstrain.ops import attributes
+from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.pooling import cell_counts
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def _forward_nodes(w: Writing, op: str) -> list[Node]:
+    return [node for node in w.producers.values() if node.op == op]
+
+
+@lowers("DropoutTraining")
+def _dropout(w: Writing, node: Node) -> Values:
+    outputs = node.outputs[0], node.output(1) or w.like(node.outputs[0])
+    return w.emit("Dropout", node.inputs[:1], outputs, keep_prob=1 - node.attrs["rate"])
+
+
+@lowers("BatchNormTraining")
+def _batch_norm(w: Writing, node: Node) -> Values:
+    x, scale, offset, *running = node.inputs
+    if not attributes(node)["unbiased"] and w.rank(x) != 2:
+        raise Unwritable("Lite moves a running variance only toward the unbiased estimate")
+    if w.rank(x) > 4:
+        y, *others = w.again(node, w.reshape(x, (-1, 1, 1, *w.sizes(x, [-1]))), *node.inputs[1:])
+        return w.reshape_like(y, x), *others
+    running = [w.in_place.get(name, name) for name in running]
+    w.in_place.update(zip(node.outputs[3:], running))
+    outputs = (
+        node.outputs[0],
+        w.like(scale),
+        w.like(scale),
+        node.output(1) or w.like(scale),
+        node.output(2) or w.like(scale),
+    )
+    fields = {key: attributes(node)[key] for key in ("epsilon", "momentum")}
+    return w.emit("FusedBatchNorm", [x, scale, offset, *running], outputs, **fields, mode=1)
+
+
+@lowers("BatchNormGrad")
+def _batch_norm_grad(w: Writing, node: Node) -> Values:
+    dy, x, scale, mean, var = node.inputs
+    if w.rank(x) > 4:
+        dx, *others = w.again(node, *(w.reshape(name, (-1, *w.sizes(x, [-1]))) for name in (dy, x)), scale, mean, var)
+        return w.reshape_like(dx, x), *others
+    # Lite overwrites the variance, so a stored one goes through a copy. The copy follows `dy`, so nothing folds it.
+    if var in w.tensors:
+        copy = w.like(var)
+        w.emit("MulFusion", [var, w.literal(1)], [copy])
+        var = copy
+    outputs = tuple(map(node.output, range(3)))
+    return put(w, node.replace(inputs=(dy, x, scale, mean, var), outputs=outputs), "", {5: mean})
+
+
+@lowers("LayerNormGrad")
+def _layer_norm_grad(w: Writing, node: Node) -> Values:
+    dy, x, scale, mean, var = node.inputs
+    # Lite's op has an epsilon of its own, too small to matter beside the layer's.
+    var = w("Add", var, node.attrs["epsilon"]) if node.attrs["epsilon"] > 1.001e-12 else var
+    attrs = {"axis": attributes(node)["axis"] % w.rank(x), "epsilon": 1e-12}
+    node = Node(node.op, (dy, x, scale, mean, var), tuple(map(node.output, range(3))), attrs)
+    return put(w, node, begin_params_axis=w.rank(x) - w.rank(scale))
+
+
+@lowers("ConvInputGrad", "ConvWeightGrad")
+def _conv_grad(w: Writing, node: Node) -> Values:
+    attrs, result = attributes(node), w.sizes(node.outputs[0])
+    image, weight = (result, w.sizes(node.inputs[1]))[:: 1 if node.op == "ConvInputGrad" else -1]
+    pads = path_of(image[1:3], weight[1:3], attrs).pads
+    if np.min(pads) < 0:
+        raise Unwritable("Lite has no gradient for a convolution with negative pads")
+    node = node.replace(attrs={**attrs, "pads": pads, "result_shape": result})
+    return put(w, node, kernel_size=weight[1:3], in_channel=image[3], out_channel=weight[0], mode=1, format="NHWC")
+
+
+@lowers("MaxPoolGrad", "AvgPoolGrad")
+def _pool_grad(w: Writing, node: Node) -> Values:
+    """Lite's ops know no explicit pads, and its average divides by the whole window, so the pads are cut off after."""
+    dy, attrs, shape = node.inputs[0], node.attrs, w.sizes(node.outputs[0])
+    path = path_of(shape[1:3], attrs["window"], attrs)
+    if max(path.dilations) > 1:
+        return traced(w, node)
+    plain = {"window": path.window, "strides": path.strides, "pads": Padding.VALID}
+    before, after = zip(*path.reach)
+    is_same = path.reach == path_of(shape[1:3], path.window, {**plain, "pads": Padding.SAME}).pads
+    if node.op == "MaxPoolGrad" and (is_same or not any(before + after)):
+        # Input 1, the pool's result, gives only a shape.
+        return put(
+            w, node.replace(attrs={**plain, "pads": Padding.SAME} if any(before + after) else plain), "", {1: dy}
+        )
+    if not any(before + after):
+        inputs = (forward.inputs[0] for forward in _forward_nodes(w, "AvgPool"))
+        x = next((name for name in inputs if w.shape(name) == shape), "") or w.like(node.outputs[0])
+        if x not in w.producers and x not in w.source.input_names:
+            w.emit("TileFusion", [w.literal(np.zeros((1, 1, 1, 1))), w.ints(shape)], [x])
+        return put(w, node.replace(attrs=plain), "", {0: x, 1: dy})
+    if node.op == "MaxPoolGrad":
+        padded = w(node.op, dy, w("Pad", node.inputs[1], _LOWEST, pads=before + after, axes=(1, 2)), **plain)
+    else:
+        rows, columns = cell_counts(shape[1:3], path, attrs.get("count_pads", False))
+        shares = w.literal((math.prod(path.window) / np.maximum(np.outer(rows, columns), 1))[None, :, :, None])
+        sizes = tuple(size + sum(pads) for size, pads in zip(shape[1:3], path.reach))
+        padded = w(node.op, w("Mul", dy, shares), sizes=sizes, **plain)
+    return w(
+        "Slice", padded, starts=before, ends=tuple(start + size for start, size in zip(before, shape[1:3])), axes=(1, 2)
+    )
+
+
+@lowers("ActivationGrad")
+def _activation_grad(w: Writing, node: Node) -> Values:
+    (dy, value), kind = node.inputs, node.attrs["kind"]
+    if kind == Activation.RELU6:
+        # Lite lets the gradient through at exactly 6, so it needs the input rather than the output.
+        forward = w.producers.get(value)
+        if not (forward and forward.op == "Activation" and forward.attrs["kind"] == kind):
+            return w("Mul", w("ActivationGrad", dy, value, kind=Activation.RELU), w.cast(w("Less", value, 6)))
+        return put(w, node.replace(inputs=(dy, forward.inputs[0])))
+    if kind == Activation.ELU:
+        # Lite's own is not the derivative.
+        below = w("Mul", w("Exp", w("Minimum", value, 0)), attributes(node)["alpha"])
+        return w("Mul", dy, w("Where", w("Greater", value, 0), 1, below))
+    if kind == Activation.SWISH:
+        gate = w("Activation", value, kind=Activation.SIGMOID)
+        return w("Add", w("Mul", dy, gate), w("ActivationGrad", w("Mul", dy, value), gate, kind=Activation.SIGMOID))
+    return put(w, node) if row_for(node) else traced(w, node)
+
+
+@lowers("SoftmaxGrad")
+def _softmax_grad(w: Writing, node: Node) -> Values:
+    dy, y = node.inputs
+    total = w("Reduce", w("Mul", dy, y), kind=Reduction.SUM, axes=(attributes(node)["axis"],), keepdims=True)
+    return w("Mul", y, w("Sub", dy, total))
+
+
+@lowers("BiasGrad")
+def _bias_grad(w: Writing, node: Node) -> Values:
+    dy = node.inputs[0]
+    return put(w, node.replace(inputs=(dy if w.rank(dy) in (2, 4) else w.reshape(dy, (-1, *w.sizes(dy, [-1]))),)))
+
+
+@lowers("PackedLSTM")
+def _packed_lstm(w: Writing, node: Node) -> Values:
+    steps, batch, width = w.sizes(node.outputs[0])
+    states = (node.output(position) or w.like(node.inputs[position]) for position in (1, 2))
+    outputs = node.outputs[0], *states, w.spare((6 * steps * batch * width,)), w.like(node.inputs[1])
+    return w.emit("LSTM", node.inputs, outputs, **_lstm_fields(w, node))
+
+
+def _lstm_fields(w: Writing, node: Node) -> dict[str, Any]:
+    (directions, _, hidden), (features,) = w.sizes(node.inputs[1]), w.sizes(node.inputs[0], [2])
+    has_bias = w.types[node.inputs[3]].size > directions * 4 * hidden * (features + hidden)
+    return {
+        "bidirectional": directions == 2,
+        "has_bias": has_bias,
+        "input_size": features,
+        "hidden_size": hidden,
+        "num_layers": 1,
+    }
+
+
+@lowers("Gradient")
+def _gradient(w: Writing, node: Node) -> Values:
+    of, wrt = node.attrs["of"], node.attrs["wrt"]
+    inputs, incoming = node.inputs[: node.attrs["arity"]], node.inputs[node.attrs["arity"] :]
+    forward = Node(of, inputs, (), dict(node.attrs["attrs"]))
+    if of == "Loss" and wrt == (0,) and not any(incoming[1:]):
+        gradient = _loss_and_gradient(w, forward)[2]
+        return gradient if w.value(incoming[0]) == 1 else w("Mul", gradient, incoming[0])
+    if of == "PackedLSTM":
+        lite = next(other for other in w.nodes if other.op == "LSTM" and other.inputs == inputs)
+        y, h, c, saved, _ = lite.outputs
+        given = [name or w.literal(np.zeros(w.sizes(like))) for name, like in zip((*incoming, "", ""), (y, h, c))]
+        outputs = [dict(zip(wrt, node.outputs)).get(position) or w.like(name) for position, name in enumerate(inputs)]
+        return w.emit("LSTMGrad", [*inputs, y, h, c, *given, saved], outputs, **lite.attrs)
+    return traced(w, node)
+
+
+@lowers("Loss")
+def _loss(w: Writing, node: Node) -> Values:
+    return _loss_and_gradient(w, node)[:2]
+
+
+def _loss_and_gradient(w: Writing, node: Node) -> tuple[str, str, str]:
+    """The loss, its weight and its gradient for the predictions. The gradient's node reuses what the loss has written."""
+    key = node.inputs, tuple(node.attrs.items())
+    if key not in w.losses:
+        w.losses[key] = (_cross_entropy if node.attrs["kind"] == "cross_entropy" else _elementwise_loss)(w, node)
+    return w.losses[key]
+
+
+def _visible_logits(w: Writing, logits: str) -> str:
+    """Lite predicts whatever its loss reads, so the logits under a final Softmax or Sigmoid are taken from its result."""
+    for prediction in w.source.outputs[1:]:
+        prediction = w.same.get(prediction, prediction)
+        if (ending := w.producers.get(prediction)) and ending.inputs == (logits,):
+            if ending.op == "LogSoftmax":
+                return prediction
+            if ending.op == "Softmax":
+                return w("Log", w("Maximum", prediction, 1e-37))
+            if ending.op == "Activation" and ending.attrs["kind"] == Activation.SIGMOID:
+                return w("Sub", *(w("Log", w("Maximum", p, 1e-37)) for p in (prediction, w("Sub", 1, prediction))))
+    return logits
+
+
+def _shares(w: Writing, node: Node, shape: tuple[int, ...], counted: str = "") -> tuple[str, str]:
+    """Each element's share in the weighted mean of losses of the given `shape`, and the sum of their weights."""
+    if not node.input(2) and not counted:
+        return w.literal(1 / math.prod(shape)), w.literal(math.prod(shape))
+    weights = node.input(2) or w.literal(1)
+    weights = w("Expand", w.reshape(weights, w.sizes(weights) + (1,) * (len(shape) - w.rank(weights))), shape=shape)
+    weights = w("Mul", weights, counted) if counted else weights
+    total = w("Reduce", weights, kind=Reduction.SUM)
+    return w("Div", weights, w("Maximum", total, 1e-30)), total
+
+
+def _cross_entropy(w: Writing, node: Node) -> tuple[str, str, str]:
+    logits, labels = _visible_logits(w, node.inputs[0]), node.inputs[1]
+    rank, sparse = w.rank(logits), w.dtype(labels).kind != "f"
+    if rank == 2 and sparse and not node.input(2) and attributes(node)["class_axis"] % 2:
+        return (
+            w("SparseCrossEntropy", logits, labels),
+            w.literal(w.sizes(logits)[0]),
+            w("SparseCrossEntropyGrad", logits, labels),
+        )
+    axis = attributes(node)["class_axis"] % rank
+    perm = (*(other for other in range(rank) if other != axis), axis)
+    *leading, classes = w.sizes(logits, perm)
+    if sparse:
+        counted = w.cast(w("NotEqual", labels, IGNORED_LABEL))
+        targets = w.cast(w("Equal", w.reshape(labels, (-1, 1)), w.ints(range(classes))))
+    else:
+        counted, targets = "", w.reshape(w("Transpose", labels, perm=perm), (math.prod(leading), classes))
+    shares, total = _shares(w, node, tuple(leading), counted)
+    shares = w.reshape(shares, (-1, 1)) if w.rank(shares) else shares
+    rows = w.reshape(w("Transpose", logits, perm=perm), (math.prod(leading), classes))
+    losses, gradient = w.many("SoftmaxCrossEntropy", 2, rows, targets)
+    gradient = w("Transpose", w.reshape(w("Mul", gradient, shares), (*leading, classes)), perm=inverse(perm))
+    return w("Reduce", w("Mul", losses, shares), kind=Reduction.SUM), total, gradient
+
+
+def _elementwise_loss(w: Writing, node: Node) -> tuple[str, str, str]:
+    (predictions, labels), kind = node.inputs[:2], node.attrs["kind"]
+    shape, labels = w.sizes(predictions), w.cast(labels)
+    shares, total = _shares(w, node, shape)
+    spread = w("Expand", shares, shape=shape)
+    if kind == "binary_cross_entropy":
+        logits = _visible_logits(w, predictions)
+        losses, gradient = (
+            w("SigmoidCrossEntropy", logits, labels),
+            w("SigmoidCrossEntropyGrad", logits, labels, spread),
+        )
+    elif kind == "smooth_l1":
+        losses, gradient = (
+            w("SmoothL1", predictions, labels, beta=1.0),
+            w("SmoothL1Grad", predictions, labels, spread, beta=1.0),
+        )
+    else:
+        errors = w("Sub", predictions, labels)
+        losses = w("Square" if kind == "mse" else "Abs", errors)
+        gradient = w("Mul", errors, w("Mul", shares, 2)) if kind == "mse" else w("AbsGrad", spread, errors)
+    return w("Reduce", w("Mul", losses, shares), kind=Reduction.SUM), w("Div", total, math.prod(shape[1:])), gradient
+
+
+def _in_place(w: Writing, node: Node, primitive: str) -> None:
+    written = [node.inputs[0], *(name for position in SLOTS[node.op] if (name := node.input(position)))]
+    if unstored := [name for name in written if name not in w.tensors]:
+        raise Unwritable(f"Lite updates only stored tensors, and {unstored[0]!r} is computed")
+    w.in_place.update(zip(node.outputs, written))
+    put(w, node.replace(outputs=(w.spare(),)), primitive)
+
+
+def _blank(w: Writing, role: str, weight: str) -> str:
+    return w.constant(np.zeros(w.sizes(weight), np.float32), f"{role}.{weight}")
+
+
+@lowers("SGD")
+def _sgd(w: Writing, node: Node) -> Values:
+    weight, gradient, rate, velocity, momentum, first = (node.input(position) for position in range(6))
+    attrs = attributes(node)
+    if not velocity:
+        velocity, momentum = _blank(w, "moments", weight), w.literal(0)
+    inputs = weight, gradient, rate, velocity, momentum
+    if first or attrs["dampening"] or attrs["weight_decay"]:
+        return _in_place(w, node.replace(inputs=(*inputs, first or _blank(w, "stat", weight))), "SGD")
+    return _in_place(w, node.replace(inputs=inputs), "ApplyMomentum")
+
+
+@lowers("Adam")
+def _adam(w: Writing, node: Node) -> Values:
+    """Lite's Adam has no decay, so a second node subtracts it. The two updates add up, in either order."""
+    weight, gradient, rate, m, v, beta1, beta2, epsilon, power1, power2, decay = map(node.input, range(11))
+    if power2 and attributes(node)["corrected_epsilon"]:
+        if (epsilon, power2) not in w.epsilons:
+            w.epsilons[epsilon, power2] = w("Mul", epsilon, w("Sqrt", w("Sub", 1, power2)))
+        epsilon = w.epsilons[epsilon, power2]
+    powers = (power1, power2) if power2 else (w.literal(0),) * 2
+    _in_place(w, node.replace(inputs=(weight, gradient, rate, m, v, beta1, beta2, epsilon, *powers)), "Adam")
+    if decay:
+        # Lite runs a node as soon as it can. The gradient holds this one back until the weight's readers have run.
+        pull = w("Add", w("Mul", weight, decay), w("Mul", gradient, 0))
+        _sgd(w, Node("SGD", (weight, pull, rate), ()))
+    return None

@@ -1,0 +1,41 @@
+"""The last resort for an op that Lite lacks: the primitives of its definition."""
+
+from typing import Any
+
+import jax
+
+from mstrain.formats import jaxpr
+from mstrain.formats.ms.writing import Unwritable, Values, Writing
+from mstrain.graph import Node
+from mstrain.ops.evaluate import apply
+from mstrain.passes.forward_only import forward_only
+
+
+def traced(w: Writing, node: Node) -> Values:
+    """Read the op's JAX function as a graph, and lower that."""
+    subject = f"gradient for {node.attrs['of']}" if node.op == "Gradient" else f"op like {node.op}"
+    if node.op in w.tracing:
+        raise Unwritable(f"Lite has no {subject}")
+    w.fixed_attrs(node)
+    operands = [name for name in dict.fromkeys(node.inputs) if name and w.value(name) is None]
+
+    def function(_: None, *arrays: Any) -> list[Any]:
+        given = dict(zip(operands, arrays))
+        results = apply(node, [given.get(name, w.value(name)) if name else None for name in node.inputs])
+        return list(results[: len(node.outputs)])
+
+    try:
+        graph = forward_only(
+            jaxpr.read(function, None, [jax.ShapeDtypeStruct(*w.types[name]) for name in operands]).graph
+        )
+    except (ValueError, TypeError) as error:
+        raise Unwritable(f"Lite has no {subject}") from error
+    for spec, name in zip(graph.inputs, operands):
+        w.sizes(name, [axis for axis, size in enumerate(spec.shape) if isinstance(size, int)])
+    w.tracing.add(node.op)
+    try:
+        return w.inlined(graph, operands)
+    except Unwritable as error:
+        raise Unwritable(f"Lite has no {subject}") from error
+    finally:
+        w.tracing.remove(node.op)
