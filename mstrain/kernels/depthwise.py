@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Windows, even_size
 from mstrain.kernels.steps import Chain, Reader
 from mstrain.kernels.tile import ceil_div
@@ -53,12 +54,17 @@ def add_phases(
             address = c[staged] if staged else windows.origin(c, unit)
             if staged:
                 windows.stage(c, unit, address)
-            x = windows.x
+            x, (next_row, rows) = windows.x, windows.results(c, unit + 1)
+            stretches = windows.stretches(c, unit + 1)
+            for user in (result, partner and partner[0]):
+                stretches += user.stretches(next_row, rows) if user else []
+            ahead = Lookahead(c, stretches, rows // (run * x.classes) * ceil_div(channels, c.width))
             for y_class in range(windows.y.classes):
                 for cells, row in windows.lines(c, unit, address, y_class):
                     for start, count in c.blocks(x.results, run * x.classes):
                         first = cells + start // x.classes * windows.row_stride
                         for channel, lanes in c.blocks(channels, c.width):
+                            ahead.step()
                             tile.emit(first + channel, y_class, row + start, count, channel, lanes)
 
     if partials:

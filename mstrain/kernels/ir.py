@@ -209,7 +209,10 @@ class Function:
             return
         counter = Variable(self.int(start))
         body, end = self.fresh(), self.fresh()
-        self._jump(self.int(start) < stop, body, end, body)
+        if isinstance(start, int) and isinstance(stop, int) and start < stop:
+            self.emit(f"br label %{body}\n{body}:")
+        else:
+            self._jump(self.int(start) < stop, body, end, body)
         index = counter.value
         # An empty `asm` hides the counter from LLVM's strength reduction, which would double the time to compile.
         yield index if hot else index.like(f'call i64 asm "", "=r,0"({index}) nounwind memory(none) willreturn')

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from mstrain.kernels.axes import Axis
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Index, Int, Pointer
+from mstrain.kernels.lookahead import Stretch
 from mstrain.kernels.steps import Reader
 from mstrain.kernels.target import Target
 from mstrain.kernels.tile import ceil_div, row_shapes, split
@@ -98,6 +99,14 @@ class Rows:
     def origin(self, c: Code, unit: Int) -> Pointer:
         """Return where a unit that is read in place starts."""
         return c[self.reader.buffer] + unit * (self.unit_rows * self.pitch)
+
+    def stretches(self, c: Code, unit: Int) -> list[Stretch]:
+        """Return the memory that a unit comes from."""
+        return self.reader.stretches(unit * self.unit_rows, self.unit_rows)
+
+    def results(self, c: Code, unit: Int) -> tuple[Index, int]:
+        """Return the first result row of a unit, and how many a whole unit has."""
+        return unit * self.unit_rows, self.unit_rows
 
     def stage(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Compute a unit into `staged_size` floats."""
@@ -188,6 +197,19 @@ class Windows:
         image, _, top, _ = self.bounds(c, unit)
         first = image * self.image + (top * self.y.step + self.y.low) * self.line + self.x.low * self.pitch
         return c[self.reader.buffer] + first
+
+    def stretches(self, c: Code, unit: Int) -> list[Stretch]:
+        """Return the memory that a unit comes from."""
+        (image, _, top, _), y = self.bounds(c, unit), self.y
+        lines = self.images * min(y.size, (self.band - 1) * y.step + y.span)
+        return self.reader.stretches(
+            (image * y.size + c.maximum(0, top * y.step + y.low)) * self.x.size, lines * self.x.size
+        )
+
+    def results(self, c: Code, unit: Int) -> tuple[Index, int]:
+        """Return the first result row of a unit, and how many a whole unit has."""
+        image, _, top, _ = self.bounds(c, unit)
+        return (image * self.y.results + top * self.y.classes) * self.x.results, self.unit_rows * self.y.classes
 
     def stage(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Compute a unit into `staged_size` floats."""

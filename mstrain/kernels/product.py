@@ -7,6 +7,7 @@ from typing import Any
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Patches
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply
@@ -77,6 +78,7 @@ class Product:
         self.panel_size = depth * self.panels.size
         fits = 4 * self.panel_size * self.panels.total <= target.l2 // 2
         self.by_rows = fits and not group_rows and 2 * left.count >= right.groups * right.columns
+        self.tile_rows = shapes[self.tile][0][0]
         row_tiles = sum(times for _, times in shapes[self.tile])
         is_dense = right.depth_stride == right.columns == self.panels.size
         self.packs = right.column_stride != 1 or not (is_dense or row_tiles <= 2)
@@ -95,12 +97,14 @@ class Product:
         return min(tasks, self.left.units)
 
     def add_row_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], None] | None = None) -> None:
-        """Add phases whose tasks share out the rows. `also(code, unit, address)` may use each unit first."""
+        """Add phases whose tasks share out the rows. `also(code, unit, address)` may use each unit first,
+        and then has to fetch the next one.
+        """
         k, left, panels = self.k, self.left, self.panels
         packed = k.scratch(panels.total, self.panel_size) if self.packs else None
         staged = None if left.in_place else k.local(left.staged_size)
         if packed:
-            packers = k.task_count(panels.total, 2 * panels.total * self.panel_size / k.target.width, 1)
+            packers = k.task_count(panels.total, 8 * panels.total * self.panel_size / k.target.width, 1)
 
             @k.phase(packers)
             def _(c: Code, task: Int) -> None:
@@ -117,9 +121,12 @@ class Product:
                     left.stage(c, unit, address)
                 if also:
                     also(c, unit, address)
+                row, rows = left.results(c, unit + 1)
+                stretches = [*([] if also else left.stretches(c, unit + 1)), *self.result.stretches(row, rows)]
+                ahead = Lookahead(c, stretches, panels.total * ceil_div(rows, self.tile_rows))
                 for panel, group, column, columns in panels.each(c, 0, panels.total):
                     weights = c[packed] + panel * self.panel_size if packed else self.right.address(c, group, column)
-                    self._multiply(c, unit, address, weights, group, column, columns)
+                    self._multiply(c, unit, address, weights, group, column, columns, ahead)
 
     def _add_panel_phases(self) -> None:
         k, left, panels = self.k, self.left, self.panels
@@ -139,13 +146,23 @@ class Product:
                     self._multiply(c, unit, find(c, unit), c[packed] if packed else weights, group, column, columns)
 
     def _multiply(
-        self, c: Code, unit: Int, address: Pointer, weights: Pointer, group: Index, column: Index, columns: int
+        self,
+        c: Code,
+        unit: Int,
+        address: Pointer,
+        weights: Pointer,
+        group: Index,
+        column: Index,
+        columns: int,
+        ahead: Lookahead | None = None,
     ) -> None:
         right, lanes = self.right, lanes_of(columns, c.width)
         pitch = len(lanes) * c.width if self.packs else right.depth_stride
         tap_stride = right.depth * pitch if self.packs else right.tap_stride
         channel = column if self.group_rows else group * right.columns + column
         for tile in self.left.tiles(c, unit, address + group * self.group_floats):
+            if ahead:
+                ahead.step()
             loops = [Loop(turns, floats, taps * tap_stride) for turns, floats, taps in tile.taps]
             loops.append(Loop(right.depth, self.left.depth_stride, pitch))
             read = [c.width] * len(lanes) if self.packs else lanes

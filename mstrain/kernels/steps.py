@@ -13,6 +13,7 @@ from mstrain.kernels.activations import ACTIVATIONS
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Stretch
 from mstrain.kernels.tile import ceil_div
 
 
@@ -121,6 +122,14 @@ class Chain:
                 self._add_total_phase(index)
 
         return add
+
+    def stretches(self, row: Index, rows: int, *others: Buffer) -> list[Stretch]:
+        """Return what the steps read of some rows, with those rows of `others`; nothing if it stays cached."""
+        if 4 * self.rows * self.channels < self.k.target.l2 // 4:
+            return []
+        buffers = [*others, *(step.operands[0] for step in self.steps if step.do in _READS_TENSOR)]
+        start = row * self.channels
+        return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
 
     def _partial(self, c: Code, index: int, task: Index) -> Pointer:
         return c[self._partials[index]] + task * (_PARTIAL_ROWS[self.steps[index].do] * self._pitch)
@@ -262,6 +271,10 @@ class Reader:
         first = c[self.buffer] + (row * self.channels + channel)
         values = [c.load(first + offset * self.channels, lanes) for offset in rows]
         return self.chain.apply(c, values, row, rows, channel, lanes)
+
+    def stretches(self, row: Index, rows: int) -> list[Stretch]:
+        """Return the memory behind some rows."""
+        return self.chain.stretches(row, rows, self.buffer)
 
     def copy(self, c: Code, row: Index, count: Index, destination: Pointer, pitch: int) -> None:
         """Compute `count` rows into memory whose rows are `pitch` floats apart."""

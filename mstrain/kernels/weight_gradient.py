@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Patches, Windows, staged_pitch
 from mstrain.kernels.product import share_grid, stage_all
 from mstrain.kernels.steps import Reader
@@ -122,10 +123,15 @@ class WeightGradient:
     ) -> None:
         """Add one unit's part to `sums`, or start them with it, given its `rows` of the gradient `pitch` floats apart."""
         tiles = len(self.runs) * ceil_div(self.run, self.tile)
+        stretches = [*self.left.stretches(c, unit + 1), *self.gradient.stretches(*self.left.results(c, unit + 1))]
+        steps = ceil_div(len(self.runs) * self.run, self.tile) if self.is_unrolled else tiles
+        ahead = Lookahead(c, stretches, self.panels.total * steps)
         for _, group, column, columns in self.panels.each(c, 0, self.panels.total):
             channel, lanes = group * self.panels.columns + column, lanes_of(columns, c.width)
             right = (rows + channel, pitch, lanes)
-            self._panel(c, unit, continues, left + group * self.depth, right, (sums + channel, lanes), (0, tiles))
+            self._panel(
+                c, unit, continues, left + group * self.depth, right, (sums + channel, lanes), (0, tiles), ahead
+            )
 
     def _panel(
         self,
@@ -136,11 +142,14 @@ class WeightGradient:
         right: tuple[Pointer, int, Sequence[int]],
         result: tuple[Pointer, Sequence[int]],
         tiles: tuple[Index, Index],
+        ahead: Lookahead | None = None,
     ) -> None:
         """`right` is (address, pitch, lanes to read), and `result` is (address, lanes to write)."""
         loops = [Loop(turns, floats, rows * right[1]) for turns, floats, rows in self.left.row_loops(c, unit)]
         channels = self.gradient.channels
         for offset, offsets, row in self._tiles(c, *tiles):
+            if ahead:
+                ahead.step()
             sums = multiply(c, left + offset, offsets, right[0], right[2], loops)
             store_tile(c, result[0] + row * channels, channels, sums, result[1], continues)
 

@@ -8,8 +8,9 @@ from mstrain.kernels.axes import Axis
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Windows
-from mstrain.kernels.steps import Reader
+from mstrain.kernels.steps import Chain, Reader
 from mstrain.kernels.target import Target
 from mstrain.kernels.tile import ceil_div
 from mstrain.kernels.winograd.transforms import Transforms, to_points
@@ -69,6 +70,14 @@ class Blocks:
         with c.loop(images) as image, c.loop(lines) as line, c.loop(windows.x.results) as position:
             number = (image * windows.band + line) * windows.x.results + position
             yield number, first_image + image, (line + top) * block, position * block
+
+    def lookahead(self, c: Code, unit: Int, results: Chain | Reader, steps: int) -> Lookahead:
+        """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
+        windows, (y, x), block = self.windows, self.axes, self.transforms.block
+        image, _, top, _ = windows.bounds(c, unit)
+        rows = windows.images * min(y.results, windows.band * block) * x.results
+        stretches = results.stretches((image * y.results + top * block) * x.results, rows)
+        return Lookahead(c, [*windows.stretches(c, unit), *stretches], steps)
 
     def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Write the points of a unit's blocks."""

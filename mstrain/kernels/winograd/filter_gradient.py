@@ -3,6 +3,7 @@
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.product import share_grid
 from mstrain.kernels.steps import Reader
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, store_tile
@@ -52,10 +53,14 @@ class WinogradFilterGradient:
             start, stop = c.share(task, tasks, windows.units)
             with c.loop(start, stop) as unit:
                 blocks.transform(c, unit, c[inputs])
+                steps = self.panels.total * ceil_div(blocks.channels, self.tile) * self.points
+                ahead = blocks.lookahead(c, unit + 1, self.gradient, steps)
                 for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
                     self._spread(c, unit, 0, column, columns)
                     count, tiles = windows.extent(c, unit)[1], (0, ceil_div(blocks.channels, self.tile))
-                    self._accumulate(c, c[inputs], count, tiles, partials.of(c, task) + column, columns, unit > start)
+                    self._accumulate(
+                        c, c[inputs], count, tiles, partials.of(c, task) + column, columns, unit > start, ahead
+                    )
 
         partials.add_total_phase()
 
@@ -105,12 +110,15 @@ class WinogradFilterGradient:
         result: Pointer,
         columns: int,
         continues: Flag,
+        ahead: Lookahead | None = None,
     ) -> None:
         """Add the part of `count` blocks to one panel of the result, for a range of tiles of input channels."""
         blocks, channels, whole = self.blocks, self.gradient.channels, [c.width] * ceil_div(columns, c.width)
         with c.loop(*tiles) as tile:
             first = tile * self.tile
             with c.loop(self.points) as point:
+                if ahead:
+                    ahead.step()
                 left, right = inputs + (point * blocks.depth + first), c[self.spread] + point * self.plane
                 sums = multiply(c, left, range(self.tile), right, whole, [Loop(count, blocks.pitch, self.panels.size)])
                 store_tile(c, c[self.sums] + point * self.panels.size, self.sum_pitch, sums, whole)

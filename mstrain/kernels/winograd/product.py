@@ -5,6 +5,7 @@ from dataclasses import replace
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.product import Weights, share_grid
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, split, store_tile
@@ -73,9 +74,10 @@ class WinogradProduct:
             with c.loop(*c.share(task, tasks, blocks.windows.units)) as unit:
                 blocks.transform(c, unit, c[inputs])
                 count = blocks.windows.extent(c, unit)[1]
+                ahead = blocks.lookahead(c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile)
                 for panel, _, column, columns in panels.each(c, 0, panels.total):
                     self._multiply(
-                        c, c[inputs], count, c[filters] + panel * (self.points * plane), plane, depth, columns
+                        c, c[inputs], count, c[filters] + panel * (self.points * plane), plane, depth, columns, ahead
                     )
                     self._finish(c, unit, c[self.sums], column, columns)
 
@@ -97,7 +99,7 @@ class WinogradProduct:
                         self._transform_filters(c, first, count, column, columns, c[filters], plane)
                         left = c[inputs] + (first_block * blocks.pitch + first)
                         continues = c.int(number) > 0 if slices.total > 1 else None
-                        self._multiply(c, left, rows, c[filters], plane, count, columns, continues)
+                        self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues)
                     with c.loop(start, stop) as unit:
                         row = blocks.windows.extent(c, unit)[0] - first_block
                         self._finish(c, unit, c[self.sums] + row * self.sum_pitch, column, columns)
@@ -129,12 +131,15 @@ class WinogradProduct:
         plane: int,
         depth: int,
         columns: int,
+        ahead: Lookahead | None,
         continues: Flag | None = None,
     ) -> None:
         """Write the sums of `count` blocks. Rows past them hold anything, and nothing reads their sums."""
         blocks, lanes = self.blocks, [c.width] * ceil_div(columns, c.width)
         offsets = [row * blocks.pitch for row in range(self.tile)]
         with c.loop(self.points) as point, c.loop(0, count, self.tile) as row:
+            if ahead:
+                ahead.step()
             left = inputs + (row * blocks.pitch + point * blocks.depth)
             sums = multiply(c, left, offsets, filters + point * plane, lanes, [Loop(depth, 1, self.panels.size)])
             store_tile(
