@@ -1,0 +1,35 @@
+"""The `mstrain` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from mstrain.cli import console
+from mstrain.cli.arguments import parser
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    options = parser().parse_args(arguments)
+    try:
+        # The commands import JAX, which --help must not wait for.
+        from mstrain.cli import commands
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: console.note(f"Note: {message}")
+            result, text = getattr(commands, options.command)(options)
+        print(console.as_json(result) if options.json else text, flush=True)
+    except KeyboardInterrupt:
+        console.note("mstrain: interrupted")
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted. Python would try to flush again at exit.
+        sys.stdout = None
+        return 141
+    except (ValueError, TypeError, OSError, FloatingPointError, ImportError, MemoryError) as error:
+        console.note(f"mstrain: error: {console.explain(error)}")
+        return 1
+    return 0

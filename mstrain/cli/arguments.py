@@ -1,0 +1,118 @@
+"""The commands' arguments and help. Nothing slow may be imported here."""
+
+import argparse
+from typing import Any, NoReturn
+
+from mstrain.cli.console import printable
+
+_MODEL = "a .ms or .onnx file"
+_DATA = "a folder with one subfolder of images per class, or a .csv, .npz, .npy or IDX file"
+_OUT = "the file to write: .ms, .onnx or .mlmodel"
+_LOSSES = ("cross_entropy", "binary_cross_entropy", "mse", "l1", "smooth_l1")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)}. See {self.prog} --help.\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    """The parser of the whole command line."""
+    root = _Parser(prog="mstrain", description="Train the model you already ship, on the device that holds the data.")
+    root.add_argument("--json", action="store_true", help="print the result as JSON")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> Any:
+        one = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        one.add_argument("model", metavar="MODEL", help=_MODEL)
+        one.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+        return one
+
+    inspect = command("inspect", "show a model's inputs, outputs, layers and metadata")
+    inspect.add_argument("--dot", metavar="FILE", help="also write the graph as Graphviz text")
+
+    train = command("train", "train a model on data, and write the result")
+    train.add_argument("data", metavar="DATA", help=_DATA)
+    train.add_argument("--out", required=True, help=_OUT)
+    add = train.add_argument_group("training").add_argument
+    add(
+        "--new-head",
+        action="store_true",
+        help="freeze the model, and replace its last layer by one for the data's classes",
+    )
+    add(
+        "--trainable",
+        action="append",
+        metavar="PATTERN",
+        help="train the weights that match, such as 'layer4.*'; repeatable",
+    )
+    add("--epochs", type=int, metavar="N", help="default: 10, or 20 for a new head alone")
+    add(
+        "--learning-rate",
+        type=float,
+        metavar="R",
+        help="default: the file's, else 0.001, or 0.003 for a new head alone",
+    )
+    add(
+        "--validation-split",
+        type=float,
+        default=0.2,
+        metavar="F",
+        help="the share to hold out; default: 0.2; 0 for none",
+    )
+    add("--checkpoint", metavar="DIR", help="save the run here, and resume it if it is there")
+    add("--memory-budget", metavar="SIZE", help="the most memory that training may add, such as 256MB")
+    add("--seed", type=int, default=0, metavar="N", help="of the split, the order and dropout; default: 0")
+    add("--flip", action="store_true", help="mirror images at random")
+    add("--random-crop", action="store_true", help="crop images at random")
+    add("--standardize", action="store_true", help="scale a table's columns to mean 0 and deviation 1")
+
+    evaluate = command("evaluate", "measure a model's loss and accuracy on data")
+    evaluate.add_argument("data", metavar="DATA", help=_DATA)
+
+    predict = command("predict", "print a model's answer for each example")
+    predict.add_argument(
+        "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
+    )
+
+    for one in (train, evaluate, predict):
+        add = one.add_argument_group("data", "What the model was trained with needs no option.").add_argument
+        add("--batch-size", type=int, metavar="N", help="default: 32, or that of a stored training graph")
+        add(
+            "--label",
+            metavar="COLUMN",
+            help="a table's column or a .npz file's array of labels; for .npy and IDX, their file",
+        )
+        add(
+            "--class",
+            action="append",
+            dest="classes",
+            metavar="NAME",
+            help="each class, in the order of the model's outputs",
+        )
+        if one is not predict:
+            add(
+                "--loss",
+                choices=_LOSSES,
+                metavar="NAME",
+                help=f"{', '.join(_LOSSES)}; default: the file's, else by the labels",
+            )
+        add("--image-size", type=int, metavar="N", help="for a model that takes any size; default: 224")
+        add(
+            "--normalize",
+            choices=("imagenet", "unit", "signed", "none"),
+            help="default: imagenet for colour, unit for grey",
+        )
+        add("--layout", choices=("channels_first", "channels_last"), help="where the model's shape does not tell")
+        add(
+            "--decimal",
+            choices=(".", ","),
+            metavar="MARK",
+            help="a table's decimal mark, where its numbers do not tell",
+        )
+        add("--encoding", metavar="NAME", help="a table's encoding; default: UTF-8")
+
+    convert = command("convert", "write a model in another format")
+    convert.add_argument("out", metavar="OUT", help=_OUT)
+    convert.add_argument("--quantize", choices=("int8", "float16"), help="store the weights in this type")
+    return root

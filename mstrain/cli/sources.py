@@ -1,0 +1,52 @@
+"""Choosing the loader for a path."""
+
+import os
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from mstrain.data import CsvFile, IdxFile, ImageFiles, ImageFolder, Loader, NumpyFile
+from mstrain.data.images import SUFFIXES
+
+_IMAGE_OPTIONS = {
+    "image_size": "size",
+    "normalize": "normalize",
+    "layout": "layout",
+    "flip": "flip",
+    "random_crop": "random_crop",
+}
+_TABLE_OPTIONS = {name: name for name in ("label", "standardize", "decimal", "encoding")}
+
+
+def is_images(path: str) -> bool:
+    """Whether `path` is an image or a folder."""
+    return os.path.isdir(path) or Path(path).suffix.lower() in SUFFIXES
+
+
+def open_images(paths: list[str], options: Namespace) -> ImageFiles:
+    """Images without labels."""
+    return ImageFiles(paths, **_arguments(paths[0], options, _IMAGE_OPTIONS))
+
+
+def open_data(path: str, options: Namespace) -> Loader:
+    """The loader that a path's name calls for."""
+    os.stat(path)
+    suffix, array_options = Path(path).suffix.lower(), _IMAGE_OPTIONS | {"label": "label"}
+    if os.path.isdir(path):
+        return ImageFolder(path, **_arguments(path, options, _IMAGE_OPTIONS))
+    if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
+        return CsvFile(path, **_arguments(path, options, _TABLE_OPTIONS))
+    if suffix in (".npz", ".npy"):
+        return NumpyFile(path, **_arguments(path, options, array_options))
+    if re.search(r"[-.](idx\d?|ubyte)\b", Path(path).name.lower()):
+        return IdxFile(path, **_arguments(path, options, array_options))
+    raise ValueError(f"{path}: expected a folder of class folders, or a .csv, .tsv, .npz, .npy or IDX file")
+
+
+def _arguments(path: str, options: Namespace, accepted: dict[str, str]) -> dict[str, Any]:
+    values = {name: getattr(options, name, None) for name in _IMAGE_OPTIONS | _TABLE_OPTIONS}
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    for name in sorted(given.keys() - accepted):
+        raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}")
+    return {"classes": options.classes, **{accepted[name]: value for name, value in given.items()}}

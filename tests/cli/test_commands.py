@@ -1,0 +1,151 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import mstrain
+from mstrain.cli import main
+from mstrain.data import ImageFolder
+from tests.helpers import LITE
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.ms"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        if status:
+            assert not out and err.splitlines()[-1].startswith("mstrain: error: ")
+            return err.splitlines()[-1]
+        return json.loads(out) if "--json" in arguments else out
+
+    return call
+
+
+@pytest.fixture
+def photos():
+    digits = load_digits()
+    for number, name in enumerate(["zero", "one", "two"]):
+        Path("photos", name).mkdir(parents=True)
+        for index, image in enumerate(digits.images[digits.target == number][:40]):
+            Image.fromarray((image * 15).astype(np.uint8)).resize((24, 24)).save(f"photos/{name}/{index}.png")
+    return "photos"
+
+
+def dense(outputs):
+    weight = onnx.numpy_helper.from_array(np.zeros((2, outputs), np.float32), "w")
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, ["n", size]) for name, size in (("x", 2), ("y", outputs)))
+    graph = onnx.helper.make_graph([onnx.helper.make_node("MatMul", ["x", "w"], ["y"])], "dense", [x], [y], [weight])
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)]), "dense.onnx")
+    return "dense.onnx"
+
+
+def table(label, count=64):
+    rows = np.random.default_rng(0).normal(size=(count, 2))
+    Path("rows.csv").write_text(
+        "Readings\nA;B;Answer\n" + "".join(f"{a};{b};{label(a, b)}\n" for a, b in rows).replace(".", ",")
+    )
+    return "rows.csv"
+
+
+def test_help_imports_no_numerical_library():
+    code = "import sys; from mstrain.cli import arguments; arguments.parser().format_help(); print(*sys.modules)"
+    modules = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=DIGITS.parents[1]
+    )
+    assert not {"jax", "numpy"} & set(modules.stdout.split())
+
+
+def test_a_folder_of_images_becomes_a_model_that_names_them(run, photos):
+    report = run(
+        "train", DIGITS, photos, "--new-head", "--normalize", "signed", "--learning-rate", 0.01, "--out", "mine.ms"
+    )
+    assert "normalisation: signed" in report and "Held-out accuracy: " in report
+    assert run("predict", "mine.ms", "photos/two/3.png").split("\t")[:2] == ["photos/two/3.png", "two"]
+    answers = run("--json", "predict", "mine.ms", "photos/zero", "photos/one/0.png")
+    assert [answer["class"] for answer in answers] == ["zero"] * 40 + ["one"]
+
+    shutil.rmtree("photos/one")
+    model = mstrain.Model.load("mine.ms")
+    model.compile(loss="cross_entropy", metrics=["accuracy"])
+    scores = run("evaluate", "mine.ms", photos, "--json")
+    assert scores == model.evaluate(ImageFolder(photos), verbose=False) and scores["accuracy"] > 0.9
+    assert "trained with 'signed'" in run("predict", "mine.ms", photos, "--normalize", "unit", status=1)
+    assert run("inspect", "mine.ms", "--json")["metadata"]["classes"] == ["one", "two", "zero"]
+
+
+@pytest.mark.parametrize(("outputs", "names"), [(2, ("no", "yes")), (1, ("no", "yes")), (2, ("1", "2"))])
+def test_classes_in_a_table(run, outputs, names):
+    rows = table(lambda a, b: names[int(a > b)])
+    result = run(
+        "train", dense(outputs), rows, "--label", "answer", "--learning-rate", 0.1, "--out", "mine.ms", "--json"
+    )
+    assert result["accuracy"] > 0.9 and result["classes"] == list(names)
+    Path("new.csv").write_text("b,a\n0,3\n3,0\n")
+    assert [answer["class"] for answer in run("predict", "mine.ms", "new.csv", "--json")] == [names[1], names[0]]
+
+
+def test_regression_resumes_to_the_same_model(run):
+    command = ["train", dense(1), table(lambda a, b: 2 * a - b), "--label", "Answer", "--learning-rate", 0.1, "--json"]
+    whole = run(*command, "--epochs", 60, "--out", "whole.ms")
+    run(*command, "--epochs", 5, "--checkpoint", "run", "--out", "parts.ms")
+    assert run(*command, "--epochs", 60, "--checkpoint", "run", "--out", "parts.ms")["history"] == whole["history"]
+    assert run("evaluate", "parts.ms", "rows.csv", "--json")["mae"] < 0.05
+    Path("new.csv").write_text("a,b\n1,1\n")
+    assert float(run("predict", "parts.ms", "new.csv").split("\t")[1]) == pytest.approx(1, abs=0.05)
+
+
+def test_a_training_graph_keeps_its_own_step(run):
+    model = mstrain.Model.load(LITE / "mlp_adam.ms")
+    x = np.random.default_rng(0).random((16, *model.inputs[0].shape[1:]), np.float32)
+    np.savez("data.npz", x=x, y=np.arange(16) % 2)
+    result = run(
+        "train", LITE / "mlp_adam.ms", "data.npz", "--epochs", 2, "--validation-split", 0, "--out", "mine.ms", "--json"
+    )
+    assert result["history"]["loss"] == pytest.approx(model.fit(x, np.arange(16) % 2, epochs=2, verbose=False)["loss"])
+
+
+def test_inspect_and_convert(run):
+    assert "conv1.weight" in run("inspect", DIGITS, "--dot", "graph.dot")
+    assert Path("graph.dot").read_text().startswith("digraph")
+    plain, small = (
+        run("convert", DIGITS, "out.onnx", *more, "--json")["bytes"] for more in ([], ["--quantize", "int8"])
+    )
+    assert small == Path("out.onnx").stat().st_size < plain / 2
+
+
+def test_errors_are_one_line_and_come_before_training(run, photos):
+    Path("junk.ms").write_text("junk")
+    for arguments, message in [
+        (["inspect", "absent.ms"], "absent.ms: No such file"),
+        (["inspect", "junk.ms"], "junk.ms"),
+        (["train", DIGITS, photos, "--out", "mine.ms"], "3 classes and the model 10 outputs. Train with --new-head"),
+        (["train", DIGITS, photos, "--new-head", "--out", "no/mine.ms"], "a folder that exists"),
+        (["train", DIGITS, photos, "--new-head", "--out", "mine.h5"], ".h5"),
+        (["train", DIGITS, photos, "--new-head", "--trainable", "layer4.*", "--out", "mine.ms"], "layer4.*"),
+        (["evaluate", DIGITS, photos, "--label", "kind"], "--label does not apply"),
+        (["evaluate", dense(1), table(max)], "--label"),
+        (["predict", DIGITS, "\x1b[2J\n.png"], "\\x1b[2J"),
+    ]:
+        assert message in run(*arguments, status=1)
+    assert sorted(path.name for path in Path().iterdir()) == ["dense.onnx", "junk.ms", "photos", "rows.csv"]
+
+
+def test_a_wrong_argument_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "model.ms"])
+    assert capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import mstrain
+from mstrain.callbacks import LambdaCallback
+from mstrain.data import ImageFolder
+from tests.helpers import LITE
+
+DIGITS = Path(__file__).parents[2] / "examples" / "digits.ms"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(24, 12, 12), dtype=np.uint8)):
+        (tmp_path / "photos" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "photos" / "ab"[number % 2] / f"{number}.png")
+    return tmp_path / "photos"
+
+
+def fitted(*data, **options):
+    model = mstrain.Model.load(DIGITS).replace_head(2)
+    model.compile("adam", "cross_entropy")
+    history = model.fit(*data, epochs=3, batch_size=6, validation_split=0.25, verbose=False, **options)
+    return dict(history), model.get_weights()
+
+
+def test_a_folder_trains_as_its_arrays_do(photos):
+    data = ImageFolder(photos).bind(mstrain.Model.load(DIGITS).inputs, {})
+    np.testing.assert_equal(fitted(data), fitted(*data.take(np.arange(24))))
+
+
+def test_augmented_images_resume_exactly(photos, tmp_path):
+    data = ImageFolder(photos, flip=True, random_crop=True)
+    stop = LambdaCallback(on_train_step_end=lambda run: (run.epoch, run.step) == (1, 1) and run.request_stop())
+    fitted(data, checkpoint=tmp_path / "run", callbacks=[stop])
+    np.testing.assert_equal(fitted(data, checkpoint=tmp_path / "run", callbacks=[LambdaCallback()]), fitted(data))
+
+
+def test_pandas_frames_work_as_they_are():
+    model = mstrain.Model.load(LITE / "mlp_adam.ms")
+    x, y = np.random.default_rng(0).random((16, model.inputs[0].shape[1])), np.arange(16) % 2
+    index = np.arange(16)[::-1]
+    want = mstrain.Model.load(LITE / "mlp_adam.ms").fit(x, y, verbose=False)
+    assert model.fit(pd.DataFrame(x, index), pd.Series(y, index), verbose=False) == want
