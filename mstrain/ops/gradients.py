@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mstrain.graph import Graph
 from mstrain.graph.enums import Activation
 from mstrain.graph.windows import Ints
 from mstrain.ops.activations import activation
@@ -13,20 +14,23 @@ from mstrain.ops.registry import OPS, Array, op
 GRADIENT_FROM_OUTPUT = (Activation.RELU, Activation.RELU6, Activation.SIGMOID, Activation.TANH)
 
 
-@op("Gradient")
+@op("Gradient", host=True)
 def gradient(*values: Any, of: str, attrs: tuple[tuple[str, Any], ...], arity: int, wrt: Ints) -> tuple[Array, ...]:
     """The gradients of the op `of` for its inputs at the positions `wrt`, by `jax.vjp` of its definition.
 
     `values` are the op's `arity` inputs, then the gradient of each of its outputs, absent where there is none.
     """
     inputs, incoming = values[:arity], values[arity:]
+    # Shapes inside a subgraph may follow from constants, so only there do they stay NumPy arrays.
+    if not any(isinstance(value, Graph) for _, value in attrs):
+        inputs = tuple(None if value is None else jnp.asarray(value) for value in inputs)
 
     def forward(*varied: Array) -> list[Array]:
         changed = dict(zip(wrt, varied))
         outputs = OPS[of](*(changed.get(position, value) for position, value in enumerate(inputs)), **dict(attrs))
         return [output for output, dy in zip(outputs, incoming) if dy is not None]
 
-    pull_back = jax.vjp(forward, *(inputs[position] for position in wrt))[1]
+    pull_back = jax.vjp(forward, *(jnp.asarray(inputs[position]) for position in wrt))[1]
     return pull_back([dy for dy in incoming if dy is not None])
 
 

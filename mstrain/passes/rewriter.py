@@ -33,7 +33,8 @@ class Rewriter(Builder):
         """The types of the outputs of a node that reads values of this graph."""
         kinds = tuple(self.types[name] if name else None for name in node.inputs)
         with blamed_on(node):
-            if node.subgraphs:
+            # A Gradient holds the attributes of its op.
+            if node.subgraphs or any(isinstance(value, Graph) for _, value in node.attrs.get("attrs", ())):
                 # A subgraph's shapes may follow from the contents of the constants that it is given.
                 constants = {
                     i: value for i, name in enumerate(node.inputs) if (value := self.constant_value(name)) is not None

@@ -9,7 +9,7 @@ from mstrain.graph import Graph, Node, Ref
 from mstrain.ops import OPS
 
 _MASKED_OUT = -1e4
-_REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice"}
+_REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice", "FakeQuantize"}
 
 
 class Roles(NamedTuple):

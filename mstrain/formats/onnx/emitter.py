@@ -131,9 +131,11 @@ class Emitter:
         self.hints[result] = self.hints[name]._replace(dtype=dtype)
         return result
 
-    def transpose(self, name: str, perm: Sequence[int]) -> str:
+    def transpose(self, name: str, perm: tuple[int, ...]) -> str:
         if list(perm) == sorted(perm):
             return name
+        if name in self._channels_first and perm == image_perm(len(perm), Layout.CHANNELS_LAST, Layout.CHANNELS_FIRST):
+            return self._channels_first[name]
         result = self.add("Transpose", name, perm=tuple(perm))
         if name in self.hints:
             self.hints[result] = self.hints[name]._replace(rank=len(perm))
@@ -144,8 +146,7 @@ class Emitter:
 
     def channels_first(self, name: str, rank: int) -> str:
         """A channels-last image as ONNX wants it. The Transposes between two layers fall away."""
-        perm = image_perm(rank, Layout.CHANNELS_LAST, Layout.CHANNELS_FIRST)
-        return self._channels_first.get(name) or self.transpose(name, perm)
+        return self.transpose(name, image_perm(rank, Layout.CHANNELS_LAST, Layout.CHANNELS_FIRST))
 
     def channels_last(self, name: str, rank: int) -> str:
         result = self.transpose(name, image_perm(rank, Layout.CHANNELS_FIRST, Layout.CHANNELS_LAST))
@@ -210,15 +211,15 @@ class Emitter:
     def _dequantized(self, name: str, tensor: Quantized) -> str:
         values, scale, zero_point, offset = map(np.asarray, tensor.parts)
         self.tensors[name] = values
-        fits = np.array_equal(zero_point.astype(values.dtype), zero_point)
-        if (values.dtype.itemsize == 1 and fits) or (values.dtype == INT and not zero_point.any()):
-            axis = int(np.argmax(scale.shape)) if scale.size > 1 else None
-            parts = scale.astype(FLOAT), zero_point.astype(values.dtype)
-            grid = (self.constant(part.reshape(() if axis is None else -1)) for part in parts)
-            value = self.add("DequantizeLinear", name, *grid, axis=axis)
-        else:
-            centred = self.add("Sub", self.add("Cast", name, to=type_code(FLOAT)), self.constant(zero_point, FLOAT))
-            value = self.add("Mul", centred, self.constant(scale, FLOAT))
+        if values.dtype.itemsize == 2:
+            self.need(21)
+        # ONNX has a zero point only in the type of the levels, and none for int32.
+        if not np.array_equal(zero_point.astype(values.dtype), zero_point) or values.dtype == INT:
+            zero_point, offset = np.zeros_like(zero_point), offset - zero_point * scale
+        axis = int(np.argmax(scale.shape)) if scale.size > 1 else None
+        parts = scale.astype(FLOAT), zero_point.astype(values.dtype)
+        grid = (self.constant(part.reshape(() if axis is None else -1)) for part in parts)
+        value = self.add("DequantizeLinear", name, *grid, axis=axis)
         return self.add("Add", value, self.constant(offset, FLOAT)) if offset.any() else value
 
     def emit(self, graph: Graph, arguments: Sequence[str]) -> list[str]:

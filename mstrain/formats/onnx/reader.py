@@ -1,7 +1,7 @@
 """From the bytes of an ONNX file to a `ModelFile`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
 from mstrain.formats.onnx.narrowing import narrowed
 from mstrain.formats.onnx.protos import text
 from mstrain.formats.onnx.scope import Scope, Translation, domain_of, opsets_of
-from mstrain.graph import Builder, Graph, Node, TensorSpec, validate
+from mstrain.graph import Builder, Graph, Node, TensorSpec, limits, validate
 from mstrain.passes.recognize import recognize
 
 __all__ = ["read", "readers"]
@@ -85,10 +85,12 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
             "onnx.version_converter can raise it" if opsets[""] < OLDEST_OPSET else "a newer onnx package may know it"
         )
         raise ModelError(f"expected an ONNX opset from {OLDEST_OPSET} to {newest}, got {opsets['']}; {cure}")
+    functions = {(domain_of(f.domain), text(f.name), text(f.overload)): f for f in proto.functions}
+    if _expanded_size(graph.node, functions, {}) > limits.NODES:
+        raise ModelError(f"the model is past the limit of {limits.NODES} nodes, with subgraphs and functions expanded")
     taken = [text(value.name) for value in (*graph.input, *graph.initializer, *graph.output)]
     taken += [text(tensor.values.name) for tensor in graph.sparse_initializer]
     taken += [text(name) for node in graph.node for name in node.output]
-    functions = {(domain_of(f.domain), text(f.name), text(f.overload)): f for f in proto.functions}
     ranks = {
         text(value.name): len(value.type.tensor_type.shape.dim)
         for value in (*graph.value_info, *graph.output)
@@ -96,6 +98,20 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
     }
     model = Translation(protos.TensorDecoder(folder), functions, expand_standard, Builder(taken))
     return Scope(model, {"": newest} | opsets, ranks=ranks)
+
+
+def _expanded_size(nodes: Sequence[onnx.NodeProto], functions: Mapping, sizes: dict, depth: int = 0) -> int:
+    """The count of nodes, found without expanding anything. `sizes` remembers that of each function."""
+    if depth > limits.NESTING:
+        raise ModelError(f"subgraphs or functions are nested past the limit of {limits.NESTING}")
+    count = len(nodes)
+    for node in nodes if count <= limits.NODES else ():
+        if functions and (key := (domain_of(node.domain), text(node.op_type), text(node.overload))) in functions:
+            if key not in sizes:
+                sizes[key] = _expanded_size(functions[key].node, functions, sizes, depth + 1)
+            count += sizes[key]
+        count += sum(_expanded_size(a.g.node, functions, sizes, depth + 1) for a in node.attribute if a.HasField("g"))
+    return count
 
 
 def _declare_inputs(scope: Scope, graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:

@@ -22,8 +22,8 @@ def same_type(at: Site, *values: str) -> None:
         raise ValueError(f"expected inputs of one type, got {' and '.join(dtypes)}")
 
 
-# Mul is read with the quantised ops.
-@reader(*_SAME_MEANING.keys() - {"Mul"})
+# Add and Mul are read with the quantised ops.
+@reader(*_SAME_MEANING.keys() - {"Add", "Mul"})
 def same_meaning(at: Site, first: str, *others: str) -> str:
     if at.op_type != "Pow":
         same_type(at, *others, first * (at.op_type != "Where"))

@@ -6,6 +6,7 @@ QLinearConv and its kind             ->  Quantize(Conv(Dequantize(x), Dequantize
 Mul(Cast(MatMulInteger), scales)     ->  MatMul(Dequantize(a), Dequantize(b))
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -204,6 +205,22 @@ def conv_integer(at: Site, x: str, w: str, x_zero: str = "", w_zero: str = "", *
         return layers.conv(at, x, w, group=group, **window)
 
     return _integer_product(at, product, (x, x_zero, -1), (w, w_zero, 0))
+
+
+@reader("Add")
+def add(at: Site, a: str, b: str) -> str:
+    """Also where a dequantised weight gets an offset, for which ONNX has no slot."""
+    weight, offset = at.model.stored.get(a), at.stored(b)
+    if (
+        isinstance(weight, Quantized)
+        and offset is not None
+        and b in at.model.constants
+        and offset.shape == weight.scale.shape
+    ):
+        name = at.model.store(at.model.names.fresh(a), dataclasses.replace(weight, offset=weight.offset + offset))
+        at.model.preferred[name] = at.model.preferred.get(a, a)
+        return name
+    return arithmetic.same_meaning(at, a, b)
 
 
 @reader("Mul")

@@ -39,7 +39,7 @@ def unsqueeze(out: Emitter, x: str, *, axes: Any) -> str:
 @writer("Transpose")
 def transpose(out: Emitter, x: str, *, perm: Any) -> str:
     perm = out.settled(perm)
-    return out.transpose(x, [axis % len(perm) for axis in perm]) if perm else out.add("Transpose", x)
+    return out.transpose(x, tuple(axis % len(perm) for axis in perm)) if perm else out.add("Transpose", x)
 
 
 @writer("Concat")

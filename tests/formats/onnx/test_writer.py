@@ -1,0 +1,133 @@
+import dataclasses
+
+import numpy as np
+import onnx
+import pytest
+
+from mstrain import Model, ModelError
+from mstrain.formats.model_file import ModelFile
+from mstrain.formats.onnx import read, write
+from mstrain.graph import Builder, Quantized, TensorSpec, limits
+from tests.formats.onnx.files import assert_near, load, model_of, normal, run_file, run_onnxruntime
+from tests.helpers import LITE
+
+FLOAT = np.dtype(np.float32)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+def checked(path):
+    onnx.checker.check_model(path, full_check=True)
+    return onnx.load(path)
+
+
+def dense(w):
+    builder = Builder()
+    builder.add("MatMul", "x", builder.store("w", normal(*w.shape)), output="y")
+    graph = builder.graph([TensorSpec("x", (1, w.shape[0]), FLOAT)], ["y"]).replace(tensors={"w": w})
+    return ModelFile(graph, (TensorSpec("y", (1, w.shape[1]), FLOAT),))
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet_sgd", "mobilenet_momentum", "transformer_adamw", "lstm_adam", "cnn_weight_int8"]
+)
+def test_a_lite_model_leaves_with_its_names_and_any_batch(name, path):
+    model = Model.load(LITE / f"{name}.ms")
+    model.export(path)
+    proto = checked(path)
+    assert [value.name for value in proto.graph.input] == [spec.name for spec in model.inputs]
+    assert [value.name for value in proto.graph.output] == [spec.name for spec in model.outputs]
+    assert set(model.get_weights()) <= {tensor.name for tensor in proto.graph.initializer}
+    arrays = [np.abs(3 * normal(3, *spec.shape[1:])).astype(spec.dtype) for spec in model.inputs]
+    assert_near(run_onnxruntime(path, *arrays)[0], model.predict(tuple(arrays)))
+
+
+def test_channels_last_layers_share_one_transpose(path):
+    Model.load(LITE / "resnet_sgd.ms").export(path)
+    graph = checked(path).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    assert sum(node.op_type == "Transpose" and node.input[0] not in stored for node in graph.node) == 1
+
+
+def test_names_types_metadata_and_aliases_survive(path):
+    source = model_of(
+        """(int32[1, 2] ids, float16[1, 3] extra) => (float16[1, 2, 3] y, int64[1, 2] best, float16[1, 3] extra, float16[3] b) {
+            rows = Gather(table, ids)  ["/mix/MatMul"] mixed = MatMul(rows, "onnx::MatMul_1")
+            y = Add(mixed, b)  best = ArgMax <axis = 2, keepdims = 0> (y)
+        }""",
+        **{
+            name: normal(*shape).astype(np.float16)
+            for name, shape in {"table": (5, 3), "onnx::MatMul_1": (3, 3), "b": (3,)}.items()
+        },
+    )
+    file = dataclasses.replace(load(source), metadata={"classes": ["ä"]})
+    write(file, path)
+    again = load(checked(path))
+    assert [(s.name, s.shape[0], s.dtype) for s in again.graph.inputs] == [
+        ("ids", "batch", np.int32),
+        ("extra", "batch", np.float16),
+    ]
+    assert [(s.name, s.dtype) for s in again.outputs] == [(s.name, s.dtype) for s in file.outputs]
+    assert (again.metadata, again.aliases) == (file.metadata, {"onnx::MatMul_1": "mix.weight"})
+    arrays = np.int32([[4, 1]]), np.ones((1, 3), np.float16)
+    for found, expected in zip(run_onnxruntime(path, *arrays), run_onnxruntime(source, *arrays), strict=True):
+        assert_near(found, expected, 1e-3)
+
+
+def levels(dtype, zero_point, offset=0.0):
+    parts = np.abs(normal(1, 40)), np.full((1, 40), zero_point), np.full((1, 40), offset, np.float32)
+    return Quantized(np.arange(1200).reshape(30, 40).astype(dtype), *parts)
+
+
+@pytest.mark.parametrize(
+    "w",
+    [
+        normal(30, 40).astype(np.float16),
+        levels(np.int8, 0),
+        levels(np.uint8, 9),
+        levels(np.int8, 300, 0.5),
+        levels(np.int16, 1),
+    ],
+    ids=["float16", "int8", "uint8", "zero point out of range", "int16"],
+)
+def test_a_small_weight_stays_small_under_its_name(w, path):
+    write(dense(w), path)
+    (stored,) = checked(path).graph.initializer
+    assert (stored.name, onnx.numpy_helper.to_array(stored).dtype) == ("w", getattr(w, "values", w).dtype)
+    expected = normal(2, 30) @ np.asarray(w, np.float32)
+    # Its optimiser would quantise the input too.
+    assert_near(run_onnxruntime(path, normal(2, 30), optimize=False)[0], expected)
+    assert_near(Model.load(path)(normal(2, 30)), expected)
+    assert list(Model.load(path).get_weights()) == ["w"]
+
+
+def test_weights_go_to_a_second_file_past_the_limit(path, monkeypatch):
+    monkeypatch.setattr(limits, "FILE_BYTES", 50_000)
+    write(dense(w := normal(200, 100)), path)
+    assert sorted(each.name for each in path.parent.iterdir()) == ["out.onnx", "out.onnx.data"]
+    assert path.stat().st_size < 1000
+    checked(path)
+    assert_near(run_onnxruntime(path, normal(2, 200))[0], normal(2, 200) @ w)
+    assert_near(run_file(read(path.read_bytes(), path.parent), normal(2, 200))[0], normal(2, 200) @ w)
+
+
+def test_a_ceil_mode_average_leaves_out_the_overhang(path):
+    nodes = "y = AveragePool <kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1, count_include_pad = 1> (x)"
+    file = load(model_of(f"(float[1, 1, 3, 3] x) => (float[1, 1, 2, 2] y) {{ {nodes} }}"))
+    write(file, path)
+    x = np.arange(9, dtype=np.float32).reshape(1, 1, 3, 3)
+    assert run_file(file, x)[0].tolist() == run_onnxruntime(path, x)[0].tolist() == [[[[2, 3.5], [6.5, 8]]]]
+
+
+def test_what_onnx_lacks_is_refused_by_node_and_nothing_is_written(path):
+    builder = Builder()
+    builder.add("AllFinite", "x", name="guard", output="y")
+    builder.add("MaxPool", "x", name="pool", output="z", window=(1,), strides=(2,), rounding="ceil_all")
+    graph = builder.graph([TensorSpec("x", (1, 4, 2), FLOAT)], ["y", "z"])
+    path.write_bytes(b"earlier")
+    with pytest.raises(ModelError, match=r"(?s)'guard' \(AllFinite\).*'pool' \(MaxPool\)"):
+        write(ModelFile(graph, (TensorSpec("y", (), np.dtype(bool)), TensorSpec("z", (1, 3, 2), FLOAT))), path)
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"earlier"]
