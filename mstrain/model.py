@@ -20,7 +20,7 @@ from mstrain.passes.endings import find_ending
 from mstrain.passes.lora import LoRA
 from mstrain.passes.specialize import example_shapes
 from mstrain.session import export as exporting
-from mstrain.session import feeding, loop, summary, transfer
+from mstrain.session import feeding, joining, loop, summary
 from mstrain.session.archive import read_arrays, write_arrays
 from mstrain.session.compiling import Options, start_session
 from mstrain.session.network import Network
@@ -81,15 +81,15 @@ class Model:
         source = checks.instance("backbone", backbone, Model, "a Model").to_file()
         names = None if features is None else checks.texts("features", features)
         if not isinstance(head, Model):
-            return cls(*transfer.with_new_head(source, checks.integer("head", head, minimum=1), names))
+            return cls(*joining.with_new_head(source, checks.integer("head", head, minimum=1), names))
         file = dataclasses.replace(head.to_file(), training=exporting.stored_training(head._network))
-        model = cls(*transfer.with_head(source, file, names))
+        model = cls(*joining.with_head(source, file, names))
         model._stored_head = file if file.training else None
         return model
 
     def replace_head(self, outputs: int) -> "Model":
         """A transfer model: a frozen copy of this one up to its last dense layer, under a new dense layer."""
-        return type(self)(*transfer.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
+        return type(self)(*joining.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
 
     def compile(
         self,
@@ -102,6 +102,8 @@ class Model:
         freeze_batch_norm: bool = False,
         lora: LoRA | None = None,
         accumulate: int = 1,
+        precision: str = "float32",
+        memory_budget: int | str | None = None,
     ) -> None:
         """Set up training. The weights stay; the optimizer starts afresh, unless a file's stored step is kept.
 
@@ -114,10 +116,14 @@ class Model:
             freeze_batch_norm: Use stored statistics everywhere, while scales and offsets still train.
             lora: Adapters to add. Then only they, a new head and what `trainable` names train.
             accumulate: How many batches make one update.
+            precision: "bfloat16" or "float16" for activations. Weights and statistics stay float32.
+            memory_budget: The bytes that training may add to the loaded model, as a number or as text such as "256MB".
         """
         if self._session and self._session.fitting:
             raise ValueError("compile: the model is in the middle of an epoch. Call run.request_stop() first.")
-        options = Options(optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate)
+        options = Options(
+            optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate, precision, memory_budget
+        )
         meters = adapters.to_meters(metrics, self._network.graph)
         self._session = start_session(self._network, options, meters, self._progress, self._session)
 
@@ -138,6 +144,7 @@ class Model:
         verbose: bool = True,
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
+        cache_features: bool = True,
     ) -> History:
         """Train, going on from the model's count of epochs, and return each epoch's logs.
 
@@ -152,6 +159,7 @@ class Model:
             seed: With the model's counts, decides order, augmentation and dropout.
             checkpoint: A folder to save the run in after each epoch, and to go on from if it holds one.
             checkpoint_every: Also save after this many steps.
+            cache_features: Run a frozen prefix once for each example, rather than in every epoch.
 
         Raises:
             FloatingPointError: If the loss or a gradient stays non-finite. Such steps change nothing.
@@ -179,6 +187,9 @@ class Model:
         with ExitStack() as stack:
             if checkpoint is not None:
                 stack.enter_context(resumable(fit, checkpoint, checkpoint_every, verbose))
+            if checks.flag("cache_features", cache_features):
+                repeats = run.end_epoch - run.epoch > 1 and data.may_repeat
+                stack.enter_context(session.steps.transfer.running(keep=repeats))
             self.metadata.update(data.metadata)
             fit()
         return history
@@ -233,7 +244,7 @@ class Model:
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Set any of the arrays that `get_weights` returns: all that are given, or none."""
         if self._network.set_weights(weights) and self._session:
-            self._session.forget_programs()
+            self._session.steps.forget()
 
     def save_weights(self, path: PathLike, *, trainable_only: bool = False) -> None:
         """Write `get_weights` as an `.npz` file; with `trainable_only`, just what training changes."""
@@ -301,7 +312,7 @@ class Model:
     @property
     def statistic_names(self) -> tuple[str, ...]:
         """The running statistics that training moves."""
-        return self._session.moving if self._session else ()
+        return self._session.recipes.moving if self._session else ()
 
     @property
     def variance_names(self) -> tuple[str, ...]:

@@ -1,8 +1,9 @@
 """Cutting data into the batches of an epoch."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from mstrain.data.dataset import Dataset
 
 # Keep the random streams of one seed apart.
 _SPLIT, _ORDER, _AUGMENTATION = range(3)
+_ALIGNMENT = 64
 
 
 class RawBatch(NamedTuple):
@@ -39,14 +41,31 @@ class Arrays(Dataset):
         return len(self.x[0])
 
     def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
-        y = (
-            tuple([part[indices] for part in self.y])
-            if isinstance(self.y, tuple)
-            else None
-            if self.y is None
-            else self.y[indices]
-        )
-        return tuple([part[indices] for part in self.x]), y
+        return tuple([part[indices] for part in self.x]), self._labels(indices)
+
+    def gatherer(self, batch_size: int) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
+        """Like `take`, but each batch's inputs replace the last one's: fresh memory costs more than the copy itself."""
+        # `np.take` would copy the whole of any other array first.
+        if not all(array.flags.c_contiguous and array.flags.aligned for array in self.x):
+            return self.take
+        buffers = [_aligned((batch_size, *array.shape[1:]), array.dtype) for array in self.x]
+
+        def gather(indices: np.ndarray, rng: Any) -> tuple[Any, Any]:
+            x = [array.take(indices, 0, buffer[: len(indices)], "clip") for array, buffer in zip(self.x, buffers)]
+            return tuple(x), self._labels(indices)
+
+        return gather
+
+    def _labels(self, indices: Any) -> Any:
+        if isinstance(self.y, tuple):
+            return tuple([part[indices] for part in self.y])
+        return None if self.y is None else self.y[indices]
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA can read where it lies."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 class Batches(ABC):
@@ -106,6 +125,11 @@ class Indexed(Batches):
         if self.fill and self.count % size:
             order = np.resize(np.arange(self.count) if order is None else order, self.steps * size)
         in_memory = isinstance(self.dataset, Arrays)
+        take = (
+            self.dataset.gatherer(min(size, len(order)))
+            if isinstance(self.dataset, Arrays) and order is not None
+            else self.dataset.take
+        )
 
         def fetch(step: int) -> RawBatch:
             span = slice(step * size, (step + 1) * size)
@@ -117,9 +141,7 @@ class Indexed(Batches):
                 if self.augment and not in_memory
                 else None
             )
-            return RawBatch(
-                *self.dataset.take(indices, rng), None if self.sample_weight is None else self.sample_weight[indices]
-            )
+            return RawBatch(*take(indices, rng), None if self.sample_weight is None else self.sample_weight[indices])
 
         steps = range(start, self.steps)
         if in_memory:

@@ -26,7 +26,7 @@ def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
     inputs = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(graph.inputs, shapes, strict=True))
     types = {spec.name: _type_of(spec) for spec in inputs}
     types |= {name: TensorType.of(tensor) for name, tensor in graph.tensors.items()}
-    folder = _Folder(graph.replace(inputs=inputs, types=types))
+    folder = Folder(graph.replace(inputs=inputs, types=types))
     for node in graph.pruned().nodes:
         folder.append(node)
     refuse("the model cannot run", folder.faults)
@@ -45,7 +45,9 @@ def _type_of(spec: TensorSpec) -> TensorType:
     return TensorType(tuple(int(dim or 0) for dim in spec.shape), narrow_dtype(spec.dtype))
 
 
-class _Folder(Rewriter):
+class Folder(Rewriter):
+    """A rewriter that folds nodes as they are appended, and notes in `faults` those that cannot run."""
+
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.faults: list[str] = []

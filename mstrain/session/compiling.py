@@ -7,6 +7,7 @@ from typing import Any
 from mstrain import checks
 from mstrain.passes.differentiate import require_gradients
 from mstrain.passes.lora import LoRA
+from mstrain.passes.precision import PRECISIONS
 from mstrain.session.adaptation import Adaptation
 from mstrain.session.hooks import Meter
 from mstrain.session.network import Network
@@ -27,13 +28,14 @@ class Options:
     freeze_batch_norm: Any
     lora: Any
     accumulate: Any
+    precision: Any
+    memory_budget: Any
 
     @property
     def keep_stored_step(self) -> bool:
-        return (
-            all(option is None for option in (self.optimizer, self.loss, self.trainable, self.lora))
-            and not self.freeze_batch_norm
-        )
+        named = (self.optimizer, self.loss, self.trainable, self.lora, self.memory_budget)
+        plain = not self.freeze_batch_norm and str(self.precision).lower() == "float32"
+        return plain and all(option is None for option in named)
 
 
 def start_session(
@@ -74,12 +76,7 @@ def _checked_setup(
     require_gradients(
         network.graph, [*trainable, *(adapter.weight for adapter in (adaptation.adapters if adaptation else ()))]
     )
-    shapes = {
-        name: adapters.get(name) or network.store.shape(name)
-        if name in adapters or name in network.store.values
-        else network.graph.tensors[name].shape
-        for name in trainable
-    }
+    shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
     setup = Setup(
         choose_optimizer(network, options.optimizer, shapes),
         choose_objective(network, options.loss),
@@ -87,6 +84,8 @@ def _checked_setup(
         checked_rate(options.learning_rate),
         checks.flag("freeze_batch_norm", options.freeze_batch_norm),
         checks.integer("accumulate", options.accumulate, minimum=1),
+        checks.choice("precision", options.precision, PRECISIONS),
+        None if options.memory_budget is None else checks.byte_size("memory_budget", options.memory_budget),
         stored,
     )
     check_rate(setup.optimizer, setup.learning_rate)

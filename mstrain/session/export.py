@@ -14,7 +14,7 @@ from mstrain import checks, formats
 from mstrain.errors import ModelError, refuse
 from mstrain.files import PathLike
 from mstrain.formats.model_file import ModelFile, StoredTraining
-from mstrain.graph import RANDOM_KEY, Graph, TensorSpec
+from mstrain.graph import Graph, TensorSpec
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
@@ -91,10 +91,11 @@ def _require_expressible(session: TrainSession) -> None:
         ),
         "it cannot hold a learning rate schedule; set a constant model.learning_rate": session.optimizer.schedule
         is not None,
+        "it computes in float32, and cannot hold another `precision`": setup.precision != "float32",
         "it cannot hold `accumulate`": setup.accumulate > 1,
         "it cannot hold a loss that is a function; use a named loss": isinstance(setup.objective, CustomLoss),
         "it has the batch size and label form last trained with, so train first": not (
-            session.last_types or setup.stored
+            session.last_step or setup.stored
         ),
     }
     refuse(
@@ -106,8 +107,8 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     """The step of a compiled model, for the batches that it was last trained on."""
     _require_expressible(session)
     setup, network = session.setup, session.network
-    count = len(network.inputs.names) + max(1, len(network.file.training.labels) if network.file.training else 1)
-    recipe, names = session.recipe(Goal.TRAIN, session.last_types[:count], False, with_predictions=True)
+    last: Any = session.last_step
+    recipe = session.recipes.for_batch(Goal.TRAIN, last.types._replace(weights=()), with_predictions=True)
     source = recipe.graph
     predictions = source.outputs[recipe.reported :]
     recipe = dataclasses.replace(
@@ -117,7 +118,7 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     builder = StepBuilder(graph)
     updates = {**graph.updates, **setup.optimizer.update(builder, gradients, {})}
     step = network.with_values(builder.finish_step(graph.outputs[: 1 + len(predictions)], updates))
-    labels = tuple(name for name in names[len(network.inputs.names) :] if name != RANDOM_KEY)
+    labels = session.recipes.label_names(last.types)
     return StoredTraining(step, labels, _loss_part(step, labels))
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import Arrays, Batches, Indexed, Stream
 from mstrain.data.dataset import Dataset
+from mstrain.session.batch import label_arrays
 from mstrain.session.inputs import fits
 from mstrain.session.labels import sample_weights
 from mstrain.session.network import Network
-from mstrain.session.train import TrainSession, label_arrays
+from mstrain.session.train import TrainSession
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -34,7 +35,7 @@ def labelled_batches(
     metadata: Mapping[str, Any],
     name: str = "x",
     batch_size: int | None = None,
-    default_batch_size: int | None = None,
+    usual_size: int | None = None,
     sample_weight: Any = None,
     **order: Any,
 ) -> Batches:
@@ -66,7 +67,7 @@ def labelled_batches(
         raise ValueError(f"{name}: expected at least one example, got none")
     weights = None if sample_weight is None else sample_weights(sample_weight, len(dataset))
     order["shuffle"] = order.get("shuffle") is not False and order.get("augment", False)
-    size = batch_size or default_batch_size or _default_batch_size(session.network)
+    size = batch_size or usual_size or default_batch_size(session.network)
     batches = Indexed(dataset, size, sample_weight=weights, **order)
     if isinstance(dataset, Arrays):
         _check_arrays(session, dataset, min(size, len(dataset)))
@@ -91,14 +92,14 @@ class FitData:
         shuffle: bool | None,
         seed: int,
     ) -> None:
-        stored = session.stored_batch_size
+        stored = session.recipes.stored_batch_size
         self.training = labelled_batches(
             session,
             x,
             y,
             metadata=metadata,
             batch_size=batch_size,
-            default_batch_size=stored,
+            usual_size=stored,
             sample_weight=sample_weight,
             shuffle=shuffle,
             augment=True,
@@ -128,9 +129,15 @@ class FitData:
                 y,
                 metadata=self._known,
                 name="validation_data",
-                default_batch_size=size,
+                usual_size=size,
                 sample_weight=weights,
             )
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a later epoch can bring an example of an earlier one."""
+        augments = isinstance(self.training, Indexed) and getattr(self.training.dataset, "augments", False)
+        return not augments or self.validation is not None
 
     def require_repeatable(self, epochs: int) -> None:
         for batches in (self.training, self.validation):
@@ -141,7 +148,7 @@ class FitData:
                 )
 
 
-def _default_batch_size(network: Network) -> int:
+def default_batch_size(network: Network) -> int:
     declared = network.graph.inputs[0].shape[:1]
     return declared[0] if declared and isinstance(declared[0], int) and not network.any_batch else DEFAULT_BATCH_SIZE
 
@@ -181,7 +188,7 @@ def _unlabelled_batches(
 ) -> Iterator[tuple[np.ndarray, ...]]:
     inputs = network.inputs
     if isinstance(x, Dataset):
-        batches = Indexed(x.bind(network.graph.inputs, metadata), batch_size or _default_batch_size(network))
+        batches = Indexed(x.bind(network.graph.inputs, metadata), batch_size or default_batch_size(network))
         yield from (inputs.arrange(batch.x) for batch in batches.epoch())
     elif _is_stream(x) and (
         not isinstance(x, list | tuple) or all(isinstance(item, tuple) and hasattr(item[0], "shape") for item in x)

@@ -50,7 +50,7 @@ def fingerprint(*things: Any) -> str:
     """A digest of graphs, arrays, plain values, and dataclasses and collections of those.
 
     Raises:
-        Opaque: For anything else. A node may hold a function if its graph has types: it counts as the code that it traces to.
+        Opaque: For anything else. A node of a graph with types may hold a function, which counts as its trace.
     """
     digest = hashlib.sha256()
     for piece in _pieces(things):

@@ -20,9 +20,7 @@ def warn_of_skipped_step(place: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def evaluate(
-    session: TrainSession, batches: Batches, hooks: Sequence[Hook], run: Run, steps: Any = None
-) -> dict[str, Any]:
+def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run: Run) -> dict[str, Any]:
     """One pass over `batches`, and its logs."""
     totals = Totals(session.meters, borrow=session.fitting)
     run.steps, run.read_logs = batches.steps, totals.logs
@@ -32,7 +30,7 @@ def evaluate(
     for run.step, raw in enumerate(batches.epoch()):
         batch = session.check(*raw)
         step_begin(run)
-        totals.add(session.evaluate(batch, steps))
+        totals.add(session.evaluate(batch))
         step_end(run)
         if run.stop_requested:
             break
@@ -57,7 +55,6 @@ class Fit:
     """One call of `fit`.
 
     Attributes:
-        steps: Stands in for the session's own compiled steps.
         resume: Runs after `on_train_begin`, and may restore a position.
         at_rest: Runs wherever the state is whole and could be saved, and is told whether it must be.
     """
@@ -68,7 +65,6 @@ class Fit:
     hooks: Sequence[Hook]
     run: Run
     class_weight: Any = None
-    steps: Any = None
     resume: Callable[[], Position] = Position
     at_rest: Callable[[Callable[[], Position], bool], object] = lambda position, due: None
 
@@ -76,10 +72,11 @@ class Fit:
         run, progress = self.run, self.session.progress
         run.steps = self.batches.steps
         at_point(self.hooks, "on_train_begin")(run)
-        position = self.resume()
+        position, first = self.resume(), progress.epochs
         while progress.epochs < run.end_epoch and not run.stop_requested:
             self._epoch(position)
             position = Position()
+            self.session.steps.transfer.review(progress.epochs - first)
         at_point(self.hooks, "on_train_end")(run)
 
     def _epoch(self, start: Position) -> None:
@@ -97,7 +94,7 @@ class Fit:
         logs = totals.logs()
         if self.validation:
             check = Run(run.model, run.epoch, end_epoch=run.end_epoch)
-            results = evaluate(session, self.validation, self.hooks, check, self.steps)
+            results = evaluate(session, self.validation, self.hooks, check)
             logs |= {f"val_{name}": value for name, value in results.items()}
             run.stop_requested |= check.stop_requested
         # Hooks share this dict, so one of them can add a value for those after it.
@@ -121,7 +118,7 @@ class Fit:
                 batch = session.check(*raw, class_weight=self.class_weight)
                 run.step = done
                 step_begin(run)
-                outcome = session.train(batch, self.steps)
+                outcome = session.train(batch, may_be_short=done > 0)
                 if outcome.accepted:
                     totals.add(outcome)
                     skipped = 0
@@ -142,9 +139,9 @@ class Fit:
             self.at_rest(lambda: finished, False)
         if cut_short:
             return True
-        if skipped and not totals.batches:
+        if skipped and not totals.batches and not session.optimizer.can_lower_loss_scale:
             raise self._diverged(skipped)
-        if not totals.batches:
+        if not skipped and not totals.batches:
             raise ValueError(f"epoch {run.epoch}: no example has any weight, or a label that is not ignored")
         return False
 

@@ -13,6 +13,8 @@ from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.layout import to_layout
+from mstrain.passes.precision import compute_in_halves
+from mstrain.passes.rematerialize import rematerialize
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
 from mstrain.passes.training_forms import training_forms
@@ -20,6 +22,7 @@ from mstrain.session.optimizers import Optimizer
 from mstrain.session.step_builder import StepBuilder
 
 TOTAL_WEIGHT = "<total weight>"
+LOSS_SCALE = "optimizer/loss_scale"
 
 Observer = Callable[[str, Graph], object]
 
@@ -52,6 +55,7 @@ class Recipe:
         differentiated: Whether the graph ends in the gradients of `trainable` already, as a stored step does.
         moving: The running means of the BatchNorm nodes that use batch statistics.
         dropping: The outputs of the Dropout nodes that drop.
+        kept_share: How much of the activations to keep for the backward pass, rather than compute again.
     """
 
     goal: Goal
@@ -65,6 +69,8 @@ class Recipe:
     moving: frozenset[str] = frozenset()
     dropping: frozenset[str] = frozenset()
     optimizer: Optimizer | None = None
+    precision: str = "float32"
+    kept_share: float = 1.0
 
 
 def accumulator(weight: str) -> str:
@@ -73,16 +79,19 @@ def accumulator(weight: str) -> str:
 
 def lower(recipe: Recipe, observe: Observer = lambda name, graph: None) -> Graph:
     """The graph to compile for `recipe`. `observe` sees the graph after each pass."""
+    halved, served = recipe.precision != "float32", kernels.enabled()
     if recipe.goal in (Goal.APPLY, Goal.APPLY_ACCUMULATED):
         graph = _optimizer_step(recipe)
     else:
         graph, gradients = forward_and_backward(recipe, observe)
+        loss = graph.outputs[0]
         graph = graph if recipe.goal == Goal.PREDICT else _conclude(recipe, graph, gradients)
-    if kernels.enabled():
-        from mstrain.passes.fusion import fuse
+    if not served:
+        return compute_in_halves(graph, recipe.precision) if halved else graph
+    from mstrain.passes.fusion import fuse, halves
 
-        observe("fuse", graph := fuse(graph))
-    return graph
+    observe("fuse", fused := fuse(graph))
+    return halves.save_in_halves(fused, halves.activations(graph), loss, recipe.precision) if halved else fused
 
 
 def forward_and_backward(recipe: Recipe, observe: Observer = lambda name, graph: None) -> tuple[Graph, dict[str, str]]:
@@ -97,9 +106,28 @@ def forward_and_backward(recipe: Recipe, observe: Observer = lambda name, graph:
     observe("fold_batch_norm", graph := fold_batch_norm(graph, recipe.frozen))
     if not needs_gradients:
         return graph, dict(zip(recipe.trainable, graph.outputs[len(graph.outputs) - len(recipe.trainable) :]))
-    graph, gradients = differentiate(graph, graph.outputs[0], recipe.trainable)
+    count = len(graph.nodes)
+    graph, gradients = (
+        _differentiate_scaled(graph, recipe.trainable)
+        if recipe.precision == "float16"
+        else differentiate(graph, graph.outputs[0], recipe.trainable)
+    )
     observe("differentiate", graph)
+    if recipe.kept_share < 1:
+        observe(
+            "rematerialize", graph := rematerialize(graph, count, recipe.kept_share, barriers=not kernels.enabled())
+        )
     return graph, gradients
+
+
+def _differentiate_scaled(graph: Graph, weights: tuple[str, ...]) -> tuple[Graph, dict[str, str]]:
+    """Scale the loss up and the gradients down again, so that small ones do not vanish in float16."""
+    step = StepBuilder(graph)
+    loss = step.add("Mul", graph.outputs[0], step.variable(LOSS_SCALE, TensorType((), np.dtype(np.float32))))
+    scaled, gradients = differentiate(step.finish_step((loss, *graph.outputs), graph.updates), loss, weights)
+    step = StepBuilder(scaled)
+    gradients = {name: step.add("Div", gradient, LOSS_SCALE) for name, gradient in gradients.items()}
+    return step.finish_step((*graph.outputs, *gradients.values()), graph.updates), gradients
 
 
 def _in_kept_layouts(graph: Graph, perms: Mapping[str, Ints], with_gradients: tuple[str, ...]) -> Graph:

@@ -33,6 +33,13 @@ class Program:
             inputs = inputs | self._prepared
         return self.main(store.values, inputs)
 
+    @property
+    def working_bytes(self) -> int:
+        """The memory that a call takes, beside the variables and the batch."""
+        sizes = [part.compiled.memory_analysis() for part in (self._ahead, self.main) if part]
+        results = sum(size.output_size_in_bytes - size.alias_size_in_bytes for size in sizes)
+        return results + max(part.scratch_bytes for part in (self._ahead, self.main) if part)
+
     def release(self) -> None:
         """Free what was computed ahead of time."""
         self._prepared, self._prepared_from = {}, []

@@ -71,7 +71,7 @@ class _Keeper:
         network, setup, batches = self.session.network, self.session.setup, self.fit.batches
         variables = (*network.weights, *network.statistics)
         frozen = xxhash.xxh3_64()
-        for name in sorted(set(variables) - self.session.changing):
+        for name in sorted(set(variables) - self.session.recipes.changing):
             frozen.update(network.store.read(name).data)
         rate = setup.learning_rate
         identity = {
@@ -85,6 +85,7 @@ class _Keeper:
             "metrics": [meter.name for meter in self.session.meters],
             "freeze_batch_norm": setup.freeze_batch_norm,
             "accumulate": setup.accumulate,
+            "precision": setup.precision,
             "seed": self.session.progress.seed,
             "class_weight": None if self.fit.class_weight is None else _listed(self.fit.class_weight),
             "validation": self.fit.validation is not None,
@@ -115,7 +116,11 @@ class _Keeper:
     def _variables(self) -> list[str]:
         network = self.session.network
         plain = (name for name in (*network.weights, *network.statistics) if not network.store.is_quantized(name))
-        return [*plain, *self.session.optimizer.names, *self.session.accumulators]
+        return [
+            *plain,
+            *self.session.optimizer.names,
+            *self.session.steps.accumulators * (self.session.setup.accumulate > 1),
+        ]
 
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
         session = self.session

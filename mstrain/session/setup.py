@@ -30,6 +30,8 @@ class Setup:
     learning_rate: Rate = None
     freeze_batch_norm: bool = False
     accumulate: int = 1
+    precision: str = "float32"
+    memory_budget: int | None = None
     stored: bool = False
 
 

@@ -1,7 +1,10 @@
 """A model as a table of text, and as drawings."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from mstrain import checks, files
 from mstrain.errors import ModelError
@@ -10,9 +13,14 @@ from mstrain.graph import Graph
 from mstrain.graph.draw import to_dot
 from mstrain.ops import OPS
 from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.session.batch import BatchTypes
+from mstrain.session.feeding import default_batch_size
 from mstrain.session.inputs import spell
+from mstrain.session.labels import without_axis
 from mstrain.session.lowering import Recipe, lower
 from mstrain.session.network import Network
+from mstrain.session.objectives import CustomLoss
+from mstrain.session.store import blank
 from mstrain.session.train import TrainSession
 
 _TRIAL_SIZE = 64
@@ -43,7 +51,7 @@ def with_shapes(graph: Graph) -> Graph:
         return graph
 
 
-def summarize(network: Network, session: TrainSession | None, memory: Sequence[str] = ()) -> Summary:
+def summarize(network: Network, session: TrainSession | None) -> Summary:
     graph, types = network.graph, with_shapes(network.graph).types
     trainable = set(session.setup.trainable if session else network.head or network.weights).intersection(
         network.weights
@@ -82,10 +90,49 @@ def summarize(network: Network, session: TrainSession | None, memory: Sequence[s
         "",
         f"{len(graph.nodes):,} nodes; {weights:,} parameters, of which {training:,} train",
     ]
-    if session:
-        origin = "as stored, " * session.setup.stored
-        lines.append(f"Training: {origin}{session.setup.objective.label} with {session.setup.optimizer.label}")
-    return Summary("\n".join([*lines, f"Memory: weights {checks.size_text(held)}", *memory]))
+    lines.append(f"Memory: {checks.size_text(held)} for the weights")
+    return Summary("\n".join([*lines, *(_training(session) if session else ())]))
+
+
+def _training(session: TrainSession) -> Iterator[str]:
+    setup, values = session.setup, session.network.store.values
+    yield f"Training: {'as stored, ' * setup.stored}{setup.objective.label} with {setup.optimizer.label}, in {setup.precision}"
+    state, gradients = (
+        sum(values[name].nbytes for name in names) for names in (session.optimizer.names, setup.trainable)
+    )
+    yield f"  {checks.size_text(state)} for the optimizer's state, {checks.size_text(gradients)} for gradients"
+    step = session.last_step
+    if not step and setup.memory_budget and (types := _default_types(session)):
+        try:
+            step = session.steps.build(session.goal, types)
+        except ValueError as error:
+            yield f"  {error}"
+            return
+    if step:
+        budget = f" of a budget of {checks.size_text(setup.memory_budget)}" if setup.memory_budget else ""
+        yield f"  Plan for batches of {step.types.size}: {step.plan.describe(step.types.size)}"
+        yield f"  {checks.size_text(step.need)}{budget} in all, with activations and scratch"
+    else:
+        yield "  The plan and the activations' bytes follow from the first batch."
+
+
+def _default_types(session: TrainSession) -> BatchTypes | None:
+    """The types of the batches that `fit` would make, if the model and its loss tell them."""
+    network, objective = session.network, session.setup.objective
+    if isinstance(objective, CustomLoss) or not all(
+        isinstance(size, int) for spec in network.inputs.specs for size in spec.shape[1:]
+    ):
+        return None
+    size = default_batch_size(network)
+    inputs = [
+        blank((size, *shape[1:]), spec.dtype)
+        for spec, shape in zip(network.inputs.specs, example_shapes(network.graph))
+    ]
+    output = network.at(tuple(array.shape for array in inputs))[1][0].shape
+    for shape, dtype in ((without_axis(output, objective.class_axis), np.int32), (output, np.float32)):
+        with contextlib.suppress(ValueError):
+            return session.check(tuple(inputs), blank(shape, dtype)).types
+    return None
 
 
 def draw(graph: Graph, path: PathLike) -> None:

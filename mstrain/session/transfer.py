@@ -1,241 +1,184 @@
-"""Joining a backbone and a head into one model."""
+"""The transfer session: a model's frozen prefix runs once for each example, and steps start from its features."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from mstrain import checks
 from mstrain.errors import ModelError
-from mstrain.formats.model_file import ModelFile, StoredTraining
-from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType, validate
-from mstrain.graph.enums import Activation, Layout, Reduction
-from mstrain.graph.windows import image_perm
-from mstrain.ops import attributes
-from mstrain.passes.endings import channel_axis, find_ending, input_channel_axis, rearranges
+from mstrain.graph import Graph, TensorSpec, TensorType
+from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.rebatch import rebatch
-from mstrain.passes.roles import dependents
-from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.session.inputs import fits, spell
+from mstrain.passes.specialize import specialize
+from mstrain.session.features import DEFAULT_MEMORY, FeatureCache
+from mstrain.session.lowering import Goal, Recipe
+from mstrain.session.network import Network
+from mstrain.session.program import Program, Recent
+from mstrain.session.store import Store
 
-# Sizes to try for dynamic axes, in order: tokens or pixels.
-_TRIAL_SIZES = (64, 224, 16, 1)
+_CHUNK_OPERATIONS = 4e9  # enough to hide a call's overhead
+_LARGEST_CHUNK = 32
 
 
-class Joined(NamedTuple):
-    """A transfer model.
+class Prefix(NamedTuple):
+    """A frozen prefix, compiled for `chunk` examples at a time.
 
     Attributes:
-        head: The names of the head's stored tensors and values.
+        features: The name and one example's type of each value that it hands over.
     """
 
-    file: ModelFile
-    head: frozenset[str]
+    program: Program
+    inputs: tuple[str, ...]
+    features: tuple[tuple[str, TensorType], ...]
+    variables: tuple[str, ...]
+    chunk: int
 
 
-def _any_batch(graph: Graph) -> Graph:
-    try:
-        return rebatch(graph).graph
-    except ModelError:
-        return graph
+class TransferSession:
+    """Splits steps at the end of the frozen prefix, and caches features while a `fit` runs.
 
+    A feature is found by a 128-bit hash of its example's bytes, and all are dropped when a frozen weight is replaced, so
+    none is ever stale. It does not depend on the batch that its example came in, so a hit equals a miss bit for bit.
+    """
 
-def _types(graph: Graph) -> list[TensorType]:
-    """The types of the outputs, at some shape that the graph accepts."""
-    for size in _TRIAL_SIZES:
+    def __init__(self, network: Network, changing: Collection[str]) -> None:
+        self._network, self._changing = network, changing
+        self.active = False
+        self.memory = DEFAULT_MEMORY
+        self._cache: FeatureCache | None = None
+        self._computed_from: dict[str, Any] = {}
+        self._prefixes: Recent[Prefix] = Recent()
+
+    @contextmanager
+    def running(self, *, keep: bool) -> Iterator[None]:
+        """Split steps within `with`, and if `keep`, cache their features."""
+        self.active, self._cache = True, FeatureCache() if keep else None
         try:
-            special = specialize(graph, example_shapes(graph, 2, size))
+            yield
+        finally:
+            self.active = False
+            self._stop_caching()
+
+    def _stop_caching(self) -> None:
+        if self._cache:
+            self._cache.clear()
+        self._cache, self._computed_from = None, {}
+
+    def review(self, passes: int) -> None:
+        """Stop caching if `passes` over the data have shown that examples never come back, as under augmentation."""
+        if self._cache and passes > 1 and not self._cache.hits:
+            self._stop_caching()
+
+    def split(self, recipe: Recipe, dropping: Collection[str]) -> tuple[Prefix | None, Recipe]:
+        """The prefix of `recipe`, and the recipe of the rest; or None and `recipe`, where caching would not pay."""
+        if not self.active or self._network.graph.variables <= set(self._changing):
+            return None, recipe
+        graph, data = specialize(recipe.graph, recipe.shapes), self._network.inputs.names
+        late = graph.descendants([*self._changing, *dropping, *set(graph.input_names).difference(data)])
+        early = graph.descendants(data) - late
+        rest = tuple(node for node in graph.nodes if early.isdisjoint(node.outputs))
+        wanted = graph.results.union(*(node.reads for node in rest))
+        prefix = graph.cut(name for name in graph.producers if name in early and name in wanted)
+        moved = sum(graph.types[name].nbytes for name in (*prefix.input_names, *prefix.outputs))
+        if (
+            not prefix.variables
+            or operations(prefix) < OPERATIONS_PER_BYTE * moved
+            or not (compiled := self._compile(prefix))
+        ):
+            return None, recipe
+        inputs = (*graph.inputs, *(TensorSpec(name, *graph.types[name]) for name in prefix.outputs))
+        tail = graph.replace(nodes=rest, inputs=inputs).pruned()
+        return compiled, dataclasses.replace(
+            recipe, graph=tail, shapes=tuple(graph.types[name].shape for name in tail.input_names)
+        )
+
+    def _compile(self, prefix: Graph) -> Prefix | None:
+        """None unless each feature is proven to hold one row for each example, which depends on that example alone."""
+        count = prefix.types[prefix.input_names[0]].shape[0]
+        try:
+            graph, axes = rebatch(prefix.replace(types={}))
         except ModelError:
-            if size == _TRIAL_SIZES[-1]:
-                raise
-        else:
-            break
-    return [special.types[name] for name in special.outputs]
+            return None
+        kinds = {name: prefix.types[name] for name in (*prefix.input_names, *prefix.outputs)}
+        if any(axis != 0 for axis in axes) or any(kind.shape[0] != count for kind in kinds.values()):
+            return None
+        rows = {name: kind._replace(shape=kind.shape[1:]) for name, kind in kinds.items()}
+        chunk = 1
+        while chunk < min(count, _LARGEST_CHUNK) and chunk * operations(prefix) < count * _CHUNK_OPERATIONS:
+            chunk *= 2
 
-
-def _cut(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
-    graph = backbone.graph
-    for name in features or ():
-        if name not in graph.producers:
-            raise ValueError(
-                f"features: the backbone computes no tensor {name!r}.{checks.suggestion(name, graph.producers)}"
+        def build() -> Prefix:
+            shapes = tuple((chunk, *rows[name].shape) for name in prefix.input_names)
+            program = Program(
+                Recipe(Goal.PREDICT, graph, shapes, self._network.perms_for(graph.variables), graph.variables)
             )
-    # The inputs stay, so that the new model takes the data that the old one took.
-    return _any_batch(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
+            features = tuple((name, rows[name]) for name in prefix.outputs)
+            return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk)
+
+        return self._prefixes.get((chunk, *rows.items()), build)
+
+    def features(self, prefix: Prefix, store: Store, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+        """The prefix's values for a batch."""
+        arrays = [np.ascontiguousarray(inputs[name]) for name in prefix.inputs]
+        count = len(arrays[0])
+        results = [np.empty((count, *kind.shape), kind.dtype) for _, kind in prefix.features]
+        missing = list(range(count))
+        if cache := self._fresh_cache(prefix, store):
+            keys = [(prefix.features, prefix.chunk, _digest(arrays, example)) for example in missing]
+            missing = [example for example in missing if not _unpack(cache.get(keys[example]), results, example)]
+        for start in range(0, len(missing), prefix.chunk):
+            examples = missing[start : start + prefix.chunk]
+            filled = np.resize(examples, prefix.chunk)
+            outputs = prefix.program(store, {name: array[filled] for name, array in zip(prefix.inputs, arrays)})
+            for result, output in zip(results, outputs):
+                result[examples] = np.asarray(output)[: len(examples)]
+        for example in missing if cache else ():
+            cache.put(keys[example], b"".join(result[example].tobytes() for result in results))  # type: ignore[union-attr]
+        return {name: result for (name, _), result in zip(prefix.features, results)}
+
+    def _fresh_cache(self, prefix: Prefix, store: Store) -> FeatureCache | None:
+        if self._cache:
+            current = [store.values[name] for name in prefix.variables]
+            former = map(self._computed_from.get, prefix.variables, current)
+            if any(map(operator.is_not, current, former)):
+                self._cache.clear()
+            self._computed_from.update(zip(prefix.variables, current))
+            self._cache.memory = self.memory
+        return self._cache
 
 
-def _derived(backbone: ModelFile, graph: Graph, outputs: Sequence[TensorSpec], **changes: object) -> ModelFile:
-    # The backbone's class names do not describe the new head's outputs.
-    metadata = {key: value for key, value in backbone.metadata.items() if key != "classes"}
-    fields: dict = {"training": None, "metadata": metadata} | changes
-    return dataclasses.replace(backbone, graph=validate(graph.pruned()), outputs=tuple(outputs), **fields)
+def _digest(arrays: list[np.ndarray], example: int) -> bytes:
+    hasher = xxhash.xxh3_128()
+    for array in arrays:
+        hasher.update(repr(array.shape[1:]).encode())
+        hasher.update(array[example : example + 1].data)
+    return hasher.digest()
 
 
-def with_new_head(
-    backbone: ModelFile, outputs: int, features: Sequence[str] | None, ending: Node | None = None
-) -> Joined:
-    """The backbone's features, each averaged down to a vector, under a new dense layer and a copy of `ending`."""
-    graph = _cut(backbone, features)
-    names = ("head.weight", "head.bias")
-    graph = graph.renamed({name: f"backbone.{name}" for name in names})
-    builder = Builder.extending(graph)
-    vectors, widths = zip(*(_as_vector(builder, graph, name, kind) for name, kind in zip(graph.outputs, _types(graph))))
-    vector = vectors[0] if len(vectors) == 1 else builder.add("Concat", *vectors, name="head", axis=1)
-    rng, bound = np.random.default_rng(0), sum(widths) ** -0.5
-    builder.store(names[0], rng.uniform(-bound, bound, (outputs, sum(widths))))
-    builder.store(names[1], np.zeros(outputs))
-    result = builder.add("MatMul", vector, *names, output=builder.fresh("logits"), name="head", transpose_b=True)
-    if ending:
-        attrs = {} if ending.op == "Softmax" else {"kind": Activation.SIGMOID}
-        result = builder.add(ending.op, result, output=builder.fresh("probabilities"), name="head", **attrs)
-    spec = TensorSpec(result, (graph.inputs[0].shape[0], outputs), np.dtype(np.float32))
-    return Joined(_derived(backbone, builder.graph(graph.inputs, [result]), [spec]), frozenset(names))
+def _unpack(row: bytes | None, results: list[np.ndarray], example: int) -> bool:
+    offset = 0
+    for result in results if row else ():
+        place = result[example : example + 1]
+        place[...] = np.frombuffer(row or b"", place.dtype, place.size, offset).reshape(place.shape)
+        offset += place.nbytes
+    return bool(row)
 
 
-def _as_vector(builder: Builder, graph: Graph, name: str, kind: TensorType) -> tuple[str, int]:
-    if kind.ndim < 2 or not kind.is_float:
-        raise ModelError(
-            f"features: expected floats with a batch axis and a feature axis, but {name!r} is {kind.dtype} {kind.shape}"
-        )
-    axis = channel_axis(graph, name)
-    if axis is None and kind.ndim > 3:
-        raise ModelError(
-            f"features: nothing tells which axis of {name!r} {kind.shape} holds the channels. Name an earlier tensor."
-        )
-    channels = (axis or -1) % kind.ndim
-    averaged = tuple(other for other in range(1, kind.ndim) if other != channels)
-    if channels == 2 == kind.ndim - 1 and "attention_mask" in graph.input_names:
-        mask = builder.add("Unsqueeze", builder.add("Cast", "attention_mask", dtype=np.dtype(np.float32)), axes=(2,))
-        total, count = (
-            builder.add("Reduce", value, name="head", kind=Reduction.SUM, axes=(1,))
-            for value in (builder.add("Mul", name, mask, name="head"), mask)
-        )
-        name = builder.add("Div", total, builder.add("Maximum", count, builder.constant(1e-9)), name="head")
-    elif averaged:
-        name = builder.add("Reduce", name, name="head", kind=Reduction.MEAN, axes=averaged)
-    return name, kind.shape[channels]
+@dataclasses.dataclass
+class AfterPrefix:
+    """A step's program that starts from features."""
 
+    session: TransferSession
+    prefix: Prefix
+    program: Program
 
-def replace_head(model: ModelFile, outputs: int) -> Joined:
-    """The model up to its last dense layer, under a new one."""
-    graph = model.graph
-    data = dependents(graph, graph.input_names)
-    ending = find_ending(graph, graph.outputs[0])
-    node = graph.producers.get(ending.node.input(0) if ending else graph.outputs[0])
-    while node and not _is_dense(graph, node, data) and (value := _before(node, data)):
-        node = graph.producers.get(value)
-    if len(graph.outputs) > 1 or not node or not _is_dense(graph, node, data):
-        found = (
-            f"it has {len(graph.outputs)} outputs" if len(graph.outputs) > 1 else f"it ends in {node or 'its input'}"
-        )
-        raise ModelError(
-            f"replace_head needs a model that ends in one dense layer, but {found}. "
-            "Use Model.transfer(model, outputs, features=...) to put a head on any of its tensors."
-        )
-    builder = Builder.extending(graph)
-    cut = builder.graph(
-        graph.inputs, [builder.add("Identity", node.input(0), name="features")], variables=graph.variables
-    )
-    return with_new_head(dataclasses.replace(model, graph=cut), outputs, None, ending and ending.node)
+    @property
+    def working_bytes(self) -> int:
+        return self.prefix.program.working_bytes + self.program.working_bytes
 
-
-def _is_dense(graph: Graph, node: Node, data: set[str]) -> bool:
-    if node.op == "Conv" and node.input(1) in graph.tensors and attributes(node)["groups"] == 1:
-        shape = graph.tensors[node.input(1)].shape
-        space = {"ois": shape[2:], "osi": shape[1:-1], "sio": shape[:-2]}[attributes(node)["filter_layout"]]
-        return max(space) == 1
-    return node.op == "MatMul" and node.input(0) in data and node.input(1) not in data
-
-
-def _before(node: Node, data: set[str]) -> str | None:
-    """What `node` reads, if it is something that may follow a model's last layer: a bias, a reshape or a pool."""
-    varying = [name for name in node.inputs if name in data]
-    pools = node.op == "AvgPool" or (node.op == "Reduce" and node.attrs["kind"] == Reduction.MEAN)
-    follows = rearranges(node) or pools or node.op in ("Add", "BiasAdd", "LogSoftmax", "FakeQuantize")
-    return varying[0] if follows and len(varying) == 1 else None
-
-
-def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | None) -> Joined:
-    """The backbone's features as the inputs of another model, which keeps its stored training step."""
-    graph = _cut(backbone, features)
-    head_graph = (
-        head.graph if any(isinstance(spec.shape[0], int) for spec in graph.inputs[:1]) else _any_batch(head.graph)
-    )
-    step = head.training.step if head.training else head_graph
-    pairs = _pair(graph, head_graph, features is not None)
-    theirs = {name for part in (head_graph, step) for name in (*part.tensors, *part.producers)}
-    # Both sides keep their names where they can; the head's come first, as it is what trains and is saved.
-    taken = Builder([*theirs, *step.input_names, *graph.tensors, *graph.producers, *graph.input_names])
-    labels = set(step.input_names) - set(head_graph.input_names)
-    ours = {
-        name: taken.fresh(f"backbone.{name}") for name in (*graph.tensors, *graph.producers) if name in theirs | labels
-    }
-    names = {name: taken.fresh(f"head.{name}") for name in graph.input_names if name in theirs | labels}
-    graph = graph.renamed(ours)
-    builder = Builder.extending(graph)
-    for spec, (position, perm) in zip(head_graph.inputs, pairs):
-        value = graph.outputs[position]
-        names[spec.name] = (
-            builder.add("Transpose", value, output=taken.fresh(f"{value}/joined"), perm=perm) if perm else value
-        )
-
-    def under(part: Graph) -> Graph:
-        part = part.renamed(names)
-        others = [spec for spec in part.inputs if spec.name not in {names[name] for name in head_graph.input_names}]
-        return part.replace(
-            nodes=(*builder.nodes, *part.nodes),
-            inputs=(*graph.inputs, *others),
-            tensors={**builder.tensors, **part.tensors},
-        ).pruned()
-
-    training = head.training and StoredTraining(
-        under(step),
-        tuple(names.get(name, name) for name in head.training.labels),
-        head.training.loss.renamed({n: names[n] for n in labels if n in names}),
-    )
-    batch = graph.inputs[0].shape[:1]
-    file = _derived(
-        backbone,
-        under(head_graph),
-        [spec._replace(name=names.get(spec.name, spec.name), shape=batch + spec.shape[1:]) for spec in head.outputs],
-        training=training,
-        aliases={**{ours.get(name, name): alias for name, alias in backbone.aliases.items()}, **head.aliases},
-        parameters=frozenset(ours.get(name, name) for name in backbone.parameters) | head.parameters,
-        literals=frozenset(ours.get(name, name) for name in backbone.literals) | head.literals,
-    )
-    metadata = {**file.metadata, **{key: value for key, value in head.metadata.items() if key == "classes"}}
-    return Joined(dataclasses.replace(file, metadata=metadata), frozenset(names.get(name, name) for name in theirs))
-
-
-def _pair(backbone: Graph, head: Graph, ordered: bool) -> list[tuple[int, tuple[int, ...]]]:
-    """For each input of the head, the position of the backbone's output that feeds it, and the transpose between them."""
-    kinds = _types(backbone)
-    dynamic = any(not isinstance(size, int) for spec in backbone.inputs for size in spec.shape[1:])
-    if set(head.input_names) <= set(backbone.outputs):
-        positions = [backbone.outputs.index(name) for name in head.input_names]
-    elif len(head.inputs) == len(kinds):
-        positions = list(range(len(kinds)))
-    else:
-        raise ValueError(
-            f"features: the head takes {list(head.input_names)}, and the backbone gives {list(backbone.outputs)}. "
-            "Name one backbone tensor for each input of the head, in its order."
-        )
-    if ordered and len(head.inputs) == len(kinds):
-        positions = list(range(len(kinds)))
-    pairs = []
-    for spec, position in zip(head.inputs, positions):
-        name, shape = backbone.outputs[position], kinds[position].shape
-        have, want = channel_axis(backbone, name), input_channel_axis(head, spec.name)
-        perm: tuple[int, ...] = ()
-        if have in (1, -1) and want in (1, -1) and have != want and len(shape) > 2:
-            layouts = (Layout.CHANNELS_FIRST, Layout.CHANNELS_LAST)
-            perm = image_perm(len(shape), *(layouts if have == 1 else layouts[::-1]))
-            shape = tuple(shape[axis] for axis in perm)
-        if len(shape) != len(spec.shape) or not (dynamic or fits(spec.shape[1:], shape[1:])):
-            raise ModelError(
-                f"the head's input {spec.name!r} has shape {spell(spec.shape)}, "
-                f"but the backbone's {name!r} has {spell(('batch', *shape[1:]))}"
-            )
-        pairs.append((position, perm))
-    return pairs
+    def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
+        return self.program(store, inputs | self.session.features(self.prefix, store, inputs))

@@ -1,0 +1,81 @@
+"""A checked batch."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mstrain.graph import TensorType
+from mstrain.session import labels as forms
+from mstrain.session.inputs import numeric
+from mstrain.session.network import Network
+from mstrain.session.objectives import Arrays, Objective
+
+
+class BatchTypes(NamedTuple):
+    """The types of a batch's arrays. `weights` has one or none."""
+
+    inputs: tuple[TensorType, ...]
+    labels: tuple[TensorType, ...]
+    weights: tuple[TensorType, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.labels[0].shape[0]
+
+    @property
+    def flat(self) -> tuple[TensorType, ...]:
+        return (*self.inputs, *self.labels, *self.weights)
+
+    def resized(self, size: int) -> "BatchTypes":
+        return BatchTypes(*(tuple(kind._replace(shape=(size, *kind.shape[1:])) for kind in side) for side in self))
+
+
+class Batch(NamedTuple):
+    """Arrays in the forms that steps read.
+
+    Attributes:
+        y: The labels as the user gave them, for metrics on the host.
+    """
+
+    inputs: Arrays
+    labels: Arrays
+    weights: Arrays
+    y: Any
+
+    @property
+    def arrays(self) -> Arrays:
+        return (*self.inputs, *self.labels, *self.weights)
+
+    @property
+    def types(self) -> BatchTypes:
+        return BatchTypes(*(tuple(map(TensorType.of, side)) for side in self[:3]))
+
+
+def label_arrays(y: Any) -> Arrays:
+    """Labels as a tuple of arrays: several for a tuple, else one."""
+    if y is None:
+        raise ValueError("y: expected labels, got None")
+    arrays = tuple([numeric("y", part) for part in (y if isinstance(y, tuple) else (y,))])
+    if not arrays or not all(array.ndim for array in arrays):
+        raise ValueError("y: expected an array with one row for each example, got a scalar")
+    return arrays
+
+
+def check_batch(
+    network: Network, objective: Objective, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None
+) -> Batch:
+    """A user's batch, converted; or an error that says what is wrong with it."""
+    inputs, given = network.inputs.convert(network.inputs.arrange(x)), label_arrays(y)
+    count = len(given[0])
+    for array in (inputs[0], *given):
+        if not count or array.shape[:1] != (count,):
+            shapes = ", ".join(str(part.shape) for part in given)
+            raise ValueError(
+                f"y: expected labels for each of one or more examples, got {shapes} for x of shape {inputs[0].shape}"
+            )
+    outputs = network.at(tuple([array.shape for array in inputs]))[1]
+    labels = objective.labels(given, outputs)
+    weights = None if sample_weight is None else forms.sample_weights(sample_weight, count)
+    if class_weight is not None:
+        weights = forms.combined(weights, objective.class_weights(labels, outputs, class_weight)).astype(np.float32)
+    return Batch(inputs, labels, () if weights is None else (weights,), given if isinstance(y, tuple) else given[0])
