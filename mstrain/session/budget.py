@@ -102,8 +102,8 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
             return plan, step
     reason = "" if work.can_split else " Micro-batches would not give the same result for this model."
     raise ValueError(
-        f"memory_budget: batches of {work.batch_size} need at least {checks.size_text(min(needs.values()))}, and the budget is "
-        f"{checks.size_text(budget)}. Raise it, use smaller batches or train fewer weights.{reason}"
+        f"memory_budget: batches of {work.batch_size} need at least {checks.size_text(min(needs.values()))}, "
+        f"and the budget is {checks.size_text(budget)}. Raise it, use smaller batches or train fewer weights.{reason}"
     )
 
 

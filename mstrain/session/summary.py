@@ -96,7 +96,8 @@ def summarize(network: Network, session: TrainSession | None) -> Summary:
 
 def _training(session: TrainSession) -> Iterator[str]:
     setup, values = session.setup, session.network.store.values
-    yield f"Training: {'as stored, ' * setup.stored}{setup.objective.label} with {setup.optimizer.label}, in {setup.precision}"
+    origin = "as stored, " if setup.stored else ""
+    yield f"Training: {origin}{setup.objective.label} with {setup.optimizer.label}, in {setup.precision}"
     state, gradients = (
         sum(values[name].nbytes for name in names) for names in (session.optimizer.names, setup.trainable)
     )

@@ -1,0 +1,203 @@
+import os
+
+import numpy as np
+import pytest
+
+from mstrain import LoRA, Model, ModelError
+from mstrain.callbacks import LambdaCallback
+from mstrain.graph import Quantized
+from mstrain.session import features, transfer
+from tests.helpers import LITE
+from tests.models import Sketch, assert_same, cnn, compiled, examples, linear, mlp
+
+X, Y = examples(10, (2, 6, 6))
+
+
+def personal():
+    return compiled(cnn(width=16, depth=2).replace_head(3), learning_rate=0.05)
+
+
+@pytest.fixture
+def prefix_runs(monkeypatch):
+    """How many examples have missed the feature cache."""
+    misses, original = [], features.FeatureCache.put
+    monkeypatch.setattr(features.FeatureCache, "put", lambda *arguments: misses.append(original(*arguments)))
+    return misses
+
+
+def test_lites_transfer_pair_matches(tmp_path):
+    golden = np.load(LITE / "transfer_pair.npz")
+    model = Model.transfer(Model.load(LITE / "transfer_backbone.ms"), Model.load(LITE / "transfer_head.ms"))
+    close = {"rtol": 1e-4, "atol": 1e-5}
+    np.testing.assert_allclose(model.predict(golden["x"][0]), golden["eval_before"], **close)
+    history = model.fit(list(zip(golden["x"], golden["y"])), verbose=False)
+    np.testing.assert_allclose(history["loss"][0], golden["loss"].mean(), **close)
+    np.testing.assert_allclose(model.predict(golden["x"][0]), golden["eval_after"], **close)
+    state = model.get_weights() | model.get_optimizer_state()
+    for key in (key for key in golden if key.startswith("w5/")):
+        np.testing.assert_allclose(state[key[3:]].ravel(), golden[key].ravel(), **close)
+    model.export(tmp_path / "merged.ms")
+    np.testing.assert_allclose(
+        Model.load(tmp_path / "merged.ms").predict(golden["x"][0]), golden["eval_after"], **close
+    )
+    model.export(tmp_path / "head.ms", training=True)
+    head = Model.load(tmp_path / "head.ms")
+    backbone_output = Model.load(LITE / "transfer_backbone.ms").predict(golden["x"][0])
+    for _ in range(2):
+        assert head.train_step(backbone_output, golden["y"][0]) == pytest.approx(
+            model.train_step(golden["x"][0], golden["y"][0]), rel=1e-5
+        )
+
+
+def test_a_new_head_keeps_the_ending_and_leaves_the_source_alone():
+    source = linear(ending="softmax")
+    before, (x, y) = source.get_weights(), examples(classes=5)
+    model = compiled(source.replace_head(5))
+    model.train_step(x, y)
+    assert model.trainable_names == ("head.weight", "head.bias")
+    np.testing.assert_allclose(model.predict(x).sum(1), 1, rtol=1e-5)
+    assert_same(source, before)
+    assert_same(source.replace_head(5), source.replace_head(5))
+
+
+def test_a_model_that_does_not_end_in_a_dense_layer_points_to_transfer():
+    s = Sketch(x=(2, 6, 6))
+    source = s.model(s.conv("x", "conv", 2, 4))
+    with pytest.raises(ModelError, match=r"ends in node 'conv' \(Conv\). Use Model.transfer"):
+        source.replace_head(2)
+    model = Model.transfer(source, 2)
+    np.testing.assert_allclose(
+        model.predict(X), source.predict(X).mean((2, 3)) @ model.get_weights()["head.weight"].T, atol=1e-6
+    )
+
+
+def test_a_final_pointwise_convolution_counts_as_dense():
+    s = Sketch(x=(2, 6, 6))
+    y = s.conv(s.conv("x", "body", 2, 4), "classifier", 4, 9, size=1)
+    model = s.model(s.add("Flatten", s.add("Reduce", y, kind="mean", axes=(2, 3), keepdims=True))).replace_head(2)
+    assert {name: value.shape for name, value in model.get_weights().items()} == {
+        "body.weight": (4, 2, 3, 3),
+        "head.weight": (2, 4),
+        "head.bias": (2,),
+    }
+
+
+def test_tokens_are_averaged_under_the_attention_mask():
+    s = Sketch(ids=(3,), attention_mask=(3,))
+    model = Model.transfer(s.model(s.add("Gather", s.weight("table", 5, 4), "ids")), 2)
+    weights = model.get_weights()
+    expected = weights["table"][[1, 2]].mean(0) @ weights["head.weight"].T
+    np.testing.assert_allclose(model.predict(([[1, 2, 4]], [[1, 1, 0]]))[0], expected, atol=1e-6)
+
+
+def test_layouts_are_joined_even_when_all_sizes_are_equal():
+    s = Sketch(x=(2, 6, 6))
+    backbone = s.model(s.conv("x", "conv", 2, 6))
+    s = Sketch(image=(6, 6, 6))
+    head = s.model(s.add("Conv", "image", s.weight("conv.weight", 1, 1, 6, 3)))
+    model = Model.transfer(backbone, head)
+    np.testing.assert_allclose(model.predict(X), head.predict(backbone.predict(X).transpose(0, 2, 3, 1)), atol=1e-5)
+    assert (list(model.get_weights()), model.trainable_names) == (
+        ["backbone.conv.weight", "conv.weight"],
+        ("conv.weight",),
+    )
+
+
+def test_two_tensors_of_one_shape_are_never_guessed_between():
+    s = Sketch(x=(4,))
+    backbone, x = s.model(s.dense("x", "a", 4, 4), s.dense("x", "b", 4, 4)), examples()[0]
+    with pytest.raises(ValueError, match="Name one backbone tensor for each input"):
+        Model.transfer(backbone, mlp())
+    model = Model.transfer(backbone, mlp(), features=backbone.outputs[1].name)
+    np.testing.assert_allclose(model.predict(x), mlp().predict(backbone.predict(x)[1]), atol=1e-6)
+
+
+@pytest.mark.parametrize("memory", [features.DEFAULT_MEMORY, 8000])
+def test_the_prefix_runs_once_for_each_example_in_memory_or_on_disk(memory, prefix_runs, monkeypatch):
+    monkeypatch.setattr(transfer, "DEFAULT_MEMORY", memory)
+    cached, uncached = (
+        compiled(cnn(width=16, depth=3), trainable=["conv3.*", "fc.*"], learning_rate=0.01) for _ in range(2)
+    )
+    options = {"epochs": 3, "batch_size": 4, "validation_data": (X[:4] + 1, Y[:4]), "verbose": False}
+    history = cached.fit(X[:8], Y[:8], **options)
+    assert len(prefix_runs) == 12
+    assert_same(dict(history), dict(uncached.fit(X[:8], Y[:8], cache_features=False, **options)), 1e-5)
+    assert_same(cached, uncached, 1e-4)
+    assert set(os.listdir(os.environ["MSTRAIN_CACHE_DIR"])) <= {"programs"}
+
+
+@pytest.mark.parametrize("change", ["data", "weights"])
+def test_features_are_never_stale(change, prefix_runs):
+    def train(cache_features):
+        model, x = personal(), X.copy()
+
+        def edit(run):
+            if change == "data":
+                x[3, 1, 2, 2] += 50
+            else:
+                model.set_weights({"bn1.mean": model.get_weights()["bn1.mean"] - 1})
+
+        model.fit(
+            x,
+            Y,
+            epochs=3,
+            callbacks=[LambdaCallback(on_train_epoch_end=edit)],
+            cache_features=cache_features,
+            verbose=False,
+        )
+        return model
+
+    assert_same(train(True), train(False), 1e-4)
+    assert len(prefix_runs) == {"data": 12, "weights": 20}[change]
+
+
+def test_a_prefix_that_mixes_examples_is_not_cached(prefix_runs):
+    s = Sketch(x=(2, 6, 6))
+    y = s.conv(s.conv("x", "conv1", 2, 32), "conv2", 32, 32)
+    y = s.add("Reduce", s.add("Sub", y, s.add("Reduce", y, kind="mean", axes=(0,))), kind="max", axes=(2, 3))
+    compiled(s.model(s.dense(y, "fc", 32, 3)), trainable="fc.*").fit(X, Y, epochs=2, batch_size=5, verbose=False)
+    assert not prefix_runs
+
+
+def test_frozen_weights_have_no_optimizer_state():
+    assert not [name for name in personal().get_optimizer_state() if "conv" in name or "bn" in name]
+
+
+def test_lora_starts_as_the_identity_trains_alone_and_merges(tmp_path):
+    model, lora = cnn(), LoRA(rank=2, alpha=3, targets=["conv*", "fc.*"])
+    before, weights = model.predict(X), model.get_weights()
+    model.compile("adam", "cross_entropy", lora=lora, learning_rate=0.1)
+    np.testing.assert_allclose(model.predict(X), before, atol=1e-6)
+    model.fit(X, Y, epochs=3, verbose=False)
+    trained, after = model.predict(X), model.get_weights()
+    assert abs(trained - before).max() > 0.1
+    assert_same({name: after[name] for name in weights}, weights)
+
+    merged = cnn()
+    products = {name: after[f"{name}.lora_b"] @ after[f"{name}.lora_a"] for name in ("conv1.weight", "fc.weight")}
+    merged.set_weights(
+        {name: weights[name] + 1.5 * product.reshape(weights[name].shape) for name, product in products.items()}
+    )
+    np.testing.assert_allclose(merged.predict(X), trained, atol=1e-5)
+    model.export(tmp_path / "merged.onnx")
+    assert_same(Model.load(tmp_path / "merged.onnx"), merged, 1e-6)
+
+    model.save_weights(tmp_path / "adapters.npz", trainable_only=True)
+    assert all(".lora_" in name for name in np.load(tmp_path / "adapters.npz"))
+    other = compiled(cnn(), lora=lora)
+    other.load_weights(tmp_path / "adapters.npz")
+    np.testing.assert_array_equal(other.predict(X), trained)
+    other.compile("sgd", "cross_entropy", lora=lora)
+    assert_same(other, after)
+    other.compile("sgd", "cross_entropy")
+    assert_same(other, merged, 1e-6)
+
+
+def test_frozen_int8_weights_stay_int8():
+    model = compiled(Model.load(LITE / "cnn_weight_int8.ms").replace_head(3))
+    model.fit(*examples(4, (16, 16, 3)), verbose=False)
+    held = model._network.store.values
+    assert any(isinstance(value, Quantized) and value.values.dtype == np.int8 for value in held.values())
+    model.compile("adam", "cross_entropy", trainable="*")
+    assert not any(isinstance(value, Quantized) for value in held.values())
+    assert all(gradient.any() for gradient in model.gradients(*examples(4, (16, 16, 3))).values())

@@ -1,0 +1,80 @@
+"""The shape of the package, and what it assumes of its libraries."""
+
+import ast
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import mstrain
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    ("cli", "federated", "coreml"),
+    ("__init__",),
+    ("model",),
+    ("adapters",),
+    ("callbacks", "metrics"),
+    ("session",),
+    ("data",),
+    ("formats",),
+    ("passes",),
+    ("ops",),
+    ("kernels",),
+    ("graph",),
+    ("checks", "files", "errors"),
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def sources():
+    walk = os.walk(ROOT / "mstrain", followlinks=True)
+    return [Path(folder, name).relative_to(ROOT) for folder, _, names in walk for name in names if name.endswith(".py")]
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                if package == "mstrain":
+                    yield rest[0] if rest and rest[0] in DEPTH else "__init__"
+
+
+def test_imports_point_one_way():
+    parts = {path: path.parts[1].removesuffix(".py") for path in sources()}
+    assert not [
+        (str(path), part) for path, own in parts.items() for part in imported_parts(path) if DEPTH[part] < DEPTH[own]
+    ]
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(path.parent.parts) for path in sources()}
+
+
+def test_the_public_names():
+    assert mstrain.__all__ == ["LoRA", "Model", "ModelError"]
+    assert all(getattr(mstrain, name).__name__ == name for name in mstrain.__all__)
+    assert issubclass(mstrain.ModelError, ValueError)
+
+
+def test_optional_libraries_are_imported_only_when_used():
+    script = "import sys, mstrain; print('jax' in sys.modules); mstrain.Model; print(*sys.modules)"
+    has_jax, modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()
+    assert has_jax == "False"
+    assert not {"onnx", "optax", "coremltools", "PIL", "matplotlib", "flwr"} & set(modules.split())
+
+
+def test_jax_sums_long_reductions_rightly():
+    """jaxlib 0.10.2 does not, which is why the package excludes it."""
+    x = np.zeros((32769, 3), np.float32)
+    x[:, 0] = np.arange(len(x))
+    identity = jnp.eye(3)
+    squares = jax.jit(jax.vmap(lambda row: jnp.sum((identity @ row) ** 2)))(x)
+    np.testing.assert_allclose(squares, x[:, 0].astype(np.float64) ** 2, rtol=1e-5)
