@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mstrain.graph import narrow_dtype
-from mstrain.ops.registry import Array, namespace, op
+from mstrain.ops.registry import Array, namespace, namespace_for, op
 
 _UNARY = {
     "Neg": "negative",
@@ -69,7 +69,7 @@ def _register_numpy_functions(name: str, function: str) -> None:
         return getattr(namespace(x), function)(x)
 
     def binary(a: Array, b: Array) -> Array:
-        return getattr(namespace(a, b), function)(a, b)
+        return getattr(namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b), function)(a, b)
 
     op(name, host=True, elementwise=True)(unary if name in _UNARY else binary)
 

@@ -15,6 +15,8 @@ from mstrain.ops.elementwise import absolute
 from mstrain.ops.reductions import extreme, root
 from mstrain.ops.registry import Array, op
 
+_MOST_WINDOWS = 2**24
+
 
 def _reduce_windows(x: Any, start: Any, combine: Any, path: Geometry) -> Any:
     y = jax.lax.reduce_window(
@@ -90,6 +92,8 @@ def avg_pool(
 ) -> Array:
     """The divisor counts the input's cells, with `count_pads` the pads too, and never the overhang."""
     path = geometry(x.shape[1:-1], window, strides, pads, dilations, rounding)
+    if max(path.out_sizes) > _MOST_WINDOWS:
+        raise ValueError(f"its {path.out_sizes} windows are past the limit of {_MOST_WINDOWS} along an axis")
     y = _reduce_windows(x, 0, jax.lax.add, path)
     for axis, counts in enumerate(cell_counts(x.shape[1:-1], path, count_pads)):
         y = y / np.maximum(counts, 1).astype(x.dtype).reshape(-1, *(1,) * (x.ndim - 2 - axis))

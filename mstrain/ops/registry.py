@@ -1,7 +1,8 @@
 """The table of ops. An op is one JAX function: tensors are positional, attributes keyword-only."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mstrain.graph import Node
+from mstrain.graph import Node, limits
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import filter_perm, image_perm
 
@@ -101,3 +102,8 @@ def attributes(node: Node) -> Mapping[str, Any]:
 def namespace(*arrays: Any) -> Any:
     """NumPy if no argument is a JAX array, else `jax.numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def namespace_for(shape: Sequence[int], *arrays: Any) -> Any:
+    """The same for an op that makes a result of `shape`. A large one is left to JAX, so that tracing allocates nothing."""
+    return jnp if math.prod(shape) > limits.FOLDED_ELEMENTS else namespace(*arrays)

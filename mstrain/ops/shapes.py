@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain import checks
-from mstrain.graph import limits
 from mstrain.graph.enums import PadMode
 from mstrain.graph.windows import Ints
-from mstrain.ops.registry import Array, namespace, op
+from mstrain.ops.registry import Array, namespace, namespace_for, op
 
 _MOST_COPIES = 100
 
@@ -57,7 +56,7 @@ def transpose(x: Array, *, perm: Ints = ()) -> Array:
 
 @op("Concat", host=True)
 def concat(*parts: Array, axis: int) -> Array:
-    return namespace(*parts).concatenate(parts, axis)
+    return namespace_for([sum(part.size for part in parts)], *parts).concatenate(parts, axis)
 
 
 @op("Split", host=True)
@@ -101,13 +100,14 @@ def pad(x: Array, value: Array | None = None, *, pads: Ints, axes: Ints = (), mo
 
 @op("Tile", host=True)
 def tile(x: Array, *, repeats: Ints) -> Array:
-    return namespace(x).tile(x, repeats)
+    return namespace_for((x.size, *as_ints(repeats)), x).tile(x, repeats)
 
 
 @op("Expand", host=True)
 def expand(x: Array, *, shape: Ints) -> Array:
     """Broadcast `x` and `shape` against each other."""
-    return namespace(x).broadcast_to(x, np.broadcast_shapes(x.shape, as_ints(shape)))
+    shape = jnp.broadcast_shapes(x.shape, as_ints(shape))
+    return namespace_for(shape, x).broadcast_to(x, shape)
 
 
 @op("Range", host=True)
@@ -115,4 +115,4 @@ def value_range(*, start: float, limit: float, delta: float, dtype: Any = None) 
     """Without `dtype`, int32 if `start` is an integer and float32 otherwise."""
     dtype = dtype or (np.int32 if isinstance(start, int) else np.float32)
     count = max(math.ceil((limit - start) / delta), 0)
-    return (start + (np if count <= limits.FOLDED_ELEMENTS else jnp).arange(count) * delta).astype(dtype)
+    return (start + namespace_for([count]).arange(count) * delta).astype(dtype)

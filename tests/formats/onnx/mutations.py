@@ -39,7 +39,8 @@ OP_TYPES = sorted({schema.name for schema in onnx.defs.get_all_schemas()})
 def originals():
     weights = {name: normal(*shape) for name, shape in test_quantized.SHAPES.items()}
     recurrent = "(float[5, N, 3] x) => (float[5, 1, N, 2] y) { y = LSTM <hidden_size = 2> (x, w, r) }"
-    attention = "(float[N, 4, 6] x) => (float[N, 4, 6] y) { a = Attention <q_num_heads = 2, kv_num_heads = 2> (x, x, x)  y = RMSNormalization(a, s) }"
+    attention = """(float[N, 4, 6] x) => (float[N, 4, 6] y) {
+        a = Attention <q_num_heads = 2, kv_num_heads = 2> (x, x, x)  y = RMSNormalization(a, s) }"""
     quantised = """(float[N, 3] x) => (float[N, 3] y) {
         q = QuantizeLinear(x, s, z)  p = QLinearMatMul(q, s, z, w, s, z, s, z)  y = DequantizeLinear(p, s, z) }"""
     return [

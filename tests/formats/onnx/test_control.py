@@ -54,13 +54,15 @@ TRAINABLE = {
     "shape of the outer graph in a body": f"""
         count = Constant <value = int64 {{2}}> ()  first = ReduceSum <keepdims = 0> (x, one)  sizes = Shape(first)
         y = Loop (count, , first) <{BODY}) {{
-            again = Identity(going) product = MatMul(h, w) flat = Flatten <axis = 0> (product) next = Reshape(flat, sizes) }}>""",
+            again = Identity(going) product = MatMul(h, w) flat = Flatten <axis = 0> (product)
+            next = Reshape(flat, sizes) }}>""",
 }
 UNTIL_SMALL = f"""
     yes = Constant <value = bool {{1}}> ()  count = Constant <value = int64 {{50}}> ()
     first = ReduceSum <keepdims = 0> (x, one)
     [shrink] y = Loop (count, yes, first) <{BODY}) {{
-        {STEP} size = ReduceL2 <keepdims = 0> (next) low = Constant <value = float {{0.1}}> () again = Greater(size, low) }}>"""
+        {STEP} size = ReduceL2 <keepdims = 0> (next) low = Constant <value = float {{0.1}}> ()
+        again = Greater(size, low) }}>"""
 
 
 def network(nodes, w=None):

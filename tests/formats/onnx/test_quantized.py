@@ -144,7 +144,8 @@ RUNTIME_OPS = {
         "g": normal(32, seed=1),
         "b": normal(32),
     },
-    "q = QuantizeLinear(x, s, z) r = com.microsoft.QLinearSoftmax <opset = 13> (q, s, z, t, n) y = DequantizeLinear(r, t, n)": {
+    "q = QuantizeLinear(x, s, z) r = com.microsoft.QLinearSoftmax <opset = 13> (q, s, z, t, n)"
+    " y = DequantizeLinear(r, t, n)": {
         "s": np.float32(0.05),
         "z": np.uint8(128),
         "t": np.float32(1 / 256),
@@ -169,7 +170,8 @@ def test_ops_of_onnx_runtimes_tools(nodes):
 
 def test_a_dynamically_quantised_lstm(tmp_path, caplog):
     caplog.set_level(logging.ERROR)
-    text = '(float[5, N, 3] x) => (float[5, 2, N, 4] y) { y = LSTM <hidden_size = 4, direction = "bidirectional"> (x, w, r) }'
+    text = """(float[5, N, 3] x) => (float[5, 2, N, 4] y) {
+        y = LSTM <hidden_size = 4, direction = "bidirectional"> (x, w, r) }"""
     model, x = model_of(text, w=normal(2, 16, 3), r=normal(2, 16, 4)), normal(5, 2, 3)
     del model.opset_import[1:]
     quantization.quantize_dynamic(model, tmp_path / "small.onnx", reduce_range=True)

@@ -54,7 +54,8 @@ def test_channels_last_layers_share_one_transpose(path):
 
 def test_names_types_metadata_and_aliases_survive(path):
     source = model_of(
-        """(int32[1, 2] ids, float16[1, 3] extra) => (float16[1, 2, 3] y, int64[1, 2] best, float16[1, 3] extra, float16[3] b) {
+        """(int32[1, 2] ids, float16[1, 3] extra)
+        => (float16[1, 2, 3] y, int64[1, 2] best, float16[1, 3] extra, float16[3] b) {
             rows = Gather(table, ids)  ["/mix/MatMul"] mixed = MatMul(rows, "onnx::MatMul_1")
             y = Add(mixed, b)  best = ArgMax <axis = 2, keepdims = 0> (y)
         }""",
