@@ -1,0 +1,68 @@
+"""The weights that travel, and the checks on those that arrive."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+
+from mstrain import Model, checks
+
+_HEADER_BYTES = 4096
+
+
+def shared_weights(model: Model, local_statistics: bool) -> dict[str, np.ndarray]:
+    """What trains, and the running statistics that move unless they stay local."""
+    statistics = () if checks.flag("local_statistics", local_statistics) else model.statistic_names
+    weights = model.get_weights()
+    return {name: weights[name] for name in (*model.trainable_names, *statistics)}
+
+
+def as_record(weights: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """Weights in Flower's form."""
+    return ArrayRecord({name: Array(values) for name, values in weights.items()})
+
+
+def checked(arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """The contents of `arrays`, if they have the names and shapes of `like` and values that a model can hold."""
+    if arrays.keys() != like.keys():
+        missing, extra = (
+            [name[:200] for name in one if name not in other][:5] for one, other in ((like, arrays), (arrays, like))
+        )
+        raise ValueError(f"arrays: expected the weights that this model shares. Missing: {missing}. Unknown: {extra}.")
+    weights = {name: _contents(name, array, like[name]) for name, array in arrays.items()}
+    for name in variances:
+        if name in weights and (weights[name] < 0).any():
+            raise ValueError(
+                f"arrays: the variance {name!r} is negative. With a strategy that does not average, keep statistics local."
+            )
+    return weights
+
+
+def _contents(name: str, array: Array, like: np.ndarray) -> np.ndarray:
+    if len(array.data) > 8 * like.size + _HEADER_BYTES:
+        raise ValueError(f"arrays: expected {name!r} to have shape {like.shape}, got {len(array.data)} bytes")
+    try:
+        values = array.numpy()
+    except Exception as error:
+        raise ValueError(f"arrays: {name!r} is not a NumPy array") from error
+    if not isinstance(values, np.ndarray) or values.shape != like.shape or values.dtype.kind != "f":
+        raise ValueError(
+            f"arrays: expected {name!r} to be floats of shape {like.shape}, got {array.dtype} {array.shape}"
+        )
+    if not (abs(values.astype(np.float64)) <= np.finfo(like.dtype).max).all():
+        raise ValueError(f"arrays: {name!r} has values that are not finite")
+    return values.astype(like.dtype)
+
+
+def get_arrays(model: Model, *, local_statistics: bool = False) -> ArrayRecord:
+    """What a compiled model shares, such as a strategy's `initial_arrays`."""
+    return as_record(shared_weights(model, local_statistics))
+
+
+def set_arrays(model: Model, arrays: ArrayRecord, *, local_statistics: bool = False) -> None:
+    """Give a compiled model shared weights, such as a strategy's result.
+
+    Raises:
+        ValueError: If a name, shape or value is wrong. The model is then unchanged.
+    """
+    model.set_weights(checked(arrays, shared_weights(model, local_statistics), model.variance_names))
