@@ -243,7 +243,8 @@ def _has_rule_from_jax(eqn: JaxprEqn) -> bool:
 def _backward(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
     """The gradients of the operands at `wrt`, from those of the equation's float results and from its operands."""
     variable = gensym()
-    inputs, outputs = ([variable(atom.aval) for atom in side] for side in (eqn.invars, eqn.outvars))
+    inputs: list[Any] = [variable(atom.aval) for atom in eqn.invars]
+    outputs: list[Any] = [variable(var.aval) for var in eqn.outvars]
     alone = Jaxpr(
         [],
         inputs,

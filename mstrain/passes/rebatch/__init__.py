@@ -10,14 +10,13 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.passes.rebatch.proof import Place, Proof
 from mstrain.passes.rebatch.scopes import Scope, Setting
+from mstrain.passes.trials import TRIAL_SIZES, trials
 
 __all__ = ["BATCH", "Rebatched", "rebatch"]
 
 BATCH = "batch"
 """The name of the dynamic dimension."""
 
-_TRIAL_SIZES = (96, 128, 224, 448, 7, 11, 2, 3, 4096, 8192)
-"""Sizes for the other dynamic dimensions. A model may need multiples of its stride, few tokens or long signals."""
 _MOST_GUESSES = 3
 
 
@@ -93,17 +92,11 @@ def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:
 
 def _scopes(graph: Graph, declared: list[tuple], setting: Setting) -> Iterator[Scope]:
     """The graph at each trial size that it can run at."""
-    errors = []
-    sizes = _TRIAL_SIZES[: 1 if setting.static else None]
-    for size in sizes:
-        try:
-            yield Scope(
-                graph, [[dim if isinstance(dim, int) else size for dim in shape] for shape in declared], setting
-            )
-        except ModelError as error:
-            errors.append(error)
-    if len(errors) == len(sizes):
-        raise errors[0]
+
+    def scope(size: int) -> Scope:
+        return Scope(graph, [[dim if isinstance(dim, int) else size for dim in shape] for shape in declared], setting)
+
+    return trials(scope, TRIAL_SIZES[: 1 if setting.static else None])
 
 
 def _outline(graph: Graph) -> list[Any]:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.graph import Graph, Node, Ref, TensorType
+from mstrain.graph import Graph, Node, TensorType
 from mstrain.ops import attributes
-from mstrain.ops.evaluate import resolved
 from mstrain.passes.rebatch.proof import Place, Plan, Proof
 from mstrain.passes.rebatch.rewrite import BatchWriter
-from mstrain.passes.specialize import specialize
+from mstrain.passes.trials import resolved_in, with_every_value
 
 Places = Sequence[Place | None]
 
@@ -34,10 +33,9 @@ class Scope:
     def __init__(self, graph: Graph, shapes: Sequence[Sequence[int]], setting: Setting) -> None:
         self.graph, self.setting = graph, setting
         live = graph.pruned()
-        # As outputs, values keep their names and constants their contents.
-        typed = specialize(live.replace(outputs=(*live.tensors, *live.producers)), shapes)
+        typed = with_every_value(live, shapes)
         self._known = {
-            node: None if all(name in typed.tensors for name in node.outputs if name) else _resolved(node, typed)
+            node: None if all(name in typed.tensors for name in node.outputs if name) else resolved_in(typed, node)
             for node in live.nodes
         }
         self.typed = typed.replace(nodes=tuple(filter(None, self._known.values())), outputs=graph.outputs)
@@ -63,10 +61,6 @@ class Scope:
         graph = self.graph.replace(nodes=tuple(writer.nodes), tensors=writer.tensors, outputs=tuple(names)).pruned()
         unread = {name: self.graph.tensors[name] for name in self.graph.variables}
         return graph.replace(tensors={**graph.tensors, **unread}, variables=self.graph.variables)
-
-
-def _resolved(node: Node, typed: Graph) -> Node:
-    return resolved(node, {ref.name: typed.constant(ref.name) for ref in node.attrs.values() if isinstance(ref, Ref)})
 
 
 class _Subgraph:

@@ -1,0 +1,282 @@
+"""Layers for convolutions, pools, normalisations and resizing."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mstrain.formats.coreml.arithmetic import times_matrix
+from mstrain.formats.coreml.network import Network, Weights, levels, require, with_bias, writes
+from mstrain.formats.coreml.preparation import Shape
+from mstrain.formats.coreml.shapes import border, sliced
+from mstrain.graph import Quantized, Ref, Stored
+from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
+from mstrain.graph.windows import Geometry, Ints, filter_perm, geometry, image_perm, inverse
+from mstrain.ops import OPS
+from mstrain.ops.convolution import transposed_pads
+from mstrain.ops.resize import Aspect, Coordinates, Interpolation, resize_targets
+
+_LOWEST = float(np.finfo(np.float32).min)
+_NO_PADS: dict[str, Any] = {"valid": {"paddingAmounts": border([(0, 0)] * 2)}}
+_LONGEST_RESIZE = 4096
+_SAMPLING = {Coordinates.ALIGN_CORNERS: "STRICT_ALIGN_ENDPOINTS_MODE", Coordinates.ASYMMETRIC: "UPSAMPLE_MODE"}
+
+
+def _on_planes(writer: Callable[..., str]) -> Callable[..., str]:
+    """Let a writer see its image as [N, C, H, W]. It also gets the sizes of the image's own one or two space axes."""
+
+    @functools.wraps(writer)
+    def write(net: Network, x: str, *others: str) -> str:
+        shape = net.shape(x)
+        require(len(shape) in (3, 4), "windows over more than two axes")
+        perm = image_perm(len(shape), net.attrs["layout"], Layout.CHANNELS_FIRST)
+        planes = net.transpose(x, perm)
+        planes = planes if len(shape) == 4 else net.add("expandDims", planes, axes=[2])
+        y = writer(net, planes, tuple(shape[axis] for axis in perm[2:]), *others)
+        return net.transpose(y if len(shape) == 4 else net.add("squeeze", y, axes=[2]), inverse(perm))
+
+    return write
+
+
+def _two(values: Sequence[Any], filler: Any = 1) -> list[Any]:
+    """One entry for the height and one for the width."""
+    return [filler, filler, *values][-2:]
+
+
+def _filter(net: Network, w: str) -> Stored:
+    tensor = net.stored(w, "a filter")
+    return tensor.transpose(filter_perm(tensor.ndim, net.attrs["filter_layout"], FilterLayout.OIS))
+
+
+def _path(net: Network, sizes: Shape, window: Sequence[int]) -> Geometry:
+    """The window's path. Along a dynamic dimension only what the attributes spell out is of use."""
+    (strides, pads, dilations), rounding = (
+        net.fixed("strides", "pads", "dilations"),
+        net.attrs.get("rounding", Rounding.FLOOR),
+    )
+    return geometry([size or 2**20 for size in sizes], window, strides, pads, dilations, rounding)
+
+
+def _same(net: Network, sizes: Shape) -> dict[str, Any] | None:
+    """The field for SAME padding, where the pads depend on a dynamic dimension."""
+    if None not in sizes or net.attrs["pads"] not in (Padding.SAME, Padding.SAME_LOWER):
+        return None
+    return {"same": {"asymmetryMode": "BOTTOM_RIGHT_HEAVY" if net.attrs["pads"] == Padding.SAME else "TOP_LEFT_HEAVY"}}
+
+
+def _padded(net: Network, x: str, pads: Sequence[Sequence[int]], value: float = 0.0) -> str:
+    require(np.min(pads) >= 0, "negative pads")
+    amounts = border(_two(pads, (0, 0)))
+    return (
+        net.add("padding", x, suffix="_pad", constant={"value": value}, paddingAmounts=amounts) if np.any(pads) else x
+    )
+
+
+def _per_channel(net: Network, values: Any, trailing: int = 2) -> str:
+    return net.constant(np.reshape(np.asarray(values, np.float32), (-1, *(1,) * trailing)))
+
+
+@writes("Conv")
+@_on_planes
+def _conv(net: Network, x: str, sizes: Shape, w: str, bias: str = "") -> str:
+    kernel = _filter(net, w)
+    path, same = _path(net, sizes, kernel.shape[2:]), _same(net, sizes)
+    return net.add(
+        "convolution",
+        x if same else _padded(net, x, path.pads),
+        outputChannels=kernel.shape[0],
+        kernelChannels=kernel.shape[1],
+        nGroups=net.fixed("groups")[0],
+        kernelSize=_two(path.window),
+        stride=_two(path.strides),
+        dilationFactor=_two(path.dilations),
+        **(same or _NO_PADS),
+        **with_bias(kernel, net.stored(bias, "a bias") if bias else None),
+    )
+
+
+@writes("ConvTranspose")
+@_on_planes
+def _conv_transpose(net: Network, x: str, sizes: Shape, w: str, bias: str = "") -> str:
+    kernel, rank, gains = _filter(net, w), len(sizes), None
+    strides, dilations, extra, pads, groups = net.fixed("strides", "dilations", "output_pads", "pads", "groups")
+    strides, extra = strides or (1,) * rank, extra or (0,) * rank
+    if max(dilations, default=1) > 1:
+        # Core ML ignores a deconvolution's dilation.
+        dense = np.zeros(
+            (*kernel.shape[:2], *((n - 1) * d + 1 for n, d in zip(kernel.shape[2:], dilations))), kernel.dtype
+        )
+        dense[tuple(slice(None, None, step) for step in (1, 1, *dilations))] = kernel
+        kernel = dense
+    if isinstance(kernel, Quantized) and kernel.scale.size > 1:
+        symmetric = kernel.scale.size == kernel.scale.shape[1] and not (kernel.zero_point.any() or kernel.offset.any())
+        gains, kernel = (
+            (np.tile(kernel.scale.ravel(), groups), levels(kernel)) if symmetric else (None, np.asarray(kernel))
+        )
+    # The crops of SAME are the same at every size.
+    crops = transposed_pads(pads, (1,) * rank, strides, [n + more for n, more in zip(kernel.shape[2:], extra)])
+    edges = _two([(before, after - more) for (before, after), more in zip(crops, extra)], (0, 0))
+    offsets = net.stored(bias, "a bias") if bias else None
+    inside = gains is None and np.min(edges) >= 0
+    y = net.add(
+        "convolution",
+        x,
+        isDeconvolution=True,
+        outputChannels=kernel.shape[1] * groups,
+        kernelChannels=kernel.shape[0],
+        nGroups=groups,
+        kernelSize=_two(kernel.shape[2:]),
+        stride=_two(strides),
+        **_NO_PADS,
+        **with_bias(kernel, offsets if inside else None),
+    )
+    y = _padded(net, y, np.maximum(np.negative(edges), 0).tolist())
+    kept = [slice(before if before > 0 else None, -after if after > 0 else None) for before, after in edges]
+    y = sliced(net, y, [slice(None), slice(None), *kept])
+    y = y if gains is None else net.binary("multiply", y, _per_channel(net, gains))
+    return y if inside or offsets is None else net.binary("add", y, _per_channel(net, offsets))
+
+
+@writes("MaxPool", "AvgPool")
+@_on_planes
+def _pool(net: Network, x: str, sizes: Shape) -> str:
+    path, padding = _path(net, sizes, net.fixed("window")[0]), _same(net, sizes)
+    require(max(path.dilations) == 1, "dilated pools")
+    averages, counts_pads = net.node.op == "AvgPool", net.attrs.get("count_pads", False)
+    if None in sizes and net.attrs["rounding"] != Rounding.FLOOR and not padding:
+        # With room for all but one cell of a stride, rounding down is rounding up.
+        path = path._replace(overhang=tuple(stride - 1 for stride in path.strides))
+        require(
+            all(after < n for (_, after), n in zip(path.reach, path.window)), "this rounding of a dynamic dimension"
+        )
+    if not padding:
+        # Pads that count, as zeros or as the lowest number, are a layer. The pool's own are left out of its average.
+        none, beyond = [(0, 0)] * len(sizes), [(0, cells) for cells in path.overhang]
+        outer, own = (path.reach, none) if not averages else (path.pads, beyond) if counts_pads else (none, path.reach)
+        x = _padded(net, x, outer, 0.0 if averages else _LOWEST)
+        padding = {"valid": {"paddingAmounts": border(_two(own, (0, 0)))}}
+    return net.add(
+        "pooling",
+        x,
+        type="AVERAGE" if averages else "MAX",
+        kernelSize=_two(path.window),
+        stride=_two(path.strides),
+        avgPoolExcludePadding=not (counts_pads and "same" in padding),
+        **padding,
+    )
+
+
+@writes("LRN")
+@_on_planes
+def _local_response(net: Network, x: str, sizes: Shape) -> str:
+    size, alpha, beta, bias = net.fixed("size", "alpha", "beta", "bias")
+    require(size % 2 and bias > 0, "an even window, or a bias that is not positive")
+    return net.add("lrn", x, localSize=size, alpha=alpha, beta=beta, k=bias)
+
+
+def _axes_after_channels(net: Network, x: str) -> int:
+    return max(len(net.shape(x)) - 2, 0) if net.attrs["layout"] == Layout.CHANNELS_FIRST else 0
+
+
+@writes("BiasAdd")
+def _bias_add(net: Network, x: str, bias: str) -> str:
+    return net.binary("add", x, net.reshape(bias, (None, *(1,) * _axes_after_channels(net, x))))
+
+
+@writes("BatchNorm")
+def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: str) -> str:
+    means, variances = (net.floats(name, "statistics").ravel() for name in (mean, var))
+    gamma = net.floats(scale, "a scale").ravel() if scale else np.ones_like(means)
+    beta = net.floats(offset, "an offset").ravel() if offset else np.zeros_like(means)
+    epsilon, trailing = net.attrs["epsilon"], _axes_after_channels(net, x)
+    if trailing == 2 and epsilon > 0:
+        fields: dict[str, Any] = dict(
+            zip(("gamma", "beta", "mean", "variance"), map(Weights, (gamma, beta, means, variances)))
+        )
+        return net.add("batchnorm", x, channels=means.size, epsilon=epsilon, **fields)
+    centred = net.binary("subtract", x, _per_channel(net, means, trailing))
+    scaled = net.binary("multiply", centred, _per_channel(net, gamma / np.sqrt(variances + epsilon), trailing))
+    return net.binary("add", scaled, _per_channel(net, beta, trailing))
+
+
+def _standardized(net: Network, x: str, axes: Sequence[int]) -> str:
+    centred = net.binary("subtract", x, net.add("reduceMean", x, axes=axes, keepDims=True))
+    variance = net.add("reduceMean", net.binary("multiply", centred, centred), axes=axes, keepDims=True)
+    return net.binary("divide", centred, net.unary("SQRT", variance, shift=net.attrs["epsilon"]))
+
+
+@writes("LayerNorm")
+def _layer_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
+    shape = net.shape(x)[net.attrs["axis"] :]
+    if None not in shape and all(name in net.tensors and net.shape(name) == shape for name in (scale, offset)):
+        gamma, beta = (Weights(net.floats(name, "a scale")) for name in (scale, offset))
+        return net.add("layerNormalization", x, normalizedShape=shape, eps=net.attrs["epsilon"], gamma=gamma, beta=beta)
+    y = _standardized(net, x, range(-len(shape), 0))
+    y = net.binary("multiply", y, scale) if scale else y
+    return net.binary("add", y, offset) if offset else y
+
+
+@writes("GroupNorm")
+def _group_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
+    rank = len(net.shape(x))
+    perm = image_perm(rank, net.attrs["layout"], Layout.CHANNELS_FIRST)
+    first, shape = net.transpose(x, perm), tuple(net.shape(x)[axis] for axis in perm)
+    groups = net.fixed("groups")[0] or shape[1]
+    require(groups, "a dynamic number of channels")
+    rows = net.add("expandDims", net.add("flattenTo2D", first, axis=1), axes=[1])
+    y = _standardized(net, net.add("rankPreservingReshape", rows, targetShape=[0, groups, -1]), [2])
+    y = net.reshape(y, shape, like=first)
+    for kind, name in (("multiply", scale), ("add", offset)):
+        y = net.binary(kind, y, net.reshape(name, (None, *(1,) * (rank - 2)))) if name else y
+    return net.transpose(y, inverse(perm))
+
+
+@writes("Resize")
+def _resize(net: Network, x: str) -> str:
+    attrs, before, after = net.sample_attrs, net.shape(x), net.result_shape
+    rank, lengths = len(before), net.sample_shape(x)
+    require(
+        attrs["coordinates"] != Coordinates.TF_CROP_AND_RESIZE and net.dtype(x).kind == "f",
+        "crops, or resizing integers",
+    )
+    axes = [axis % rank for axis in attrs["axes"] or range(rank)]
+    targets = resize_targets([lengths[axis] for axis in axes], attrs["sizes"], attrs["scales"], attrs["aspect"])
+    scales = {axis: scale for axis, (size, scale) in zip(axes, targets) if (size, scale) != (lengths[axis], 1)}
+    # A size that the model gives for a dynamic dimension may match it by chance.
+    if attrs["sizes"] and not isinstance(net.attrs["sizes"], Ref):
+        scales |= {axis: 0.0 for axis in axes if before[axis] is None}
+    matrices = {axis: _resize_matrix(net, axis, scale) for axis, scale in scales.items() if scale}
+    planar = rank > 2 and min(scales, default=0) >= rank - 2 and not attrs["antialias"]
+    linear, factors = attrs["mode"] == Interpolation.LINEAR, [scales.get(axis, 1) for axis in (rank - 2, rank - 1)]
+    by_scale = not attrs["sizes"] or all(before[axis] for axis in scales)
+    if planar and by_scale and all(factor >= 1 and factor % 1 == 0 for factor in factors):
+        whole = [int(factor) for factor in factors]
+        if all(np.array_equal(m, np.eye(m.shape[1]).repeat(int(scales[axis]), 0)) for axis, m in matrices.items()):
+            return net.add("upsample", x, scalingFactor=whole, mode="NN")
+        if linear and attrs["coordinates"] in (Coordinates.HALF_PIXEL, Coordinates.PYTORCH_HALF_PIXEL):
+            return net.add(
+                "upsample", x, scalingFactor=whole, mode="BILINEAR", linearUpsampleMode="ALIGN_CORNERS_FALSE"
+            )
+    by_size = attrs["sizes"] and attrs["aspect"] == Aspect.STRETCH
+    sampling = (
+        _SAMPLING.get(attrs["coordinates"]) if by_size or attrs["coordinates"] == Coordinates.ALIGN_CORNERS else None
+    )
+    if planar and linear and sampling and None not in after[-2:]:
+        return net.add("resizeBilinear", x, targetSize=after[-2:], mode={"samplingMethod": sampling})
+    require(all(before[axis] and after[axis] for axis in scales), "this resizing of a dynamic dimension")
+    for axis, matrix in matrices.items():
+        perm: Ints = (*(other for other in range(rank) if other != axis), axis)
+        x = net.transpose(times_matrix(net, net.transpose(x, perm), matrix), inverse(perm))
+    return x
+
+
+def _resize_matrix(net: Network, axis: int, scale: float) -> np.ndarray:
+    """Resizing is linear along each axis: these are its weights, as [new length, old length]."""
+    length, size = (net.sample_shape(name)[axis] for name in (net.node.inputs[0], net.node.outputs[0]))
+    require(length * size <= _LONGEST_RESIZE**2, f"resizing axes of over {_LONGEST_RESIZE} cells")
+    attrs = net.sample_attrs
+    stretched = attrs["sizes"] and attrs["aspect"] == Aspect.STRETCH
+    require(stretched or not attrs["sizes"] or int(length * scale) == size, "this rounding of a size")
+    target = {"sizes": (size,), "scales": ()} if stretched else {"sizes": (), "scales": (scale,)}
+    return np.asarray(OPS["Resize"](np.eye(length, dtype=np.float32), **attrs | target | {"axes": (0,)})[0])

@@ -1,0 +1,235 @@
+"""A list of NeuralNetwork layers in the making."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mstrain.formats.coreml.preparation import Prepared, Shape
+from mstrain.graph import Builder, Node, Quantized, Ref, Stored
+from mstrain.ops import attributes
+from mstrain.passes.trials import resolved_in
+
+MOST_AXES = 5
+Writer = Callable[..., str | Sequence[str]]
+W = TypeVar("W", bound=Writer)
+WRITERS: dict[str, Writer] = {}
+"""By op, a function of the network and the node's inputs that adds its layers, and returns the blobs of its outputs."""
+
+
+class DeclinedError(Exception):
+    """Core ML's layers cannot express a node."""
+
+
+class Weights(NamedTuple):
+    """The contents of a `WeightParams`. A `Quantized` has 8-bit values, and varies along axis 0 at most."""
+
+    tensor: Stored
+
+
+class Layer(NamedTuple):
+    """`kind` and the keys of `params` are field names in NeuralNetwork.proto."""
+
+    name: str
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    params: dict[str, Any]
+
+
+def writes(*ops: str) -> Callable[[W], W]:
+    def register(writer: W) -> W:
+        WRITERS.update(dict.fromkeys(ops, writer))
+        return writer
+
+    return register
+
+
+def require(holds: Any, what: str) -> None:
+    if not holds:
+        raise DeclinedError(f"Core ML has no layer for {what}")
+
+
+class Network:
+    """Turns nodes into layers. A blob is known by the name of its value; a stored one is loaded when a layer reads it.
+
+    Every blob is float32 of rank 1 to 5: a scalar has the shape [1], and a bool is 0 or 1.
+    """
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.layers: list[Layer] = []
+        self.tensors = dict(prepared.graph.tensors)
+        self.node = Node("", (), ())
+        self._prepared = prepared
+        self._blob_names, self._layer_names = Builder(prepared.shapes), Builder()
+        self._blobs: dict[str, str] = {}
+
+    @property
+    def attrs(self) -> Any:
+        """The node's attributes. A `Ref` among them names a blob."""
+        return attributes(self.node)
+
+    @property
+    def sample_attrs(self) -> Any:
+        """The node's attributes at one size of the dynamic dimensions."""
+        return attributes(resolved_in(self._prepared.sample, self.node))
+
+    def fixed(self, *keys: str) -> list[Any]:
+        """Attributes that must not follow a dynamic dimension."""
+        require(
+            not any(isinstance(self.attrs[key], Ref) for key in keys), f"{' or '.join(keys)} that vary with the input"
+        )
+        return [self.attrs[key] for key in keys]
+
+    def shape(self, value: str) -> Shape:
+        return self._prepared.shapes[value]
+
+    def sample_shape(self, value: str) -> tuple[int, ...]:
+        return self._prepared.sample.types[value].shape
+
+    def dtype(self, value: str) -> np.dtype:
+        return self._prepared.sample.types[value].dtype
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.shape(self.node.output(0))
+
+    def stored(self, value: str, what: str) -> Stored:
+        require(value in self.tensors, f"{what} that the model computes")
+        return self.tensors[value]
+
+    def floats(self, value: str, what: str) -> np.ndarray:
+        return np.asarray(self.stored(value, what), np.float32)
+
+    def scalar(self, value: str) -> float | None:
+        """The number that a stored value of one element holds."""
+        return (
+            float(np.ravel(self.tensors[value])[0]) if value in self.tensors and self.tensors[value].size == 1 else None
+        )
+
+    def add_node(self, node: Node) -> None:
+        """Add the layers of `node`.
+
+        Raises:
+            DeclinedError: With the reason. The network is then of no use but to try further nodes on.
+        """
+        require(node.op in WRITERS, "this op")
+        if node.op == "Concat":
+            node = node.replace(inputs=tuple(name for name in node.inputs if 0 not in self.shape(name)))
+        shapes = [self.shape(name) for name in (*node.inputs, *node.outputs) if name]
+        require(
+            all(len(shape) <= MOST_AXES and 0 not in shape for shape in shapes), "empty tensors or more than 5 axes"
+        )
+        self.node, first = node, len(self.layers)
+        results = WRITERS[node.op](self, *node.inputs)
+        blobs = [results] if isinstance(results, str) else list(results)
+        wanted = (name for name in node.outputs[len(blobs) :] if name)
+        require(
+            not any(self._prepared.graph.readers(x) or x in self._prepared.graph.outputs for x in wanted),
+            "its later outputs",
+        )
+        own = {blob for layer in self.layers[first:] if layer.kind != "loadConstantND" for blob in layer.outputs}
+        names = {blob: name for blob, name in zip(blobs, node.outputs) if name and blob in own}
+        self.layers[first:] = [
+            layer._replace(inputs=_renamed(layer.inputs, names), outputs=_renamed(layer.outputs, names))
+            for layer in self.layers[first:]
+        ]
+        self._blobs.update(
+            (name, self._blob(blob)) for blob, name in zip(blobs, node.outputs) if name and blob not in own
+        )
+
+    def name_output(self, value: str) -> None:
+        """Make sure that a layer gives `value` under its own name."""
+        if (blob := self._blob(value)) != value:
+            linear = {"linear": {"alpha": 1.0}}
+            self.layers.append(
+                Layer(self._layer_names.fresh(f"CoreML_{value}"), "activation", (blob,), (value,), linear)
+            )
+
+    def add_many(self, kind: str, count: int, /, *inputs: str, suffix: str = "", **params: Any) -> tuple[str, ...]:
+        blobs, place = tuple(map(self._blob, inputs)), self.node.name or self.node.output(0)
+        outputs = tuple(self._blob_names.fresh(f"{place}{suffix or '_' + kind}") for _ in range(count))
+        self.layers.append(Layer(self._layer_names.fresh(f"CoreML_{place}{suffix}"), kind, blobs, outputs, params))
+        return outputs
+
+    def add(self, kind: str, /, *inputs: str, suffix: str = "", **params: Any) -> str:
+        """Add a layer with one output, and return that blob."""
+        return self.add_many(kind, 1, *inputs, suffix=suffix, **params)[0]
+
+    def constant(self, values: Any) -> str:
+        name = self._blob_names.fresh(f"{self.node.name or self.node.output(0)}_values")
+        self.tensors[name] = values if isinstance(values, Quantized) else np.asarray(values, np.float32)
+        return name
+
+    def binary(self, kind: str, a: str | float, b: str | float) -> str:
+        """A broadcasting layer, such as "add" for addBroadcastable, on blobs or numbers."""
+        if kind in ("add", "multiply") and not (isinstance(a, str) and isinstance(b, str)):
+            x, number = (a, b) if isinstance(a, str) else (b, a)
+            return self.add(kind, str(x), alpha=number)
+        return self.add(f"{kind}Broadcastable", *(x if isinstance(x, str) else self.constant(x) for x in (a, b)))
+
+    def unary(self, function: str, x: str, **params: Any) -> str:
+        # An epsilon of 0 would stand for 1e-6.
+        return self.add("unary", x, type=function, scale=1.0, epsilon=float(np.finfo(np.float32).tiny), **params)
+
+    def activation(self, function: str, x: str, **params: Any) -> str:
+        return self.add("activation", x, suffix="_activation", **{function: params})
+
+    def transpose(self, x: str, perm: Sequence[int]) -> str:
+        return x if list(perm) == sorted(perm) else self.add("transpose", x, axes=perm)
+
+    def reshape(self, x: str, shape: Shape, like: str = "") -> str:
+        """`x` in `shape`. If that has several sizes that vary, the blob `like` must have it."""
+        if shape.count(None) > 1:
+            require(like, "this change of several dynamic dimensions")
+            return self.add("reshapeLike", x, like)
+        return self.add("reshapeStatic", x, targetShape=[size or -1 for size in shape] or [1])
+
+    def with_rank(self, x: str, rank: int) -> str:
+        """The value `x`, with axes of size 1 in front."""
+        missing = rank - max(len(self.shape(x)), 1)
+        return self.add("expandDims", x, axes=range(missing)) if missing > 0 else x
+
+    def _blob(self, name: str) -> str:
+        if name in self.tensors and name not in self._blobs:
+            self._blobs[name] = self._load(name, self.tensors[name])
+        return self._blobs.get(name, name)
+
+    def _load(self, name: str, tensor: Stored) -> str:
+        if isinstance(tensor, Quantized) and tensor.scale.size > 1:
+            # A constant has one scale, so layers apply those of its channels.
+            scaled = self.binary("multiply", self.constant(levels(tensor)), self.constant(tensor.scale))
+            shift = tensor.offset - tensor.zero_point * tensor.scale
+            return self.binary("add", scaled, self.constant(shift)) if shift.any() else scaled
+        blob = self._blob_names.fresh(f"{name}_const") if name in self._prepared.graph.outputs else name
+        params = {"shape": tensor.shape or (1,), "data": weights(tensor)}
+        self.layers.append(Layer(self._layer_names.fresh(f"{name}_const"), "loadConstantND", (), (blob,), params))
+        return blob
+
+
+def levels(tensor: Quantized) -> Quantized:
+    """The integers of a quantised tensor, as they are."""
+    one = np.ones((1,) * tensor.ndim, np.float32)
+    return Quantized(tensor.values, one, 0 * one, 0 * one)
+
+
+def weights(tensor: Stored) -> Weights:
+    """`tensor` at the precision that it is stored in, if Core ML has that."""
+    if isinstance(tensor, Quantized):
+        fits = tensor.values.itemsize == 1 and math.prod(tensor.scale.shape[1:]) == 1
+        return Weights(tensor if fits else np.asarray(tensor))
+    return Weights(tensor if tensor.dtype == np.float16 else np.asarray(tensor, np.float32))
+
+
+def with_bias(matrix: Stored, bias: Stored | None) -> dict[str, Any]:
+    """The fields for a layer's weights and bias, which may not mix float16 with float32."""
+    if bias is None:
+        return {"weights": weights(matrix)}
+    dtype = np.float16 if matrix.dtype == bias.dtype == np.float16 else np.float32
+    matrix = matrix if isinstance(matrix, Quantized) else matrix.astype(dtype, copy=False)
+    return {"weights": weights(matrix), "hasBias": True, "bias": weights(np.asarray(bias, dtype))}
+
+
+def _renamed(blobs: Sequence[str], names: dict[str, str]) -> tuple[str, ...]:
+    return tuple(names.get(blob, blob) for blob in blobs)

@@ -1,0 +1,119 @@
+"""Layers as a Core ML model, in coremltools' protobuf classes."""
+
+import functools
+import importlib
+import importlib.util
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mstrain.errors import ModelError
+from mstrain.formats.coreml.network import Layer, Weights
+from mstrain.formats.coreml.preparation import Shape
+from mstrain.graph import Quantized, limits
+
+METADATA_KEY = "mstrain.metadata"
+_PACKAGE = "_mstrain_coreml_proto"
+_FLOAT_VALUE_TAG = b"\x0a"
+
+
+class Feature(NamedTuple):
+    """An input or output. `default` is the shape that an input has unless the caller gives another."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    default: Sequence[int] = ()
+
+
+@functools.cache
+def model_module() -> ModuleType:
+    """coremltools' `Model_pb2`, without its package: that imports every framework it finds, for seconds, and logs."""
+    package = importlib.util.find_spec("coremltools")
+    if package is None or not package.origin:
+        raise ModelError("Core ML needs coremltools: pip install 'mstrain[coreml]'")
+    folder = Path(package.origin).with_name("proto")
+    spec = importlib.util.spec_from_file_location(
+        _PACKAGE, folder / "__init__.py", submodule_search_locations=[str(folder)]
+    )
+    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)  # type: ignore[arg-type]
+    return importlib.import_module(f"{_PACKAGE}.Model_pb2")
+
+
+def serialize(
+    layers: Sequence[Layer], inputs: Sequence[Feature], outputs: Sequence[Feature], metadata: Mapping[str, Any]
+) -> bytes:
+    tensors = (value.tensor for layer in layers for value in layer.params.values() if isinstance(value, Weights))
+    if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - 2**24:
+        raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
+    model = model_module().Model(specificationVersion=5 if any(map(_needs_ios_14, layers)) else 4)
+    for feature in inputs:
+        _describe(model.description.input.add(), feature)
+    for feature in outputs:
+        _describe(model.description.output.add(), feature)
+    if metadata:
+        model.description.metadata.userDefined[METADATA_KEY] = json.dumps(metadata)
+    _fill(
+        model.neuralNetwork,
+        {"arrayInputShapeMapping": "EXACT_ARRAY_MAPPING", "imageInputShapeMapping": "RANK4_IMAGE_MAPPING"},
+    )
+    for layer in layers:
+        message = model.neuralNetwork.layers.add(name=layer.name, input=layer.inputs, output=layer.outputs)
+        _fill(getattr(message, layer.kind), layer.params)
+    return model.SerializeToString(deterministic=True)
+
+
+def _needs_ios_14(layer: Layer) -> bool:
+    return (
+        layer.kind == "cumSum" or "linearUpsampleMode" in layer.params or (layer.kind, len(layer.inputs)) == ("tile", 2)
+    )
+
+
+def _describe(description: Any, feature: Feature) -> None:
+    description.name = feature.name
+    array = description.type.multiArrayType
+    array.dataType = array.FLOAT32 if feature.dtype.kind == "f" else array.INT32
+    if None not in feature.shape:
+        array.shape.extend(feature.shape or [1])
+    elif feature.default:
+        array.shape.extend(feature.default)
+        for size in feature.shape:
+            array.shapeRange.sizeRanges.add(lowerBound=size or 1, upperBound=size or -1)
+
+
+def _fill(message: Any, fields: Mapping[str, Any]) -> None:
+    message.SetInParent()
+    for key, value in fields.items():
+        if isinstance(value, Weights):
+            _fill_weights(getattr(message, key), value)
+        elif isinstance(value, Mapping):
+            _fill(getattr(message, key), value)
+        elif isinstance(value, Sequence) and not isinstance(value, str):
+            for item in value:
+                _fill(getattr(message, key).add(), item) if isinstance(item, Mapping) else getattr(message, key).append(
+                    item
+                )
+        else:
+            setattr(message, key, value)
+
+
+def _fill_weights(message: Any, weights: Weights) -> None:
+    tensor = weights.tensor
+    if isinstance(tensor, Quantized):
+        # Core ML reads the bytes as unsigned.
+        shift = 128 if tensor.values.dtype.kind == "i" else 0
+        message.rawValue = (tensor.values.view(np.uint8) ^ shift).tobytes()
+        bias = tensor.offset - (tensor.zero_point.astype(np.float64) + shift) * tensor.scale
+        linear = {"scale": tensor.scale.ravel().tolist(), "bias": bias.ravel().tolist()}
+        _fill(message.quantization, {"numberOfBits": 8, "linearQuantization": linear})
+    elif tensor.dtype == np.float16:
+        message.float16Value = tensor.astype("<f2", copy=False).tobytes()
+    else:
+        # A repeated field takes its floats one by one, but is parsed in one copy. Packed, it is framed as bytes are.
+        framed = type(message)(float16Value=tensor.astype("<f4", copy=False).tobytes()).SerializeToString()
+        message.MergeFromString(_FLOAT_VALUE_TAG + framed[1:])

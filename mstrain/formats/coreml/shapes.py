@@ -1,0 +1,199 @@
+"""Layers that read shapes, and that rearrange or pick elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mstrain.formats.coreml.network import Network, require, writes
+from mstrain.graph import Ref
+from mstrain.graph.enums import PadMode
+from mstrain.ops import OPS
+from mstrain.ops.shapes import as_ints
+
+_FAR = 2**30
+"""A bound beyond this is a way of saying "to the end"."""
+
+
+def border(pads: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """A `BorderAmounts` for height and width."""
+    return {"borderAmounts": [{"startEdgeSize": before, "endEdgeSize": after} for before, after in pads]}
+
+
+def sliced(net: Network, x: str, slices: Sequence[slice]) -> str:
+    """`x[*slices]`, with a slice for each axis."""
+    if all(part in (slice(None), slice(None, None, 1)) for part in slices):
+        return x
+    return net.add(
+        "sliceStatic",
+        x,
+        beginIds=[part.start or 0 for part in slices],
+        beginMasks=[part.start is None for part in slices],
+        endIds=[part.stop or 0 for part in slices],
+        endMasks=[part.stop is None for part in slices],
+        strides=[part.step or 1 for part in slices],
+    )
+
+
+def _blob(net: Network, key: str) -> str:
+    value = net.attrs[key]
+    return value.name if isinstance(value, Ref) else net.constant(np.ravel(value))
+
+
+def _element(net: Network, vector: str, index: int) -> str:
+    return sliced(net, vector, [slice(index, index + 1)])
+
+
+@writes("Shape")
+def _shape(net: Network, x: str) -> str:
+    return net.add("getShape", x)
+
+
+@writes("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def _reshape(net: Network, x: str) -> str:
+    op, shape = net.node.op, net.result_shape
+    if op == "Flatten" and net.shape(x):
+        return net.add("flattenTo2D", x, axis=net.fixed("axis")[0])
+    if op == "Unsqueeze" and net.shape(x):
+        return net.add("expandDims", x, axes=as_ints(net.fixed("axes")[0]))
+    if shape.count(None) < 2:
+        return net.reshape(x, shape)
+    if op == "Squeeze":
+        units = [axis for axis, size in enumerate(net.shape(x)) if size == 1]
+        return net.add("squeeze", x, axes=axes) if (axes := as_ints(net.fixed("axes")[0]) or units) else x
+    target, copied = _blob(net, "shape"), np.equal(net.sample_attrs["shape"], 0)
+    if copied.any():
+        own = net.add("gather", net.add("getShape", x), net.constant(copied * np.arange(len(shape))), axis=0)
+        target = net.add("whereBroadcastable", net.constant(copied), own, target)
+    return net.add("reshapeDynamic", x, target)
+
+
+@writes("Transpose")
+def _transpose(net: Network, x: str) -> str:
+    rank = len(net.shape(x))
+    return net.transpose(x, [axis % rank for axis in net.fixed("perm")[0] or range(rank)[::-1]])
+
+
+@writes("Concat")
+def _concat(net: Network, *parts: str) -> str:
+    return net.add("concatND", *parts, axis=net.fixed("axis")[0]) if parts[1:] else parts[0]
+
+
+@writes("Split")
+def _split(net: Network, x: str) -> str | Sequence[str]:
+    (axis,), sizes = net.fixed("axis"), net.sample_attrs["sizes"]
+    length = net.shape(x)[axis]
+    require(length and not isinstance(net.attrs["sizes"], Ref), "splitting a dynamic dimension")
+    sizes = sizes or [len(part) for part in OPS["Split"](np.empty(length or 0), axis=0, count=net.attrs["count"])]
+    require(all(sizes), "empty tensors")
+    return net.add_many("splitND", len(sizes), x, axis=axis, numSplits=len(sizes), splitSizes=sizes) if sizes[1:] else x
+
+
+@writes("Slice")
+def _slice(net: Network, x: str) -> str:
+    shape, (axes, steps) = net.shape(x), net.fixed("axes", "steps")
+    starts, ends = as_ints(net.sample_attrs["starts"]), as_ints(net.sample_attrs["ends"])
+    varies = any(isinstance(net.attrs[key], Ref) for key in ("starts", "ends"))
+    slices = [slice(None)] * len(shape)
+    for index, (axis, step) in enumerate(zip(as_ints(axes) or range(len(starts)), as_ints(steps) or [1] * len(starts))):
+        start, end, length = starts[index], ends[index], shape[axis]
+        if varies:
+            x = _computed_slice(net, x, axis, index, step)
+        elif length:
+            start, end, _ = slice(start, end, step).indices(length)
+            slices[axis] = slice(start, end if end >= 0 else None, step)
+        else:
+            slices[axis] = slice(None if abs(start) > _FAR else start, None if abs(end) > _FAR else end, step)
+    return sliced(net, x, slices)
+
+
+def _computed_slice(net: Network, x: str, axis: int, index: int, step: int) -> str:
+    require(step > 0, "a backward slice whose bounds vary with the input")
+    length = _element(net, net.add("getShape", x), axis % len(net.result_shape))
+
+    def bound(key: str) -> str:
+        given = _element(net, _blob(net, key), index)
+        counted = net.binary("add", given, net.binary("multiply", net.add("lessThan", given, alpha=0.0), length))
+        return net.binary("min", net.binary("max", counted, 0.0), length)
+
+    return net.add("gather", x, net.add("rangeDynamic", bound("ends"), bound("starts"), stepSizeValue=step), axis=axis)
+
+
+@writes("Pad")
+def _pad(net: Network, x: str, value: str = "") -> str:
+    rank, (pads, axes, mode) = len(net.shape(x)), net.fixed("pads", "axes", "mode")
+    given = dict(zip((axis % rank for axis in axes or range(rank)), zip(pads, pads[len(pads) // 2 :])))
+    widths = [given.get(axis, (0, 0)) for axis in range(rank)]
+    kept = [slice(-before if before < 0 else None, after if after < 0 else None) for before, after in widths]
+    y, widths = sliced(net, x, kept), [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == PadMode.CONSTANT:
+        fill = net.floats(value, "a fill value").item() if value else 0.0
+        return net.add("constantPad", y, padAmounts=np.ravel(widths).tolist(), value=fill)
+    if mode in (PadMode.REFLECT, PadMode.EDGE) and rank > 1 and not np.any(widths[:-2]):
+        how: dict[str, Any] = {"reflection" if mode == PadMode.REFLECT else "replication": {}}
+        return net.add("padding", y, paddingAmounts=border(widths[-2:]), **how)
+    for axis, (length, width) in enumerate(zip(net.shape(x), widths)):
+        if any(width):
+            require(length, f"{mode} padding of a dynamic dimension")
+            cells = np.arange(len(range(length or 0)[kept[axis]]))
+            y = net.add("gather", y, net.constant(np.pad(cells, width, mode)), axis=axis)
+    return y
+
+
+def _spread(net: Network, x: str, shape: str) -> str:
+    return net.binary("multiply", x, net.add("fillDynamic", shape, value=1.0))
+
+
+@writes("Expand")
+def _expand(net: Network, x: str) -> str:
+    if None in net.result_shape or not net.result_shape:
+        return _spread(net, x, _blob(net, "shape")) if net.result_shape else x
+    return net.add("broadcastToStatic", x, targetShape=net.result_shape)
+
+
+@writes("Tile")
+def _tile(net: Network, x: str) -> str:
+    rank, repeats = len(net.result_shape), net.attrs["repeats"]
+    if not isinstance(repeats, Ref):
+        return net.add("tile", net.with_rank(x, rank), reps=as_ints(repeats))
+    pairs = zip(net.shape(x)[::-1], net.result_shape[::-1], net.sample_attrs["repeats"][::-1])
+    if all(size == 1 or (count == 1 and size == result) for size, result, count in pairs):
+        return _spread(net, x, repeats.name)
+    return net.add("tile", net.with_rank(x, rank), repeats.name)
+
+
+@writes("Range")
+def _range(net: Network) -> str:
+    return net.add("rangeDynamic", *(_blob(net, key) for key in ("limit", "start", "delta")))
+
+
+@writes("Gather")
+def _gather(net: Network, table: str, indices: str) -> str:
+    (axis,) = net.fixed("axis")
+    y = net.add("gather", table, indices, axis=axis)
+    return y if net.shape(indices) or not net.result_shape else net.add("squeeze", y, axes=[axis])
+
+
+@writes("GatherElements")
+def _gather_elements(net: Network, x: str, indices: str) -> str:
+    axis = net.attrs["axis"] % len(net.shape(x))
+    others = zip(net.sample_shape(x), net.sample_shape(indices))
+    require(all(a == b or place == axis for place, (a, b) in enumerate(others)), "indices that cover part of a tensor")
+    return net.add("gatherAlongAxis", x, indices, axis=axis)
+
+
+@writes("GatherND")
+def _gather_nd(net: Network, x: str, indices: str) -> str:
+    require(not net.attrs["batch_dims"] and net.result_shape, "gathering with batch axes, or of one element")
+    sizes = sliced(net, net.add("getShape", x), [slice(None, net.sample_shape(indices)[-1])])
+    wrapped = net.binary("add", indices, net.binary("multiply", net.add("lessThan", indices, alpha=0.0), sizes))
+    return net.add("gatherND", x, wrapped)
+
+
+@writes("OneHot")
+def _one_hot(net: Network, indices: str, off: str, on: str) -> str:
+    rank, (depth, axis) = len(net.result_shape), net.fixed("depth", "axis")
+    classes = np.arange(depth).reshape(-1, *(1,) * (rank - 1 - axis % rank))
+    spread = net.add("expandDims", indices, axes=[axis]) if rank > 1 else indices
+    hits = (net.add("equal", spread, net.constant(classes - shift)) for shift in (0, depth))
+    return net.add("whereBroadcastable", net.add("logicalOr", *hits), on, off)
