@@ -60,11 +60,11 @@ def add_phases(
                 stretches += user.stretches(next_row, rows) if user else []
             ahead = Lookahead(c, stretches, rows // (run * x.classes) * ceil_div(channels, c.width))
             for y_class in range(windows.y.classes):
-                for cells, row in windows.lines(c, unit, address, y_class):
+                for cells, row, _ in windows.lines(c, unit, address, y_class):
                     for start, count in c.blocks(x.results, run * x.classes):
                         first = cells + start // x.classes * windows.row_stride
                         for channel, lanes in c.blocks(channels, c.width):
-                            ahead.step()
+                            ahead.tile()
                             tile.emit(first + channel, y_class, row + start, count, channel, lanes)
 
     if partials:

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mstrain.kernels.code import Buffer, Code
-from mstrain.kernels.ir import Index, Variable
-from mstrain.kernels.tile import ceil_div
+from mstrain.kernels.ir import Index, Pointer, Variable
 
-_LINE = 16  # floats
-_UNROLLED_LINES, _MOST_LINES = 4, 48  # at each step, of each stretch
+LINE = 16  # floats in a cache line
+_FEW_LINES, _MOST_LINES = 4, 16
 
 
 class Stretch(NamedTuple):
@@ -20,25 +19,40 @@ class Stretch(NamedTuple):
 
 
 class Lookahead:
-    """Prefetches stretches in the course of about `steps` calls of `step`.
+    """Prefetches stretches in the course of about `tiles` tiles of `turns` turns each.
 
     A unit is first copied or transformed and then multiplied, so by itself it would use memory and arithmetic in turns.
+    A few lines are asked for ahead of each tile; many would stall it, so they are spread over its turns.
     """
 
-    def __init__(self, c: Code, stretches: Iterable[Stretch], steps: int) -> None:
+    def __init__(self, c: Code, stretches: Iterable[Stretch] = (), tiles: int = 1, turns: int = 1) -> None:
         self.c = c
-        distinct = {stretch.buffer: stretch for stretch in stretches}.values()
-        self._cursors = [
-            (Variable(c[buffer] + start), min(_MOST_LINES, ceil_div(floats, _LINE * max(1, steps))))
-            for buffer, start, floats in distinct
-        ]
+        self._by_tile: list[tuple[Variable[Pointer], int]] = []
+        self._by_turn: list[tuple[Variable[Pointer], int, bool]] = []
+        for buffer, start, floats in {stretch.buffer: stretch for stretch in stretches}.values():
+            cursor, share = Variable(c[buffer] + start), -(-floats // max(1, tiles))
+            if share > _FEW_LINES * LINE and turns > 1:
+                self._by_turn.append((cursor, min(-(-share // turns), 4 * LINE), True))
+            else:
+                self._by_tile.append((cursor, min(-(-share // LINE), _MOST_LINES)))
 
-    def step(self) -> None:
-        """Ask for the next few lines of each stretch."""
-        for cursor, lines in self._cursors:
-            address = cursor.value
-            for first, count in self.c.blocks(lines, _UNROLLED_LINES):
-                at = address + first * _LINE
-                for line in range(count):
-                    self.c.prefetch(at + line * _LINE)
-            cursor.value = address + lines * _LINE
+    def follow(self, start: Pointer, stride: int) -> "Lookahead":
+        """Also fetch one line in each turn, `stride` floats apart."""
+        self._by_turn.append((Variable(start), stride, False))
+        return self
+
+    def tile(self) -> None:
+        """Ask for a tile's share."""
+        for cursor, lines in self._by_tile:
+            self._advance(cursor, range(0, lines * LINE, LINE), lines * LINE)
+
+    def turns(self, count: int) -> None:
+        """Ask for the share of `count` turns."""
+        for cursor, stride, is_dense in self._by_turn:
+            self._advance(cursor, range(0, count * stride, LINE if is_dense else stride), count * stride)
+
+    def _advance(self, cursor: Variable[Pointer], offsets: range, floats: int) -> None:
+        address = cursor.value
+        for offset in offsets:
+            self.c.prefetch(address + offset)
+        cursor.value = address + floats

@@ -8,6 +8,7 @@ import jax
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.lookahead import Stretch
 from mstrain.kernels.patches import Rows
 from mstrain.kernels.product import Product, Weights
 from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
@@ -52,8 +53,8 @@ def batched_matmul(
 
 def _matrix_gradient(k: Kernel, x: Source, dy: Reader, shape: Sequence[int]) -> WeightGradient:
     depth = x.shape[-1]
-    # Each line of a column of `x` is read by several tiles and panels, so it must not be crowded out of the cache.
-    rows = Rows(k.target, Reader(k, x), math.prod(x.shape[:-1]), stage=depth % 128 == 0)
+    # Rows that are whole pages apart would crowd each other out of the cache.
+    rows = Rows(k.target, Reader(k, x), math.prod(x.shape[:-1]), stage=depth % 1024 == 0)
     return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
 
 
@@ -89,12 +90,14 @@ def dense_gradients(
     partials = Partials(k, tasks, outer.size, outer.result)
     staged = None if outer.left.in_place else k.local(outer.left.staged_size)
 
-    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> None:
+    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> list[Stretch]:
         address = c[staged] if staged else outer.left.origin(c, unit)
         if staged:
             outer.left.stage(c, unit, address)
         continues = unit > c.share(c.task, tasks, left.units)[0]
-        outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task))
+        upcoming = [*left.stretches(c, unit + 1)[1:], *outer.left.stretches(c, unit + 1)]
+        outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task), upcoming)
+        return upcoming
 
     inner.add_row_phases(tasks, accumulate)
     partials.add_total_phase()

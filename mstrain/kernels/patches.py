@@ -67,7 +67,7 @@ class Rows:
         in_place: Units are read where they lie.
     """
 
-    taps = 1
+    taps = classes = 1
 
     def __init__(self, target: Target, reader: Reader, count: int, *, transposed: bool = False, stage: bool = False):
         self.target, self.reader, self.count = target, reader, count
@@ -143,11 +143,18 @@ class Windows:
     def __init__(self, target: Target, reader: Reader, y: Axis, x: Axis) -> None:
         self.target, self.reader, self.y, self.x = target, reader, y, x
         self.batch, self.taps = reader.shape[0], y.window * x.window
+        self.classes = y.classes * x.classes
         self.count = self.batch * y.results * x.results
         self.in_place = reader.is_plain and not (y.needs_zeros or x.needs_zeros)
         self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
         self.line = (x.size if self.in_place else x.cells) * self.pitch
         self.row_stride = self.pitch * x.step
+        # Tiles of one line leave out the taps that meet only zeros, where those are many.
+        inside = sum(0 <= p * y.step + tap.cell < y.size for p in range(y.positions()) for tap in y.taps[0])
+        self._share_inside = inside / (y.positions() * y.window)
+        self._skips_lines = (
+            y.classes == 1 and abs(y.spacing.cell) == 1 and len(y.taps[0]) == y.window and self._share_inside < 0.95
+        )
         self.tile = (1, 1, 1)
         self.images = self.band = self.bands = self.units = self.unit_rows = self.image = self.staged_size = 0
 
@@ -160,6 +167,7 @@ class Windows:
             for n in range(1, 16 // (h * w) + 1):
                 if n == 1 or ((h, w) == (height, widths[0]) and self.batch % n == 0):
                     times = self.batch // n * (height // h)
+                    times = max(1, round(times * self._share_inside)) if h == 1 and self._skips_lines else times
                     shapes[n, h, w] = [(n * h * run, times * m) for size in set(widths) for run, m in split(size, w)]
         return shapes
 
@@ -228,25 +236,29 @@ class Windows:
                 with c.when((cell < 0) | (cell >= y.size)):
                     c.fill(at, self.line)
 
-    def lines(self, c: Code, unit: Int, address: Pointer, remainder: Index) -> Iterator[tuple[Pointer, Int]]:
-        """Loop over one vertical class of a unit, a tile's height at a time, as (its cells, its first result row)."""
+    def lines(self, c: Code, unit: Int, address: Pointer, remainder: Index) -> Iterator[tuple[Pointer, Int, Int]]:
+        """Loop over one vertical class of a unit, a tile's height at a time, as (cells, result row, position)."""
         y = self.y
         first_image, images, top, positions = self.bounds(c, unit)
         if y.results % y.classes:
             positions = c.minimum(positions, (y.results + y.classes - 1 - remainder) // y.classes - top)
         with c.loop(0, images, self.tile[0]) as image, c.loop(0, positions, self.tile[1]) as position:
             row = ((first_image + image) * y.results + (position + top) * y.classes + remainder) * self.x.results
-            yield address + (image * self.image + position * (y.step * self.line)), row
+            yield address + (image * self.image + position * (y.step * self.line)), row, position + top
 
     def tiles(self, c: Code, unit: Int, address: Pointer) -> Iterator[Tile]:
         """Loop over the tiles of the unit at `address`."""
         y, x = self.y, self.x
         for y_class, _, y_taps, y_tap, y_cell in _classes(c, y, [range(y.classes)]):
-            for cells, row in self.lines(c, unit, address, y_class):
+            for cells, row, position in self.lines(c, unit, address, y_class):
+                skipped, y_turns = (
+                    self._taps_inside(c, position) if self.tile[1] == 1 and self._skips_lines else (0, y_taps)
+                )
+                cells += skipped * (y.spacing.cell * self.line)
                 longer = x.results % x.classes
                 for x_class, width, x_taps, x_tap, x_cell in _classes(c, x, [range(longer), range(longer, x.classes)]):
                     taps = (
-                        TapLoop(y_taps, y.spacing.cell * self.line, y.spacing.number * x.window),
+                        TapLoop(y_turns, y.spacing.cell * self.line, y.spacing.number * x.window),
                         TapLoop(x_taps, x.spacing.cell * self.pitch, x.spacing.number),
                     )
                     for start, run in c.blocks(width, self.tile[2]):
@@ -256,9 +268,17 @@ class Windows:
                             [n * self.image + h * y.step * self.line + w * self.row_stride for n, h, w in places],
                             row + start * x.classes + x_class,
                             [(n * y.results + h * y.classes) * x.results + w * x.classes for n, h, w in places],
-                            y_tap * x.window + x_tap,
+                            (y_tap + skipped * y.spacing.number) * x.window + x_tap,
                             taps,
                         )
+
+    def _taps_inside(self, c: Code, position: Int) -> tuple[Index, Index]:
+        """Return how many vertical taps at a position meet zeros before the first that meets the image, and how many do."""
+        y = self.y
+        cell = position * y.step + y.taps[0][0].cell
+        distance = cell if y.spacing.cell == 1 else y.size - 1 - cell  # from the edge at which the taps come in
+        skipped = c.maximum(0, 0 - distance)
+        return skipped, c.minimum(y.window, y.size - distance) - skipped
 
     def row_loops(self, c: Code, unit: Int) -> list[tuple[Index, int, int]]:
         """Return loops over the windows of a unit that has one class, as (turns, floats, rows of the result)."""

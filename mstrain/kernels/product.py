@@ -7,10 +7,12 @@ from typing import Any
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import Lookahead
+from mstrain.kernels.lookahead import LINE, Lookahead, Stretch
 from mstrain.kernels.patches import Patches
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply
+
+_LONG_TILE = 64  # turns after which memory that was asked for at a tile's start has arrived
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Weights:
     def address(self, c: Code, group: Index, column: Index) -> Pointer:
         """Return the first float of a column."""
         return c[self.buffer] + (group * self.group_stride + column * self.column_stride)
+
+    def fetches(self, c: Code, source: Pointer, columns: int, number: Index) -> tuple[Pointer, int]:
+        """Return the start and stride of `depth` cache lines; the runs numbered from 0 on cover some columns of one tap."""
+        if self.column_stride == 1 or self.column_stride == self.depth:
+            line = c.minimum(number, (columns - 1) // LINE)
+            return (
+                (source + line * LINE, self.depth_stride)
+                if self.column_stride == 1
+                else (source + line * (LINE * self.depth), LINE)
+            )
+        lines = ceil_div(self.depth, LINE)
+        run = c.minimum(number, lines * ceil_div(columns, self.depth) - 1)
+        return source + (run % lines * LINE + run // lines * (self.depth * self.column_stride)), self.column_stride
 
     def pack(self, c: Code, source: Pointer, columns: int, destination: Pointer) -> None:
         """Copy some columns to [taps, depth, whole vectors], filled up with zeros."""
@@ -73,11 +88,13 @@ class Product:
         self.group_floats, self.group_rows = group_floats, group_rows
         target, depth = k.target, right.taps * right.depth
         shapes: dict[Any, list[tuple[int, int]]] = left.tile_shapes()
-        self.tile, vectors = choose_tile(target, shapes, right.columns, depth, left.row_stride)
+        fits = 4 * depth * right.groups * right.columns <= target.l2 // 2
+        self.by_rows = fits and not group_rows and 2 * left.count >= right.groups * right.columns
+        shares = 1 if self.by_rows or right.groups > 1 else target.threads
+        self.tile, vectors = choose_tile(target, shapes, right.columns, depth, left.row_stride, shares=shares)
+        result.is_grouped = right.groups > 1
         self.panels = Panels(right.groups, right.columns, vectors * target.width)
         self.panel_size = depth * self.panels.size
-        fits = 4 * self.panel_size * self.panels.total <= target.l2 // 2
-        self.by_rows = fits and not group_rows and 2 * left.count >= right.groups * right.columns
         self.tile_rows = shapes[self.tile][0][0]
         row_tiles = sum(times for _, times in shapes[self.tile])
         is_dense = right.depth_stride == right.columns == self.panels.size
@@ -96,9 +113,10 @@ class Product:
         self.left.cut(self.tile, tasks)
         return min(tasks, self.left.units)
 
-    def add_row_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], None] | None = None) -> None:
-        """Add phases whose tasks share out the rows. `also(code, unit, address)` may use each unit first,
-        and then has to fetch the next one.
+    def add_row_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], list[Stretch]] | None = None) -> None:
+        """Add phases whose tasks share out the rows.
+
+        `also(code, unit, address)` may use each unit first; it returns what it has fetched of the next one.
         """
         k, left, panels = self.k, self.left, self.panels
         packed = k.scratch(panels.total, self.panel_size) if self.packs else None
@@ -119,11 +137,16 @@ class Product:
                 address = c[staged] if staged else left.origin(c, unit)
                 if staged:
                     left.stage(c, unit, address)
-                if also:
-                    also(c, unit, address)
+                fetched = {stretch.buffer for stretch in also(c, unit, address)} if also else set()
                 row, rows = left.results(c, unit + 1)
-                stretches = [*([] if also else left.stretches(c, unit + 1)), *self.result.stretches(row, rows)]
-                ahead = Lookahead(c, stretches, panels.total * ceil_div(rows, self.tile_rows))
+                stretches = [*left.stretches(c, unit + 1), *self.result.stretches(row, rows)]
+                stretches = [stretch for stretch in stretches if stretch.buffer not in fetched]
+                ahead = Lookahead(
+                    c,
+                    stretches,
+                    panels.total * ceil_div(rows, self.tile_rows),
+                    self.panel_size // panels.size // left.classes,
+                )
                 for panel, group, column, columns in panels.each(c, 0, panels.total):
                     weights = c[packed] + panel * self.panel_size if packed else self.right.address(c, group, column)
                     self._multiply(c, unit, address, weights, group, column, columns, ahead)
@@ -161,12 +184,14 @@ class Product:
         tap_stride = right.depth * pitch if self.packs else right.tap_stride
         channel = column if self.group_rows else group * right.columns + column
         for tile in self.left.tiles(c, unit, address + group * self.group_floats):
-            if ahead:
-                ahead.step()
+            if not ahead and right.taps * right.depth >= _LONG_TILE:
+                self.result.prefetch(c, tile.row + group * self.group_rows, tile.rows, channel, columns)
             loops = [Loop(turns, floats, taps * tap_stride) for turns, floats, taps in tile.taps]
             loops.append(Loop(right.depth, self.left.depth_stride, pitch))
             read = [c.width] * len(lanes) if self.packs else lanes
-            sums = multiply(c, tile.address, tile.offsets, weights + tile.first_tap * tap_stride, read, loops)
+            sums = multiply(
+                c, tile.address, tile.offsets, weights + tile.first_tap * tap_stride, read, loops, ahead=ahead
+            )
             row = tile.row + group * self.group_rows
             for v, count in enumerate(lanes):
                 self.result.apply(c, sums[v], row, tile.rows, channel + v * c.width, count)

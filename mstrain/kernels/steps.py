@@ -94,6 +94,7 @@ class Chain:
         self.steps = [step.map(k.read) for step in steps]
         self.cost = sum(step.cost for step in steps)
         self._pitch = ceil_div(self.channels, 32) * 32
+        self.is_grouped = False  # vectors may end short in the middle of a row
         self._tasks = 0
         self._partials: dict[int, Buffer] = {}
         self._results: dict[int, list[Buffer]] = {}
@@ -131,6 +132,14 @@ class Chain:
         start = row * self.channels
         return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
 
+    def prefetch(self, c: Code, row: Index, rows: Sequence[int], channel: Index, columns: int) -> None:
+        """Ask for what `apply` will read of some columns."""
+        for stretch in {stretch.buffer: stretch for stretch in self.stretches(row, 1)}.values():
+            first = c[stretch.buffer] + (stretch.start + channel)
+            for offset in rows:
+                for column in range(0, columns, 16):
+                    c.prefetch(first + (offset * self.channels + column))
+
     def _partial(self, c: Code, index: int, task: Index) -> Pointer:
         return c[self._partials[index]] + task * (_PARTIAL_ROWS[self.steps[index].do] * self._pitch)
 
@@ -160,7 +169,9 @@ class Chain:
         kind, alpha, beta = step.activation
         sums = None
         if index in self._partials:
-            sums = _Sums(c, self._partial(c, index, c.task) + channel, self._pitch, step.do, lanes, count)
+            # A load cannot take its value from a masked store that is still under way.
+            stored = lanes if self.is_grouped else c.width
+            sums = _Sums(c, self._partial(c, index, c.task) + channel, self._pitch, step.do, stored, count)
 
         def action(v: Vector, offset: int) -> Vector:
             other = c.load(address + offset, lanes) if address is not None and step.do is not Do.STORE else v

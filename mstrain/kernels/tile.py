@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Flag, Index, Pointer, Variable
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.target import Target
 
 Shape = TypeVar("Shape")
@@ -46,6 +47,7 @@ def multiply(
     lanes: Sequence[int],
     loops: Sequence[Loop],
     start: Sequence[Sequence[Vector]] | None = None,
+    ahead: Lookahead | None = None,
 ) -> list[list[Vector]]:
     """Sum outer products in registers: result[v][r] = start[v][r] + the sum of left[rows[r]] * right[vector v].
 
@@ -57,7 +59,10 @@ def multiply(
         lanes: How many floats to read of each of those vectors.
         loops: The reduction, outermost level first.
         start: The sums to continue; zero by default.
+        ahead: Memory to fetch meanwhile.
     """
+    if ahead:
+        ahead.tile()
     zero = c.vector(0.0)
     sums = [[Variable(start[v][r] if start else zero) for r in range(len(rows))] for v in range(len(lanes))]
     *outer, inner = _merged(loops)
@@ -72,6 +77,8 @@ def multiply(
         turn = nest.enter_context(c.loop(0, inner.turns, unroll, hot=True))
         left, right = left + turn * inner.left, right + turn * inner.right
         values = [[variable.value for variable in column] for column in sums]
+        if ahead:
+            ahead.turns(unroll)
         for step in range(unroll):
             vectors = [c.load(right + (step * inner.right + v * c.width), count) for v, count in enumerate(lanes)]
             for r, offset in enumerate(rows):
@@ -131,6 +138,7 @@ def choose_tile(
     depth: int,
     row_stride: int = 1,
     widest: int = 1 << 20,
+    shares: int = 1,
 ) -> tuple[Shape, int]:
     """Return the shape and the number of vectors of the tile that a simple model of the core finds fastest.
 
@@ -141,6 +149,7 @@ def choose_tile(
         depth: Rows of the right operand that are read for one tile.
         row_stride: Floats between the left operand's rows; large powers of two crowd into few cache sets.
         widest: The most columns that the tile may span.
+        shares: The threads that share out the panels, and are as slow as the one that gets most.
     """
     needed = ceil_div(columns, target.width)
 
@@ -155,6 +164,8 @@ def choose_tile(
     def cost(choice: tuple[Shape, int]) -> float:
         tiles, panels = shapes[choice[0]], split(needed, choice[1])
         cycles = sum(turn_cycles(rows, vectors) * m * n for rows, m in tiles for vectors, n in panels)
+        count = ceil_div(needed, choice[1])
+        cycles *= min(1.08, max(1, ceil_div(count, shares) * shares / count * 0.98))
         return cycles * (1 + 0.015 * len(tiles) * len(panels))  # each kind of tile is more code to compile
 
     choices = [

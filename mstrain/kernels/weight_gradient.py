@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import Lookahead
+from mstrain.kernels.lookahead import Lookahead, Stretch
 from mstrain.kernels.patches import Patches, Windows, staged_pitch
 from mstrain.kernels.product import share_grid, stage_all
 from mstrain.kernels.steps import Reader
@@ -84,7 +84,8 @@ class WeightGradient:
                 rows = c[staged_gradient] if staged_gradient else c[gradient.buffer] + first * pitch
                 if staged_gradient:
                     gradient.copy(c, first, count, rows, pitch)
-                self.accumulate(c, unit, unit > start, address, rows, pitch, partials.of(c, task))
+                upcoming = [*left.stretches(c, unit + 1), *gradient.stretches(*left.results(c, unit + 1))]
+                self.accumulate(c, unit, unit > start, address, rows, pitch, partials.of(c, task), upcoming)
 
         partials.add_total_phase()
 
@@ -119,13 +120,20 @@ class WeightGradient:
                     )
 
     def accumulate(
-        self, c: Code, unit: Int, continues: Flag, left: Pointer, rows: Pointer, pitch: int, sums: Pointer
+        self,
+        c: Code,
+        unit: Int,
+        continues: Flag,
+        left: Pointer,
+        rows: Pointer,
+        pitch: int,
+        sums: Pointer,
+        upcoming: Sequence[Stretch],
     ) -> None:
         """Add one unit's part to `sums`, or start them with it, given its `rows` of the gradient `pitch` floats apart."""
         tiles = len(self.runs) * ceil_div(self.run, self.tile)
-        stretches = [*self.left.stretches(c, unit + 1), *self.gradient.stretches(*self.left.results(c, unit + 1))]
         steps = ceil_div(len(self.runs) * self.run, self.tile) if self.is_unrolled else tiles
-        ahead = Lookahead(c, stretches, self.panels.total * steps)
+        ahead = Lookahead(c, upcoming, self.panels.total * steps, self.left.unit_rows)
         for _, group, column, columns in self.panels.each(c, 0, self.panels.total):
             channel, lanes = group * self.panels.columns + column, lanes_of(columns, c.width)
             right = (rows + channel, pitch, lanes)
@@ -148,9 +156,7 @@ class WeightGradient:
         loops = [Loop(turns, floats, rows * right[1]) for turns, floats, rows in self.left.row_loops(c, unit)]
         channels = self.gradient.channels
         for offset, offsets, row in self._tiles(c, *tiles):
-            if ahead:
-                ahead.step()
-            sums = multiply(c, left + offset, offsets, right[0], right[2], loops)
+            sums = multiply(c, left + offset, offsets, right[0], right[2], loops, ahead=ahead)
             store_tile(c, result[0] + row * channels, channels, sums, result[1], continues)
 
     def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:

@@ -71,13 +71,13 @@ class Blocks:
             number = (image * windows.band + line) * windows.x.results + position
             yield number, first_image + image, (line + top) * block, position * block
 
-    def lookahead(self, c: Code, unit: Int, results: Chain | Reader, steps: int) -> Lookahead:
+    def lookahead(self, c: Code, unit: Int, results: Chain | Reader, tiles: int, turns: int) -> Lookahead:
         """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
         windows, (y, x), block = self.windows, self.axes, self.transforms.block
         image, _, top, _ = windows.bounds(c, unit)
         rows = windows.images * min(y.results, windows.band * block) * x.results
         stretches = results.stretches((image * y.results + top * block) * x.results, rows)
-        return Lookahead(c, [*windows.stretches(c, unit), *stretches], steps)
+        return Lookahead(c, [*windows.stretches(c, unit), *stretches], tiles, turns)
 
     def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Write the points of a unit's blocks."""

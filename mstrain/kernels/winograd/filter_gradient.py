@@ -54,7 +54,7 @@ class WinogradFilterGradient:
             with c.loop(start, stop) as unit:
                 blocks.transform(c, unit, c[inputs])
                 steps = self.panels.total * ceil_div(blocks.channels, self.tile) * self.points
-                ahead = blocks.lookahead(c, unit + 1, self.gradient, steps)
+                ahead = blocks.lookahead(c, unit + 1, self.gradient, steps, windows.unit_rows)
                 for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
                     self._spread(c, unit, 0, column, columns)
                     count, tiles = windows.extent(c, unit)[1], (0, ceil_div(blocks.channels, self.tile))
@@ -117,10 +117,10 @@ class WinogradFilterGradient:
         with c.loop(*tiles) as tile:
             first = tile * self.tile
             with c.loop(self.points) as point:
-                if ahead:
-                    ahead.step()
                 left, right = inputs + (point * blocks.depth + first), c[self.spread] + point * self.plane
-                sums = multiply(c, left, range(self.tile), right, whole, [Loop(count, blocks.pitch, self.panels.size)])
+                sums = multiply(
+                    c, left, range(self.tile), right, whole, [Loop(count, blocks.pitch, self.panels.size)], ahead=ahead
+                )
                 store_tile(c, c[self.sums] + point * self.panels.size, self.sum_pitch, sums, whole)
             with c.loop(c.minimum(self.tile, blocks.channels - first)) as row:
                 for start, lanes in c.blocks(columns, c.width):

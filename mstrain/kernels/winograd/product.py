@@ -5,7 +5,7 @@ from dataclasses import replace
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import Lookahead
+from mstrain.kernels.lookahead import LINE, Lookahead
 from mstrain.kernels.product import Weights, share_grid
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, split, store_tile
@@ -37,8 +37,10 @@ class WinogradProduct:
         self.joined = 1 if self.by_blocks else blocks.joined_units(64)
         count = self.joined * windows.unit_rows
         shapes = {rows: [(rows, ceil_div(count, rows))] for rows in range(1, min(count, 16) + 1)}
-        widest = max(target.width, target.l2 // (12 * self.points * count))  # the sums stay in the cache
-        self.tile, vectors = choose_tile(target, shapes, filters.columns, 1, widest=widest)
+        widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
+        self.tile, vectors = choose_tile(
+            target, shapes, filters.columns, 1, widest=widest, shares=1 if self.by_blocks else target.threads
+        )
         self.panels = Panels(1, filters.columns, vectors * target.width)
         self.rows = ceil_div(count, self.tile) * self.tile
         self.sum_pitch = point_pitch(self.points, self.panels.size)
@@ -74,7 +76,9 @@ class WinogradProduct:
             with c.loop(*c.share(task, tasks, blocks.windows.units)) as unit:
                 blocks.transform(c, unit, c[inputs])
                 count = blocks.windows.extent(c, unit)[1]
-                ahead = blocks.lookahead(c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile)
+                ahead = blocks.lookahead(
+                    c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile, depth
+                )
                 for panel, _, column, columns in panels.each(c, 0, panels.total):
                     self._multiply(
                         c, c[inputs], count, c[filters] + panel * (self.points * plane), plane, depth, columns, ahead
@@ -98,8 +102,14 @@ class WinogradProduct:
                     for number, _, first, count in slices.each(c, 0, slices.total):
                         self._transform_filters(c, first, count, column, columns, c[filters], plane)
                         left = c[inputs] + (first_block * blocks.pitch + first)
+                        is_last = c.int(number).equals(slices.total - 1)
+                        following = c.select(
+                            is_last,
+                            self.filters.address(c, 0, column + panels.size),
+                            self.filters.address(c, 0, column) + (first + self.slice) * self.filters.depth_stride,
+                        )
                         continues = c.int(number) > 0 if slices.total > 1 else None
-                        self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues)
+                        self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
                     with c.loop(start, stop) as unit:
                         row = blocks.windows.extent(c, unit)[0] - first_block
                         self._finish(c, unit, c[self.sums] + row * self.sum_pitch, column, columns)
@@ -133,15 +143,33 @@ class WinogradProduct:
         columns: int,
         ahead: Lookahead | None,
         continues: Flag | None = None,
+        following: Pointer | None = None,
     ) -> None:
-        """Write the sums of `count` blocks. Rows past them hold anything, and nothing reads their sums."""
+        """Write the sums of `count` blocks. Rows past them hold anything, and nothing reads their sums.
+
+        Meanwhile fetch `ahead`, or the `following` slice of the filters.
+        """
         blocks, lanes = self.blocks, [c.width] * ceil_div(columns, c.width)
         offsets = [row * blocks.pitch for row in range(self.tile)]
         with c.loop(self.points) as point, c.loop(0, count, self.tile) as row:
-            if ahead:
-                ahead.step()
             left = inputs + (row * blocks.pitch + point * blocks.depth)
-            sums = multiply(c, left, offsets, filters + point * plane, lanes, [Loop(depth, 1, self.panels.size)])
+            if following is not None:
+                call, calls = point * (self.rows // self.tile) + row // self.tile, self.points * self.rows // self.tile
+                run = call // max(1, calls // (9 * ceil_div(self.panels.size, 16) + 9))
+                start = following + run % 9 * self.filters.tap_stride
+                ahead = Lookahead(c).follow(
+                    *replace(self.filters, depth=depth).fetches(c, start, self.panels.size, run // 9)
+                )
+                # The next tile's inputs come from the shared cache.
+                upcoming = c.select(
+                    row + self.tile < count, left + self.tile * blocks.pitch, inputs + (point + 1) * blocks.depth
+                )
+                with c.loop(0, depth, LINE) as line:
+                    at = upcoming + line
+                    for offset in offsets:
+                        c.prefetch(at + offset)
+            loops = [Loop(depth, 1, self.panels.size)]
+            sums = multiply(c, left, offsets, filters + point * plane, lanes, loops, ahead=ahead)
             store_tile(
                 c,
                 c[self.sums] + (row * self.sum_pitch + point * self.panels.size),
