@@ -11,7 +11,7 @@ from mstrain.graph import Builder, Graph, Node, Ref, TensorType, narrow_dtype
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import resolved
-from mstrain.passes.specialize import _Folder, example_shapes, specialize
+from mstrain.passes.specialize import Folder, example_shapes, specialize
 
 SIZES = (96, 224, 448, 7, 11, 2, 3, 4096, 8192)
 """Examples for dynamic dimensions. A model may need multiples of its stride, few tokens or long signals."""
@@ -19,7 +19,7 @@ SIZES = (96, 224, 448, 7, 11, 2, 3, 4096, 8192)
 Shapes = Sequence[Ints]
 
 
-class Example(_Folder):
+class Example(Folder):
     """The type of each value for inputs of the given `shapes`, and its contents if they follow from shapes and constants."""
 
     def __init__(self, graph: Graph, shapes: Shapes) -> None:

@@ -111,6 +111,12 @@ def _round(r: Reading, lite: Node) -> None:
     finish(r, lite, "Mul", r.add("Sign", x), r.add("Floor", affine(r, r.add("Abs", x), 1, 0.5)))
 
 
+@reads("FloorDiv")
+def _floor_div(r: Reading, lite: Node) -> None:
+    """Lite's integer form rounds toward zero."""
+    finish(r, lite, "FloorDiv" if r.types[lite.inputs[0]].is_float else "Div", *lite.inputs)
+
+
 @reads("SquaredDifference")
 def _squared_difference(r: Reading, lite: Node) -> None:
     finish(r, lite, "Square", r.add("Sub", *lite.inputs))
@@ -164,7 +170,16 @@ def _conv(r: Reading, lite: Node) -> None:
     shape = r.shape(lite.inputs[1])
     if len(shape) != 4 or lite.attrs["kernel_size"] not in ((), shape[1:3]):
         raise ValueError(f"its kernel_size {lite.attrs['kernel_size'][:8]} does not match its weight of shape {shape}")
-    r.append(counterpart(r, lite, groups=lite.attrs["group"] or shape[0]))
+    node = counterpart(r, lite, groups=lite.attrs["group"] or shape[0])
+    if node.op == "ConvTranspose" and lite.attrs["pad_mode"] == "SAME":
+        axes = zip(
+            shape[1:3],
+            *(node.attrs[key] or (one, one) for key, one in (("strides", 1), ("dilations", 1), ("output_pads", 0))),
+        )
+        excess = [((size - 1) * dilation + 1 - stride, extra) for size, stride, dilation, extra in axes]
+        pads = tuple((before := int((cells - extra) / 2), cells - before) for cells, extra in excess)
+        node = node.replace(attrs={**node.attrs, "pads": pads})
+    r.append(node)
 
 
 @reads("MaxPoolFusion", "AvgPoolFusion")
@@ -308,9 +323,9 @@ def _split(r: Reading, lite: Node) -> None:
 
 @reads("TileFusion")
 def _tile(r: Reading, lite: Node) -> None:
-    x, axes = lite.inputs[0], lite.attrs["dims"]
+    x, axes = lite.inputs[0], lite.attrs["dims"] or tuple(range(r.types[lite.inputs[1]].size))
     rank = len(r.shape(x))
-    if axes and axes != tuple(range(rank)):
+    if len(axes) <= rank and axes != tuple(range(rank)):
         given = dict(zip((axis % rank for axis in axes), r.numbers(lite.inputs[1]), strict=True))
         return finish(r, lite, "Tile", x, repeats=tuple(given.get(axis, 1) for axis in range(rank)))
     r.append(counterpart(r, lite))
@@ -415,7 +430,7 @@ def _rank(r: Reading, lite: Node) -> None:
 
 @reads("Size")
 def _size(r: Reading, lite: Node) -> None:
-    finish(r, lite, "Reduce", r.add("Shape", lite.inputs[0]), kind=Reduction.PROD, keepdims=True)
+    finish(r, lite, "Reduce", r.add("Shape", lite.inputs[0]), kind=Reduction.PROD)
 
 
 @reads("Range")

@@ -11,7 +11,7 @@ from mstrain.graph import Graph, Node
 _LAYERS = ("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion")
 _TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "SubFusion", "MulFusion", "DivFusion")
 _NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
-_TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+_LABEL_NCHW, _LABELS_NHWC = ([0, 3, 1, 2], [0, 2, 1]), [0, 2, 3, 1]
 _ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, "Gradients", "FusedBatchNormGradCPU")))
 
 
@@ -46,8 +46,8 @@ def fused(w: Writing, graph: Graph) -> Graph:
 def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
     """Keep the label NCHW from reaching an op that refuses it.
 
-    Lite gives that label to the result of a Transpose by (0, 3, 1, 2), and passes it on until one by (0, 2, 3, 1). Where
-    another way leads back to an image, the first Transpose is done at rank 5, which changes no label.
+    Lite gives that label to the result of a Transpose by (0, 3, 1, 2) or (0, 2, 1), and passes it on until one by
+    (0, 2, 3, 1). Where another way leads to an image, the Transpose gets one more axis, which changes no label.
     """
     needs, nodes = set() if needs is None else needs, []
     for node in reversed(graph.nodes):
@@ -58,16 +58,16 @@ def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
             node = node.replace(
                 attrs={k: labelled(w, x, needs) if isinstance(x, Graph) else x for k, x in node.attrs.items()}
             )
-        if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _TO_CHANNELS_LAST):
+        if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _LABELS_NHWC):
             needs.update(name for name in node.inputs if node.op != "Shape")
-        if wanted and perm == _TO_CHANNELS_FIRST:
+        if wanted and perm in _LABEL_NCHW:
             lifted, moved = w.like(node.inputs[0]), w.like(node.outputs[0])
             for example in w.examples:
                 example.types |= {
                     n: example.types[n]._replace(shape=(1, *example.types[n].shape)) for n in (lifted, moved)
                 }
             nodes.append(Node("Squeeze", (moved,), node.outputs, {"axis": (0,)}, node.name))
-            nodes.append(node.replace(inputs=(lifted, w.ints((0, 1, 4, 2, 3))), outputs=(moved,)))
+            nodes.append(node.replace(inputs=(lifted, w.ints((0, *np.add(perm, 1)))), outputs=(moved,)))
             node = Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (0,)}, node.name)
         nodes.append(node)
     return graph.replace(nodes=tuple(reversed(nodes)))

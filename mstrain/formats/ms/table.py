@@ -271,9 +271,13 @@ _HARD_SIGMOID = When({"activation_type": "HSIGMOID"}, {"kind": Activation.HARD_S
 _DIRECTIONS = Choice("direction", "bidirectional", {False: Direction.FORWARD, True: Direction.BIDIRECTIONAL})
 _RESIZE = (Input("sizes", 1), When({}, {"axes": (1, 2)}))
 _PLACES = (Coordinates.ASYMMETRIC, Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL)
-_COORDINATES = Choice("coordinates", "coordinate_transform_mode", {member.name: member for member in _PLACES})
+"""Lite moves a half-pixel place that lies before the first cell onto it, which changes only a cubic result."""
 _ABSENT = 99
 """The position of an input that Lite's op does not have."""
+
+
+def _coordinates(*members: Coordinates) -> Choice:
+    return Choice("coordinates", "coordinate_transform_mode", {member.name: member for member in members})
 
 
 def _nearest(coordinates: Coordinates, nearest: Nearest) -> Row:
@@ -295,8 +299,8 @@ ROWS = (
     Row("RealDiv", "Div"),
     Row("ExpFusion", "Exp"),
     Row("PowFusion", "Pow"),
-    Row("Where", "Where"),
     Row("Select", "Where"),
+    Row("Where", "Where"),
     Row("Cast", "Cast", TargetType(), inputs=(0,)),
     # Activations
     Row("Activation", "Activation", _RELUS),
@@ -329,13 +333,15 @@ ROWS = (
     Row("Gather", "Gather", Input("axis", 2, scalar=True)),
     Row("LSTM", "LSTM", _DIRECTIONS, inputs=(0, 1, 2, 3, _ABSENT, 4, 5)),
     Row("GRU", "GRU", _DIRECTIONS, inputs=(0, 1, 2, 3, 5, 4)),
-    Row("Resize", "Resize", *_RESIZE, When({"method": "LINEAR"}, {"mode": Interpolation.LINEAR}), _COORDINATES),
+    Row(
+        "Resize", "Resize", *_RESIZE, When({"method": "LINEAR"}, {"mode": Interpolation.LINEAR}), _coordinates(*_PLACES)
+    ),
     Row(
         "Resize",
         "Resize",
         *_RESIZE,
         When({"method": "CUBIC"}, {"mode": Interpolation.CUBIC}),
-        _COORDINATES,
+        _coordinates(*_PLACES[:2]),
         Field("cubic_slope", "cubic_coeff"),
     ),
     _nearest(Coordinates.ASYMMETRIC, Nearest.FLOOR),

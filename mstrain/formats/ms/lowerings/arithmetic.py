@@ -77,11 +77,12 @@ def _binary(w: Writing, node: Node) -> Values:
     if kinds != {dtype}:
         return w.cast(w(node.op, *(w.cast(name, dtype) for name in node.inputs)), w.dtype(node.outputs[0]))
     a, b = node.inputs
-    if node.op == "Mod":
-        return w("Mul", w("Sign", a), w("FloorMod", w("Abs", a), w("Abs", b)))
-    if dtype.kind == "i" and node.op == "FloorDiv":
-        # Lite's own rounds toward zero.
-        return w("Div", w("Sub", a, w("FloorMod", a, b)), b)
+    if w.dtype(node.outputs[0]).kind == "b" and not w.rank(node.outputs[0]):
+        # Lite compares two values of rank 0 wrongly.
+        return w.reshape(w(node.op, w.reshape(a, (1,)), w.reshape(b, (1,))), ())
+    if dtype.kind == "i" and node.op in ("Div", "FloorDiv"):
+        # Lite has one integer division. An exact one does not depend on how it rounds.
+        return w.emit("FloorDiv", [w("Sub", a, w("Mod" if node.op == "Div" else "FloorMod", a, b)), b], node.outputs)
     return put(w, node)
 
 

@@ -117,7 +117,8 @@ def _recurrent(w: Writing, node: Node) -> Values:
     states = [w("Expand", state or w.literal(0), shape=shape) for state in states[: 2 if node.op == "LSTM" else 1]]
     bias = w.reshape(bias or w.literal(np.zeros((directions, 2 * rows))), (directions, 2 * rows))
     native = tuple(gate[0] for gate in gates) == usual and not lengths and attrs["direction"] != Direction.REVERSE
-    if node.op == "LSTM" and native and not w.training:
+    # For one example, the 2.0 runtime writes past its buffers unless the units fill whole vectors.
+    if node.op == "LSTM" and native and hidden % 8 == 0 and not w.training:
         node = node.replace(
             inputs=(x, weights, recurrent, bias, "", *states), outputs=tuple(map(node.output, range(3)))
         )

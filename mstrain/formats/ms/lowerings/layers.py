@@ -75,6 +75,13 @@ def path_of(sizes: tuple[int, ...], window: tuple[int, ...], attrs: Mapping[str,
     return geometry(sizes, window, **given)
 
 
+def _in_floats(w: Writing, node: Node) -> Values:
+    """Lower a node with integer inputs, which Lite has only for floats."""
+    if all(w.dtype(name).kind == "f" for name in node.inputs if name):
+        return None
+    return w.cast(w.again(node, *(name and w.cast(name) for name in node.inputs))[0], w.dtype(node.outputs[0]))
+
+
 def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
     """Lower a layer whose bias Lite's op cannot take. Its training runtime updates only a bias of its own."""
     bias = node.input(2)
@@ -89,11 +96,20 @@ def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
 def _convolution(w: Writing, node: Node) -> Values:
     (x, weight), attrs = node.inputs[:2], attributes(node)
     shape, groups, channels = w.sizes(weight), attrs["groups"], w.sizes(node.outputs[0], [3])[0]
-    if values := _without_bias(w, node, channels):
+    if values := _in_floats(w, node) or _without_bias(w, node, channels):
         return values
     if groups > 1 and (shape[0], shape[3]) != (groups, 1) and not w.training:
-        return _by_groups(w, node, shape)
+        return _by_groups(w, node)
     if node.op == "ConvTranspose":
+        if shape[3] == 1 and max(attrs["dilations"], default=1) > 1:
+            # Lite's depthwise form has no dilation, so the filter gets zeros between its taps.
+            spread = w("Pad", weight, pads=(0, 0, 1, 1), axes=(1, 2))
+            for axis, dilation in enumerate(attrs["dilations"], 1):
+                taps = np.arange((shape[axis] - 1) * dilation + 1)
+                spread = w(
+                    "Gather", spread, w.ints(np.where(taps % dilation, shape[axis], taps // dilation)), axis=axis
+                )
+            return w.again(node, x, spread, *node.inputs[2:], dilations=())
         if isinstance(attrs["pads"], str) and attrs["pads"] != Padding.VALID:
             strides, dilations, extras = (
                 attrs[key] or (one, one) for key, one in (("strides", 1), ("dilations", 1), ("output_pads", 0))
@@ -111,23 +127,33 @@ def _convolution(w: Writing, node: Node) -> Values:
     elif not isinstance(attrs["pads"], str) and np.min(attrs["pads"]) < 0:
         padded = w("Pad", x, pads=tuple(np.transpose(attrs["pads"]).reshape(-1).tolist()), axes=(1, 2))
         return w.again(node, padded, *node.inputs[1:], pads=Padding.VALID)
-    return put(w, node, kernel_size=shape[1:3], in_channel=w.shape(x)[3], out_channel=channels, format="NHWC")
+    # With VALID, Lite's transposed convolution forgets its dilation.
+    mode = {"pad_mode": "PAD"} if node.op == "ConvTranspose" else {}
+    return put(w, node, kernel_size=shape[1:3], in_channel=w.shape(x)[3], out_channel=channels, format="NHWC", **mode)
 
 
-def _by_groups(w: Writing, node: Node, shape: tuple[int, ...]) -> Values:
-    """One convolution for each group, since Lite's grouped one is wrong past the first example."""
+def _by_groups(w: Writing, node: Node) -> Values:
+    """One convolution for each group. Lite 2.7's grouped one is wrong past the first example, and 2.0 cannot resize it."""
     groups = node.attrs["groups"]
-    axes = (3, 0, 0)
-    parts = [w.many("Split", groups, name, axis=axis, count=groups) for name, axis in zip(node.inputs, axes) if name]
+
+    def split(name: str, axis: int) -> list[str]:
+        pieces = w.many("Split", groups, name, axis=axis, count=groups)
+        if name in w.source.variables:
+            # A weight that is in Lite's layout already stays whole, under its name.
+            pieces = list(map(w.like, pieces))
+            w.emit("Split", [name], pieces, output_num=groups, size_splits=w.sizes(pieces[0], [0]) * groups)
+        return pieces
+
+    parts = [split(name, axis) for name, axis in zip(node.inputs, (3, 0, 0)) if name]
     return w("Concat", *(w.again(node, *inputs, groups=1)[0] for inputs in zip(*parts)), axis=3)
 
 
 @lowers("MatMul")
 def _matmul(w: Writing, node: Node) -> Values:
     a, b = node.inputs[:2]
-    if w.dtype(a).kind != "f" or w.dtype(b).kind != "f":
-        raise Unwritable("Lite multiplies only float matrices")
-    if values := _without_bias(w, node, w.shape(node.outputs[0])[-1] if min(w.rank(a), w.rank(b)) > 1 else None):
+    if values := _in_floats(w, node) or _without_bias(
+        w, node, w.shape(node.outputs[0])[-1] if min(w.rank(a), w.rank(b)) > 1 else None
+    ):
         return values
     if w.rank(a) == 1:
         return w("Squeeze", w.again(node, w("Unsqueeze", a, axes=(0,)), b)[0], axes=(-2 if w.rank(b) > 1 else -1,))
@@ -182,8 +208,8 @@ def _einsum(w: Writing, node: Node) -> Values:
 def _pool(w: Writing, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     window, strides, pads = attrs["window"], attrs["strides"] or (1, 1), attrs["pads"]
-    if w.dtype(x).kind != "f":
-        return w.cast(w.again(node, w.cast(x))[0], w.dtype(x))
+    if values := _in_floats(w, node):
+        return values
     if max(attrs["dilations"], default=1) > 1:
         return traced(w, node)
     if isinstance(pads, str):
@@ -191,17 +217,19 @@ def _pool(w: Writing, node: Node) -> Values:
             return put(w, node.replace(attrs={**attrs, "rounding": Rounding.FLOOR}), format="NHWC")
         sizes = w.sizes(x, [1, 2]) if pads != Padding.VALID and max(strides) > 1 else window
         return w.again(node, pads=path_of(sizes, window, attrs).pads)
-    rounding = attrs["rounding"]
-    if rounding == Rounding.CEIL:
-        # The two differ only if a last window can start in the pads.
-        if all(after + stride <= size for (_, after), stride, size in zip(pads, strides, window)):
-            rounding = Rounding.CEIL_ALL
-        else:
-            path = path_of(w.sizes(x, [1, 2]), window, attrs)
-            whole = path_of(w.sizes(x, [1, 2]), window, {**attrs, "rounding": Rounding.CEIL_ALL})
-            y = w.again(node, rounding=Rounding.CEIL_ALL)[0]
-            return y if path == whole else w("Slice", y, starts=(0, 0), ends=path.out_sizes, axes=(1, 2))
-    flat = tuple(np.transpose(pads).reshape(-1).tolist())
+    flat, rounding = tuple(np.transpose(pads).reshape(-1).tolist()), attrs["rounding"]
+    if rounding == Rounding.CEIL and any(
+        after + stride > size for (_, after), stride, size in zip(pads, strides, window)
+    ):
+        # A last window could start in the pads, and Lite would keep it.
+        path = path_of(w.sizes(x, [1, 2]), window, attrs)
+        if node.op == "MaxPool" or not attrs["count_pads"]:
+            return w.again(node, pads=path.reach, rounding=Rounding.FLOOR)
+        overhang = tuple((0, cells) for cells in path.overhang)
+        return w.again(
+            node, w("Pad", x, pads=flat, axes=(1, 2)), pads=overhang, rounding=Rounding.FLOOR, count_pads=False
+        )
+    rounding = Rounding.FLOOR if rounding == Rounding.FLOOR else Rounding.CEIL_ALL
     if any(flat) and (attrs.get("count_pads") or max(flat) > _MOST_POOL_PADS):
         if node.op == "AvgPool" and not attrs["count_pads"]:
             raise Unwritable(f"Lite's pools take at most {_MOST_POOL_PADS} cells of padding")
@@ -285,8 +313,8 @@ def _resize(w: Writing, node: Node) -> Values:
         return x
     resized = sorted(axes[index] for index in changed)
     exact = all(math.isclose(ratio, scale) for found, scale in zip(ratios, scales) for ratio in found)
-    if w.dtype(x).kind != "f":
-        return w.cast(w.again(node, w.cast(x))[0], w.dtype(x))
+    if values := _in_floats(w, node):
+        return values
     if rank == 4 and len(resized) <= 2 and 0 not in resized and exact and (plain := _plain_resize(attrs, ratios)):
         space = (1, 2) if set(resized) <= {1, 2} else (2, 3) if set(resized) <= {2, 3} else (1, 3)
         perm = (0, *space, 6 - sum(space))

@@ -40,7 +40,12 @@ def _transpose(w: Writing, node: Node) -> Values:
 def _shape(w: Writing, node: Node) -> Values:
     if (first := w.producers.get(node.inputs[0])) and first.op == "Transpose":
         return w("Gather", w("Shape", first.inputs[0]), w.ints(_perm(w, first)))
-    return put(w, node)
+    if w.dtype(node.inputs[0]) not in (np.float32, np.int32):
+        return w("Shape", w.cast(node.inputs[0]))
+    # Lite merges a Shape with the arithmetic after it, and often crashes on the result. It stops at a Maximum.
+    shape = w.like(node.outputs[0])
+    put(w, node.replace(outputs=(shape,)))
+    return w.emit("Maximum", [shape, w.ints(0)], node.outputs)
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -225,10 +230,9 @@ def _one_hot(w: Writing, node: Node) -> Values:
     )
 
 
-@lowers("GatherElements")
-def _gather_elements(w: Writing, node: Node) -> Values:
-    """A Gather from the flattened table, at indices to which each position adds its own offset."""
-    x, indices = node.inputs
+def _flat_places(w: Writing, node: Node) -> str:
+    """Where in the flattened input 0 each index of a GatherElements or ScatterElements points."""
+    x, indices = node.inputs[:2]
     rank, axis, shape = w.rank(x), attributes(node)["axis"] % w.rank(x), w("Shape", x)
     places = w.literal(0, np.int32)
     for index in range(rank):
@@ -239,7 +243,19 @@ def _gather_elements(w: Writing, node: Node) -> Values:
             count = w("Gather", w("Shape", indices), w.literal(index, np.int32))
             own = w("Reshape", w("Range", start=0, limit=Ref(count), delta=1), shape=(-1, *(1,) * (rank - index - 1)))
         places = w("Add", w("Mul", places, size), own)
-    return w("Gather", w.reshape(x, (-1,)), places)
+    return places
+
+
+@lowers("GatherElements")
+def _gather_elements(w: Writing, node: Node) -> Values:
+    return w("Gather", w.reshape(node.inputs[0], (-1,)), _flat_places(w, node))
+
+
+@lowers("ScatterElements")
+def _scatter_elements(w: Writing, node: Node) -> Values:
+    x, _, updates = node.inputs
+    flat = w.reshape(x, (-1,)), w.reshape(_flat_places(w, node), (-1, 1)), w.reshape(updates, (-1,))
+    return w.reshape_like(w("ScatterND", *flat, reduction=attributes(node)["reduction"]), x)
 
 
 @lowers("GatherND")
