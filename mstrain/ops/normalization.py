@@ -6,9 +6,14 @@ import jax.numpy as jnp
 from mstrain.ops.registry import Array, op
 
 
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    # XLA adds the rows of an outer axis one after another. Over a whole batch that rounds ten times as much as PyTorch.
+    return x.mean(axes[1:], keepdims=True).mean(axes[:1], keepdims=True)
+
+
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    mean = x.mean(axes, keepdims=True)
-    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+    mean = _mean(x, axes)
+    return mean, _mean(jnp.square(x - mean), axes)
 
 
 def _normalize(x: Array, mean: Array, var: Array, scale: Array | None, offset: Array | None, epsilon: float) -> Array:
