@@ -44,8 +44,12 @@ def _smooth(function: Callable[[Vector], Vector], slope: Callable[[Vector], Vect
     return Formulas(lambda x, *_: function(x), lambda dy, x, *_: dy * slope(x), cost)
 
 
-def _smooth(forward: Callable[[Vector], Vector], slope: Callable[[Vector], Vector], cost: int) -> Formulas:
-    return Formulas(lambda x, alpha, beta: forward(x), lambda dy, value, alpha, beta: dy * slope(value), cost)
+def _elu(x: Vector, alpha: float, gain: float) -> Vector:
+    return x.where(x > 0.0, functions.exp_less_one(x.at_most(0.0)) * alpha) * gain
+
+
+def _elu_gradient(dy: Vector, x: Vector, alpha: float, gain: float) -> Vector:
+    return dy.where(x > 0.0, dy * alpha * functions.decay(x.at_most(0.0))) * gain
 
 
 ACTIVATIONS: dict[str, Formulas] = {
@@ -61,12 +65,12 @@ ACTIVATIONS: dict[str, Formulas] = {
     Activation.HARD_SWISH: Formulas(lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5), _hard_swish_gradient, 8),
     Activation.SIGMOID: Formulas(lambda x, *_: functions.sigmoid(x), lambda dy, y, *_: dy * y * (1.0 - y), 22),
     Activation.TANH: Formulas(lambda x, *_: functions.tanh(x), lambda dy, y, *_: dy * (1.0 - y * y), 22),
+    Activation.ELU: Formulas(
+        lambda x, alpha, _: _elu(x, alpha, 1), lambda dy, x, alpha, _: _elu_gradient(dy, x, alpha, 1), 20
+    ),
+    Activation.SELU: Formulas(_elu, _elu_gradient, 20),
+    Activation.SOFTPLUS: _smooth(functions.softplus, functions.sigmoid, 30),
     Activation.GELU: _smooth(functions.gelu, functions.gelu_slope, 28),
     Activation.GELU_TANH: _smooth(functions.gelu_tanh, functions.gelu_tanh_slope, 28),
     Activation.SWISH: _smooth(functions.swish, functions.swish_slope, 22),
-    Activation.SIGMOID: _smooth(functions.sigmoid, lambda y: y * (1.0 - y), 24),
-    Activation.TANH: _smooth(functions.tanh, lambda y: y.code.fma(-y, y, 1.0), 24),
-    Activation.SWISH: _smooth(functions.swish, functions.swish_slope, 26),
-    Activation.GELU: _smooth(functions.gelu, functions.gelu_slope, 32),
-    Activation.GELU_TANH: _smooth(functions.gelu_tanh, functions.gelu_tanh_slope, 30),
 }

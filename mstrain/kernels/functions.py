@@ -65,10 +65,21 @@ def sigmoid(x: Vector) -> Vector:
     return small.where(x < 0.0, 1.0) / (small + 1.0)
 
 
+def exp_less_one(x: Vector) -> Vector:
+    """Return exp(x) - 1, accurate near zero too, for an `x` of at most 88."""
+    scale, q = _exp_parts(x.at_least(_LOWEST))
+    return x.code.fma(scale, q, scale - 1.0)
+
+
+def softplus(x: Vector) -> Vector:
+    small = decay(-x.code.math("fabs", x))
+    ratio = small / (small + 2.0)
+    return x.code.fma(ratio, _polynomial(ratio * ratio, [2 / n for n in range(1, 14, 2)]), x.at_least(0.0))
+
+
 def tanh(x: Vector) -> Vector:
     c = x.code
-    scale, q = _exp_parts((c.math("fabs", x) * 2.0).at_most(20.0))
-    less_one = c.fma(scale, q, scale - 1.0)
+    less_one = exp_less_one((c.math("fabs", x) * 2.0).at_most(20.0))
     return c.math("copysign", less_one / (less_one + 2.0), x)
 
 

@@ -1,6 +1,7 @@
 """Formulas and copies on views: whatever stands between the heavy kernels, in one pass each."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from mstrain.kernels.tile import ceil_div
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
-_MOST_SUMMANDS = 1 << 13  # added one after another; beyond that, rounding errors would show
+_RUN = 64  # vectors that are added up before they join the total, which keeps rounding errors small
 
 
 class Part(NamedTuple):
@@ -47,9 +48,7 @@ class Part(NamedTuple):
     def is_served(self) -> bool:
         """Tell whether `compute` takes the part."""
         part = self.simplified()
-        if part.to.strides[-1] not in (0, 1) or math.prod(part.to.shape[axis] for axis in part.summed) > _MOST_SUMMANDS:
-            return False
-        if part.summed and terms.row_reductions(part.formula):
+        if part.to.strides[-1] not in (0, 1) or (part.summed and terms.row_reductions(part.formula)):
             return False
         return part.is_transpose or all(view.strides[-1] in (0, 1) for view in terms.views_in(part.formula))
 
@@ -163,14 +162,18 @@ class _Phases:
             *position, vector = position
             total, to, left = Variable(c.vector(0.0)), self._locate(c, self.to, position), self.length - vector * width
             with contextlib.ExitStack() as nest:
-                for axis in (axis for axis in summed if axis < len(self.outer)):
+                for axis in summed[:-1]:
                     position[axis] = nest.enter_context(c.loop(self.outer[axis]))
-                row = _Row(c, self.formula, lambda view: self._locate(c, view, position))
-                if is_across:
-                    for column, lanes in c.blocks(self.length, width):
-                        total.value += _only(row.value(self.formula, column, lanes), lanes, 0.0)
-                else:
-                    total.value += row.value(self.formula, vector * width, left if self.length % width else None)
+                for start, count in c.blocks(self.to.shape[summed[-1]], _RUN * (width if is_across else 1)):
+                    run = Variable(c.vector(0.0))
+                    for index, lanes in c.blocks(count, width if is_across else 1):
+                        at = [start + index if axis == summed[-1] else value for axis, value in enumerate(position)]
+                        row = _Row(c, self.formula, functools.partial(self._locate, c, position=at))
+                        if is_across:
+                            run.value += _only(row.value(self.formula, start + index, lanes), lanes, 0.0)
+                        else:
+                            run.value += row.value(self.formula, vector * width, left if self.length % width else None)
+                    total.value += run.value
             if is_across:
                 c.store(to, c.sum_lanes(total.value), 1)
             else:

@@ -10,7 +10,7 @@ from mstrain.kernels.tile import ceil_div
 MOST_TENSORS = 256
 """Of one phase, whose arguments are limited."""
 
-_BLOCK = 32  # floats; tasks share no cache line
+_BLOCK = 256  # floats that stay in one task
 
 Visit = Callable[[Code, list[Pointer], Int, Int], None]
 
@@ -21,24 +21,22 @@ def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:
 
 
 def visit_share(c: Code, tasks: int, records: Sequence[Sequence[Buffer]], sizes: Sequence[int], visit: Visit) -> None:
-    """Write a loop over the running task's share of all elements.
+    """Write a loop over the running task's share of each tensor, so that a thread meets the rows that it multiplied.
 
     `visit(code, addresses, start, stop)` gets the buffers of one record and a range of its elements. Routines are
     shared only if they ask for their other buffers and parameters first.
     """
-    blocks = [ceil_div(size, _BLOCK) for size in sizes]
-    first, last = c.share(c.task, c.parameter(tasks), c.parameter(sum(blocks)))
-    count, fields = c.parameter(len(records)), len(records[0]) + 2
-    table, before = Pointer(c, "ptr", "%arguments").plus_bytes(8 * len(c.arguments)), 0
-    for record, size, length in zip(records, sizes, blocks):
-        c.arguments += [before * _BLOCK, size, *record]
-        before += length
+    shares, count, fields = c.parameter(tasks), c.parameter(len(records)), len(records[0]) + 1
+    table = Pointer(c, "ptr", "%arguments").plus_bytes(8 * len(c.arguments))
+    for record, size in zip(records, sizes):
+        c.arguments += [size, *record]
     with c.loop(count) as index:
         words = [table.plus_bytes((index * fields + field) * 8) for field in range(fields)]
-        offset, length_of = (c.int(0).like(f"load i64, {word}") for word in words[:2])
-        start, stop = c.maximum(first * _BLOCK - offset, 0), c.minimum(last * _BLOCK - offset, length_of)
+        length = c.int(0).like(f"load i64, {words[0]}")
+        blocks = c.share(c.task, shares, (length + (_BLOCK - 1)) // _BLOCK)
+        start, stop = (c.minimum(block * _BLOCK, length) for block in blocks)
         with c.when(start < stop):
-            visit(c, [word.like(f"load ptr, {word}") for word in words[2:]], start, stop)
+            visit(c, [word.like(f"load ptr, {word}") for word in words[1:]], start, stop)
 
 
 def each_vector(c: Code, start: Index, stop: Index, body: Callable[[Index, Index | None], None]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from enum import StrEnum, auto
 
 import jax
@@ -66,31 +67,63 @@ def resize(
     outside: float = 0.0,
 ) -> Array:
     """ONNX's Resize: bring `axes` (all by default) to `sizes`, or else multiply their lengths by `scales`."""
-    mode, coordinates = (
-        checks.member("mode", mode, Interpolation),
-        checks.member("coordinates", coordinates, Coordinates),
-    )
-    axes = tuple(range(x.ndim)[axis] for axis in axes or range(x.ndim))
-    crops = coordinates == Coordinates.TF_CROP_AND_RESIZE
-    regions = list(zip(roi[: len(axes)], roi[len(axes) :], strict=True)) if crops and roi else [(0.0, 1.0)] * len(axes)
-    targets = resize_targets([x.shape[axis] for axis in axes], sizes, scales, aspect)
     y, inside = x, jnp.ones((), bool)
+    filtering = mode, nearest, cubic_slope, exclude_outside, antialias
+    for axis, places, scale in resized_axes(x.shape, sizes, scales, axes, coordinates, aspect, roi):
+        if crops(coordinates):
+            others = [other for other in range(x.ndim) if other != axis]
+            inside &= np.expand_dims((places >= 0) & (places <= x.shape[axis] - 1), others)
+        cells, weights = filter_taps(places, x.shape[axis], scale, *filtering)
+        y = _pick(y, cells[0], axis) if len(cells) == 1 else _blend(y.astype(jnp.float32), cells, weights, axis)
+    checks.member("mode", mode, Interpolation)
+    return (jnp.where(inside, y, outside) if crops(coordinates) else y).astype(x.dtype)
+
+
+def crops(coordinates: str) -> bool:
+    return checks.member("coordinates", coordinates, Coordinates) == Coordinates.TF_CROP_AND_RESIZE
+
+
+def resized_axes(
+    shape: Ints,
+    sizes: Ints,
+    scales: tuple[float, ...],
+    axes: Ints,
+    coordinates: str,
+    aspect: str,
+    roi: tuple[float, ...],
+) -> Iterator[tuple[int, np.ndarray, float]]:
+    """Each axis that a Resize changes, where its new cells lie among the old ones, and its scale."""
+    axes = tuple(range(len(shape))[axis] for axis in axes or range(len(shape)))
+    has_regions = crops(coordinates) and roi
+    regions = list(zip(roi[: len(axes)], roi[len(axes) :], strict=True)) if has_regions else [(0.0, 1.0)] * len(axes)
+    targets = resize_targets([shape[axis] for axis in axes], sizes, scales, aspect)
     for axis, (size, scale), region in zip(axes, targets, regions, strict=True):
-        length, others = x.shape[axis], [other for other in range(x.ndim) if other != axis]
+        length = shape[axis]
         if size == length and scale == 1 and region == (0, 1):
             continue
         if max(size, length) > _MOST_TAPS // 8 or min(size, length) < 1:
             raise ValueError(f"expected lengths from 1 to {_MOST_TAPS // 8}, got {length} and {size}")
-        places = _places(coordinates, length, size, scale, region)
-        if crops:
-            inside &= np.expand_dims((places >= 0) & (places <= length - 1), others)
-        if mode == Interpolation.NEAREST:
-            y = _pick(y, _rounded(places, nearest).clip(0, length - 1).astype(np.int32), axis)
-        else:
-            squeeze = min(scale, 1) if antialias else 1
-            taps = _taps(places, length, cubic_slope if mode == Interpolation.CUBIC else None, squeeze, exclude_outside)
-            y = _blend(y.astype(jnp.float32), *taps, axis)
-    return (jnp.where(inside, y, outside) if crops else y).astype(x.dtype)
+        yield axis, _places(checks.member("coordinates", coordinates, Coordinates), length, size, scale, region), scale
+
+
+def filter_taps(
+    places: np.ndarray,
+    length: int,
+    scale: float,
+    mode: str,
+    nearest: str,
+    cubic_slope: float,
+    exclude_outside: bool,
+    antialias: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells that each place draws on and their weights, both as [taps, places]. Only "nearest" has a single tap."""
+    mode = checks.member("mode", mode, Interpolation)
+    if mode == Interpolation.NEAREST:
+        return _rounded(places, nearest).clip(0, length - 1).astype(np.int32)[None], np.ones(
+            (1, len(places)), np.float32
+        )
+    squeeze = min(scale, 1) if antialias else 1
+    return _taps(places, length, cubic_slope if mode == Interpolation.CUBIC else None, squeeze, exclude_outside)
 
 
 def resize_targets(lengths: list[int], sizes: Ints, scales: tuple[float, ...], aspect: str) -> list[tuple[int, float]]:

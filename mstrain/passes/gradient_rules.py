@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.graph import Node
-from mstrain.graph.enums import FilterLayout, Layout, Reduction
+from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
@@ -208,6 +208,22 @@ def _convolution(b: Backward) -> Gradients:
     return b.each(
         lambda: b.add("ConvInputGrad", b.dy, w, sizes=b.space(0), **attrs),
         lambda: b.add("ConvWeightGrad", b.dy, x, window=window, **attrs),
+        lambda: b.channel_sums(2),
+    )
+
+
+@_rule("ConvTranspose")
+def _transposed_convolution(b: Backward) -> Gradients:
+    (x, w), attrs = b.node.inputs[:2], dict(attributes(b.node))
+    extras, rank = attrs.pop("output_pads"), len(b.space(0))
+    if isinstance(attrs["pads"], str) and attrs["pads"] != Padding.VALID:
+        return None
+    if any(extra >= stride for extra, stride in zip(extras, attrs["strides"] or (1,) * rank)):
+        return None
+    window = tuple(b.shape(1)[axis] for axis in filter_perm(rank + 2, attrs["filter_layout"], FilterLayout.SIO)[:-2])
+    return b.each(
+        lambda: b.add("Conv", b.dy, w, **attrs),
+        lambda: b.add("ConvWeightGrad", x, b.dy, window=window, **attrs),
         lambda: b.channel_sums(2),
     )
 

@@ -12,6 +12,7 @@ from mstrain.graph.windows import Ints, inverse
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fold_batch_norm import fold_batch_norm
+from mstrain.passes.groups import merge_group_norms
 from mstrain.passes.layout import to_layout
 from mstrain.passes.precision import compute_in_halves
 from mstrain.passes.rematerialize import rematerialize
@@ -83,7 +84,7 @@ def lower(recipe: Recipe, observe: Observer = lambda name, graph: None) -> Graph
     if recipe.goal in (Goal.APPLY, Goal.APPLY_ACCUMULATED):
         graph = _optimizer_step(recipe)
     else:
-        graph, gradients = forward_and_backward(recipe, observe)
+        graph, gradients = forward_and_backward(recipe, observe, served=served)
         loss = graph.outputs[0]
         graph = graph if recipe.goal == Goal.PREDICT else _conclude(recipe, graph, gradients)
     if not served:
@@ -94,16 +95,26 @@ def lower(recipe: Recipe, observe: Observer = lambda name, graph: None) -> Graph
     return halves.save_in_halves(fused, halves.activations(graph), loss, recipe.precision) if halved else fused
 
 
-def forward_and_backward(recipe: Recipe, observe: Observer = lambda name, graph: None) -> tuple[Graph, dict[str, str]]:
-    """The specialised graph, with the gradients after the recipe's outputs, and the gradient of each weight that has one."""
+def forward_and_backward(
+    recipe: Recipe, observe: Observer = lambda name, graph: None, *, served: bool = False
+) -> tuple[Graph, dict[str, str]]:
+    """The specialised graph, with the gradients after the recipe's outputs, and the gradient of each weight that has one.
+
+    With `served`, the graph is meant for the CPU kernels, and may hold ops that only they have.
+    """
     needs_gradients = bool(recipe.trainable) and not recipe.differentiated
     observe("specialize", graph := specialize(recipe.graph, recipe.shapes))
     if needs_gradients:
         observe("training_forms", graph := training_forms(graph, recipe.moving, recipe.dropping))
     observe("merge_dense_layers", graph := merge_dense_layers(graph))
+    observe("merge_group_norms", graph := merge_group_norms(graph))
     graph = _in_kept_layouts(graph, recipe.perms, recipe.trainable if recipe.differentiated else ())
     observe("to_layout", graph := to_layout(graph))
     observe("fold_batch_norm", graph := fold_batch_norm(graph, recipe.frozen))
+    if served:
+        from mstrain.passes.fusion.unfolding import unfold
+
+        observe("unfold", graph := unfold(graph, training=needs_gradients))
     if not needs_gradients:
         return graph, dict(zip(recipe.trainable, graph.outputs[len(graph.outputs) - len(recipe.trainable) :]))
     count = len(graph.nodes)

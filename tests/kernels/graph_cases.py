@@ -5,10 +5,12 @@ from unittest import mock
 import numpy as np
 
 from mstrain.graph import Builder, TensorSpec
+from mstrain.graph.enums import PadMode
 from mstrain.ops import OPS, run
 from mstrain.ops.served import PREFIX
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fusion import fuse
+from mstrain.passes.fusion.unfolding import unfold
 from mstrain.passes.specialize import specialize
 from tests.kernels.cases import CHANNELS, Case, normal, pick
 
@@ -34,17 +36,18 @@ class Sketch(Builder):
         specs = [TensorSpec(name, array.shape, array.dtype) for name, array in self.arrays.items()]
         return specialize(self.graph(specs, outputs, **fields), [spec.shape for spec in specs])
 
-    def with_gradients(self, output, *varied):
+    def gradient_case(self, output, varied, gone=()):
         """The output, and the gradients of its product with something random."""
         weighted = self.add("Mul", output, self.random(*self.built(output).types[output].shape))
-        loss = self.add("Reduce", weighted, kind="sum")
-        graph = differentiate(self.built(output, loss), loss, varied)[0]
-        return graph.replace(outputs=(output, *graph.outputs[2:])).pruned()
+        plain = self.built(output, loss := self.add("Reduce", weighted, kind="sum"))
+        graphs = (differentiate(graph, loss, varied)[0] for graph in (plain, unfold(plain, training=True)))
+        defined, unfolded = (graph.replace(outputs=(output, *graph.outputs[2:])).pruned() for graph in graphs)
+        return self.case(defined, gone, unfolded)
 
-    def case(self, graph, gone):
+    def case(self, graph, gone, unfolded=None):
         """`gone` are the ops of which fusion must leave nothing to XLA."""
-        fused = fuse(graph)
-        assert not set(gone) & {node.op for node in fused.nodes}
+        fused = fuse(unfolded or graph)
+        assert not set(gone) & {node.attrs.get("of", node.op) for node in fused.nodes}
 
         def results(of, arrays):
             values = run(of, dict(zip(self.arrays, arrays)))
@@ -87,7 +90,7 @@ def attention_case(rng):
         scores = s.add("Add", scores, s.add("Expand", s.given(padding.astype(np.float32)), shape=shape))
     attended = s.add("Transpose", s.add("MatMul", s.add("Softmax", scores), v), perm=(0, 2, 1, 3))
     y = s.add("Reshape", attended, shape=(batch, length, heads * size))
-    return s.case(s.with_gradients(y, *sources), ["MatMul", "Softmax", "SoftmaxGrad", "Where", "Div"])
+    return s.gradient_case(y, sources, ["MatMul", "Softmax", "SoftmaxGrad", "Where", "Div"])
 
 
 def layer_norm_case(rng):
@@ -95,7 +98,7 @@ def layer_norm_case(rng):
     axis = pick(rng, -1, -1, 1)
     x, scale, offset = s.given(normal(rng, shape)[0] + 3), s.random(*shape[axis:]), s.random(*shape[axis:])
     y = s.add_many("LayerNorm", 3, x, scale, pick(rng, offset, ""), axis=axis, epsilon=1e-5)[0]
-    return s.case(s.with_gradients(s.add("Add", y, x), x, scale, offset), ["LayerNorm", "LayerNormGrad"])
+    return s.gradient_case(s.add("Add", y, x), [x, scale, offset], ["LayerNorm", "LayerNormGrad"])
 
 
 def cross_entropy_case(rng):
@@ -126,7 +129,7 @@ def formula_case(rng):
     for _ in range(4):
         shape = s.built(y).types[y].shape
         axis, other = int(rng.integers(len(shape))), [pick(rng, 1, size) for size in shape]
-        match pick(rng, "transpose", "slice", "concat", "broadcast", "sum", "gather", "smooth"):
+        match pick(rng, "transpose", "slice", "concat", "broadcast", "sum", "gather", "smooth", "kinked"):
             case "transpose":
                 y = s.add("Transpose", y, perm=tuple(rng.permutation(len(shape)).tolist()))
             case "slice":
@@ -141,10 +144,14 @@ def formula_case(rng):
                 y = s.add("Reduce", y, kind=pick(rng, "sum", "mean"), axes=(axis,), keepdims=True)
             case "gather" if len(shape) > 1:
                 y = s.add("Gather", y, s.constant(np.int32(-1)), axis=axis)
+            case "kinked":
+                varied.append(s.random(*other))
+                bounds = pick(rng, s.number(-0.1), ""), pick(rng, s.number(0.2), "")
+                y = s.add("Clip", s.add("PRelu", s.add("Sub", y, s.random(*shape)), varied[-1]), *bounds)
             case "smooth":
                 positive = s.add("Add", s.add("Pow", y, s.number(2)), s.number(1))
                 y = s.add(pick(rng, "Sqrt", "Log", "Reciprocal", "Erf"), positive)
-    return s.case(s.with_gradients(s.add("LogSoftmax", y), *varied), [])
+    return s.gradient_case(s.add("LogSoftmax", y), varied)
 
 
 def update_case(rng, spoiled=None):
@@ -186,10 +193,78 @@ def look_up_case(rng):
     s, rows = Sketch(rng), pick(rng, 1, 7, 300)
     table = s.random(rows, *pick(rng, (), (pick(rng, *CHANNELS),), (3, 7)))
     ids = s.given(rng.integers(-rows, rows, size=pick(rng, (1,), (4, 100))).astype(np.int32))
-    return s.case(s.with_gradients(s.add("Gather", table, ids), table), ["Gather", "SegmentSum"])
+    return s.gradient_case(s.add("Gather", table, ids), [table], ["Gather", "SegmentSum"])
+
+
+def recurrent_case(rng):
+    s, (kind, gates) = Sketch(rng), pick(rng, ("LSTM", 4), ("LSTM", 4), ("GRU", 3), ("RNN", 1))
+    steps, batch, inputs, hidden = pick(rng, 1, 6), pick(rng, 1, 2, 7, 45), pick(rng, 1, 9), pick(rng, *CHANNELS)
+    direction = pick(rng, "forward", "reverse", "bidirectional")
+    sides, count = 1 + (direction == "bidirectional"), 2 + (kind == "LSTM")
+    w, r = (s.given(normal(rng, (sides, gates * hidden, depth))[0] / depth**0.5) for depth in (inputs, hidden))
+    bias, *states = (
+        pick(rng, s.random(*shape), "")
+        for shape in [(sides, 2 * gates * hidden), *[(sides, batch, hidden)] * (count - 1)]
+    )
+    operands = s.random(steps, batch, inputs), w, r, bias, "", *states
+    results = s.add_many(
+        kind, count, *operands, direction=direction, **{"linear_before_reset": True} if kind == "GRU" else {}
+    )
+    y = s.add(
+        "Concat", *(s.add("Reshape", name, shape=(-1, hidden)) for name in pick(rng, results, results[:1])), axis=0
+    )
+    return s.gradient_case(y, list(filter(None, operands)), [kind])
+
+
+def image_layer_case(rng):
+    """GroupNorm, Resize, Pad or ConvTranspose, between kernels."""
+    s, groups, size = Sketch(rng), pick(rng, 1, 3, 4), pick(rng, 3, 8, 23)
+    channels, kind = groups * size, pick(rng, "GroupNorm", "Resize", "Pad", "ConvTranspose")
+    varied = [s.random(pick(rng, 1, 3), pick(rng, 4, 17), pick(rng, 5, 24), channels)]
+    x = s.add("LayerNorm", varied[0], epsilon=1.0)
+    if kind == "GroupNorm":
+        varied += pick(rng, [], [s.random(channels), s.random(channels)])
+        y = s.add(kind, x, *varied[1:] or ("", ""), groups=pick(rng, 0, groups), epsilon=1e-5)
+    elif kind == "Resize":
+        attrs = {
+            "mode": pick(rng, "nearest", "linear", "cubic"),
+            "coordinates": pick(rng, "half_pixel", "align_corners"),
+        }
+        y = s.add(
+            kind,
+            x,
+            axes=(1, 2),
+            scales=(pick(rng, 0.5, 2.0), pick(rng, 1.0, 1.7)),
+            antialias=pick(rng, False, True),
+            **attrs,
+        )
+    elif kind == "Pad":
+        y = s.add(
+            kind, x, axes=(1, -2), pads=(pick(rng, -1, 0, 2), 1, 2, pick(rng, -1, 0, 3)), mode=pick(rng, *PadMode)
+        )
+    else:
+        varied += [s.random(3, 2, 5, channels), s.random(5 * groups)]
+        attrs = {"strides": (2, 3), "pads": pick(rng, "valid", ((1, 0), (1, 1))), "output_pads": pick(rng, (), (1, 2))}
+        y = s.add(kind, x, *varied[1:], groups=groups, **attrs)
+    return s.gradient_case(s.add("LayerNorm", y, epsilon=1.0), varied, [kind])
+
+
+def volume_case(rng):
+    s, groups = Sketch(rng), pick(rng, 1, 1, 2)
+    x, w = s.random(pick(rng, 1, 2), 9, 6, 7, 3 * groups), s.random(pick(rng, 1, 2, 3), 3, 2, 3, 10 * groups)
+    pads = pick(rng, "valid", "same", ((2, 1), (0, 1), (1, 1)))
+    y = s.add(
+        "Conv", x, w, strides=(pick(rng, 1, 2), 1, 2), dilations=(pick(rng, 1, 2), 1, 1), pads=pads, groups=groups
+    )
+    attrs = {"window": (2, 3, 2), "strides": (2, 1, 2), "rounding": pick(rng, "floor", "ceil")}
+    y = s.add(pick(rng, "MaxPool", "AvgPool"), y, pads=pick(rng, "valid", ((1, 1), (1, 1), (0, 0))), **attrs)
+    return s.gradient_case(y, [x, w], ["Conv", "ConvInputGrad", "ConvWeightGrad", "MaxPool", "AvgPool"])
 
 
 GRAPH_FAMILIES = {
+    "recurrent": recurrent_case,
+    "image_layer": image_layer_case,
+    "volume": volume_case,
     "attention": attention_case,
     "layer_norm": layer_norm_case,
     "cross_entropy": cross_entropy_case,

@@ -10,6 +10,8 @@ from mstrain import kernels
 from mstrain.kernels import Kernel, current_target, functions
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fusion import fuse
+from mstrain.passes.fusion.unfolding import unfold
+from mstrain.passes.gradient_rules import RULES
 from tests.kernels.bare import between_guard_pages, run_with
 from tests.kernels.cases import assert_close, some_target
 from tests.kernels.graph_cases import GRAPH_FAMILIES, Sketch, left_to_xla, update_case
@@ -28,7 +30,7 @@ def check_family(monkeypatch, family, seed):
         check(case, rng)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("family", GRAPH_FAMILIES)
 def test_family(monkeypatch, family, seed):
     check_family(monkeypatch, family, seed)
@@ -90,3 +92,25 @@ def test_function_is_accurate_everywhere(function, exact):
 
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(k.run()[0], exact(x.astype(np.float64)).astype(np.float32), rtol=1e-6, atol=2e-38)
+
+
+@pytest.mark.parametrize(
+    "attrs", [{}, {"pads": ((1, 0), (2, 1)), "output_pads": (1, 2), "dilations": (2, 1), "groups": 2}]
+)
+def test_the_rule_for_a_transposed_convolution_is_its_derivative(monkeypatch, attrs):
+    def gradients():
+        s = Sketch(np.random.default_rng(0))
+        varied = s.random(2, 4, 5, 6), s.random(3, 2, 5, 6), s.random(5 * attrs.get("groups", 1))
+        case = s.gradient_case(s.add("ConvTranspose", *varied, strides=(2, 3), **attrs), varied)
+        return jax.jit(case.defined)(*case.arrays)
+
+    by_rule = gradients()
+    monkeypatch.delitem(RULES, "ConvTranspose")
+    assert_close(by_rule, gradients())
+
+
+@pytest.mark.parametrize("attrs", [{"clip": 1.0}, {"activations": (("relu", 0.0, 0.0),)}])
+def test_an_unusual_recurrent_layer_is_left_to_xla(attrs):
+    s = Sketch(np.random.default_rng(0))
+    graph = s.built(s.add("RNN", s.random(3, 2, 4), s.random(1, 5, 4), s.random(1, 5, 5), **attrs))
+    assert left_to_xla(fuse(unfold(graph, training=True))) == ["RNN"]

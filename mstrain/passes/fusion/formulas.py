@@ -47,6 +47,13 @@ def _power_slope(dy: Formula, x: Formula, exponent: Formula) -> Formula | None:
     return None if lower is None else term("Mul", dy, term("Mul", exponent, lower))
 
 
+def _clipped(x: Formula, low: Any, high: Any, between: Formula, below: Formula, above: Formula) -> Formula:
+    """One of three values, by where `x` lies. A bound may be None."""
+    if low is not None:
+        x, between = (term("Where", term("Sub", low, x), *pair) for pair in ((low, x), (below, between)))
+    return between if high is None else term("Where", term("Sub", x, high), above, between)
+
+
 def _same(op: str) -> Callable[..., Formula]:
     return lambda *operands: Term(op, operands)
 
@@ -56,6 +63,8 @@ _ELEMENTWISE: dict[str, Callable[..., Formula | None]] = {
     **{op: _same(op) for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Exp", "Log", "Erf", "Where")},
     "Square": lambda x: term("Mul", x, x),
     "Pow": _power,
+    "PRelu": lambda x, slope: term("Where", x, x, term("Mul", slope, x)),
+    "Clip": lambda x, low=None, high=None: _clipped(x, low, high, x, low, high),
     "Reciprocal": lambda x: term("Div", 1.0, x),
     "Rsqrt": lambda x: term("Div", 1.0, term("Sqrt", x)),
     "Activation": _activation("Activation"),
@@ -71,6 +80,9 @@ _ALONG_ROWS: dict[str, Callable[..., Formula]] = {
 _SLOPES: dict[tuple[str, int], Callable[..., Formula | None]] = {
     ("Where", 1): lambda dy, condition, a, b: term("Where", condition, dy, 0.0),
     ("Where", 2): lambda dy, condition, a, b: term("Where", condition, 0.0, dy),
+    ("PRelu", 0): lambda dy, x, slope: term("Where", x, dy, term("Mul", slope, dy)),
+    ("PRelu", 1): lambda dy, x, slope: term("Where", x, 0.0, term("Mul", x, dy)),
+    ("Clip", 0): lambda dy, x, low=None, high=None: _clipped(x, low, high, dy, 0.0, 0.0),
     ("Neg", 0): lambda dy, x: term("Neg", dy),
     ("Exp", 0): lambda dy, x: term("Mul", dy, term("Exp", x)),
     ("Log", 0): lambda dy, x: term("Div", dy, x),
@@ -113,27 +125,32 @@ class _Translation:
             return None
         attrs, shape = attributes(node), self.shape(node.outputs[0])
 
-        def operands() -> list[Formula]:
-            return [self.operand(name, node, shape) for name in node.inputs]
-
         if node.op in _ELEMENTWISE:
-            return _ELEMENTWISE[node.op](*operands(), **attrs)
+            return _ELEMENTWISE[node.op](*self._operands(node, shape), **attrs)
         if node.op in _ALONG_ROWS and shape and attrs["axis"] in (-1, len(shape) - 1):
-            return _ALONG_ROWS[node.op](*operands())
+            return _ALONG_ROWS[node.op](*self._operands(node, shape))
+        return self._slope(node, node.outputs[0]) if self.shape(node.inputs[-1] or node.inputs[0]) == shape else None
+
+    def _operands(self, node: Node, shape: Sequence[int]) -> list[Any]:
+        return [self.operand(name, node, shape) if name else None for name in node.inputs]
+
+    def _slope(self, node: Node, output: str) -> Formula | None:
+        """One result of an elementwise op's Gradient node, before it is summed over the axes that were broadcast."""
         if (
-            node.op == "Gradient"
-            and (key := (attrs["of"], *attrs["wrt"])) in _SLOPES
-            and self.shape(node.inputs[-1]) == shape
+            node.op != "Gradient"
+            or (key := (node.attrs["of"], node.attrs["wrt"][node.outputs.index(output)])) not in _SLOPES
         ):
-            *inputs, dy = operands()
-            return _SLOPES[key](dy, *inputs)
-        return None
+            return None
+        *inputs, dy = self._operands(node, self.shape(node.inputs[-1]))
+        return _SLOPES[key](dy, *inputs)
 
     def parts(self, node: Node, output: str) -> list[Part] | None:
         shape, attrs = self.shape(output), attributes(node)
         whole = View.whole(None, shape)
         if (formula := self.elementwise(node)) is not None:
             return [Part(formula, whole)]
+        if (formula := self._slope(node, output)) is not None:
+            return [Part(formula, whole.broadcast(self.shape(node.inputs[-1])))]
         if node.op == "Concat":
             sizes = tuple(self.shape(name)[attrs["axis"]] for name in node.inputs)
             return self._placed(

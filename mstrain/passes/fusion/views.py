@@ -9,6 +9,7 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
 from mstrain.kernels.views import View
 from mstrain.ops import OPS
+from mstrain.ops.shapes import as_ints
 from mstrain.passes.fusion.plan import Plan
 
 _DEEPEST = 16  # nodes that one view looks through
@@ -35,8 +36,14 @@ def reshaped(array: np.ndarray, shape: Ints) -> np.ndarray | None:
 
 def rearranged(graph: Graph, node: Node, array: np.ndarray) -> Sequence[np.ndarray] | None:
     """What `node` makes of a stand-in for its first input, if that moves no element."""
-    if node.op in ("Transpose", "Slice", "Split", "Expand", "Identity"):
-        return OPS[node.op](array, **node.attrs)
+    if node.op == "Expand":
+        return [np.broadcast_to(array, np.broadcast_shapes(array.shape, as_ints(node.attrs["shape"])))]
+    if node.op in ("Transpose", "Slice", "Split", "Identity"):
+        results = OPS[node.op](array, **node.attrs)
+        are_views = all(
+            isinstance(part, np.ndarray) and (np.may_share_memory(part, array) or not part.size) for part in results
+        )
+        return results if are_views else None
     if node.op == "Gather" and (index := graph.constant(node.inputs[1])) is not None and not index.ndim:
         axis = node.attrs.get("axis", 0) % array.ndim
         return (

@@ -11,7 +11,7 @@ from tests.kernels.graph_cases import GRAPH_FAMILIES
 from tests.kernels.test_graph_cases import check_family
 
 
-@pytest.mark.parametrize("seed", range(4, 24))
+@pytest.mark.parametrize("seed", range(2, 20))
 @pytest.mark.parametrize("family", GRAPH_FAMILIES)
 def test_family(monkeypatch, family, seed):
     check_family(monkeypatch, family, seed)

@@ -1,0 +1,78 @@
+"""Resize and Pad, and their gradients, become one sparse product for each axis that they change."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import mstrain.ops.served.rows  # noqa: F401 - registers the ops
+from mstrain.graph import Graph, Node
+from mstrain.graph.windows import Ints
+from mstrain.ops import OPS
+from mstrain.ops.resize import crops, filter_taps, resized_axes
+from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.views import number
+
+Taps = tuple[np.ndarray, np.ndarray]
+"""The cells that each place of an axis draws on and their weights, both as [taps, places]."""
+
+_NARROWEST = 3  # floats that follow the axis; fewer leave the vectors too empty
+
+
+def serve_resampling(graph: Graph) -> Graph:
+    """Serve each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
+    plan = Plan(graph)
+    for node in graph.nodes:
+        is_gradient = node.op == "Gradient" and node.attrs["wrt"] == (0,)
+        op = node.attrs["of"] if is_gradient else node.op
+        if op not in ("Resize", "Pad") or not _serve(plan, node, op):
+            plan.keep(node)
+    return plan.finish()
+
+
+def _serve(plan: Plan, node: Node, op: str) -> bool:
+    is_gradient, kind = node.op == "Gradient", plan.types[node.inputs[0]]
+    inputs = node.inputs[: node.attrs["arity"]] if is_gradient else node.inputs
+    attrs = OPS[op].defaults | dict(node.attrs["attrs"] if is_gradient else node.attrs)
+    value = node.inputs[-1] if is_gradient else node.inputs[0]
+    if kind.dtype != np.float32 or not (kind.size and plan.types[value].size and plan.types[node.outputs[0]].size):
+        return False
+    if op == "Pad":
+        axes = _pad_taps(kind.shape, attrs) if all(number(plan.graph, name) == 0 for name in inputs[1:] if name) else {}
+    else:
+        axes = {} if crops(attrs["coordinates"]) else _resize_taps(kind.shape, attrs)
+    if not axes or math.prod(kind.shape[max(axes) + 1 :]) < _NARROWEST:
+        return False
+    shape = list(plan.shape(value))
+    # The last axis moves the shortest runs, so it goes while the tensor is small.
+    order = sorted(axes, reverse=not is_gradient)
+    for axis in order:
+        cells, weights = axes[axis]
+        taps, places = np.nonzero(weights)
+        sources, targets = (places, cells[taps, places]) if is_gradient else (cells[taps, places], places)
+        rows = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        shape[axis], by_target = kind.shape[axis] if is_gradient else cells.shape[1], np.argsort(targets, kind="stable")
+        starts = np.searchsorted(targets[by_target], np.arange(shape[axis] + 1))
+        tables = starts.astype(np.int32), sources[by_target].astype(np.int32), weights[taps, places][by_target]
+        result = plan.value(shape, node.outputs[0] if axis == order[-1] else "")
+        plan.call("ServedResample", [(value, rows), *map(plan.writer.constant, tables)], [result])
+        value = result
+    return True
+
+
+def _resize_taps(shape: Ints, attrs: Mapping[str, Any]) -> dict[int, Taps]:
+    axes = resized_axes(shape, *(attrs[key] for key in ("sizes", "scales", "axes", "coordinates", "aspect", "roi")))
+    filtering = [attrs[key] for key in ("mode", "nearest", "cubic_slope", "exclude_outside", "antialias")]
+    return {axis: filter_taps(places, shape[axis], scale, *filtering) for axis, places, scale in axes}
+
+
+def _pad_taps(shape: Ints, attrs: Mapping[str, Any]) -> dict[int, Taps]:
+    axes, found = attrs["axes"] or range(len(shape)), {}
+    mode: Any = str(attrs["mode"]).lower()
+    for axis, before, after in zip(axes, attrs["pads"][: len(axes)], attrs["pads"][len(axes) :]):
+        if before or after:
+            numbers = np.arange(1, shape[axis] + 1)[max(-before, 0) : shape[axis] + min(after, 0)]
+            cells = np.pad(numbers, (max(before, 0), max(after, 0)), mode)[None] - 1
+            found[axis % len(shape)] = cells, (cells >= 0).astype(np.float32)
+    return found
