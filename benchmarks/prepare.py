@@ -1,0 +1,91 @@
+"""The files that a runner starts from: `python -m benchmarks.prepare RUNNER WORKLOAD FOLDER`."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from benchmarks.networks import build, export_onnx, fold_frozen
+from benchmarks.workloads import WEIGHT_DECAY, WORKLOADS
+
+
+class EvalBatchNorm(torch.nn.Module):
+    """ONNX Runtime's `generate_artifacts` silently puts every BatchNormalization in training mode, so spell it out."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.weight, self.bias = norm.weight, norm.bias
+        self.register_buffer("mean", norm.running_mean)
+        self.register_buffer("inv_std", (norm.running_var + norm.eps).rsqrt())
+
+    def forward(self, x):
+        scale = self.weight * self.inv_std
+        return x * scale.view(-1, 1, 1) + (self.bias - self.mean * scale).view(-1, 1, 1)
+
+
+def _trained(network: torch.nn.Module) -> list[str]:
+    return [name for name, weight in network.named_parameters() if weight.requires_grad]
+
+
+def for_ours(name: str, path: Path) -> None:
+    export_onnx(name, build(name).eval(), path)
+
+
+def for_ort(name: str, folder: Path) -> None:
+    from onnxruntime.training import artifacts, onnxblock
+
+    folder.mkdir()
+    network = fold_frozen(build(name))
+    for path, module in list(network.named_modules()):
+        if isinstance(module, torch.nn.BatchNorm2d) and not module.training:
+            network.set_submodule(path, EvalBatchNorm(module))
+    export_onnx(name, network, folder / "forward.onnx")
+    model, trained = onnx.load(folder / "forward.onnx"), _trained(network)
+    for node in model.graph.node:
+        if node.op_type == "LayerNormalization":  # the gradient builder needs the optional outputs
+            node.output.extend([f"{node.name}_mean", f"{node.name}_inv_std"])
+    optimizer = {
+        "momentum": onnxblock.optim.SGD(),
+        "adam": onnxblock.optim.AdamW(eps=1e-8),
+        "adamw": onnxblock.optim.AdamW(eps=1e-8, weight_decay=WEIGHT_DECAY),
+    }[WORKLOADS[name].optimizer]
+    artifacts.generate_artifacts(
+        model,
+        requires_grad=trained,
+        frozen_params=[tensor.name for tensor in model.graph.initializer if tensor.name not in trained],
+        loss=artifacts.LossType.CrossEntropyLoss,
+        optimizer=optimizer,
+        artifact_directory=folder,
+    )
+    # A current onnx package stamps an IR version that ONNX Runtime 1.19 refuses to load.
+    optimizer_model = onnx.load(folder / "optimizer_model.onnx")
+    optimizer_model.ir_version = model.ir_version
+    onnx.save(optimizer_model, folder / "optimizer_model.onnx")
+
+
+def for_mnn(name: str, folder: Path) -> None:
+    """MNN needs no offline step. This only gives it the same graph and weights as the others."""
+    folder.mkdir()
+    network = fold_frozen(build(name))
+    description = {"trained": _trained(network), "bn_training": network.training}
+    export_onnx(name, network.eval(), folder / "forward.onnx")
+    graph = onnx.load(folder / "forward.onnx").graph
+    nodes = [
+        (n.op_type, list(n.input), n.output[0], {a.name: list(a.ints) or a.i for a in n.attribute}) for n in graph.node
+    ]
+    (folder / "graph.json").write_text(json.dumps(description | {"nodes": nodes}))
+    np.savez(
+        folder / "weights.npz", **{tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    )
+
+
+if __name__ == "__main__":
+    runner, name, destination = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+        {"ours": for_ours, "ort": for_ort, "mnn": for_mnn}[runner](name, Path(scratch, destination.name))
+        Path(scratch, destination.name).rename(destination)

@@ -1,0 +1,41 @@
+"""PyTorch, channels-last and with its fused optimizers. Modes: "train", "compiled" and "predict"."""
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import networks
+from benchmarks.job import Job, Subject
+
+
+def start(job: Job) -> Subject:
+    torch.set_num_threads(job.threads)
+    torch.set_flush_denormal(True)
+    layout = torch.channels_last if len(job.workload.shape) == 3 else torch.contiguous_format
+    network = networks.fold_frozen(networks.build(job.name)).to(memory_format=layout)
+
+    def place(x):
+        return torch.from_numpy(x).to(memory_format=layout)
+
+    if job.mode == "predict":
+        network.eval()
+
+        @torch.inference_mode()
+        def predict(x, y):
+            return float(abs(network(place(x)).numpy()).max())
+
+        return Subject(torch.__version__, predict, job.batches())
+
+    def loss_of(x, y):
+        return F.cross_entropy(network(x), y)
+
+    optimizer = networks.optimizer_for(job.name, network)
+    forward = torch.compile(loss_of, fullgraph=True, dynamic=False) if job.mode == "compiled" else loss_of
+
+    def step(x, y):
+        loss = forward(place(x), torch.from_numpy(y))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return Subject(torch.__version__, step, job.batches())

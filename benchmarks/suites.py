@@ -1,0 +1,148 @@
+"""What is compared with what. Each suite prints its tables and notes every disagreement of results."""
+
+import math
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.driver import Driver, Entrant, Result
+from benchmarks.report import COMPILED, EAGER, OURS, draw_chart, print_table
+from benchmarks.workloads import TUNED, UNTUNED
+
+_FIRST_TOLERANCE = 1e-4
+# Rounding alone moves later losses of deep networks this far; tests/extended/test_workloads.py is the strict check.
+_LATER_TOLERANCE = 5e-2
+_OTHER_PEERS = {"ONNX Runtime": "ort", "MNN": "mnn"}
+_SMALL = ("mlp", "lenet", "dscnn")
+_AVX2 = {
+    OURS: {"MSTRAIN_KERNELS": "avx2", "XLA_FLAGS": "--xla_cpu_max_isa=AVX2"},
+    EAGER: {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"},
+}
+
+
+def _times(results: Mapping[str, Result]) -> dict[str, float]:
+    return {label: result.step_ms for label, result in results.items()}
+
+
+@dataclass
+class Suites:
+    """The suites, as methods.
+
+    Attributes:
+        only: The workloads to run, if not all.
+        graphs: A folder of stored `.ms` training graphs with 10 classes.
+        faults: Results that disagree.
+    """
+
+    driver: Driver
+    only: list[str]
+    graphs: Path | None
+    chart: Path | None
+    faults: list[str] = field(default_factory=list)
+
+    def _chosen(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.only or name in self.only]
+
+    def _entrants(self, name: str, mode: str = "train", *, compiled: bool = False) -> dict[str, Entrant]:
+        jobs = {OURS: ("ours", mode), EAGER: ("pytorch", mode)}
+        if compiled and shutil.which("g++"):
+            jobs[COMPILED] = ("pytorch", "compiled")
+        return {label: Entrant(self.driver.job(*job, name)) for label, job in jobs.items()}
+
+    def _checked(self, name: str, results: dict[str, Result], reference: str = EAGER) -> dict[str, Result]:
+        wanted = results[reference].losses
+        for label, result in results.items():
+            tolerances = [_FIRST_TOLERANCE] + [_LATER_TOLERANCE] * (len(wanted) - 1) * (label not in _OTHER_PEERS)
+            if not all(
+                math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in zip(result.losses, wanted, tolerances)
+            ):
+                self.faults.append(f"{name}: {label} gave {result.losses}, but {reference} gave {wanted}")
+        return results
+
+    def _against_eager(self, title: str, entrants: Mapping[str, Mapping[str, Entrant]]) -> None:
+        times = {name: _times(self._checked(name, self.driver.race(pair))) for name, pair in entrants.items()}
+        if times:
+            print_table(
+                title, {name: row | {"ratio": row[EAGER] / row[OURS]} for name, row in times.items()}, ["ratio"]
+            )
+
+    def steps(self) -> None:
+        """The seven workloads, on every installed peer."""
+        results = {}
+        for name in self._chosen(TUNED):
+            entrants = self._entrants(name, compiled=True)
+            for label, runner in _OTHER_PEERS.items():
+                if runner in self.driver.pythons:
+                    entrants[label] = Entrant(self.driver.job(runner, "train", name))
+            results[name] = self._checked(name, self.driver.race(entrants))
+        if not results:
+            return
+        times = {name: _times(row) for name, row in results.items()}
+        best = {name: min(time for label, time in row.items() if label != OURS) for name, row in times.items()}
+        rows = {name: row | {"best peer / ours": best[name] / row[OURS]} for name, row in times.items()}
+        print_table("Milliseconds per training step", rows, ["best peer / ours"])
+        losses = {
+            name: {label: f"{result.losses[0]:.5f}" for label, result in row.items()}
+            | {f"fifth, {label}": f"{row[label].losses[-1]:.5f}" for label in (OURS, EAGER)}
+            for name, row in results.items()
+        }
+        print_table("First losses, and the fifth", losses)
+        print("\n" + ", ".join(f"{label} {result.version}" for label, result in next(iter(results.values())).items()))
+        if self.chart:
+            draw_chart(times, self.chart)
+
+    def start(self) -> None:
+        """Start-up time and peak memory."""
+        cold, seconds, memory = f"{OURS}, cold", {}, {}
+        for name in self._chosen(TUNED):
+            entrants = self._entrants(name, compiled=True)
+            results = self._checked(name, self.driver.start_up({cold: entrants[OURS], **entrants}, cold))
+            row = seconds[name] = {label: result.start_seconds for label, result in results.items()}
+            row["PyTorch / warm"] = row[EAGER] / row[OURS]
+            if COMPILED in row:
+                row["torch.compile / cold"] = row[COMPILED] / row[cold]
+            memory[name] = {label: result.peak_rss_mb for label, result in results.items()}
+            memory[name]["PyTorch / warm"] = memory[name][EAGER] / memory[name][OURS]
+        if seconds:
+            print_table("Seconds from process start to the end of the first step", seconds)
+            print_table("Peak RSS in MiB", memory)
+
+    def untuned(self) -> None:
+        """Other architectures, training and predicting."""
+        for mode, title in (("train", "training step"), ("predict", "prediction of a batch")):
+            entrants = {name: self._entrants(name, mode) for name in self._chosen(UNTUNED)}
+            self._against_eager(f"Milliseconds per {title}, other architectures", entrants)
+
+    def avx2(self) -> None:
+        """The seven workloads with both sides held to AVX2."""
+        entrants = {
+            name: {label: Entrant(entrant.job, _AVX2[label]) for label, entrant in self._entrants(name).items()}
+            for name in self._chosen(TUNED)
+        }
+        self._against_eager("Milliseconds per training step under AVX2", entrants)
+
+    def fit(self) -> None:
+        """`fit`, with the progress bar and a metric, against a bare loop of `train_step` over the same data."""
+        rows = {}
+        for name in self._chosen(_SMALL):
+            modes = {"train_step": "steps", "fit": "fit"}
+            row = _times(
+                self.driver.race({label: Entrant(self.driver.job("ours", mode, name)) for label, mode in modes.items()})
+            )
+            rows[name] = row | {"ratio": row["fit"] / row["train_step"]}
+        if rows:
+            print_table("Milliseconds per step in fit", rows)
+
+    def stored(self) -> None:
+        """Stored training graphs, against the same networks differentiated by mstrain."""
+        rows = {}
+        for path in sorted(self.graphs.resolve().glob("*.ms")) if self.graphs else ():
+            modes = {"as stored": "stored", "autodiff": "restated"}
+            entrants = {
+                label: Entrant(self.driver.job("ours", mode, path.stem, str(path))) for label, mode in modes.items()
+            }
+            row = _times(self._checked(path.stem, self.driver.race(entrants), "autodiff"))
+            rows[path.stem] = row | {"ratio": row["as stored"] / row["autodiff"]}
+        if rows:
+            print_table("Milliseconds per step of a stored training graph", rows)

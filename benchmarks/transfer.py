@@ -1,0 +1,152 @@
+"""Transfer learning, memory budgets and 16-bit precision: python -m benchmarks.transfer [head] [budget] [precision]
+
+Each measurement runs in a process of its own, with an empty compile cache.
+"""
+
+import gc
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.process import forget_peak, megabytes
+
+IMAGES, EPOCHS, STEPS = 512, 20, 6
+FINE_TUNED = {"mobilenetv2": ((16, 3, 224, 224), "momentum"), "minilm": ((32, 128), "adamw")}
+
+
+def data(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(shape, np.float32) if len(shape) == 4 else rng.integers(30000, size=shape)
+    return x, rng.integers(10, size=len(x))
+
+
+def export(folder: str) -> None:
+    import torch
+
+    from benchmarks import networks
+    from benchmarks.networks.tuned import MiniLM
+
+    for name, network in (("mobilenetv2", networks.build("mobilenetv2")), ("minilm", MiniLM(length=128))):
+        example = torch.from_numpy(data((2, *FINE_TUNED[name][0][1:]))[0])
+        with torch.no_grad():  # stands in for pretraining: the running statistics become real ones
+            for _ in range(30 * (name == "mobilenetv2")):
+                network(example)
+        with warnings.catch_warnings(action="ignore"):
+            options = {
+                "input_names": ["x"],
+                "dynamic_axes": {"x": {0: "batch"}},
+                "do_constant_folding": False,
+                "dynamo": False,
+            }
+            torch.onnx.export(network.eval(), (example,), f"{folder}/{name}.onnx", **options)
+
+
+def head_in_pytorch(folder: str) -> float:
+    """Seconds for two epochs, scaled to all: every epoch does the same work."""
+    import torch
+
+    from benchmarks import networks
+
+    network = networks.build("mobilenetv2").eval().requires_grad_(False).to(memory_format=torch.channels_last)
+    network.head[-1] = torch.nn.Linear(1280, 10)
+    optimizer = torch.optim.Adam(network.head.parameters())
+    x, y = map(torch.from_numpy, data((IMAGES, 3, 224, 224)))
+    start = time.perf_counter()
+    for _ in range(2):
+        for rows in torch.randperm(IMAGES).split(32):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(
+                network(x[rows].to(memory_format=torch.channels_last)), y[rows]
+            ).backward()
+            optimizer.step()
+    return (time.perf_counter() - start) * EPOCHS / 2
+
+
+def head(folder: str, cache_features: bool) -> dict:
+    from mstrain import Model
+
+    x, y = data((IMAGES, 3, 224, 224))
+    start = time.perf_counter()
+    model = Model.load(f"{folder}/mobilenetv2.onnx").replace_head(10)
+    model.compile("adam", "cross_entropy")
+    model.fit(x, y, epochs=EPOCHS, cache_features=cache_features, verbose=False)
+    return {"seconds": time.perf_counter() - start, "weights": model.get_weights()["head.weight"].tolist()}
+
+
+def fine_tune(folder: str, name: str, options: dict) -> dict:
+    """Growth counts from the loaded model, so it includes the optimizer's state. A first model fills the compile cache."""
+    import ctypes
+
+    from mstrain import Model
+
+    shape, optimizer = FINE_TUNED[name]
+    x, y = data(shape)
+    for steps in (1, STEPS):
+        model = None
+        model = Model.load(f"{folder}/{name}.onnx")
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        forget_peak()
+        before, losses, times = megabytes("VmRSS"), [], []
+        model.compile(optimizer, "cross_entropy", learning_rate=1e-4, **options)
+        for _ in range(steps):
+            start = time.perf_counter()
+            losses.append(model.train_step(x, y))
+            times.append(time.perf_counter() - start)
+    plan, stated = re.findall(r"Plan for batches of \d+: (.*)\n +(\S+)", model.summary())[0]
+    growth, milliseconds = megabytes("VmHWM") - before, 1e3 * statistics.median(times[1:])
+    return {"growth": growth, "milliseconds": milliseconds, "losses": losses, "plan": plan, "stated": stated}
+
+
+def apart(function, *arguments):
+    """Call a function of this module in a new process."""
+    with tempfile.TemporaryDirectory() as cache:
+        heap = (
+            {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+            if function is head_in_pytorch
+            else {}
+        )
+        command = [sys.executable, "-m", "benchmarks.transfer", "--call", json.dumps([function.__name__, *arguments])]
+        return json.loads(
+            subprocess.check_output(
+                command, env=os.environ | heap | {"MSTRAIN_CACHE_DIR": cache}, cwd=Path(__file__).parents[1]
+            )
+        )
+
+
+def main(parts: list[str], folder: str) -> None:
+    apart(export, folder)
+    if "head" in parts:
+        theirs, cached, uncached = apart(head_in_pytorch, folder), apart(head, folder, True), apart(head, folder, False)
+        gap = np.abs(np.subtract(cached["weights"], uncached["weights"])).max()
+        print(
+            f"new head: PyTorch {theirs:.1f} s, mstrain {cached['seconds']:.1f} s ({theirs / cached['seconds']:.1f}x);",
+            end=" ",
+        )
+        print(f"{uncached['seconds']:.1f} s without the cache, with weights {gap:.1e} apart", flush=True)
+    for name in FINE_TUNED if {"budget", "precision"} & set(parts) else ():
+        free = apart(fine_tune, folder, name, {})
+        variants = [{}] + [{"memory_budget": f"{free['growth'] / 2:.0f}MB"}] * ("budget" in parts)
+        for options in variants + [{"precision": kind} for kind in ("bfloat16", "float16") if "precision" in parts]:
+            found = apart(fine_tune, folder, name, options) if options else free
+            gap = np.abs(np.divide(found["losses"], free["losses"]) - 1).max()
+            print(f"{name} {options}: grew by {found['growth']:.0f} MB (stated {found['stated']}),", end=" ")
+            print(f"{found['milliseconds']:.0f} ms a step, losses {gap:.0e} apart; {found['plan']}", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--call"]:
+        function_name, *given = json.loads(sys.argv[2])
+        print(json.dumps(globals()[function_name](*given)))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(sys.argv[1:] or ["head", "budget", "precision"], scratch)

@@ -1,0 +1,103 @@
+"""From their ONNX files, the benchmarks' networks match PyTorch in loss, gradients and five steps.
+
+To match is to be within 1e-4 of float64 PyTorch, or at most three times as far from it as float32 PyTorch is.
+
+On a single batch that is partly luck. Rounding may tip one ReLU whose input is almost zero, which moves the gradient by
+about 1e-3, and float32 PyTorch does so on other batches than we do. So gradients must match on one of three batches,
+and be no further off on the others than such a tip explains.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from benchmarks import networks  # noqa: E402
+from benchmarks.runners.ours import load  # noqa: E402
+from benchmarks.workloads import TUNED, WORKLOADS, batches  # noqa: E402
+
+STEPS, GRADIENT_BATCHES = 5, 3
+ONE_TIPPED_RELU = 1e-2
+
+
+class Results(NamedTuple):
+    gradients: list
+    losses: list
+    changes: dict
+
+
+def steps(name):
+    return itertools.islice(itertools.cycle(batches(name)), STEPS)
+
+
+def flat(arrays, names):
+    return np.concatenate([np.asarray(arrays[name], np.float64).reshape(-1) for name in names])
+
+
+def by_pytorch(name, dtype, layout=torch.contiguous_format):
+    """Each batch's gradients at the start, the losses of some steps, and what those added to weights and statistics."""
+
+    def fresh():
+        return networks.build(name).to(dtype).to(memory_format=layout)
+
+    def backward(network, x, y):
+        inputs = torch.from_numpy(x)
+        inputs = inputs.to(dtype, memory_format=layout) if inputs.is_floating_point() else inputs
+        network.zero_grad()
+        loss = torch.nn.functional.cross_entropy(network(inputs), torch.from_numpy(y))
+        loss.backward()
+        return loss.item(), {key: p.grad.numpy() for key, p in network.named_parameters() if p.requires_grad}
+
+    network = fresh()
+    gradients = [backward(network, x, y)[1] for x, y in batches(name)[:GRADIENT_BATCHES]]
+    network, losses = fresh(), []
+    before = {key: value.clone() for key, value in network.state_dict().items() if value.is_floating_point()}
+    optimizer = networks.optimizer_for(name, network)
+    for x, y in steps(name):
+        losses.append(backward(network, x, y)[0])
+        optimizer.step()
+    after = network.state_dict()
+    return Results(gradients, losses, {key: (after[key] - value).numpy() for key, value in before.items()})
+
+
+@pytest.fixture(scope="module", params=WORKLOADS)
+def workload(request, tmp_path_factory):
+    name, path = request.param, tmp_path_factory.mktemp("workload") / "model.onnx"
+    networks.export_onnx(name, networks.build(name).eval(), path)
+    layouts = [torch.contiguous_format, torch.channels_last][: 1 + (len(WORKLOADS[name].shape) == 3)]
+    return name, path, by_pytorch(name, torch.float64), [by_pytorch(name, torch.float32, layout) for layout in layouts]
+
+
+@pytest.mark.parametrize("mode", ["auto", "xla"])
+def test_matches_pytorch(workload, mode, monkeypatch):
+    name, path, exact, singles = workload
+    if mode == "xla" and name not in TUNED:
+        pytest.skip("the other networks are there for the kernels")
+    monkeypatch.setenv("MSTRAIN_KERNELS", mode)
+    model = load(name, path)
+    before, gradients = model.get_weights(), [model.gradients(x, y) for x, y in batches(name)[:GRADIENT_BATCHES]]
+    losses = [model.train_step(x, y) for x, y in steps(name)]
+    ours = Results(gradients, losses, {key: value - before[key] for key, value in model.get_weights().items()})
+
+    def compare(part):
+        """Our distance from float64 PyTorch, and the distance that is allowed."""
+        wanted = part(exact)
+        distances = [np.linalg.norm(part(results) - wanted) / np.linalg.norm(wanted) for results in (ours, *singles)]
+        return distances[0], max(1e-4, 3 * max(distances[1:]))
+
+    weights = list(exact.gradients[0])
+    moved = [key for key in ours.changes if key not in weights and exact.changes[key].any()]
+    found = {f"batch {n}": compare(lambda of, n=n: flat(of.gradients[n], weights)) for n in range(GRADIENT_BATCHES)}
+    run = {"losses": compare(lambda of: np.array(of.losses)), "weights": compare(lambda of: flat(of.changes, weights))}
+    run |= {"statistics": compare(lambda of: flat(of.changes, moved))} if moved else {}
+    print(name, mode, {label: "{:.1e} of {:.1e}".format(*pair) for label, pair in (found | run).items()})
+
+    assert gradients[0].keys() == set(weights)
+    assert not any(change.any() for key, change in ours.changes.items() if key not in (*weights, *moved))
+    assert losses[0] == pytest.approx(exact.losses[0], rel=1e-5)
+    assert all(distance <= allowed for distance, allowed in run.values()), run
+    assert any(distance <= allowed for distance, allowed in found.values()), found
+    assert all(distance <= max(allowed, ONE_TIPPED_RELU) for distance, allowed in found.values()), found
