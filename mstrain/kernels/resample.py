@@ -14,7 +14,7 @@ _VECTORS = 4  # that share the loop over the taps
 
 
 def resample(target: Target, x: jax.Array, starts: jax.Array, cells: jax.Array, weights: jax.Array) -> list[jax.Array]:
-    """Return y [outer, places, inner], where place j sums `weights[t] * x[:, cells[t]]` for t from `starts[j]` to the next."""
+    """Return [outer, places, inner]: place j sums `weights[t] * x[:, cells[t]]` for t from `starts[j]` to the next."""
     k, (outer, length, inner), places = Kernel("resample", target), x.shape, starts.size - 1
     source, first_taps, cell_of, weight_of = map(k.input, (x, starts, cells, weights))
     result = k.output((outer, places, inner))

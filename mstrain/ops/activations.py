@@ -71,13 +71,17 @@ def dropout(x: Array, *, rate: float) -> Array:
     return x
 
 
+def dropout_seeds(key: Array, *, stream: int) -> Array:
+    """Two words from which one node's mask follows."""
+    return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
+
+
 @op("DropoutTraining")
 def dropout_training(x: Array, key: Array, *, rate: float, stream: int) -> tuple[Array, Array]:
     """The survivors, scaled up, and their mask of 0 and 1. Nodes with different `stream`s draw independently."""
     # Threefry takes longer on a CPU than the layers around it, so it only seeds a counter hash (MurmurHash3's finaliser).
-    first, second = jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
     bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
-    for seed in (first, second):
+    for seed in dropout_seeds(key, stream=stream):
         bits = bits ^ seed
         bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
         bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)

@@ -261,7 +261,15 @@ def volume_case(rng):
     return s.gradient_case(y, [x, w], ["Conv", "ConvInputGrad", "ConvWeightGrad", "MaxPool", "AvgPool"])
 
 
+def dropout_case(rng):
+    s = Sketch(rng)
+    x, key = s.random(pick(rng, 1, 7, 600), pick(rng, *CHANNELS)), s.given(rng.integers(2**32, size=2, dtype=np.uint32))
+    y, _ = s.add_many("DropoutTraining", 2, x, key, rate=pick(rng, 0.1, 0.5, 1.0), stream=pick(rng, 0, 5))
+    return s.gradient_case(y, [x], ["DropoutTraining"])
+
+
 GRAPH_FAMILIES = {
+    "dropout": dropout_case,
     "recurrent": recurrent_case,
     "image_layer": image_layer_case,
     "volume": volume_case,

@@ -1,6 +1,7 @@
-"""LayerNorm, the cross-entropy, recurrences, resampling, and products and formulas on views, on the kernels."""
+"""LayerNorm, the cross-entropy, dropout, recurrences, resampling, and products and formulas on views, on the kernels."""
 
-from mstrain.kernels import cross_entropy, layer_norm, recurrence, resample, strided, view_product
+from mstrain.kernels import cross_entropy, dropout, layer_norm, recurrence, resample, strided, view_product
+from mstrain.ops.activations import dropout_seeds
 from mstrain.ops.registry import Array, op
 from mstrain.ops.served.calls import kernel_target, served
 
@@ -9,6 +10,8 @@ served("ServedLayerNormGrads")(layer_norm.layer_norm_gradients)
 served("ServedCrossEntropy")(cross_entropy.cross_entropy)
 served("ServedViewProduct")(view_product.view_product)
 served("ServedFormula")(strided.compute)
+served("ServedDropoutMask")(dropout.draw_mask)
+op("ServedDropoutSeeds")(dropout_seeds)
 served("ServedResample")(resample.resample)
 
 

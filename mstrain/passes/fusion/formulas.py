@@ -259,18 +259,3 @@ def serve_remainder(graph: Graph) -> Graph:
         return (name in before or is_large) if name in after else is_large and name not in by_xla
 
     return _serve(graph, accepts)
-
-
-def draw_masks_early(graph: Graph) -> Graph:
-    """Part each dropout mask from the value that it is for, so that XLA draws it before any kernel runs."""
-    plan = Plan(graph)
-    for node in graph.nodes:
-        if node.op != "DropoutTraining" or graph.types[node.inputs[0]].dtype != np.float32:
-            plan.keep(node)
-            continue
-        shape = plan.shape(node.inputs[0])
-        ones, mask = plan.value(shape), plan.value(shape, node.output(1))
-        plan.keep(Node("Expand", (plan.writer.constant(np.float32(1)),), (ones,), {"shape": shape}))
-        plan.keep(node.replace(inputs=(ones, *node.inputs[1:]), outputs=("", mask)))
-        plan.keep(Node("DropoutGrad", (node.inputs[0], mask), node.outputs[:1], {"rate": node.attrs["rate"]}))
-    return plan.finish()

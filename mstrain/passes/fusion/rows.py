@@ -1,4 +1,4 @@
-"""LayerNorm, embeddings and the cross-entropy become kernels."""
+"""LayerNorm, embeddings, dropout and the cross-entropy become kernels."""
 
 import math
 
@@ -80,6 +80,25 @@ def serve_embeddings(graph: Graph) -> Graph:
             plan.call("ServedLookUp", node.inputs, node.outputs)
         else:
             plan.keep(node)
+    return plan.finish()
+
+
+def serve_dropout(graph: Graph) -> Graph:
+    """Draw each mask in a kernel, from seeds that XLA makes before any kernel runs. The product becomes a formula."""
+    plan = Plan(graph)
+    for node in graph.nodes:
+        if node.op != "DropoutTraining" or (x := graph.types[node.inputs[0]]).dtype != np.float32 or not x.size:
+            plan.keep(node)
+            continue
+        seeds = Node(
+            "ServedDropoutSeeds", node.inputs[1:], (plan.writer.fresh("seeds"),), {"stream": node.attrs["stream"]}
+        )
+        (plan.types[seeds.outputs[0]],), mask = plan.writer.infer(seeds), plan.value(x.shape, node.output(1))
+        plan.keep(seeds)
+        plan.call(
+            "ServedDropoutMask", seeds.outputs, [mask], shape=x.shape, threshold=round(node.attrs["rate"] * 2**24)
+        )
+        plan.keep(Node("DropoutGrad", (node.inputs[0], mask), node.outputs[:1], {"rate": node.attrs["rate"]}))
     return plan.finish()
 
 
