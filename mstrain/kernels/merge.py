@@ -5,7 +5,6 @@ thread of its own pool. So neighbouring kernels become one program, and values t
 runtime's workspace, which the first program leases and the last gives back.
 """
 
-import bisect
 import functools
 import math
 from collections import defaultdict
@@ -16,12 +15,12 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from mstrain.kernels.arena import Arena
 from mstrain.kernels.bridge import kernel_call, program_call
-from mstrain.kernels.program import ARGUMENT_BYTES, Place, Placed, Program, aligned, local_bytes
+from mstrain.kernels.program import Place, Placed, Program, local_bytes
 from mstrain.kernels.runtime import WORKSPACE
 
 _LEASE = jax.ShapeDtypeStruct((2,), np.uint32)
-_SKEW = 384  # keeps large buffers of round sizes from meeting in the same cache sets
 
 
 def merge_calls(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,28 +61,6 @@ def _is_view(equation: Any) -> bool:
     order = equation.params.get({"reshape": "dimensions", "transpose": "permutation"}.get(name)) or ()
     long_axes = [axis for axis in order if operands[0].aval.shape[axis] > 1]
     return operands[0].aval.size == equation.outvars[0].aval.size and long_axes == sorted(long_axes)
-
-
-class _Arena:
-    """First-fit allocation. Activations pile up and come off again like a stack, so what is reused is still cached."""
-
-    def __init__(self) -> None:
-        self.size = ARGUMENT_BYTES
-        self._used: list[tuple[int, int]] = []
-
-    def take(self, size: int) -> Place:
-        size = aligned(max(size, 1)) + (_SKEW if size >= 4096 else 0)
-        start = ARGUMENT_BYTES
-        for first, end in self._used:
-            if first - start >= size:
-                break
-            start = end
-        bisect.insort(self._used, (start, start + size))
-        self.size = max(self.size, start + size)
-        return Place(WORKSPACE, start)
-
-    def free(self, place: Place) -> None:
-        del self._used[bisect.bisect_left(self._used, (place.offset,))]
 
 
 class _Schedule:
@@ -141,7 +118,7 @@ class _Schedule:
 
     def _place_in_workspace(self) -> tuple[dict[Any, Place], dict[int, list[Place]], int]:
         """Return the places of the values that XLA never sees, each equation's scratch, and the bytes needed."""
-        arena, places, scratch = _Arena(), dict[Any, Place](), dict[int, list[Place]]()
+        arena, places, scratch = Arena(), dict[Any, int](), dict[int, list[int]]()
         calls = [equation for program in self.programs for equation in program]
         for equation in calls:
             kernel, values = equation.params["kernel"], list(map(self._value, equation.invars))
@@ -159,7 +136,9 @@ class _Schedule:
             unread = [value for value in equation.outvars if value in places and self.last_call[value] is equation]
             for place in (*scratch[id(equation)], *(places[value] for value in (*dying, *unread))):
                 arena.free(place)
-        return places, scratch, arena.size
+        offsets, size = arena.lay_out()
+        at = [Place(WORKSPACE, offset) for offset in offsets]
+        return {v: at[n] for v, n in places.items()}, {e: [at[n] for n in taken] for e, taken in scratch.items()}, size
 
     def run(self, arrays: dict[Any, Any]) -> list[Any]:
         """Trace the schedule, given the jaxpr's constants and arguments, and return its outputs."""
