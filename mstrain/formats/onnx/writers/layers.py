@@ -252,8 +252,13 @@ def resize(out: Emitter, x: str, *, sizes: Any, scales: Any, axes: Ints, roi: An
     is_last = rank > 2 and axes == tuple(range(1, rank - 1))
     if is_last:
         x, axes = out.channels_first(x, rank), tuple(range(2, rank))
-    factors = out.optional(scales, FLOAT) if sizes == () else ""
-    y = out.add("Resize", x, out.optional(roi, FLOAT), factors, out.optional(sizes), axes=axes, **given)
+    factors, targets = out.optional(scales, FLOAT) if sizes == () else "", out.optional(sizes)
+    # ONNX Runtime's optimiser breaks a Resize that names its axes, so the first ones are spelt out.
+    if axes and axes == tuple(range(axes[0], rank)) and roi == () and attrs["aspect"] == defaults["aspect"]:
+        factors = factors and out.add("Concat", out.vector((1,) * axes[0], FLOAT), factors, axis=0)
+        targets = targets and out.add("Concat", out.add("Shape", x, end=axes[0]), targets, axis=0)
+        axes = ()
+    y = out.add("Resize", x, out.optional(roi, FLOAT), factors, targets, axes=axes, **given)
     return out.channels_last(y, rank) if is_last else y
 
 

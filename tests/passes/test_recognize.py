@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from mstrain.graph import Builder, TensorSpec
+from mstrain.passes.recognize import recognize
+from mstrain.passes.specialize import specialize
+from tests.formats.onnx.files import assert_near, normal
+from tests.helpers import op_types, run_graph
+
+X = 3 * normal(2, 3, 4)
+
+
+def graph_of(expression, *more_outputs):
+    """An expression is "x", a constant, or an op with its operands and perhaps attributes."""
+    builder, made = Builder(["x"]), {}
+
+    def value(term):
+        if not isinstance(term, tuple):
+            return term if isinstance(term, str) else builder.constant(np.float32(term))
+        op, *operands = term
+        attrs = operands.pop() if isinstance(operands[-1], dict) else {}
+        if id(term) not in made:
+            made[id(term)] = builder.add(op, *map(value, operands), **attrs)
+        return made[id(term)]
+
+    return builder.graph([TensorSpec("x", X.shape, X.dtype)], [value(term) for term in (expression, *more_outputs)])
+
+
+def gate(kind, x="x", **attrs):
+    return "Activation", x, {"kind": kind, **attrs}
+
+
+def reduced(kind, x, *axes):
+    return "Reduce", x, {"kind": kind, "axes": axes or (-1,), "keepdims": True}
+
+
+def normalized(*axes):
+    centred = "Sub", "x", reduced("mean", "x", *axes)
+    return "Div", centred, ("Sqrt", ("Add", reduced("mean", ("Pow", centred, 2), *axes), 1e-3))
+
+
+ERF = "Add", ("Erf", ("Div", "x", 1.4142135)), 1
+TANH = "Add", 1, gate("tanh", ("Mul", 0.7978845608, ("Add", "x", ("Mul", 0.044715, ("Pow", "x", 3)))))
+SHIFTED = "Sub", "x", reduced("max", "x", 1)
+POWERS = "Exp", SHIFTED
+SPELLINGS = [
+    ("gelu", ("Mul", ("Mul", "x", ERF), 0.5)),
+    ("gelu", ("Mul", "x", ("Mul", 0.5, ERF))),
+    ("gelu", ("Mul", ("Div", "x", 2), ("Sub", 1, ("Erf", ("Mul", ("Neg", "x"), 0.70710678))))),
+    ("gelu_tanh", ("Mul", ("Mul", 0.5, "x"), TANH)),
+    ("swish", ("Mul", gate("sigmoid"), "x")),
+    ("hard_swish", ("Mul", "x", gate("hard_sigmoid", alpha=0.16666667, beta=0.5))),
+    ("hard_swish", ("Div", ("Mul", "x", gate("relu6", ("Add", "x", 3))), 6)),
+    ("LayerNorm", ("Add", ("Mul", normalized(), normal(4)), normal(4))),
+    ("LayerNorm", normalized(1, 2)),
+    ("Softmax", ("Div", POWERS, reduced("sum", POWERS, 1))),
+    ("LogSoftmax", ("Sub", SHIFTED, ("Log", reduced("sum", POWERS, 1)))),
+]
+
+
+@pytest.mark.parametrize(("whole", "expression"), SPELLINGS)
+def test_arithmetic_becomes_one_op_with_the_same_result(whole, expression):
+    before = specialize(graph_of(expression), [X.shape])
+    after = recognize(before)
+    assert [node.attrs.get("kind", node.op) for node in after.nodes] == [whole]
+    assert (after.inputs, after.outputs) == (before.inputs, before.outputs)
+    assert_near(run_graph(after, X)[0], run_graph(before, X)[0], 1e-5)
+    assert recognize(after) is after
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        ("Mul", ("Mul", "x", ERF), 0.51),
+        ("Mul", "x", gate("sigmoid", ("Mul", "x", 1.702))),
+        ("Mul", "x", gate("hard_sigmoid", alpha=0.2, beta=0.5)),
+        ("Mul", ("Abs", "x"), gate("sigmoid")),
+        ("Mul", ("Mul", "x", ERF), np.full((1, 1, 1, 1), 0.5)),
+        normalized(1),
+        ("Div", POWERS, reduced("sum", POWERS, 2)),
+    ],
+)
+def test_a_near_miss_stays(expression):
+    graph = specialize(graph_of(expression), [X.shape])
+    assert recognize(graph) is graph
+
+
+def test_a_variable_is_no_coefficient():
+    graph = graph_of(SPELLINGS[0][1])
+    graph = graph.replace(variables=frozenset(graph.tensors))
+    assert recognize(graph) is graph
+
+
+def test_an_inner_value_that_is_wanted_stays():
+    after = recognize(graph_of(("Mul", plain := normalized(), normal(4)), plain))
+    assert op_types(after) == ["LayerNorm", "Mul"]
