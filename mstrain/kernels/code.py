@@ -170,10 +170,12 @@ class Code(Function):
 
     def first_lanes(self, lanes: Index) -> Flag:
         """Return a mask of the first `lanes` lanes."""
-        type = f"<{self.width} x i1>"
         if isinstance(lanes, int):
-            return Flag(self, type, "<" + ", ".join(f"i1 {int(i < lanes)}" for i in range(self.width)) + ">")
+            return self._mask(lanes, self.width)
         return self._constants(range(self.width)) < self.to_float(lanes)
+
+    def _mask(self, lanes: int, size: int) -> Flag:
+        return Flag(self, f"<{size} x i1>", "<" + ", ".join(f"i1 {int(i < lanes)}" for i in range(size)) + ">")
 
     def _constants(self, values: Sequence[int]) -> Vector:
         return Vector(self, self.vector_type, "<" + ", ".join(f"float {value}.0" for value in values) + ">")
@@ -181,13 +183,28 @@ class Code(Function):
     def _is_whole(self, lanes: Index | None) -> bool:
         return lanes is None or (isinstance(lanes, int) and lanes >= self.width)
 
+    def _container(self, lanes: Index) -> tuple[int, Flag]:
+        """Return the narrowest register for some lanes, as it straddles the fewest cache lines, and their mask in it."""
+        if not isinstance(lanes, int):
+            return self.width, self.first_lanes(lanes)
+        size = max(4, 1 << (lanes - 1).bit_length())
+        return size, self._mask(lanes, size)
+
     def load(self, address: Pointer, lanes: Index | None = None) -> Vector:
         """Load a vector, or only its first `lanes` floats: the rest are zero and their memory is not touched."""
         zero = self.vector(0.0)
         if lanes is None or self._is_whole(lanes):
             return zero.like(f"load {zero.type}, {address}, align 4")
-        name = f"llvm.masked.load.v{self.width}f32.p0"
-        return Vector(self, zero.type, self.call(zero.type, name, address, "i32 4", self.first_lanes(lanes), zero))
+        size, mask = self._container(lanes)
+        type = f"<{size} x float>"
+        zeros = Vector(self, type, "zeroinitializer")
+        if isinstance(lanes, int) and lanes == size:
+            part = zeros.like(f"load {type}, {address}, align 4")
+        else:
+            part = Vector(self, type, self.call(type, f"llvm.masked.load.v{size}f32.p0", address, "i32 4", mask, zeros))
+        if size == self.width:
+            return part
+        return Vector(self, zero.type, self._shuffle(part, zeros, [min(lane, size) for lane in range(self.width)]))
 
     def store(self, address: Pointer, value: Vector, lanes: Index | None = None) -> None:
         """Store a vector, or only its first `lanes` floats."""
@@ -197,9 +214,9 @@ class Code(Function):
             # Plain narrow stores: masked ones are very slow on several AVX2 processors.
             self.emit(f"store <{lanes} x float> {self._shuffle(value, value, range(lanes))}, {address}, align 4")
         else:
-            self.call(
-                "void", f"llvm.masked.store.v{self.width}f32.p0", value, address, "i32 4", self.first_lanes(lanes)
-            )
+            size, mask = self._container(lanes)
+            part = Vector(self, f"<{size} x float>", self._shuffle(value, value, range(size)))
+            self.call("void", f"llvm.masked.store.v{size}f32.p0", part, address, "i32 4", mask)
 
     def store_up_to(self, address: Pointer, value: Vector, left: Int) -> None:
         """Store a vector, or the `left` floats that remain if they are fewer."""

@@ -1,17 +1,20 @@
 """Depthwise convolution: one routine for the result, the input gradient and the filter gradient.
 
-Channels lie across the lanes, and a tile is a run of results along a line, whose windows share their loads.
+Channels lie across the lanes. One vector of them is staged at a time, as a plane that stays in the first-level cache,
+with its filter in registers. A tile is a run of results along a line, whose windows share their loads.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Windows, even_size
-from mstrain.kernels.steps import Chain, Reader
+from mstrain.kernels.steps import Apply, Chain, Read, Reader
 from mstrain.kernels.tile import ceil_div
 from mstrain.kernels.weight_gradient import Partials
 
@@ -34,97 +37,147 @@ def add_phases(
         result: What becomes of that product.
         partner: A tensor of the product's shape, and the buffer for the sums of it times each tap's cells.
     """
-    target, channels = k.target, windows.reader.channels
-    work = windows.count * ceil_div(channels, target.width) * (windows.taps + 4)
-    tasks = k.task_count(windows.batch * windows.y.positions(), work, 4 if windows.count > 1024 else 1)
-    windows.cut((1, 1, 1), tasks)
+    target, channels, x = k.target, windows.reader.channels, windows.x
+    windows = Windows(target, windows.reader, windows.y, x, planar=True)
+    vectors = ceil_div(channels, target.width)
+    tasks = k.task_count(
+        windows.batch * windows.y.positions(),
+        windows.count * vectors * (windows.taps + 4),
+        4 if windows.count > 1024 else 1,
+    )
+    windows.cut((1, 1, 1), tasks, budget=min(target.l1 // 2, target.l2 // (8 * vectors * windows.classes)))
     tasks = min(tasks, windows.units)
-    staged = None if windows.in_place else k.local(windows.staged_size)
+    staged, weights, sums = (
+        k.local(windows.staged_size),
+        k.local(windows.taps, target.width),
+        k.local(windows.taps, target.width),
+    )
     partials = Partials(k, tasks, windows.taps * channels, partner[1]) if partner else None
     most = target.registers // (5 if partner and result else 4)
-    run = even_size(windows.x.positions(), max(1, most // windows.x.classes))
+    run = even_size(x.positions(), max(1, most // x.classes)) * x.classes
+
+    def stage(c: Code, unit: Int, channel: Index, lanes: int) -> None:
+        with windows.reader.column(c, channel, lanes) as read:
+            for line, before, row, count in windows.staged_lines(c, unit, c[staged]):
+                for start, length in c.blocks(count, even_size(max(count, 1), 8)):
+                    to = line + (start + before) * c.width
+                    for offset, value in enumerate(read(row + start, range(length))):
+                        c.store(to + offset * c.width, value)
+
+    def plane(c: Code, unit: Int, channel: Index, lanes: int, ahead: Lookahead) -> None:
+        tile = _Tile(c, windows, ahead)
+        with contextlib.ExitStack() as stack:
+            if filters and result:
+                tile.weights = _TapVectors(
+                    c, c[weights], windows.taps, lambda tap: c.load(c[filters] + (tap * channels + channel), lanes)
+                )
+                tile.apply = stack.enter_context(result.column(c, channel, lanes))
+            if partner:
+                tile.sums = _TapVectors(c, c[sums], windows.taps, lambda tap: c.vector(0.0))
+                tile.read_partner = stack.enter_context(partner[0].column(c, channel, lanes))
+            for y_class in range(windows.y.classes):
+                for cells, row, _ in windows.lines(c, unit, c[staged], y_class):
+                    for start, count in c.blocks(x.results, run):
+                        tile.emit(cells + start // x.classes * windows.row_stride, y_class, row + start, count)
+        if partials and tile.sums:
+            for tap in tile.sums.each():
+                address = partials.of(c, c.task) + (tap * channels + channel)
+                c.store(address, c.load(address, lanes) + tile.sums[tap], lanes)
 
     @(result.phase(tasks) if result else k.phase(tasks))
     def _(c: Code, task: Int) -> None:
-        sums = partials.of(c, task) if partials else None
-        if sums is not None:
-            c.fill(sums, windows.taps * channels)
-        tile = _Tile(c, windows, filters, result, partner[0] if partner else None, sums)
+        c.fill(c[staged], windows.staged_size)  # the cells beside the image stay zero
+        if partials:
+            c.fill(partials.of(c, task), windows.taps * channels)
         with c.loop(*c.share(task, tasks, windows.units)) as unit:
-            address = c[staged] if staged else windows.origin(c, unit)
-            if staged:
-                windows.stage(c, unit, address)
-            x, (next_row, rows) = windows.x, windows.results(c, unit + 1)
-            stretches = windows.stretches(c, unit + 1)
-            for user in (result, partner and partner[0]):
-                stretches += user.stretches(next_row, rows) if user else []
-            ahead = Lookahead(c, stretches, rows // (run * x.classes) * ceil_div(channels, c.width))
-            for y_class in range(windows.y.classes):
-                for cells, row, _ in windows.lines(c, unit, address, y_class):
-                    for start, count in c.blocks(x.results, run * x.classes):
-                        first = cells + start // x.classes * windows.row_stride
-                        for channel, lanes in c.blocks(channels, c.width):
-                            ahead.tile()
-                            tile.emit(first + channel, y_class, row + start, count, channel, lanes)
+            (row, rows), stretches = windows.results(c, unit + 1), windows.stretches(c, unit + 1)
+            for user in filter(None, (result, partner and partner[0])):
+                stretches += user.stretches(row, rows)
+            ahead = Lookahead(c, stretches, rows // run * vectors)
+            for channel, lanes in c.blocks(channels, c.width):
+                stage(c, unit, channel, lanes)
+                plane(c, unit, channel, lanes, ahead)
 
     if partials:
         partials.add_total_phase()
 
 
+class _TapVectors:
+    """A vector for each tap: in registers for a small filter, else in local memory."""
+
+    def __init__(self, c: Code, memory: Pointer, taps: int, initial: Callable[[Index], Vector]) -> None:
+        self.c, self.memory, self.taps = c, memory, taps
+        self.registers = [Variable(c.vector(0.0)) for _ in range(taps)] if taps <= _UNROLLED_TAPS else []
+        for tap in self.each():
+            self[tap] = initial(tap)
+
+    def each(self) -> Iterator[Index]:
+        """Loop over the taps."""
+        if self.registers:
+            yield from range(self.taps)
+            return
+        with self.c.loop(self.taps) as tap:
+            yield tap
+
+    def __getitem__(self, tap: Index) -> Vector:
+        if self.registers and isinstance(tap, int):
+            return self.registers[tap].value
+        return self.c.load(self.memory + tap * self.c.width)
+
+    def __setitem__(self, tap: Index, value: Vector) -> None:
+        if self.registers and isinstance(tap, int):
+            self.registers[tap].value = value
+        else:
+            self.c.store(self.memory + tap * self.c.width, value)
+
+
+@dataclass
 class _Tile:
-    def __init__(
-        self,
-        c: Code,
-        windows: Windows,
-        filters: Buffer | None,
-        result: Chain | None,
-        partner: Reader | None,
-        sums: Pointer | None,
-    ) -> None:
-        self.c, self.windows, self.filters, self.result, self.partner, self.sums = (
-            c,
-            windows,
-            filters,
-            result,
-            partner,
-            sums,
-        )
+    """What a plane's tiles work with: `weights` and `apply` for a product, `sums` and `read_partner` for a gradient."""
+
+    c: Code
+    windows: Windows
+    ahead: Lookahead
+    weights: _TapVectors | None = None
+    apply: Apply | None = None
+    sums: _TapVectors | None = None
+    read_partner: Read | None = None
 
     def _lines(self, y_class: int) -> Iterator[tuple[Index, Index]]:
-        """Loop over a class's vertical taps, as (index, cell)."""
+        """Loop over a class's vertical taps, as (number, cell)."""
         y = self.windows.y
         taps = y.taps[y_class]
-        if len(taps) * self.windows.x.window <= _UNROLLED_TAPS or not taps:
+        if len(taps) * self.windows.x.window <= _UNROLLED_TAPS:
             yield from taps
             return
         with self.c.loop(len(taps)) as turn:
             yield turn * y.spacing.number + taps[0].number, turn * y.spacing.cell + taps[0].cell
 
-    def emit(self, cells: Pointer, y_class: int, row: Index, count: int, channel: Index, lanes: int) -> None:
+    def emit(self, cells: Pointer, y_class: int, row: Index, count: int) -> None:
         """Write the code for `count` consecutive results."""
-        c, windows = self.c, self.windows
-        x, channels = windows.x, windows.reader.channels
+        c, windows, x = self.c, self.windows, self.windows.x
+        self.ahead.tile()
         totals = [Variable(c.vector(0.0)) for _ in range(count)]
-        partners = self.partner.read(c, row, range(count), channel, lanes) if self.partner else []
+        partners = self.read_partner(row, range(count)) if self.read_partner else []
         for y_tap, y_cell in self._lines(y_class):
             line = cells + (y_cell - windows.y.low) * windows.line
 
             @functools.cache
             def cell(number: int, line: Pointer = line) -> Vector:
-                return c.load(line + (number - x.low) * windows.pitch, lanes)
+                return c.load(line + (number - x.low) * c.width)
 
-            for x_class, taps in enumerate(x.taps):
+            for x_class, taps in enumerate(x.taps[:count]):
                 for tap in taps:
                     uses = [(i, cell(i // x.classes * x.step + tap.cell)) for i in range(x_class, count, x.classes)]
-                    place = (y_tap * x.window + tap.number) * channels + channel
-                    if self.filters and uses:
-                        weight = c.load(c[self.filters] + place, lanes)
+                    number = y_tap * x.window + tap.number
+                    if self.weights:
+                        weight = self.weights[number]
                         for i, value in uses:
                             totals[i].value = c.fma(value, weight, totals[i].value)
-                    if self.sums is not None and uses:
-                        total = c.load(self.sums + place, lanes)
+                    if self.sums:
+                        total = self.sums[number]
                         for i, value in uses:
                             total = c.fma(value, partners[i], total)
-                        c.store(self.sums + place, total, lanes)
-        if self.result:
-            self.result.apply(c, [total.value for total in totals], row, range(count), channel, lanes)
+                        self.sums[number] = total
+        if self.apply:
+            self.apply([total.value for total in totals], row, range(count))

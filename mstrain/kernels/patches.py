@@ -140,13 +140,15 @@ class Windows:
 
     depth_stride = 1
 
-    def __init__(self, target: Target, reader: Reader, y: Axis, x: Axis) -> None:
+    def __init__(self, target: Target, reader: Reader, y: Axis, x: Axis, *, planar: bool = False) -> None:
+        """With `planar`, a unit is staged one vector of channels at a time."""
         self.target, self.reader, self.y, self.x = target, reader, y, x
         self.batch, self.taps = reader.shape[0], y.window * x.window
         self.classes = y.classes * x.classes
         self.count = self.batch * y.results * x.results
-        self.in_place = reader.is_plain and not (y.needs_zeros or x.needs_zeros)
+        self.in_place = reader.is_plain and not (y.needs_zeros or x.needs_zeros or planar)
         self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
+        self.pitch = target.width if planar else self.pitch
         self.line = (x.size if self.in_place else x.cells) * self.pitch
         self.row_stride = self.pitch * x.step
         # Tiles of one line leave out the taps that meet only zeros, where those are many.
@@ -221,17 +223,25 @@ class Windows:
 
     def stage(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Compute a unit into `staged_size` floats."""
+        for line, before, row, count in self.staged_lines(c, unit, destination):
+            c.fill(line, before * self.pitch)
+            self.reader.copy(c, row, count, line + before * self.pitch, self.pitch)
+            c.fill(line + (before + count) * self.pitch, (self.x.cells - before - count) * self.pitch)
+
+    def staged_lines(self, c: Code, unit: Int, destination: Pointer) -> Iterator[tuple[Pointer, int, Int, int]]:
+        """Zero a unit's lines that lie outside the image, and loop over the others.
+
+        Yields:
+            The line's place, its cells before the image, and the first and the number of the source's rows.
+        """
         y, x = self.y, self.x
         first_image, images, top, positions = self.bounds(c, unit)
-        before = min(max(0, -x.low), x.cells)
         inside = max(0, min(x.size, x.low + x.cells) - max(0, x.low))
         with c.loop(images) as image, c.loop((positions - 1) * y.step + y.span) as line:
             cell, at = line + (top * y.step + y.low), destination + (image * self.image + line * self.line)
             with c.when((cell >= 0) & (cell < y.size)):
-                c.fill(at, before * self.pitch)
                 row = ((first_image + image) * y.size + cell) * x.size + max(0, x.low)
-                self.reader.copy(c, row, inside, at + before * self.pitch, self.pitch)
-                c.fill(at + (before + inside) * self.pitch, (x.cells - before - inside) * self.pitch)
+                yield at, min(max(0, -x.low), x.cells), row, inside
             if y.needs_zeros:
                 with c.when((cell < 0) | (cell >= y.size)):
                     c.fill(at, self.line)

@@ -1,5 +1,6 @@
 """Max and average pools over one or two space axes, and their gradients."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +11,13 @@ from mstrain.kernels.axes import Axis
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
+from mstrain.kernels.patches import even_size
+from mstrain.kernels.steps import STORE, Apply, Chain, Read, Reader, Source, Step
 from mstrain.kernels.target import Target
 from mstrain.kernels.tile import Panels, ceil_div
 
 _UNROLLED_TAPS = 16
+_RUN = 16  # results along a line that are done for one vector of channels before the next
 
 
 def _cells(c: Code, axis: Axis, position: Index, unroll: bool) -> Iterator[Index]:
@@ -37,22 +40,22 @@ def _window(c: Code, axes: Sequence[Axis], line: Index, position: Index) -> Iter
 
 
 def _each_result(
-    result: Chain,
-    batch: int,
-    height: int,
-    width: int,
-    taps: int,
-    body: Callable[[Code, Int, Int, Int, Index, int], None],
+    result: Chain, readers: Sequence[Reader], grid: tuple[int, int, int], taps: int, body: Callable[..., None]
 ) -> None:
-    """Add a phase that runs `body(code, image, line, position, channel, lanes)` for every vector of a grid."""
-    k, lines = result.k, batch * height
+    """Add a phase that runs `body(code, image, line, position, apply, *reads)` for every vector of a grid."""
+    k, (batch, height, width) = result.k, grid
+    lines = batch * height
     tasks = k.task_count(lines, lines * width * ceil_div(result.channels, k.target.width) * (2 * taps + result.cost))
 
     @result.phase(tasks)
     def _(c: Code, task: Int) -> None:
-        with c.loop(*c.share(task, tasks, lines)) as line, c.loop(width) as position:
-            for channel, lanes in c.blocks(result.channels, c.width):
-                body(c, line // height, line % height, position, channel, lanes)
+        with c.loop(*c.share(task, tasks, lines)) as line:
+            for first, count in c.blocks(width, even_size(width, _RUN)):
+                for channel, lanes in c.blocks(result.channels, c.width):
+                    with contextlib.ExitStack() as stack:
+                        columns = [stack.enter_context(user.column(c, channel, lanes)) for user in (result, *readers)]
+                        with c.loop(count) as position:
+                            body(c, line // height, line % height, position + first, *columns)
 
 
 def _weight(c: Code, divisors: Sequence[Sequence[int]], line: Index, position: Index) -> Vector:
@@ -85,15 +88,17 @@ def pool(
     reader, result = Reader(k, x), Chain(k, steps, shape)
     vertical, horizontal = axes
 
-    def body(c: Code, image: Int, line: Int, position: Int, channel: Index, lanes: int) -> None:
+    def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
         total = Variable(c.vector(0.0 if divisors else -math.inf))
         for pixel in _window(c, axes, line, position):
-            (value,) = reader.read(c, image * (vertical.size * horizontal.size) + pixel, [0], channel, lanes)
+            (value,) = read(image * (vertical.size * horizontal.size) + pixel, [0])
             total.value = total.value + value if divisors else _larger(total.value, value)
         value = total.value * _weight(c, divisors, line, position) if divisors else total.value
-        result.apply(c, [value], (image * vertical.results + line) * horizontal.results + position, [0], channel, lanes)
+        apply([value], (image * vertical.results + line) * horizontal.results + position, [0])
 
-    _each_result(result, shape[0], vertical.results, horizontal.results, vertical.window * horizontal.window, body)
+    _each_result(
+        result, [reader], (shape[0], vertical.results, horizontal.results), vertical.window * horizontal.window, body
+    )
     return k.run()
 
 
@@ -116,14 +121,14 @@ def average_pool_gradient(
         first = c.maximum(cell + (axis.pad - axis.window + axis.stride), 0) // axis.stride
         return first, c.minimum((cell + axis.pad) // axis.stride + 1, axis.results)
 
-    def body(c: Code, image: Int, cell_y: Int, cell_x: Int, channel: Index, lanes: int) -> None:
+    def body(c: Code, image: Int, cell_y: Int, cell_x: Int, apply: Apply, read: Read) -> None:
         total = Variable(c.vector(0.0))
         with c.loop(*covering(c, y, cell_y)) as line, c.loop(*covering(c, x, cell_x)) as position:
-            (value,) = reader.read(c, (image * y.results + line) * x.results + position, [0], channel, lanes)
+            (value,) = read((image * y.results + line) * x.results + position, [0])
             total.value = c.fma(value, _weight(c, divisors, line, position), total.value)
-        result.apply(c, [total.value], (image * y.size + cell_y) * x.size + cell_x, [0], channel, lanes)
+        apply([total.value], (image * y.size + cell_y) * x.size + cell_x, [0])
 
-    _each_result(result, shape[0], y.size, x.size, 2, body)
+    _each_result(result, [reader], (shape[0], y.size, x.size), 2, body)
     return k.run()
 
 
@@ -145,21 +150,23 @@ def _add_disjoint_phase(gradient: Reader, inputs: Reader, result: Chain, axes: S
     y, x = axes
     rows = [a * x.size + b for a, b in itertools.product(range(y.window), range(x.window))]
 
-    def body(c: Code, image: Int, line: Int, position: Int, channel: Index, lanes: int) -> None:
+    def body(
+        c: Code, image: Int, line: Int, position: Int, apply: Apply, read_input: Read, read_gradient: Read
+    ) -> None:
         row = (image * y.size + line * y.stride) * x.size + position * x.stride
-        values = inputs.read(c, row, rows, channel, lanes)
+        values = read_input(row, rows)
         best = values[0]
         for value in values[1:]:
             best = _larger(best, value)
-        (left,) = gradient.read(c, (image * y.results + line) * x.results + position, [0], channel, lanes)
+        (left,) = read_gradient((image * y.results + line) * x.results + position, [0])
         shares = []
         for value in values:
             wins = value.equals(best) | value.is_nan()
             shares.append(left.where(wins))
             left = c.vector(0.0).where(wins, left)
-        result.apply(c, shares, row, rows, channel, lanes)
+        apply(shares, row, rows)
 
-    _each_result(result, inputs.shape[0], y.results, x.results, 3 * len(rows), body)
+    _each_result(result, [inputs, gradient], (inputs.shape[0], y.results, x.results), 3 * len(rows), body)
 
 
 def _add_scatter_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Sequence[Axis]) -> None:

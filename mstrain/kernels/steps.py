@@ -3,8 +3,9 @@
 Tensors are seen as [rows, channels]. A step changes the running value, stores it, or adds it to per-channel sums.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -15,6 +16,9 @@ from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Stretch
 from mstrain.kernels.tile import ceil_div
+
+Apply = Callable[[Sequence[Vector], Index, Sequence[int]], list[Vector]]
+Read = Callable[[Index, Sequence[int]], list[Vector]]
 
 
 class Do(StrEnum):
@@ -147,58 +151,42 @@ class Chain:
         self, c: Code, values: Sequence[Vector], row: Index, rows: Sequence[int], channel: Index, lanes: int
     ) -> list[Vector]:
         """Apply the steps to vectors that start at `channel` in the rows `row + rows[i]`, and return what they become."""
-        first = row * self.channels + channel
-        offsets = [offset * self.channels for offset in rows]
-        values = list(values)
-        actions = [self._action(c, index, first, channel, lanes, len(values)) for index in range(len(self.steps))]
-        for position, offset in enumerate(offsets):
-            for action in actions:
-                values[position] = action(values[position], offset)
-        return values
+        with self.column(c, channel, lanes) as apply:
+            return apply(values, row, rows)
 
-    def _action(
-        self, c: Code, index: int, first: Index, channel: Index, lanes: int, count: int
-    ) -> Callable[[Vector, int], Vector]:
-        """Load what a step needs for these channels, and return what it does to the vector at an offset."""
-        step = self.steps[index]
-        operands = list(step.operands)
-        if step.do is Do.STORE:
-            operands = list(self._results[index])
-        address = c[operands.pop(0)] + first if step.do in (*_READS_TENSOR, Do.STORE) else None
-        constants = [c.load(c[operand] + channel, lanes) for operand in operands]
-        kind, alpha, beta = step.activation
-        sums = None
-        if index in self._partials:
-            # A load cannot take its value from a masked store that is still under way.
-            stored = lanes if self.is_grouped else c.width
-            sums = _Sums(c, self._partial(c, index, c.task) + channel, self._pitch, step.do, stored, count)
+    @contextlib.contextmanager
+    def column(self, c: Code, channel: Index, lanes: int) -> Iterator[Apply]:
+        """Yield `apply` for fixed channels, whose constants and sums stay in registers for the whole block."""
+        constants = [
+            [c.load(c[operand] + channel, lanes) for operand in step.operands[step.do in _READS_TENSOR :]]
+            for step in self.steps
+        ]
+        # A load cannot take its value from a masked store that is still under way.
+        stored = lanes if self.is_grouped else c.width
+        sums = {
+            index: _Sums(c, self._partial(c, index, c.task) + channel, self._pitch, self.steps[index].do, stored)
+            for index in self._partials
+        }
 
-        def action(v: Vector, offset: int) -> Vector:
-            other = c.load(address + offset, lanes) if address is not None and step.do is not Do.STORE else v
-            match step.do:
-                case Do.BIAS:
-                    return v + constants[0]
-                case Do.SCALE:
-                    return v * constants[0]
-                case Do.AFFINE:
-                    return c.fma(v, *constants)
-                case Do.ADD:
-                    return v + other
-                case Do.MULTIPLY:
-                    return v * other
-                case Do.ADD_SCALED:
-                    return c.fma(other, constants[0], v)
-                case Do.ACTIVATE:
-                    return ACTIVATIONS[kind].forward(v, alpha, beta)
-                case Do.SLOPE:
-                    return ACTIVATIONS[kind].gradient(v, c.fma(other, *constants) if constants else other, alpha, beta)
-            if sums is not None:
-                sums.add(v, other - constants[0] if constants else v)
-            elif address is not None:
-                c.store(address + offset, v, lanes)
-            return v
+        def apply(values: Sequence[Vector], row: Index, rows: Sequence[int]) -> list[Vector]:
+            first, results = row * self.channels + channel, []
+            tensors = {i: c[step.operands[0]] + first for i, step in enumerate(self.steps) if step.do in _READS_TENSOR}
+            stores = {i: c[self._results[i][0]] + first for i, step in enumerate(self.steps) if step.do is Do.STORE}
+            for position, (v, offset) in enumerate(zip(values, rows)):
+                for index, step in enumerate(self.steps):
+                    other = c.load(tensors[index] + offset * self.channels, lanes) if index in tensors else v
+                    if index in stores:
+                        c.store(stores[index] + offset * self.channels, v, lanes)
+                    elif index in sums:
+                        sums[index].add(v, other - constants[index][0] if index in tensors else v, position, len(rows))
+                    else:
+                        v = _changed(step, v, other, constants[index])
+                results.append(v)
+            return results
 
-        return action
+        yield apply
+        for partial in sums.values():
+            partial.flush()
 
     def _add_total_phase(self, index: int) -> None:
         do, results, pitch = self.steps[index].do, self._results[index], self._pitch
@@ -224,34 +212,59 @@ class Chain:
                     c.store_up_to(c[result] + channel, value, channels - channel)
 
 
+def _changed(step: Step, v: Vector, tensor: Vector, constants: Sequence[Vector]) -> Vector:
+    """Return what a step that gives no result makes of `v`."""
+    c, (kind, alpha, beta) = v.code, step.activation
+    match step.do:
+        case Do.BIAS:
+            return v + constants[0]
+        case Do.SCALE:
+            return v * constants[0]
+        case Do.AFFINE:
+            return c.fma(v, *constants)
+        case Do.ADD:
+            return v + tensor
+        case Do.MULTIPLY:
+            return v * tensor
+        case Do.ADD_SCALED:
+            return c.fma(tensor, constants[0], v)
+        case Do.ACTIVATE:
+            return ACTIVATIONS[kind].forward(v, alpha, beta)
+    return ACTIVATIONS[kind].gradient(v, c.fma(tensor, *constants) if constants else tensor, alpha, beta)
+
+
 class _Sums:
-    """Adds `count` vectors to a task's partial sums.
+    """Sums in registers, on their way to a task's partial sums.
 
     Moments are sums of the distance from a pivot, the first value that the task met, so that a mean far from zero does
     not swallow the variance. Their partial rows are: that sum, the sum of its squares, the pivot and the count.
     """
 
-    def __init__(self, c: Code, address: Pointer, pitch: int, do: Do, lanes: int, count: int) -> None:
-        self.c, self.do, self.lanes, self.count = c, do, lanes, count
+    def __init__(self, c: Code, address: Pointer, pitch: int, do: Do, lanes: int) -> None:
+        self.c, self.lanes = c, lanes
         self.addresses = [address + row * pitch for row in range(_PARTIAL_ROWS[do])]
-        self.added = 0
-        self.sums: list[Vector] = []
-        self.pivot = c.vector(0.0)
+        self.totals = [Variable(c.vector(-0.0)) for _ in self.addresses[:2]]  # adding to -0 costs no instruction
+        self.centre = [Variable(c.load(address, lanes)) for address in self.addresses[2:]]
+        self.run: list[Vector] = []
 
-    def add(self, v: Vector, factor: Vector) -> None:
-        c = self.c
-        if self.do is Do.MOMENTS:
-            if not self.added:
-                old, seen = (c.load(address, self.lanes) for address in self.addresses[2:])
-                self.pivot = old.where(seen > 0.0, v)
-                c.store(self.addresses[2], self.pivot, self.lanes)
-                c.store(self.addresses[3], seen + float(self.count), self.lanes)
-            v = factor = v - self.pivot
-        self.sums = [self.sums[0] + v, c.fma(v, factor, self.sums[1])] if self.added else [v, v * factor]
-        self.added += 1
-        if self.added == self.count:
-            for address, value in zip(self.addresses, self.sums):
-                c.store(address, c.load(address, self.lanes) + value, self.lanes)
+    def add(self, v: Vector, factor: Vector, position: int, count: int) -> None:
+        """Add one of a run of `count` vectors. A run is summed by itself first, which rounds less."""
+        if self.centre:
+            pivot, seen = self.centre
+            if position == 0:
+                pivot.value = pivot.value.where(seen.value > 0.0, v)
+                seen.value += float(count)
+            v = factor = v - pivot.value
+        self.run = [self.run[0] + v, self.c.fma(v, factor, self.run[1])] if position else [v, v * factor]
+        if position == count - 1:
+            for total, value in zip(self.totals, self.run):
+                total.value += value
+
+    def flush(self) -> None:
+        for address, total in zip(self.addresses, self.totals):
+            self.c.store(address, self.c.load(address, self.lanes) + total.value, self.lanes)
+        for address, variable in zip(self.addresses[2:], self.centre):
+            self.c.store(address, variable.value, self.lanes)
 
 
 def _combined_moments(total: Callable[[Callable[[list[Vector]], Vector]], Vector], rows: Vector) -> list[Vector]:
@@ -279,9 +292,19 @@ class Reader:
 
     def read(self, c: Code, row: Index, rows: Sequence[int], channel: Index, lanes: int) -> list[Vector]:
         """Return the vectors that start at `channel` in the rows `row + rows[i]`."""
-        first = c[self.buffer] + (row * self.channels + channel)
-        values = [c.load(first + offset * self.channels, lanes) for offset in rows]
-        return self.chain.apply(c, values, row, rows, channel, lanes)
+        with self.column(c, channel, lanes) as read:
+            return read(row, rows)
+
+    @contextlib.contextmanager
+    def column(self, c: Code, channel: Index, lanes: int) -> Iterator[Read]:
+        """Yield `read` for fixed channels, whose constants stay in registers for the whole block."""
+
+        def read(row: Index, rows: Sequence[int]) -> list[Vector]:
+            first = c[self.buffer] + (row * self.channels + channel)
+            return apply([c.load(first + offset * self.channels, lanes) for offset in rows], row, rows)
+
+        with self.chain.column(c, channel, lanes) as apply:
+            yield read
 
     def stretches(self, row: Index, rows: int) -> list[Stretch]:
         """Return the memory behind some rows."""
