@@ -43,7 +43,7 @@ def _weighted_sum(weights: Array, log_probabilities: Array) -> Array:
 def softmax_cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each row's loss as [N, 1], and its gradient for the logits."""
     targets, log_probabilities = _paired(logits, targets), jax.nn.log_softmax(logits)
-    return -_weighted_sum(targets, log_probabilities)[..., None], jnp.exp(log_probabilities) - targets
+    return -_weighted_sum(targets, log_probabilities)[..., None], jax.nn.softmax(logits) - targets
 
 
 @op("SparseCrossEntropy")

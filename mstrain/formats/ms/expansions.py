@@ -11,7 +11,7 @@ from mstrain.formats.ms.reading import Reading
 from mstrain.formats.ms.table import PAD_MODES, counterpart
 from mstrain.formats.ms.tensors import dtype_of
 from mstrain.graph import RANDOM_KEY, Node, narrow_dtype
-from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.enums import Activation, Layout, Reduction
 
 Expansion = Callable[[Reading, Node], object]
 EXPANSIONS: dict[str, Expansion] = {}
@@ -102,13 +102,6 @@ def _exp(r: Reading, lite: Node) -> None:
 @reads("PowFusion")
 def _pow(r: Reading, lite: Node) -> None:
     finish(r, lite, "Pow", affine(r, lite.inputs[0], lite.attrs["scale"], lite.attrs["shift"]), lite.inputs[1])
-
-
-@reads("Round")
-def _round(r: Reading, lite: Node) -> None:
-    """Lite takes halves away from zero."""
-    x = lite.inputs[0]
-    finish(r, lite, "Mul", r.add("Sign", x), r.add("Floor", affine(r, r.add("Abs", x), 1, 0.5)))
 
 
 @reads("FloorDiv")
@@ -254,14 +247,31 @@ def _layer_norm(r: Reading, lite: Node) -> None:
     r.append(counterpart(r, lite.replace(inputs=(x, *parameters))))
 
 
-@reads("InstanceNorm", "GroupNormFusion")
-def _group_norm(r: Reading, lite: Node) -> None:
+@reads("InstanceNorm")
+def _instance_norm(r: Reading, lite: Node) -> None:
+    """This op goes by its input's label, which a Transpose before it sets. The channel count settles most cases."""
     x, scale, offset = lite.inputs
-    if lite.op == "InstanceNorm":
-        finish(r, lite, "GroupNorm", x, scale, offset, epsilon=lite.attrs["epsilon"])
-    else:
-        attrs = {"groups": lite.attrs["num_groups"], "epsilon": lite.attrs["epsilon"], "layout": "channels_first"}
-        finish(r, lite, "GroupNorm", x, scale, offset, **attrs)
+    shape, channels, before = r.shape(x), r.types[scale].size, r.producers.get(x)
+    first = shape[1] == channels
+    if first and shape[-1] == channels and len(shape) == 4:
+        if before and before.op == "Transpose":
+            first = before.attrs["perm"] == (0, 3, 1, 2)
+        else:
+            first = r.records.get(x, {}).get("format") == "NCHW"
+    layout = Layout.CHANNELS_FIRST if first else Layout.CHANNELS_LAST
+    finish(r, lite, "GroupNorm", x, scale, offset, epsilon=lite.attrs["epsilon"], layout=layout)
+
+
+@reads("GroupNormFusion")
+def _group_norm(r: Reading, lite: Node) -> None:
+    attrs = {"groups": lite.attrs["num_groups"], "epsilon": lite.attrs["epsilon"], "layout": Layout.CHANNELS_FIRST}
+    finish(r, lite, "GroupNorm", *lite.inputs, **attrs)
+
+
+@reads("Squeeze", "Unsqueeze")
+def _unit_axes(r: Reading, lite: Node) -> None:
+    axes = r.numbers(lite.inputs[1]) if lite.input(1) else lite.attrs["axis"]
+    r.append(counterpart(r, lite.replace(inputs=lite.inputs[:1]), axes=axes))
 
 
 @reads("L2NormalizeFusion")
@@ -314,11 +324,12 @@ def _unstack(r: Reading, lite: Node) -> None:
 
 @reads("Split")
 def _split(r: Reading, lite: Node) -> None:
-    sizes = lite.attrs["size_splits"] if any(lite.attrs["size_splits"]) else ()
+    sizes = r.numbers(lite.inputs[1]) if lite.input(1) else lite.attrs["size_splits"]
+    sizes = sizes if any(sizes) else ()
     if -1 in sizes:
         rest = r.shape(lite.inputs[0])[lite.attrs["axis"]] - sum(sizes) - 1
         sizes = tuple(rest if size == -1 else size for size in sizes)
-    r.append(counterpart(r, lite, sizes=sizes, count=len(lite.outputs)))
+    r.append(counterpart(r, lite.replace(inputs=lite.inputs[:1]), sizes=sizes, count=len(lite.outputs)))
 
 
 @reads("TileFusion")

@@ -23,6 +23,7 @@ def _lstm(r: Reading, lite: Node) -> None:
     x, h, _, w = map(r.shape, lite.inputs)
     if h[0] != 1 + lite.attrs["bidirectional"]:
         raise ValueError(f"its state of shape {h} does not match bidirectional={lite.attrs['bidirectional']}")
+    r.lstm_inputs[lite.outputs[0]] = lite.inputs
     if r.training:
         r.append(Node("PackedLSTM", lite.inputs, lite.outputs[:3]))
     else:
@@ -38,17 +39,15 @@ def _lstm_grad(r: Reading, lite: Node) -> None:
     if lite.op == "LSTMGrad":
         inputs, incoming = lite.inputs[:4], lite.inputs[7:10]
     else:
-        inputs, incoming = r.producers[lite.inputs[0]].inputs, lite.inputs[1:4]
+        inputs, incoming = r.lstm_inputs[lite.inputs[0]], lite.inputs[1:4]
     gradient_of(r, "PackedLSTM", {}, inputs, incoming, (*lite.outputs, r.fresh(f"{lite.name}/weight"))[:4])
 
 
 @reads("LSTMGradWeight")
 def _lstm_weight_grad(r: Reading, lite: Node) -> None:
     """The LSTMGradData that shares its `y` has computed it."""
-    forward = r.producers[lite.inputs[2]]
-    gradients = [
-        node for node in r.readers(forward.inputs[3]) if node.op == "Gradient" and node.inputs[:4] == forward.inputs
-    ]
+    inputs = r.lstm_inputs[lite.inputs[2]]
+    gradients = [node for node in r.readers(inputs[3]) if node.op == "Gradient" and node.inputs[:4] == inputs]
     if len(gradients) != 1:
         raise ValueError(f"expected one LSTMGradData for its LSTM, found {len(gradients)}")
     finish(r, lite, "Identity", gradients[0].outputs[3])

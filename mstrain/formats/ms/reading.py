@@ -19,7 +19,8 @@ class Reading(Builder):
     A translation may rely on ranks and channel counts. Other sizes can be dynamic, and must not end up in a node.
 
     Attributes:
-        records: The file's record of each stored tensor.
+        records: The file's record of each tensor.
+        lstm_inputs: The inputs of the packed LSTM that gave each sequence. Some of its gradient ops name only that.
         training: The file holds a training step.
         foreign: The file was converted from a framework other than MindSpore.
     """
@@ -40,6 +41,7 @@ class Reading(Builder):
         self.records, self.training, self.foreign = records, training, foreign
         self.updates: dict[str, str] = {}
         self.producers: dict[str, Node] = {}
+        self.lstm_inputs: dict[str, tuple[str, ...]] = {}
         self.node_name = ""
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables

@@ -289,7 +289,7 @@ def _nearest(coordinates: Coordinates, nearest: Nearest) -> Row:
 
 _SAME_NAME = """
 Abs AddN Ceil Cos Equal Erf Floor FloorDiv FloorMod Greater GreaterEqual IsFinite Less LessEqual Log Log1p Maximum Minimum
-Mod Neg NotEqual Reciprocal Rsqrt Shape Sin Sqrt Square BiasAdd
+Mod Neg NotEqual Reciprocal Round Rsqrt Shape Sin Sqrt Square BiasAdd
 """
 
 ROWS = (

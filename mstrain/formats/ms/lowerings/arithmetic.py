@@ -94,7 +94,7 @@ def _unary(w: Writing, node: Node) -> Values:
             return w("Maximum", x, w("Neg", x))
         return w("Mul", x, x if node.op == "Square" else -1) if node.op in ("Neg", "Square") else x
     if node.op == "Round":
-        # Lite's own does not take halves to the even neighbour.
+        # Lite's own takes halves to the even neighbour only within whole vectors.
         below = w("Floor", x)
         rest, odd = w("Sub", x, below), w("Sub", below, w("Mul", w("Floor", w("Mul", below, 0.5)), 2))
         return w("Add", below, w("Add", w.cast(w("Greater", rest, 0.5)), w("Mul", w.cast(w("Equal", rest, 0.5)), odd)))

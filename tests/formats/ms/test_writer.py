@@ -1,0 +1,146 @@
+
+import numpy as np
+import pytest
+
+import mstrain
+from mstrain.formats import ms
+from mstrain.formats.ms import wire
+from tests.formats.ms.cases import normal
+from tests.formats.ms.files import primitives
+from tests.formats.ms.models import MODELS, assert_same_outputs, export, from_text
+from tests.formats.ms.training import assert_goes_on_training
+from tests.helpers import LITE, op_types, run_graph
+
+CNN = """(float[N, 3, 7, 7] x) => (float[N, 5] y) {
+    a = Conv <pads = [1, 1, 1, 1]> (x, w, b)
+    n = BatchNormalization (a, scale, offset, mean, var)
+    r = Clip (n, zero, six)
+    p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (r)
+    q = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (p)
+    f = Flatten (q)
+    z = Gemm <transB = 1> (f, dense)
+    y = Softmax (z) }"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.ms"
+
+
+def cnn():
+    vectors = {name: 1 + normal(4, seed=seed) ** 2 for seed, name in enumerate(("b", "scale", "offset", "mean", "var"))}
+    return from_text(
+        CNN, w=normal(4, 3, 3, 3), dense=normal(5, 64) / 20, zero=np.float32(0), six=np.float32(6), **vectors
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet_sgd", "lstm_nn", "transformer_adamw", "mlp_dropout"])
+def test_a_step_is_written_as_it_was_read(name, path):
+    model = ms.read((LITE / f"{name}.ms").read_bytes())
+    assert ms.write(model, path) == []
+    before, after = model.training.step, ms.read(path.read_bytes()).training.step
+    assert (after.inputs, after.outputs, after.updates.keys()) == (before.inputs, before.outputs, before.updates.keys())
+    assert {op for op in op_types(before) if "Grad" in op or "Train" in op} <= set(op_types(after))
+    np.testing.assert_equal(
+        {key: after.tensors[key] for key in before.updates}, {key: before.tensors[key] for key in before.updates}
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet_sgd", "mlp_dropout", "onnx_cnn"])
+def test_an_inference_export_keeps_names_and_results_without_labels_or_dropout(name, path):
+    model = mstrain.Model.load(LITE / f"{name}.ms")
+    model.metadata["classes"] = ["één", "two"]
+    assert not model.export(path).notes
+    again, x = mstrain.Model.load(path), normal(3, *model.inputs[0].shape[1:])
+    assert (again.inputs, again.outputs, again.metadata) == (model.inputs[:1], model.outputs, model.metadata)
+    assert again.get_weights().keys() == model.get_weights().keys()
+    assert "Dropout" not in primitives(path.read_bytes())
+    assert_same_outputs(again.predict(x), model.predict(x))
+
+
+def test_an_onnx_model_gets_lites_fused_forms_and_nhwc_images(path):
+    model, x = cnn(), normal(2, 3, 7, 7)
+    with pytest.warns(UserWarning, match="input 'x' is NHWC"):
+        model.export(path)
+    expected = ["Conv2DFusion", "MaxPoolFusion", "AvgPoolFusion", "Transpose", "Flatten", "MatMulFusion", "Softmax"]
+    assert primitives(path.read_bytes()) == expected
+    assert_same_outputs(mstrain.Model.load(path)(x.transpose(0, 2, 3, 1)), model(x))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_control_flow_and_dynamic_sizes(name, path):
+    model, batches = MODELS[name]()
+    adapted = export(model, path)
+    graph = ms.read(path.read_bytes()).graph
+    for arrays in batches[-2:]:
+        assert_same_outputs(run_graph(graph, *adapted(*arrays)), model(*arrays))
+
+
+def test_what_lite_lacks_is_refused_by_node_and_the_old_file_stays(path):
+    model = from_text("(float[N, 3] x) => (float[N, 3] y) { a = Asin (x) y = Atan (a) }")
+    path.write_bytes(b"old")
+    with pytest.raises(mstrain.ModelError, match=r"'a' \(Asin\).*\n.*'y' \(Atan\)"):
+        model.export(path)
+    assert path.read_bytes() == b"old"
+
+
+def test_int8_weights_are_encoded_as_lites_converter_does(path):
+    """Both give one parameter for each output channel, of about the same scale, and mark the same nodes."""
+    mstrain.Model.load(LITE / "cnn_infer.ms").export(path, quantize="int8")
+    ours, theirs = (wire.decode(file.read_bytes()) for file in (path, LITE / "cnn_weight_int8.ms"))
+    tensors = {tensor["name"]: tensor for tensor in ours["allTensors"]}
+    for tensor in filter(lambda tensor: tensor["quantParams"], theirs["allTensors"]):
+        own = tensors[tensor["name"]]
+        assert (own["dataType"], own["dims"], len(own["data"])) == (32, tensor["dims"], len(tensor["data"]))
+        scales = ([param["scale"] for param in side["quantParams"]] for side in (own, tensor))
+        np.testing.assert_allclose(*scales, rtol=0.01)
+    assert all(
+        own["quantType"] == node["quantType"]
+        for own, node in zip(ours["nodes"], theirs["nodes"])
+        if node["quantType"] != "QUANT_NONE"
+    )
+    x = normal(1, 16, 16, 3)
+    np.testing.assert_allclose(mstrain.Model.load(path)(x), mstrain.Model.load(LITE / "cnn_infer.ms")(x), atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["cnn_weight_int4", "lenet_momentum_export_infer_quant"])
+def test_quantised_weights_are_written_exactly(name, path):
+    model = ms.read((LITE / f"{name}.ms").read_bytes())
+    ms.write(model, path)
+    again = ms.read(path.read_bytes()).graph.tensors
+    for key, tensor in model.graph.tensors.items():
+        assert type(again[key]) is type(tensor)
+        np.testing.assert_array_equal(again[key], tensor)
+
+
+@pytest.mark.parametrize(("kind", "code"), [("int8", 32), ("float16", 42)])
+def test_a_filter_keeps_its_storage_through_the_change_of_layout(kind, code, path):
+    model, x = cnn(), normal(2, 3, 7, 7)
+    adapted = export(model, path, quantize=kind)
+    types = {tensor["name"]: tensor["dataType"] for tensor in wire.decode(path.read_bytes())["allTensors"]}
+    assert types["w"] == types["dense"] == code
+    np.testing.assert_allclose(mstrain.Model.load(path)(*adapted(x)), model(x), atol=0.02)
+
+
+def test_a_compiled_cnn_goes_on_training_and_still_predicts_probabilities(path):
+    model = cnn()
+    model.compile("adamw", "cross_entropy", learning_rate=0.01)
+    stored = assert_goes_on_training(model, [(normal(4, 3, 7, 7, seed=seed), np.arange(4)) for seed in range(4)], path)
+    assert stored.learning_rate == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "loss", "labels"),
+    [
+        ("sgd", "mse", normal(4, 2, 3)),
+        ("momentum", "l1", normal(4, 2, 3)),
+        ("adam", "smooth_l1", normal(4, 2, 3)),
+        ("sgd", "binary_cross_entropy", (normal(4, 2, 3) > 0).astype("f")),
+        ("sgd", "cross_entropy", np.array([[0, 2], [-100, 1], [1, 1], [2, -100]])),
+    ],
+)
+def test_every_named_loss_and_optimizer_goes_on_training(optimizer, loss, labels, path):
+    text = "(float[N, 2, 5] x) => (float[N, 2, 3] y) { a = MatMul (x, w) y = Add (a, b) }"
+    model = from_text(text, w=normal(5, 3), b=normal(3))
+    model.compile(optimizer, loss, learning_rate=0.1)
+    assert_goes_on_training(model, [(normal(4, 2, 5), labels)] * 3, path)
