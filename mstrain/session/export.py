@@ -159,6 +159,10 @@ def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     if kind:
         graph, error = quantize(model.graph, kind, sorted(model.parameters.intersection(model.graph.tensors)))
         model = dataclasses.replace(model, graph=graph)
+    elif formats.format_of(path) == "ms":
+        # Not every release of Lite loads quantised weights, so a file has them only on request.
+        tensors = {name: np.asarray(tensor) for name, tensor in model.graph.tensors.items()}
+        model = dataclasses.replace(model, graph=model.graph.replace(tensors=tensors))
     try:
         notes = formats.write(model, path)
     except ModelError as refusal:
