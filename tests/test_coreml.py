@@ -22,7 +22,7 @@ def kinds(path):
     return [layer.WhichOneof("layer") for layer in evaluator.parse(path.read_bytes()).neuralNetwork.layers]
 
 
-@pytest.mark.parametrize("name", ["resnet_sgd", "cnn_weight_int8"])
+@pytest.mark.parametrize("name", ["lenet_momentum", "cnn_weight_int8"])
 def test_a_lite_file_keeps_its_input_and_takes_any_batch(name, tmp_path):
     model, path = mstrain.Model.load(LITE / f"{name}.ms"), tmp_path / "m.mlmodel"
     model.metadata["classes"] = ["ü", 2]

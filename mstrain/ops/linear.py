@@ -27,6 +27,19 @@ def einsum(*operands: Array, equation: str) -> Array:
     return jnp.einsum(equation, *operands, precision="highest", optimize="greedy")
 
 
+def einsum_labels(equation: str, ranks: list[int], result_rank: int) -> tuple[list[list], list]:
+    """The label of each axis of the operands and of the result: a letter, or in an ellipsis its place from the end."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(letter for letter in sorted(left) if letter.isalpha() and left.count(letter) == 1)
+
+    def labels(term: str, rank: int) -> list:
+        before, _, after = term.partition("...")
+        return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+    return [labels(term, rank) for term, rank in zip(left.split(","), ranks)], labels(result, result_rank)
+
+
 @op("Det")
 def determinant(x: Array) -> Array:
     return jnp.linalg.det(x)

@@ -67,7 +67,7 @@ def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collect
     data = dependents(graph, graph.input_names)
     constant_nodes = {node for node in graph.nodes if data.isdisjoint(node.outputs)}
     fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
-    weights |= {name for name in candidates - fixed - weights if _may_train(np.asarray(graph.tensors[name]))}
+    weights |= {name for name in candidates - fixed - weights if _may_train(graph, np.asarray(graph.tensors[name]))}
     order = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *graph.tensors])
     return Roles(*(tuple(name for name in order if name in group) for group in (weights, statistics)))
 
@@ -82,8 +82,19 @@ def _fixed_operands(graph: Graph, data: set[str], weighted: set[str]) -> Iterato
                 yield name
 
 
-def _may_train(values: np.ndarray) -> bool:
+def _repeats_for_each_example(graph: Graph, values: np.ndarray) -> bool:
+    """Whether an export has folded something, such as looked-up positions, into one copy for each example of its batch."""
+    batch = next((spec.shape[0] for spec in graph.inputs if spec.shape), None)
+    if not isinstance(batch, int) or batch < 2 or values.ndim < 2 or len(values) % batch:
+        return False
+    copies = values.reshape(batch, -1)
+    return bool(np.ptp(copies[0])) and np.array_equal(copies[1:], copies[:-1])
+
+
+def _may_train(graph: Graph, values: np.ndarray) -> bool:
     if values.size < 2 or not values.min() > _MASKED_OUT or not np.isfinite(values.max()):
+        return False
+    if _repeats_for_each_example(graph, values):
         return False
     zeros, ones = np.count_nonzero(values == 0), np.count_nonzero(values == 1)
     return not (zeros and ones and zeros + ones == values.size)

@@ -1,5 +1,7 @@
 """Rebatching, the layout pass and Core ML export on networks as PyTorch exports them."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -11,8 +13,6 @@ from mstrain.passes.specialize import specialize
 from tests.extended.architectures import ARCHITECTURES, build, example, export, export_module
 from tests.formats.coreml import evaluator
 from tests.helpers import run_graph
-
-RECURRENT = ("lstm", "gru")
 
 
 def assert_like_pytorch(actual, name, inputs):
@@ -44,10 +44,21 @@ def test_only_the_input_is_transposed(name, tmp_path):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_core_ml_gives_pytorchs_predictions(name, dynamic, tmp_path):
     model, inputs = mstrain.Model.load(export(name, tmp_path / "m.onnx", dynamic=dynamic)), example(name, 3)
-    if name in RECURRENT:
-        plan = mstrain.coreml.partition(model, runtime=evaluator.load)
-        assert all(f"({name.upper()})" in reason for part in plan.parts for reason in part.reasons)
-        assert_like_pytorch(plan.run(*inputs), name, inputs)
-    else:
-        model.export(tmp_path / "m.mlmodel")
-        assert_like_pytorch(evaluator.run_file(tmp_path / "m.mlmodel", *inputs)[0], name, inputs)
+    model.export(tmp_path / "m.mlmodel")
+    assert_like_pytorch(evaluator.run_file(tmp_path / "m.mlmodel", *inputs)[0], name, inputs)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "lstm"])
+def test_a_dynamic_length_with_a_batch_of_one(name, tmp_path):
+    inputs, path = example(name, 3), tmp_path / "m.onnx"
+    names = ["x", "attention_mask"][: len(inputs)]
+    with warnings.catch_warnings(action="ignore"):
+        first = tuple(torch.from_numpy(x[:1]) for x in inputs)
+        torch.onnx.export(
+            build(name), first, path, input_names=names, dynamic_axes={x: {1: "tokens"} for x in names}, dynamo=False
+        )
+    model, shorter = mstrain.Model.load(path), tuple(x[:, :-2] for x in inputs)
+    assert_like_pytorch(run_graph(rebatch(model.to_file().graph).graph, *shorter)[0], name, shorter)
+    plan = mstrain.coreml.partition(model, runtime=evaluator.load)
+    assert all("(LSTM)" in reason for part in plan.parts for reason in part.reasons)
+    assert_like_pytorch(plan.run(*shorter), name, shorter)

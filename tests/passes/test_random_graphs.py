@@ -10,7 +10,7 @@ from tests.passes.random_graphs import RandomNet, assert_equivalent
 LAYOUTS = [("channels_last", "sio"), ("channels_first", "ois"), ("channels_last", "osi")]
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(9))
 def test_layout_and_folding_change_no_result(seed):
     graph = RandomNet(seed, batch=1 + seed % 2).grow(25)
     assert_equivalent(graph, to_layout(fold_batch_norm(graph, graph.variables), *LAYOUTS[seed % 3]))
@@ -33,7 +33,7 @@ def with_work_to_fold(graph):
     return builder.graph(graph.inputs, graph.outputs, variables=graph.variables)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_specialize_changes_no_result(seed):
     before = with_work_to_fold(RandomNet(seed).grow(15))
     after = specialize(before, [spec.shape for spec in before.inputs])

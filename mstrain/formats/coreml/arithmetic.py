@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mstrain.formats.coreml.network import Network, require, with_bias, writes
+from mstrain.formats.coreml.network import MOST_AXES, Network, require, with_bias, writes
 from mstrain.graph import Quantized, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
+from mstrain.ops.linear import einsum_labels
 from mstrain.ops.quantization import spread
 from mstrain.ops.shapes import as_ints
 
@@ -264,7 +265,7 @@ def times_matrix(net: Network, x: str, rows: np.ndarray | Quantized, bias: np.nd
 def _matmul(net: Network, a: str, b: str, bias: str = "") -> str:
     flip_a, flip_b = net.attrs["transpose_a"], net.attrs["transpose_b"]
     ranks = len(net.shape(a)), len(net.shape(b))
-    if b in net.tensors and ranks[1] == 2 and not flip_a:
+    if b in net.tensors and ranks[1] == 2 and not flip_a and not net.is_shared(b):
         rows = net.tensors[b] if flip_b else net.tensors[b].transpose((1, 0))
         if bias in net.tensors and net.shape(bias) == rows.shape[:1]:
             return times_matrix(net, a, rows, net.tensors[bias])
@@ -276,3 +277,29 @@ def _matmul(net: Network, a: str, b: str, bias: str = "") -> str:
         if added := [axis for axis, rank in zip((-2, -1), ranks) if rank == 1]:
             y = net.add("squeeze", y, axes=added[-max(ranks) :])
     return net.binary("add", y, bias) if bias else y
+
+
+@writes("Einsum")
+def _einsum(net: Network, *operands: str) -> str:
+    """A product over one label is a matrix product. All other labels but a row's and a column's broadcast."""
+    terms, result = einsum_labels(net.attrs["equation"], [len(net.shape(x)) for x in operands], len(net.result_shape))
+    summed = list(dict.fromkeys(label for term in terms for label in term if label not in result))
+    plain = all(term and len(set(term)) == len(term) for term in terms)
+    require(plain and result and len(result + summed) <= MOST_AXES, "traces, scalars or more than 5 labels")
+
+    def arranged(side: int, order: list) -> str:
+        y = net.transpose(operands[side], [terms[side].index(label) for label in order if label in terms[side]])
+        missing = [axis for axis, label in enumerate(order) if label not in terms[side]]
+        return net.add("expandDims", y, axes=missing) if missing else y
+
+    own = [
+        [label for label in term if label in result and label not in other] for term, other in zip(terms, terms[::-1])
+    ]
+    if len(terms) == 2 and len(summed) == 1 and all(own) and all(summed[0] in term for term in terms):
+        row, column = own[0][-1], own[1][-1]
+        stack = [label for label in result if label not in (row, column)]
+        y = net.add("batchedMatmul", arranged(0, [*stack, row, *summed]), arranged(1, [*stack, *summed, column]))
+        return net.transpose(y, [[*stack, row, column].index(label) for label in result])
+    factors = (arranged(side, result + summed) for side in range(len(terms)))
+    y = functools.reduce(functools.partial(net.binary, "multiply"), factors)
+    return net.add("reduceSum", y, axes=range(-len(summed), 0)) if summed else y

@@ -102,6 +102,10 @@ class Network:
     def floats(self, value: str, what: str) -> np.ndarray:
         return np.asarray(self.stored(value, what), np.float32)
 
+    def is_shared(self, value: str) -> bool:
+        """Whether so many nodes read a stored value that it is better loaded once than held by each layer."""
+        return len(self._prepared.graph.readers(value)) > 2
+
     def scalar(self, value: str) -> float | None:
         """The number that a stored value of one element holds."""
         return (

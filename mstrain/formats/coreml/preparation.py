@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored, limits, narrow
+from mstrain.formats.coreml.unrolling import unrolled
+from mstrain.graph import Graph, Node, Quantized, Ref, Stored, limits, narrow
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
 from mstrain.passes.rebatch import rebatch
+from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.passes.trials import resolved_in, trials, with_every_value
 
@@ -50,17 +52,12 @@ def prepare(source: Graph) -> Prepared:
     while True:
         samples = _samples(graph)
         constants = {name: value for name, value in samples[0].tensors.items() if _is_constant(name, samples)}
-        if (decided := _without_constant_branches(graph, constants)) is None:
+        shapes = _shapes(graph, samples)
+        if (plainer := unrolled(graph, constants, shapes, dependents(graph, graph.input_names))) is None:
             break
-        graph = decided
+        graph = plainer
     tensors = constants | stored
     nodes = [node for node in graph.nodes if not _fold(node, samples[0], tensors)]
-    shapes = {
-        name: tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(x.types[name].shape for x in samples))
-        )
-        for name in (*graph.input_names, *graph.tensors, *graph.producers)
-    }
     nodes = [_with_constant_attributes(node, samples[0], constants) for node in nodes]
     return Prepared(graph.replace(nodes=tuple(nodes), tensors=tensors).pruned(), shapes, samples[0])
 
@@ -115,19 +112,13 @@ def _is_constant(name: str, samples: Sequence[Graph]) -> bool:
     return first is not None and all(x is first or (x is not None and np.array_equal(x, first, True)) for x in others)
 
 
-def _without_constant_branches(graph: Graph, constants: Mapping[str, Stored]) -> Graph | None:
-    """The graph with each If on a constant replaced by its branch, if it has any."""
-    builder = Builder.extending(graph)
-    builder.nodes.clear()
-    for node in graph.nodes:
-        if node.op == "If" and node.inputs[0] in constants:
-            taken = node.attrs["then_branch" if np.any(constants[node.inputs[0]]) else "else_branch"]
-            results = builder.inline(taken, node.inputs[1:])
-            builder.nodes.extend(Node("Identity", (x,), (name,)) for x, name in zip(results, node.outputs) if name)
-        else:
-            builder.append(node)
-    nodes = tuple(builder.nodes)
-    return None if nodes == graph.nodes else graph.replace(nodes=nodes, tensors=builder.tensors).pruned()
+def _shapes(graph: Graph, samples: Sequence[Graph]) -> dict[str, Shape]:
+    return {
+        name: tuple(
+            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(x.types[name].shape for x in samples))
+        )
+        for name in (*graph.input_names, *graph.tensors, *graph.producers)
+    }
 
 
 def _with_constant_attributes(node: Node, sample: Graph, constants: Mapping[str, Stored]) -> Node:

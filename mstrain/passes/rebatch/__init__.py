@@ -46,8 +46,7 @@ def rebatch(graph: Graph) -> Rebatched:
             return _rebatch(graph, batch, batched)
         except ModelError as error:
             errors.append(error)
-    reason = errors[0] if errors else "it has no input with a batch axis"
-    raise ModelError(f"the model keeps its batch size: {reason}")
+    raise errors[0] if errors else ModelError("the model has no input with a batch axis")
 
 
 def _readings(graph: Graph) -> Iterator[tuple[int, list[bool]]]:

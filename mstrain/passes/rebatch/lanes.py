@@ -1,12 +1,12 @@
 """The axes along which each op treats its operands slice by slice."""
 
-import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
+from mstrain.ops.linear import einsum_labels
 from mstrain.ops.resize import Aspect, Coordinates
 from mstrain.ops.shapes import as_ints
 
@@ -231,16 +231,7 @@ def _fourier(use: Use) -> Iterator[Lane]:
 
 @_rule("Einsum")
 def _einsum(use: Use) -> Iterator[Lane]:
-    left, arrow, result = use.attrs["equation"].replace(" ", "").partition("->")
-    if not arrow:
-        result = "..." + "".join(letter for letter in sorted(string.ascii_letters) if left.count(letter) == 1)
-
-    def labels(term: str, rank: int) -> list[str | int]:
-        """A term's letters, with the axes of its ellipsis counted from their end."""
-        before, _, after = term.partition("...")
-        return [*before, *range(len(before) + len(after) - rank, 0), *after]
-
-    terms = [labels(term, len(shape)) for term, shape in zip(left.split(","), use.inputs)]
-    for axis, label in enumerate(labels(result, len(use.outputs[0]))):
+    terms, result = einsum_labels(use.attrs["equation"], list(map(len, use.inputs)), len(use.outputs[0]))
+    for axis, label in enumerate(result):
         if all(term.count(label) < 2 for term in terms):
             yield Lane([term.index(label) if label in term else None for term in terms], [axis], True)

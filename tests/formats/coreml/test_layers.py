@@ -12,7 +12,7 @@ from mstrain.graph.enums import Activation, PadMode
 from mstrain.ops import OPS
 from tests.formats.coreml import evaluator
 from tests.helpers import run_graph
-from tests.passes.random_graphs import FLOAT, NCHW, RandomNet
+from tests.passes.random_graphs import FLOAT, NCHW, Net, RandomNet
 
 OIS = {"filter_layout": "ois", **NCHW}
 
@@ -77,6 +77,13 @@ def products(net):
     yield from (
         net.add("MatMul", "x", values(net, 5)),
         net.add("MatMul", values(net, 5), net.add("Transpose", "x", perm=(0, 1, 3, 2))),
+    )
+    yield from (
+        net.add("Einsum", "x", "x", equation=text) for text in ("bhtd,bhsd->bths", "...td,...td->...", "bchw,bchw->hb")
+    )
+    yield from (
+        net.add("Einsum", "x", values(net, 4, 3), equation="bchw,co->bohw"),
+        net.add("Einsum", "x", equation="dcba"),
     )
 
 
@@ -189,6 +196,31 @@ def test_with_a_dynamic_batch_and_height(family, tmp_path):
 @pytest.mark.parametrize("family", [shapes, convolutions, pools, norms, resizing])
 def test_with_fixed_shapes(family, tmp_path):
     assert_evaluates_alike(family_graph(family), tmp_path / "m.mlmodel", uniform(2, 4, 6, 5))
+
+
+def loops(net):
+    steps = net.add("Transpose", net.add("Reduce", "x", kind="max", axes=(2,)), perm=(1, 0, 2))
+    for op, gates, attrs in (
+        ("RNN", 1, {}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": True}),
+        ("LSTM", 4, {}),
+    ):
+        weights = values(net, 2, gates * 3, 5), values(net, 2, gates * 3, 3), values(net, 2, gates * 6)
+        yield from net.add_many(op, 2 + (op == "LSTM"), steps, *weights, direction="bidirectional", **attrs)
+    body = Net(state=(5,), row=(2, 5))
+    state = body.add("Mul", body.add("Add", "state", body.add("Reduce", "row", kind="sum", axes=(0,))), values(body, 5))
+    yield from net.add_many(
+        "Scan", 2, values(net, 5), steps, body=body.done(state, "row"), carried=1, sequences=1, reverse=True
+    )
+    branch = Net(x=(2, 4, 6, 5))
+    branches = {"then_branch": branch.done(branch.add("Neg", "x")), "else_branch": branch.done("x")}
+    for op in ("Less", "Greater"):
+        yield net.add("If", net.add(op, net.add("Reduce", "x", kind="sum"), net.constant(0.0)), "x", **branches)
+
+
+def test_loops_and_branches_are_written_out(tmp_path):
+    assert_evaluates_alike(family_graph(loops, ("n", 4, 6, 5)), tmp_path / "m.mlmodel", uniform(2, 4, 6, 5))
 
 
 def test_every_op_with_layers_is_tested():
