@@ -27,7 +27,8 @@ def _linker(generation: int) -> llvm.LLJIT:
     """A linker keeps some memory for each library that it ever loaded, so a new one takes over from time to time."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # JITLink maps a library's code and constants together; the default may put them further apart than an offset reaches.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def compile_module(text: str, target: Target) -> bytes:
