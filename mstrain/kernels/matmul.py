@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
+from mstrain.kernels import dots
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
@@ -29,7 +30,11 @@ def matmul(
     k = Kernel("matmul", target)
     right = _matrices(k, b, transpose_b)
     result = Chain(k, steps, (*a.shape[:-1], right.columns))
-    Product(k, Rows(target, Reader(k, a), result.rows), right, result).add_phases()
+    left = Rows(target, Reader(k, a), result.rows)
+    if transpose_b and dots.suits_dots(target, result.rows, right.depth):
+        dots.add_phases(k, left, right.buffer, result)
+    else:
+        Product(k, left, right, result).add_phases()
     return k.run()
 
 

@@ -95,6 +95,9 @@ class WeightGradient:
         find = stage_all(k, left)
         tiles = 1 if self.is_unrolled else len(self.runs) * ceil_div(self.run, self.tile)
         across, down = share_grid(k, panels.total, tiles // 4, self.work)
+        if 4 * left.count * gradient.channels <= k.target.l2 // 4 and tiles >= 4 * k.target.threads:
+            # Every task can afford to pack it all, and then writes whole rows, as the optimizer's tasks read them.
+            across, down = 1, k.task_count(tiles, self.work, 1)
         # A task's panel of the gradient is computed once, and its part of the result is finished a slab at a time.
         packed = k.local(left.count, panels.size)
         slab = max(1, k.target.l2 // (16 * self.tile * panels.size))

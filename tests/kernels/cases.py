@@ -107,6 +107,7 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
 
 def matmul_case(rng):
     rows, depth, columns = (pick(rng, *CHANNELS, 300, 517) for _ in range(3))
+    rows = pick(rng, rows, rows, 1, 6)
     transpose_a, transpose_b = pick(rng, False, True), pick(rng, False, True)
     stack = pick(rng, (), (), (3,), (2, 2))
     a = (*stack, depth, rows) if transpose_a and stack else (*stack, rows, depth)
