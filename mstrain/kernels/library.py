@@ -13,6 +13,7 @@ from mstrain.kernels.compiler import Library, compile_module
 from mstrain.kernels.runtime import runtime
 from mstrain.kernels.target import Target
 
+_RUNTIME = "runtime"
 _RECENT_LIMIT = 1024  # routines kept although nothing holds them, for the next model of the same shapes
 
 
@@ -32,7 +33,8 @@ class KernelSet:
 
     def object_code(self) -> dict[str, bytes]:
         """Return the machine code by name, for `load_kernels` in a later process on the same `Target`."""
-        return {f"{key:016x}": routine.object_code for key, routine in self._routines.items()}
+        routines = {f"{key:016x}": routine.object_code for key, routine in self._routines.items()}
+        return {_RUNTIME: runtime().object_code, **routines} if routines else {}
 
 
 def _free_workspace() -> None:
@@ -66,6 +68,9 @@ def load_kernels(object_code: Mapping[str, bytes]) -> KernelSet:
     kernels = KernelSet()
     with _lock:
         for name, code in object_code.items():
+            if name == _RUNTIME:
+                runtime(code)
+                continue
             key = int(name, 16)
             _hold(kernels, key, _loaded.get(key) or Library(code, ENTRY))
     return kernels

@@ -8,7 +8,6 @@ The workspace outlives the call and is used again, since fresh memory costs a pa
 """
 
 import ctypes
-import functools
 import os
 import sys
 from typing import NamedTuple
@@ -205,9 +204,10 @@ def _fail(p: Procedure, frame: Int, message: str, error_code: int) -> None:
 class Runtime:
     """The runtime, loaded into this process and registered with XLA."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, object_code: bytes) -> None:
+        self.object_code = object_code
         exported = {"reset_pool": 0, "set_routine": 2, "keep_workspace": 1, "calls_running": 0, HANDLER: 1}
-        self._library = Library(compile_module(runtime_module(target), target), *exported)
+        self._library = Library(object_code, *exported)
         # Its threads may be running in this code until the process ends.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._library))
         self._functions = {
@@ -233,7 +233,15 @@ class Runtime:
         self._functions["keep_workspace"](0)
 
 
-@functools.cache
-def runtime() -> Runtime:
-    """Return this process's runtime. Call it under the library's lock."""
-    return Runtime(baseline_target())
+_started: list[Runtime] = []
+
+
+def runtime(object_code: bytes | None = None) -> Runtime:
+    """Return this process's runtime. Call it under the library's lock.
+
+    A first call that brings an earlier process's `object_code` leaves LLVM's code generator unread, which saves 30 MB.
+    """
+    if not _started:
+        target = baseline_target()
+        _started.append(Runtime(object_code or compile_module(runtime_module(target), target)))
+    return _started[0]

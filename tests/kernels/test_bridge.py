@@ -132,7 +132,7 @@ def test_kernels_load_from_bytes_in_another_process():
 
     with kernels.recording() as used:
         compiled = jax.jit(lambda x: column_sums(x)).lower(random(50, 3)).compile()
-    assert len(used.object_code()) == 2
+    assert len(used.object_code()) == 3  # two routines and the runtime
     payload = pickle.dumps((used.object_code(), serialize(compiled)))
     done = subprocess.run([sys.executable, "-c", RELOAD], input=payload, capture_output=True, check=True, timeout=120)
     assert done.stdout.strip() == b"[50. 50. 50.]"
