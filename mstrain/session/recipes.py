@@ -17,6 +17,7 @@ from mstrain.session.lowering import Goal, Recipe
 from mstrain.session.network import Network
 from mstrain.session.objectives import CustomLoss
 from mstrain.session.setup import Setup
+from mstrain.session.tallies import looped
 
 _WEIGHTS = "<example weights>"
 REPORT_HEAD = 3
@@ -74,7 +75,7 @@ class Recipes:
         loss, predictions, gradients = graph.outputs[:2], graph.outputs[2:count], graph.outputs[count:]
         builder, labels = Builder.extending(graph), self.label_names(types)
         tallies = [
-            builder.add("Apply", *predictions, *labels, name=meter.name, function=meter.tally)
+            builder.add("Apply", *predictions, *labels, name=meter.name, function=looped(meter.tally))
             for meter in self.meters
             if meter.tally
         ]
