@@ -1,6 +1,7 @@
 """Callbacks that tell how a run is going."""
 
 import math
+import shutil
 import sys
 from collections.abc import Mapping
 from time import monotonic
@@ -73,13 +74,17 @@ class ProgressBar(Callback):
         self._close()
         self._title, self._started = title, monotonic()
         if _can_redraw():
+            # tqdm's own measure hides the bar on a terminal that reports no size, as serial consoles do.
+            columns, lines = shutil.get_terminal_size()
             self._bar = tqdm(
                 desc=title,
                 total=run.steps,
                 initial=run.step,
                 unit="step",
                 leave=False,
-                dynamic_ncols=True,
+                ncols=columns - 1,
+                nrows=lines,
+                bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}" if run.steps else None,
                 mininterval=0,
                 miniters=1,
             )
