@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-IGNORED = -100
+from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.session.labels import same_but_for_ones
 
 
 def namespace(y_pred: Any, y: Any) -> Any:
@@ -15,11 +16,6 @@ def namespace(y_pred: Any, y: Any) -> Any:
             "metrics: built-in metrics take one output and one array of labels. Subclass Metric for several."
         )
     return y_pred.__array_namespace__()
-
-
-def same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Whether two shapes have one batch size, and differ only by further axes of length 1."""
-    return first[:1] == second[:1] and [n for n in first[1:] if n != 1] == [n for n in second[1:] if n != 1]
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ class Rows:
 
     def answers(self) -> tuple[Any, Any]:
         """For dense labels, where each output says yes and where it should. Ignored labels are no on both sides."""
-        return (self.scores > self.threshold) & (self.dense != IGNORED), self.dense > 0.5
+        return (self.scores > self.threshold) & (self.dense != IGNORED_LABEL), self.dense > 0.5
 
     def histogram(self, bins: Any, length: int, where: Any = True) -> Any:
         """How many counted rows fall in each bin."""
@@ -79,7 +75,7 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
     dense = None
     if same_but_for_ones(y.shape, positions):
         labels = y.reshape(-1).astype(np.float32)
-        ignored = labels == IGNORED
+        ignored = labels == IGNORED_LABEL
         valid = (labels >= 0) & (labels <= max(1, outputs - 1))
         if outputs == 1:
             labels = labels > 0.5
@@ -88,8 +84,8 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
     elif same_but_for_ones(y.shape, y_pred.shape):
         dense = xp.moveaxis(y.reshape(y_pred.shape), class_axis, -1).reshape(-1, outputs).astype(np.float32)
         labels = xp.argmax(dense, axis=1)
-        ignored = (dense == IGNORED).all(axis=1)
-        valid = ((dense == IGNORED) | ((dense >= 0) & (dense <= 1))).all(axis=1) & ~ignored
+        ignored = (dense == IGNORED_LABEL).all(axis=1)
+        valid = ((dense == IGNORED_LABEL) | ((dense >= 0) & (dense <= 1))).all(axis=1) & ~ignored
     else:
         raise ValueError(
             f"metrics: expected labels of shape {positions} or {given} for predictions {given}, got {y.shape}"
@@ -102,7 +98,9 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
 def refuse_invalid(name: str, count: float) -> None:
     """Raise if any labels named no class."""
     if count:
-        raise ValueError(f"metric {name!r}: {count:.0f} labels are neither one of the model's classes nor {IGNORED}")
+        raise ValueError(
+            f"metric {name!r}: {count:.0f} labels are neither one of the model's classes nor {IGNORED_LABEL}"
+        )
 
 
 def log_softmax(xp: Any, logits: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from mstrain.metrics.base import BuiltinMetric, as_array, ratio
-from mstrain.metrics.labels import IGNORED, as_rows, log_softmax, refuse_invalid
+from mstrain.metrics.labels import as_rows, log_softmax, refuse_invalid
+from mstrain.ops.losses import IGNORED_LABEL
 
 
 class AUC(BuiltinMetric):
@@ -31,7 +32,7 @@ class AUC(BuiltinMetric):
         if rows.dense is None:
             truths = rows.labels[:, None] == np.arange(rows.classes)[-rows.scores.shape[1] :]
         else:
-            truths = np.where(rows.dense == IGNORED, IGNORED, rows.dense > 0.5)
+            truths = np.where(rows.dense == IGNORED_LABEL, IGNORED_LABEL, rows.dense > 0.5)
         self._multi_label |= bool(rows.multi_label)
         self._scores.append(rows.scores[rows.counted])
         self._truths.append(truths[rows.counted].astype(np.int8))

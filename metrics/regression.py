@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mstrain.metrics.base import BuiltinMetric, Tally, ratio
-from mstrain.metrics.labels import namespace, same_but_for_ones
+from mstrain.metrics.labels import namespace
+from mstrain.session.labels import same_but_for_ones
 
 
 @dataclass(frozen=True)

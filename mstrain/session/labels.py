@@ -15,7 +15,7 @@ from mstrain.session.inputs import numeric
 _FLOAT = np.dtype(np.float32)
 
 
-def _same_but_for_ones(first: Ints, second: Ints) -> bool:
+def same_but_for_ones(first: Ints, second: Ints) -> bool:
     return first == second or (
         first[:1] == second[:1] and [n for n in first if n != 1] == [n for n in second if n != 1]
     )
@@ -27,7 +27,7 @@ def without_axis(shape: Ints, axis: int) -> Ints:
 
 def targets(y: np.ndarray, shape: Ints) -> np.ndarray:
     """Labels with one value for each element of an output of `shape`."""
-    if not _same_but_for_ones(y.shape, shape):
+    if not same_but_for_ones(y.shape, shape):
         raise ValueError(f"y: expected shape {shape}, that of the model's output, got {y.shape}")
     return convert(y.reshape(shape), _FLOAT, "y")
 
@@ -46,13 +46,13 @@ def class_labels(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
         raise ValueError(
             f"loss: cross-entropy needs two or more classes, but the output has shape {shape}. Use 'binary_cross_entropy'."
         )
-    if _same_but_for_ones(y.shape, positions):
+    if same_but_for_ones(y.shape, positions):
         if y.dtype.kind == "f" or y.min() < 0 or y.max() >= classes:
             wrong = ((y < 0) | (y >= classes) | (y != np.floor(y))) & (y != IGNORED_LABEL)
             if wrong.any():
                 raise ValueError(f"y: expected classes from 0 to {classes - 1}, got {y[wrong].flat[0]}")
         return y.reshape(positions).astype(np.int32, copy=False)
-    if not _same_but_for_ones(y.shape, shape):
+    if not same_but_for_ones(y.shape, shape):
         raise ValueError(f"y: expected classes of shape {positions} or one-hot labels of shape {shape}, got {y.shape}")
     y = probabilities(y, shape)
     sums = y.sum(axis)
