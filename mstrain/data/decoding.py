@@ -36,7 +36,9 @@ def resized(pixels: np.ndarray, form: ImageFormat, crop: Numbers | None) -> np.n
 
 
 def _fit(image: Image.Image, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
-    image = _opaque(image).convert("L" if form.channels == 1 else "RGB")
+    image, mode = _opaque(image), "L" if form.channels == 1 else "RGB"
+    if image.mode != mode:
+        image = image.convert(mode)
     height, width = form.size
     if crop is not None or image.size != (width, height):
         area, across, down = crop or (1.0, 0.5, 0.5)
