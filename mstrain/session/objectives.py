@@ -160,7 +160,18 @@ class FileLoss(Objective):
     @cached_property
     def _categorical(self) -> bool:
         ops = [node.op for node in self.training.loss.nodes]
-        return any(name in op for op in ops for name in ("SoftmaxCrossEntropy", "NLL", "LogSoftmax", "OneHot"))
+        return any(
+            name in op
+            for op in ops
+            for name in ("SoftmaxCrossEntropy", "SparseCrossEntropy", "NegativeLogLikelihood", "LogSoftmax", "OneHot")
+        )
+
+    @cached_property
+    def _ignores_labels(self) -> bool:
+        """Whether the loss masks ignored labels itself, as our own training exports do."""
+        loss = self.training.loss
+        compared = (loss.constant(node.inputs[1]) for node in loss.nodes if node.op == "NotEqual")
+        return any(value is not None and value.tolist() == IGNORED_LABEL for value in compared)
 
     def labels(self, y: Arrays, outputs: Types) -> Arrays:
         if len(y) != len(self._specs):
@@ -175,7 +186,7 @@ class FileLoss(Objective):
         if self._categorical and (dense or np.prod(shape) * output.shape[self.class_axis] == output.size):
             # A stored loss may have been written for rows that are no distribution.
             y = y if dense and y.shape == shape else forms.class_labels(y, output.shape, self.class_axis)
-            if y.shape != output.shape and y.min() == IGNORED_LABEL:
+            if y.shape != output.shape and y.min() == IGNORED_LABEL and not self._ignores_labels:
                 raise ValueError(
                     f"y: the file's loss cannot ignore the label {IGNORED_LABEL}. Compile with loss='cross_entropy'."
                 )
