@@ -3,7 +3,6 @@
 Each measurement runs in a process of its own, with an empty compile cache.
 """
 
-import gc
 import json
 import os
 import re
@@ -83,25 +82,21 @@ def head(folder: str, cache_features: bool) -> dict:
 
 
 def fine_tune(folder: str, name: str, options: dict) -> dict:
-    """Growth counts from the loaded model, so it includes the optimizer's state. A first model fills the compile cache."""
-    import ctypes
-
+    """Growth counts from the end of compilation, plus the optimizer's state, which exists by then."""
     from mstrain import Model
 
     shape, optimizer = FINE_TUNED[name]
-    x, y = data(shape)
-    for steps in (1, STEPS):
-        model = None
-        model = Model.load(f"{folder}/{name}.onnx")
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        forget_peak()
-        before, losses, times = megabytes("VmRSS"), [], []
-        model.compile(optimizer, "cross_entropy", learning_rate=1e-4, **options)
-        for _ in range(steps):
-            start = time.perf_counter()
-            losses.append(model.train_step(x, y))
-            times.append(time.perf_counter() - start)
+    model, (x, y) = Model.load(f"{folder}/{name}.onnx"), data(shape)
+    model.compile(optimizer, "cross_entropy", learning_rate=1e-4, **options)
+    session = model._session  # the public API compiles only as part of the first step
+    session.steps.for_batch(session.goal, session.check(x, y))
+    state = sum(session.network.store.values[variable].nbytes for variable in session.optimizer.names)
+    forget_peak()
+    before, losses, times = megabytes("VmRSS") - state / 1e6, [], []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        losses.append(model.train_step(x, y))
+        times.append(time.perf_counter() - start)
     plan, stated = re.findall(r"Plan for batches of \d+: (.*)\n +(\S+)", model.summary())[0]
     growth, milliseconds = megabytes("VmHWM") - before, 1e3 * statistics.median(times[1:])
     return {"growth": growth, "milliseconds": milliseconds, "losses": losses, "plan": plan, "stated": stated}

@@ -13,6 +13,8 @@ from mstrain.session.store import Store
 
 _ATTEMPTS = 5
 _LEAST_SHARE = 0.15  # cuts seldom keep less
+_OVERHEAD = 1.04  # memory comes in whole pages, some of them huge
+_LAST_SHARES = (0.33, 0.0)  # the fewest kept is not always the smallest peak
 _MARGIN = 0.02  # of the budget, so that a second attempt does not miss by a hair
 
 
@@ -63,7 +65,7 @@ class Workload:
 
     def need(self, plan: Plan, step: Runnable) -> int:
         """Micro-batches need a set of accumulators as well."""
-        return self.held + step.working_bytes + self.gradients * (plan.examples < self.batch_size)
+        return int(_OVERHEAD * (self.held + step.working_bytes + self.gradients * (plan.examples < self.batch_size)))
 
     @property
     def sizes(self) -> list[int]:
@@ -87,8 +89,8 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
     plan = Plan(work.batch_size)
     if step := attempt(plan):
         return plan, step
-    activations = max(needs[plan] - work.held - work.gradients, 1)
-    room = float(budget - work.held - work.gradients)
+    activations = max(int(needs[plan] / _OVERHEAD) - work.held - work.gradients, 1)
+    room = float(budget / _OVERHEAD - work.held - work.gradients)
     for _ in range(_ATTEMPTS):
         if not (options := [option for option in _estimates(work, room, activations) if option[1] not in needs]):
             break
@@ -96,13 +98,16 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
         if step := attempt(plan):
             return plan, step
         room -= needs[plan] - budget + _MARGIN * budget
-    # Accumulators can outweigh what micro-batches save, so whole batches may be the smallest.
-    for plan in dict.fromkeys(Plan(size, 0.0 if work.gradients else 1.0) for size in (work.sizes[0], work.sizes[-1])):
-        if step := attempt(plan):
+    # These do not depend on the budget, so the smallest of them is found again when the user asks for what it needs.
+    last_resorts = [Plan(work.batch_size), *(Plan(work.batch_size, share) for share in _LAST_SHARES if work.gradients)]
+    last_resorts.append(Plan(work.sizes[-1], 0.0 if work.gradients else 1.0))
+    for plan in last_resorts:
+        if plan not in needs and (step := attempt(plan)):
             return plan, step
+    smallest = checks.size_text(min(needs[plan] for plan in last_resorts))
     reason = "" if work.can_split else " Micro-batches would not give the same result for this model."
     raise ValueError(
-        f"memory_budget: batches of {work.batch_size} need at least {checks.size_text(min(needs.values()))}, "
+        f"memory_budget: batches of {work.batch_size} need at least {smallest}, "
         f"and the budget is {checks.size_text(budget)}. Raise it, use smaller batches or train fewer weights.{reason}"
     )
 
