@@ -196,7 +196,7 @@ def recur_gradients(target: Target, *arrays: jax.Array, kind: str, reverse: bool
 
     A GRU gives that of the recurrent product too; for the other cells it is that of `fed`.
     """
-    k, cell, (_, boundaries, batch, hidden) = Kernel("recur_gradients", target), CELLS[kind], arrays[0].shape
+    k, cell, (boundaries, batch, hidden) = Kernel("recur_gradients", target), CELLS[kind], arrays[0].shape[1:]
     (incoming, states, saved, r), steps, width = map(k.input, arrays), boundaries - 1, cell.gates * hidden
     initial = k.output((cell.states, batch, hidden))
     sums = [k.output((steps, batch, width)) for _ in range(1 + (kind == "GRU"))]

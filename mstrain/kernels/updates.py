@@ -89,7 +89,7 @@ def _prepare(c: Code, rule: Rule, at: Mapping[int, Pointer], attrs: Mapping[str,
 
 
 def _add_clearing_phase(k: Kernel, rule: Rule, accepted: Buffer, records: Sequence[Mapping[int, Buffer]]) -> None:
-    markers = [[record[rule.cleared]] for record in records if rule.cleared in record]
+    markers = [[buffer] for record in records for position, buffer in record.items() if position == rule.cleared]
     if not markers:
         return
 

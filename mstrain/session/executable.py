@@ -88,7 +88,7 @@ class Executable:
 
 
 def _restored(
-    names: tuple[Any, Any, Any, Any], compiled: tuple, object_code: dict[str, bytes], workspace: int
+    names: tuple[Any, Any, Any, Any], compiled: tuple[Any, Any, Any], object_code: dict[str, bytes], workspace: int
 ) -> Executable:
     routines = kernels.load_kernels(object_code)
     routines.workspace_bytes = workspace

@@ -68,7 +68,11 @@ def workload(request, tmp_path_factory):
     name, path = request.param, tmp_path_factory.mktemp("workload") / "model.onnx"
     networks.export_onnx(name, networks.build(name).eval(), path)
     layouts = [torch.contiguous_format, torch.channels_last][: 1 + (len(WORKLOADS[name].shape) == 3)]
-    return name, path, by_pytorch(name, torch.float64), [by_pytorch(name, torch.float32, layout) for layout in layouts]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, OpenMP's spinning makes float64 many times slower
+    results = by_pytorch(name, torch.float64), [by_pytorch(name, torch.float32, layout) for layout in layouts]
+    torch.set_num_threads(threads)
+    return name, path, *results
 
 
 @pytest.mark.parametrize("mode", ["auto", "xla"])

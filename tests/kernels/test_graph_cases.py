@@ -54,6 +54,15 @@ def test_a_non_finite_value_spoils_its_row_alone(op):
     assert np.isnan(result).sum(1).tolist() == [21, 21, 21, 0]
 
 
+def test_a_stored_loss_allows_impossible_classes():
+    s = Sketch(np.random.default_rng(0))
+    logits, targets = s.random(3, 21), s.given(np.eye(3, 21, dtype=np.float32))
+    s.arrays[logits][:, 5] = -math.inf
+    losses, gradient = s.add_many("SoftmaxCrossEntropy", 2, logits, targets)
+    tiled = s.add("Softmax", s.add("Tile", losses, repeats=(1, 7)))
+    check(s.case(s.built(losses, gradient, tiled), ["SoftmaxCrossEntropy", "Tile"]), s.rng)
+
+
 def test_an_id_out_of_range_gives_nan():
     s = Sketch(np.random.default_rng(0))
     case = s.case(s.built(s.add("Gather", s.random(3, 20), s.given(np.int32([3, -3, -4, 2**31 - 1])))), ["Gather"])

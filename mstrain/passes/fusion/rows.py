@@ -1,12 +1,14 @@
 """LayerNorm, embeddings, dropout and the cross-entropy become kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 import mstrain.ops.served.rows
 import mstrain.ops.served.updates  # noqa: F401 - registers the ops
 from mstrain.graph import Graph, Node
+from mstrain.graph.enums import Reduction
 from mstrain.kernels.steps import STORE
 from mstrain.ops import attributes
 from mstrain.ops.losses import IGNORED_LABEL
@@ -108,9 +110,32 @@ def serve_cross_entropy(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op == "Loss" and _is_cross_entropy(graph, node):
             absorbed.update(_serve_loss(plan, node))
+        elif node.op == "SoftmaxCrossEntropy" and _has_float_targets(graph, node):
+            _spell_stored_loss(plan, node)
         elif node not in absorbed:
             plan.keep(node)
     return plan.finish()
+
+
+def _has_float_targets(graph: Graph, node: Node) -> bool:
+    logits, targets = (graph.types[name] for name in node.inputs)
+    return logits == targets and logits.dtype == np.float32 and bool(logits.ndim and logits.size)
+
+
+def _spell_stored_loss(plan: Plan, node: Node) -> None:
+    """A stored step's loss and gradient as nodes that become formulas."""
+    (logits, targets), zero = node.inputs, plan.writer.constant(np.float32(0))
+
+    def add(op: str, *inputs: str, output: str = "", **attrs: Any) -> str:
+        part = Node(op, inputs, (output or plan.writer.fresh(op),), attrs)
+        (plan.types[part.outputs[0]],) = plan.writer.infer(part)
+        plan.keep(part)
+        return part.outputs[0]
+
+    logarithms = add("LogSoftmax", logits)
+    products = add("Mul", targets, add("Where", add("Equal", targets, zero), zero, logarithms))
+    add("Reduce", add("Neg", products), output=node.output(0), kind=Reduction.SUM, axes=(-1,), keepdims=True)
+    add("Sub", add("Softmax", logits), targets, output=node.output(1))
 
 
 def _is_cross_entropy(graph: Graph, node: Node) -> bool:
@@ -139,7 +164,7 @@ def _serve_loss(plan: Plan, node: Node) -> list[Node]:
         and graph.nodes.index(reader) > graph.nodes.index(node)
     ][:1]
     classes = plan.shape(logits)[-1]
-    operands = [(logits, (plan.types[logits].size // classes, classes)), *filter(None, node.inputs[1:])]
+    operands: list = [(logits, (plan.types[logits].size // classes, classes)), *filter(None, node.inputs[1:])]
     outputs = [
         plan.value((), node.output(0)),
         plan.value((), node.output(1)),

@@ -44,13 +44,12 @@ def rearranged(graph: Graph, node: Node, array: np.ndarray) -> Sequence[np.ndarr
             isinstance(part, np.ndarray) and (np.may_share_memory(part, array) or not part.size) for part in results
         )
         return results if are_views else None
+    if node.op == "Tile" and len(repeats := as_ints(node.attrs["repeats"])) == array.ndim:
+        is_broadcast = all(size == 1 or count == 1 for size, count in zip(array.shape, repeats))
+        return [np.broadcast_to(array, np.multiply(array.shape, repeats))] if is_broadcast else None
     if node.op == "Gather" and (index := graph.constant(node.inputs[1])) is not None and not index.ndim:
-        axis = node.attrs.get("axis", 0) % array.ndim
-        return (
-            [array[(*[slice(None)] * axis, int(index), ...)]]
-            if -array.shape[axis] <= index < array.shape[axis]
-            else None
-        )
+        front = np.moveaxis(array, node.attrs.get("axis", 0), 0)
+        return [front[int(index), ...]] if -len(front) <= index < len(front) else None
     if OPS[node.op].reshapes and (result := reshaped(array, graph.types[node.outputs[0]].shape)) is not None:
         return [result]
     return None
