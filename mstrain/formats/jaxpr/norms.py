@@ -98,7 +98,13 @@ def _batch_norm(at: Emitter, parts: _Parts) -> Value | None:
             return at.emit(
                 "BatchNorm", [parts.x, None, None, *held], parts.x.shape, epsilon=parts.epsilon, layout=layout
             )
-    return None
+    long_axes = [axis for axis, size in enumerate(dims.padded(parts.mean.shape, parts.x.ndim)) if size != 1]
+    if len(long_axes) != 1 or long_axes == [parts.x.ndim - 1]:
+        return None
+    order = (*(axis for axis in range(parts.x.ndim) if axis not in long_axes), *long_axes)
+    x, mean, var = (at.transpose(at.reshape(x, dims.padded(x.shape, len(order))), order) for x in parts[:3])
+    y = _batch_norm(at, _Parts(x, mean, var, parts.epsilon))
+    return y and at.transpose(y, inverse(order))
 
 
 class _NotPolynomialError(Exception):

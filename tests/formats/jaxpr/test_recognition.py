@@ -71,6 +71,15 @@ def test_softmax_and_a_norm_over_a_middle_axis():
     assert set(op_types(graph)) == {"Mul", "Softmax", "LogSoftmax", "Transpose", "LayerNorm"}
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 1), (4, 1), (5,)])
+def test_statistics_on_any_axis_are_not_weights(shape):
+    def apply(p, x):
+        return p["gain"] * (x - p["centre"]) * jax.lax.rsqrt(1e-3 + p["spread"])
+
+    params = {"gain": normal(*shape), "centre": normal(*shape, seed=1), "spread": normal(*shape, seed=2) ** 2}
+    assert assert_same_as_jax(apply, params, normal(2, 3, 4, 5)).parameters == {"gain"}
+
+
 @jax.custom_vjp
 def clipped_gradient(x, limit):
     return x
