@@ -6,10 +6,11 @@ import numpy as np
 
 from mstrain.formats.ms.reader import LOSS_NAMES
 from mstrain.formats.ms.writing import Writing
-from mstrain.graph import Graph, Node
+from mstrain.graph import Graph, Node, TensorType
 
 _LAYERS = ("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion")
-_TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "SubFusion", "MulFusion", "DivFusion")
+_TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "MulFusion")
+"""SubFusion has the field too, but the 2.0 runtime ignores it."""
 _NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
 _LABEL_NCHW, _LABELS_NHWC = ([0, 3, 1, 2], [0, 2, 1]), [0, 2, 3, 1]
 _ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, "Gradients", "FusedBatchNormGradCPU")))
@@ -61,16 +62,37 @@ def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
         if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _LABELS_NHWC):
             needs.update(name for name in node.inputs if node.op != "Shape")
         if wanted and perm in _LABEL_NCHW:
-            lifted, moved = w.like(node.inputs[0]), w.like(node.outputs[0])
-            for example in w.examples:
-                example.types |= {
-                    n: example.types[n]._replace(shape=(1, *example.types[n].shape)) for n in (lifted, moved)
-                }
+            lifted, moved = (_with_unit_axis(w, name, 0) for name in (node.inputs[0], node.outputs[0]))
             nodes.append(Node("Squeeze", (moved,), node.outputs, {"axis": (0,)}, node.name))
             nodes.append(node.replace(inputs=(lifted, w.ints((0, *np.add(perm, 1)))), outputs=(moved,)))
             node = Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (0,)}, node.name)
         nodes.append(node)
     return graph.replace(nodes=tuple(reversed(nodes)))
+
+
+def guarded(w: Writing, graph: Graph) -> Graph:
+    """Put an Unsqueeze between a Reshape and a Transpose that may keep its input's shape, or Lite drops the Transpose."""
+    nodes = []
+    for node in graph.nodes:
+        node = node.replace(attrs={key: guarded(w, x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+        before = graph.producers.get(node.inputs[0]) if node.op == "Reshape" else None
+        if before and before.op == "Transpose":
+            sizes = zip(w.shape(before.inputs[0]), w.shape(before.outputs[0]))
+            if all(None in pair or pair[0] == pair[1] for pair in sizes):
+                lifted = _with_unit_axis(w, node.inputs[0], axis := w.rank(node.inputs[0]))
+                nodes.append(Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (axis,)}, node.name))
+                node = node.replace(inputs=(lifted, *node.inputs[1:]))
+        nodes.append(node)
+    return graph.replace(nodes=tuple(nodes))
+
+
+def _with_unit_axis(w: Writing, name: str, axis: int) -> str:
+    """A fresh name for a value like `name` but with one more axis."""
+    lifted = w.like(name)
+    for example in w.examples:
+        shape, dtype = example.types[name]
+        example.types[lifted] = TensorType((*shape[:axis], 1, *shape[axis:]), dtype)
+    return lifted
 
 
 def with_role_names(graph: Graph, predictions: list[str], loss: str) -> Graph:

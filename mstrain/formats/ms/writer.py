@@ -155,7 +155,7 @@ class _Lowered:
             unclaimed.discard(value)
             outputs.append(value)
         lowered = finishing.fused(w, Graph(tuple(w.nodes), self.inputs, tuple(outputs), w.tensors).pruned())
-        return finishing.labelled(w, lowered).replace(tensors=w.tensors).pruned()
+        return finishing.guarded(w, finishing.labelled(w, lowered)).replace(tensors=w.tensors).pruned()
 
     def _step(self, graph: Graph) -> Graph:
         w = self.w
@@ -174,7 +174,7 @@ class _Lowered:
             if name in w.in_place
         )
         refuse("the training step cannot be written as .ms", early)
-        step = finishing.labelled(w, step).replace(tensors=w.tensors).pruned()
+        step = finishing.guarded(w, finishing.labelled(w, step)).replace(tensors=w.tensors).pruned()
         return self._named(finishing.with_role_names(step, predictions, loss).replace(outputs=(loss,)))
 
     def _named(self, graph: Graph) -> Graph:

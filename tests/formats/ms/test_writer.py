@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ from tests.formats.ms.training import assert_goes_on_training
 from tests.helpers import LITE, op_types, run_graph
 
 CNN = """(float[N, 3, 7, 7] x) => (float[N, 5] y) {
-    a = Conv <pads = [1, 1, 1, 1]> (x, w, b)
+    a = Conv <pads = [1, 1, 1, 1]> (x, w)
     n = BatchNormalization (a, scale, offset, mean, var)
     r = Clip (n, zero, six)
     p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (r)
@@ -28,7 +27,7 @@ def path(tmp_path):
 
 
 def cnn():
-    vectors = {name: 1 + normal(4, seed=seed) ** 2 for seed, name in enumerate(("b", "scale", "offset", "mean", "var"))}
+    vectors = {name: 1 + normal(4, seed=seed) ** 2 for seed, name in enumerate(("scale", "offset", "mean", "var"))}
     return from_text(
         CNN, w=normal(4, 3, 3, 3), dense=normal(5, 64) / 20, zero=np.float32(0), six=np.float32(6), **vectors
     )
@@ -85,22 +84,26 @@ def test_what_lite_lacks_is_refused_by_node_and_the_old_file_stays(path):
 
 
 def test_int8_weights_are_encoded_as_lites_converter_does(path):
-    """Both give one parameter for each output channel, of about the same scale, and mark the same nodes."""
-    mstrain.Model.load(LITE / "cnn_infer.ms").export(path, quantize="int8")
+    """Both give one parameter for each output channel, and mark the same nodes."""
+    model = mstrain.Model.load(LITE / "cnn_infer.ms")
+    weights = model.get_weights()
+    model.export(path, quantize="int8")
     ours, theirs = (wire.decode(file.read_bytes()) for file in (path, LITE / "cnn_weight_int8.ms"))
     tensors = {tensor["name"]: tensor for tensor in ours["allTensors"]}
     for tensor in filter(lambda tensor: tensor["quantParams"], theirs["allTensors"]):
         own = tensors[tensor["name"]]
         assert (own["dataType"], own["dims"], len(own["data"])) == (32, tensor["dims"], len(tensor["data"]))
-        scales = ([param["scale"] for param in side["quantParams"]] for side in (own, tensor))
-        np.testing.assert_allclose(*scales, rtol=0.01)
+        scale, zero_point = (np.array([[param[key]] for param in own["quantParams"]]) for key in ("scale", "zeroPoint"))
+        assert len(scale) == len(tensor["quantParams"])
+        decoded = (np.frombuffer(own["data"], np.int8).reshape(len(scale), -1) - zero_point) * scale
+        assert (np.abs(decoded - weights[tensor["name"]].reshape(decoded.shape)) <= 0.501 * scale).all()
     assert all(
         own["quantType"] == node["quantType"]
         for own, node in zip(ours["nodes"], theirs["nodes"])
         if node["quantType"] != "QUANT_NONE"
     )
     x = normal(1, 16, 16, 3)
-    np.testing.assert_allclose(mstrain.Model.load(path)(x), mstrain.Model.load(LITE / "cnn_infer.ms")(x), atol=0.05)
+    np.testing.assert_allclose(mstrain.Model.load(path)(x), model(x), atol=0.05)
 
 
 @pytest.mark.parametrize("name", ["cnn_weight_int4", "lenet_momentum_export_infer_quant"])

@@ -168,6 +168,11 @@ def _activation(w: Writing, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     if w.dtype(x).kind != "f":
         return w.cast(w.again(node, w.cast(x))[0], w.dtype(node.outputs[0]))
+    if attrs["kind"] == Activation.SOFTPLUS:
+        # Lite's own stops growing at 88.
+        tail = w.like(x)
+        w.emit("Activation", [w("Neg", w("Abs", x))], [tail], activation_type="SOFTPLUS")
+        return w("Add", w("Activation", x, kind=Activation.RELU), tail)
     if row_for(node):
         return put(w, node)
     match attrs["kind"]:
@@ -203,6 +208,11 @@ def _reduce(w: Writing, node: Node) -> Values:
         return w.cast(w.again(node, w.cast(w.cast(x, bool)), kind=Reduction.MIN if every else Reduction.MAX)[0], bool)
     if w.dtype(x) not in (np.float32, np.int32):
         return w.cast(w.again(node, w.cast(x, np.int32))[0], w.dtype(x))
+    if kind == Reduction.MAX and w.dtype(x).kind == "f" and axes and axes != (w.rank(x) - 1,):
+        # On any axis but the last, the 2.0 runtime's maximum is never negative.
+        return w("Neg", w.again(node, w("Neg", x), kind=Reduction.MIN)[0])
+    if kind == Reduction.MEAN and w.dtype(x).kind != "f":
+        return w.cast(w.again(node, w.cast(x))[0], np.int32)
     return put(w, node.replace(attrs={**node.attrs, "axes": axes}), coeff=1.0) if axes else x
 
 

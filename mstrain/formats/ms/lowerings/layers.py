@@ -315,6 +315,8 @@ def _resize(w: Writing, node: Node) -> Values:
     exact = all(math.isclose(ratio, scale) for found, scale in zip(ratios, scales) for ratio in found)
     if values := _in_floats(w, node):
         return values
+    # With aligned corners, Lite divides by zero for a single row or column.
+    exact &= attrs["coordinates"] != Coordinates.ALIGN_CORNERS or 1 not in w.shape(node.outputs[0])[1:]
     if rank == 4 and len(resized) <= 2 and 0 not in resized and exact and (plain := _plain_resize(attrs, ratios)):
         space = (1, 2) if set(resized) <= {1, 2} else (2, 3) if set(resized) <= {2, 3} else (1, 3)
         perm = (0, *space, 6 - sum(space))

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 
-from mstrain.formats import jaxpr
 from mstrain.formats.ms.writing import Unwritable, Values, Writing
 from mstrain.graph import Node
 from mstrain.ops.evaluate import apply
@@ -13,6 +12,8 @@ from mstrain.passes.forward_only import forward_only
 
 def traced(w: Writing, node: Node) -> Values:
     """Read the op's JAX function as a graph, and lower that."""
+    from mstrain.formats import jaxpr  # Every load of a .ms file imports this module.
+
     subject = f"gradient for {node.attrs['of']}" if node.op == "Gradient" else f"op like {node.op}"
     if node.op in w.tracing:
         raise Unwritable(f"Lite has no {subject}")
