@@ -78,6 +78,11 @@ def cost(formula: Formula) -> int:
     return 1 + sum(_COSTS.get(part.op, 1) if isinstance(part, Term) else 1 for part in parts(formula))
 
 
+def length(formula: Formula) -> int:
+    """Return the number of parts when the formula is written out, with shared ones repeated."""
+    return 1 + sum(map(length, formula.operands)) if isinstance(formula, Term) else 1
+
+
 def with_views(formula: Formula, change: Callable[[View], View]) -> Formula:
     """Return the formula with `change` applied to each view."""
     if isinstance(formula, Term):

@@ -63,6 +63,14 @@ def test_a_stored_loss_allows_impossible_classes():
     check(s.case(s.built(losses, gradient, tiled), ["SoftmaxCrossEntropy", "Tile"]), s.rng)
 
 
+def test_a_long_chain_is_cut_into_short_formulas():
+    s = Sketch(np.random.default_rng(0))
+    y = s.random(3, 21)
+    for _ in range(12):
+        y = s.add("Softmax", s.add("Pow", y, s.number(3)))
+    check(s.case(s.built(y), ["Softmax", "Pow"]), s.rng)
+
+
 def test_an_id_out_of_range_gives_nan():
     s = Sketch(np.random.default_rng(0))
     case = s.case(s.built(s.add("Gather", s.random(3, 20), s.given(np.int32([3, -3, -4, 2**31 - 1])))), ["Gather"])

@@ -27,6 +27,7 @@ from mstrain.passes.fusion.plan import Plan
 from mstrain.passes.fusion.views import Operands, describe, number, rearranged, stand_in, views_of
 
 _MOST_NODES, _MOST_PARTS = 8, 32  # of one call
+_LONGEST = 96  # parts of an operand, written out; softmax repeats its own four times
 _WORTH_A_KERNEL = 1024  # elements of a value that is computed before any kernel
 
 
@@ -112,7 +113,7 @@ class _Translation:
             and name in self.graph.producers
         ):
             self.budget -= 1
-            if (inner := self.elementwise(self.graph.producers[name])) is not None:
+            if (inner := self.elementwise(self.graph.producers[name])) is not None and terms.length(inner) <= _LONGEST:
                 return inner
         views = [view for view, _ in views_of(self.graph, name)]
         return (
@@ -191,6 +192,8 @@ def _takes_floats(graph: Graph, node: Node) -> bool:
     names = [name for position, name in enumerate(node.inputs) if position != others.get(op)] + list(node.outputs)
     kinds = [graph.types[name] for name in names if name]
     is_plain = node.attrs.get("layout", Layout.CHANNELS_LAST) == Layout.CHANNELS_LAST and bool(node.input(0))
+    if op == "Where" and graph.types[node.inputs[0]].dtype != bool:
+        return False
     return is_plain and all(kind.dtype == np.float32 and kind.size for kind in kinds)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 import mstrain.ops.served.rows
 import mstrain.ops.served.updates  # noqa: F401 - registers the ops
-from mstrain.graph import Graph, Node
+from mstrain.graph import Graph, Node, Quantized
 from mstrain.graph.enums import Reduction
 from mstrain.kernels.steps import STORE
 from mstrain.ops import attributes
@@ -61,8 +61,10 @@ def _layer_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
     return True
 
 
-def has_rows_by_id(graph: Graph, node: Node) -> bool:
+def _has_rows_by_id(graph: Graph, node: Node) -> bool:
     """Whether a Gather or a SegmentSum has floats and int32 ids, and is not empty."""
+    if isinstance(graph.tensors.get(node.inputs[0]), Quantized):  # XLA expands only the rows that it picks
+        return False
     rows, ids, result = (graph.types[name] for name in (*node.inputs, *node.outputs))
     return rows.dtype == np.float32 and ids.dtype == np.int32 and bool(rows.size and ids.size and result.size)
 
@@ -71,11 +73,11 @@ def serve_embeddings(graph: Graph) -> Graph:
     """Serve each Gather of rows that is no view, and each SegmentSum."""
     plan = Plan(graph)
     for node in graph.nodes:
-        if node.op == "SegmentSum" and has_rows_by_id(graph, node):
+        if node.op == "SegmentSum" and _has_rows_by_id(graph, node):
             plan.call("ServedSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
         elif (
             node.op == "Gather"
-            and has_rows_by_id(graph, node)
+            and _has_rows_by_id(graph, node)
             and plan.shape(node.inputs[1])
             and not attributes(node)["axis"]
         ):
