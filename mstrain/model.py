@@ -181,7 +181,7 @@ class Model:
             end_epoch=epochs + (self._progress.epochs if checkpoint is None else 0),
             training=True,
         )
-        data.require_repeatable(run.end_epoch - run.epoch)
+        data.require_servable(run.end_epoch - run.epoch)
         fit = loop.Fit(session, data.training, data.validation, hooks, run, class_weight)
         self._progress.seed = seed
         with ExitStack() as stack:
@@ -331,7 +331,7 @@ class Model:
 
     def to_file(self) -> ModelFile:
         """The inference graph with copies of the current weights, as the formats' writers take it."""
-        return exporting.snapshot(self._network, self._session and self._session.adaptation, self.metadata)
+        return exporting.snapshot(self._network, self._session.adaptation if self._session else None, self.metadata)
 
     def export(
         self,

@@ -74,7 +74,7 @@ class Adapter:
 
 def _uses(graph: Graph, weight: str) -> list[tuple[Node, Ints]]:
     """The layers that read `weight` as their matrix or filter, each with the perm to [outputs, inputs, *space]."""
-    rank, uses = graph.tensors[weight].ndim, []
+    rank, uses = graph.tensors[weight].ndim, list[tuple[Node, Ints]]()
     for node in graph.readers(weight):
         flipped = node.op == "Transpose" and rank == 2 and node.attrs.get("perm", ()) in ((), (1, 0))
         value = node.output(0) if flipped else weight

@@ -1,6 +1,6 @@
 """Telling weights from running statistics and constants."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -40,14 +40,13 @@ def _sources(graph: Graph, names: Iterable[str], through: Collection[Node]) -> s
     return found
 
 
-def _in_slots(graph: Graph, trait: str) -> set[str]:
-    """The values that reach a slot of the kind `trait` unchanged, or merely rearranged."""
+def _in_slots(graph: Graph, trait: str, data: Set[str] = frozenset()) -> set[str]:
+    """The values that reach a slot of the kind `trait` unchanged, or rearranged by nodes that see no `data`."""
     direct = {node.input(position) for node in graph.nodes for position in getattr(OPS[node.op], trait)}
     for node in graph.nodes:
         for subgraph in node.subgraphs:
             inner = _in_slots(subgraph, trait)
             direct.update(outer for outer, name in zip(node.inputs[::-1], subgraph.input_names[::-1]) if name in inner)
-    data = dependents(graph, graph.input_names) if graph.tensors else set()
     passive = {node for node in graph.nodes if node.op in _REARRANGING or OPS[node.op].reshapes}
     return _sources(graph, direct, {node for node in passive if data.isdisjoint(node.outputs)})
 
@@ -59,12 +58,12 @@ def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collect
     part of a shape.
     """
     floats = {name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f" and tensor.size}
-    statistics = floats & _in_slots(graph, "statistics")
+    data = dependents(graph, graph.input_names)
+    statistics = floats & _in_slots(graph, "statistics", data)
     refs = (value.name for node in graph.nodes for value in node.attrs.values() if isinstance(value, Ref))
     candidates = floats - statistics - set(literals) - _sources(graph, refs, set(graph.nodes))
-    weights = {name for name in candidates & _in_slots(graph, "weights") if graph.tensors[name].ndim}
+    weights = {name for name in candidates & _in_slots(graph, "weights", data) if graph.tensors[name].ndim}
     weights |= (floats - statistics).intersection(parameters)
-    data = dependents(graph, graph.input_names)
     constant_nodes = {node for node in graph.nodes if data.isdisjoint(node.outputs)}
     fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
     weights |= {name for name in candidates - fixed - weights if _may_train(graph, np.asarray(graph.tensors[name]))}

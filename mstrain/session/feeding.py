@@ -139,8 +139,13 @@ class FitData:
         augments = isinstance(self.training, Indexed) and getattr(self.training.dataset, "augments", False)
         return not augments or self.validation is not None
 
-    def require_repeatable(self, epochs: int) -> None:
+    def require_servable(self, epochs: int) -> None:
+        """Refuse now what would fail only at the end of an epoch, or in the next."""
+        network = self._session.network
         for batches in (self.training, self.validation):
+            if isinstance(batches, Indexed) and isinstance(batches.dataset, Arrays) and not batches.fill:
+                last = batches.count % batches.batch_size or batches.batch_size
+                network.at(tuple((last, *array.shape[1:]) for array in batches.dataset.x))
             if isinstance(batches, Stream) and batches.is_one_shot and epochs > 1:
                 raise ValueError(
                     f"{batches.name}: an iterator gives its batches once, "

@@ -204,7 +204,8 @@ class FileLoss(Objective):
 
     def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
         loss = self.training.loss
-        penalised = sorted(loss.variables & graph.variables)
+        penalised = sorted(loss.variables)
+        builder.tensors.update((name, loss.tensors[name]) for name in penalised)
         closed = loss.replace(
             inputs=(*loss.inputs, *(TensorSpec(name, *TensorType.of(loss.tensors[name])) for name in penalised)),
             tensors={name: tensor for name, tensor in loss.tensors.items() if name not in penalised},

@@ -166,7 +166,7 @@ class OptaxOptimizer(Optimizer):
             restored = [
                 jax.random.wrap_key_data(leaf) if _is_key(like) else leaf for leaf, like in zip(leaves, examples)
             ]
-            changes, next_state = self.transformation.update(grads, structure.unflatten(restored), params)
+            changes, next_state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
             params = optax.apply_updates(params, changes)
             moved = [params[name].transpose(perms[name]) if name in perms else params[name] for name in names]
             return [*moved, *(leaf.astype(old.dtype) for leaf, old in zip(_plain(next_state), leaves))]

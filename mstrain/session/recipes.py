@@ -128,4 +128,4 @@ class Recipes:
         added = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)][
             len(graph.inputs) :
         ]
-        return builder.graph((*graph.inputs, *added), (*loss, *graph.outputs), variables=graph.variables)
+        return self.network.store.describe(builder.graph((*graph.inputs, *added), (*loss, *graph.outputs)))

@@ -76,11 +76,13 @@ class _Keeper:
         rate = setup.learning_rate
         identity = {
             "weights": {name: list(network.store.shape(name)) for name in variables},
+            "activations": sorted({str(node.attrs["kind"]) for node in network.graph.nodes if node.op == "Activation"}),
+            "dropout rates": [float(node.attrs["rate"]) for node in network.graph.nodes if node.op == "Dropout"],
             "frozen weights": frozen.hexdigest(),
             "trainable": sorted(setup.trainable),
             "optimizer": setup.optimizer.label,
             "optimizer state": sorted(self.session.optimizer.names),
-            "learning_rate": "a schedule" if callable(rate) else rate,
+            "learning_rate": f"a schedule from {float(rate(0)):.5g}" if callable(rate) else rate,
             "loss": setup.objective.label,
             "metrics": [meter.name for meter in self.session.meters],
             "freeze_batch_norm": setup.freeze_batch_norm,
