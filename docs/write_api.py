@@ -10,8 +10,8 @@ from mstrain import callbacks, data, metrics
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Written from the docstrings by `python -m docs.write_api`. [`mstrain.federated`](federated.md) and [`mstrain.coreml`](coreml.md) have their
-own pages. Bad arguments and data raise `ValueError` or `TypeError`."""
+Written from the docstrings by `python -m docs.write_api`. [`mstrain.federated`](federated.md) and
+[`mstrain.coreml`](coreml.md) have their own pages. Bad arguments and data raise `ValueError` or `TypeError`."""
 WITH_MEMBERS = (mstrain.Model, callbacks.Callback, callbacks.History, metrics.Metric, data.Dataset)
 
 

@@ -189,7 +189,7 @@ class Model:
                 stack.enter_context(resumable(fit, checkpoint, checkpoint_every, verbose))
             if checks.flag("cache_features", cache_features):
                 repeats = run.end_epoch - run.epoch > 1 and data.may_repeat
-                stack.enter_context(session.steps.transfer.running(keep=repeats))
+                stack.enter_context(session.steps.transfer.running(data.batch_size, keep=repeats))
             self.metadata.update(data.metadata)
             fit()
         return history

@@ -134,6 +134,10 @@ class FitData:
             )
 
     @property
+    def batch_size(self) -> int | None:
+        return min(self.training.batch_size, self.training.count) if isinstance(self.training, Indexed) else None
+
+    @property
     def may_repeat(self) -> bool:
         """Whether a later epoch can bring an example of an earlier one."""
         augments = isinstance(self.training, Indexed) and getattr(self.training.dataset, "augments", False)

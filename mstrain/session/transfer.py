@@ -48,14 +48,16 @@ class TransferSession:
     def __init__(self, network: Network, changing: Collection[str]) -> None:
         self._network, self._changing = network, changing
         self.active = False
+        self._batch_size: int | None = None
         self.memory = DEFAULT_MEMORY
         self._cache: FeatureCache | None = None
         self._computed_from: dict[str, Any] = {}
         self._prefixes: Recent[Prefix] = Recent()
 
     @contextmanager
-    def running(self, *, keep: bool) -> Iterator[None]:
-        """Split steps within `with`, and if `keep`, cache their features."""
+    def running(self, batch_size: int | None, *, keep: bool) -> Iterator[None]:
+        """Split steps within `with`, and if `keep`, cache their features. `batch_size` is that of full batches."""
+        self._batch_size = batch_size
         self.active, self._cache = True, FeatureCache() if keep else None
         try:
             yield
@@ -108,7 +110,10 @@ class TransferSession:
             return None
         rows = {name: kind._replace(shape=kind.shape[1:]) for name, kind in kinds.items()}
         chunk = 1
-        while chunk < min(count, _LARGEST_CHUNK) and chunk * operations(prefix) < count * _CHUNK_OPERATIONS:
+        while (
+            chunk < min(self._batch_size or count, _LARGEST_CHUNK)
+            and chunk * operations(prefix) < count * _CHUNK_OPERATIONS
+        ):
             chunk *= 2
 
         def build() -> Prefix:

@@ -119,9 +119,9 @@ def test_the_prefix_runs_once_for_each_example_in_memory_or_on_disk(memory, pref
         compiled(cnn(width=16, depth=3), trainable=["conv3.*", "fc.*"], learning_rate=0.01) for _ in range(2)
     )
     options = {"epochs": 3, "batch_size": 4, "validation_data": (X[:4] + 1, Y[:4]), "verbose": False}
-    history = cached.fit(X[:8], Y[:8], **options)
-    assert len(prefix_runs) == 12
-    assert_same(dict(history), dict(uncached.fit(X[:8], Y[:8], cache_features=False, **options)), 1e-5)
+    history = cached.fit(X, Y, **options)
+    assert len(prefix_runs) == 14
+    assert_same(dict(history), dict(uncached.fit(X, Y, cache_features=False, **options)), 1e-5)
     assert_same(cached, uncached, 1e-4)
     assert set(os.listdir(os.environ["MSTRAIN_CACHE_DIR"])) <= {"programs"}
 
