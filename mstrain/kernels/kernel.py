@@ -17,6 +17,7 @@ Body = Callable[[Code, Int], None]
 
 _TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread
 _TASKS_PER_THREAD = 4
+_LONG_WORK, _MOST_TASKS = 1 << 22, 64
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ class Kernel:
     def task_count(self, units: int, work: float, per_thread: int = _TASKS_PER_THREAD) -> int:
         """Choose how many tasks share `units` indivisible pieces that take `work` vector operations in all."""
         threads = self.target.threads
-        tasks = min(units, int(work // _TASK_WORK), per_thread * threads if threads > 1 else 1)
+        most = per_thread * threads if threads > 1 else 1
+        if per_thread == _TASKS_PER_THREAD:  # short tasks keep their sums short, and so accurate
+            most = max(most, min(_MOST_TASKS, int(work // _LONG_WORK)))
+        tasks = min(units, int(work // _TASK_WORK), most)
         return max(1, tasks - tasks % threads if tasks > threads else tasks)
 
     def phase(self, tasks: int = 1) -> Callable[[Body], None]:

@@ -90,7 +90,7 @@ def dense_gradients(
 
     tasks = outer.row_tasks(inner.work + outer.work)
     for rows in (left, outer.left):
-        rows.cut(inner.tile, tasks, max(48, target.l1 // (6 * (dy.shape[-1] + x.shape[-1]))))
+        rows.cut(inner.tile, tasks, max(96, target.l1 // (6 * (dy.shape[-1] + x.shape[-1]))))
     tasks = min(tasks, left.units)
     partials = Partials(k, tasks, outer.size, outer.result)
     staged = None if outer.left.in_place else k.local(outer.left.staged_size)

@@ -64,6 +64,7 @@ class Rows:
         count: Rows of the result.
         pitch: Floats from one row to the next, as the unit is read.
         depth_stride: Floats from one element of a row to the next.
+        most_units: Into how many units the rows can be cut.
         in_place: Units are read where they lie.
     """
 
@@ -76,7 +77,7 @@ class Rows:
         self.depth_stride = 1
         if transposed:
             self.pitch, self.depth_stride = 1, count
-        self.row_stride = self.pitch
+        self.row_stride, self.most_units = self.pitch, count
         self.tile = self.unit_rows = self.units = self.staged_size = 0
 
     def tile_shapes(self) -> dict[int, list[tuple[int, int]]]:
@@ -144,7 +145,7 @@ class Windows:
         """With `planar`, a unit is staged one vector of channels at a time."""
         self.target, self.reader, self.y, self.x = target, reader, y, x
         self.batch, self.taps = reader.shape[0], y.window * x.window
-        self.classes = y.classes * x.classes
+        self.classes, self.most_units = y.classes * x.classes, self.batch * y.positions()
         self.count = self.batch * y.results * x.results
         self.in_place = reader.is_plain and not (y.needs_zeros or x.needs_zeros or planar)
         self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
@@ -155,7 +156,7 @@ class Windows:
         inside = sum(0 <= p * y.step + tap.cell < y.size for p in range(y.positions()) for tap in y.taps[0])
         self._share_inside = inside / (y.positions() * y.window)
         self._skips_lines = (
-            y.classes == 1 and abs(y.spacing.cell) == 1 and len(y.taps[0]) == y.window and self._share_inside < 0.95
+            y.classes == 1 and y.spacing.cell != 0 and len(y.taps[0]) == y.window and self._share_inside < 0.95
         )
         self.tile = (1, 1, 1)
         self.images = self.band = self.bands = self.units = self.unit_rows = self.image = self.staged_size = 0
@@ -178,9 +179,9 @@ class Windows:
         y, height = self.y, self.y.positions()
         lines = (budget or self.target.l2 // 8) // (4 * self.line)
         fitting = max((lines - y.span) // y.step + 1, y.span)
-        fitting = min(
-            fitting, ceil_div(self.batch * height, least_units), ceil_div(most_rows or self.count, self.x.results)
-        )
+        # A band that is lower than its windows would be staged mostly for its margins.
+        wanted = max(ceil_div(most_rows or self.count, self.x.results), 1 if self.in_place else y.span // y.step)
+        fitting = min(fitting, ceil_div(self.batch * height, least_units), wanted)
         self.tile = tile
         self.band = height if tile[0] > 1 else even_size(height, fitting, tile[1])
         self.images = even_size(self.batch, min(fitting // height, lines // y.cells), tile[0])
@@ -286,9 +287,10 @@ class Windows:
         """Return how many vertical taps at a position meet zeros before the first that meets the image, and how many do."""
         y = self.y
         cell = position * y.step + y.taps[0][0].cell
-        distance = cell if y.spacing.cell == 1 else y.size - 1 - cell  # from the edge at which the taps come in
-        skipped = c.maximum(0, 0 - distance)
-        return skipped, c.minimum(y.window, y.size - distance) - skipped
+        distance = cell if y.spacing.cell > 0 else y.size - 1 - cell  # from the edge at which the taps come in
+        gap = abs(y.spacing.cell)
+        skipped, passed = (c.maximum(0, (edge + gap - 1) - distance) // gap for edge in (0, y.size))
+        return skipped, c.minimum(y.window, passed) - skipped
 
     def row_loops(self, c: Code, unit: Int) -> list[tuple[Index, int, int]]:
         """Return loops over the windows of a unit that has one class, as (turns, floats, rows of the result)."""
@@ -320,3 +322,10 @@ def _classes(c: Code, axis: Axis, runs: Sequence[range]) -> Iterator[tuple[Index
 
 
 Patches = Rows | Windows
+
+
+def span_of(c: Code, patches: Patches, start: Int, units: int) -> tuple[Int, Int, Int]:
+    """For up to `units` units from `start` on, return the unit after them, their first row and their number of rows."""
+    stop = c.minimum(start + units, patches.units)
+    first, (last, count) = patches.extent(c, start)[0], patches.extent(c, stop - 1)
+    return stop, first, last + count - first

@@ -89,7 +89,9 @@ class Product:
         target, depth = k.target, right.taps * right.depth
         shapes: dict[Any, list[tuple[int, int]]] = left.tile_shapes()
         fits = 4 * depth * right.groups * right.columns <= target.l2 // 2
-        self.by_rows = fits and not group_rows and 2 * left.count >= right.groups * right.columns
+        # With very many rows it is they that must be read only once, even if the weights then come from further away.
+        self.by_rows = not group_rows and left.count >= right.groups * right.columns * (0.5 if fits else 12)
+        self.by_rows &= left.most_units >= target.threads
         shares = 1 if self.by_rows or right.groups > 1 else target.threads
         self.tile, vectors = choose_tile(target, shapes, right.columns, depth, left.row_stride, shares=shares)
         result.is_grouped = right.groups > 1
@@ -153,7 +155,9 @@ class Product:
 
     def _add_panel_phases(self) -> None:
         k, left, panels = self.k, self.left, self.panels
-        across, down = share_grid(k, panels.total, left.count // 48, self.work + panels.total * self.panel_size / 4)
+        across, down = share_grid(
+            k, panels.total, min(left.most_units, left.count // 48), self.work + panels.total * self.panel_size / 4
+        )
         left.cut(self.tile, max(down, 1 if left.in_place else k.target.threads))
         down = min(down, left.units)
         find = stage_all(k, left)

@@ -1,12 +1,13 @@
 """Patches, transposed, times a gradient: the gradient of a filter or of a dense layer's matrix."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import Lookahead, Stretch
-from mstrain.kernels.patches import Patches, Windows, staged_pitch
+from mstrain.kernels.lookahead import LINE, Lookahead, Stretch
+from mstrain.kernels.patches import Patches, Windows, even_size, span_of, staged_pitch
 from mstrain.kernels.product import share_grid, stage_all
 from mstrain.kernels.steps import Reader
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes, store_tile
@@ -41,13 +42,15 @@ class WeightGradient:
         self.panels = Panels(groups, columns, vectors * target.width)
         self.block_rows = max(32, target.l1 * 2 // (3 * 4 * self.panels.size))  # a panel of them stays in the cache
         self.work = left.count * left.taps * self.depth * groups * ceil_div(columns, target.width)
-        self.by_rows = 4 * self.size <= target.l2 // 2 and left.count >= 128 * target.threads
+        self.is_small = 4 * self.size <= target.l2 // 2
+        least_rows = 128 if self.is_small else 6 * self.size // left.reader.channels // max(1, left.taps // 2)
+        self.by_rows = left.count >= least_rows * target.threads
+        self.by_rows &= left.most_units >= target.threads
 
     def row_tasks(self, work: float) -> int:
         """Return how many tasks should share out the rows; each has a partial sum to write and add."""
-        return self.k.task_count(
-            self.left.count, work, max(1, min(4, self.left.count // (512 * self.k.target.threads)))
-        )
+        per_thread = min(4, self.left.count // (512 * self.k.target.threads)) if self.is_small else 1
+        return self.k.task_count(self.left.count, work, max(1, per_thread))
 
     def add_phases(self) -> None:
         """Add the phases to the kernel."""
@@ -98,29 +101,36 @@ class WeightGradient:
         if 4 * left.count * gradient.channels <= k.target.l2 // 4 and tiles >= 4 * k.target.threads:
             # Every task can afford to pack it all, and then writes whole rows, as the optimizer's tasks read them.
             across, down = 1, k.task_count(tiles, self.work, 1)
-        # A task's panel of the gradient is computed once, and its part of the result is finished a slab at a time.
-        packed = k.local(left.count, panels.size)
+        # A task packs a stretch of its panel of the gradient, and takes it through its part of the result slab by slab.
+        joined = even_size(left.units, k.target.l2 // (16 * panels.size * left.unit_rows))
+        packed = k.local(joined * left.unit_rows, panels.size)
         slab = max(1, k.target.l2 // (16 * self.tile * panels.size))
 
         @k.phase(across * down)
         def _(c: Code, task: Int) -> None:
+            first_tile, last_tile = c.share(task // across, down, tiles)
             for _, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
                 channel, lanes = group * panels.columns + column, lanes_of(columns, c.width)
-                for row, rows in c.blocks(left.count, 2):
-                    for v, count in enumerate(lanes):
-                        for r, value in enumerate(gradient.read(c, row, range(rows), channel + v * c.width, count)):
-                            c.store(c[packed] + ((row + r) * panels.size + v * c.width), value)
-                start, stop = c.share(task // across, down, tiles)
-                with c.loop(start, stop, slab) as first, c.loop(left.units) as unit:
-                    self._panel(
-                        c,
-                        unit,
-                        unit > 0,
-                        find(c, unit) + group * self.depth,
-                        (c[packed] + left.extent(c, unit)[0] * panels.size, panels.size, [c.width] * len(lanes)),
-                        (c[self.result] + channel, lanes),
-                        (first, c.minimum(stop, first + slab)),
-                    )
+                with c.loop(0, left.units, joined) as start:
+                    stop, first, count = span_of(c, left, start, joined)
+                    with c.loop(count) as row:
+                        for v, length in enumerate(lanes):
+                            (value,) = gradient.read(c, first + row, [0], channel + v * c.width, length)
+                            c.store(c[packed] + (row * panels.size + v * c.width), value)
+                    with c.loop(first_tile, last_tile, slab) as tile, c.loop(start, stop) as unit:
+                        self._panel(
+                            c,
+                            unit,
+                            unit > 0,
+                            find(c, unit) + group * self.depth,
+                            (
+                                c[packed] + (left.extent(c, unit)[0] - first) * panels.size,
+                                panels.size,
+                                [c.width] * len(lanes),
+                            ),
+                            (c[self.result] + channel, lanes),
+                            (tile, c.minimum(last_tile, tile + slab)),
+                        )
 
     def accumulate(
         self,
@@ -159,8 +169,12 @@ class WeightGradient:
         loops = [Loop(turns, floats, rows * right[1]) for turns, floats, rows in self.left.row_loops(c, unit)]
         channels = self.gradient.channels
         for offset, offsets, row in self._tiles(c, *tiles):
+            first = result[0] + row * channels
+            if self.by_rows and not self.is_small:
+                for r, line in itertools.product(range(len(offsets)), range(0, sum(result[1]), LINE)):
+                    c.prefetch(first + (r * channels + line))
             sums = multiply(c, left + offset, offsets, right[0], right[2], loops, ahead=ahead)
-            store_tile(c, result[0] + row * channels, channels, sums, result[1], continues)
+            store_tile(c, first, channels, sums, result[1], continues)
 
     def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:
         """Loop over a range of tiles, as (offset in a window, offsets from there, first row of the result)."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from mstrain.kernels.activations import ACTIVATIONS
 from mstrain.kernels.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
 from mstrain.kernels.stream import stream
-from tests.kernels.cases import FAMILIES, activation_case, assert_close, define, normal, some_target
+from tests.kernels.cases import FAMILIES, activation_case, assert_close, convolution_of, define, normal, some_target
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
@@ -72,3 +73,20 @@ def test_negative_pads_crop():
     pads = ((-2, 1), (1, -3))
     served = convolution.convolve(current_target(), Source(x), w, geometry((9, 9), (3, 3), pads=pads))
     assert_close(served, [define("Conv", x, w, pads=pads)])
+
+
+@pytest.mark.parametrize(
+    ("batch", "sizes", "depth", "columns", "window", "strides", "dilations"),
+    [
+        (6, (30, 30), 70, 67, (1, 1), (1, 1), ()),  # weights beyond the cache, and yet more rows
+        (4, (22, 21), 33, 35, (3, 3), (1, 1), ()),
+        (2, (9, 7), 20, 9, (3, 2), (1, 1), (5, 2)),  # most taps meet only zeros
+        (1, (700,), 24, 40, (5,), (2,), ()),  # a single line
+    ],
+)
+def test_shapes_that_take_their_own_paths(batch, sizes, depth, columns, window, strides, dilations):
+    case = convolution_of(
+        np.random.default_rng(0), batch, sizes, depth, columns, window, strides, "same", dilations, fused=True
+    )
+    served = functools.partial(case.served, replace(current_target(), threads=2, l2=32 << 10))
+    assert_close(jax.jit(served)(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)

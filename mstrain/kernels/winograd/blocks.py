@@ -113,9 +113,3 @@ class Blocks:
     def joined_units(self, most_blocks: int) -> int:
         """Return how many consecutive units have about `most_blocks` blocks."""
         return min(self.windows.units, max(1, most_blocks // self.windows.unit_rows))
-
-    def span_of(self, c: Code, start: Int, units: int) -> tuple[Int, Int, Int]:
-        """For up to `units` units from `start` on, return the unit after them, their first block and their blocks."""
-        stop = c.minimum(start + units, self.windows.units)
-        first, (last, count) = self.windows.extent(c, start)[0], self.windows.extent(c, stop - 1)
-        return stop, first, last + count - first

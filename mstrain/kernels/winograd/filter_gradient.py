@@ -4,6 +4,7 @@ from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Lookahead
+from mstrain.kernels.patches import span_of
 from mstrain.kernels.product import share_grid
 from mstrain.kernels.steps import Reader
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, store_tile
@@ -20,11 +21,10 @@ class WinogradFilterGradient:
         target, self.points, depth = k.target, blocks.transforms.points, blocks.channels
         self.size = 9 * depth * gradient.channels
         self.work = blocks.count * self.points * depth * ceil_div(gradient.channels, target.width)
-        self.by_blocks = 4 * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
-        if self.by_blocks:
-            blocks.cut(target.threads, min(64, max(32, target.l2 // (16 * blocks.pitch))))
-        else:
-            blocks.cut(target.threads, 64)
+        is_small = 4 * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
+        # All the inputs' points at once may take far more memory than a partial sum for each thread.
+        self.by_blocks = is_small or blocks.count * blocks.pitch > 4 * target.threads * self.size
+        blocks.cut(target.threads, 64)
         windows = blocks.windows
         self.joined = 1 if self.by_blocks else blocks.joined_units(64)
         count = self.joined * windows.unit_rows
@@ -45,7 +45,9 @@ class WinogradFilterGradient:
 
     def _add_block_phases(self) -> None:
         k, blocks, windows = self.k, self.blocks, self.blocks.windows
-        tasks = k.task_count(windows.units, self.work, 2)
+        tasks = k.task_count(
+            windows.units, self.work, 2 if blocks.count * blocks.pitch > 16 * k.target.threads * self.size else 1
+        )
         partials, inputs = Partials(k, tasks, self.size, self.result), k.local(windows.unit_rows + 1, blocks.pitch)
 
         @k.phase(tasks)
@@ -73,7 +75,7 @@ class WinogradFilterGradient:
         def _(c: Code, task: Int) -> None:
             for _, _, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
                 with c.loop(0, windows.units, self.joined) as start:
-                    stop, first, count = blocks.span_of(c, start, self.joined)
+                    stop, first, count = span_of(c, blocks.windows, start, self.joined)
                     with c.loop(start, stop) as unit:
                         self._spread(c, unit, windows.extent(c, unit)[0] - first, column, columns)
                     left, share = c[inputs] + first * blocks.pitch, c.share(task // across, down, tiles)
@@ -118,6 +120,10 @@ class WinogradFilterGradient:
             first = tile * self.tile
             with c.loop(self.points) as point:
                 left, right = inputs + (point * blocks.depth + first), c[self.spread] + point * self.plane
+                if 4 * self.joined * blocks.windows.unit_rows * blocks.pitch > self.k.target.l2:
+                    # The inputs come from further away, a line from each block.
+                    following = c.select(point < self.points - 1, left + blocks.depth, inputs + (first + self.tile))
+                    ahead = Lookahead(c).follow(following + (self.tile - 1), blocks.pitch)
                 sums = multiply(
                     c, left, range(self.tile), right, whole, [Loop(count, blocks.pitch, self.panels.size)], ahead=ahead
                 )

@@ -6,6 +6,7 @@ from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import LINE, Lookahead
+from mstrain.kernels.patches import span_of
 from mstrain.kernels.product import Weights, share_grid
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, split, store_tile
@@ -26,10 +27,11 @@ class WinogradProduct:
         target, self.points = k.target, blocks.transforms.points
         self.work = blocks.count * self.points * filters.depth * ceil_div(filters.columns, target.width)
         filter_bytes = 4 * self.points * filters.depth * filters.columns
-        self.by_blocks = filters.columns <= blocks.count and filter_bytes <= 3 * target.l2
+        self.by_blocks = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
         if self.by_blocks:
-            fitting = target.l1 // (4 * blocks.pitch)
-            blocks.cut(k.task_count(blocks.count, self.work), max(fitting, 16 if filter_bytes < target.l2 // 2 else 24))
+            # The further away the filters lie, the more blocks must share each visit.
+            shared = 16 if filter_bytes < target.l2 // 2 else 24 if filter_bytes <= 3 * target.l2 else 48
+            blocks.cut(k.task_count(blocks.count, self.work), shared)
         else:
             blocks.cut(target.threads, 64)
         # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
@@ -98,7 +100,7 @@ class WinogradProduct:
             for _, _, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
                 with c.loop(*c.share(task // across, down, groups)) as group:
                     start = group * self.joined
-                    stop, first_block, rows = blocks.span_of(c, start, self.joined)
+                    stop, first_block, rows = span_of(c, blocks.windows, start, self.joined)
                     for number, _, first, count in slices.each(c, 0, slices.total):
                         self._transform_filters(c, first, count, column, columns, c[filters], plane)
                         left = c[inputs] + (first_block * blocks.pitch + first)
