@@ -28,7 +28,7 @@ def channels_first_inputs(graph: Graph) -> list[str]:
     for node in reversed(graph.nodes):
         definition = OPS[node.op]
         if definition.images:
-            first = attributes(node)["layout"] == Layout.CHANNELS_FIRST and not node.op.endswith("Grad")
+            first = attributes(node)["layout"] == Layout.CHANNELS_FIRST
             images.update(node.inputs[:1] if first else ())
         elif not images.isdisjoint(node.outputs) and (definition.elementwise or node.op in _KEEP_AXES):
             images.update(node.inputs)
@@ -46,7 +46,6 @@ _KEEP_AXES = (
     "FakeQuantize",
     "Quantize",
     "Dequantize",
-    "DropoutTraining",
 )
 
 

@@ -339,7 +339,12 @@ def _tile(r: Reading, lite: Node) -> None:
     if len(axes) <= rank and axes != tuple(range(rank)):
         given = dict(zip((axis % rank for axis in axes), r.numbers(lite.inputs[1]), strict=True))
         return finish(r, lite, "Tile", x, repeats=tuple(given.get(axis, 1) for axis in range(rank)))
-    r.append(counterpart(r, lite))
+    node = counterpart(r, lite)
+    repeats = node.attrs["repeats"]
+    if isinstance(repeats, tuple) and len(repeats) == rank and all(1 in pair for pair in zip(repeats, r.shape(x))):
+        # Kernels broadcast where they would have to copy a tile.
+        node = node.replace(op="Expand", attrs={"shape": repeats})
+    r.append(node)
 
 
 @reads("BroadcastTo")

@@ -37,7 +37,7 @@ from mstrain.graph.validation import in_running_order
 from mstrain.ops.evaluate import blamed_on
 from mstrain.ops.optimizers import SLOTS
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.stored import find_roles, inference_graph, with_unfolded_weights
+from mstrain.passes.stored import find_roles, inference_graph, with_compiled_losses, with_unfolded_weights
 
 METADATA = "mstrain.metadata"
 """The name of the uint8 tensor that holds a model's metadata as JSON."""
@@ -237,7 +237,13 @@ class _Translation:
             training, graph = self._split(graph)
         elif len(source.blocks) > 1:
             graph = self._with_output_names(graph)
-        return ModelFile(validate(graph.pruned()), tuple(map(self._output, graph.outputs)), training, self._metadata())
+        graph = graph.pruned()
+        if training:
+            # A weight that only the loss reads is one of the model's all the same.
+            step = training.step
+            trained = {node.inputs[0]: step.tensors[node.inputs[0]] for node in step.nodes if node.op in SLOTS}
+            graph = graph.replace(tensors={**graph.tensors, **trained})
+        return ModelFile(validate(graph), tuple(map(self._output, graph.outputs)), training, self._metadata())
 
     def _outputs(self) -> tuple[str, ...]:
         source, r = self.source, self.r
@@ -347,7 +353,9 @@ class _Translation:
         given += tuple(spec for spec in step.inputs if spec.name in roles.labels)
         nodes = tuple(node for node in step.nodes if set(roles.predictions).isdisjoint(node.outputs))
         loss_graph = Graph(nodes, given, (loss,), step.tensors, step.variables).pruned()
-        return StoredTraining(step, roles.labels, validate(loss_graph)), inference_graph(step, roles, r.types)
+        return StoredTraining(with_compiled_losses(step, r.types), roles.labels, validate(loss_graph)), inference_graph(
+            step, roles, r.types
+        )
 
     def _with_own_rates(self, graph: Graph, loss: str) -> Graph:
         """Give the optimizers a copy of a learning rate that the converter has merged with an equal constant."""

@@ -42,7 +42,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     graph = graph.replace(tensors={**graph.tensors, **widened}, variables=frozenset(weights), types={}).pruned()
     notes = list(_type_notes(graph.inputs, () if model.training else model.outputs))
     graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
-    images = arrangement.channels_first_inputs(graph)
+    images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
     notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
     unread = {METADATA: np.frombuffer(json.dumps(dict(model.metadata)).encode(), np.uint8)} if model.metadata else {}
     failures = []
@@ -115,7 +115,7 @@ class _Lowered:
         )
         self.inputs = arrangement.with_nhwc_inputs(Graph((), inputs, ()), images).inputs
         self.halves = halves
-        from_lite = arrangement.is_in_lite_layouts(graph)
+        from_lite = arrangement.is_in_lite_layouts(graph) and not images
         graph = arrangement.with_nhwc_inputs(graph, images)
         examples: list[Shapes] = two_examples(graph)
         if not from_lite:

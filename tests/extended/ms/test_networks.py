@@ -1,6 +1,7 @@
 """Whole networks from PyTorch: out to the official runtime, in from its converter, and out with their training step."""
 
 import numpy as np
+import onnx
 import pytest
 
 pytest.importorskip("torch")
@@ -53,9 +54,17 @@ def test_architectures_go_on_training(name, path):
     assert_goes_on_training(model, [(arrays, np.ones_like(model(*arrays)))] * 3, path)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("gru", "audio")])
 def test_what_lites_converter_writes(wheel, name, tmp_path):
-    source = architectures.export(name, tmp_path / "source.onnx", dynamic=False, fold=True, opset=13)
+    source = architectures.export(
+        name, tmp_path / "source.onnx", dynamic=False, fold=True, opset=14 if name in ("vit", "gpt2") else 13
+    )
+    # The converter has no GRU or 1-D pool, and refuses a pool that has the attribute `dilations` at all.
+    proto = onnx.load(source)
+    for node in proto.graph.node:
+        for attribute in [a for a in node.attribute if a.name == "dilations" and "Pool" in node.op_type]:
+            node.attribute.remove(attribute)
+    onnx.save(proto, source)
     converted, arrays = wheel.convert(source), architectures.example(name, 1)
     model = mstrain.Model.load(converted)
     inputs = [x if x.shape == spec.shape else np.moveaxis(x, 1, -1) for x, spec in zip(arrays, model.inputs)]

@@ -74,6 +74,25 @@ def test_a_penalty_on_the_weights_is_part_of_the_loss():
     assert (op_types(model.graph), model.training.loss.variables) == (["MatMul"], {"w"})
 
 
+def test_a_weight_that_only_the_loss_reads_trains_too(tmp_path):
+    file = Regression().momentum()
+    gain = file.constant([2.0, 2.0], "gain")
+    file.node(
+        "ApplyMomentum",
+        gain,
+        np.zeros(2),
+        [0.1],
+        file.node("TileFusion", file.node("Reshape", file.loss, [1]), [2]),
+        [0.0],
+    )
+    total = file.node("MulFusion", file.loss, file.node("ReduceFusion", gain, [0], mode="ReduceSum"))
+    model = mstrain.Model.load(file.bytes(total))
+    error = model.train_step(X, Y) / 4
+    model.export(tmp_path / "saved.ms", training=True)
+    saved = ms.read((tmp_path / "saved.ms").read_bytes()).training.step.tensors
+    np.testing.assert_allclose(saved["gain"], 2 - 0.1 * error, rtol=1e-5)
+
+
 def test_a_graph_without_labels_is_refused_rather_than_taken_for_inference():
     file = File()
     x, w = file.input(X.shape), file.constant(W)

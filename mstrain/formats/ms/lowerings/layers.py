@@ -268,14 +268,13 @@ def _layer_norm(w: Writing, node: Node) -> Values:
     x, scale, offset = (node.input(position) for position in range(3))
     axis = attributes(node)["axis"] % w.rank(x)
     shape = w.shape(scale or offset) if scale or offset else w.shape(x)[axis:]
-    wanted = [name for name in node.outputs[1:] if name and (w.source.readers(name) or name not in w.source.producers)]
     fits = (
         shape and None not in shape and shape == w.shape(x)[-len(shape) :] and (not offset or w.shape(offset) == shape)
     )
     # Only Lite's training runtime fills the mean and variance.
-    if not fits or (not w.training and any(w.source.readers(name) or name in w.source.results for name in wanted)):
+    if not fits or (not w.training and any(node.outputs[1:])):
         y, *moments = _standardized(w, x, tuple(range(axis, w.rank(x))), node.attrs["epsilon"])
-        return _scaled(w, y, scale, offset), *moments
+        return w(node.op, *node.inputs, **node.attrs) if fits else _scaled(w, y, scale, offset), *moments
     sizes = w.sizes(x, slice(-len(shape), None))
     inputs = x, scale or w.literal(np.ones(sizes)), offset or w.literal(np.zeros(sizes))
     outputs = (node.output(0), node.output(1), node.output(2)) if w.training else node.outputs[:1]
