@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from mstrain.graph.windows import Geometry
-from mstrain.kernels import depthwise, matmul
+from mstrain.kernels import depthwise, matmul, narrow
 from mstrain.kernels.axes import Axis, axes_of
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.patches import Windows
@@ -32,7 +32,9 @@ def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> Windows:
 
 def _add_product(k: Kernel, left: Windows, right: Weights, result: Chain, largest_block: int) -> None:
     axes = (left.y, left.x)
-    if right.groups == 1 and (
+    if (neighbours := narrow.choose_neighbours(k.target.width, left.x, right)) > 1:
+        narrow.add_phases(k, left, right, result, neighbours)
+    elif right.groups == 1 and (
         block := choose_block(k.target, left.batch, axes, right.depth, right.columns, largest_block)
     ):
         WinogradProduct(k, Blocks(k, left.reader, axes, block), right, result).add_phases()

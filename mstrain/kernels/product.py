@@ -1,14 +1,14 @@
 """Patches times weights: matrix products, convolutions and their input gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mstrain.kernels.code import Buffer, Code
+from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import LINE, Lookahead, Stretch
-from mstrain.kernels.patches import Patches
+from mstrain.kernels.patches import Patches, Tile
 from mstrain.kernels.steps import Chain
 from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply
 
@@ -80,12 +80,20 @@ class Product:
     """
 
     def __init__(
-        self, k: Kernel, left: Patches, right: Weights, result: Chain, group_floats: int = 0, group_rows: int = 0
+        self,
+        k: Kernel,
+        left: Patches,
+        right: Weights,
+        result: Chain,
+        group_floats: int = 0,
+        group_rows: int = 0,
+        neighbours: int = 1,
     ) -> None:
         """Plan a product. From one group to the next, `left` moves `group_floats`, and the result `group_rows` rows
-        if that is given, or else its columns."""
+        if that is given, or else its columns. With several `neighbours`, each row of the product is so many of the result."""
         self.k, self.left, self.right, self.result = k, left, right, result
         self.group_floats, self.group_rows = group_floats, group_rows
+        self.neighbours = neighbours
         target, depth = k.target, right.taps * right.depth
         shapes: dict[Any, list[tuple[int, int]]] = left.tile_shapes()
         fits = 4 * depth * right.groups * right.columns <= target.l2 // 2
@@ -141,7 +149,10 @@ class Product:
                     left.stage(c, unit, address)
                 fetched = {stretch.buffer for stretch in also(c, unit, address)} if also else set()
                 row, rows = left.results(c, unit + 1)
-                stretches = [*left.stretches(c, unit + 1), *self.result.stretches(row, rows)]
+                stretches = [
+                    *left.stretches(c, unit + 1),
+                    *self.result.stretches(row * self.neighbours, rows * self.neighbours),
+                ]
                 stretches = [stretch for stretch in stretches if stretch.buffer not in fetched]
                 ahead = Lookahead(
                     c,
@@ -188,7 +199,7 @@ class Product:
         tap_stride = right.depth * pitch if self.packs else right.tap_stride
         channel = column if self.group_rows else group * right.columns + column
         for tile in self.left.tiles(c, unit, address + group * self.group_floats):
-            if not ahead and right.taps * right.depth >= _LONG_TILE:
+            if not ahead and self.neighbours == 1 and right.taps * right.depth >= _LONG_TILE:
                 self.result.prefetch(c, tile.row + group * self.group_rows, tile.rows, channel, columns)
             loops = [Loop(turns, floats, taps * tap_stride) for turns, floats, taps in tile.taps]
             loops.append(Loop(right.depth, self.left.depth_stride, pitch))
@@ -196,9 +207,19 @@ class Product:
             sums = multiply(
                 c, tile.address, tile.offsets, weights + tile.first_tap * tap_stride, read, loops, ahead=ahead
             )
+            if self.neighbours > 1:
+                self._apply_apart(c, sums[0], tile)
+                continue
             row = tile.row + group * self.group_rows
             for v, count in enumerate(lanes):
                 self.result.apply(c, sums[v], row, tile.rows, channel + v * c.width, count)
+
+    def _apply_apart(self, c: Code, sums: Sequence[Vector], tile: Tile) -> None:
+        count, channels = self.neighbours, self.result.channels
+        parts = [[(n * channels + lane) % c.width for lane in range(c.width)] for n in range(count)]
+        values = [c.shuffle(vector, vector, lanes) for vector in sums for lanes in parts]
+        rows = [row * count + n for row in tile.rows for n in range(count)]
+        self.result.apply(c, values, tile.row * count, rows, 0, channels)
 
 
 def share_grid(k: Kernel, panels: int, pieces: int, work: float) -> tuple[int, int]:

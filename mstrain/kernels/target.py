@@ -10,6 +10,7 @@ from llvmlite import binding as llvm
 
 _MODES = ("", "auto", "xla", "avx2")
 _MAX_THREADS = 256
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,20 @@ def thread_count() -> int:
     text = os.environ.get("MSTRAIN_THREADS", "").strip()
     if text and not (text.isdecimal() and int(text) > 0):
         raise ValueError(f"MSTRAIN_THREADS: expected a positive whole number, got {text!r}.")
-    return min(usable, int(text or usable), _MAX_THREADS)
+    return min(usable, int(text) if text else _quota(_CGROUP), _MAX_THREADS)
+
+
+@functools.cache
+def _quota(cgroup: Path) -> int:
+    """Return the CPUs' worth of time that a container is allowed. More threads would only use it up by spinning."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # versions 2 and 1
+        try:
+            allowed, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+        if allowed > 0:
+            return -(-allowed // period)
+    return _MAX_THREADS
 
 
 @functools.cache

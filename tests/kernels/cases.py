@@ -72,6 +72,8 @@ def convolution_case(rng, kind):
     if kind == "3x3":
         window, strides, dilations = (3, 3), (1, 1), (1, 1)
         depth, columns = pick(rng, *CHANNELS[6:]), pick(rng, *CHANNELS[6:])
+    if kind == "narrow":
+        columns, depth = pick(rng, 1, 2, 3, 6), pick(rng, 1, 2, 4, 8)
     sizes = tuple(max(1, (w - 1) * d + 1 - sum(p)) + int(rng.integers(14)) for w, d, p in zip(window, dilations, pads))
     batch, fused = pick(rng, 1, 2, 3, 4, 7, 12), pick(rng, False, True)
     return convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dilations, groups, fused)
@@ -180,7 +182,10 @@ def activation_case(rng, kind=None):
 
 
 FAMILIES = {
-    **{kind: partial(convolution_case, kind=kind) for kind in ("dense", "pointwise", "grouped", "depthwise", "3x3")},
+    **{
+        kind: partial(convolution_case, kind=kind)
+        for kind in ("dense", "pointwise", "grouped", "depthwise", "3x3", "narrow")
+    },
     "matmul": matmul_case,
     "pool": pool_case,
     "activation": activation_case,
