@@ -240,7 +240,8 @@ TRAINING = [
     row("ConvInputGrad", SMALL, W, sizes=(5, 6), reference=adjoint("Conv", [IMAGE, W], [0], SMALL)),
     row("ConvWeightGrad", SMALL, IMAGE, window=(2, 2), reference=adjoint("Conv", [IMAGE, W], [1], SMALL)),
     row("MaxPoolGrad", POOLED, IMAGE, window=(2, 2), reference=adjoint("MaxPool", [IMAGE], [0], POOLED, window=(2, 2))),
-    row("AvgPoolGrad", POOLED, sizes=(5, 6), window=(2, 2), reference=adjoint("AvgPool", [IMAGE], [0], POOLED, window=(2, 2))),
+    row("AvgPoolGrad", POOLED, sizes=(5, 6), window=(2, 2),
+        reference=adjoint("AvgPool", [IMAGE], [0], POOLED, window=(2, 2))),
     row("SegmentSum", DY, whole(1, 1, 0), count=3, reference=adjoint("Gather", [Y, whole(1, 1, 0)], [0], DY)),
     row("BatchNormTraining", Y, GAIN, real(4), real(4), positive(4), epsilon=0.1, outputs=5, reference=batch_norm_training),
     row(
@@ -262,7 +263,8 @@ TRAINING = [
     row("SmoothL1", Y, HOT, beta=1.0, reference=lambda x, y: np.where(abs(x - y) < 1, (x - y) ** 2 / 2, abs(x - y) - 0.5)),
     row("SmoothL1Grad", Y, HOT, DY, beta=1.0, reference=adjoint("SmoothL1", [Y, HOT], [0], DY, beta=1.0)),
     row("BinaryCrossEntropy", ODDS, HOT, **MEAN, reference=lambda p, y: -(y * np.log(p) + (1 - y) * np.log(1 - p)).mean()),
-    row("BinaryCrossEntropyGrad", ODDS, HOT, ONE, **MEAN, reference=adjoint("BinaryCrossEntropy", [ODDS, HOT], [0], ONE, **MEAN)),
+    row("BinaryCrossEntropyGrad", ODDS, HOT, ONE, **MEAN,
+        reference=adjoint("BinaryCrossEntropy", [ODDS, HOT], [0], ONE, **MEAN)),
     row(
         "NegativeLogLikelihood", Y, LABELS, CLASS_WEIGHTS, **MEAN, outputs=2,
         reference=lambda x, _, w: (-(x * HOT * w).sum() / (HOT * w).sum(), (HOT * w).sum()),
@@ -279,7 +281,7 @@ TRAINING = [
     row("SGD", Y, DY, SCALE, reference=lambda w, g, rate: w - rate * g),
     row(
         "Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE,
-        reference=lambda w, g, rate, m, v, b1, b2, e: w - rate * (b1 * m + (1 - b1) * g) / ((b2 * v + (1 - b2) * g * g) ** 0.5 + e),
+        reference=lambda w, g, rate, m, v, *_: w - rate * (m + g) / 2 / (np.sqrt((v + 3 * g * g) / 4) + SCALE),
     ),
     row("AllFinite", X, np.float32([1, np.inf]), reference=lambda *_: np.False_),
     row("Commit", False, Y, DY, reference=lambda accepted, new, old: old),

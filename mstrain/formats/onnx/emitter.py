@@ -177,7 +177,9 @@ class Emitter:
             return value
         origin, found = self._origins.get(value.name), set()
         for trial in self._trials if origin else ():
-            part = specialize(self.source.replace(outputs=(origin,)), [spec.shape for spec in trial.inputs])
+            part = specialize(
+                self.source.replace(outputs=(origin,)), [trial.types[name].shape for name in trial.input_names]
+            )
             found.add(resolved(Node("", (), (), {"value": Ref(str(origin))}), part.tensors).attrs["value"])
         if len(found) != 1:
             raise ValueError("ONNX needs one of its attributes to be constant, but it follows from dynamic shapes")

@@ -11,7 +11,9 @@ from mstrain.formats.onnx.protos import text
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
 
-_ANONYMOUS = re.compile(r"(onnx::\w+_|val_|_v_|ortshared_\w+_|(permute|transpose|t|cat|unsqueeze|view)(_|$))?\d*")
+_PLACEHOLDER = re.compile(r"(onnx::\w+|val)_\d+")
+# A counter, or the name of the op whose result the exporter has folded.
+_ANONYMOUS = re.compile(r"([\w:]+_)?\d+|permute|transpose|t|cat|unsqueeze|view|mul|embedding")
 _SUFFIX = "_quantized"
 _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "peepholes"}
 _NORMALIZATIONS = ("LayerNorm", "GroupNorm", "BatchNorm")
@@ -40,8 +42,8 @@ def literals(graph: Graph, constants: set[str]) -> frozenset[str]:
         elif position in OPS[node.op].weights and name in graph.tensors:
             in_weight_slots.add(name)
             # PyTorch fills with ones and zeros the slots that its own layer does not have.
-            unnamed = node.op in _NORMALIZATIONS and (name in constants or _is_anonymous(name))
-            if unnamed and not name.isdigit() and np.all(np.asarray(graph.tensors[name]) == 2 - position):
+            unnamed = node.op in _NORMALIZATIONS and (name in constants or _PLACEHOLDER.fullmatch(name))
+            if unnamed and np.all(np.asarray(graph.tensors[name]) == 2 - position):
                 placeholders.add(name)
     return frozenset((placeholders | (constants - in_weight_slots)).intersection(graph.tensors))
 
@@ -71,7 +73,9 @@ def _layer_of_bias(graph: Graph, node: Node) -> str:
     """The layer whose bias, which has kept its name, is added to the result of a product."""
     follower = graph.sole_reader(node.output(0))
     added = follower.inputs if follower and follower.op == "Add" else ()
-    names = (name.removesuffix(_SUFFIX) for name in (node.input(2), *added) if node.op in ("MatMul", "Conv"))
+    # A bias that the exporter has merged with an equal one tells nothing.
+    own = (name for name in (node.input(2), *added) if node.op in ("MatMul", "Conv") and graph.sole_reader(name))
+    names = (name.removesuffix(_SUFFIX) for name in own)
     return next((name.removesuffix(".bias") for name in names if name.endswith(".bias")), "")
 
 

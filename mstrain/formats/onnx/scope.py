@@ -1,5 +1,6 @@
 """Translating ONNX nodes into ours: the table of readers, names in scope, and function calls."""
 
+import dataclasses
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -146,8 +147,13 @@ class Scope:
     def nested(self, **changes: Any) -> "Scope":
         if self.depth >= limits.NESTING:
             raise LimitError(f"subgraphs or functions are nested past the limit of {limits.NESTING}")
-        inner = {"values": self.values.new_child(), "prefix": self.prefix or "", "depth": self.depth + 1, "ranks": {}}
-        return Scope(**vars(self) | inner | changes)
+        inner: dict[str, Any] = {
+            "values": self.values.new_child(),
+            "prefix": self.prefix or "",
+            "depth": self.depth + 1,
+            "ranks": {},
+        }
+        return dataclasses.replace(self, **inner | changes)
 
     def store_initializers(self, graph: onnx.GraphProto, payloads: Mapping[int, memoryview]) -> None:
         decoder = self.model.decoder

@@ -53,10 +53,10 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     heads = [
         helper.make_node("Constant", [], [name], value=numpy_helper.from_array(a)) for name, a in constants.items()
     ]
-    declared = ([_value_info(*spec) for spec in side] for side in (graph.inputs, [spec for _, spec in outputs]))
+    takes, gives = ([_value_info(*spec) for spec in side] for side in (graph.inputs, [spec for _, spec in outputs]))
     opsets = [helper.make_opsetid("", out.opset)]
     proto = helper.make_model(
-        helper.make_graph([*heads, *nodes], "main", *declared),
+        helper.make_graph([*heads, *nodes], "main", takes, gives),
         producer_name="mstrain",
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets),
@@ -104,7 +104,8 @@ def _given_out(out: Emitter, results: Sequence[str], specs: Sequence[TensorSpec]
     wanted = {spec.name for spec in specs}
     out.titles = {name: title for name, title in out.titles.items() if title not in wanted}
     out.titles |= {name: out.names.fresh(name) for name in wanted.intersection(out.tensors)}
-    computed, found = {name for node in out.nodes for name in node.outputs}, {}
+    computed = {name for node in out.nodes for name in node.outputs}
+    found: dict[str, tuple[str, TensorSpec]] = {}
     for result, spec in zip(results, specs, strict=True):
         out.node, hint = Node("", (), (spec.name,)), out.hints[result]
         if hint.rank != len(spec.shape) and (hint.rank is not None or not spec.shape):
@@ -149,10 +150,10 @@ class _Spelling:
         live.update(value.outputs)
         sides = ([(name, self.out.hints[name]) for name in side] for side in (value.inputs, value.outputs))
         # A size may change from round to round, so only a scalar's shape is declared.
-        declared = (
+        takes, gives = (
             [_value_info(n, None if h.rank != 0 else (), inner_type(h.dtype)) for n, h in side] for side in sides
         )
-        return helper.make_graph(self.nodes(value.nodes, live)[0], self.node_names.fresh("subgraph"), *declared)
+        return helper.make_graph(self.nodes(value.nodes, live)[0], self.node_names.fresh("subgraph"), takes, gives)
 
 
 def _check(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:

@@ -126,3 +126,14 @@ def test_scripted_loops(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         module = torch.jit.script(Through(Stepper()))
     check(module, tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_ops_that_onnx_defines_by_functions(causal, tmp_path):
+    def attend(x):
+        return F.scaled_dot_product_attention(
+            F.rms_norm(x, (6,)), x[:, :2], x[:, 2:], is_causal=causal, enable_gqa=True
+        )
+
+    torch.manual_seed(0)
+    check(Through(attend), tmp_path / "m.onnx", dynamo=True, opset=23)

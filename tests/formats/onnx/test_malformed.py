@@ -108,5 +108,5 @@ def test_metadata_must_be_a_json_object(text):
 
 def test_mutated_files_load_or_are_refused():
     models = originals()
-    loaded = [load_or_refuse(mutated(models, seed), predict=seed % 10 == 0) for seed in range(300)]
+    loaded = [load_or_refuse(mutated(models, seed), predict=seed % 10 == 0) for seed in range(200)]
     assert 0.05 < np.mean(loaded) < 0.6

@@ -106,7 +106,12 @@ def clip(at: Site, x: str, low: str = "", high: str = "", *, min: float | None =
 
 
 def cast_to(at: Site, x: str, dtype: np.dtype) -> str:
-    return x if at.hint(x).dtype == narrow_dtype(dtype) else at.add("Cast", x, dtype=narrow_dtype(dtype))
+    if at.hint(x).dtype == narrow_dtype(dtype):
+        return x
+    # A coefficient or bound is recognised only if it is stored.
+    if (value := at.stored(x)) is not None and value.ndim == 0 and value.dtype.kind == "i" and dtype == FLOAT:
+        return at.constant(value.astype(FLOAT))
+    return at.add("Cast", x, dtype=narrow_dtype(dtype))
 
 
 @reader("BitCast")

@@ -53,7 +53,8 @@ def _translate(inner: Site, graph: onnx.GraphProto, arguments: Sequence[str]) ->
 def _close(*bodies: Body) -> tuple[list[Graph], list[str]]:
     """Closed graphs, and the outer values that all of them take after their own parameters."""
     model = bodies[0].at.model
-    graphs, outer = [], {}
+    graphs: list[Graph] = []
+    outer: dict[str, None] = {}
     for at, parameters, results in bodies:
         graph = Graph(tuple(at.scope.nodes), (), tuple(results)).pruned()
         reads = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *results])
