@@ -104,7 +104,7 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph
         if update.op not in SLOTS or update.inputs[0] in forward:
             continue
         value, gradient = update.inputs[:2]
-        contents, matches = np.asarray(step.tensors[value]), []
+        contents, matches = np.asarray(step.tensors[value]), list[str]()
         while not matches and (node := _undone(step, types, step.producers.get(gradient), value)):
             gradient, value = step.producers[gradient].inputs[0], b.fresh(f"{value}/{node.op}")
             b.append(node.replace(outputs=(value,)))

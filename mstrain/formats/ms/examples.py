@@ -1,5 +1,6 @@
 """Following a graph with dynamic dimensions at example sizes, to tell what is fixed from what varies."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from mstrain.passes.specialize import Folder, example_shapes, specialize
 
 SIZES = (96, 224, 448, 7, 11, 2, 3, 4096, 8192)
 """Examples for dynamic dimensions. A model may need multiples of its stride, few tokens or long signals."""
+_ODD_SIZES = (89, 7)
 
 Shapes = Sequence[Ints]
 
@@ -40,8 +42,8 @@ class Example(Folder):
                     self.store(name, value)
 
 
-def two_examples(graph: Graph) -> list[Shapes]:
-    """Input shapes at which `graph` runs and which differ in every dynamic dimension; just one set if it has none."""
+def examples_for(graph: Graph) -> list[Shapes]:
+    """Input shapes at which `graph` runs, and which differ in every dynamic dimension; just one set if it has none."""
     if all(isinstance(size, int) for spec in graph.inputs for size in spec.shape):
         return [example_shapes(graph)]
     errors: list[ModelError] = []
@@ -60,6 +62,19 @@ def two_examples(graph: Graph) -> list[Shapes]:
     found = list(itertools.islice(working(), 2))
     if len(found) < 2:
         raise errors[0]
+    # Round and equal sizes hide what depends on a remainder, or on which axis is which.
+    for size in (
+        _ODD_SIZES if any(not isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]) else ()
+    ):
+        uneven = [
+            tuple(
+                dim if isinstance(dim, int) else size + 6 * axis if axis else 5 for axis, dim in enumerate(spec.shape)
+            )
+            for spec in graph.inputs
+        ]
+        with contextlib.suppress(ModelError):
+            specialize(graph, uneven)
+            return [*found, uneven]
     return found
 
 

@@ -55,8 +55,9 @@ def affine(r: Reading, x: str, scale: float, shift: float) -> str:
     return x if shift == 0 else r.add("Add", x, r.scalar(shift))
 
 
-@reads("Depend")
-def _depend(r: Reading, lite: Node) -> None:
+@reads("Depend", "QuantDTypeCast", "DynamicQuant")
+def _same_value(r: Reading, lite: Node) -> None:
+    """Quantised values stay floats. The reader rounds those whose tensor has a fixed scale."""
     finish(r, lite, "Identity", lite.inputs[0])
 
 

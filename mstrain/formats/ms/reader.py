@@ -16,6 +16,7 @@ from mstrain.formats.ms import layer_expansions, wire  # noqa: F401
 from mstrain.formats.ms.examples import SIZES
 from mstrain.formats.ms.expansions import EXPANSIONS, translate
 from mstrain.formats.ms.reading import Reading
+from mstrain.formats.ms.schema import DTYPES
 from mstrain.formats.ms.step_expansions import ASSIGNMENTS, OPTIMIZERS
 from mstrain.formats.ms.subgraphs import CONTROL, SUBGRAPHS, Block, Walker
 from mstrain.formats.ms.table import BY_PRIMITIVE
@@ -46,7 +47,7 @@ LOSS_NAMES = ("loss_fct", "_loss_fn", "SigmoidCrossEntropy")
 MINDSPORE = 3
 """The `fmkType` of a model that MindSpore exported."""
 
-SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL, "QuantDTypeCast"))
+SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL))
 
 _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
@@ -282,7 +283,7 @@ class _Translation:
     def _translate(self, lite: Node, values: dict[str, str]) -> None:
         r, source = self.r, self.source
         inputs = tuple(values.get(name, name) for name in lite.inputs)
-        rounded = [source.is_quantized(name) and source.records[name]["dataType"] != 34 for name in lite.outputs]
+        rounded = [source.is_quantized(name) and lite.op != "DynamicQuant" for name in lite.outputs]
         # A subgraph may be translated several times, and a quantised value is its rounded form.
         outputs = tuple(
             r.fresh(name) if name in self._used or name in r.types or rounds else name
@@ -297,10 +298,7 @@ class _Translation:
             with blamed_on(lite):
                 if missing := [name for name in inputs[: 1 if lite.op == "Depend" else None] if name not in r.types]:
                     raise ValueError(f"nothing defines its input {missing[0]!r}")
-                if lite.op == "QuantDTypeCast":
-                    r.add("Identity", inputs[0], output=outputs[0])
-                else:
-                    translate(r, lite.replace(inputs=inputs, outputs=outputs))
+                translate(r, lite.replace(inputs=inputs, outputs=outputs))
                 for name, value, rounds in zip(lite.outputs, outputs, rounded):
                     if rounds and r.types[value].is_float:
                         values[name] = self._on_grid("FakeQuantize", value, name)
@@ -326,8 +324,8 @@ class _Translation:
 
     def _output(self, name: str) -> TensorSpec:
         kind, source = self.r.types[name], self.source
-        declared = source.records.get(name, {}).get("dataType")
-        dtype = dtype_of(declared) if declared in range(30, 45) and not source.training else kind.dtype
+        declared = source.records.get(name, {}).get("dataType", 0)
+        dtype = DTYPES[declared] if declared in DTYPES and not source.training else kind.dtype
         return TensorSpec(name, kind.shape, dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
 
     def _split(self, graph: Graph) -> tuple[StoredTraining, Graph]:

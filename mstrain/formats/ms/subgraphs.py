@@ -189,7 +189,7 @@ class Walker:
         starts = [closure.block for closure in _closures(choice)]
         path = self._path(starts, stop, loops)
         join = next((block for block in path[:-1] if not self._path(starts, stop, loops | {block})), stop)
-        r, sides = self.r, []
+        r, sides = self.r, list[Graph]()
         name = r.node_name
         for side in (choice.if_true, choice.if_false):
             mark = len(r.nodes)

@@ -4,7 +4,7 @@ Ops without a counterpart are taken apart in `expansions` on the way in, and in 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -196,7 +196,7 @@ class Row:
         outputs = tuple(map(lite.output, self.outputs)) or lite.outputs
         return Node(self.op, tuple(map(lite.input, positions)), outputs, attrs, lite.name)
 
-    def write(self, w: Writing, node: Node, more: Mapping[int, str], fields: Attrs) -> None:
+    def write(self, w: Writing, node: Node, more: Mapping[int, str], fields: Attrs) -> Sequence[str]:
         inputs = {position: name for position, name in zip(self.inputs or range(len(node.inputs)), node.inputs) if name}
         attrs = attributes(node)
         written = {key: value for rule in self.rules for key, value in rule.write(w, attrs, inputs).items()}
@@ -209,7 +209,7 @@ class Row:
             for example in w.examples:
                 example.follow(every)
             outputs = list(every.outputs)
-        w.emit(self.lite, [inputs[position] for position in sorted(inputs)], outputs, **{**written, **fields})
+        return w.emit(self.lite, [inputs[position] for position in sorted(inputs)], outputs, **{**written, **fields})
 
 
 def _single(values: tuple[int, ...]) -> int:
@@ -456,9 +456,9 @@ def row_for(node: Node, primitive: str = "") -> Row | None:
     return next((row for row in rows if all(rule.fits_attrs(attrs) for rule in row.rules)), None)
 
 
-def put(w: Writing, node: Node, primitive: str = "", more: Mapping[int, str] = {}, /, **fields: Any) -> None:
+def put(w: Writing, node: Node, primitive: str = "", more: Mapping[int, str] = {}, /, **fields: Any) -> Sequence[str]:
     """Write Lite's counterpart of `node`, with `more` inputs and with `fields` beyond what the table gives."""
     if not (row := row_for(node, primitive)):
         settings = ", ".join(f"{key}={value}" for key, value in node.attrs.items())
         raise Unwritable(f"Lite has no such op with {settings}" if node.op in BY_OP else "Lite has no such op")
-    row.write(w, node, more, fields)
+    return row.write(w, node, more, fields)

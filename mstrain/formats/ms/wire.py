@@ -161,7 +161,7 @@ def _put(builder: flatbuffers.Builder, kind: str, value: Any) -> int:
     if item == kind:
         return _put_table(builder, kind, value)
     if item == "u8":
-        view = memoryview(np.frombuffer(value, np.uint8)) if len(value) else memoryview(b"")
+        view = np.frombuffer(value if len(value) else b"", np.uint8).data
         # The builder's own methods would copy the bytes twice, and leave them unaligned for vector loads.
         builder.StartVector(1, len(view), _ALIGNMENT if len(view) >= 1024 else 8)
         builder.head -= len(view)

@@ -10,7 +10,7 @@ from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms import arrangement, finishing, wire
 from mstrain.formats.ms.assembly import Assembler
-from mstrain.formats.ms.examples import Shapes, two_examples
+from mstrain.formats.ms.examples import Shapes, examples_for
 from mstrain.formats.ms.lowerings import lower
 from mstrain.formats.ms.reader import METADATA, MINDSPORE
 from mstrain.formats.ms.wire import Record
@@ -40,7 +40,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     weights = (graph.variables | model.graph.variables | packed) & graph.tensors.keys()
     widened = {name: np.asarray(graph.tensors[name], np.float32) for name in halves}
     graph = graph.replace(tensors={**graph.tensors, **widened}, variables=frozenset(weights), types={}).pruned()
-    notes = list(_type_notes(graph.inputs, () if model.training else model.outputs))
+    notes = list(_type_notes("input", graph.inputs, [narrow_dtype(spec.dtype) for spec in graph.inputs]))
     graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
     images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
     notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
@@ -53,16 +53,16 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
             failures.append(error)
             continue
         files.write_bytes(path, _encoded(lowered.assembler().model(unread)))
+        notes += _type_notes("output", () if model.training else model.outputs, lowered.output_dtypes)
         reason = f"{note}: {str(failures[-1]).splitlines()[-1].strip()}" if note and failures else note
         return [*notes, *[reason] * bool(reason)]
     raise failures[-1]
 
 
-def _type_notes(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> Iterator[str]:
-    for side, specs in (("input", inputs), ("output", outputs)):
-        for name, _, dtype in specs:
-            if narrow_dtype(dtype) != dtype:
-                yield f"{side} {name!r} is {narrow_dtype(dtype)} in the file, not {dtype}"
+def _type_notes(side: str, specs: Sequence[TensorSpec], written: Sequence[np.dtype]) -> Iterator[str]:
+    for spec, dtype in zip(specs, written):
+        if dtype != spec.dtype:
+            yield f"{side} {spec.name!r} is {dtype} in the file, not {spec.dtype}"
 
 
 def _candidates(graph: Graph) -> Iterator[tuple[Graph, str]]:
@@ -117,7 +117,7 @@ class _Lowered:
         self.halves = halves
         from_lite = arrangement.is_in_lite_layouts(graph) and not images
         graph = arrangement.with_nhwc_inputs(graph, images)
-        examples: list[Shapes] = two_examples(graph)
+        examples: list[Shapes] = examples_for(graph)
         if not from_lite:
             if graph.updates:
                 graph = arrangement.with_lite_filters(specialize(graph, examples[0]))
@@ -201,6 +201,10 @@ class _Lowered:
             for name, tensor in graph.tensors.items()
         }
         return _renamed(graph.replace(tensors=tensors), names)
+
+    @property
+    def output_dtypes(self) -> list[np.dtype]:
+        return [self.w.dtype(self._sources.get(name, name)) for name in self.graph.outputs]
 
     def assembler(self) -> Assembler:
         declared = {spec.name: spec for spec in self.inputs}

@@ -126,9 +126,10 @@ class Writing(Generalizer):
         """Lower a subgraph in place, and give its outputs."""
         return [self.same.get(name, name) for name in self.inline(graph, arguments)]
 
-    def emit(self, primitive: str, inputs: Sequence[str], outputs: Sequence[str], /, **fields: Any) -> None:
-        """Append one of Lite's nodes, whose outputs have their types already."""
+    def emit(self, primitive: str, inputs: Sequence[str], outputs: Sequence[str], /, **fields: Any) -> Sequence[str]:
+        """Append one of Lite's nodes, whose outputs have their types already, and give those."""
         self.nodes.append(Node(primitive, tuple(inputs), tuple(outputs), fields, self.node_name))
+        return outputs
 
     def like(self, other: str) -> str:
         """A fresh name for a value of the type of `other`."""

@@ -63,6 +63,21 @@ def any_image_size():
     return model, [(normal(1, 3, 16, 20),), (normal(2, 3, 23, 14),)]
 
 
+def padded_to_even():
+    text = """(float[N, 1, H, W] x) => (float[N, 1, A, B] y) {
+        shape = Shape (x)
+        odd = Mod (shape, steps)
+        pads = Concat <axis = 0> (none, odd)
+        padded = Pad (x, pads)
+        y = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (padded) }"""
+    return from_text(text, steps=[1, 1, 2, 2], none=[0] * 4), [(normal(1, 1, 4, 6),), (normal(2, 1, 5, 3),)]
+
+
+def square_transpose():
+    text = "(float[N, 4, 4] x) => (float[N, 16] y) { a = Neg (x) t = Transpose <perm = [0, 2, 1]> (a) y = Reshape (t, rows) }"
+    return from_text(text, rows=[-1, 16]), [(normal(1, 4, 4),), (normal(3, 4, 4),)]
+
+
 def any_length():
     text = """(int64[N, T] ids, int64[N, T] mask) => (float[N, T, 4] y) {
         length = Shape <start = 1> (ids)
@@ -95,6 +110,8 @@ MODELS = {
     "lstm": lambda: recurrent("LSTM", 4, 8, 'direction = "bidirectional"'),
     "narrow lstm": lambda: recurrent("LSTM", 4, 3, 'direction = "forward"'),
     "any image size": any_image_size,
+    "padded to even": padded_to_even,
+    "square transpose": square_transpose,
     "any length": any_length,
     "audio": audio,
 }

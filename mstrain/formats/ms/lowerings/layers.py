@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from mstrain.formats.ms.lowerings.traced import traced
@@ -52,7 +53,7 @@ def in_lite_layout(w: Writing, node: Node) -> list[str] | None:
         for position in filter(node.input, positions):
             moved = w("Transpose", inputs[position], perm=perm)
             inputs[position] = w("Unsqueeze", moved, axes=axes) if added else moved
-    changes = {
+    changes: dict[str, Any] = {
         key: (one, *attrs[key])
         for key, one in _ONE_ROW.items()
         if added and isinstance(attrs.get(key), tuple) and attrs[key]
@@ -243,7 +244,7 @@ def _batch_norm(w: Writing, node: Node) -> Values:
     x, scale, offset, mean, var = node.inputs
     shape = w.sizes(x, [-1])
     if w.rank(x) not in (2, 4) or not all(
-        name in w.tensors and w.shape(name) == shape for name in node.inputs[1:] if name
+        w.is_fixed(name) and w.shape(name) == shape for name in node.inputs[1:] if name
     ):
         y = w("Mul", w("Sub", x, mean), w("Rsqrt", w("Add", var, node.attrs["epsilon"])))
         return _scaled(w, y, scale, offset)
@@ -336,9 +337,7 @@ def _resize(w: Writing, node: Node) -> Values:
     for index in changed:
         axis = axes[index]
         one_axis = {key: attrs[key][index : index + 1] for key in ("sizes", "scales")}
-        matrix = np.asarray(
-            resize(np.eye(*w.sizes(x, [axis]), dtype=np.float32), **{**attrs, **one_axis, "axes": (1,)})
-        )
+        matrix = np.asarray(resize(jnp.eye(w.sizes(x, [axis])[0]), **{**attrs, **one_axis, "axes": (1,)}))
         if attrs["mode"] == Interpolation.NEAREST:
             x = w("Gather", x, w.ints(matrix.argmax(0)), axis=axis)
         else:

@@ -167,7 +167,7 @@ def _pad(w: Writing, node: Node) -> Values:
                 x = w(
                     "Gather",
                     x,
-                    w.ints(np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], str(attrs["mode"]))),
+                    w.ints(np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], attrs["mode"].lower())),
                     axis=axis,
                 )
             return x

@@ -48,7 +48,8 @@ def _batch_norm(w: Writing, node: Node) -> Values:
         node.output(2) or w.like(scale),
     )
     fields = {key: attributes(node)[key] for key in ("epsilon", "momentum")}
-    return w.emit("FusedBatchNorm", [x, scale, offset, *running], outputs, **fields, mode=1)
+    w.emit("FusedBatchNorm", [x, scale, offset, *running], outputs, **fields, mode=1)
+    return outputs[0], *outputs[3:]
 
 
 @lowers("BatchNormGrad")
@@ -57,7 +58,7 @@ def _batch_norm_grad(w: Writing, node: Node) -> Values:
     if w.rank(x) > 4:
         dx, *others = w.again(node, *(w.reshape(name, (-1, *w.sizes(x, [-1]))) for name in (dy, x)), scale, mean, var)
         return w.reshape_like(dx, x), *others
-    # Lite overwrites the variance, so a stored one goes through a copy. The copy follows `dy`, so nothing folds it.
+    # Lite overwrites the variance, so a stored one goes through a copy.
     if var in w.tensors:
         copy = w.like(var)
         w.emit("MulFusion", [var, w.literal(1)], [copy])
@@ -185,7 +186,8 @@ def _gradient(w: Writing, node: Node) -> Values:
         y, h, c, saved, _ = lite.outputs
         given = [name or w.literal(np.zeros(w.sizes(like))) for name, like in zip((*incoming, "", ""), (y, h, c))]
         outputs = [dict(zip(wrt, node.outputs)).get(position) or w.like(name) for position, name in enumerate(inputs)]
-        return w.emit("LSTMGrad", [*inputs, y, h, c, *given, saved], outputs, **lite.attrs)
+        w.emit("LSTMGrad", [*inputs, y, h, c, *given, saved], outputs, **lite.attrs)
+        return node.outputs
     return traced(w, node)
 
 
@@ -275,12 +277,13 @@ def _elementwise_loss(w: Writing, node: Node) -> tuple[str, str, str]:
     return w("Reduce", w("Mul", losses, shares), kind=Reduction.SUM), w("Div", total, math.prod(shape[1:])), gradient
 
 
-def _in_place(w: Writing, node: Node, primitive: str) -> None:
+def _in_place(w: Writing, node: Node, primitive: str) -> Values:
     written = [node.inputs[0], *(name for position in SLOTS[node.op] if (name := node.input(position)))]
     if unstored := [name for name in written if name not in w.tensors]:
         raise Unwritable(f"Lite updates only stored tensors, and {unstored[0]!r} is computed")
     w.in_place.update(zip(node.outputs, written))
     put(w, node.replace(outputs=(w.spare(),)), primitive)
+    return node.outputs
 
 
 def _blank(w: Writing, role: str, weight: str) -> str:
