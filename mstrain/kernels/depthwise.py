@@ -91,8 +91,8 @@ def add_phases(
             c.fill(partials.of(c, task), windows.taps * channels)
         with c.loop(*c.share(task, tasks, windows.units)) as unit:
             (row, rows), stretches = windows.results(c, unit + 1), windows.stretches(c, unit + 1)
-            for user in filter(None, (result, partner and partner[0])):
-                stretches += user.stretches(row, rows)
+            stretches += result.stretches(row, rows) if result else []
+            stretches += partner[0].stretches(row, rows) if partner else []
             ahead = Lookahead(c, stretches, rows // run * vectors)
             for channel, lanes in c.blocks(channels, c.width):
                 stage(c, unit, channel, lanes)

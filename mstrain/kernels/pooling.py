@@ -53,9 +53,10 @@ def _each_result(
             for first, count in c.blocks(width, even_size(width, _RUN)):
                 for channel, lanes in c.blocks(result.channels, c.width):
                     with contextlib.ExitStack() as stack:
-                        columns = [stack.enter_context(user.column(c, channel, lanes)) for user in (result, *readers)]
+                        columns = [stack.enter_context(reader.column(c, channel, lanes)) for reader in readers]
+                        apply = stack.enter_context(result.column(c, channel, lanes))
                         with c.loop(count) as position:
-                            body(c, line // height, line % height, position + first, *columns)
+                            body(c, line // height, line % height, position + first, apply, *columns)
 
 
 def _weight(c: Code, divisors: Sequence[Sequence[int]], line: Index, position: Index) -> Vector:

@@ -89,8 +89,11 @@ class Product:
         group_rows: int = 0,
         neighbours: int = 1,
     ) -> None:
-        """Plan a product. From one group to the next, `left` moves `group_floats`, and the result `group_rows` rows
-        if that is given, or else its columns. With several `neighbours`, each row of the product is so many of the result."""
+        """Plan a product.
+
+        From one group to the next, `left` moves `group_floats`, and the result `group_rows` rows if that is given, or
+        else its columns. Each row of the product holds `neighbours` rows of the result.
+        """
         self.k, self.left, self.right, self.result = k, left, right, result
         self.group_floats, self.group_rows = group_floats, group_rows
         self.neighbours = neighbours

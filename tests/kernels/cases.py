@@ -195,7 +195,9 @@ FAMILIES = {
 def some_target(rng):
     """One that this machine can run. A small cache sends small shapes down the paths for large ones."""
     target = pick(rng, current_target(), baseline_target())
-    return replace(target, threads=pick(rng, 1, 2, 3), l2=pick(rng, 32 << 10, 1 << 20))
+    return replace(
+        target, threads=pick(rng, 1, 2, 3, 12), l1=pick(rng, 4 << 10, 48 << 10), l2=pick(rng, 32 << 10, 1 << 20)
+    )
 
 
 def assert_close(actual, expected, label=""):
