@@ -13,6 +13,7 @@ from mstrain.kernels.system import Module, Procedure
 from mstrain.kernels.target import Target
 
 _LINE = 128  # words that different threads write lie this far apart
+_MASK_WORDS = 16  # of a cpu_set_t
 _SPINS = 8192  # about 0.2 ms
 
 # An event: a word that threads wait on, and what they need to sleep.
@@ -22,7 +23,7 @@ _SLEEPERS, _MUTEX, _CONDITION, _EVENT_SIZE = 8, _LINE, 2 * _LINE, 3 * _LINE
 _EPOCH, _INSIDE = 0, _EVENT_SIZE
 _OWNED, _STARTED = 2 * _EVENT_SIZE, 2 * _EVENT_SIZE + 8
 _JOB = _OWNED + _LINE
-_ROUTINE, _TASKS, _ARGUMENTS, _THREADS, _LOCAL_STRIDE, _FLOAT_MODE = range(_JOB, _JOB + 48, 8)
+_ROUTINE, _TASKS, _ARGUMENTS, _THREADS, _LOCAL_STRIDE, _FLOAT_MODE, _CPU = range(_JOB, _JOB + 56, 8)
 _COUNTERS = _JOB + _LINE
 _POOL_SIZE = _COUNTERS + 256 * _LINE
 
@@ -90,6 +91,8 @@ def _define_work(module: Module, target: Target) -> None:
         pool, seen = p.address("@pool"), Variable(p.int(0))
         with p.forever():
             p.run("await_change", pool + _EPOCH, seen.value)
+            if sys.platform == "linux":
+                _step_aside(p, p.read(pool + _CPU))
             seen.value = epoch = p.read(pool + _EPOCH, "seq_cst")
             with p.when((epoch & 1).equals(1)):
                 p.update("add", pool + _INSIDE, 1)
@@ -98,6 +101,21 @@ def _define_work(module: Module, target: Target) -> None:
                     p.run("take_tasks", *p.arguments)
                 p.update("add", pool + _INSIDE, -1)
                 p.run("wake", pool + _INSIDE)
+
+
+def _step_aside(p: Procedure, taken: Int) -> None:
+    """Leave the caller's CPU, if this thread is on it, without staying pinned.
+
+    Linux often wakes a thread where its waker runs, and leaves it there since it soon sleeps again.
+    """
+    mask, size = p.words(_MASK_WORDS), 8 * _MASK_WORDS
+    is_shared = (p.libc("sched_getcpu") & 0xFFFFFFFF).equals(taken) & (taken < 64 * _MASK_WORDS)
+    with p.when(is_shared), p.when((p.libc("sched_getaffinity", 0, size, mask) & 0xFFFFFFFF).equals(0)):
+        word, bit = mask + taken // 64 * 8, taken.like(f"shl i64 1, {(taken % 64).name}")
+        allowed = p.read(word)
+        for value in (allowed - (allowed & bit), allowed):
+            p.write(word, value)
+            p.libc("sched_setaffinity", 0, size, mask)
 
 
 def _define_run_phase(module: Module, target: Target) -> None:
@@ -112,6 +130,8 @@ def _define_run_phase(module: Module, target: Target) -> None:
                 p.leave(enough, (status & 0xFFFFFFFF).differs(0))  # the threads that exist take over its share
                 p.write(pool + _STARTED, started)
             job = {_ROUTINE: routine, _TASKS: tasks, _ARGUMENTS: arguments, _THREADS: threads, _LOCAL_STRIDE: stride}
+            if sys.platform == "linux":
+                job[_CPU] = p.libc("sched_getcpu") & 0xFFFFFFFF
             for field, value in job.items():
                 p.write(pool + field, value)
             _copy_float_mode(p, target, pool + _FLOAT_MODE, save=True)

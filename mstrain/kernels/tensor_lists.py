@@ -17,7 +17,9 @@ Visit = Callable[[Code, list[Pointer], Int, Int], None]
 
 def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:
     """Return how many tasks should share tensors of `sizes` floats, at `cost` operations a vector."""
-    return k.task_count(sum(ceil_div(size, _BLOCK) for size in sizes), sum(sizes) * cost / k.target.width)
+    # Tensors that stay cached from step to step lose more by moving to another core than sharing out evenly gains.
+    per_thread = 1 if 4 * sum(sizes) <= k.target.l2 * k.target.threads else 4
+    return k.task_count(sum(ceil_div(size, _BLOCK) for size in sizes), sum(sizes) * cost / k.target.width, per_thread)
 
 
 def visit_share(c: Code, tasks: int, records: Sequence[Sequence[Buffer]], sizes: Sequence[int], visit: Visit) -> None:
