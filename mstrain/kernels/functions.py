@@ -60,6 +60,12 @@ def log(x: Vector) -> Vector:
     return x.where(x.equals(math.inf), result)
 
 
+def log_one_plus(x: Vector) -> Vector:
+    """Return log(1 + x) for an `x` from 0 to 1e38, accurate near zero too: the ratio makes up for the sum's rounding."""
+    total = x + 1.0
+    return x.where(total.equals(1.0), log_of_sum(total) * (x / (total - 1.0)))
+
+
 def sigmoid(x: Vector) -> Vector:
     small = decay(-x.code.math("fabs", x))
     return small.where(x < 0.0, 1.0) / (small + 1.0)

@@ -40,6 +40,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "Erf": functions.erf,
     "Decay": functions.decay,
     "Log": functions.log,
+    "LogOnePlus": functions.log_one_plus,
     "Where": lambda condition, a, b: a.where(condition > 0.0, b),
     "Activation": lambda x, kind, alpha, beta: ACTIVATIONS[kind].forward(x, alpha, beta),
     "ActivationGrad": lambda dy, x, kind, alpha, beta: ACTIVATIONS[kind].gradient(dy, x, alpha, beta),
@@ -97,7 +98,10 @@ def softmax(x: Formula) -> Term:
 
 def log_softmax(x: Formula) -> Term:
     shifted = term("Sub", x, term("RowMax", x))
-    return term("Sub", shifted, term("Log", term("RowSum", term("Decay", shifted))))
+    # A largest term is 1. It stays out of the sum, which would round away the logarithm of a probability near 1.
+    largest = term("Where", term("Neg", shifted), 0.0, 1.0)
+    smaller = term("RowSum", term("Sub", term("Decay", shifted), largest))
+    return term("Sub", shifted, term("LogOnePlus", term("Add", smaller, term("Sub", term("RowSum", largest), 1.0))))
 
 
 def softmax_gradient(dy: Formula, y: Formula) -> Term:

@@ -45,7 +45,7 @@ def test_one_non_finite_gradient_stops_every_update(seed, spoiled):
         np.testing.assert_array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("op", ["Softmax", "LayerNorm"])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "LayerNorm"])
 def test_a_non_finite_value_spoils_its_row_alone(op):
     s, x = Sketch(None), np.ones((4, 21), np.float32)
     x[0, 20], x[1, 0], x[2] = math.nan, math.inf, -math.inf
@@ -69,6 +69,12 @@ def test_a_long_chain_is_cut_into_short_formulas():
     for _ in range(12):
         y = s.add("Softmax", s.add("Pow", y, s.number(3)))
     check(s.case(s.built(y), ["Softmax", "Pow"]), s.rng)
+
+
+def test_log_softmax_keeps_the_digits_of_a_probability_near_one():
+    s, x = Sketch(None), np.float32([[0, -30, -31], [0, -9, -20], [4, 4, -math.inf]])
+    (result,) = s.case(s.built(s.add("LogSoftmax", s.given(x))), ["LogSoftmax"]).served(current_target(), x)
+    np.testing.assert_allclose(result[:, 0], -np.log1p(np.exp(np.float64(x - x[:, :1])[:, 1:]).sum(1)), rtol=1e-6)
 
 
 def test_an_id_out_of_range_gives_nan():
