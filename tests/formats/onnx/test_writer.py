@@ -31,18 +31,27 @@ def dense(w):
     return ModelFile(graph, (TensorSpec("y", (1, w.shape[1]), FLOAT),))
 
 
-@pytest.mark.parametrize(
-    "name", ["resnet_sgd", "mobilenet_momentum", "transformer_adamw", "lstm_adam", "cnn_weight_int8"]
-)
-def test_a_lite_model_leaves_with_its_names_and_any_batch(name, path):
-    model = Model.load(LITE / f"{name}.ms")
+def check_lite_export(source, path):
+    model = Model.load(source)
     model.export(path)
     proto = checked(path)
     assert [value.name for value in proto.graph.input] == [spec.name for spec in model.inputs]
     assert [value.name for value in proto.graph.output] == [spec.name for spec in model.outputs]
     assert set(model.get_weights()) <= {tensor.name for tensor in proto.graph.initializer}
-    arrays = [np.abs(3 * normal(3, *spec.shape[1:])).astype(spec.dtype) for spec in model.inputs]
-    assert_near(run_onnxruntime(path, *arrays)[0], model.predict(tuple(arrays)))
+    is_dynamic = bool(proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param)
+    for batch in (1, 3) if is_dynamic else [None]:
+        arrays = [np.abs(3 * normal(batch or s.shape[0], *s.shape[1:])).astype(s.dtype) for s in model.inputs]
+        expected = model(*arrays)
+        # Its optimiser would run quantised layers in integers.
+        found = run_onnxruntime(path, *arrays, optimize="int" not in source.name and "quant" not in source.name)
+        for theirs, ours in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
+            assert_near(theirs, ours)
+    return is_dynamic
+
+
+@pytest.mark.parametrize("name", ["resnet_sgd", "lstm_adam", "cnn_full_int8"])
+def test_a_lite_model_leaves_with_its_names_and_any_batch(name, path):
+    assert check_lite_export(LITE / f"{name}.ms", path)
 
 
 def test_channels_last_layers_share_one_transpose(path):

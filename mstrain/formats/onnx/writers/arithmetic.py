@@ -243,7 +243,8 @@ def quantize(
     block: int,
     dtype: Any = None,
 ) -> str:
-    kind = np.dtype(dtype or (out.hints[zero_point].dtype if zero_point else np.min_scalar_type(low or high)))
+    kind = np.dtype(dtype or np.min_scalar_type(min(low, -high - 1) if low < 0 else high))
+    zero_point = zero_point and out.cast(zero_point, kind)
     if kind.itemsize > 1 or (not zero_point and kind != np.uint8):
         out.need(21)
     grid = _grid(out, scale, axis, block)
@@ -269,6 +270,7 @@ def dequantize(out: Emitter, x: str, scale: str, zero_point: str = "", *, axis: 
         return out.add("Mul", out.add("Sub", x, along_axis(zero_point)) if zero_point else x, along_axis(scale))
     if dtype.itemsize == 2:
         out.need(21)
+    zero_point = zero_point and out.cast(zero_point, dtype)
     if dtype == INT:
         x, zero_point = (name and out.add("Cast", name, to=type_code(INT)) for name in (x, zero_point))
     return out.add("DequantizeLinear", x, scale, zero_point, **_grid(out, scale, axis, block))
