@@ -18,7 +18,6 @@ from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
 from mstrain.passes.endings import find_ending
 from mstrain.passes.lora import LoRA
-from mstrain.passes.specialize import example_shapes
 from mstrain.session import export as exporting
 from mstrain.session import feeding, joining, loop, summary
 from mstrain.session.archive import read_arrays, write_arrays
@@ -327,7 +326,7 @@ class Model:
         """Write the graph as Graphviz text; with `passes`, also one numbered file after each pass, beside it."""
         summary.draw(summary.with_shapes(self._network.graph), path)
         if checks.flag("passes", passes):
-            summary.draw_passes(self._network.recipe(tuple(example_shapes(self._network.graph, size=64))), path)
+            summary.draw_passes(self._network, path)
 
     def to_file(self) -> ModelFile:
         """The inference graph with copies of the current weights, as the formats' writers take it."""

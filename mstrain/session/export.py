@@ -18,6 +18,7 @@ from mstrain.graph import Graph, TensorSpec
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.trials import TRIAL_SIZES, trials
 from mstrain.session.adaptation import Adaptation
 from mstrain.session.lowering import Goal, forward_and_backward
 from mstrain.session.network import Network
@@ -147,7 +148,10 @@ def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
 
 def _describe(graph: Graph, name: str) -> TensorSpec:
     """A value's type, with the axes that follow a dynamic input left open."""
-    first, second = (specialize(graph, example_shapes(graph, *sizes)).types[name] for sizes in ((2, 64), (3, 128)))
+    size = next(trials(lambda size: specialize(graph, example_shapes(graph, 2, size)) and size))
+    first = specialize(graph, example_shapes(graph, 2, size)).types[name]
+    others = [other for other in TRIAL_SIZES if other != size] + [size]
+    second = next(trials(lambda other: specialize(graph, example_shapes(graph, 3, other)), others)).types[name]
     return TensorSpec(
         name, tuple(a if a == b else None for a, b in zip(first.shape, second.shape)), np.dtype(first.dtype)
     )

@@ -17,10 +17,8 @@ from mstrain.passes.endings import channel_axis, find_ending, input_channel_axis
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.trials import trials
 from mstrain.session.inputs import fits, spell
-
-# Sizes to try for dynamic axes, in order: tokens or pixels.
-_TRIAL_SIZES = (64, 224, 16, 1)
 
 
 class Joined(NamedTuple):
@@ -43,14 +41,7 @@ def _any_batch(graph: Graph) -> Graph:
 
 def _types(graph: Graph) -> list[TensorType]:
     """The types of the outputs, at some shape that the graph accepts."""
-    for size in _TRIAL_SIZES:
-        try:
-            special = specialize(graph, example_shapes(graph, 2, size))
-        except ModelError:
-            if size == _TRIAL_SIZES[-1]:
-                raise
-        else:
-            break
+    special = next(trials(lambda size: specialize(graph, example_shapes(graph, 2, size))))
     return [special.types[name] for name in special.outputs]
 
 

@@ -13,17 +13,16 @@ from mstrain.graph import Graph
 from mstrain.graph.draw import to_dot
 from mstrain.ops import OPS
 from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.trials import trials
 from mstrain.session.batch import BatchTypes
 from mstrain.session.feeding import default_batch_size
 from mstrain.session.inputs import spell
 from mstrain.session.labels import without_axis
-from mstrain.session.lowering import Recipe, lower
+from mstrain.session.lowering import lower
 from mstrain.session.network import Network
 from mstrain.session.objectives import CustomLoss
 from mstrain.session.store import blank
 from mstrain.session.train import TrainSession
-
-_TRIAL_SIZE = 64
 
 
 class Summary(str):
@@ -46,7 +45,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 def with_shapes(graph: Graph) -> Graph:
     """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""
     try:
-        return specialize(graph, example_shapes(graph, size=_TRIAL_SIZE))
+        return next(trials(lambda size: specialize(graph, example_shapes(graph, size=size))))
     except ModelError:
         return graph
 
@@ -140,12 +139,13 @@ def draw(graph: Graph, path: PathLike) -> None:
     files.write_bytes(path, to_dot(graph, {name: op.defaults for name, op in OPS.items()}).encode())
 
 
-def draw_passes(recipe: Recipe, path: PathLike) -> None:
-    """Write one drawing after each pass, beside `path`."""
+def draw_passes(network: Network, path: PathLike) -> None:
+    """Write one drawing after each pass that prepares a prediction, beside `path`."""
     path, drawn = Path(path), []
 
     def observe(name: str, graph: Graph) -> None:
         drawn.append(name)
         draw(graph, path.with_stem(f"{path.stem}-{len(drawn):02}-{name}"))
 
-    lower(recipe, observe)
+    shapes = [tuple(spec.shape) for spec in with_shapes(network.graph).inputs]
+    lower(network.recipe(tuple(shapes)), observe)  # type: ignore[arg-type]
