@@ -20,6 +20,7 @@ def test_family(monkeypatch, family, seed):
 @pytest.mark.skipif(not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user and an AArch64 C toolchain")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("family", GRAPH_FAMILIES)
-def test_family_on_neon(check, family, seed):  # noqa: F811
+def test_family_on_neon(request, family, seed):
     rng = np.random.default_rng(seed)
-    check(GRAPH_FAMILIES[family](rng), rng)
+    case = GRAPH_FAMILIES[family](rng)  # first, since fusion infers types through the kernels that `check` takes over
+    request.getfixturevalue("check")(case, rng)
