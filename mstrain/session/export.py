@@ -1,6 +1,7 @@
 """Getting a trained model out."""
 
 import dataclasses
+import functools
 import json
 import os
 import warnings
@@ -14,7 +15,7 @@ from mstrain import checks, formats
 from mstrain.errors import ModelError, refuse
 from mstrain.files import PathLike
 from mstrain.formats.model_file import ModelFile, StoredTraining
-from mstrain.graph import Graph, TensorSpec
+from mstrain.graph import Graph, TensorSpec, TensorType
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
@@ -148,10 +149,12 @@ def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
 
 def _describe(graph: Graph, name: str) -> TensorSpec:
     """A value's type, with the axes that follow a dynamic input left open."""
-    size = next(trials(lambda size: specialize(graph, example_shapes(graph, 2, size)) and size))
-    first = specialize(graph, example_shapes(graph, 2, size)).types[name]
-    others = [other for other in TRIAL_SIZES if other != size] + [size]
-    second = next(trials(lambda other: specialize(graph, example_shapes(graph, 3, other)), others)).types[name]
+
+    def at(batch: int, size: int) -> tuple[int, TensorType]:
+        return size, specialize(graph, example_shapes(graph, batch, size)).types[name]
+
+    size, first = next(trials(functools.partial(at, 2)))
+    _, second = next(trials(functools.partial(at, 3), sorted(TRIAL_SIZES, key=size.__eq__)))
     return TensorSpec(
         name, tuple(a if a == b else None for a, b in zip(first.shape, second.shape)), np.dtype(first.dtype)
     )
