@@ -214,6 +214,10 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
+def adam(w, g, rate, m, v, beta1, beta2, epsilon):
+    return w - rate * (beta1 * m + (1 - beta1) * g) / (np.sqrt(beta2 * v + (1 - beta2) * g * g) + epsilon)
+
+
 def batch_norm_training(x, scale, offset, mean, var):
     moments = x.mean(0), x.var(0)
     y = (x - moments[0]) / np.sqrt(moments[1] + 0.1) * scale + offset
@@ -279,10 +283,7 @@ TRAINING = [
     row("Apply", X, function=jax.numpy.cos, reference=np.cos),
     row("Report", ONE, SCALE, reference=lambda *values: np.stack(values)),
     row("SGD", Y, DY, SCALE, reference=lambda w, g, rate: w - rate * g),
-    row(
-        "Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE,
-        reference=lambda w, g, rate, m, v, *_: w - rate * (m + g) / 2 / (np.sqrt((v + 3 * g * g) / 4) + SCALE),
-    ),
+    row("Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE, reference=adam),
     row("AllFinite", X, np.float32([1, np.inf]), reference=lambda *_: np.False_),
     row("Commit", False, Y, DY, reference=lambda accepted, new, old: old),
     row("Halve", X, dtype="float16", reference=lambda x: x.astype(np.float16), smooth=False),

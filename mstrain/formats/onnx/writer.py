@@ -43,7 +43,7 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
     refuse(_HEADLINE, out.faults)
     outputs = _given_out(out, results, model.outputs)
-    trainable = graph.tensors.keys() - model.literals
+    trainable = (graph.tensors.keys() - model.literals) | model.parameters
     nodes, live = _Spelling(out).nodes(out.nodes, {name for name, _ in outputs})
     arrays = {out.titles.get(name, name): array for name, array in out.tensors.items() if name in live}
     # What never trains is a Constant node, by which a reader tells it from a weight.

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from mstrain import Model, ModelError
+from mstrain import LoRA, Model, ModelError
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import read, write
 from mstrain.graph import Builder, Quantized, TensorSpec, limits
@@ -141,3 +141,18 @@ def test_what_onnx_lacks_is_refused_by_node_and_nothing_is_written(path):
     with pytest.raises(ModelError, match=r"(?s)'guard' \(AllFinite\).*'pool' \(MaxPool\)"):
         write(ModelFile(graph, (TensorSpec("y", (), np.dtype(bool)), TensorSpec("z", (1, 3, 2), FLOAT))), path)
     assert [each.read_bytes() for each in path.parent.iterdir()] == [b"earlier"]
+
+
+def test_adapters_and_a_head_on_a_backbone_of_another_format_are_written(path):
+    backbone = Model.load(LITE / "transfer_backbone.ms")
+    x = normal(3, *backbone.inputs[0].shape[1:])
+    width = backbone(x).shape[1]
+    head = model_of(f"(float[1, {width}] f) => (float[1, 4] y) {{ y = MatMul(f, dense) }}", dense=normal(width, 4))
+    model = Model.transfer(backbone, Model.load(head.SerializeToString()))
+    model.compile("sgd", "mse", learning_rate=0.1, lora=LoRA(rank=2, targets=["5.weight"]))
+    before = model(x)
+    model.train_step(x, normal(3, 4))
+    model.export(path)
+    checked(path)
+    assert not np.allclose(model(x), before)
+    assert_near(run_onnxruntime(path, x)[0], model(x))
