@@ -74,7 +74,10 @@ def padded_to_even():
 
 
 def square_transpose():
-    text = "(float[N, 4, 4] x) => (float[N, 16] y) { a = Neg (x) t = Transpose <perm = [0, 2, 1]> (a) y = Reshape (t, rows) }"
+    text = """(float[N, 4, 4] x) => (float[N, 16] y) {
+        a = Neg (x)
+        t = Transpose <perm = [0, 2, 1]> (a)
+        y = Reshape (t, rows) }"""
     return from_text(text, rows=[-1, 16]), [(normal(1, 4, 4),), (normal(3, 4, 4),)]
 
 
@@ -135,3 +138,11 @@ def assert_same_outputs(found, expected):
     found, expected = (list(side) if isinstance(side, tuple | list) else [side] for side in (found, expected))
     for values, truth in zip(found, expected, strict=True):
         np.testing.assert_allclose(values, truth, rtol=0, atol=1e-4 * np.abs(truth).max(), strict=True)
+
+
+def assert_loads_again(name, path):
+    model, batches = MODELS[name]()
+    adapted = export(model, path)
+    again = mstrain.Model.load(path)
+    for arrays in batches[-2:]:
+        assert_same_outputs(again(*adapted(*arrays)), model(*arrays))

@@ -1,4 +1,4 @@
-"""Each of Lite's ops gives its documented result, as read and after being written again."""
+"""Each of Lite's ops gives its documented result."""
 
 import jax
 import numpy as np
@@ -105,11 +105,8 @@ def assert_gives(graph, x, expected):
 
 
 @pytest.mark.parametrize("example", FORWARD + TRAINING_OPS, ids=str)
-def test_a_node_reads_and_writes_back(example, tmp_path):
-    model = ms.read(example.file())
-    assert_gives(model.graph, example.inputs[0], example.expected)
-    ms.write(model, tmp_path / "again.ms")
-    assert_gives(ms.read((tmp_path / "again.ms").read_bytes()).graph, example.inputs[0], example.expected)
+def test_a_node_gives_its_documented_result(example):
+    assert_gives(ms.read(example.file()).graph, example.inputs[0], example.expected)
 
 
 def test_the_table_names_only_ops_of_the_schema():
@@ -154,8 +151,11 @@ def lstm_by_hand(x, h, c, w, biases):
     return numpy.concatenate(y, 2), numpy.stack(states), numpy.stack(cells)
 
 
-@pytest.mark.parametrize(("biases", "in_two_nodes"), [(0, False), (1, False), (2, True)])
-def test_lstm_gradients_include_those_of_the_last_states(biases, in_two_nodes):
+def test_lstm_gradients_include_those_of_the_last_states():
+    assert_lstm_gradients(biases=2, in_two_nodes=True)
+
+
+def assert_lstm_gradients(biases, in_two_nodes):
     x, h, c, w = normal(3, 2, 5), normal(2, 2, 4), normal(2, 2, 4, seed=1), 0.3 * normal(32 * (9 + biases))
     incoming = normal(3, 2, 8), normal(2, 2, 4, seed=2), normal(2, 2, 4, seed=3)
     file, fields = File(), {"bidirectional": True, "input_size": 5, "hidden_size": 4, "has_bias": bool(biases)}

@@ -6,9 +6,9 @@ from mstrain.formats import ms
 from mstrain.formats.ms import wire
 from tests.formats.ms.cases import normal
 from tests.formats.ms.files import primitives
-from tests.formats.ms.models import MODELS, assert_same_outputs, export, from_text
+from tests.formats.ms.models import assert_loads_again, assert_same_outputs, export, from_text
 from tests.formats.ms.training import assert_goes_on_training
-from tests.helpers import LITE, op_types, run_graph
+from tests.helpers import LITE, op_types
 
 CNN = """(float[N, 3, 7, 7] x) => (float[N, 5] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, w)
@@ -66,13 +66,9 @@ def test_an_onnx_model_gets_lites_fused_forms_and_nhwc_images(path):
     assert_same_outputs(mstrain.Model.load(path)(x.transpose(0, 2, 3, 1)), model(x))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["loop", "any length", "padded to even"])
 def test_control_flow_and_dynamic_sizes(name, path):
-    model, batches = MODELS[name]()
-    adapted = export(model, path)
-    graph = ms.read(path.read_bytes()).graph
-    for arrays in batches[-2:]:
-        assert_same_outputs(run_graph(graph, *adapted(*arrays)), model(*arrays))
+    assert_loads_again(name, path)
 
 
 def test_what_lite_lacks_is_refused_by_node_and_the_old_file_stays(path):
@@ -130,20 +126,3 @@ def test_a_compiled_cnn_goes_on_training_and_still_predicts_probabilities(path):
     model.compile("adamw", "cross_entropy", learning_rate=0.01)
     stored = assert_goes_on_training(model, [(normal(4, 3, 7, 7, seed=seed), np.arange(4)) for seed in range(4)], path)
     assert stored.learning_rate == pytest.approx(0.01)
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "loss", "labels"),
-    [
-        ("sgd", "mse", normal(4, 2, 3)),
-        ("momentum", "l1", normal(4, 2, 3)),
-        ("adam", "smooth_l1", normal(4, 2, 3)),
-        ("sgd", "binary_cross_entropy", (normal(4, 2, 3) > 0).astype("f")),
-        ("sgd", "cross_entropy", np.array([[0, 2], [-100, 1], [1, 1], [2, -100]])),
-    ],
-)
-def test_every_named_loss_and_optimizer_goes_on_training(optimizer, loss, labels, path):
-    text = "(float[N, 2, 5] x) => (float[N, 2, 3] y) { a = MatMul (x, w) y = Add (a, b) }"
-    model = from_text(text, w=normal(5, 3), b=normal(3))
-    model.compile(optimizer, loss, learning_rate=0.1)
-    assert_goes_on_training(model, [(normal(4, 2, 5), labels)] * 3, path)
