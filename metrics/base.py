@@ -3,10 +3,12 @@
 import copy
 import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from mstrain import checks
@@ -45,20 +47,41 @@ class Metric(ABC):
         """The value over the batches since `clear`, as a float or an array. It may be asked for at any step."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: by default, the attributes made of numbers, text, arrays, lists and dicts."""
-        return {key: copy.deepcopy(value) for key, value in vars(self).items() if _is_plain(value)}
+        """What a checkpoint keeps: by default, the attributes made of numbers, text and arrays, and inner metrics."""
+        values = {key: _saved(value) for key, value in vars(self).items()}
+        return {key: copy.deepcopy(value) for key, value in values.items() if _is_plain(value)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned."""
-        vars(self).update(copy.deepcopy(dict(state)))
+        for key, value in copy.deepcopy(dict(state)).items():
+            vars(self)[key] = _restored(vars(self).get(key), value)
+
+
+def _saved(value: Any) -> Any:
+    if isinstance(value, Metric):
+        return value.state_dict()
+    return list(value) if isinstance(value, set | deque) else value
+
+
+def _restored(current: Any, saved: Any) -> Any:
+    """`saved` as the kind of object that `current` is, such as a Counter, which a checkpoint holds as a dict."""
+    if saved is None or not isinstance(current, Metric | dict | set | deque):
+        return saved
+    if isinstance(current, Metric):
+        current.load_state_dict(saved)
+        return current
+    restored = copy.copy(current)
+    restored.clear()
+    (restored.extend if isinstance(restored, deque) else restored.update)(saved)
+    return restored
 
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
-    if isinstance(value, np.ndarray | np.generic):
+        return all(_is_plain(key) and _is_plain(item) for key, item in value.items())
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
         return not value.dtype.hasobject
     return value is None or isinstance(value, int | float | str)
 

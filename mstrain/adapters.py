@@ -13,13 +13,9 @@ from mstrain.session.hooks import Hook, Meter
 
 
 def _listed(items: Any, single: type | tuple[type, ...]) -> list[Any]:
-    return (
-        []
-        if items is None
-        else list(items)
-        if isinstance(items, Iterable) and not isinstance(items, single)
-        else [items]
-    )
+    if items is None:
+        return []
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, single) else [items]
 
 
 def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -> list[Hook]:
@@ -29,7 +25,8 @@ def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -
         checks.instance("callbacks", callback, Callback, "instances of mstrain.callbacks.Callback")
     if checks.flag("verbose", verbose) and not any(isinstance(callback, ProgressBar) for callback in given):
         given.append(ProgressBar())
-    given += [history] * (history is not None)
+    if history is not None:
+        given.append(history)
     return [Hook(type(each).__name__, active_hooks(each), each.state_dict, each.load_state_dict) for each in given]
 
 

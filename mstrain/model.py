@@ -119,7 +119,9 @@ class Model:
             memory_budget: The bytes that training may add to the loaded model, as a number or as text such as "256MB".
         """
         if self._session and self._session.fitting:
-            raise ValueError("compile: the model is in the middle of an epoch. Call run.request_stop() first.")
+            raise ValueError(
+                "compile: the model is in the middle of a fit. Call run.request_stop(), then compile and fit again."
+            )
         options = Options(
             optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate, precision, memory_budget
         )
@@ -166,13 +168,13 @@ class Model:
         session, history = self._compiled("fit"), History()
         epochs, seed = checks.integer("epochs", epochs, minimum=0), checks.integer("seed", seed, minimum=0)
         if session.fitting:
-            raise ValueError("fit: the model is in the middle of an epoch of another fit")
+            raise ValueError("fit: the model is in the middle of another fit")
         if checkpoint_every is not None:
             checks.integer("checkpoint_every", checkpoint_every, minimum=1)
             checks.instance("checkpoint", checkpoint, (str, os.PathLike), "a folder, as checkpoint_every is given")
         hooks = adapters.to_hooks(callbacks, verbose=verbose, history=history)
         shuffle = None if shuffle is None else checks.flag("shuffle", shuffle)
-        data = feeding.FitData(session, self.metadata, x, y, batch_size, sample_weight, shuffle, seed)
+        data = feeding.FitData(session, self.metadata, x, y, batch_size, sample_weight, class_weight, shuffle, seed)
         data.validate_on(validation_data, validation_split)
         run = Run(
             self,
@@ -289,7 +291,7 @@ class Model:
 
     @property
     def output_activation(self) -> str | None:
-        """ "softmax" or "sigmoid" if the first output holds probabilities, else None."""
+        """Either "softmax" or "sigmoid" if the first output holds probabilities, else None."""
         ending = find_ending(self._network.graph, self._network.graph.outputs[0])
         return ending and ("softmax" if ending.node.op == "Softmax" else "sigmoid")
 

@@ -23,19 +23,26 @@ class RawBatch(NamedTuple):
     sample_weight: Any = None
 
 
+def as_tuple(arrays: Any) -> tuple[Any, ...]:
+    """Several arrays as they are, one as a tuple of one, and None as an empty tuple."""
+    return arrays if isinstance(arrays, tuple) else () if arrays is None else (arrays,)
+
+
+def require_same_length(x: Sequence[np.ndarray], y: Sequence[np.ndarray] = ()) -> None:
+    for name, arrays in (("x", x), ("y", y)):
+        for array in arrays:
+            if not array.ndim or len(array) != len(x[0]):
+                raise ValueError(
+                    f"{name}: expected one row for each example, got shape {array.shape} beside x of shape {x[0].shape}"
+                )
+
+
 class Arrays(Dataset):
     """Arrays in memory or mapped from disk. `y` is one array, a tuple of them, or None."""
 
     def __init__(self, x: tuple[np.ndarray, ...], y: Any = None) -> None:
         self.x, self.y = x, y
-        named = [("x", array) for array in x] + [
-            ("y", array) for array in (y if isinstance(y, tuple) else [y] * (y is not None))
-        ]
-        for name, array in named:
-            if not array.ndim or len(array) != len(x[0]):
-                raise ValueError(
-                    f"{name}: expected one row for each example, got shape {array.shape} beside x of shape {x[0].shape}"
-                )
+        require_same_length(x, as_tuple(y))
 
     def __len__(self) -> int:
         return len(self.x[0])

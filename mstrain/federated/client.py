@@ -165,7 +165,7 @@ def _metrics(prefix: str, logs: Mapping[str, Any], count: int) -> MetricRecord:
 
 def _count(x: Any, y: Any) -> int:
     if y is None:
-        return len(x) if isinstance(x, Dataset) else sum(_count(*batch) for batch in x)
+        return len(x) if isinstance(x, Dataset) else sum(_count(*batch[:2]) for batch in x)
     first = next(iter(x.values())) if isinstance(x, Mapping) else x[0] if isinstance(x, tuple) else x
     return len(first)
 

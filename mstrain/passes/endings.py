@@ -7,19 +7,22 @@ from mstrain.graph.enums import Activation, Layout
 from mstrain.ops import OPS, attributes
 
 _KEEP_AXES = {"Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm"}
+_TO_NCHW = (0, 3, 1, 2)
 
 
 class Ending(NamedTuple):
-    """A final Softmax or Sigmoid, and the nodes after it, which only rearrange its result."""
+    """A final Softmax or Sigmoid, and the nodes after it, which only rearrange its result or pick from it."""
 
     node: Node
     tail: tuple[Node, ...]
 
-    def logits(self, builder: Builder) -> str:
-        """Add the nodes that put the logits into the output's shape."""
+    def logits(self, builder: Builder, *, binary: bool) -> str:
+        """Add the nodes that put the logits into the output's shape. If `binary`, their sigmoid is the output."""
         value = self.node.input(0)
+        if binary and self.node.op == "Softmax":
+            value = builder.add("LogOdds", value, name="loss", axis=attributes(self.node)["axis"])
         for node in self.tail:
-            value = builder.add(node.op, value, name=node.name, **node.attrs)
+            value = builder.add(node.op, value, *node.inputs[1:], name=node.name, **node.attrs)
         return value
 
 
@@ -29,7 +32,7 @@ def rearranges(node: Node) -> bool:
 
 def find_ending(graph: Graph, output: str) -> Ending | None:
     tail: list[Node] = []
-    while (node := graph.producers.get(output)) and rearranges(node):
+    while (node := graph.producers.get(output)) and (rearranges(node) or node.op in ("Gather", "Slice")):
         tail.insert(0, node)
         output = node.input(0)
     if node and (node.op == "Softmax" or (node.op == "Activation" and node.attrs["kind"] == Activation.SIGMOID)):
@@ -54,9 +57,12 @@ def channel_axis(graph: Graph, name: str) -> int | None:
 
 def class_axis(graph: Graph, output: str) -> int:
     """Classes lie on the axis of a final Softmax; else on axis 1 of a channels-first image; else on the last."""
-    node = graph.producers.get(output)
+    while (node := graph.producers.get(output)) and node.op in ("Identity", "Cast", "Dropout"):
+        output = node.input(0)
     if node and node.op in ("Softmax", "LogSoftmax"):
         return attributes(node)["axis"]
+    if node and node.op == "Transpose" and node.attrs.get("perm") == _TO_NCHW and channel_axis(graph, output) is None:
+        return 1
     return 1 if channel_axis(graph, output) == 1 else -1
 
 
@@ -78,6 +84,6 @@ def input_channel_axis(graph: Graph, name: str) -> int | None:
             continue
         else:
             # Lite's converter puts this transpose behind an input that it has made channels-last.
-            return -1 if perm == (0, 3, 1, 2) else None
+            return -1 if perm == _TO_NCHW else None
         return axis if not perm else -1 if perm[axis] == len(perm) - 1 else perm[axis]
     return None

@@ -11,6 +11,8 @@ from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse
 from mstrain.ops import attributes
 
+ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
+
 
 @dataclass(frozen=True)
 class LoRA:
@@ -51,7 +53,7 @@ class Adapter:
 
     @property
     def names(self) -> tuple[str, str]:
-        return f"{self.weight}.lora_a", f"{self.weight}.lora_b"
+        return self.weight + ADAPTER_SUFFIXES[0], self.weight + ADAPTER_SUFFIXES[1]
 
     @property
     def upright_shape(self) -> Ints:

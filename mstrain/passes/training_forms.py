@@ -6,28 +6,50 @@ import numpy as np
 
 from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType
 from mstrain.graph.enums import Layout
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.roles import dependents
 
 KEY_SPEC = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
 
-def moving_batch_norms(graph: Graph, trainable: Collection[str]) -> list[Node]:
-    """The BatchNorm nodes whose weights train, and whose statistics therefore move."""
-    varied = dependents(graph, trainable)
+def moving_batch_norms(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> list[Node]:
+    """The BatchNorm nodes whose weights train, and those without weights that are not in a frozen prefix."""
+    varied, frozen = dependents(graph, trainable), _frozen_prefix(graph, trainable, head)
+    weighted = dependents(graph, graph.variables)
     norms = (node for node in graph.nodes if node.op == "BatchNorm" and graph.variables.issuperset(node.inputs[3:5]))
-    # One without scale and offset follows the layers before it.
-    return [node for node in norms if not varied.isdisjoint(node.inputs[1:3] if any(node.inputs[1:3]) else node.inputs)]
+
+    def moves(node: Node) -> bool:
+        # Exporters spell a missing scale and offset as constant ones and zeros.
+        if weighted.isdisjoint(node.inputs[1:3]):
+            return node.output(0) not in frozen
+        return not varied.isdisjoint(node.inputs[1:3])
+
+    return list(filter(moves, norms))
 
 
 def active_dropouts(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> frozenset[str]:
-    """The outputs of the Dropout nodes that are not in a frozen prefix. The values `head` are no part of one."""
-    frozen_prefix = dependents(graph, graph.variables.difference(trainable)) - dependents(graph, trainable)
-    dropouts = (node for node in graph.nodes if node.op == "Dropout" and node.attrs["rate"])
-    return frozenset(
-        node.output(0) for node in dropouts if node.input(0) not in frozen_prefix or node.output(0) in head
-    )
+    """The outputs of the Dropout nodes that are not in a frozen prefix."""
+    dropouts = frozenset(node.output(0) for node in graph.nodes if node.op == "Dropout" and node.attrs["rate"])
+    return dropouts - _frozen_prefix(graph, trainable, head)
+
+
+def _frozen_prefix(graph: Graph, trainable: Collection[str], head: Collection[str]) -> set[str]:
+    """The values that no trainable weight affects, and that follow a frozen weight or lead only to frozen layers.
+
+    `head` names a transfer model's own tensors and values, which are no part of the prefix.
+    """
+    steady = set(graph.producers).difference(dependents(graph, trainable), head)
+    if head and set(trainable).issubset(head):
+        return steady
+    statistics = (node.inputs[3:5] for node in graph.nodes if node.op == "BatchNorm")
+    prefix = steady & dependents(graph, graph.variables.difference(trainable, *statistics))
+    for node in reversed(graph.nodes):
+        for name in steady.intersection(node.outputs):
+            readers = [reader for reader in graph.readers(name) if not OPS[reader.op].shape_only]
+            if readers and all(reader.output(0) in prefix for reader in readers):
+                prefix.add(name)
+    return prefix
 
 
 def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[str]) -> Graph:

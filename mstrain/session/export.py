@@ -54,6 +54,7 @@ def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[
     graph = network.with_values(network.store.describe(adaptation.base) if adaptation else network.graph)
     if adaptation:
         graph = graph.replace(tensors={**graph.tensors, **adaptation.merged_weights(network)})
+    checks.instance("metadata", metadata, dict, "a dict")
     try:
         plain = json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError) as error:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.batches import Arrays, Batches, Indexed, Stream
+from mstrain.data.batches import Arrays, Batches, Indexed, Stream, as_tuple, require_same_length
 from mstrain.data.dataset import Dataset
 from mstrain.session.batch import label_arrays
 from mstrain.session.inputs import fits
@@ -48,8 +48,7 @@ def labelled_batches(
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
         dataset = x.bind(session.network.graph.inputs, metadata)
     elif y is not None:
-        labels = label_arrays(y)
-        dataset = Arrays(session.network.inputs.arrange(x), labels if isinstance(y, tuple) else labels[0])
+        dataset = Arrays(session.network.inputs.arrange(x), label_arrays(y, session.network.graph.outputs))
     elif _is_stream(x):
         refused = {
             "batch_size": batch_size is not None,
@@ -89,10 +88,11 @@ class FitData:
         y: Any,
         batch_size: int | None,
         sample_weight: Any,
+        class_weight: Any,
         shuffle: bool | None,
         seed: int,
     ) -> None:
-        stored = session.recipes.stored_batch_size
+        stored = session.recipes.stored_batch_size if sample_weight is None and class_weight is None else None
         self.training = labelled_batches(
             session,
             x,
@@ -104,7 +104,7 @@ class FitData:
             shuffle=shuffle,
             augment=True,
             seed=seed,
-            fill=stored is not None and batch_size in (None, stored) and sample_weight is None,
+            fill=stored is not None and batch_size in (None, stored),
         )
         self.validation: Batches | None = None
         self.metadata = self.training.dataset.metadata if isinstance(self.training, Indexed) else {}
@@ -167,14 +167,14 @@ def _check_arrays(session: TrainSession, data: Arrays, batch_size: int) -> None:
     network = session.network
     network.inputs.check_shapes([array.shape for array in data.x])
     outputs = network.at(tuple((batch_size, *array.shape[1:]) for array in data.x))[1]
-    labels = data.y if isinstance(data.y, tuple) else (data.y,)
+    labels = as_tuple(data.y)
     widest = max(array[0].size for array in (*labels, *(array for array in data.x if array.dtype.kind != "f")))
     rows = max(1, _CHECKED_AT_ONCE // max(widest, outputs[0].size // batch_size, 1))
     for start in range(0, len(data), rows):
         x, y = data.take(slice(start, start + rows))
         network.inputs.convert([array[:1] if array.dtype.kind == "f" else array for array in x])
         kinds = [kind._replace(shape=(len(x[0]), *kind.shape[1:])) for kind in outputs]
-        session.setup.objective.labels(y if isinstance(y, tuple) else (y,), kinds)
+        session.setup.objective.labels(as_tuple(y), kinds)
 
 
 def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
@@ -226,7 +226,7 @@ def _unlabelled_batches(
             yield arrays
             return
         batched = [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
-        Arrays(tuple(array for array, is_batched in zip(arrays, batched) if is_batched))
+        require_same_length([array for array, is_batched in zip(arrays, batched) if is_batched])
         size = batch_size or DEFAULT_BATCH_SIZE
         for start in range(0, count, size):
             yield tuple(

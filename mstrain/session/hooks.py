@@ -1,6 +1,5 @@
 """What the train loop calls: hooks at fixed points, and meters after each step."""
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -77,16 +76,15 @@ class Outcome(NamedTuple):
 class Totals:
     """The loss and metrics over the batches of one epoch, with each example counted once."""
 
-    def __init__(self, meters: Sequence[Meter], *, borrow: bool = False) -> None:
-        """With `borrow`, works on copies, because an epoch that is under way is using the meters."""
-        self.meters = copy.deepcopy(meters) if borrow else meters
+    def __init__(self, meters: Sequence[Meter]) -> None:
+        self.meters = meters
         self.loss_sum = self.weight = 0.0
         self.batches = 0
         for meter in self.meters:
             meter.clear()
 
     def add(self, outcome: Outcome) -> None:
-        self.loss_sum += outcome.loss * outcome.weight
+        self.loss_sum += outcome.loss * outcome.weight if outcome.weight else 0.0
         self.weight += outcome.weight
         self.batches += 1
         for meter, arguments in zip(self.meters, outcome.measured):

@@ -63,10 +63,10 @@ def _derived(backbone: ModelFile, graph: Graph, outputs: Sequence[TensorSpec], *
     return dataclasses.replace(backbone, graph=validate(graph.pruned()), outputs=tuple(outputs), **fields)
 
 
-def with_new_head(
-    backbone: ModelFile, outputs: int, features: Sequence[str] | None, ending: Node | None = None
-) -> Joined:
-    """The backbone's features, each averaged down to a vector, under a new dense layer and a copy of `ending`."""
+def with_new_head(backbone: ModelFile, outputs: int, features: Sequence[str] | None) -> Joined:
+    """The backbone's features, each averaged down to a vector, under a new dense layer and the backbone's ending."""
+    source = backbone.graph
+    ending = find_ending(source, source.outputs[0]) if len(source.outputs) == 1 else None
     graph = _cut(backbone, features)
     names = ("head.weight", "head.bias")
     graph = graph.renamed({name: f"backbone.{name}" for name in names})
@@ -78,8 +78,10 @@ def with_new_head(
     builder.store(names[1], np.zeros(outputs))
     result = builder.add("MatMul", vector, *names, output=builder.fresh("logits"), name="head", transpose_b=True)
     if ending:
-        attrs = {} if ending.op == "Softmax" else {"kind": Activation.SIGMOID}
-        result = builder.add(ending.op, result, output=builder.fresh("probabilities"), name="head", **attrs)
+        # The softmax of one output would always be 1.
+        is_softmax = ending.node.op == "Softmax" and outputs > 1
+        op, attrs = ("Softmax", {}) if is_softmax else ("Activation", {"kind": Activation.SIGMOID})
+        result = builder.add(op, result, output=builder.fresh("probabilities"), name="head", **attrs)
     spec = TensorSpec(result, (graph.inputs[0].shape[0], outputs), np.dtype(np.float32))
     return Joined(_derived(backbone, builder.graph(graph.inputs, [result]), [spec]), frozenset(names))
 
@@ -113,7 +115,9 @@ def replace_head(model: ModelFile, outputs: int) -> Joined:
     graph = model.graph
     data = dependents(graph, graph.input_names)
     ending = find_ending(graph, graph.outputs[0])
-    node = graph.producers.get(ending.node.input(0) if ending else graph.outputs[0])
+    node = graph.producers.get(
+        ending.node.input(0) if ending and all(map(rearranges, ending.tail)) else graph.outputs[0]
+    )
     while node and not _is_dense(graph, node, data) and (value := _before(node, data)):
         node = graph.producers.get(value)
     if len(graph.outputs) > 1 or not node or not _is_dense(graph, node, data):
@@ -125,10 +129,10 @@ def replace_head(model: ModelFile, outputs: int) -> Joined:
             "Use Model.transfer(model, outputs, features=...) to put a head on any of its tensors."
         )
     builder = Builder.extending(graph)
-    cut = builder.graph(
-        graph.inputs, [builder.add("Identity", node.input(0), name="features")], variables=graph.variables
-    )
-    return with_new_head(dataclasses.replace(model, graph=cut), outputs, None, ending and ending.node)
+    # The layer may read the model's input, which is no computed tensor.
+    features = builder.add("Identity", node.input(0), name="features")
+    graph = builder.graph(graph.inputs, graph.outputs, variables=graph.variables)
+    return with_new_head(dataclasses.replace(model, graph=graph), outputs, [features])
 
 
 def _is_dense(graph: Graph, node: Node, data: set[str]) -> bool:

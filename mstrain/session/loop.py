@@ -22,19 +22,19 @@ def warn_of_skipped_step(place: str) -> None:
 
 def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run: Run) -> dict[str, Any]:
     """One pass over `batches`, and its logs."""
-    totals = Totals(session.meters, borrow=session.fitting)
-    run.steps, run.read_logs = batches.steps, totals.logs
-    step_begin, step_end = (at_point(hooks, f"on_eval_step_{edge}") for edge in ("begin", "end"))
-    at_point(hooks, "on_eval_begin")(run)
-    at_point(hooks, "on_eval_epoch_begin")(run)
-    for run.step, raw in enumerate(batches.epoch()):
-        batch = session.check(*raw)
-        step_begin(run)
-        totals.add(session.evaluate(batch))
-        step_end(run)
-        if run.stop_requested:
-            break
-    logs = totals.logs()
+    with session.measuring() as totals:
+        run.steps, run.read_logs = batches.steps, totals.logs
+        step_begin, step_end = (at_point(hooks, f"on_eval_step_{edge}") for edge in ("begin", "end"))
+        at_point(hooks, "on_eval_begin")(run)
+        at_point(hooks, "on_eval_epoch_begin")(run)
+        for run.step, raw in enumerate(batches.epoch()):
+            batch = session.check(*raw)
+            step_begin(run)
+            totals.add(session.evaluate(batch))
+            step_end(run)
+            if run.stop_requested:
+                break
+        logs = totals.logs()
     run.read_logs = logs.copy
     at_point(hooks, "on_eval_epoch_end")(run)
     at_point(hooks, "on_eval_end")(run)
@@ -71,34 +71,34 @@ class Fit:
     def __call__(self) -> None:
         run, progress = self.run, self.session.progress
         run.steps = self.batches.steps
-        at_point(self.hooks, "on_train_begin")(run)
-        position, first = self.resume(), progress.epochs
-        while progress.epochs < run.end_epoch and not run.stop_requested:
-            self._epoch(position)
-            position = Position()
-            self.session.steps.transfer.review(progress.epochs - first)
+        self.session.fitting = True
+        try:
+            at_point(self.hooks, "on_train_begin")(run)
+            position, first = self.resume(), progress.epochs
+            while progress.epochs < run.end_epoch and not run.stop_requested:
+                self._epoch(position)
+                position = Position()
+                self.session.steps.transfer.review(progress.epochs - first)
+        finally:
+            self.session.fitting = False
         at_point(self.hooks, "on_train_end")(run)
 
     def _epoch(self, start: Position) -> None:
         session, run = self.session, self.run
-        totals = Totals(session.meters)
-        if start.totals is not None:
-            totals.set_state(start.totals)
-        run.epoch, run.step, run.read_logs = session.progress.epochs, start.step, totals.logs
-        session.fitting = True
-        try:
+        with session.measuring() as totals:
+            if start.totals is not None:
+                totals.set_state(start.totals)
+            run.epoch, run.step, run.read_logs = session.progress.epochs, start.step, totals.logs
             at_point(self.hooks, "on_train_epoch_begin")(run)
             cut_short = self._train(start, totals)
-        finally:
-            session.fitting = False
-        logs = totals.logs()
+            logs = totals.logs()
+        # Hooks share this dict, so one of them can add a value for those after it.
+        run.read_logs = lambda: logs
         if self.validation:
             check = Run(run.model, run.epoch, end_epoch=run.end_epoch)
             results = evaluate(session, self.validation, self.hooks, check)
             logs |= {f"val_{name}": value for name, value in results.items()}
             run.stop_requested |= check.stop_requested
-        # Hooks share this dict, so one of them can add a value for those after it.
-        run.read_logs = lambda: logs
         session.progress.epochs += 1
         at_point(self.hooks, "on_train_epoch_end")(run)
         if not cut_short:
@@ -125,6 +125,9 @@ class Fit:
                 elif outcome.weight:
                     skipped += 1
                     warn_of_skipped_step(f"epoch {run.epoch}, batch {done}")
+                else:
+                    # A batch without weight has nothing to teach, but metrics count every example.
+                    totals.add(outcome)
                 done += 1
                 if skipped >= MOST_SKIPPED_STEPS:
                     raise self._diverged(skipped)
@@ -139,9 +142,9 @@ class Fit:
             self.at_rest(lambda: finished, False)
         if cut_short:
             return True
-        if skipped and not totals.batches and not session.optimizer.can_lower_loss_scale:
+        if skipped and not totals.weight and not session.optimizer.can_lower_loss_scale:
             raise self._diverged(skipped)
-        if not skipped and not totals.batches:
+        if not skipped and not totals.weight:
             raise ValueError(f"epoch {run.epoch}: no example has any weight, or a label that is not ignored")
         return False
 

@@ -14,6 +14,7 @@ from mstrain.graph import Graph, Ref, Stored, TensorType
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
 from mstrain.ops.optimizers import SLOTS
+from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents, find_roles
 from mstrain.passes.specialize import example_shapes, specialize
@@ -161,9 +162,10 @@ class Network:
         """A user's dict of values for some of the variables `known`, as finite arrays of their types."""
         checks.instance(place, arrays, Mapping, "a dict of arrays by name")
         if unknown := [name for name in arrays if name not in known]:
-            raise ValueError(
-                f"{place}: the model has no {', '.join(map(repr, unknown[:10]))}.{checks.suggestion(str(unknown[0]), known)}"
-            )
+            hint = checks.suggestion(str(unknown[0]), known)
+            if str(unknown[0]).endswith(ADAPTER_SUFFIXES):
+                hint = " Compile with the same lora=LoRA(...) first."
+            raise ValueError(f"{place}: the model has no {', '.join(map(repr, unknown[:10]))}.{hint}")
         result = {}
         for name, values in arrays.items():
             label = f"{place}[{name!r}]"

@@ -71,9 +71,7 @@ class NamedLoss(Objective):
     def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
         y_pred = graph.outputs[0]
         if self.kind.endswith("cross_entropy") and (ending := find_ending(graph, y_pred)):
-            y_pred = ending.logits(builder)
-            if self.kind == "binary_cross_entropy" and ending.node.op == "Softmax":
-                y_pred = builder.add("LogOdds", y_pred, name="loss", axis=self.class_axis)
+            y_pred = ending.logits(builder, binary=self.kind == "binary_cross_entropy")
         return builder.add_many(
             "Loss", 2, y_pred, *labels, weights, name="loss", kind=self.kind, class_axis=self.class_axis
         )
@@ -112,7 +110,14 @@ class CustomLoss(Objective):
                 [jax.ShapeDtypeStruct((count, *kind.shape[1:]), kind.dtype) for kind in side]
                 for side in (outputs, labels)
             )
-            return jax.make_jaxpr(self._call)(*sides)
+            try:
+                return jax.make_jaxpr(self._call)(*sides)
+            except TypeError as error:
+                shapes = [", ".join(str(kind.shape) for kind in side) for side in (outputs, labels)]
+                raise TypeError(
+                    f"loss: expected a function (y_pred, y) written with jax.numpy, but {self.label} "
+                    f"failed on predictions {shapes[0]} and labels {shapes[1]}: {error}"
+                ) from error
 
         if (shape := trace(count).out_avals[0].shape)[:1] != (count,):
             raise ValueError(

@@ -117,6 +117,6 @@ def _fast(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`schedule`, compiled if it computes with JAX: op by op it would take longer than a small model's step."""
     try:
         jax.eval_shape(schedule, 0)
-    except jax.errors.JAXTypeError:
+    except TypeError:
         return schedule
     return jax.jit(schedule)

@@ -36,7 +36,7 @@ class Recipes:
     def __init__(self, network: Network, setup: Setup, meters: Sequence[Meter]) -> None:
         self.network, self.setup, self.meters = network, setup, meters
         graph, training = network.graph, network.file.training
-        norms = [] if setup.freeze_batch_norm else moving_batch_norms(graph, setup.trainable)
+        norms = [] if setup.freeze_batch_norm else moving_batch_norms(graph, setup.trainable, network.head)
         moving = {name for node in norms for name in node.inputs[3:5]}
         self.stored_batch_size: int | None = None
         if setup.stored and training:

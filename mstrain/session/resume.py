@@ -28,7 +28,7 @@ def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Ite
     """Make `fit` go on from the checkpoint in the folder `path`, and save there after each epoch and `every` steps."""
     with Deferred(signal.SIGTERM) as termination, Folder(path) as folder:
         keeper = _Keeper(fit, folder, every, termination)
-        if keeper.saved and verbose:
+        if verbose and (keeper.saved or fit.run.epoch >= fit.run.end_epoch):
             print(keeper.announcement(), file=sys.stderr)
         try:
             yield
@@ -62,6 +62,10 @@ class _Keeper:
 
     def announcement(self) -> str:
         epochs, step = self.session.progress.epochs, self.saved["position"]["step"] if self.saved else 0
+        if not self.saved:
+            return (
+                f"With a checkpoint, `epochs` is the total to reach, and the model has had {epochs}: nothing to train."
+            )
         if epochs >= self.fit.run.end_epoch:
             return f"{self.folder.path} holds a run that has finished {epochs} epochs already: nothing to train."
         return f"Going on from {self.folder.path}, after {epochs} epochs" + f" and {step} steps" * bool(step) + "."

@@ -1,6 +1,8 @@
 """The train session: one model's training state, and the steps that change it."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 from mstrain.graph import RANDOM_KEY
 from mstrain.session.adaptation import Adaptation
 from mstrain.session.batch import Batch, check_batch
-from mstrain.session.hooks import Meter, Outcome
+from mstrain.session.hooks import Meter, Outcome, Totals
 from mstrain.session.interrupts import Deferred
 from mstrain.session.lowering import TOTAL_WEIGHT, Goal
 from mstrain.session.network import Network
@@ -34,7 +36,7 @@ class TrainSession:
     Attributes:
         pending: How many batches the accumulators hold, and their total weight.
         last_step: The step that trained last, a short last batch's aside.
-        fitting: Whether an epoch is under way.
+        fitting: Whether a `fit` is under way.
     """
 
     def __init__(
@@ -48,11 +50,20 @@ class TrainSession:
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
         self.last_step: Step | None = None
-        self.fitting = False
+        self.fitting = self._measuring = False
 
     def close(self) -> None:
         self.optimizer.uninstall()
         self.network.store.remove(self.steps.accumulators)
+
+    @contextmanager
+    def measuring(self) -> Iterator[Totals]:
+        """Empty totals for one pass over data. A pass inside another, as by a callback, gets copies of the meters."""
+        nested, self._measuring = self._measuring, True
+        try:
+            yield Totals(copy.deepcopy(self.meters) if nested else self.meters)
+        finally:
+            self._measuring = nested
 
     def check(self, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Batch:
         return check_batch(self.network, self.setup.objective, x, y, sample_weight, class_weight)

@@ -4,12 +4,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mstrain.callbacks import EarlyStopping, LambdaCallback
+from mstrain.metrics import Accuracy, Metric
 from mstrain.session.checkpoints import Folder
 from tests.models import assert_same, compiled, linear, mlp
 from tests.session.resumable import X, Y, at_step, train
@@ -166,3 +168,33 @@ def test_a_checkpoint_of_format_version_1_opens(whole_run, tmp_path):
     assert steps == 15
     np.testing.assert_allclose(history["loss"], whole_run[1]["loss"], rtol=1e-3)
     np.testing.assert_allclose(model.get_weights()["fc2.weight"], whole_run[0].get_weights()["fc2.weight"], atol=1e-3)
+
+
+def test_a_metrics_containers_and_inner_metrics_come_back_as_what_they_were(tmp_path):
+    class Mixed(Metric):
+        def clear(self):
+            self.counts, self.seen, self.last, self.inner = Counter(), set(), deque(maxlen=2), Accuracy()
+
+        def update(self, y_pred, y):
+            self.counts.update(y.tolist())
+            self.seen.update(y_pred[:, 0].tolist())
+            self.last.append(y[0])
+            self.inner.update(y_pred, y)
+
+        def eval(self):
+            return [self.counts[0], len(self.seen), *self.last, self.inner.eval()]
+
+    def fit(folder, *callbacks):
+        options = {"batch_size": 4, "checkpoint": tmp_path / folder, "checkpoint_every": 1, "verbose": False}
+        return compiled(linear(), metrics=[Mixed()]).fit(X, Y, callbacks=callbacks, **options)["mixed"]
+
+    with pytest.raises(Crash):
+        fit("resumed", LambdaCallback(on_train_step_begin=lambda run: run.step == run.steps - 1 and crash(run)))
+    np.testing.assert_array_equal(fit("resumed"), fit("whole"))
+
+
+def test_a_model_that_has_had_its_epochs_says_so_with_a_new_folder(tmp_path, capsys):
+    model = compiled(linear())
+    model.fit(X, Y, batch_size=4, verbose=False)
+    model.fit(X, Y, batch_size=4, checkpoint=tmp_path)
+    assert "the model has had 1: nothing to train" in capsys.readouterr().err

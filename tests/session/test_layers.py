@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.models import Sketch, assert_same, cnn, compiled, examples, mlp
+from mstrain import LoRA
+from tests.models import FIRST, Sketch, assert_same, cnn, compiled, examples, mlp
 
 X, Y = examples(8, (2, 6, 6))
 
@@ -89,3 +90,34 @@ def test_a_tied_weight_gets_the_sum_of_its_gradients():
     x, matrix = examples()[0], model.get_weights()["w"]
     outer = np.outer(x.mean(0), np.ones(4))
     assert_same(model.gradients(x, np.zeros(10)), {"w": (outer + outer.T) @ matrix}, 1e-5)
+
+
+def test_dropout_of_the_input_belongs_to_the_first_layer():
+    s = Sketch(x=(4,))
+    model = s.model(s.dense(s.dense(s.add("Dropout", "x", rate=0.5), "fc1", 4, 8), "fc2", 8, 3))
+
+    def drops(model, **options):
+        return bool(compiled(model, **options)._session.recipes.dropping)
+
+    assert drops(model) and drops(model, trainable="fc1.*") and drops(model, lora=LoRA(2))
+    assert not drops(model, trainable="fc2.*") and not drops(model.replace_head(2))
+
+
+def test_batch_norm_without_weights_moves_unless_it_is_in_a_frozen_prefix():
+    s = Sketch(x=(4,))
+    statistics = s.store("mean", np.zeros(4)), s.store("var", np.ones(4))
+    y = s.add("BatchNorm", "x", "", "", *statistics, epsilon=1e-5, momentum=0.1, **FIRST)
+    model, (x, y) = compiled(s.model(s.dense(s.dense(y, "fc1", 4, 8), "fc2", 8, 3))), examples()
+    model.train_step(x + 5, y)
+    np.testing.assert_allclose(model.get_weights()["mean"], 0.1 * (x + 5).mean(0), rtol=1e-5)
+    assert not compiled(model, trainable="fc2.*").statistic_names
+    assert not compiled(model.replace_head(2)).statistic_names
+
+
+def test_each_max_pool_window_sends_its_gradient_once_to_its_first_maximum():
+    s = Sketch(x=(1, 3, 3))
+    y = s.add("Add", "x", s.store("shift", np.zeros((1, 3, 3))))
+    model = s.model(s.add("MaxPool", y, window=(2, 2), strides=(1, 1), **FIRST))
+    model.compile("sgd", lambda y_pred, y: y_pred.sum((1, 2, 3)), trainable="shift")
+    x = np.array([[[[1, 1, 0], [1, 1, 2], [0, 0, 2]]]], np.float32)
+    assert model.gradients(x, [0])["shift"].tolist() == [[[1, 0, 0], [1, 0, 2], [0, 0, 0]]]

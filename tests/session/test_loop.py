@@ -1,8 +1,11 @@
+import gc
 import signal
 
+import jax
 import numpy as np
 import pytest
 
+from mstrain import LoRA, Model
 from mstrain.callbacks import Callback, LambdaCallback
 from mstrain.callbacks.base import HOOKS
 from mstrain.metrics import Metric
@@ -193,3 +196,48 @@ def test_a_failing_source_leaves_a_usable_model():
     twin.train_step(X[:4], Y[:4])
     assert model.train_step(X[:4], Y[:4]) == twin.train_step(X[:4], Y[:4])
     model.compile("sgd", "cross_entropy")
+
+
+def test_evaluating_inside_a_validation_leaves_its_metrics_alone():
+    callback = LambdaCallback(on_eval_step_end=lambda run: run.model.evaluate(X[:4], Y[:4], **QUIET))
+    history = noisy(metrics=[Seen()]).fit(X[:8], Y[:8], validation_data=(X, Y), callbacks=[callback], **QUIET)
+    assert (history["seen"], history["val_seen"]) == ([8], [16])
+
+
+def test_metrics_count_a_batch_that_has_no_weight():
+    model = noisy(metrics=[Seen()])
+    history = model.fit(X, Y, sample_weight=np.arange(16) >= 4, shuffle=False, **QUIET)
+    assert history["seen"] == [16] and np.isfinite(history["loss"][0])
+    assert model.get_optimizer_state()["optimizer/updates"] == 3
+    with pytest.raises(ValueError, match="no example has any weight"):
+        model.fit(X, Y, sample_weight=np.zeros(16), **QUIET)
+
+
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_train_step_end", "on_train_epoch_end"])
+def test_a_callback_cannot_compile_under_a_running_fit(hook):
+    model = noisy()
+    with pytest.raises(ValueError, match="compile: the model is in the middle of a fit"):
+        model.fit(X, Y, callbacks=[LambdaCallback(**{hook: lambda run: compiled(run.model)})], **QUIET)
+    compiled(model)
+
+
+def test_many_steps_and_fits_leave_no_arrays_or_programs_behind(monkeypatch):
+    model = noisy(metrics=["accuracy"])
+    model.fit(X, Y, **QUIET)
+    monkeypatch.setattr(program, "compile_recipe", None)
+    gc.collect()
+    before = len(jax.live_arrays())
+    for _ in range(20):
+        model.fit(X, Y, epochs=25, **QUIET)
+    assert len(jax.live_arrays()) <= before
+    assert model.get_optimizer_state()["optimizer/updates"] == 2004
+
+
+@pytest.mark.parametrize("suffix", [".ms", ".onnx"])
+def test_an_export_holds_what_batch_norm_dropout_and_lora_have_learnt(suffix, tmp_path):
+    model = noisy(lora=LoRA(2), trainable="bn.*", learning_rate=0.1)
+    model.fit(X + 5, Y, **QUIET)
+    model.export(tmp_path / f"model{suffix}")
+    loaded = Model.load(tmp_path / f"model{suffix}")
+    assert [spec.name for spec in loaded.inputs] == ["x"]
+    np.testing.assert_allclose(loaded.predict(X[:1]), model.predict(X[:1]), atol=1e-5)

@@ -122,3 +122,38 @@ def test_several_inputs_and_outputs_take_a_function():
     left, right = model.predict({"b": -X, "a": X})
     expected = (np.square(left - TARGETS).sum(1) + abs(right - BITS).sum(1)).mean()
     assert model.train_step((X, -X), (TARGETS, BITS)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_labels_may_be_a_dict_by_output_or_a_data_loaders_list():
+    s = Sketch(x=(4,))
+    outputs = s.dense("x", "a", 4, 3), s.dense("x", "b", 4, 3)
+    model = compiled(s.model(*outputs), loss=lambda y_pred, y: (y_pred[0] * y[0] - y_pred[1] * y[1]).sum(1))
+    expected = model.evaluate(X, (TARGETS, BITS), verbose=False)
+    assert model.evaluate(X, {outputs[1]: BITS, outputs[0]: TARGETS}, verbose=False) == expected
+    assert model.evaluate([[X, [TARGETS, BITS]]], verbose=False) == expected
+    with pytest.raises(ValueError, match="expected labels for each of the outputs"):
+        model.evaluate(X, {outputs[0]: TARGETS})
+
+
+def test_a_dense_layer_permuted_to_nchw_has_its_classes_on_axis_1():
+    s = Sketch(x=(3, 3, 4))
+    model = compiled(s.model(s.add("Transpose", s.dense("x", "fc", 4, 3), perm=(0, 3, 1, 2))))
+    x, y = examples(2, (3, 3, 4))[0], examples(18)[1]
+    expected = log_loss(y, softmax(model.predict(x).transpose(0, 2, 3, 1).reshape(18, 3), axis=1))
+    assert model.evaluate(x, y.reshape(2, 3, 3), verbose=False)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_loss_that_is_not_written_in_jax_is_named():
+    model = compiled(linear(), loss=lambda y_pred, y: np.asarray(y_pred).sum(1))
+    with pytest.raises(TypeError, match=r"loss: expected a function \(y_pred, y\) written with jax.numpy"):
+        model.train_step(X, Y)
+
+
+@pytest.mark.parametrize("ending", ["softmax", "sigmoid"])
+def test_one_column_of_probabilities_is_still_probabilities(ending):
+    s = Sketch(x=(4,))
+    y = s.dense("x", "fc", 4, 3)
+    y = s.add("Softmax", y) if ending == "softmax" else s.act(y, ending)
+    model = compiled(s.model(s.add("Gather", y, s.constant(np.int32(1)), axis=1)), loss="binary_cross_entropy")
+    expected = log_loss(BITS[:, 0], model.predict(X))
+    assert model.train_step(X, BITS[:, 0]) == pytest.approx(expected, rel=1e-5)

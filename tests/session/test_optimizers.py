@@ -136,3 +136,12 @@ def test_a_stored_step_fills_its_last_batch_and_evaluates_any_count():
     for rows in (np.arange(8), np.arange(8, 16) % 11):
         stepped.train_step(x[rows], y[rows])
     assert_same(fitted, stepped)
+
+
+def test_class_weights_equal_sample_weights_on_a_stored_graph_and_repeat_no_example():
+    golden = np.load(LITE / "mlp_adam.npz")
+    x, y = np.concatenate(golden["x"])[:11], np.concatenate(golden["y"])[:11].argmax(1)
+    by_class, by_example = Model.load(LITE / "mlp_adam.ms"), Model.load(LITE / "mlp_adam.ms")
+    by_class.fit(x, y, class_weight={0: 3}, verbose=False)
+    by_example.fit(x, y, sample_weight=np.where(y == 0, 3, 1), verbose=False)
+    assert_same(by_class, by_example)

@@ -201,3 +201,11 @@ def test_frozen_int8_weights_stay_int8():
     model.compile("adam", "cross_entropy", trainable="*")
     assert not any(isinstance(value, Quantized) for value in held.values())
     assert all(gradient.any() for gradient in model.gradients(*examples(4, (16, 16, 3))).values())
+
+
+def test_a_head_on_named_features_keeps_the_ending_and_one_output_gets_a_sigmoid():
+    s = Sketch(x=(4,))
+    hidden = s.dense("x", "fc1", 4, 8)
+    source = s.model(s.add("Softmax", s.dense(hidden, "fc2", 8, 3)))
+    assert Model.transfer(source, 5, features=hidden).output_activation == "softmax"
+    assert source.replace_head(1).output_activation == "sigmoid"
