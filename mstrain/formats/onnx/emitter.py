@@ -4,7 +4,7 @@ Inside a written graph floats are float32 and every int32 is an int64, the type 
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,14 +19,14 @@ from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
-from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.specialize import example_shapes
+from mstrain.passes.trials import resolved_in, trials, with_every_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 WRITERS: dict[str, Callable[..., Any]] = {}
 
 USUAL_OPSET = 19
-_TRIAL_SIZES = (96, 128, 224, 448, 2, 3, 1, 4096, 8192)
 _LOGIC = ("And", "Or", "Xor", "Not")
 
 
@@ -175,12 +175,8 @@ class Emitter:
         """An attribute that ONNX cannot take as an input, provided that it is the same for all shapes."""
         if not isinstance(value, Ref):
             return value
-        origin, found = self._origins.get(value.name), set()
-        for trial in self._trials if origin else ():
-            part = specialize(
-                self.source.replace(outputs=(origin,)), [trial.types[name].shape for name in trial.input_names]
-            )
-            found.add(resolved(Node("", (), (), {"value": Ref(str(origin))}), part.tensors).attrs["value"])
+        reader = Node("", (), (), {"value": Ref(self._origins.get(value.name, ""))})
+        found = {resolved_in(trial, reader).attrs["value"] for trial in self._trials}
         if len(found) != 1:
             raise ValueError("ONNX needs one of its attributes to be constant, but it follows from dynamic shapes")
         return found.pop()
@@ -189,14 +185,10 @@ class Emitter:
     def _trials(self) -> list[Graph]:
         """The source at two sizes of its dynamic dimensions."""
 
-        def trials() -> Iterator[Graph]:
-            for shapes in dict.fromkeys(tuple(example_shapes(self.source, size, size)) for size in _TRIAL_SIZES):
-                try:
-                    yield specialize(self.source, shapes)
-                except ModelError:
-                    continue
+        def at_size(size: int) -> Graph:
+            return with_every_value(self.source, example_shapes(self.source, size, size))
 
-        return list(itertools.islice(trials(), 2))
+        return list(itertools.islice(trials(at_size), 2))
 
     def store(self, name: str, tensor: Stored) -> str:
         """Store `tensor` under `name`, and return the value that holds it in a graph's type."""

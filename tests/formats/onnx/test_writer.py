@@ -156,3 +156,14 @@ def test_adapters_and_a_head_on_a_backbone_of_another_format_are_written(path):
     checked(path)
     assert not np.allclose(model(x), before)
     assert_near(run_onnxruntime(path, x)[0], model(x))
+
+
+def test_an_attribute_that_shapes_decide_is_written_only_if_it_is_constant(path):
+    def upsampler(sizes):
+        nodes = "[up] y = ConvTranspose <strides = [2], output_shape = [10]> (x, w)"
+        return model_of(f"(float[N, 2, {sizes}] x) => (float[N, 3, 10] y) {{ {nodes} }}", w=normal(2, 3, 3))
+
+    write(load(upsampler(5)), path)
+    assert_near(run_onnxruntime(path, normal(2, 2, 5))[0], run_onnxruntime(upsampler(5), normal(2, 2, 5))[0])
+    with pytest.raises(ModelError, match=r"'up'.*dynamic shapes"):
+        write(load(upsampler("T")), path)
