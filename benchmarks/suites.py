@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.driver import Driver, Entrant, Result
 from benchmarks.report import COMPILED, EAGER, OURS, draw_chart, print_table
-from benchmarks.workloads import TUNED, UNTUNED
+from benchmarks.workloads import FAMILIES, TUNED, UNTUNED
 
 _FIRST_TOLERANCE = 1e-4
 # Rounding alone moves later losses of deep networks this far; tests/extended/test_workloads.py is the strict check.
@@ -108,11 +108,19 @@ class Suites:
             print_table("Seconds from process start to the end of the first step", seconds)
             print_table("Peak RSS in MiB", memory)
 
-    def untuned(self) -> None:
-        """Other architectures, training and predicting."""
+    def _train_and_predict(self, names: Iterable[str]) -> None:
         for mode, title in (("train", "training step"), ("predict", "prediction of a batch")):
-            entrants = {name: self._entrants(name, mode) for name in self._chosen(UNTUNED)}
-            self._against_eager(f"Milliseconds per {title}, other architectures", entrants)
+            self._against_eager(
+                f"Milliseconds per {title}", {name: self._entrants(name, mode) for name in self._chosen(names)}
+            )
+
+    def families(self) -> None:
+        """Other architectures that the kernels were profiled on."""
+        self._train_and_predict(FAMILIES)
+
+    def untuned(self) -> None:
+        """Architectures that they were not."""
+        self._train_and_predict(UNTUNED)
 
     def avx2(self) -> None:
         """The seven workloads with both sides held to AVX2."""

@@ -36,7 +36,7 @@ TUNED = {
     "resnet18_tail": Workload((3, 128, 128), 16, "momentum", 1e-3, trainable=("layer4.*", "head.*")),
     "minilm": Workload((64,), 8, "adamw", 2e-5, VOCABULARY),
 }
-UNTUNED = {
+FAMILIES = {
     "vgg": Workload((3, 28, 28), 128, "momentum", 1e-3),
     "bottleneck": Workload((3, 75, 75), 1, "momentum", 1e-4),
     "efficientnet": Workload((3, 80, 60), 12, "adam", 1e-3),
@@ -47,7 +47,16 @@ UNTUNED = {
     "gpt": Workload((50,), 3, "adamw", 1e-4, 5003),
     "tabular": Workload((93,), 100, "adam", 1e-3),
 }
-WORKLOADS = TUNED | UNTUNED
+UNTUNED = {
+    "alexnet": Workload((3, 43, 43), 128, "momentum", 1e-3),
+    "squeezenet": Workload((3, 111, 111), 5, "adam", 1e-4),
+    "inception": Workload((3, 67, 51), 24, "momentum", 1e-2),
+    "mobilenetv1": Workload((3, 150, 150), 1, "momentum", 1e-4),
+    "mixer": Workload((3, 42, 42), 33, "adamw", 1e-4),
+    "crnn": Workload((1, 20, 100), 17, "adam", 1e-3),
+    "textcnn": Workload((83,), 64, "adam", 1e-3, 9001),
+}
+WORKLOADS = TUNED | FAMILIES | UNTUNED
 
 
 def batches(name: str, count: int = 4) -> list[tuple[np.ndarray, np.ndarray]]:

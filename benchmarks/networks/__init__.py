@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.networks import tuned, untuned
-from benchmarks.workloads import MOMENTUM, TUNED, WEIGHT_DECAY, WORKLOADS, batches
+from benchmarks.networks import families, tuned, untuned
+from benchmarks.workloads import FAMILIES, MOMENTUM, TUNED, WEIGHT_DECAY, WORKLOADS, batches
 
 
 def build(name: str) -> nn.Module:
     """Return the seeded network, with its mode and `requires_grad` set as it is to be trained."""
     torch.manual_seed(0)
-    return getattr(tuned if name in TUNED else untuned, name)()
+    return getattr(tuned if name in TUNED else families if name in FAMILIES else untuned, name)()
 
 
 def optimizer_for(name: str, network: nn.Module) -> torch.optim.Optimizer:

@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import networks  # noqa: E402
 from benchmarks.runners.ours import load  # noqa: E402
-from benchmarks.workloads import TUNED, WORKLOADS, batches  # noqa: E402
+from benchmarks.workloads import FAMILIES, TUNED, WORKLOADS, batches  # noqa: E402
 
 STEPS, GRADIENT_BATCHES = 5, 3
 ONE_TIPPED_RELU = 1e-2
@@ -63,7 +63,7 @@ def by_pytorch(name, dtype, layout=torch.contiguous_format):
     return Results(gradients, losses, {key: (after[key] - value).numpy() for key, value in before.items()})
 
 
-@pytest.fixture(scope="module", params=WORKLOADS)
+@pytest.fixture(scope="module", params=[*TUNED, *FAMILIES])
 def workload(request, tmp_path_factory):
     name, path = request.param, tmp_path_factory.mktemp("workload") / "model.onnx"
     networks.export_onnx(name, networks.build(name).eval(), path)
