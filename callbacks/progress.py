@@ -121,10 +121,14 @@ class LossMonitor(Callback):
 
     def on_train_step_end(self, run: Run) -> None:
         if self.every and (run.step + 1) % self.every == 0:
-            tqdm.write(f"Epoch {run.epoch + 1}, step {run.step + 1}: loss {run.logs['loss']:.6g}")
+            tqdm.write(f"Epoch {run.epoch + 1}, step {run.step + 1}: {self._loss(run)}")
 
     def on_train_epoch_end(self, run: Run) -> None:
-        tqdm.write(f"Epoch {run.epoch + 1}: loss {run.logs['loss']:.6g}")
+        tqdm.write(f"Epoch {run.epoch + 1}: {self._loss(run)}")
+
+    def _loss(self, run: Run) -> str:
+        # There is none while every step has been skipped.
+        return f"loss {run.logs.get('loss', math.nan):.6g}"
 
 
 class TimeMonitor(Callback):

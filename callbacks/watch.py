@@ -40,7 +40,8 @@ class Watch:
 
     def improved(self, logs: Mapping[str, Any]) -> bool:
         """Take in an epoch's logs. A value that is not a number is no improvement."""
-        values = scalars(logs)
+        if not (values := scalars(logs)):
+            return False  # The epoch was stopped before its first step.
         name = self.monitor or ("val_loss" if "val_loss" in values else "loss")
         if name not in values:
             needs_data = name.startswith("val_") and "val_loss" not in values

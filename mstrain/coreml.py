@@ -15,7 +15,7 @@ from mstrain import checks, files
 from mstrain.formats import coreml
 from mstrain.formats.coreml.preparation import Prepared
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, Node, Ref, TensorSpec, narrow_dtype
+from mstrain.graph import Graph, Node, Ref, TensorSpec, fits, narrow_dtype
 from mstrain.model import Model
 from mstrain.ops import run
 from mstrain.passes.roles import dependents
@@ -74,7 +74,7 @@ class Plan:
         arrays = self._inputs.convert([np.asarray(x) for x in inputs])
         for name, array in zip(graph.input_names, arrays):
             shape = self._prepared.shapes[name]
-            if array.ndim != len(shape) or any(size not in (None, given) for size, given in zip(shape, array.shape)):
+            if not fits(shape, array.shape):
                 raise ValueError(f"input {name!r}: expected shape {shape}, got {array.shape}")
         values = {**graph.tensors, **dict(zip(graph.input_names, arrays))}
         for part in self.parts:

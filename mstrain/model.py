@@ -303,12 +303,7 @@ class Model:
     @property
     def trainable_names(self) -> tuple[str, ...]:
         """The weights that train, or would with the defaults of `compile`."""
-        network = self._network
-        return (
-            self._session.setup.trainable
-            if self._session
-            else tuple(n for n in network.weights if n in network.head or not network.head)
-        )
+        return self._session.setup.trainable if self._session else self._network.default_trainable
 
     @property
     def statistic_names(self) -> tuple[str, ...]:

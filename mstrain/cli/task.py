@@ -1,13 +1,12 @@
 """Telling from the labels and the model's output what is to be learnt."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from mstrain import Model
 from mstrain.data import CsvFile, ImageFiles, Loader
-from mstrain.data.loader import is_whole
+from mstrain.data.loader import element_count, example_shape, is_whole
 
 _CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy")
 _MOST_NUMBERED_CLASSES = 20
@@ -29,8 +28,7 @@ class Task:
 
 def _output_count(model: Model) -> int | None:
     """The number of values that the model gives for an example, if it has one output of a fixed size."""
-    sizes = [size for size in model.outputs[0].shape[1:] if isinstance(size, int) and size > 0]
-    return math.prod(sizes) if len(model.outputs) == 1 and len(sizes) == len(model.outputs[0].shape[1:]) else None
+    return element_count(example_shape(model.outputs[0])) if len(model.outputs) == 1 else None
 
 
 def for_new_head(data: Loader, loss: str | None) -> Task:

@@ -13,6 +13,7 @@ from mstrain.data import mapping
 from mstrain.data.loader import Loader, element_count, example_shape
 from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first
 from mstrain.files import PathLike
+from mstrain.graph import fits
 
 _USUAL_X = ("x", "x_train", "train_x", "images", "train_images", "inputs", "features", "data", "arr_0")
 _USUAL_Y = ("y", "y_train", "train_y", "labels", "label", "train_labels", "targets", "target", "arr_1")
@@ -172,15 +173,11 @@ def _as_pixels(array: np.ndarray, spec: Any) -> np.ndarray:
 
 def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:
     """A view in the model's shape, if only axes of length 1 or the place of an image's channels differ."""
-
-    def fits(shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(wanted) and all(size in (None, actual) for size, actual in zip(wanted, shape))
-
     views = [array]
     if array.ndim == 3:
         views += [array[..., None], array[:, None]]
-    if array.ndim == 4:
-        views += [array.transpose(0, 2, 3, 1)] * (array.shape[1] <= 4) + [array.transpose(0, 3, 1, 2)] * (
-            array.shape[3] <= 4
-        )
-    return next((view for view in views if fits(view.shape[1:])), array)
+    if array.ndim == 4 and array.shape[1] <= 4:
+        views.append(array.transpose(0, 2, 3, 1))
+    if array.ndim == 4 and array.shape[3] <= 4:
+        views.append(array.transpose(0, 3, 1, 2))
+    return next((view for view in views if fits(wanted, view.shape[1:])), array)

@@ -68,19 +68,25 @@ def _reading(path: str, kind: str) -> Iterator[IO[bytes]]:
             raise ValueError(f"{path}: cannot read it as {kind}: {error}") from error
 
 
-def _npy_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], str]:
+def npy_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], Any]:
+    """The dtype, shape and order of the array that follows in `stream`."""
     formats = np.lib.format
     read = formats.read_array_header_1_0 if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0
     shape, fortran, dtype = read(stream)
-    if dtype.kind not in "biufSU":
-        raise ValueError(f"expected numbers or text, got {dtype}. Pickled objects are never loaded")
     return dtype, shape, "F" if fortran else "C"
+
+
+def _data_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], str]:
+    header = npy_header(stream)
+    if header[0].kind not in "biufSU":
+        raise ValueError(f"expected numbers or text, got {header[0]}. Pickled objects are never loaded")
+    return header
 
 
 def npy(path: str) -> np.ndarray:
     """The array in a .npy file."""
     with _reading(path, "a .npy file") as file:
-        header = _npy_header(file)
+        header = _data_header(file)
         return _map(file, file.tell(), *header)
 
 
@@ -93,7 +99,7 @@ def npz_names(path: str) -> list[str]:
 def npz(path: str, name: str) -> np.ndarray:
     """One array of a .npz file."""
     with _reading(path, "a .npz file") as file, zipfile.ZipFile(file) as archive, archive.open(f"{name}.npy") as member:
-        entry, header = archive.getinfo(f"{name}.npy"), _npy_header(member)
+        entry, header = archive.getinfo(f"{name}.npy"), _data_header(member)
         if entry.compress_type != zipfile.ZIP_STORED:
             return _unpacked(member, *header)
         if member.tell() + math.prod(header[1]) * header[0].itemsize > entry.file_size:

@@ -1,7 +1,7 @@
 """The one graph form that formats, passes and sessions share."""
 
 from mstrain.graph.builder import Builder
-from mstrain.graph.core import RANDOM_KEY, Graph, Node, Ref, TensorSpec, TensorType
+from mstrain.graph.core import RANDOM_KEY, Graph, Node, Ref, TensorSpec, TensorType, fits
 from mstrain.graph.tensors import Quantized, Stored, narrow, narrow_dtype
 from mstrain.graph.validation import validate
 
@@ -15,6 +15,7 @@ __all__ = [
     "Stored",
     "TensorSpec",
     "TensorType",
+    "fits",
     "narrow",
     "narrow_dtype",
     "validate",

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,13 @@ class TensorSpec(NamedTuple):
     name: str
     shape: tuple[int | str | None, ...]
     dtype: np.dtype
+
+
+def fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
+    """Whether `shape` is one that a declared shape allows."""
+    return len(declared) == len(shape) and all(
+        not isinstance(want, int) or want == have for want, have in zip(declared, shape)
+    )
 
 
 class TensorType(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mstrain import files
+from mstrain.data.mapping import npy_header
 from mstrain.files import PathLike
 
 
@@ -40,9 +41,5 @@ def read_arrays(path: PathLike, most_bytes: int) -> dict[str, np.ndarray]:
 
 def _parse(data: bytes) -> np.ndarray:
     stream = io.BytesIO(data)
-    version = np.lib.format.read_magic(stream)
-    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(stream)
-    return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(
-        shape, order="F" if fortran_order else "C"
-    )
+    dtype, shape, order = npy_header(stream)
+    return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(shape, order=order)

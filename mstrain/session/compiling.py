@@ -58,7 +58,12 @@ def start_session(
         if adaptation:
             adaptation.install(network)
     network.make_trainable(setup.trainable)
-    return TrainSession(network, setup, meters, progress, adaptation)
+    session = TrainSession(network, setup, meters, progress, adaptation)
+    # A stored step that is kept goes on counting, unless it is given a schedule to start.
+    if former and former.setup.stored and setup.stored and not callable(setup.learning_rate):
+        session.optimizer.updates = former.optimizer.updates
+        session.optimizer.schedule = former.optimizer.schedule if setup.learning_rate is None else None
+    return session
 
 
 def _checked_setup(

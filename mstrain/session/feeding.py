@@ -1,5 +1,6 @@
 """Turning the data arguments of `fit`, `evaluate` and `predict` into batches."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import Arrays, Batches, Indexed, Stream, as_tuple, require_same_length
 from mstrain.data.dataset import Dataset
+from mstrain.graph import fits
 from mstrain.session.batch import label_arrays
-from mstrain.session.inputs import fits
 from mstrain.session.labels import sample_weights
 from mstrain.session.network import Network
 from mstrain.session.train import TrainSession
@@ -167,12 +168,12 @@ def _check_arrays(session: TrainSession, data: Arrays, batch_size: int) -> None:
     network = session.network
     network.inputs.check_shapes([array.shape for array in data.x])
     outputs = network.at(tuple((batch_size, *array.shape[1:]) for array in data.x))[1]
-    labels = as_tuple(data.y)
-    widest = max(array[0].size for array in (*labels, *(array for array in data.x if array.dtype.kind != "f")))
+    in_full = [holds_ids or array.dtype.kind != "f" for holds_ids, array in zip(network.inputs.hold_ids, data.x)]
+    widest = max(array[0].size for array in (*as_tuple(data.y), *itertools.compress(data.x, in_full)))
     rows = max(1, _CHECKED_AT_ONCE // max(widest, outputs[0].size // batch_size, 1))
     for start in range(0, len(data), rows):
         x, y = data.take(slice(start, start + rows))
-        network.inputs.convert([array[:1] if array.dtype.kind == "f" else array for array in x])
+        network.inputs.convert([array if whole else array[:1] for whole, array in zip(in_full, x)])
         kinds = [kind._replace(shape=(len(x[0]), *kind.shape[1:])) for kind in outputs]
         session.setup.objective.labels(as_tuple(y), kinds)
 

@@ -1,14 +1,17 @@
 """Checking and converting the arrays that users give for a model's inputs."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain import checks
-from mstrain.graph import Graph, TensorSpec, narrow_dtype
+from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
 from mstrain.graph.tensors import convert
+from mstrain.ops.evaluate import apply, blamed_on, resolved
 from mstrain.passes.endings import rearranges
+
+_Pick = tuple[Node, list[Any]]
 
 
 def numeric(name: str, values: Any) -> np.ndarray:
@@ -27,6 +30,21 @@ def spell(shape: Sequence[Any]) -> str:
     return f"({', '.join('?' if size is None else str(size) for size in shape)}{',' * (len(shape) == 1)})"
 
 
+class _Lookup(NamedTuple):
+    """A table's count of rows, and the nodes that pick its ids from an input, each with its other operands."""
+
+    rows: int
+    picks: tuple[_Pick, ...]
+
+    def check(self, place: str, ids: np.ndarray) -> None:
+        for node, constants in self.picks:
+            with blamed_on(node):
+                ids = np.asarray(apply(node, [ids, *constants])[0])
+        if ids.size and not 0 <= ids.min() <= ids.max() < self.rows:
+            wrong = ids[~((ids >= 0) & (ids < self.rows))].flat[0]
+            raise ValueError(f"{place}: expected ids from 0 to {self.rows - 1}, got {wrong}")
+
+
 class Inputs:
     """The inputs of one graph, and the ids that its tables have rows for."""
 
@@ -34,9 +52,8 @@ class Inputs:
         self.specs = graph.inputs
         self.names = graph.input_names
         self._dtypes = [narrow_dtype(spec.dtype) for spec in self.specs]
-        self._rows = [
-            _table_rows(graph, spec.name) if np.dtype(spec.dtype).kind in "iu" else None for spec in self.specs
-        ]
+        self._lookups = [list(_lookups(graph, name)) for name in self.names]
+        self.hold_ids = [bool(lookups) for lookups in self._lookups]
 
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
         """One array for each input, from an array, a sequence in input order or a dict by name."""
@@ -58,7 +75,7 @@ class Inputs:
 
     def convert(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""
-        return tuple([_converted(*parts) for parts in zip(self.specs, self._dtypes, self._rows, arrays)])
+        return tuple([_converted(*parts) for parts in zip(self.specs, self._dtypes, self._lookups, arrays)])
 
     def check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
         """Refuse shapes that differ from the declared ones on any axis but the first."""
@@ -68,12 +85,6 @@ class Inputs:
                 raise ValueError(
                     f"input {spec.name!r}: expected shape {spell(expected)}, got {shape}.{_hint(spec, shape)}"
                 )
-
-
-def fits(declared: Sequence[Any], shape: Sequence[int]) -> bool:
-    return len(declared) == len(shape) and all(
-        not isinstance(want, int) or want == have for want, have in zip(declared, shape)
-    )
 
 
 def _hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
@@ -90,8 +101,8 @@ def _hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
     return ""
 
 
-def _converted(spec: TensorSpec, dtype: np.dtype, rows: int | None, array: np.ndarray) -> np.ndarray:
-    if array.dtype == dtype and rows is None:
+def _converted(spec: TensorSpec, dtype: np.dtype, lookups: Sequence[_Lookup], array: np.ndarray) -> np.ndarray:
+    if array.dtype == dtype and not lookups:
         return array
     place = f"input {spec.name!r}"
     if dtype.kind == "f" and array.dtype == np.uint8:
@@ -100,20 +111,27 @@ def _converted(spec: TensorSpec, dtype: np.dtype, rows: int | None, array: np.nd
         )
     if dtype.kind != "f" and array.dtype.kind in "fV":
         raise ValueError(f"{place}: expected {np.dtype(spec.dtype)}, got {array.dtype}")
-    if rows is not None and array.size and not 0 <= array.min() <= array.max() < rows:
-        wrong = array[(array < 0) | (array >= rows)].flat[0]
-        raise ValueError(f"{place}: expected ids from 0 to {rows - 1}, got {wrong}")
+    # An array of another shape is refused for that.
+    for lookup in lookups if fits(spec.shape[1:], array.shape[1:]) else ():
+        lookup.check(place, array)
     return convert(array, dtype, place)
 
 
-def _table_rows(graph: Graph, name: str) -> int | None:
-    """The size of the smallest stored table that the input `name` indexes."""
-    sizes, pending = [], [name]
+def _lookups(graph: Graph, name: str) -> Iterator[_Lookup]:
+    """Where the input `name`, or fixed columns of it, index a stored table."""
+    pending: list[tuple[str, tuple[_Pick, ...], bool]] = [(name, (), False)]
     while pending:
-        value = pending.pop()
+        value, picks, reshaped = pending.pop()
         for node in graph.readers(value):
             if node.op == "Gather" and node.input(1) == value and node.input(0) in graph.variables:
-                sizes.append(graph.tensors[node.input(0)].shape[node.attrs.get("axis", 0)])
-            elif rearranges(node) and node.input(0) == value:
-                pending.append(node.output(0))
-    return min(sizes, default=None)
+                with blamed_on(node):
+                    rows = graph.tensors[node.input(0)].shape[node.attrs.get("axis", 0)]
+                yield _Lookup(rows, picks)
+            elif rearranges(node) and node.input(0) == value and node.attrs.get("dtype") != np.dtype(bool):
+                pending.append((node.output(0), picks, reshaped or node.op not in ("Identity", "Cast")))
+            elif node.op in ("Gather", "Slice") and node.input(0) == value and not reshaped:
+                constants = {other: graph.constant(other) for other in node.reads[1:]}
+                if all(constant is not None for constant in constants.values()):
+                    with blamed_on(node):
+                        pick = resolved(node, constants), [constants.get(other) for other in node.inputs[1:]]
+                    pending.append((node.output(0), (*picks, pick), False))

@@ -9,7 +9,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.formats.model_file import ModelFile, StoredTraining
-from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType, validate
+from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType, fits, validate
 from mstrain.graph.enums import Activation, Layout, Reduction
 from mstrain.graph.windows import image_perm
 from mstrain.ops import attributes
@@ -18,7 +18,7 @@ from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.passes.trials import trials
-from mstrain.session.inputs import fits, spell
+from mstrain.session.inputs import spell
 
 
 class Joined(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, Ref, Stored, TensorType
+from mstrain.graph import Graph, Ref, Stored, TensorType, fits
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
 from mstrain.ops.optimizers import SLOTS
@@ -18,7 +18,7 @@ from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents, find_roles
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.session.inputs import Inputs, fits, numeric, spell
+from mstrain.session.inputs import Inputs, numeric, spell
 from mstrain.session.lowering import Goal, Recipe
 from mstrain.session.program import Program, Recent
 from mstrain.session.store import Store, filter_perms
@@ -173,6 +173,10 @@ class Network:
             if result[name].shape != self.store.shape(name):
                 raise ValueError(f"{label}: expected shape {self.store.shape(name)}, got {result[name].shape}")
         return result
+
+    @property
+    def default_trainable(self) -> tuple[str, ...]:
+        return tuple(name for name in self.weights if name in self.head or not self.head)
 
     @property
     def variances(self) -> tuple[str, ...]:

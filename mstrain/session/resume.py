@@ -84,6 +84,7 @@ class _Keeper:
             "dropout rates": [float(node.attrs["rate"]) for node in network.graph.nodes if node.op == "Dropout"],
             "frozen weights": frozen.hexdigest(),
             "trainable": sorted(setup.trainable),
+            "lora alpha": self.session.adaptation and float(self.session.adaptation.lora.alpha),
             "optimizer": setup.optimizer.label,
             "optimizer state": sorted(self.session.optimizer.names),
             "learning_rate": f"a schedule from {float(rate(0)):.5g}" if callable(rate) else rate,
@@ -99,6 +100,7 @@ class _Keeper:
         indexed = isinstance(batches, Indexed)
         for label, field in (("examples", "count"), ("batch_size", "batch_size"), ("shuffle", "shuffle")):
             identity[label] = getattr(batches, field) if indexed else None
+        identity["sample_weight"] = getattr(batches, "sample_weight", None) is not None
         return identity
 
     def _require_same_run(self, saved: Mapping[str, Any]) -> None:

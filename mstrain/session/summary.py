@@ -52,9 +52,7 @@ def with_shapes(graph: Graph) -> Graph:
 
 def summarize(network: Network, session: TrainSession | None) -> Summary:
     graph, types = network.graph, with_shapes(network.graph).types
-    trainable = set(session.setup.trainable if session else network.head or network.weights).intersection(
-        network.weights
-    )
+    trainable = session.setup.trainable if session else network.default_trainable
     roles = (
         dict.fromkeys(network.weights, "frozen")
         | dict.fromkeys(network.statistics, "statistic")

@@ -144,3 +144,22 @@ def test_a_file_of_another_format_is_named(data, message, tmp_path):
     (tmp_path / "model.onnx").write_bytes(data)
     with pytest.raises(ModelError, match=f"model.onnx: .*{message}"):
         Model.load(tmp_path / "model.onnx")
+
+
+def test_ids_in_columns_of_a_float_input_are_checked_against_their_own_tables():
+    s = Sketch(x=(4,))
+    columns = (
+        s.add("Gather", "x", s.constant(np.int32(0)), axis=1),
+        s.add("Squeeze", s.add("Slice", "x", starts=(1,), ends=(2,), axes=(1,)), axes=(1,)),
+    )
+    vectors = [
+        s.add("Gather", s.weight(f"table{rows}", rows, 3), s.add("Cast", column, dtype=np.dtype(np.int32)))
+        for rows, column in zip((2, 5), columns)
+    ]
+    model = compiled(s.model(s.add("Add", *vectors)))
+    good = [1, 4, -7.5, 99]
+    assert np.isfinite(model.predict([good])).all()
+    for row, message in [([2, 4, 0, 0], "0 to 1, got 2"), ([1, -1, 0, 0], "0 to 4, got -1")]:
+        with pytest.raises(ValueError, match=f"expected ids from {message}"):
+            model.fit(np.array([good, row], np.float32), [0, 1], batch_size=1, shuffle=False, verbose=False)
+    assert model.get_optimizer_state()["optimizer/updates"] == 0

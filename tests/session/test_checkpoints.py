@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mstrain import LoRA
 from mstrain.callbacks import EarlyStopping, LambdaCallback
 from mstrain.metrics import Accuracy, Metric
 from mstrain.session.checkpoints import Folder
@@ -198,3 +199,10 @@ def test_a_model_that_has_had_its_epochs_says_so_with_a_new_folder(tmp_path, cap
     model.fit(X, Y, batch_size=4, verbose=False)
     model.fit(X, Y, batch_size=4, checkpoint=tmp_path)
     assert "the model has had 1: nothing to train" in capsys.readouterr().err
+
+
+def test_other_adapters_or_sample_weights_are_refused_by_name(tmp_path):
+    options = {"batch_size": 4, "checkpoint": tmp_path, "verbose": False}
+    compiled(linear(), lora=LoRA(2, alpha=2)).fit(X, Y, **options)
+    with pytest.raises(ValueError, match=r"lora alpha: 2.0 there, 4.0 here\s+sample_weight: False there, True here"):
+        compiled(linear(), lora=LoRA(2, alpha=4)).fit(X, Y, sample_weight=np.ones(len(X)), **options)

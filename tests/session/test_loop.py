@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mstrain import LoRA, Model
-from mstrain.callbacks import Callback, LambdaCallback
+from mstrain.callbacks import Callback, EarlyStopping, LambdaCallback, LossMonitor
 from mstrain.callbacks.base import HOOKS
 from mstrain.metrics import Metric
 from mstrain.session import executable, program
@@ -241,3 +241,13 @@ def test_an_export_holds_what_batch_norm_dropout_and_lora_have_learnt(suffix, tm
     loaded = Model.load(tmp_path / f"model{suffix}")
     assert [spec.name for spec in loaded.inputs] == ["x"]
     np.testing.assert_allclose(loaded.predict(X[:1]), model.predict(X[:1]), atol=1e-5)
+
+
+def test_built_in_callbacks_bear_an_epoch_that_has_no_loss_yet(capsys):
+    x = X.copy()
+    x[0] = np.nan
+    with pytest.warns(RuntimeWarning, match="batch 0"):
+        noisy().fit(x, Y, shuffle=False, callbacks=[LossMonitor(every=1)], **QUIET)
+    assert "step 1: loss nan" in capsys.readouterr().out
+    stop = LambdaCallback(on_train_epoch_begin=lambda run: run.request_stop())
+    assert not noisy().fit(X, Y, callbacks=[stop, LossMonitor(), EarlyStopping()], **QUIET)

@@ -145,3 +145,14 @@ def test_class_weights_equal_sample_weights_on_a_stored_graph_and_repeat_no_exam
     by_class.fit(x, y, class_weight={0: 3}, verbose=False)
     by_example.fit(x, y, sample_weight=np.where(y == 0, 3, 1), verbose=False)
     assert_same(by_class, by_example)
+
+
+def test_adding_metrics_keeps_a_stored_steps_state_and_schedule():
+    golden, model = np.load(LITE / "mlp_adam.npz"), Model.load(LITE / "mlp_adam.ms")
+    model.compile(learning_rate=lambda count: {0: 0.1, 1: 0.2}.get(count, 0.3))
+    model.train_step(golden["x"][0], golden["y"][0])
+    state = model.get_optimizer_state()
+    model.compile(metrics=["accuracy"])
+    assert_same(model.get_optimizer_state(), state)
+    model.train_step(golden["x"][0], golden["y"][0])
+    assert model.learning_rate == 0.3

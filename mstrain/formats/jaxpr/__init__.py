@@ -131,14 +131,8 @@ def _output_names(results: Any) -> list[str]:
     paths = [path for path, _ in jax.tree_util.tree_leaves_with_path(results)]
     if not paths:
         raise ModelError("the function returns no array")
-    return [
-        "output"
-        if not path
-        else f"output_{_path_name(path)}"
-        if isinstance(results, tuple | list)
-        else _path_name(path)
-        for path in paths
-    ]
+    prefix = "output_" if isinstance(results, tuple | list) else ""
+    return [prefix + _path_name(path) if path else "output" for path in paths]
 
 
 def _with_output_names(graph: Graph, names: list[str]) -> Graph:
