@@ -69,9 +69,26 @@ def labelled_batches(
     order["shuffle"] = order.get("shuffle") is not False and order.get("augment", False)
     size = batch_size or usual_size or default_batch_size(session.network)
     batches = Indexed(dataset, size, sample_weight=weights, **order)
+    _refuse_time_major(session.network, name)
     if isinstance(dataset, Arrays):
         _check_arrays(session, dataset, min(size, len(dataset)))
     return batches
+
+
+def _refuse_time_major(network: Network, name: str) -> None:
+    """Batches are cut along axis 0, which would shuffle and split the sequences of such a model."""
+    graph = network.graph
+    layers = [node for node in graph.nodes if node.op in ("RNN", "GRU", "LSTM")]
+    if layers and not network.any_batch:
+        data = graph.descendants(graph.input_names)
+        turned = graph.descendants(
+            node.output(0) for node in graph.nodes if node.op == "Transpose" and node.input(0) in data
+        )
+        if layers[0].input(0) not in turned:
+            raise ValueError(
+                f"{name}: {layers[0]} takes time on axis 0, where examples are expected. "
+                "Pass a list of (x, y) batches, or export the model with the batch first."
+            )
 
 
 class FitData:

@@ -125,6 +125,18 @@ class OptaxOptimizer(Optimizer):
     def label(self) -> str:
         return "an optax transformation"
 
+    def probe(self) -> float:
+        """The size of a first update on made-up weights, which tells most settings apart."""
+
+        def update() -> Any:
+            params = {name: jax.numpy.full((1,) * len(shape), 100.0) for name, shape in self.weights}
+            changes = self.transformation.update(
+                jax.tree.map(jax.numpy.sqrt, params), self.transformation.init(params), params
+            )[0]
+            return sum(abs(change).sum() for change in changes.values())
+
+        return float(jax.jit(update)())
+
     def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
         params = {name: store.read(name) for name in weights}
         leaves = jax.jit(lambda params: _plain(self.transformation.init(params)))(params)

@@ -17,6 +17,7 @@ from mstrain.session.checkpoints import Folder
 from mstrain.session.hooks import Hook
 from mstrain.session.interrupts import Deferred
 from mstrain.session.loop import Fit, Position
+from mstrain.session.optimizers import OptaxOptimizer
 
 
 class _Terminated(BaseException):
@@ -97,6 +98,9 @@ class _Keeper:
             "class_weight": None if self.fit.class_weight is None else _listed(self.fit.class_weight),
             "validation": self.fit.validation is not None,
         }
+        identity["optimizer's first update"] = (
+            f"{setup.optimizer.probe():.4g}" if isinstance(setup.optimizer, OptaxOptimizer) else None
+        )
         indexed = isinstance(batches, Indexed)
         for label, field in (("examples", "count"), ("batch_size", "batch_size"), ("shuffle", "shuffle")):
             identity[label] = getattr(batches, field) if indexed else None

@@ -66,7 +66,9 @@ def choose_trainable(
         promoted = [pattern for pattern in patterns if pattern in constants]
         globs = [pattern for pattern in patterns if pattern not in constants]
         chosen = [*matching("trainable", globs, weights, network.file.aliases), *promoted]
-        chosen += [name for name in weights if adapters and name in network.head]
+        # Patterns that only unfreeze parts of a backbone leave its head training.
+        if adapters or (chosen and network.head.isdisjoint(chosen)):
+            chosen += [name for name in weights if name in network.head]
     if not (trainable := tuple(dict.fromkeys([*chosen, *adapters]))):
         raise ValueError("trainable: nothing would train" if weights else "compile: the model has no weights to train")
     return trainable

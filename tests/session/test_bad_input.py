@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from mstrain import Model, ModelError
+from tests.helpers import LITE
 from tests.models import Sketch, assert_same, cnn, compiled, examples
 
 X, Y = examples(40, (2, 6, 6))
@@ -163,3 +164,11 @@ def test_ids_in_columns_of_a_float_input_are_checked_against_their_own_tables():
         with pytest.raises(ValueError, match=f"expected ids from {message}"):
             model.fit(np.array([good, row], np.float32), [0, 1], batch_size=1, shuffle=False, verbose=False)
     assert model.get_optimizer_state()["optimizer/updates"] == 0
+
+
+def test_a_time_axis_is_never_shuffled_as_examples():
+    model, x, y = compiled(Model.load(LITE / "onnx_bilstm.ms"), loss="mse"), np.ones((5, 3, 6)), np.zeros((5, 3, 16))
+    with pytest.raises(ValueError, match=r"\(LSTM\) takes time on axis 0"):
+        model.fit(x, y)
+    expected = np.square(model.predict(x)).mean()
+    assert model.fit([(x, y)], verbose=False)["loss"] == pytest.approx([expected], rel=1e-5)

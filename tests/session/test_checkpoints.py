@@ -8,6 +8,7 @@ from collections import Counter, deque
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 
 from mstrain import LoRA
@@ -206,3 +207,9 @@ def test_other_adapters_or_sample_weights_are_refused_by_name(tmp_path):
     compiled(linear(), lora=LoRA(2, alpha=2)).fit(X, Y, **options)
     with pytest.raises(ValueError, match=r"lora alpha: 2.0 there, 4.0 here\s+sample_weight: False there, True here"):
         compiled(linear(), lora=LoRA(2, alpha=4)).fit(X, Y, sample_weight=np.ones(len(X)), **options)
+
+
+def test_another_optax_setting_is_refused(tmp_path):
+    compiled(linear(), optax.adam(0.1)).fit(X, Y, checkpoint=tmp_path, verbose=False)
+    with pytest.raises(ValueError, match=r"first update: '0\.2' there, '0\.02' here"):
+        compiled(linear(), optax.adam(0.01)).fit(X, Y, checkpoint=tmp_path, verbose=False)

@@ -209,3 +209,9 @@ def test_a_head_on_named_features_keeps_the_ending_and_one_output_gets_a_sigmoid
     source = s.model(s.add("Softmax", s.dense(hidden, "fc2", 8, 3)))
     assert Model.transfer(source, 5, features=hidden).output_activation == "softmax"
     assert source.replace_head(1).output_activation == "sigmoid"
+
+
+def test_unfreezing_the_backbone_keeps_the_head_training():
+    model = cnn().replace_head(2)
+    assert compiled(model, trainable="conv1.*").trainable_names == ("conv1.weight", "head.weight", "head.bias")
+    assert compiled(model, trainable="*.bias").trainable_names == ("bn1.bias", "head.bias")
