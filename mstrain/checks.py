@@ -106,6 +106,6 @@ def byte_size(name: str, value: Any) -> int:
 def size_text(size: float) -> str:
     """Spell a count of bytes in the form that `byte_size` reads, rounded up."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
+        if size >= scale * (10 if unit == "GB" else 1):
             return f"{math.ceil(size / scale * 10) / 10:g}{unit}"
     return f"{math.ceil(size)}B"

@@ -8,7 +8,14 @@ import jax
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType, limits
+from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on
+
+# Without jit a loop is unrolled, or cannot be traced at all.
+_WITHOUT_LOOPS = {
+    f"mstrain.ops.{family}"
+    for family in ("activations", "elementwise", "linear", "normalization", "optimizers", "reductions")
+}
 
 
 class Rewriter(Builder):
@@ -70,7 +77,9 @@ def _trace_types(node: Node, kinds: tuple, constants: Mapping[int, np.ndarray]) 
     def outputs(*inputs: Any) -> tuple[Any, ...]:
         return apply(node, [constants.get(position, value) for position, value in enumerate(inputs)])
 
-    results = jax.eval_shape(outputs, *(kind and jax.ShapeDtypeStruct(*kind) for kind in kinds))
+    # JAX remembers a trace of each `jax.numpy` function at each shape, long after a model is gone, unless jit is off.
+    with jax.disable_jit(OPS[node.op].function.__module__ in _WITHOUT_LOOPS):
+        results = jax.eval_shape(outputs, *(kind and jax.ShapeDtypeStruct(*kind) for kind in kinds))
     if len(results) < len(node.outputs):
         raise ValueError(f"expected at most {len(results)} outputs, got {len(node.outputs)}")
     found = tuple(map(TensorType.of, results))

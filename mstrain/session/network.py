@@ -144,10 +144,14 @@ class Network:
 
     def run(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The outputs for exactly these inputs."""
-        arrays = self.inputs.convert(arrays)
-        shapes = tuple([array.shape for array in arrays])
+        narrowed = self.inputs.convert(arrays)
+        shapes = tuple([array.shape for array in narrowed])
         program = self._programs.get(shapes, lambda: Program(self.recipe(shapes)))
-        return self.in_file_types(program(self.store, dict(zip(self.inputs.names, arrays))))
+        outputs = self.in_file_types(program(self.store, dict(zip(self.inputs.names, narrowed))))
+        for spec, given, used in zip(self.inputs.specs, arrays, narrowed):
+            if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):
+                _require_exact(spec.name, given, used)
+        return outputs
 
     def in_file_types(self, outputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
         with np.errstate(over="ignore"):
@@ -217,4 +221,13 @@ class Network:
         """`graph` with copies of the current values in place of stand-ins."""
         return graph.replace(
             tensors={**graph.tensors, **{name: self.store.read_stored(name) for name in graph.variables}}
+        )
+
+
+def _require_exact(name: str, given: np.ndarray, used: np.ndarray) -> None:
+    """Refuse results that are not finite where rounding a float64 input may be the cause."""
+    if not np.array_equal(given, used, equal_nan=True) and np.isfinite(given).all():
+        raise ModelError(
+            f"input {name!r}: the model needs float64 here. "
+            "Rounded to float32, in which graphs compute, these values gave results that are not finite."
         )

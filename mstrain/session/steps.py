@@ -88,10 +88,9 @@ class Steps:
     def _workload(self, goal: Goal, types: BatchTypes) -> Workload:
         values, recipes = self._network.store.values, self._recipes
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
-        # A batch is gathered once, and copied once more for the step.
-        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators)) + 2 * sum(
-            kind.nbytes for kind in types.flat
-        )
+        # A batch is copied once: by shuffling, into memory that the step reads in place, or else for the step.
+        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
+        held += sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not recipes.moving and not recipes.dropping)
         can_split = bool(
             self._setup.memory_budget

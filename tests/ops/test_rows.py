@@ -4,6 +4,7 @@ import pytest
 
 from mstrain.formats.onnx import read, write
 from mstrain.ops import OPS, evaluate
+from mstrain.ops.served import PREFIX
 from tests.formats.onnx.files import assert_near, run_onnxruntime
 from tests.ops.rows import ROWS, TRAINING
 
@@ -19,7 +20,7 @@ STEP = 2e-3
 
 def test_every_op_has_a_row():
     """Ops that kernels serve are checked against these definitions in tests/kernels."""
-    defined = {name for name, op in OPS.items() if ".served" not in op.function.__module__}
+    defined = {name for name in OPS if not name.startswith(PREFIX)}
     assert defined - TESTED_IN_USE.keys() == {row.op for row in ROWS}
 
 

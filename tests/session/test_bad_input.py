@@ -172,3 +172,12 @@ def test_a_time_axis_is_never_shuffled_as_examples():
         model.fit(x, y)
     expected = np.square(model.predict(x)).mean()
     assert model.fit([(x, y)], verbose=False)["loss"] == pytest.approx([expected], rel=1e-5)
+
+
+def test_a_float64_model_refuses_what_float32_turns_into_infinity():
+    s = Sketch(x=())
+    s.specs[0] = s.specs[0]._replace(dtype=np.dtype(np.float64))
+    model = s.model(s.add("Log1p", "x"))
+    assert model(np.array([-1.0, 0.0])).tolist() == [-np.inf, 0]
+    with pytest.raises(ModelError, match="needs float64"):
+        model(np.array([-1 + 1e-12, 0.0]))
