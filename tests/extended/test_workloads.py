@@ -2,9 +2,8 @@
 
 To match is to be within 1e-4 of float64 PyTorch, or at most three times as far from it as float32 PyTorch is.
 
-On a single batch that is partly luck. Rounding may tip one ReLU whose input is almost zero, which moves the gradient by
-about 1e-3, and float32 PyTorch does so on other batches than we do. So gradients must match on one of three batches,
-and be no further off on the others than such a tip explains.
+A ReLU whose input is nearer to zero than float32 can resolve has no one right slope. So a gradient that misses is compared
+once more, at the same bound, with float64 PyTorch in which those few inputs have the other sign.
 """
 
 import itertools
@@ -20,7 +19,7 @@ from benchmarks.runners.ours import load  # noqa: E402
 from benchmarks.workloads import FAMILIES, TUNED, WORKLOADS, batches  # noqa: E402
 
 STEPS, GRADIENT_BATCHES = 5, 3
-ONE_TIPPED_RELU = 1e-2
+UNRESOLVED = 1e-8  # a tenth of float32's spacing at 1, the size of the terms that such an input is the sum of
 
 
 class Results(NamedTuple):
@@ -37,11 +36,15 @@ def flat(arrays, names):
     return np.concatenate([np.asarray(arrays[name], np.float64).reshape(-1) for name in names])
 
 
-def by_pytorch(name, dtype, layout=torch.contiguous_format):
+def by_pytorch(name, dtype, layout=torch.contiguous_format, tip=False):
     """Each batch's gradients at the start, the losses of some steps, and what those added to weights and statistics."""
 
     def fresh():
-        return networks.build(name).to(dtype).to(memory_format=layout)
+        network = networks.build(name).to(dtype).to(memory_format=layout)
+        for module in network.modules():
+            if tip and isinstance(module, torch.nn.ReLU):
+                module.register_forward_pre_hook(lambda _, z: z[0] - 2 * z[0].detach() * (z[0].abs() < UNRESOLVED))
+        return network
 
     def backward(network, x, y):
         inputs = torch.from_numpy(x)
@@ -103,5 +106,9 @@ def test_matches_pytorch(workload, mode, monkeypatch):
     assert not any(change.any() for key, change in ours.changes.items() if key not in (*weights, *moved))
     assert losses[0] == pytest.approx(exact.losses[0], rel=1e-5)
     assert all(distance <= allowed for distance, allowed in run.values()), run
-    assert any(distance <= allowed for distance, allowed in found.values()), found
-    assert all(distance <= max(allowed, ONE_TIPPED_RELU) for distance, allowed in found.values()), found
+    for n, (distance, allowed) in enumerate(found.values()):
+        if distance > allowed:
+            tipped = flat(by_pytorch(name, torch.float64, tip=True).gradients[n], weights)
+            distance = np.linalg.norm(flat(gradients[n], weights) - tipped) / np.linalg.norm(tipped)
+            print(f"batch {n} with unresolved inputs tipped: {distance:.1e}")
+        assert distance <= allowed, found
