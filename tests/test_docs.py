@@ -39,7 +39,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch, own_ops):
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    prose = {page: re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL) for page in PAGES}
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose[page])]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
