@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain.formats.ms import wire
 from mstrain.formats.ms.reading import Reading
-from mstrain.formats.ms.table import PAD_MODES, counterpart
+from mstrain.formats.ms.table import MOST_POOL_PADS, PAD_MODES, counterpart
 from mstrain.formats.ms.tensors import dtype_of
 from mstrain.graph import RANDOM_KEY, Node, narrow_dtype
 from mstrain.graph.enums import Activation, Layout, Reduction
@@ -186,11 +186,12 @@ def _pool(r: Reading, lite: Node) -> None:
         return finish(r, lite, "Reduce", x, kind=kind, axes=(1, 2), keepdims=True)
     node = counterpart(r, lite)
     if not isinstance(node.attrs["pads"], str):
-        if max(lite.attrs["pad"], default=0) > 50:
-            raise ValueError(f"its pads {lite.attrs['pad']} are past Lite's limit of 50")
+        if max(lite.attrs["pad"], default=0) > MOST_POOL_PADS:
+            raise ValueError(f"its pads {lite.attrs['pad']} are past Lite's limit of {MOST_POOL_PADS}")
         # Lite gives one result even where the window is larger than the input.
         axes = zip(node.attrs["pads"], node.attrs["window"], r.shape(x)[1:3], strict=True)
         pads = tuple((before, max(after, window - size - before)) for (before, after), window, size in axes)
+        r.stretch += sum(map(sum, pads)) - sum(lite.attrs["pad"])
         node = node.replace(attrs={**node.attrs, "pads": pads})
     r.append(node)
 

@@ -64,13 +64,19 @@ def read(data: bytes | memoryview, folder: Path | None = None) -> ModelFile:
     source = _Source(wire.decode(data), Storage(len(data), folder))
     dynamic = {axis > 0 for spec in source.inputs for axis, size in enumerate(spec.shape) if size is None}
     # Dynamic dimensions are tried at example sizes. Two that work tell which of the outputs' sizes vary.
+    by_stretch: dict[int, list[ModelFile]] = {}
     models: list[ModelFile] = []
     failures = []
     for size in SIZES if True in dynamic else (0, 0)[: 1 + len(dynamic)]:
         try:
-            models.append(_Translation(source, 2 + len(models), size).model())
+            attempt = _Translation(source, 2 + sum(map(len, by_stretch.values())), size)
+            model = attempt.model()
         except ModelError as error:
             failures.append(error)
+            continue
+        # An example that is too small for a pool leaves pads in it that other sizes do not have.
+        by_stretch.setdefault(attempt.r.stretch, []).append(model)
+        models = by_stretch[min(by_stretch)]
         if len(models) == 2:
             break
     if not models:

@@ -23,6 +23,7 @@ class Reading(Builder):
         lstm_inputs: The inputs of the packed LSTM that gave each sequence. Some of its gradient ops name only that.
         training: The file holds a training step.
         foreign: The file was converted from a framework other than MindSpore.
+        stretch: The cells of padding that were added so that pools' windows fit their inputs.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Reading(Builder):
         self.producers: dict[str, Node] = {}
         self.lstm_inputs: dict[str, tuple[str, ...]] = {}
         self.node_name = ""
+        self.stretch = 0
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables
         self._count = 0

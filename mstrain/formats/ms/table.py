@@ -256,6 +256,7 @@ _AXIS, _EPSILON, _ALPHA = Field("axis"), Field("epsilon"), Field("alpha")
 _KEEP = Field("rate", "keep_prob", _complement, _complement)
 _REDUCTION = Choice("reduction", "reduction", {"REDUCTION_SUM": "sum", "MEAN": "mean", "NONE": "none"})
 _REDUCE_MODES = {f"Reduce{kind.title()}": kind for kind in Reduction if kind != Reduction.ANY}
+MOST_POOL_PADS = 50
 PAD_MODES = {"CONSTANT": PadMode.CONSTANT, "REFLECT": PadMode.REFLECT, "SYMMETRIC": PadMode.SYMMETRIC}
 
 

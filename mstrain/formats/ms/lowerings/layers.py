@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.formats.ms.lowerings.traced import traced
-from mstrain.formats.ms.table import put, row_for
+from mstrain.formats.ms.table import MOST_POOL_PADS, put, row_for
 from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction, Rounding
@@ -30,7 +30,6 @@ _WINDOWED = (
 )
 _NORMS = ("BatchNorm", "BatchNormTraining", "BatchNormGrad")
 _ONE_ROW = {"window": 1, "strides": 1, "dilations": 1, "sizes": 1, "output_pads": 0, "pads": (0, 0)}
-_MOST_POOL_PADS = 50
 
 
 def in_lite_layout(w: Writing, node: Node) -> list[str] | None:
@@ -171,12 +170,12 @@ def _bias_add(w: Writing, node: Node) -> Values:
 @lowers("Einsum")
 def _einsum(w: Writing, node: Node) -> Values:
     """A product of two operands without repeated or lone letters is a MatMul between Transposes."""
-    terms, arrow, result = node.attrs["equation"].replace(" ", "").partition("->")
+    terms, _, result = node.attrs["equation"].replace(" ", "").partition("->")
     words = terms.split(",")
     letters = "".join(words) + result
     if (
         len(words) != 2
-        or not arrow
+        or not result
         or "." in letters
         or any(len(set(word)) < len(word) for word in words)
         or any(letters.count(c) < 2 for c in letters)
@@ -197,8 +196,6 @@ def _einsum(w: Writing, node: Node) -> Values:
         )
         return w("Reshape", moved, shape=Ref(w("Concat", *sizes(side, shared), *merged, axis=0)))
 
-    if not result:
-        return traced(w, node)
     product = w("MatMul", matrices(0, rows, summed), matrices(1, summed, columns))
     leading = [w("Maximum", a, b) for a, b in zip(sizes(0, shared), sizes(1, shared))]
     product = w("Reshape", product, shape=Ref(w("Concat", *leading, *sizes(0, rows), *sizes(1, columns), axis=0)))
@@ -231,9 +228,9 @@ def _pool(w: Writing, node: Node) -> Values:
             node, w("Pad", x, pads=flat, axes=(1, 2)), pads=overhang, rounding=Rounding.FLOOR, count_pads=False
         )
     rounding = Rounding.FLOOR if rounding == Rounding.FLOOR else Rounding.CEIL_ALL
-    if any(flat) and (attrs.get("count_pads") or max(flat) > _MOST_POOL_PADS):
+    if any(flat) and (attrs.get("count_pads") or max(flat) > MOST_POOL_PADS):
         if node.op == "AvgPool" and not attrs["count_pads"]:
-            raise Unwritable(f"Lite's pools take at most {_MOST_POOL_PADS} cells of padding")
+            raise Unwritable(f"Lite's pools take at most {MOST_POOL_PADS} cells of padding")
         padded = w("Pad", x, 0 if node.op == "AvgPool" else float(np.finfo(np.float32).min), pads=flat, axes=(1, 2))
         return w.again(node, padded, pads=Padding.VALID, rounding=rounding)
     return put(w, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")
