@@ -100,7 +100,7 @@ class Walker:
                     queue.append(following)
         return []
 
-    def _body(self, closure: _Closure, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:
+    def _body(self, closure: _Closure, depth: int) -> Target | tuple[str, ...]:
         """Translate one run of a subgraph, and give the target of its tail call or else its results."""
         block = self.blocks[closure.block]
         if len(closure.arguments) != len(block.inputs):
@@ -171,7 +171,7 @@ class Walker:
                 rounds[target.block] = rounds.get(target.block, 0) + 1
                 target = self._loop(target, loops, depth, unroll=rounds[target.block] <= UNROLLED_ROUNDS)
             else:
-                target = self._body(target, loops, depth)
+                target = self._body(target, depth)
         if stop != _RETURN:
             raise ModelError("a subgraph returns from inside a loop, which is not supported")
         return target
@@ -208,7 +208,7 @@ class Walker:
 
         def test(arguments: tuple[str, ...]) -> tuple[str, bool, Target, Target]:
             """The condition, the value at which the loop goes on, its body and what follows it."""
-            choice = self._body(_Closure(header, arguments), loops, depth)
+            choice = self._body(_Closure(header, arguments), depth)
             if isinstance(choice, _Choice):
                 sides = choice.if_true, choice.if_false
                 again = [bool(self._path([c.block for c in _closures(side)], header, loops)) for side in sides]

@@ -12,7 +12,7 @@ from mstrain.ops.shapes import as_ints
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
 
-_PREDICATES = "Equal NotEqual Less LessEqual Greater GreaterEqual And Or Xor Not IsFinite IsNaN IsInf"
+_PREDICATES = "Equal NotEqual Less LessEqual Greater GreaterEqual And Or Xor Not IsFinite IsNaN"
 _COUNTERS = "Shape ArgMax ArgMin NonZero MaxPoolIndices TripCount"
 _DTYPES = (
     dict.fromkeys(_PREDICATES.split(), BOOL)
@@ -23,17 +23,7 @@ _TYPED_BY_SECOND_INPUT = ("Where", "OneHot", "CastLike")
 _RANKS = {"Shape": 1, "Range": 1, "Flatten": 2, "NonZero": 2, "TripCount": 0}
 _KEEP_RANK = {
     *("Softmax", "LogSoftmax", "LayerNorm", "Slice", "Split", "Pad", "Tile", "Resize", "CastLike", "Transpose", "TopK"),
-    *(
-        "Accumulate",
-        "Trilu",
-        "GatherElements",
-        "ScatterElements",
-        "ScatterND",
-        "DFT",
-        "FakeQuantize",
-        "Quantize",
-        "Dequantize",
-    ),
+    *("Accumulate", "GatherElements", "ScatterElements", "ScatterND", "DFT", "FakeQuantize", "Quantize", "Dequantize"),
 }
 
 

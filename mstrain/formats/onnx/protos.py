@@ -19,6 +19,7 @@ _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _MOST_FIELDS = 8 * limits.NODES
 _WORTH_A_VIEW = 1024
 _MOST_SPARSE = 100
+_MOST_REUSES = 100
 # Types that pack several elements into a byte, or that graphs lack, and the types that hold them in a graph.
 _WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"}
 _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
@@ -213,12 +214,12 @@ class TensorDecoder:
                 whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
             self._maps[path] = memoryview(whole)
             # Tensors may share bytes, but converting many views of them would take memory without bound.
-            self._unclaimed += _MOST_SPARSE * len(whole)
+            self._unclaimed += _MOST_REUSES * len(whole)
         data, offset = self._maps[path], int(entries.get("offset", 0))
         length = int(entries.get("length", 0)) or min(size, len(data) - offset)
         if not 0 <= offset <= offset + length <= len(data):
             raise ValueError(f"its {length} bytes at {offset} lie outside the {len(data)} bytes of {location!r}")
         self._unclaimed -= length
         if self._unclaimed < 0:
-            raise ValueError(f"the bytes of {location!r} are used more than the limit of {_MOST_SPARSE} times")
+            raise ValueError(f"the bytes of {location!r} are used more than the limit of {_MOST_REUSES} times")
         return data[offset : offset + length]

@@ -390,7 +390,7 @@ def _plain(value: Any) -> Any:
     return text(value) if isinstance(value, bytes) else value
 
 
-def _plain_type(default: Any) -> Any:
+def _annotation_for(default: Any) -> Any:
     return next((kind for kind in (str, int, float) if isinstance(default, kind)), Ints)
 
 
@@ -399,7 +399,7 @@ def declare_attributes(read: F, defaults: Mapping[str, Any]) -> F:
     signature = inspect.signature(read)
     kept = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     added = [
-        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=_plain_type(value))
+        inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=value, annotation=_annotation_for(value))
         for key, value in defaults.items()
     ]
     read.__signature__ = signature.replace(parameters=[*kept, *added])  # type: ignore[attr-defined]
