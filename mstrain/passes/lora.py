@@ -121,6 +121,7 @@ def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str
             and layer.op == "MatMul"
             and reader
             and layer.input(1) in (adapter.weight, *reader.outputs)
+            and layer.input(0) != layer.input(1)
             and layer not in beside
         ):
             beside[layer] = adapter
@@ -136,9 +137,10 @@ def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str
             builder.append(node.renamed(sums))
             continue
         (down, up), name = beside[node].names, f"{node.name}/lora"
-        base = builder.add("MatMul", *node.renamed(sums).inputs, name=node.name, **node.attrs)
+        inputs = node.renamed(sums).inputs
+        base = builder.add("MatMul", *inputs, name=node.name, **node.attrs)
         low = builder.add(
-            "MatMul", node.input(0), down, name=name, transpose_a=attributes(node)["transpose_a"], transpose_b=True
+            "MatMul", inputs[0], down, name=name, transpose_a=attributes(node)["transpose_a"], transpose_b=True
         )
         low = builder.add("Mul", low, builder.constant(beside[node].scale), name=name)
         builder.add(
