@@ -17,6 +17,7 @@ from mstrain.graph import fits
 
 _USUAL_X = ("x", "x_train", "train_x", "images", "train_images", "inputs", "features", "data", "arr_0")
 _USUAL_Y = ("y", "y_train", "train_y", "labels", "label", "train_labels", "targets", "target", "arr_1")
+_HELD_OUT = ("test", "val", "valid", "validation", "dev")
 
 
 class _Arrays(Loader):
@@ -115,7 +116,8 @@ class NumpyFile(_Arrays):
             examples, labels = {"x": mapping.npy(path)}, None if label is None else mapping.npy(os.fspath(label))
         else:
             names = mapping.npz_names(path)
-            y_name, x_name = _choose("label", label, names, _USUAL_Y), _choose("x", x, names, _USUAL_X)
+            y_name = _choose("label", label, names, _in_split_of(x, _USUAL_Y))
+            x_name = _choose("x", x, names, _in_split_of(label, _USUAL_X))
             examples = {name: mapping.npz(path, name) for name in ([x_name] if x_name else names) if name != y_name}
             labels = None if y_name is None else mapping.npz(path, y_name)
             if not examples:
@@ -142,6 +144,14 @@ class IdxFile(_Arrays):
         super().__init__(
             os.fspath(path), examples, None if label is None else mapping.idx(os.fspath(label)), classes, options
         )
+
+
+def _in_split_of(partner: Any, usual: tuple[str, ...]) -> tuple[str, ...]:
+    """The usual names beside the array `partner`: "x_test" goes with "y_test", and never with "y_train"."""
+    split = next((word for word in str(partner).lower().split("_") if word in _HELD_OUT), None)
+    if split is None:
+        return usual
+    return tuple(name.replace("train", split) for name in sorted(usual, key=lambda name: "train" not in name))
 
 
 def _choose(argument: str, asked: Any, names: list[str], usual: tuple[str, ...]) -> str | None:

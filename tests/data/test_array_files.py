@@ -36,6 +36,19 @@ def test_files_are_not_read_whole(tmp_path, save):
     assert peak < 8e6
 
 
+@pytest.mark.parametrize("named", [{"x": "x_test"}, {"label": "y_test"}])
+def test_naming_one_array_of_a_split_takes_the_other_from_the_same_split(tmp_path, named):
+    np.savez(tmp_path / "d.npz", x_train=X + 1, y_train=Y + 1, x_test=X, y_test=Y)
+    x, y = NumpyFile(tmp_path / "d.npz", **named).take(np.arange(5))
+    np.testing.assert_array_equal(x, X)
+    np.testing.assert_array_equal(y, Y)
+
+
+def test_held_out_examples_never_get_the_training_labels(tmp_path):
+    np.savez(tmp_path / "d.npz", train_images=X + 1, train_labels=Y, val_images=X)
+    assert NumpyFile(tmp_path / "d.npz", x="val_images").labels is None
+
+
 def test_several_inputs_go_by_name(tmp_path):
     np.savez(tmp_path / "d.npz", ids=IMAGES, mask=X, kind=Y)
     x, y = everything(NumpyFile(tmp_path / "d.npz", "kind"))
