@@ -49,7 +49,9 @@ def rnn(
     def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array) -> States:
         return (functions[0](fed + matmul(h, r[side], r_bias, transpose_b=True)),)
 
-    return _unroll(cell, x, w, r, bias, lengths, (h,), direction, _functions(activations, (Activation.TANH,), r, clip))
+    return _over_time(
+        cell, x, w, r, bias, lengths, (h,), direction, _functions(activations, (Activation.TANH,), r, clip)
+    )
 
 
 @op("GRU", weights=(1, 2, 3))
@@ -81,7 +83,7 @@ def gru(
         return ((1 - update) * squash(fed[:, split:] + recalled) + update * h,)
 
     functions = _functions(activations, (Activation.SIGMOID, Activation.TANH), r, clip)
-    return _unroll(cell, x, w, r, bias, lengths, (h,), direction, functions)
+    return _over_time(cell, x, w, r, bias, lengths, (h,), direction, functions)
 
 
 @op("LSTM", weights=(1, 2, 3, 7))
@@ -101,7 +103,7 @@ def lstm(
     input_forget: bool = False,
 ) -> States:
     """The gates are input, output, forget and candidate; `peepholes` [D, 3 * H] serve the first three."""
-    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH, Activation.TANH), r, clip, clipped=2)
+    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH, Activation.TANH), r, clip)
 
     def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array, c: Array) -> States:
         gate, squash, emit = functions
@@ -114,15 +116,15 @@ def lstm(
         c = (1 - admit if input_forget else opening(2, c)) * c + admit * squash(candidate)
         return opening(1, c) * emit(c), c
 
-    return _unroll(cell, x, w, r, bias, lengths, (h, c), direction, functions)
+    return _over_time(cell, x, w, r, bias, lengths, (h, c), direction, functions)
 
 
-def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | None, clipped: int = 2) -> list[Functions]:
-    """Each direction's activations. `clip` bounds the inputs of the first `clipped`."""
+def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | None) -> list[Functions]:
+    """Each direction's activations. `clip` bounds the inputs of the first two, so never an LSTM's cell state."""
 
     def function(index: int, kind: str, alpha: float, beta: float) -> Callable[[Array], Array]:
         def apply(x: Array) -> Array:
-            x = x if clip is None or index >= clipped else jnp.clip(x, -clip, clip)
+            x = x if clip is None or index >= 2 else jnp.clip(x, -clip, clip)
             if kind in (AFFINE, SCALED_TANH):
                 return alpha * x + beta if kind == AFFINE else alpha * jnp.tanh(beta * x)
             return activation(x, kind=kind, alpha=alpha, beta=beta)
@@ -136,7 +138,7 @@ def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | Non
     return [[function(index, *gates[side * count + index]) for index in range(count)] for side in range(len(r))]
 
 
-def _unroll(
+def _over_time(
     cell: Callable[..., States],
     x: Array,
     w: Array,

@@ -25,7 +25,7 @@ def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
     if anything else reads the layer's result, or if a tensor is quantised.
     """
     fixed = _fixed_values(graph, frozenset(frozen))
-    folder = Folder(graph)
+    folder = _NormFolder(graph)
     for node in graph.nodes:
         layer = graph.producers.get(node.inputs[0]) if node.op == "BatchNorm" else None
         if (
@@ -70,7 +70,7 @@ def _gain_shape(graph: Graph, layer: Node, norm: Node) -> tuple[int, ...] | None
     return (weight.shape[axis], *(1,) * (weight.ndim - axis - 1))
 
 
-class Folder(Rewriter):
+class _NormFolder(Rewriter):
     def fold(self, layer: Node, norm: Node, gain_shape: tuple[int, ...]) -> None:
         scale, offset, mean, var = norm.inputs[1:]
         channels = gain_shape[0]

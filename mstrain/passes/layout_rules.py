@@ -53,7 +53,7 @@ def pinned(node: Node, types: Types, layout: str, filter_layout: str) -> Placeme
 
 
 def movable_inputs(node: Node, types: Types) -> tuple[int, ...]:
-    """The inputs that must share an order if the node is to run in any. None, if it needs its own."""
+    """The inputs that must share an order if the node is to run in any. Empty if it needs its own."""
     present = tuple(position for position, name in enumerate(node.inputs) if name)
     if OPS[node.op].images or not present:
         return ()

@@ -239,7 +239,7 @@ def _serve(graph: Graph, accepts: Callable[[str, Sequence[Part], set[str], set[s
     for node in graph.nodes:
         for output, parts in chosen.get(node, {}).items():
             _append_call(plan, parts, output)
-        if node not in chosen or OPS[node.op].reshapes:
+        if node not in chosen:
             plan.keep(node)
     return plan.finish()
 
