@@ -55,7 +55,8 @@ def _opaque(image: Image.Image) -> Image.Image:
     """The image with 8 bits a channel, as it looks on white."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        # Pillow widens a 16-bit PGM to the mode that otherwise means 32 bits.
+        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
             raise ValueError("expected 8 or 16 bits a channel, since other pixels have no known range")
         return Image.fromarray((values >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -120,3 +120,10 @@ def test_a_changed_file_is_read_again_and_a_broken_one_is_named(tmp_path):
         (tmp_path / "a.png").write_bytes(broken)
         with pytest.raises(ValueError, match=r"a\.png: "):
             everything(data)
+
+
+def test_32_bit_pixels_are_refused_rather_than_read_as_black(tmp_path):
+    (tmp_path / "class").mkdir()
+    Image.fromarray(np.full((4, 4), 200, np.int32)).save(tmp_path / "class" / "wide.tiff")
+    with pytest.raises(ValueError, match="expected 8 or 16 bits"):
+        everything(ImageFolder(tmp_path).bind(takes(4, 4, 1), {}))

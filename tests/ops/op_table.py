@@ -5,6 +5,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+import jax
 import onnx
 
 from mstrain import ModelError, formats
@@ -15,6 +16,8 @@ from mstrain.ops import OPS
 from tests.ops.rows import FORWARD
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
+# An op that Lite lacks is written as the primitives that JAX traces it to, which differ between releases.
+VERSIONS = f"ONNX opset {onnx.defs.onnx_opset_version()} and JAX {jax.__version__}"
 FORMATS = {".onnx": "ONNX", ".ms": "`.ms`", ".mlmodel": "Core ML"}
 
 
@@ -46,7 +49,7 @@ def page():
     expanded = {name for name in standard - READERS.keys() if defining_schema(name, onnx.defs.onnx_opset_version())}
     return f"""# Ops
 
-`python -m tests.ops.op_table` generates this page from the code, here for ONNX opset {onnx.defs.onnx_opset_version()}.
+`python -m tests.ops.op_table` generates this page from the code, here for {VERSIONS}.
 
 ## ONNX ops that load
 

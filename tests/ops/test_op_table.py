@@ -1,10 +1,9 @@
-import onnx
 import pytest
 
-from tests.ops.op_table import PAGE, page
+from tests.ops.op_table import PAGE, VERSIONS, page
 
 
 def test_the_page_is_current():
-    if f"ONNX opset {onnx.defs.onnx_opset_version()}." not in PAGE.read_text():
-        pytest.skip("the page lists the ops of another release of onnx")
+    if f"{VERSIONS}." not in PAGE.read_text():
+        pytest.skip("the page lists the ops of other releases of onnx or JAX")
     assert PAGE.read_text() == page(), "run `python -m tests.ops.op_table`"
