@@ -1,5 +1,6 @@
 """The losses that `compile` offers, and what a step reports."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +9,18 @@ import jax.numpy as jnp
 
 from mstrain.graph import Graph
 from mstrain.ops.evaluate import evaluate
+from mstrain.ops.lite_losses import sigmoid_cross_entropy, smooth_l1
 from mstrain.ops.registry import Array, op
 
 IGNORED_LABEL = -100
 
 
-def _binary_cross_entropy(logits: Array, y: Array) -> Array:
-    return jax.nn.softplus(logits) - logits * y
-
-
-def _smooth_l1(y_pred: Array, y: Array) -> Array:
-    distance = jnp.abs(y_pred - y)
-    return jnp.where(distance < 1, 0.5 * jnp.square(distance), distance - 0.5)
-
-
 _ELEMENTWISE: dict[str, Callable[[Array, Array], Array]] = {
-    "binary_cross_entropy": _binary_cross_entropy,
+    "binary_cross_entropy": sigmoid_cross_entropy,
     "mse": lambda y_pred, y: jnp.square(y_pred - y),
     # The sign gives an exact hit no gradient, where `abs` would give it 1.
     "l1": lambda y_pred, y: (y_pred - y) * jnp.sign(y_pred - y),
-    "smooth_l1": _smooth_l1,
+    "smooth_l1": functools.partial(smooth_l1, beta=1.0),
 }
 LOSSES = ("cross_entropy", *_ELEMENTWISE)
 

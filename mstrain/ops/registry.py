@@ -99,6 +99,13 @@ def attributes(node: Node) -> Mapping[str, Any]:
     return OPS[node.op].defaults | dict(node.attrs)
 
 
+def contents_read(node: Node) -> tuple[str, ...]:
+    """The values whose contents a node reads, not merely their types."""
+    if OPS[node.op].shape_only:
+        return ()
+    return node.inputs[:1] if node.op == "CastLike" else node.reads
+
+
 def namespace(*arrays: Any) -> Any:
     """NumPy if no argument is a JAX array, else `jax.numpy`."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np

@@ -7,6 +7,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Node, Ref
 from mstrain.ops import OPS
+from mstrain.ops.registry import contents_read
 
 _MASKED_OUT = -1e4
 _REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice", "FakeQuantize"}
@@ -23,20 +24,16 @@ def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
     """`names` and every value that depends on their contents, not merely on their shapes or types."""
     found = set(names)
     for node in graph.nodes:
-        if not found.isdisjoint(_contents_read(node)):
+        if not found.isdisjoint(contents_read(node)):
             found.update(filter(None, node.outputs))
     return found
-
-
-def _contents_read(node: Node) -> tuple[str, ...]:
-    return () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.reads
 
 
 def _sources(graph: Graph, names: Iterable[str], through: Collection[Node]) -> set[str]:
     found = set(names)
     for node in reversed(graph.nodes):
         if node in through and not found.isdisjoint(node.outputs):
-            found.update(_contents_read(node))
+            found.update(contents_read(node))
     return found
 
 

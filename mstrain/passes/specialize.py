@@ -9,6 +9,7 @@ from mstrain.errors import ModelError, refuse
 from mstrain.graph import Graph, Node, Ref, TensorSpec, TensorType, limits, narrow_dtype
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on, resolved
+from mstrain.ops.registry import contents_read
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -84,7 +85,7 @@ class Folder(Rewriter):
     def _is_constant(self, node: Node) -> bool:
         if OPS[node.op].shape_only:
             return True
-        read = node.inputs[:1] if node.op == "CastLike" else node.reads
+        read = contents_read(node)
         if node.subgraphs or any(name not in self.tensors or name in self.source.variables for name in read):
             return False
         return sum(kind.size for kind in self.infer(node)) <= limits.FOLDED_ELEMENTS

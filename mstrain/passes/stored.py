@@ -14,12 +14,12 @@ from mstrain.ops.lite_losses import LOSSES
 from mstrain.ops.optimizers import SLOTS
 
 
-class Roles(NamedTuple):
+class LossInputs(NamedTuple):
     predictions: tuple[str, ...]
     labels: tuple[str, ...]
 
 
-def find_roles(step: Graph, loss: str, hints: Collection[Node]) -> Roles:
+def find_loss_inputs(step: Graph, loss: str, hints: Collection[Node]) -> LossInputs:
     """Find what the model predicts, and which inputs only its `loss` reads.
 
     A label is an input that never reaches a trained weight. The loss begins where a label meets the model's values.
@@ -73,7 +73,7 @@ def find_roles(step: Graph, loss: str, hints: Collection[Node]) -> Roles:
         raise ModelError(
             f"it is unclear what the training graph predicts: its labels {labels} reach its trained weights"
         )
-    return Roles(tuple(predictions), tuple(labels))
+    return LossInputs(tuple(predictions), tuple(labels))
 
 
 def _trained_layers(graph: Graph, weights: set[str], inputs: list[str]) -> list[str]:
@@ -173,7 +173,7 @@ def _inference_form(node: Node) -> Node:
     return node
 
 
-def inference_graph(step: Graph, roles: Roles, types: Mapping[str, TensorType]) -> Graph:
+def inference_graph(step: Graph, roles: LossInputs, types: Mapping[str, TensorType]) -> Graph:
     """The part of `step` that predicts, with the same names."""
     # A BatchNorm that runs twice reads the statistics that its first run has moved.
     stored: dict[str, str] = {}

@@ -38,7 +38,7 @@ from mstrain.graph.validation import in_running_order
 from mstrain.ops.evaluate import blamed_on
 from mstrain.ops.optimizers import SLOTS
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.stored import find_roles, inference_graph, with_compiled_losses, with_unfolded_weights
+from mstrain.passes.stored import find_loss_inputs, inference_graph, with_compiled_losses, with_unfolded_weights
 
 METADATA = "mstrain.metadata"
 """The name of the uint8 tensor that holds a model's metadata as JSON."""
@@ -348,7 +348,7 @@ class _Translation:
             loss = r.add("Reduce", loss, kind="mean", name=f"{LOSS_NAMES[1]}/mean")
             graph = graph.replace(nodes=tuple(r.nodes))
         graph = with_unfolded_weights(validate(graph.replace(outputs=(loss,)).pruned()), r.types)
-        roles = find_roles(graph, loss, hints)
+        roles = find_loss_inputs(graph, loss, hints)
         graph = self._with_own_rates(graph, loss)
         state = (name for node in graph.nodes if node.op in SLOTS for name in node.inputs[2:])
         variables = {*graph.updates, *(name for name in state if name in graph.tensors)}
