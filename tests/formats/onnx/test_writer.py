@@ -155,7 +155,8 @@ def test_adapters_and_a_head_on_a_backbone_of_another_format_are_written(path):
     model.export(path)
     checked(path)
     assert not np.allclose(model(x), before)
-    assert_near(run_onnxruntime(path, x)[0], model(x))
+    for batch in (x, x[:1]):
+        assert_near(run_onnxruntime(path, batch)[0], model(batch))
 
 
 def test_an_attribute_that_shapes_decide_is_written_only_if_it_is_constant(path):
