@@ -9,16 +9,16 @@ import json
 import os
 import sys
 import time
-from pathlib import Path
 
 from benchmarks.job import Job
+from benchmarks.process import megabytes
 
 COMPARED_STEPS = 5
 
 
 def peak_rss_mb() -> float:
     """Return VmHWM, because `ru_maxrss` inherits the parent's peak across exec."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return megabytes("VmHWM") * 1e6 / 2**20
 
 
 def main() -> None:

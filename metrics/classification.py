@@ -1,7 +1,7 @@
 """Metrics of class labels that are sums over batches."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ _MOST_MATRIX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
-class _ClassTally:
+class _ClassTally(ABC):
     """Gives the counts of invalid, multi-label and counted rows, then a metric's own sums."""
 
     probabilities: bool
@@ -26,8 +26,8 @@ class _ClassTally:
         parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
 
-    def sums(self, rows: Rows) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def sums(self, rows: Rows) -> list[Any]: ...
 
 
 class _Hits(_ClassTally):

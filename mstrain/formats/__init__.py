@@ -8,8 +8,8 @@ from pathlib import Path
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
+from mstrain.formats.checking import require_file_size
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import limits
 
 SUFFIXES = {".ms": "ms", ".onnx": "onnx", ".mlmodel": "coreml"}
 
@@ -58,8 +58,7 @@ def _read(data: memoryview, folder: Path | None) -> ModelFile:
     head = bytes(data[:_HEAD_BYTES])
     if not head:
         raise ModelError("the file is empty")
-    if len(data) > limits.FILE_BYTES:
-        raise ModelError(f"the file has {len(data)} bytes, past the limit of {limits.FILE_BYTES}")
+    require_file_size(len(data))
     if head[4:8] == b"MSL2":
         return importlib.import_module(f"{__name__}.ms").read(data, folder)
     for offset, mark, description in _FOREIGN:

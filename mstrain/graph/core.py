@@ -199,6 +199,17 @@ class Graph:
             {new(name): kind for name, kind in self.types.items()},
         )
 
+    def renamed_throughout(self, names: Mapping[str, str]) -> "Graph":
+        """Like `renamed`, in the subgraphs too, for a graph whose subgraphs share its names."""
+
+        def inside(value: Any) -> Any:
+            return value.renamed_throughout(names) if isinstance(value, Graph) else value
+
+        if not names:
+            return self
+        nodes = (node.replace(attrs={key: inside(value) for key, value in node.attrs.items()}) for node in self.nodes)
+        return self.replace(nodes=tuple(nodes)).renamed(names)
+
     def pruned(self) -> "Graph":
         """The graph without the nodes and stored values that no result needs. Inputs stay."""
         live = self.ancestors(self.results) | set(self.updates)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import ModelFile, StoredTraining
 from mstrain.formats.ms import layer_expansions, wire  # noqa: F401
 from mstrain.formats.ms.examples import SIZES
@@ -379,10 +379,4 @@ class _Translation:
     def _metadata(self) -> dict[str, Any]:
         if METADATA not in self.source.tensors:
             return {}
-        try:
-            metadata = json.loads(np.asarray(self.source.tensors[METADATA]).tobytes())
-        except (ValueError, RecursionError) as error:
-            raise ModelError(f"the model's metadata is not valid JSON: {error}") from error
-        if not isinstance(metadata, dict):
-            raise ModelError(f"the model's metadata must be a JSON object, got {type(metadata).__name__}")
-        return metadata
+        return json_object(np.asarray(self.source.tensors[METADATA]).tobytes(), "the model's metadata")

@@ -3,6 +3,7 @@
 Ops without a counterpart are taken apart in `expansions` on the way in, and in `lowerings` on the way out.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from mstrain.ops.shapes import as_ints
 Attrs = Mapping[str, Any]
 
 
-class Rule:
+class Rule(ABC):
     """One part of a mapping. `fields` are those of Lite's table, and `attrs` those of our node."""
 
     def fits_fields(self, fields: Attrs) -> bool:
@@ -32,12 +33,12 @@ class Rule:
     def fits_attrs(self, attrs: Attrs) -> bool:
         return True
 
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        raise NotImplementedError
+    @abstractmethod
+    def read(self, r: Reading, lite: Node) -> Attrs: ...
 
+    @abstractmethod
     def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         """Give fields, and add to Lite's `inputs`."""
-        raise NotImplementedError
 
 
 def _same(value: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from flatbuffers import number_types
 
 from mstrain.errors import ModelError
+from mstrain.formats.checking import require_file_size
 from mstrain.formats.ms import schema
 from mstrain.graph import limits
 
@@ -62,8 +63,7 @@ def decode(data: bytes | memoryview) -> Record:
     buffer = memoryview(data).toreadonly().cast("B")
     if buffer[4:8] != schema.IDENTIFIER:
         raise ModelError(f"not a .ms file: expected {schema.IDENTIFIER!r} at byte 4, got {bytes(buffer[4:8])!r}")
-    if len(buffer) > limits.FILE_BYTES:
-        raise ModelError(f"the file has {len(buffer)} bytes, which is past the limit of {limits.FILE_BYTES}")
+    require_file_size(len(buffer))
     try:
         return _Decoder(buffer).table("MetaGraph", 0)
     except (struct.error, TypeError, IndexError, UnicodeDecodeError) as error:

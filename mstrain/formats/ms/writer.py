@@ -15,7 +15,7 @@ from mstrain.formats.ms.lowerings import lower
 from mstrain.formats.ms.reader import METADATA, MINDSPORE
 from mstrain.formats.ms.wire import Record
 from mstrain.formats.ms.writing import Unwritable, Writing
-from mstrain.graph import RANDOM_KEY, Graph, Node, Quantized, Ref, TensorSpec, limits, narrow_dtype
+from mstrain.graph import RANDOM_KEY, Graph, Quantized, Ref, TensorSpec, limits, narrow_dtype
 from mstrain.ops.optimizers import SLOTS
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import specialize
@@ -200,7 +200,7 @@ class _Lowered:
             name: np.asarray(tensor, np.float16) if w.origins.get(name) in self.halves else tensor
             for name, tensor in graph.tensors.items()
         }
-        return _renamed(graph.replace(tensors=tensors), names)
+        return graph.replace(tensors=tensors).renamed_throughout(names)
 
     @property
     def output_dtypes(self) -> list[np.dtype]:
@@ -215,12 +215,3 @@ class _Lowered:
             return declared.get(name) or TensorSpec(name, shape, self.w.dtype(value))
 
         return Assembler(self.graph, describe, self.w.channels_first)
-
-
-def _renamed(graph: Graph, names: dict[str, str]) -> Graph:
-    """Unlike those of other graphs, the subgraphs of a lowered one share its names."""
-
-    def inside(node: Node) -> Node:
-        return node.replace(attrs={k: _renamed(x, names) if isinstance(x, Graph) else x for k, x in node.attrs.items()})
-
-    return graph.replace(nodes=tuple(map(inside, graph.nodes))).renamed(names)

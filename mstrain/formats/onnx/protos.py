@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from mstrain.errors import ModelError
+from mstrain.formats.checking import require_file_size
 from mstrain.graph import TensorSpec, limits
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
@@ -30,8 +31,7 @@ _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 def parse(data: bytes | memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
     """The model without the bytes of its large initialisers, and views of those bytes by the initialisers' positions."""
     view = memoryview(data).cast("B")
-    if len(view) > limits.FILE_BYTES:
-        raise ModelError(f"the file has {len(view)} bytes, past the limit of {limits.FILE_BYTES}")
+    require_file_size(len(view))
     payloads: dict[int, memoryview] = {}
     count = 0
 

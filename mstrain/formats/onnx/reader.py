@@ -1,6 +1,5 @@
 """From the bytes of an ONNX file to a `ModelFile`."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import onnx
 
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import protos, provenance, readers
 from mstrain.formats.onnx.functions import expand_standard
@@ -50,7 +50,7 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     graph = recognize(graph, {name: hint.rank for name, hint in model.hints.items()})
     live = {*graph.input_names, *graph.tensors, *graph.producers}
     free = {wanted: name for name, wanted in model.preferred.items() if name in live and wanted not in live}
-    graph = _renamed(graph, {name: wanted for wanted, name in free.items()})
+    graph = graph.renamed_throughout({name: wanted for wanted, name in free.items()})
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     # Some exporters write every weight as a Constant node.
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
@@ -60,17 +60,6 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     return ModelFile(
         graph, outputs, metadata=_json_object(properties, METADATA_KEY), aliases=aliases, literals=literals
     )
-
-
-def _renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
-    """Rename values in the subgraphs too."""
-    if not names:
-        return graph
-    nodes = [
-        node.replace(attrs={k: _renamed(v, names) if isinstance(v, Graph) else v for k, v in node.attrs.items()})
-        for node in graph.nodes
-    ]
-    return graph.replace(nodes=tuple(nodes)).renamed(names)
 
 
 def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
@@ -152,10 +141,4 @@ def _declare_outputs(scope: Scope, graph: onnx.GraphProto) -> Iterator[TensorSpe
 
 
 def _json_object(properties: Mapping[str, str], key: str) -> dict[str, Any]:
-    try:
-        found = json.loads(properties.get(key, "{}"))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"the metadata under {key!r} is not JSON: {error}") from error
-    if not isinstance(found, dict):
-        raise ModelError(f"the metadata under {key!r} is not a JSON object")
-    return found
+    return json_object(properties.get(key, "{}"), f"the metadata under {key!r}")
