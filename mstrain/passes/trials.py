@@ -1,7 +1,9 @@
 """Learning the shapes of a graph that has dynamic dimensions, by trying sizes for them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
+
+import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, Ref
@@ -34,3 +36,23 @@ def with_every_value(graph: Graph, shapes: Sequence[Sequence[int]]) -> Graph:
 def resolved_in(typed: Graph, node: Node) -> Node:
     """A node of the source with the attributes that it has in the result of `with_every_value`."""
     return resolved(node, {ref.name: typed.constant(ref.name) for ref in node.attrs.values() if isinstance(ref, Ref)})
+
+
+def common_shape(shapes: Iterable[Sequence[int]], name: str) -> tuple[int | None, ...]:
+    """The shape of the value `name`, from its `shapes` in several trials: a size in which they differ becomes None.
+
+    Raises:
+        ModelError: If they differ in rank.
+    """
+    distinct = set(map(tuple, shapes))
+    if len(set(map(len, distinct))) > 1:
+        raise ModelError(f"the rank of {name!r} depends on the size of a dynamic dimension")
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*distinct))
+
+
+def common_contents(values: Iterable[np.ndarray | None]) -> np.ndarray | None:
+    """The contents of a value, if all trials know them and agree bit for bit."""
+    first, *others = values
+    if first is None or any(other is None or other.shape != first.shape for other in others):
+        return None
+    return first if all(other is first or np.asarray(other).tobytes() == first.tobytes() for other in others) else None
