@@ -1,7 +1,6 @@
 """Readers and writers. They translate at the edge, and know nothing of sessions."""
 
 import importlib
-import mmap
 import os
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
 from mstrain.formats.checking import require_file_size
+from mstrain.formats.mapped import map_file
 from mstrain.formats.model_file import ModelFile
 
 SUFFIXES = {".ms": "ms", ".onnx": "onnx", ".mlmodel": "coreml"}
@@ -45,11 +45,8 @@ def read(source: PathLike | bytes | bytearray | memoryview) -> ModelFile:
     if isinstance(source, bytes | bytearray | memoryview):
         return _read(memoryview(source).cast("B").toreadonly(), None)
     path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
     try:
-        return _read(data, path.parent)
+        return _read(map_file(path), path.parent)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
 

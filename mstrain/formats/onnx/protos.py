@@ -1,7 +1,6 @@
 """Protobuf messages and the tensors in them. Weights stay where they lie in the file."""
 
 import math
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mstrain.errors import ModelError
 from mstrain.formats.checking import require_file_size
+from mstrain.formats.mapped import DataFiles
 from mstrain.graph import TensorSpec, limits
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
@@ -20,9 +20,17 @@ _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _MOST_FIELDS = 8 * limits.NODES
 _WORTH_A_VIEW = 1024
 _MOST_SPARSE = 100
-_MOST_REUSES = 100
 # Types that pack several elements into a byte, or that graphs lack, and the types that hold them in a graph.
 _WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"}
+_PACKED_BITS = {
+    "int2": 2,
+    "uint2": 2,
+    "int4": 4,
+    "uint4": 4,
+    "float4_e2m1fn": 4,
+    "float6_e2m3fn": 6,
+    "float6_e3m2fn": 6,
+}
 _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -164,16 +172,16 @@ class TensorDecoder:
     """Turns tensors into arrays, mapping each file of external data once."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
-        self._maps: dict[Path, memoryview] = {}
-        self._unclaimed = 0
+        self._files = DataFiles(folder)
 
     def dense(self, tensor: TensorProto, payload: memoryview | None = None) -> np.ndarray:
         """The tensor in its own type; `payload` is raw data that `parse` has left out of it."""
         dtype, shape = element_type(tensor.data_type), list(tensor.dims)
         _check_size(shape, dtype)
         if tensor.data_location == TensorProto.EXTERNAL:
-            payload = self._external(tensor, math.prod(shape) * dtype.itemsize)
+            payload = self._external(
+                tensor, -(-math.prod(shape) * _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
+            )
         elif payload is None and tensor.HasField("raw_data"):
             payload = memoryview(tensor.raw_data)
         if payload is not None and dtype.name in _PLAIN:
@@ -200,26 +208,5 @@ class TensorDecoder:
 
     def _external(self, tensor: TensorProto, size: int) -> memoryview:
         entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
-        location = entries.get("location", "")
-        if self._folder is None:
-            raise ValueError(f"its data is in the file {location!r}; load the model by its path, not as bytes")
-        folder = self._folder.resolve()
-        path = (folder / location).resolve()
-        if Path(location).is_absolute() or not path.is_relative_to(folder):
-            raise ValueError(f"its data file {location!r} lies outside the model's folder")
-        if not path.is_file():
-            raise ValueError(f"its data file {location!r} is missing from {str(self._folder)!r}")
-        if path not in self._maps:
-            with path.open("rb") as file:
-                whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-            self._maps[path] = memoryview(whole)
-            # Tensors may share bytes, but converting many views of them would take memory without bound.
-            self._unclaimed += _MOST_REUSES * len(whole)
-        data, offset = self._maps[path], int(entries.get("offset", 0))
-        length = int(entries.get("length", 0)) or min(size, len(data) - offset)
-        if not 0 <= offset <= offset + length <= len(data):
-            raise ValueError(f"its {length} bytes at {offset} lie outside the {len(data)} bytes of {location!r}")
-        self._unclaimed -= length
-        if self._unclaimed < 0:
-            raise ValueError(f"the bytes of {location!r} are used more than the limit of {_MOST_REUSES} times")
-        return data[offset : offset + length]
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0))
+        return self._files.read(entries.get("location", ""), offset, length or size)

@@ -169,7 +169,7 @@ class TestExternalData:
         assert not tensors["w"].flags.owndata and not tensors["w"].flags.writeable
 
     def test_needs_a_folder(self, model):
-        with pytest.raises(ModelError, match="load the model by its path"):
+        with pytest.raises(ModelError, match="load the model from its path"):
             load(model)
 
     @pytest.mark.parametrize(
