@@ -114,14 +114,18 @@ class Indexed(Batches):
     def steps(self) -> int:
         return -(-self.count // self.batch_size)
 
+    def fitted(self) -> "Indexed":
+        """These batches, with what the data set has yet to learn, such as scales, learnt from their examples."""
+        return replace(self, dataset=self.dataset.fitted_to(self.subset))
+
     def split(self, share: float) -> tuple["Indexed", "Indexed"]:
         """These batches without a random `share` of the examples, and plain batches of that share."""
         held_out = round(self.count * share)
         if not 0 < held_out < self.count:
             raise ValueError(f"validation_split: {share} of {self.count} examples leaves one side empty")
         order = np.random.default_rng([self.seed, _SPLIT]).permutation(self.count)
-        rest = replace(self, subset=np.sort(order[held_out:]))
-        return rest, replace(self, subset=np.sort(order[:held_out]), shuffle=False, augment=False, fill=False)
+        rest = replace(self, subset=np.sort(order[held_out:])).fitted()
+        return rest, replace(rest, subset=np.sort(order[:held_out]), shuffle=False, augment=False, fill=False)
 
     def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
         order, size = self.subset, self.batch_size

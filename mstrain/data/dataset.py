@@ -29,6 +29,18 @@ class Dataset(ABC):
         """
         return self
 
+    def fitted_to(self, indices: np.ndarray | None = None) -> "Dataset":
+        """This data, with any preprocessing that is learnt taken from the examples at `indices` alone, or from all.
+
+        `fit` calls it after `bind`, with the examples that it does not hold out.
+        """
+        return self
+
+    @property
+    def augments(self) -> bool:
+        """Whether an example differs from epoch to epoch."""
+        return False
+
     @property
     def metadata(self) -> dict[str, Any]:
         """The class names and preprocessing that a model trained on this data carries."""

@@ -49,11 +49,6 @@ class Loader(Dataset):
         return self._labels
 
     @property
-    def augments(self) -> bool:
-        """Whether an example differs from epoch to epoch."""
-        return False
-
-    @property
     def labels(self) -> np.ndarray | None:
         """The label of each example, as the model gets it."""
         if self._y is None and (labels := self._raw_labels()) is not None:
