@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.ops.losses import IGNORED_LABEL
-from mstrain.session.labels import same_but_for_ones
+from mstrain.session.objectives.labels import same_but_for_ones
 
 
 def namespace(y_pred: Any, y: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain.metrics.base import BuiltinMetric, Tally, ratio
 from mstrain.metrics.labels import namespace
-from mstrain.session.labels import same_but_for_ones
+from mstrain.session.objectives.labels import same_but_for_ones
 
 
 @dataclass(frozen=True)

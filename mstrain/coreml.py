@@ -19,7 +19,7 @@ from mstrain.graph import Graph, Node, Ref, TensorSpec, fits, narrow_dtype
 from mstrain.model import Model
 from mstrain.ops import run
 from mstrain.passes.roles import dependents
-from mstrain.session.inputs import Inputs
+from mstrain.session.network.inputs import Inputs
 
 __all__ = ["Part", "Plan", "partition"]
 

@@ -19,13 +19,15 @@ from mstrain.passes import quantize as quantization
 from mstrain.passes.endings import find_ending
 from mstrain.passes.lora import LoRA
 from mstrain.session import export as exporting
-from mstrain.session import feeding, joining, loop, summary
+from mstrain.session import summary
 from mstrain.session.archive import read_arrays, write_arrays
-from mstrain.session.compiling import Options, start_session
-from mstrain.session.network import Network
-from mstrain.session.resume import resumable
+from mstrain.session.fitting import feeding, loop
+from mstrain.session.fitting.resume import resumable
+from mstrain.session.network import joining
+from mstrain.session.network.core import Network
 from mstrain.session.run import Run
-from mstrain.session.train import Progress, TrainSession
+from mstrain.session.training.start import Options, start_session
+from mstrain.session.training.train_session import Progress, TrainSession
 
 
 class Model:

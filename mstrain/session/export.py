@@ -20,13 +20,13 @@ from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.passes.trials import TRIAL_SIZES, trials
-from mstrain.session.adaptation import Adaptation
-from mstrain.session.lowering import Goal, forward_and_backward
-from mstrain.session.network import Network
-from mstrain.session.objectives import CustomLoss
-from mstrain.session.optimizers import OptaxOptimizer
+from mstrain.session.network.adaptation import Adaptation
+from mstrain.session.network.core import Network
+from mstrain.session.objectives.losses import CustomLoss
+from mstrain.session.optimizers.base import OptaxOptimizer
+from mstrain.session.programs.lowering import Goal, forward_and_backward
 from mstrain.session.step_builder import StepBuilder
-from mstrain.session.train import TrainSession
+from mstrain.session.training.train_session import TrainSession
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ from mstrain.graph.draw import to_dot
 from mstrain.ops import OPS
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.passes.trials import trials
-from mstrain.session.batch import BatchTypes
-from mstrain.session.feeding import default_batch_size
-from mstrain.session.inputs import spell
-from mstrain.session.labels import without_axis
-from mstrain.session.lowering import lower
-from mstrain.session.network import Network
-from mstrain.session.objectives import CustomLoss
+from mstrain.session.fitting.feeding import default_batch_size
+from mstrain.session.network.core import Network
+from mstrain.session.network.inputs import spell
+from mstrain.session.objectives.batch import BatchTypes
+from mstrain.session.objectives.labels import without_axis
+from mstrain.session.objectives.losses import CustomLoss
+from mstrain.session.programs.lowering import lower
 from mstrain.session.store import blank
-from mstrain.session.train import TrainSession
+from mstrain.session.training.train_session import TrainSession
 
 
 class Summary(str):

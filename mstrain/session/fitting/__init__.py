@@ -1,0 +1,1 @@
+"""Passes over data: batches, the train loop and checkpoints."""

@@ -1,0 +1,156 @@
+"""The train loop."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from mstrain.data.batches import Batches
+from mstrain.session.hooks import Hook, Totals, at_point
+from mstrain.session.run import Run
+from mstrain.session.training.train_session import TrainSession
+
+MOST_SKIPPED_STEPS = 25
+"""Non-finite steps in a row after which a run stops."""
+
+
+def warn_of_skipped_step(place: str) -> None:
+    message = f"{place}: the loss or a gradient is not finite, so the step was skipped and changed nothing"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run: Run) -> dict[str, Any]:
+    """One pass over `batches`, and its logs."""
+    with session.measuring() as totals:
+        run.steps, run.read_logs = batches.steps, totals.logs
+        step_begin, step_end = (at_point(hooks, f"on_eval_step_{edge}") for edge in ("begin", "end"))
+        at_point(hooks, "on_eval_begin")(run)
+        at_point(hooks, "on_eval_epoch_begin")(run)
+        for run.step, raw in enumerate(batches.epoch()):
+            batch = session.check(*raw)
+            step_begin(run)
+            totals.add(session.evaluate(batch))
+            step_end(run)
+            if run.stop_requested:
+                break
+        logs = totals.logs()
+    run.read_logs = logs.copy
+    at_point(hooks, "on_eval_epoch_end")(run)
+    at_point(hooks, "on_eval_end")(run)
+    return logs
+
+
+@dataclass
+class Position:
+    """How far the current epoch has come. Between epochs, all is zero."""
+
+    step: int = 0
+    skipped_in_a_row: int = 0
+    totals: Any = None
+
+
+@dataclass
+class Fit:
+    """One call of `fit`.
+
+    Attributes:
+        resume: Runs after `on_train_begin`, and may restore a position.
+        at_rest: Runs wherever the state is whole and could be saved, and is told whether it must be.
+    """
+
+    session: TrainSession
+    batches: Batches
+    validation: Batches | None
+    hooks: Sequence[Hook]
+    run: Run
+    class_weight: Any = None
+    resume: Callable[[], Position] = Position
+    at_rest: Callable[[Callable[[], Position], bool], object] = lambda position, due: None
+
+    def __call__(self) -> None:
+        run, progress = self.run, self.session.progress
+        run.steps = self.batches.steps
+        self.session.fitting = True
+        try:
+            at_point(self.hooks, "on_train_begin")(run)
+            position, first = self.resume(), progress.epochs
+            while progress.epochs < run.end_epoch and not run.stop_requested:
+                self._epoch(position)
+                position = Position()
+                self.session.steps.transfer.review(progress.epochs - first)
+        finally:
+            self.session.fitting = False
+        at_point(self.hooks, "on_train_end")(run)
+
+    def _epoch(self, start: Position) -> None:
+        session, run = self.session, self.run
+        with session.measuring() as totals:
+            if start.totals is not None:
+                totals.set_state(start.totals)
+            run.epoch, run.step, run.read_logs = session.progress.epochs, start.step, totals.logs
+            at_point(self.hooks, "on_train_epoch_begin")(run)
+            cut_short = self._train(start, totals)
+            logs = totals.logs()
+        # Hooks share this dict, so one of them can add a value for those after it.
+        run.read_logs = lambda: logs
+        if self.validation:
+            check = Run(run.model, run.epoch, end_epoch=run.end_epoch)
+            results = evaluate(session, self.validation, self.hooks, check)
+            logs |= {f"val_{name}": value for name, value in results.items()}
+            run.stop_requested |= check.stop_requested
+        session.progress.epochs += 1
+        at_point(self.hooks, "on_train_epoch_end")(run)
+        if not cut_short:
+            self.at_rest(Position, True)
+
+    def _train(self, start: Position, totals: Totals) -> bool:
+        """Run the epoch's steps, and tell whether a hook stopped them before the last."""
+        session, run = self.session, self.run
+        step_begin, step_end = (at_point(self.hooks, f"on_train_step_{edge}") for edge in ("begin", "end"))
+        done, skipped = start.step, start.skipped_in_a_row
+
+        def position() -> Position:
+            return Position(done, skipped, totals.get_state())
+
+        with closing(self.batches.epoch(run.epoch, done)) as batches:  # type: ignore[type-var]
+            while not run.stop_requested and (raw := next(batches, None)) is not None:
+                batch = session.check(*raw, class_weight=self.class_weight)
+                run.step = done
+                step_begin(run)
+                outcome = session.train(batch, may_be_short=done > 0)
+                if outcome.accepted:
+                    totals.add(outcome)
+                    skipped = 0
+                elif outcome.weight:
+                    skipped += 1
+                    warn_of_skipped_step(f"epoch {run.epoch}, batch {done}")
+                else:
+                    # A batch without weight has nothing to teach, but metrics count every example.
+                    totals.add(outcome)
+                done += 1
+                if skipped >= MOST_SKIPPED_STEPS:
+                    raise self._diverged(skipped)
+                step_end(run)
+                self.at_rest(position, False)
+        if cut_short := run.stop_requested and done != run.steps:
+            self.at_rest(position, True)
+        session.flush()
+        if self.validation:
+            # Validation reuses the meters, and a checkpoint may be due in the middle of it.
+            finished = position()
+            self.at_rest(lambda: finished, False)
+        if cut_short:
+            return True
+        if skipped and not totals.weight and not session.optimizer.can_lower_loss_scale:
+            raise self._diverged(skipped)
+        if not skipped and not totals.weight:
+            raise ValueError(f"epoch {run.epoch}: no example has any weight, or a label that is not ignored")
+        return False
+
+    def _diverged(self, skipped: int) -> FloatingPointError:
+        return FloatingPointError(
+            f"epoch {self.run.epoch}, batch {self.run.step}: the loss or a gradient was not finite in {skipped} "
+            f"step{'s in a row' * (skipped > 1)}, which changed nothing. "
+            "Look for NaN in the data, or lower the learning rate."
+        )

@@ -1,0 +1,233 @@
+"""A model's graph together with its weights."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.errors import ModelError, refuse
+from mstrain.formats.model_file import ModelFile
+from mstrain.graph import Graph, Ref, Stored, TensorType, fits
+from mstrain.graph.tensors import convert
+from mstrain.graph.windows import Ints
+from mstrain.ops.optimizers import SLOTS
+from mstrain.passes.lora import ADAPTER_SUFFIXES
+from mstrain.passes.rebatch import rebatch
+from mstrain.passes.roles import dependents, find_roles
+from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.session.network.inputs import Inputs, numeric, spell
+from mstrain.session.optimizers.stored import StoredOptimizer
+from mstrain.session.programs.lowering import Goal, Recipe
+from mstrain.session.programs.program import Program, Recent
+from mstrain.session.store import Store, filter_perms
+
+Shapes = tuple[Ints, ...]
+
+
+class Network:
+    """Owns the variables, and predicts.
+
+    Attributes:
+        file: The model as read, with stand-ins where the store has the values.
+        weights: The stored tensors that can train.
+        statistics: BatchNorm's running statistics.
+        head: What trains by default, if not every weight.
+    """
+
+    def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
+        step = file.training.step if file.training else None
+        optimized = {node.inputs[0] for node in step.nodes if node.op in SLOTS} if step else set()
+        self.weights, self.statistics = find_roles(file.graph, file.parameters | optimized, file.literals)
+        self.head = frozenset(head)
+        self.store = Store(filter_perms(file.graph, self.weights))
+        for name in (*self.weights, *self.statistics):
+            self.store.write({name: file.graph.tensors[name]})
+        if file.training and step:
+            owners = StoredOptimizer(file.training).owners
+            for name in sorted(step.variables.difference(self.store.values), key=owners.__contains__):
+                self.store.add_slot(name, np.asarray(step.tensors[name]), owners.get(name, ""))
+        self.use(file)
+        self._check_runs()
+
+    def use(self, file: ModelFile) -> None:
+        """Take on a changed graph, or changed kinds of variables, and forget what was compiled."""
+        training = file.training and dataclasses.replace(
+            file.training, step=self._own(file.training.step), loss=self._own(file.training.loss)
+        )
+        self.file = dataclasses.replace(file, graph=self._own(file.graph), training=training)
+        self.graph = self.file.graph
+        self.inputs = Inputs(self.graph)
+        self._plans: Recent[tuple[Graph, tuple[TensorType, ...]]] = Recent()
+        self._programs: Recent[Program] = Recent()
+        self.__dict__.pop("_rebatched", None)
+
+    def _own(self, graph: Graph) -> Graph:
+        # Constants may be views of a mapped file, which would otherwise stay in memory and could change under us.
+        graph = self.store.describe(graph)
+        constants = {name: np.array(tensor) for name, tensor in graph.tensors.items() if name not in graph.variables}
+        return graph.replace(tensors={**graph.tensors, **constants})
+
+    def _check_runs(self) -> None:
+        graph = self.graph
+        varying = dependents(graph, graph.input_names)
+        refuse(
+            "the model cannot run",
+            (
+                f"{node}: its {key} ({value.name!r}) depends on the data, but must follow from constants and shapes"
+                for node in graph.nodes
+                for key, value in node.attrs.items()
+                if isinstance(value, Ref) and value.name in varying
+            ),
+        )
+        # With other dynamic axes than the batch, no shape is sure to be valid.
+        if all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]):
+            self.at(tuple(example_shapes(graph)))
+
+    @cached_property
+    def _rebatched(self) -> tuple[Graph, Sequence[int | None]] | str:
+        try:
+            return rebatch(self.graph)
+        except ModelError as error:
+            return str(error)
+
+    @property
+    def batch_axes(self) -> Sequence[int | None]:
+        """The axis on which each output has the examples, if it has them."""
+        return [0] * len(self.graph.outputs) if isinstance(self._rebatched, str) else self._rebatched[1]
+
+    @property
+    def any_batch(self) -> Graph | None:
+        """The graph for any batch size, if its examples are proven independent."""
+        return None if isinstance(self._rebatched, str) else self._rebatched[0]
+
+    def at(self, shapes: Shapes) -> tuple[Graph, tuple[TensorType, ...]]:
+        """The graph that serves inputs of these shapes, and the types of its outputs."""
+        return self._plans.get(shapes, lambda: self._choose(shapes))
+
+    def _choose(self, shapes: Shapes) -> tuple[Graph, tuple[TensorType, ...]]:
+        def with_types(graph: Graph) -> tuple[Graph, tuple[TensorType, ...]]:
+            special = specialize(graph, shapes)
+            return graph, tuple(special.types[name] for name in special.outputs)
+
+        self.inputs.check_shapes(shapes)
+        declared = [spec.shape for spec in self.graph.inputs]
+        if declared == list(shapes):
+            return with_types(self.graph)
+        if all(map(fits, declared, shapes)):
+            # A file may declare a dynamic batch and still have one size built in.
+            try:
+                graph, outputs = with_types(self.graph)
+                if all(kind.shape[:1] == shapes[0][:1] for kind in outputs) or not self.any_batch:
+                    return graph, outputs
+            except ModelError:
+                if not self.any_batch:
+                    raise
+        if not self.any_batch:
+            raise ValueError(
+                f"x: expected shapes {', '.join(map(spell, declared))}, got {', '.join(map(spell, shapes))}. "
+                f"The model takes no other batch size: {self._rebatched}"
+            )
+        for spec, shape in zip(self.any_batch.inputs, shapes):
+            if not fits(spec.shape, shape):
+                raise ValueError(f"input {spec.name!r}: expected shape {spell(spec.shape)}, got {shape}")
+        return with_types(self.any_batch)
+
+    def recipe(self, shapes: Shapes) -> Recipe:
+        graph = self.at(shapes)[0]
+        return Recipe(Goal.PREDICT, graph, shapes, self.perms_for(graph.variables), graph.variables)
+
+    def perms_for(self, names: Collection[str]) -> dict[str, Ints]:
+        return {name: perm for name, perm in self.store.perms.items() if name in names}
+
+    def run(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The outputs for exactly these inputs."""
+        narrowed = self.inputs.convert(arrays)
+        shapes = tuple([array.shape for array in narrowed])
+        program = self._programs.get(shapes, lambda: Program(self.recipe(shapes)))
+        outputs = self.in_file_types(program(self.store, dict(zip(self.inputs.names, narrowed))))
+        for spec, given, used in zip(self.inputs.specs, arrays, narrowed):
+            if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):
+                _require_exact(spec.name, given, used)
+        return outputs
+
+    def in_file_types(self, outputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        with np.errstate(over="ignore"):
+            return tuple([np.asarray(output).astype(spec.dtype) for spec, output in zip(self.file.outputs, outputs)])
+
+    def release(self) -> None:
+        """Free the forms of the weights that were prepared for predicting."""
+        for program in self._programs.items.values():
+            program.release()
+
+    def checked(self, place: str, arrays: Any, known: Collection[str]) -> dict[str, np.ndarray]:
+        """A user's dict of values for some of the variables `known`, as finite arrays of their types."""
+        checks.instance(place, arrays, Mapping, "a dict of arrays by name")
+        if unknown := [name for name in arrays if name not in known]:
+            hint = checks.suggestion(str(unknown[0]), known)
+            if str(unknown[0]).endswith(ADAPTER_SUFFIXES):
+                hint = " Compile with the same lora=LoRA(...) first."
+            raise ValueError(f"{place}: the model has no {', '.join(map(repr, unknown[:10]))}.{hint}")
+        result = {}
+        for name, values in arrays.items():
+            label = f"{place}[{name!r}]"
+            result[name] = convert(numeric(label, values), np.dtype(self.store.values[name].dtype), label)
+            if result[name].shape != self.store.shape(name):
+                raise ValueError(f"{label}: expected shape {self.store.shape(name)}, got {result[name].shape}")
+        return result
+
+    @property
+    def default_trainable(self) -> tuple[str, ...]:
+        return tuple(name for name in self.weights if name in self.head or not self.head)
+
+    @property
+    def variances(self) -> tuple[str, ...]:
+        found = {node.input(4) for node in self.graph.nodes if node.op == "BatchNorm"}
+        return tuple(name for name in self.statistics if name in found)
+
+    def set_weights(self, weights: Mapping[str, Any]) -> bool:
+        """Set all of `weights` or none. Returns whether that changed the graph, by expanding a quantised weight."""
+        arrays = self.checked("weights", weights, {*self.weights, *self.statistics})
+        variances = set(self.variances)
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise ValueError(f"weights[{name!r}]: expected finite values, got {array[~np.isfinite(array)].flat[0]}")
+            if name in variances and array.min() < 0:
+                raise ValueError(f"weights[{name!r}]: expected variances of at least 0, got {array.min()}")
+        quantized = [name for name in arrays if self.store.is_quantized(name)]
+        for name in quantized:
+            if np.array_equal(arrays[name], self.store.read(name)):
+                del arrays[name]
+        self.store.write(arrays)
+        if expanded := any(name in arrays for name in quantized):
+            self.use(self.file)
+        return expanded
+
+    def make_trainable(self, names: Collection[str]) -> None:
+        """Hold `names` as float variables, whether they were constants or quantised."""
+        promoted = [name for name in names if name not in self.store.values]
+        changes: dict[str, Stored] = {name: self.graph.tensors[name] for name in promoted}
+        changes |= {
+            name: self.store.read(name) for name in names if name not in changes and self.store.is_quantized(name)
+        }
+        if changes:
+            self.store.write(changes)
+            self.weights = (*self.weights, *promoted)
+            self.use(self.file)
+
+    def with_values(self, graph: Graph) -> Graph:
+        """`graph` with copies of the current values in place of stand-ins."""
+        return graph.replace(
+            tensors={**graph.tensors, **{name: self.store.read_stored(name) for name in graph.variables}}
+        )
+
+
+def _require_exact(name: str, given: np.ndarray, used: np.ndarray) -> None:
+    """Refuse results that are not finite where rounding a float64 input may be the cause."""
+    if not np.array_equal(given, used, equal_nan=True) and np.isfinite(given).all():
+        raise ModelError(
+            f"input {name!r}: the model needs float64 here. "
+            "Rounded to float32, in which graphs compute, these values gave results that are not finite."
+        )

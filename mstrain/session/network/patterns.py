@@ -1,0 +1,25 @@
+"""Choosing weights by glob patterns."""
+
+import fnmatch
+from collections.abc import Collection, Mapping, Sequence
+
+from mstrain import checks
+
+
+def matching(place: str, patterns: Sequence[str], names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
+    """The `names` that a pattern matches, by their own name or their layer's. Every pattern must match one."""
+    found = set()
+    for pattern in patterns:
+        spellings = ((name, spelling) for name in names for spelling in (name, aliases.get(name, name)))
+        matches = {
+            name for name, spelling in spellings if spelling == pattern or fnmatch.fnmatchcase(spelling, pattern)
+        }
+        if not matches:
+            known = [aliases.get(name, name) for name in names]
+            hint = (
+                checks.suggestion(pattern, known)
+                or f" The weights are {', '.join(known[:6])}{', ...' * (len(known) > 6)}"
+            )
+            raise ValueError(f"{place}: the pattern {pattern!r} matches no weight.{hint}")
+        found |= matches
+    return [name for name in names if name in found]

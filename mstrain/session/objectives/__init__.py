@@ -1,0 +1,1 @@
+"""Losses, and the labels and batches that they take."""

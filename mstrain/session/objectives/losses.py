@@ -1,0 +1,221 @@
+"""Losses: what labels each takes, and the nodes that it adds to a graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mstrain.formats.model_file import StoredTraining
+from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow_dtype
+from mstrain.graph.tensors import convert
+from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.passes.endings import find_ending
+from mstrain.session.objectives import labels as forms
+
+Arrays = tuple[np.ndarray, ...]
+Types = Sequence[TensorType]
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    class_axis: int
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The loss's name in messages."""
+
+    @abstractmethod
+    def labels(self, y: Arrays, outputs: Types) -> Arrays:
+        """`y` in the form that the loss's nodes read."""
+
+    @abstractmethod
+    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
+        """Add the loss of the outputs of `graph`, and return it with the batch's weight."""
+
+    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
+        """The weight that each example gets from its class."""
+        if len(labels) != 1 or len(outputs) != 1 or outputs[0].ndim > 2:
+            raise ValueError(f"class_weight: {self.label} needs one class for each example here. Use sample_weight.")
+        shape = (outputs[0].shape[0], max(2, outputs[0].size // outputs[0].shape[0]))
+        return forms.class_weights(
+            forms.class_labels(labels[0], shape, -1), forms.class_weight_table(class_weight, shape[1]), -1
+        )
+
+
+def _single(y: Arrays) -> np.ndarray:
+    if len(y) != 1:
+        raise ValueError(f"y: expected one array of labels, got {len(y)}")
+    return y[0]
+
+
+@dataclass(frozen=True)
+class NamedLoss(Objective):
+    kind: str
+
+    @property
+    def label(self) -> str:
+        return self.kind
+
+    def labels(self, y: Arrays, outputs: Types) -> Arrays:
+        if self.kind == "cross_entropy":
+            return (forms.class_labels(_single(y), outputs[0].shape, self.class_axis),)
+        form = forms.probabilities if self.kind == "binary_cross_entropy" else forms.targets
+        return (form(_single(y), outputs[0].shape),)
+
+    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
+        y_pred = graph.outputs[0]
+        if self.kind.endswith("cross_entropy") and (ending := find_ending(graph, y_pred)):
+            y_pred = ending.logits(builder, binary=self.kind == "binary_cross_entropy")
+        return builder.add_many(
+            "Loss", 2, y_pred, *labels, weights, name="loss", kind=self.kind, class_axis=self.class_axis
+        )
+
+    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
+        if self.kind == "cross_entropy":
+            table = forms.class_weight_table(class_weight, outputs[0].shape[self.class_axis])
+            return forms.class_weights(labels[0], table, self.class_axis)
+        if self.kind == "binary_cross_entropy":
+            negative, positive = forms.class_weight_table(class_weight, 2)
+            return labels[0] * positive + (1 - labels[0]) * negative
+        return super().class_weights(labels, outputs, class_weight)
+
+
+@dataclass(frozen=True)
+class CustomLoss(Objective):
+    function: Callable[[Any, Any], Any]
+
+    @property
+    def label(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def labels(self, y: Arrays, outputs: Types) -> Arrays:
+        return tuple([narrow(part, "y") for part in y])
+
+    def _call(self, outputs: Sequence[Any], labels: Sequence[Any]) -> Any:
+        y_pred, y = (tuple(parts) if len(parts) > 1 else parts[0] for parts in (outputs, labels))
+        return jnp.asarray(self.function(y_pred, y))
+
+    def check(self, outputs: Types, labels: Types) -> None:
+        """Refuse a function that does not give one loss for each example, or that pairs examples with others' labels."""
+        count = labels[0].shape[0]
+
+        def trace(count: int) -> Any:
+            sides = (
+                [jax.ShapeDtypeStruct((count, *kind.shape[1:]), kind.dtype) for kind in side]
+                for side in (outputs, labels)
+            )
+            try:
+                return jax.make_jaxpr(self._call)(*sides)
+            except TypeError as error:
+                shapes = [", ".join(str(kind.shape) for kind in side) for side in (outputs, labels)]
+                raise TypeError(
+                    f"loss: expected a function (y_pred, y) written with jax.numpy, but {self.label} "
+                    f"failed on predictions {shapes[0]} and labels {shapes[1]}: {error}"
+                ) from error
+
+        if (shape := trace(count).out_avals[0].shape)[:1] != (count,):
+            raise ValueError(
+                f"loss: expected {self.label} to give one loss for each example, shape ({count},), got {shape}"
+            )
+        if any(
+            output.shape[1:] == (1,) * (output.ndim - 1) and label.ndim != output.ndim and label.size == count
+            for output, label in zip(outputs, labels)
+        ):
+            unusual = 7919
+            if any(
+                getattr(value.aval, "shape", ()).count(unusual) > 1
+                for equation in trace(unusual).eqns
+                for value in equation.outvars
+            ):
+                raise ValueError(
+                    f"loss: {self.label} broadcasts predictions of shape {outputs[0].shape} against labels of shape "
+                    f"{labels[0].shape}, pairing every example with every label. Give both one shape."
+                )
+
+    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
+        count = len(graph.outputs)
+
+        def losses(*values: Any) -> Any:
+            return self._call(values[:count], values[count:]).astype(jnp.float32)
+
+        each = builder.add("Apply", *graph.outputs, *labels, name="loss", function=losses)
+        return builder.add_many("MeanLoss", 2, each, weights, name="loss")
+
+
+@dataclass(frozen=True)
+class FileLoss(Objective):
+    """The loss of a stored training graph."""
+
+    training: StoredTraining
+
+    @property
+    def label(self) -> str:
+        return "the file's loss"
+
+    @cached_property
+    def _specs(self) -> tuple[TensorSpec, ...]:
+        return self.training.loss.inputs[len(self.training.loss.inputs) - len(self.training.labels) :]
+
+    @cached_property
+    def _categorical(self) -> bool:
+        ops = [node.op for node in self.training.loss.nodes]
+        return any(
+            name in op
+            for op in ops
+            for name in ("SoftmaxCrossEntropy", "SparseCrossEntropy", "NegativeLogLikelihood", "LogSoftmax", "OneHot")
+        )
+
+    @cached_property
+    def _ignores_labels(self) -> bool:
+        """Whether the loss masks ignored labels itself, as our own training exports do."""
+        loss = self.training.loss
+        compared = (loss.constant(node.inputs[1]) for node in loss.nodes if node.op == "NotEqual")
+        return any(value is not None and value.tolist() == IGNORED_LABEL for value in compared)
+
+    def labels(self, y: Arrays, outputs: Types) -> Arrays:
+        if len(y) != len(self._specs):
+            raise ValueError(
+                f"y: expected an array for each of the label inputs {list(self.training.labels)}, got {len(y)}"
+            )
+        return tuple([self._label(part, spec, outputs[0]) for part, spec in zip(y, self._specs)])
+
+    def _label(self, y: np.ndarray, spec: TensorSpec, output: TensorType) -> np.ndarray:
+        shape: Any = (len(y), *spec.shape[1:])
+        dtype, dense = narrow_dtype(spec.dtype), shape == output.shape
+        if self._categorical and (dense or np.prod(shape) * output.shape[self.class_axis] == output.size):
+            # A stored loss may have been written for rows that are no distribution.
+            y = y if dense and y.shape == shape else forms.class_labels(y, output.shape, self.class_axis)
+            if y.shape != output.shape and y.min() == IGNORED_LABEL and not self._ignores_labels:
+                raise ValueError(
+                    f"y: the file's loss cannot ignore the label {IGNORED_LABEL}. Compile with loss='cross_entropy'."
+                )
+            if dense and y.shape != shape:
+                y = forms.one_hot(y, output.shape[self.class_axis], self.class_axis)
+            elif not dense and y.shape == output.shape:
+                if y.max(self.class_axis).min() < 1:
+                    raise ValueError(
+                        "y: the file's loss takes classes, not probabilities. Compile with loss='cross_entropy'."
+                    )
+                y = y.argmax(self.class_axis)
+        elif dtype.kind != "f" and y.dtype.kind == "f":
+            raise ValueError(f"y: expected {dtype} labels for the input {spec.name!r}, got {y.dtype}")
+        return convert(y if y.shape == shape else forms.targets(y, shape), dtype, "y")
+
+    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
+        loss = self.training.loss
+        penalised = sorted(loss.variables)
+        builder.tensors.update((name, loss.tensors[name]) for name in penalised)
+        closed = loss.replace(
+            inputs=(*loss.inputs, *(TensorSpec(name, *TensorType.of(loss.tensors[name])) for name in penalised)),
+            tensors={name: tensor for name, tensor in loss.tensors.items() if name not in penalised},
+            variables=frozenset(),
+        )
+        operands = (*graph.outputs, *labels)
+        each = builder.add("ExampleLosses", *operands, *penalised, name="loss", loss=closed, batched=len(operands))
+        return builder.add_many("MeanLoss", 2, each, weights, name="loss")

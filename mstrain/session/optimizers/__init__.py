@@ -1,0 +1,1 @@
+"""Optimizers, as the nodes that they add to a step."""

@@ -1,0 +1,79 @@
+"""From a recipe to executables, by way of the cache on disk."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import pickle
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from mstrain.graph import Graph, Quantized
+from mstrain.passes.specialize import specialize
+from mstrain.passes.split import split
+from mstrain.session.programs import disk_cache
+from mstrain.session.programs.executable import Executable
+from mstrain.session.programs.fingerprints import Opaque, environment, fingerprint, holds_function
+from mstrain.session.programs.lowering import Recipe, lower
+
+
+class Compiled(NamedTuple):
+    """A recipe's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs."""
+
+    ahead: Executable | None
+    main: Executable
+
+
+def compile_recipe(recipe: Recipe) -> Compiled:
+    """Load the code of `recipe` from the cache, or else build it and put it there."""
+    lowered = functools.cache(lambda: lower(recipe))
+    key = _key(recipe, lowered)
+    if key and (entry := disk_cache.load(key)):
+        # The entry is whole and the user's own, but XLA may still refuse it, in ways of its own.
+        with contextlib.suppress(Exception):
+            return pickle.loads(entry)
+    compiled = _build(lowered(), recipe.frozen)
+    if key:
+        with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # XLA cannot save all
+            disk_cache.save(key, pickle.dumps(compiled))
+    lowered.cache_clear()
+    _give_back_memory()
+    return compiled
+
+
+def _build(graph: Graph, frozen: frozenset[str]) -> Compiled:
+    # Expanding a quantised weight ahead of time would keep it in memory as floats.
+    settled = {name for name in frozen & graph.variables if not isinstance(graph.tensors[name], Quantized)}
+    ahead, main = split(graph, [*graph.input_names, *(graph.variables - settled)])
+    return Compiled(Executable.of(ahead) if ahead.outputs else None, Executable.of(main))
+
+
+def _key(recipe: Recipe, lowered: Callable[[], Graph]) -> str | None:
+    """The recipe's digest, so that a hit skips every pass. A user's loss or optimizer is known only once it is lowered."""
+    if jax.default_backend() != "cpu":
+        return None
+    with contextlib.suppress(Opaque):
+        return fingerprint(environment(), _with_traceable_functions(recipe))
+    with contextlib.suppress(Opaque):
+        return fingerprint(environment(), lowered(), recipe.frozen)
+    return None
+
+
+def _with_traceable_functions(recipe: Recipe) -> Recipe:
+    """The recipe with the types that tracing its metrics needs. A trace of a loss would miss its custom gradients."""
+    functions = {name for node in recipe.graph.nodes if holds_function(node) for name in node.outputs}
+    if not functions:
+        return recipe
+    if recipe.trainable and not functions.isdisjoint(recipe.graph.ancestors(recipe.graph.outputs[:1])):
+        raise Opaque("the loss")
+    return dataclasses.replace(recipe, graph=specialize(recipe.graph, recipe.shapes))
+
+
+def _give_back_memory() -> None:
+    """Compilers leave many small blocks free all over the heap, which glibc would keep."""
+    gc.collect()
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,1 @@
+"""What `compile` sets up: the training state, and the steps that change it."""

@@ -1,0 +1,131 @@
+"""The recipes of a session's steps: the model's graph, with its loss and the metrics' tallies."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from mstrain.graph import RANDOM_KEY, Builder, Graph, TensorSpec
+from mstrain.graph.windows import Ints
+from mstrain.passes.training_forms import active_dropouts, moving_batch_norms
+from mstrain.session.hooks import Meter
+from mstrain.session.network.core import Network
+from mstrain.session.objectives.batch import BatchTypes
+from mstrain.session.objectives.losses import CustomLoss
+from mstrain.session.programs.lowering import Goal, Recipe
+from mstrain.session.training.setup import Setup
+from mstrain.session.training.tallies import looped
+
+_WEIGHTS = "<example weights>"
+REPORT_HEAD = 3
+"""A report starts with whether the step was accepted, the loss and the batch's weight."""
+
+
+class Recipes:
+    """Writes the recipe for any goal and any types of batch.
+
+    Attributes:
+        moving: The running statistics that steps move.
+        changing: Those and the trainable weights.
+        stored_batch_size: The one batch size of the stored step, if that is what trains.
+    """
+
+    def __init__(self, network: Network, setup: Setup, meters: Sequence[Meter]) -> None:
+        self.network, self.setup, self.meters = network, setup, meters
+        graph, training = network.graph, network.file.training
+        norms = [] if setup.freeze_batch_norm else moving_batch_norms(graph, setup.trainable, network.head)
+        moving = {name for node in norms for name in node.inputs[3:5]}
+        self.stored_batch_size: int | None = None
+        if setup.stored and training:
+            moving = set(training.step.updates)
+            self.stored_batch_size = int(training.loss.inputs[0].shape[0] or 0)
+        self.moving = tuple(name for name in network.statistics if name in moving)
+        self.changing = frozenset((*setup.trainable, *self.moving))
+        self.dropping = active_dropouts(graph, setup.trainable, network.head)
+
+    def input_names(self, types: BatchTypes) -> tuple[str, ...]:
+        """The input that each of a batch's arrays feeds."""
+        return (*self.network.inputs.names, *self.label_names(types), *[_WEIGHTS] * len(types.weights))
+
+    def label_names(self, types: BatchTypes) -> tuple[str, ...]:
+        training = self.network.file.training
+        if training and len(training.labels) == len(types.labels):
+            return training.labels
+        return tuple(f"<labels {position}>" for position in range(len(types.labels)))
+
+    def tally_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
+        """Where each meter's tally lies in a report, and its shape."""
+        outputs = self.network.at(tuple(kind.shape for kind in types.inputs))[1]
+        sides = [tuple(jax.ShapeDtypeStruct(*kind) for kind in side) for side in (outputs, types.labels)]
+        arguments = [side if len(side) > 1 else side[0] for side in sides]
+        shapes = [jax.eval_shape(meter.tally, *arguments).shape if meter.tally else None for meter in self.meters]
+        ends = itertools.accumulate((0 if shape is None else math.prod(shape) for shape in shapes), initial=REPORT_HEAD)
+        return [
+            None if shape is None else (slice(*span), shape) for shape, span in zip(shapes, itertools.pairwise(ends))
+        ]
+
+    def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> Recipe:
+        """The predictions are outputs only if they are asked for, or a metric on the host needs them."""
+        as_stored = goal != Goal.EVALUATE and not types.weights and types.size == self.stored_batch_size
+        graph = self._stored(types) if as_stored else self._with_loss(types)
+        count = 2 + len(self.network.graph.outputs)
+        loss, predictions, gradients = graph.outputs[:2], graph.outputs[2:count], graph.outputs[count:]
+        builder, labels = Builder.extending(graph), self.label_names(types)
+        tallies = [
+            builder.add("Apply", *predictions, *labels, name=meter.name, function=looped(meter.tally))
+            for meter in self.meters
+            if meter.tally
+        ]
+        shown = predictions if with_predictions or len(tallies) < len(self.meters) else ()
+        graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *tallies, *shown, *gradients))
+        shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)} | {RANDOM_KEY: (2,)}
+        perms = dict(self.network.store.perms)
+        recipe = Recipe(
+            goal, graph, tuple(shapes[name] for name in graph.input_names), perms, graph.variables, 2 + len(tallies)
+        )
+        if goal == Goal.EVALUATE:
+            return recipe
+        return dataclasses.replace(
+            recipe,
+            frozen=graph.variables - self.changing,
+            trainable=self.setup.trainable,
+            differentiated=as_stored,
+            moving=frozenset(self.moving),
+            dropping=self.dropping,
+            optimizer=self.setup.optimizer if goal == Goal.TRAIN else None,
+            precision=self.setup.precision,
+        )
+
+    def for_update(self, goal: Goal) -> Recipe:
+        """The optimizer's step alone."""
+        store, trainable = self.network.store, self.setup.trainable
+        shapes = tuple(store.values[name].shape for name in trainable)
+        return Recipe(
+            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.setup.optimizer
+        )
+
+    def _stored(self, types: BatchTypes) -> Graph:
+        """The file's step without its optimizer: loss, weight, predictions, gradients."""
+        optimizer: Any = self.setup.optimizer
+        graph = self.network.store.describe(optimizer.backward)
+        builder = Builder.extending(graph)
+        loss = builder.add("Reduce", graph.outputs[0], kind="mean"), builder.constant(float(types.size))
+        return builder.graph(
+            graph.inputs, (*loss, *graph.outputs[1:]), variables=graph.variables, updates=graph.updates
+        )
+
+    def _with_loss(self, types: BatchTypes) -> Graph:
+        """The model with its loss: loss, weight, predictions."""
+        graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs))
+        objective = self.setup.objective
+        if isinstance(objective, CustomLoss):
+            objective.check(outputs, types.labels)
+        builder = Builder.extending(graph)
+        loss = objective.attach(builder, graph, self.label_names(types), _WEIGHTS if types.weights else "")
+        added = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)][
+            len(graph.inputs) :
+        ]
+        return self.network.store.describe(builder.graph((*graph.inputs, *added), (*loss, *graph.outputs)))

@@ -1,0 +1,91 @@
+"""Turning the arguments of `compile` into a checked description of training."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mstrain import checks
+from mstrain.ops.losses import LOSSES
+from mstrain.passes.endings import class_axis
+from mstrain.session.network.core import Network
+from mstrain.session.network.patterns import matching
+from mstrain.session.objectives.losses import CustomLoss, FileLoss, NamedLoss, Objective
+from mstrain.session.optimizers.base import NAMES, NamedOptimizer, OptaxOptimizer, Optimizer
+from mstrain.session.optimizers.stored import StoredOptimizer
+
+Rate = float | Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a model trains.
+
+    Attributes:
+        stored: Whether the file's own step runs, with the optimizer state that it has.
+    """
+
+    optimizer: Optimizer
+    objective: Objective
+    trainable: tuple[str, ...]
+    learning_rate: Rate = None
+    freeze_batch_norm: bool = False
+    accumulate: int = 1
+    precision: str = "float32"
+    memory_budget: int | None = None
+    stored: bool = False
+
+
+def choose_trainable(
+    network: Network, weights: Sequence[str], patterns: Any, adapters: Collection[str]
+) -> tuple[str, ...]:
+    """Those of `weights` that `trainable=patterns` selects, and the constants that it names exactly."""
+    if patterns is None:
+        chosen = [name for name in weights if name in network.head or not (network.head or adapters)]
+    else:
+        patterns, tensors = checks.texts("trainable", patterns), network.graph.tensors
+        constants = {name for name, tensor in tensors.items() if tensor.dtype.kind == "f"} - network.graph.variables
+        promoted = [pattern for pattern in patterns if pattern in constants]
+        globs = [pattern for pattern in patterns if pattern not in constants]
+        chosen = [*matching("trainable", globs, weights, network.file.aliases), *promoted]
+        # Patterns that only unfreeze parts of a backbone leave its head training.
+        if adapters or (chosen and network.head.isdisjoint(chosen)):
+            chosen += [name for name in weights if name in network.head]
+    if not (trainable := tuple(dict.fromkeys([*chosen, *adapters]))):
+        raise ValueError("trainable: nothing would train" if weights else "compile: the model has no weights to train")
+    return trainable
+
+
+def choose_objective(network: Network, loss: Any) -> Objective:
+    graph = network.graph
+    axis = class_axis(graph, graph.outputs[0])
+    if loss is None:
+        if not network.file.training:
+            raise ValueError(
+                f"loss: this model stores none, so compile needs one of {', '.join(LOSSES)}, or a function"
+            )
+        return FileLoss(axis, network.file.training)
+    if callable(loss):
+        return CustomLoss(axis, loss)
+    kind = checks.choice("loss", loss, LOSSES)
+    if len(graph.outputs) != 1:
+        raise ValueError(
+            f"loss: a model with the outputs {list(graph.outputs)} needs a function (y_pred, y), got {loss!r}"
+        )
+    if network.file.outputs[0].dtype.kind in "biu":
+        raise ValueError(
+            f"loss: the output {graph.outputs[0]!r} is {network.file.outputs[0].dtype}, which has no gradient"
+        )
+    return NamedLoss(axis, kind)
+
+
+def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> Optimizer:
+    if optimizer is None:
+        return StoredOptimizer(network.file.training) if network.file.training else NamedOptimizer("adam")
+    if callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None)):
+        return OptaxOptimizer(optimizer, tuple(weights.items()))
+    checks.instance("optimizer", optimizer, str, f"one of {', '.join(NAMES)}, or an optax transformation")
+    return NamedOptimizer(checks.choice("optimizer", optimizer, NAMES))
+
+
+def checked_rate(rate: Any) -> Rate:
+    return rate if rate is None or callable(rate) else checks.number("learning_rate", rate, minimum=0)

@@ -1,0 +1,97 @@
+"""Starting a train session from the arguments of `compile`. A refusal leaves the model as it was."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mstrain import checks
+from mstrain.passes.differentiate import require_gradients
+from mstrain.passes.lora import LoRA
+from mstrain.passes.precision import PRECISIONS
+from mstrain.session.hooks import Meter
+from mstrain.session.network.adaptation import Adaptation
+from mstrain.session.network.core import Network
+from mstrain.session.optimizers.stored import StoredOptimizer
+from mstrain.session.training.optimizer_state import check_rate
+from mstrain.session.training.setup import Setup, checked_rate, choose_objective, choose_optimizer, choose_trainable
+from mstrain.session.training.train_session import Progress, TrainSession
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `compile`, unchecked."""
+
+    optimizer: Any
+    loss: Any
+    learning_rate: Any
+    trainable: Any
+    freeze_batch_norm: Any
+    lora: Any
+    accumulate: Any
+    precision: Any
+    memory_budget: Any
+
+    @property
+    def keep_stored_step(self) -> bool:
+        named = (self.optimizer, self.loss, self.trainable, self.lora, self.memory_budget)
+        plain = not self.freeze_batch_norm and str(self.precision).lower() == "float32"
+        return plain and all(option is None for option in named)
+
+
+def start_session(
+    network: Network, options: Options, meters: Sequence[Meter], progress: Progress, former: TrainSession | None
+) -> TrainSession:
+    """The session that replaces `former`. Adapters stay if the same ones are asked for, and are merged otherwise."""
+    current = former.adaptation if former else None
+    adaptation = None
+    if options.lora is not None:
+        checks.instance("lora", options.lora, LoRA, "a mstrain.LoRA")
+        adaptation = (
+            current if current and current.lora == options.lora else Adaptation.plan(network, options.lora, current)
+        )
+    setup = _checked_setup(network, options, adaptation, current)
+    if former:
+        former.close()
+    if adaptation is not current:
+        if current:
+            current.merge(network)
+        if adaptation:
+            adaptation.install(network)
+    network.make_trainable(setup.trainable)
+    session = TrainSession(network, setup, meters, progress, adaptation)
+    # A stored step that is kept goes on counting, unless it is given a schedule to start.
+    if former and former.setup.stored and setup.stored and not callable(setup.learning_rate):
+        session.optimizer.updates = former.optimizer.updates
+        session.optimizer.schedule = former.optimizer.schedule if setup.learning_rate is None else None
+    return session
+
+
+def _checked_setup(
+    network: Network, options: Options, adaptation: Adaptation | None, current: Adaptation | None
+) -> Setup:
+    training = network.file.training
+    stored = training is not None and options.keep_stored_step
+    adapters = adaptation.shapes if adaptation else {}
+    weights = [name for name in network.weights if not current or name not in current.shapes]
+    trainable = (
+        tuple(StoredOptimizer(training).nodes)
+        if training and stored
+        else choose_trainable(network, weights, options.trainable, adapters)
+    )
+    require_gradients(
+        network.graph, [*trainable, *(adapter.weight for adapter in (adaptation.adapters if adaptation else ()))]
+    )
+    shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
+    setup = Setup(
+        choose_optimizer(network, options.optimizer, shapes),
+        choose_objective(network, options.loss),
+        trainable,
+        checked_rate(options.learning_rate),
+        checks.flag("freeze_batch_norm", options.freeze_batch_norm),
+        checks.integer("accumulate", options.accumulate, minimum=1),
+        checks.choice("precision", options.precision, PRECISIONS),
+        None if options.memory_budget is None else checks.byte_size("memory_budget", options.memory_budget),
+        stored,
+    )
+    check_rate(setup.optimizer, setup.learning_rate)
+    return setup

@@ -1,0 +1,130 @@
+"""A session's compiled steps, one for each goal and type of batch."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+from mstrain.graph.windows import Ints
+from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.specialize import specialize
+from mstrain.session.objectives.batch import Batch, BatchTypes
+from mstrain.session.objectives.losses import CustomLoss
+from mstrain.session.programs.lowering import Goal, accumulator
+from mstrain.session.programs.program import Program, Recent
+from mstrain.session.store import blank
+from mstrain.session.training.budget import MicroBatches, Plan, Runnable, Workload, choose_plan
+from mstrain.session.training.recipes import Recipes
+from mstrain.session.training.transfer import AfterPrefix, TransferSession
+
+_ACCUMULATOR_PASSES = 6  # reads and writes of a gradient's size, for each micro-batch
+
+
+@dataclass(frozen=True)
+class Step:
+    """A compiled step.
+
+    Attributes:
+        names: The input that each of a batch's arrays feeds.
+        tallies: The place and shape of each meter's tally in the report.
+        need: The bytes that training this way adds to the loaded model.
+    """
+
+    program: Runnable
+    types: BatchTypes
+    names: tuple[str, ...]
+    tallies: list[tuple[slice, Ints] | None]
+    plan: Plan
+    need: int
+
+
+class Steps:
+    """Compiles steps on demand, within the memory budget.
+
+    Attributes:
+        accumulators: The variables that sum gradients, once any step needs them.
+    """
+
+    def __init__(self, recipes: Recipes, state: list[str]) -> None:
+        """`state` names the optimizer's variables."""
+        self._recipes, self._network, self._setup, self._state = recipes, recipes.network, recipes.setup, state
+        self.accumulators: list[str] = []
+        self.forget()
+        if self._setup.accumulate > 1:
+            self._add_accumulators()
+
+    def forget(self) -> None:
+        """Drop all that was compiled, as the graph has changed."""
+        self._steps: Recent[Step] = Recent()
+        self._updates: Recent[Program] = Recent()
+        self.transfer = TransferSession(self._network, self._recipes.changing)
+
+    def _add_accumulators(self) -> None:
+        store = self._network.store
+        for weight in () if self.accumulators else self._setup.trainable:
+            store.add_slot(accumulator(weight), blank(store.shape(weight)), weight)
+            self.accumulators.append(accumulator(weight))
+
+    def for_update(self, goal: Goal) -> Program:
+        return self._updates.get(goal, lambda: Program(self._recipes.for_update(goal)))
+
+    def for_batch(self, goal: Goal, batch: Batch) -> Step:
+        key = (goal, self.transfer.active, len(batch.labels), *[(array.shape, array.dtype) for array in batch.arrays])
+        step = self._steps.get(key, lambda: self.build(goal, batch.types))
+        if goal == Goal.TRAIN and step.plan.examples < step.types.size:
+            self._add_accumulators()
+        return step
+
+    def build(self, goal: Goal, types: BatchTypes) -> Step:
+        tallies, budget = self._recipes.tally_places(types), self._setup.memory_budget
+        work, plan = self._workload(goal, types), Plan(types.size)
+        if budget is None:
+            program = self._planned(goal, types, plan)
+        else:
+            plan, program = choose_plan(work, budget, functools.partial(self._planned, goal, types))
+            # Steps that are compiled later may need more of what is left.
+            self.transfer.memory = min(self.transfer.memory, (budget - work.need(plan, program)) // 2)
+        return Step(program, types, self._recipes.input_names(types), tallies, plan, work.need(plan, program))
+
+    def _workload(self, goal: Goal, types: BatchTypes) -> Workload:
+        values, recipes = self._network.store.values, self._recipes
+        gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
+        # A batch is copied once: by shuffling, into memory that the step reads in place, or else for the step.
+        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
+        held += sum(kind.nbytes for kind in types.flat)
+        independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not recipes.moving and not recipes.dropping)
+        can_split = bool(
+            self._setup.memory_budget
+            and independent
+            and not isinstance(self._setup.objective, CustomLoss)
+            and all(kind.shape[:1] == (types.size,) for kind in types.flat)
+            and self._network.any_batch
+            and not any(self._network.batch_axes)
+        )
+        if not can_split:
+            return Workload(types.size, held, gradients, 0.0, False)
+        shapes = tuple(kind.shape for kind in types.inputs)
+        step_operations = 3 * operations(specialize(self._network.at(shapes)[0], shapes))
+        cost = max(_ACCUMULATOR_PASSES * gradients * OPERATIONS_PER_BYTE / max(step_operations, 1), 0.01)
+        return Workload(types.size, held, gradients, cost, True)
+
+    def _planned(self, goal: Goal, types: BatchTypes, plan: Plan) -> Runnable:
+        if plan.examples == types.size:
+            return self._whole(goal, types, plan.share)
+        part_goal = Goal.ACCUMULATE if goal == Goal.TRAIN else goal
+        spans = [slice(start, min(start + plan.examples, types.size)) for start in range(0, types.size, plan.examples)]
+        programs = {
+            size: self._whole(part_goal, types.resized(size), plan.share)
+            for size in {span.stop - span.start for span in spans}
+        }
+        apply = self.for_update(Goal.APPLY_ACCUMULATED) if goal == Goal.TRAIN else None
+        return MicroBatches(
+            [(span, programs[span.stop - span.start]) for span in spans], self._recipes.input_names(types), apply
+        )
+
+    def _whole(self, goal: Goal, types: BatchTypes, share: float) -> Runnable:
+        recipe = self._recipes.for_batch(goal, types)
+        if self._setup.memory_budget:
+            # Every program would keep its own prepared copy of the frozen weights.
+            recipe = dataclasses.replace(recipe, frozen=frozenset(), kept_share=share)
+        prefix, recipe = self.transfer.split(recipe, recipe.dropping)
+        return AfterPrefix(self.transfer, prefix, Program(recipe)) if prefix else Program(recipe)

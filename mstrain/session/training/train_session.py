@@ -1,0 +1,135 @@
+"""The train session: one model's training state, and the steps that change it."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import RANDOM_KEY
+from mstrain.session.hooks import Meter, Outcome, Totals
+from mstrain.session.interrupts import Deferred
+from mstrain.session.network.adaptation import Adaptation
+from mstrain.session.network.core import Network
+from mstrain.session.objectives.batch import Batch, check_batch
+from mstrain.session.programs.lowering import TOTAL_WEIGHT, Goal
+from mstrain.session.training.optimizer_state import OptimizerState
+from mstrain.session.training.recipes import REPORT_HEAD, Recipes
+from mstrain.session.training.setup import Setup
+from mstrain.session.training.steps import Step, Steps
+
+
+@dataclass
+class Progress:
+    """How far a model has trained. It outlasts `compile`."""
+
+    epochs: int = 0
+    steps: int = 0
+    seed: int = 0
+
+
+class TrainSession:
+    """Trains a network as a setup says.
+
+    Attributes:
+        pending: How many batches the accumulators hold, and their total weight.
+        last_step: The step that trained last, a short last batch's aside.
+        fitting: Whether a `fit` is under way.
+    """
+
+    def __init__(
+        self, network: Network, setup: Setup, meters: Sequence[Meter], progress: Progress, adaptation: Adaptation | None
+    ) -> None:
+        self.network, self.setup, self.meters, self.progress = network, setup, meters, progress
+        self.adaptation = adaptation
+        self.optimizer = OptimizerState(network, setup)
+        self.recipes = Recipes(network, setup, meters)
+        self.steps = Steps(self.recipes, self.optimizer.names)
+        self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
+        self.pending = (0, 0.0)
+        self.last_step: Step | None = None
+        self.fitting = self._measuring = False
+
+    def close(self) -> None:
+        self.optimizer.uninstall()
+        self.network.store.remove(self.steps.accumulators)
+
+    @contextmanager
+    def measuring(self) -> Iterator[Totals]:
+        """Empty totals for one pass over data. A pass inside another, as by a callback, gets copies of the meters."""
+        nested, self._measuring = self._measuring, True
+        try:
+            yield Totals(copy.deepcopy(self.meters) if nested else self.meters)
+        finally:
+            self._measuring = nested
+
+    def check(self, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Batch:
+        return check_batch(self.network, self.setup.objective, x, y, sample_weight, class_weight)
+
+    def train(self, batch: Batch, *, may_be_short: bool = False) -> Outcome:
+        """One step: an update, or an addition to the accumulators."""
+        step = self.steps.for_batch(self.goal, batch)
+        self.network.release()
+        with Deferred():
+            outcome = self._run(step, batch)[0]
+            self.progress.steps += 1
+            if outcome.weight:
+                self.optimizer.adjust_loss_scale(outcome.accepted)
+            if outcome.accepted and self.goal == Goal.ACCUMULATE:
+                self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
+            elif outcome.accepted:
+                self.optimizer.count_update()
+        if not (may_be_short and self.last_step and step.types.size < self.last_step.types.size):
+            self.last_step = step
+        if self.pending[0] >= self.setup.accumulate:
+            self.flush()
+        return outcome
+
+    def flush(self) -> None:
+        """Apply the accumulated gradients, if there are any."""
+        if self.pending[0]:
+            self._apply(Goal.APPLY_ACCUMULATED, {TOTAL_WEIGHT: np.float32(self.pending[1])})
+
+    def evaluate(self, batch: Batch) -> Outcome:
+        return self._run(self.steps.for_batch(Goal.EVALUATE, batch), batch)[0]
+
+    def gradients(self, batch: Batch) -> dict[str, np.ndarray]:
+        store, names = self.network.store, self.setup.trainable
+        results = self._run(self.steps.for_batch(Goal.GRADIENTS, batch), batch)[1][-len(names) :]
+        kept = (np.broadcast_to(result, store.values[name].shape) for name, result in zip(names, results))
+        return {name: np.array(store.to_source(name, gradient), order="C") for name, gradient in zip(names, kept)}
+
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> bool:
+        """One optimizer step. Returns whether the gradients were finite."""
+        arrays = self.network.checked("grads", gradients, self.setup.trainable)
+        if missing := [name for name in self.setup.trainable if name not in arrays]:
+            raise ValueError(f"grads: expected a gradient for every trainable weight, got none for {missing[:10]}")
+        kept = {f"gradient/{name}": self.network.store.to_kept(name, array) for name, array in arrays.items()}
+        return self._apply(Goal.APPLY, kept)
+
+    def _apply(self, goal: Goal, inputs: dict[str, Any]) -> bool:
+        program = self.steps.for_update(goal)
+        with Deferred():
+            accepted = bool(np.asarray(program(self.network.store, inputs)[0])[0])
+            if goal == Goal.APPLY_ACCUMULATED:
+                self.pending = (0, 0.0)
+            if accepted:
+                self.optimizer.count_update()
+        return accepted
+
+    def _run(self, step: Step, batch: Batch) -> tuple[Outcome, list[Any]]:
+        inputs = dict(zip(step.names, batch.arrays))
+        inputs[RANDOM_KEY] = np.array([self.progress.seed % 2**32, self.progress.steps % 2**32], np.uint32)
+        report, *others = step.program(self.network.store, inputs)
+        report = np.asarray(report)
+        measured: list[tuple[Any, ...]] = []
+        for place in step.tallies:
+            if place:
+                measured.append((report[place[0]].reshape(place[1]),))
+            else:
+                y_pred = self.network.in_file_types(others)
+                measured.append((y_pred if len(y_pred) > 1 else y_pred[0], batch.y))
+        accepted, loss, weight = report[:REPORT_HEAD].tolist()
+        return Outcome(bool(accepted), loss, weight, measured), others

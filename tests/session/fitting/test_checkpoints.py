@@ -1,0 +1,215 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter, deque
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+from mstrain import LoRA
+from mstrain.callbacks import EarlyStopping, LambdaCallback
+from mstrain.metrics import Accuracy, Metric
+from mstrain.session.fitting.checkpoints import Folder
+from tests.models import assert_same, compiled, linear, mlp
+from tests.session.fitting.resumable import X, Y, at_step, train
+
+TESTS = Path(__file__).parents[2]
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(run):
+    raise Crash
+
+
+@pytest.fixture(scope="module")
+def whole_run():
+    return train(None)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("finished"))
+    return folder
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def assert_same_run(found, expected):
+    assert_same(found[0], expected[0])
+    assert_same(found[0].get_optimizer_state(), expected[0].get_optimizer_state())
+    assert found[1:] == expected[1:]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.npz")}
+
+
+def test_a_run_that_crashes_anywhere_ends_as_if_it_had_not(whole_run, tmp_path):
+    crashes = [
+        at_step(3, crash),
+        LambdaCallback(on_eval_step_end=crash),
+        at_step(5, crash),
+        LambdaCallback(on_train_epoch_end=crash),
+    ]
+    for callback in crashes:
+        with pytest.raises(Crash):
+            train(tmp_path, extra=[callback])
+    train(tmp_path, extra=[at_step(12, lambda run: run.request_stop())])
+    assert_same_run(train(tmp_path), whole_run)
+
+
+def test_sigterm_saves_before_the_process_ends(whole_run, tmp_path):
+    command = [sys.executable, "-m", "tests.session.fitting.resumable", tmp_path, "3", "7"]
+    assert subprocess.run(command, cwd=TESTS.parent, capture_output=True).returncode == -signal.SIGTERM
+    assert_same_run(train(tmp_path, extra=[at_step(7, crash)]), whole_run)
+
+
+def test_a_finished_run_trains_nothing_and_more_epochs_go_on(whole_run, folder, capsys):
+    assert_same_run(train(folder, verbose=True, extra=[LambdaCallback(on_train_step_begin=crash)]), whole_run)
+    assert "finished 3 epochs already" in capsys.readouterr().err
+    assert_same_run(train(folder, 4), train(None, 4))
+
+
+def test_a_run_that_stopped_early_stays_stopped_with_its_best_weights(tmp_path):
+    def run():
+        model = compiled(linear(), "sgd", learning_rate=30)
+        return model, model.fit(
+            X, Y, epochs=50, callbacks=[EarlyStopping(patience=1)], checkpoint=tmp_path, verbose=False
+        )
+
+    first, second = run(), run()
+    assert len(first[1]["loss"]) < 50
+    assert_same_run(second, first)
+
+
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [
+        ({"batch_size": 2}, "batch_size: 4 there, 2 here"),
+        ({"seed": 1}, "seed: 0 there, 1 here"),
+        ({"compile_options": {"optimizer": "sgd"}}, "optimizer: 'adam' there, 'sgd' here"),
+        ({"compile_options": {"trainable": "fc*"}}, "trainable: only one of the two has"),
+    ],
+)
+def test_another_configuration_is_refused_by_name(folder, options, difference):
+    before = contents(folder)
+    with pytest.raises(ValueError, match=difference):
+        train(folder, 4, **options)
+    assert contents(folder) == before
+
+
+def test_another_model_is_refused_by_name(folder):
+    with pytest.raises(ValueError, match=r"weights: 'bn.weight' has shape \[8\] there and none here"):
+        compiled(mlp()).fit(X, Y, checkpoint=folder)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(whole_run, folder):
+    newest = max(folder.glob("*.npz"))
+    newest.write_bytes(newest.read_bytes()[:-100])
+    with pytest.warns(RuntimeWarning, match=f"{newest.name} is not a whole .*the one before"):
+        assert_same_run(train(folder), whole_run)
+    for path in folder.glob("*.npz"):
+        path.write_bytes(b"")
+    with pytest.raises(ValueError, match="every checkpoint is damaged"):
+        train(folder)
+
+
+def test_a_mutated_checkpoint_is_refused_or_unchanged(folder):
+    older, newest = sorted(folder.glob("*.npz"))
+    older.unlink()
+    original, expected, rng = newest.read_bytes(), Folder(folder).load(), np.random.default_rng(0)
+    for _ in range(200):
+        data = np.frombuffer(original, np.uint8).copy()
+        data[rng.integers(len(data))] = rng.integers(256)
+        newest.write_bytes(data.tobytes())
+        try:
+            found = Folder(folder).load()
+        except ValueError as error:
+            assert "damaged" in str(error)
+        else:
+            np.testing.assert_equal(found, expected)
+
+
+def test_a_full_disk_names_the_path_and_loses_nothing(folder, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before, names = contents(folder), sorted(os.listdir(folder))
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space left.*checkpoint-\d+.npz"):
+        train(folder, 4)
+    assert (contents(folder), sorted(os.listdir(folder))) == (before, names)
+
+
+def test_two_runs_cannot_share_a_folder(folder):
+    with Folder(folder), pytest.raises(ValueError, match="another run is using"):
+        train(folder)
+
+
+def test_state_that_would_need_a_pickle_is_refused(tmp_path):
+    with Folder(tmp_path) as folder, pytest.raises(TypeError, match=r"state\['hooks'\]\[0\] is a set"):
+        folder.save({"hooks": [set()]})
+
+
+def test_a_checkpoint_of_format_version_1_opens(whole_run, tmp_path):
+    """The file stops in the second epoch. Other processors round differently, so the ends agree only closely."""
+    model, history, steps = train(
+        shutil.copytree(TESTS / "fixtures/checkpoint-v1", tmp_path / "run"), extra=[at_step(7, crash)]
+    )
+    assert steps == 15
+    np.testing.assert_allclose(history["loss"], whole_run[1]["loss"], rtol=1e-3)
+    np.testing.assert_allclose(model.get_weights()["fc2.weight"], whole_run[0].get_weights()["fc2.weight"], atol=1e-3)
+
+
+def test_a_metrics_containers_and_inner_metrics_come_back_as_what_they_were(tmp_path):
+    class Mixed(Metric):
+        def clear(self):
+            self.counts, self.seen, self.last, self.inner = Counter(), set(), deque(maxlen=2), Accuracy()
+
+        def update(self, y_pred, y):
+            self.counts.update(y.tolist())
+            self.seen.update(y_pred[:, 0].tolist())
+            self.last.append(y[0])
+            self.inner.update(y_pred, y)
+
+        def eval(self):
+            return [self.counts[0], len(self.seen), *self.last, self.inner.eval()]
+
+    def fit(folder, *callbacks):
+        options = {"batch_size": 4, "checkpoint": tmp_path / folder, "checkpoint_every": 1, "verbose": False}
+        return compiled(linear(), metrics=[Mixed()]).fit(X, Y, callbacks=callbacks, **options)["mixed"]
+
+    with pytest.raises(Crash):
+        fit("resumed", LambdaCallback(on_train_step_begin=lambda run: run.step == run.steps - 1 and crash(run)))
+    np.testing.assert_array_equal(fit("resumed"), fit("whole"))
+
+
+def test_a_model_that_has_had_its_epochs_says_so_with_a_new_folder(tmp_path, capsys):
+    model = compiled(linear())
+    model.fit(X, Y, batch_size=4, verbose=False)
+    model.fit(X, Y, batch_size=4, checkpoint=tmp_path)
+    assert "the model has had 1: nothing to train" in capsys.readouterr().err
+
+
+def test_other_adapters_or_sample_weights_are_refused_by_name(tmp_path):
+    options = {"batch_size": 4, "checkpoint": tmp_path, "verbose": False}
+    compiled(linear(), lora=LoRA(2, alpha=2)).fit(X, Y, **options)
+    with pytest.raises(ValueError, match=r"lora alpha: 2.0 there, 4.0 here\s+sample_weight: False there, True here"):
+        compiled(linear(), lora=LoRA(2, alpha=4)).fit(X, Y, sample_weight=np.ones(len(X)), **options)
+
+
+def test_another_optax_setting_is_refused(tmp_path):
+    compiled(linear(), optax.adam(0.1)).fit(X, Y, checkpoint=tmp_path, verbose=False)
+    with pytest.raises(ValueError, match=r"first update: '0\.2' there, '0\.02' here"):
+        compiled(linear(), optax.adam(0.01)).fit(X, Y, checkpoint=tmp_path, verbose=False)
