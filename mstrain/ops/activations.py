@@ -10,8 +10,13 @@ from mstrain import checks
 from mstrain.graph.enums import Activation
 from mstrain.ops.registry import Array, op
 
-# (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its precision for negative u.
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_TANH_SLOPE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+"""GELU's approximation is `x * (1 + tanh(slope * (x + cubic * x ** 3))) / 2`."""
+
+
+def _gelu_tanh(x: Array) -> Array:
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its precision for negative u.
+    return x * jax.nn.sigmoid(2 * GELU_TANH_SLOPE * (x + GELU_TANH_CUBIC * x**3))
 
 
 def _hard_sigmoid(x: Array, slope: float, offset: float) -> Array:
@@ -29,7 +34,7 @@ _FUNCTIONS: dict[Activation, Callable[[Array, float, float], Array]] = {
     Activation.ELU: lambda x, alpha, beta: jax.nn.elu(x, alpha),
     Activation.SELU: lambda x, alpha, beta: beta * jax.nn.elu(x, alpha),
     Activation.GELU: lambda x, alpha, beta: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
-    Activation.GELU_TANH: lambda x, alpha, beta: x * jax.nn.sigmoid(_GELU_SLOPE * (x + 0.044715 * x**3)),
+    Activation.GELU_TANH: lambda x, alpha, beta: _gelu_tanh(x),
     Activation.SWISH: lambda x, alpha, beta: jax.nn.silu(x),
     Activation.HARD_SIGMOID: _hard_sigmoid,
     Activation.HARD_SWISH: lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5),

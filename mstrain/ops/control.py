@@ -1,4 +1,4 @@
-"""Branches and loops. Each takes its subgraphs as attributes, and all that they read as inputs."""
+"""Branches, loops and custom derivatives. Each takes its subgraphs as attributes, and all that they read as inputs."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import Graph, Ref
+from mstrain.graph.windows import Ints
 from mstrain.ops.evaluate import evaluate
 from mstrain.ops.registry import OPS, Array, op
 
@@ -105,3 +106,23 @@ def trip_count(*operands: Array, condition: Graph, body: Graph, carried: int, **
                 return np.array(count, np.int32)
             values[:carried] = evaluate(body, values)
     raise ValueError(f"the loop does not end within the limit of {most} rounds")
+
+
+@op("CustomDerivative", host=True)
+def custom_derivative(*operands: Array, forward: Graph, backward: Graph, wrt: Ints) -> tuple[Array, ...]:
+    """The outputs of `forward`, whose own nodes are never differentiated.
+
+    `backward` takes the gradient of each float output, then the operands, and gives the gradients of those at `wrt`.
+    """
+
+    @jax.custom_vjp
+    def function(*values: Array) -> tuple[Array, ...]:
+        return _arrays(evaluate(forward, values))
+
+    def pull_back(values: tuple[Array, ...], incoming: tuple[Array, ...]) -> tuple[Any, ...]:
+        floats = [dy for dy in incoming if jnp.issubdtype(dy.dtype, jnp.floating)]
+        gradients = dict(zip(wrt, _arrays(evaluate(backward, (*floats, *values))), strict=True))
+        return tuple(gradients.get(position) for position in range(len(values)))
+
+    function.defvjp(lambda *values: (function(*values), values), pull_back)
+    return function(*_arrays(operands))

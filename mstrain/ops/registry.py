@@ -99,11 +99,20 @@ def attributes(node: Node) -> Mapping[str, Any]:
     return OPS[node.op].defaults | dict(node.attrs)
 
 
+def image_channel_axis(node: Node) -> int:
+    """The axis on which the images of a node have their channels: 1 or -1."""
+    return 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
+
+
+def inputs_read(node: Node) -> tuple[str, ...]:
+    """The leading inputs, whose contents a node reads. Of the others it reads only the types."""
+    return () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.inputs
+
+
 def contents_read(node: Node) -> tuple[str, ...]:
-    """The values whose contents a node reads, not merely their types."""
-    if OPS[node.op].shape_only:
-        return ()
-    return node.inputs[:1] if node.op == "CastLike" else node.reads
+    """The values whose contents a node reads, through inputs or attributes."""
+    inputs = inputs_read(node)
+    return node.reads if inputs == node.inputs else inputs
 
 
 def namespace(*arrays: Any) -> Any:

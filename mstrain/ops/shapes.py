@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,6 +20,16 @@ _MOST_COPIES = 100
 def as_ints(value: int | Ints) -> Ints:
     """An attribute that files give as a scalar or as a list, as a tuple."""
     return value if isinstance(value, tuple) else (value,)
+
+
+def transpose_perm(attrs: Mapping[str, Any], rank: int) -> Ints:
+    """The perm of a Transpose, spelt out and with no negative axis."""
+    return tuple(axis % rank for axis in attrs.get("perm") or range(rank)[::-1])
+
+
+def sliced_axes(attrs: Mapping[str, Any], rank: int) -> Ints:
+    """The axes of a Slice, spelt out and with no negative one."""
+    return tuple(axis % rank for axis in as_ints(attrs.get("axes", ())) or range(len(as_ints(attrs["starts"]))))
 
 
 @op("Shape", host=True, shape_only=True)

@@ -1,8 +1,8 @@
 """A rough count of a graph's arithmetic, for choosing between plans."""
 
 from mstrain.graph import Graph, Node
-from mstrain.graph.enums import Layout
 from mstrain.ops import attributes
+from mstrain.ops.registry import image_channel_axis
 
 OPERATIONS_PER_BYTE = 40
 """About how many floating-point operations a CPU does in the time that it takes to move a byte through memory."""
@@ -20,6 +20,6 @@ def _operations(graph: Graph, node: Node) -> int:
         return 2 * results * left[-2 if attributes(node)["transpose_a"] else -1]
     if node.op in ("Conv", "ConvTranspose"):
         image = graph.types[node.outputs[0] if node.op == "Conv" else node.inputs[0]]
-        channels = image.shape[1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1]
+        channels = image.shape[image_channel_axis(node)]
         return 2 * image.size // max(channels, 1) * graph.types[node.inputs[1]].size
     return results

@@ -3,6 +3,7 @@
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
 from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.weight_axes import swaps_matrix
 
 
 def merge_dense_layers(graph: Graph) -> Graph:
@@ -34,7 +35,7 @@ def _with_transposes(graph: Graph, node: Node) -> Node:
     for position, flag in enumerate(("transpose_a", "transpose_b")):
         producer = graph.producers.get(inputs[position])
         is_matrix = graph.types[inputs[position]].ndim == 2
-        if producer and producer.op == "Transpose" and is_matrix and producer.attrs.get("perm", ()) in ((), (1, 0)):
+        if producer and is_matrix and swaps_matrix(producer):
             inputs[position], attrs[flag] = producer.inputs[0], not attrs[flag]
     return node.replace(inputs=tuple(inputs), attrs=attrs)
 

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from mstrain.graph import Builder, Graph, Node
-from mstrain.graph.enums import Activation, Layout
+from mstrain.graph.enums import Activation
 from mstrain.ops import OPS, attributes
+from mstrain.ops.registry import image_channel_axis
 
 _KEEP_AXES = {"Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm"}
 _TO_NCHW = (0, 3, 1, 2)
@@ -46,7 +47,7 @@ def channel_axis(graph: Graph, name: str) -> int | None:
     for node in graph.nodes:
         definition, known = OPS[node.op], [axes[value] for value in node.inputs if value in axes]
         if definition.image_outputs:
-            axes[node.output(0)] = 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
+            axes[node.output(0)] = image_channel_axis(node)
         elif known and node.op == "Transpose" and isinstance(perm := node.attrs.get("perm"), tuple) and perm:
             moved = [axis % len(perm) for axis in perm].index(known[0] % len(perm))
             axes[node.output(0)] = -1 if moved == len(perm) - 1 else moved
@@ -73,7 +74,7 @@ def input_channel_axis(graph: Graph, name: str) -> int | None:
         node, definition = readers[0], OPS[readers[0].op]
         axes = node.attrs.get("axes")
         if definition.images:
-            axis = 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
+            axis = image_channel_axis(node)
         elif node.op == "Reduce" and isinstance(axes, tuple) and set(axes) in ({1, 2}, {2, 3}, {-2, -1}):
             axis = -1 if 1 in axes else 1
         elif node.op == "Transpose" and not perm and isinstance(node.attrs.get("perm"), tuple):

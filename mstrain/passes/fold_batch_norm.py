@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from mstrain.graph import Graph, Node, Quantized
-from mstrain.graph.enums import FilterLayout, Layout
-from mstrain.graph.windows import filter_perm
+from mstrain.graph.enums import Layout
 from mstrain.ops import attributes
 from mstrain.ops.evaluate import apply
 from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.weight_axes import output_axis
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul")
 
@@ -62,12 +62,10 @@ def _gain_shape(graph: Graph, layer: Node, norm: Node) -> tuple[int, ...] | None
     if layer.op == "MatMul":
         if weight.ndim != 2 or (graph.types[layer.outputs[0]].ndim > 2 and layout != Layout.CHANNELS_LAST):
             return None
-        axis = 0 if attrs["transpose_b"] else 1
     elif attrs["layout"] != layout or (layer.op == "ConvTranspose" and attrs["groups"] != 1):
         return None
-    else:
-        axis = filter_perm(weight.ndim, attrs["filter_layout"], FilterLayout.SIO)[-1 if layer.op == "Conv" else -2]
-    return (weight.shape[axis], *(1,) * (weight.ndim - axis - 1))
+    axis = output_axis(layer, 1, weight.ndim)
+    return None if axis is None else (weight.shape[axis], *(1,) * (weight.ndim - axis - 1))
 
 
 class _NormFolder(Rewriter):

@@ -3,6 +3,7 @@
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout
 from mstrain.ops import OPS, attributes
+from mstrain.passes.rewriter import with_producers
 
 
 def merge_group_norms(graph: Graph) -> Graph:
@@ -10,12 +11,7 @@ def merge_group_norms(graph: Graph) -> Graph:
 
     Reshape(GroupNorm(Reshape(x, [N, G, -1]), ones, zeros), x.shape)  ->  GroupNorm(x, groups=G)
     """
-    found = {
-        whole.outputs[0]: whole for node in graph.nodes if node.op == "GroupNorm" and (whole := _whole(graph, node))
-    }
-    return (
-        graph.replace(nodes=tuple(found.get(node.output(0), node) for node in graph.nodes)).pruned() if found else graph
-    )
+    return with_producers(graph, filter(None, (_whole(graph, node) for node in graph.nodes if node.op == "GroupNorm")))
 
 
 def _whole(graph: Graph, norm: Node) -> Node | None:
@@ -28,12 +24,7 @@ def _whole(graph: Graph, norm: Node) -> Node | None:
         if name and ((values := graph.constant(name)) is None or (values != neutral).any()):
             return None
     shape, (batch, groups, *_) = graph.types[first.inputs[0]].shape, graph.types[norm.inputs[0]].shape
-    if (
-        graph.types[last.outputs[0]].shape != shape
-        or len(shape) < 3
-        or shape[0] != batch
-        or not groups
-        or shape[1] % groups
-    ):
+    restored = graph.types[last.outputs[0]].shape == shape
+    if not restored or len(shape) < 3 or shape[0] != batch or not groups or shape[1] % groups:
         return None
     return Node("GroupNorm", (first.inputs[0], "", ""), last.outputs, {**norm.attrs, "groups": groups}, norm.name)

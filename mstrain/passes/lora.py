@@ -10,6 +10,7 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse
 from mstrain.ops import attributes
+from mstrain.passes.weight_axes import output_axis, swaps_matrix
 
 ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
 
@@ -32,7 +33,8 @@ class LoRA:
 
     def __post_init__(self) -> None:
         checks.integer("rank", self.rank, minimum=1)
-        checks.number("alpha", self.alpha, minimum=0)
+        if not checks.number("alpha", self.alpha, minimum=0):
+            raise ValueError("alpha: expected a positive number, got 0, with which the adapters would learn nothing")
         object.__setattr__(self, "targets", checks.texts("targets", self.targets))
         if not self.targets:
             raise ValueError("targets: expected at least one pattern, got none")
@@ -64,11 +66,8 @@ class Adapter:
 
     def initial(self, rank: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         down, up = self.shapes(rank)
-        return dict(
-            zip(
-                self.names, ((rng.uniform(-1, 1, down) / np.sqrt(down[1])).astype(np.float32), np.zeros(up, np.float32))
-            )
-        )
+        random = rng.uniform(-1, 1, down) / np.sqrt(down[1])
+        return dict(zip(self.names, (random.astype(np.float32), np.zeros(up, np.float32))))
 
     def merged(self, weight: np.ndarray, down: np.ndarray, up: np.ndarray) -> np.ndarray:
         return weight + (np.float32(self.scale) * (up @ down)).reshape(self.upright_shape).transpose(inverse(self.perm))
@@ -78,12 +77,11 @@ def _uses(graph: Graph, weight: str) -> list[tuple[Node, Ints]]:
     """The layers that read `weight` as their matrix or filter, each with the perm to [outputs, inputs, *space]."""
     rank, uses = graph.tensors[weight].ndim, list[tuple[Node, Ints]]()
     for node in graph.readers(weight):
-        flipped = node.op == "Transpose" and rank == 2 and node.attrs.get("perm", ()) in ((), (1, 0))
+        flipped = rank == 2 and swaps_matrix(node)
         value = node.output(0) if flipped else weight
         for layer in graph.readers(value) if flipped else [node]:
             if layer.op == "MatMul" and rank == 2 and value in layer.inputs[:2]:
-                on_right = layer.inputs[1] == value
-                upright = attributes(layer)["transpose_b"] if on_right else not attributes(layer)["transpose_a"]
+                upright = output_axis(layer, layer.inputs.index(value), rank) == 0
                 uses.append((layer, (0, 1) if upright != flipped else (1, 0)))
             elif layer.op in ("Conv", "ConvTranspose") and layer.input(1) == weight:
                 uses.append((layer, filter_perm(rank, attributes(layer)["filter_layout"], FilterLayout.OIS)))
@@ -91,6 +89,7 @@ def _uses(graph: Graph, weight: str) -> list[tuple[Node, Ints]]:
 
 
 def adaptable(graph: Graph, weights: Iterable[str]) -> list[str]:
+    """Those of `weights` that a dense layer or a convolution multiplies by."""
     return [name for name in weights if _uses(graph, name)]
 
 
@@ -112,38 +111,40 @@ def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str
     beside: dict[Node, Adapter] = {}
     sums = {}
     for adapter in adapters:
-        (layer, _), *others = _uses(graph, adapter.weight)
-        reader = graph.sole_reader(adapter.weight)
-        direct = reader is layer or (reader is not None and graph.sole_reader(reader.output(0)) is layer)
-        if (
-            direct
-            and not others
-            and layer.op == "MatMul"
-            and reader
-            and layer.input(1) in (adapter.weight, *reader.outputs)
-            and layer.input(0) != layer.input(1)
-            and layer not in beside
-        ):
+        if layer := _own_dense_layer(graph, adapter.weight):
             beside[layer] = adapter
-            continue
-        down, up = adapter.names
-        product = builder.add("MatMul", builder.add("Mul", up, builder.constant(adapter.scale)), down, name=up)
-        product = builder.add(
-            "Transpose", builder.add("Reshape", product, shape=adapter.upright_shape), perm=inverse(adapter.perm)
-        )
-        sums[adapter.weight] = builder.add("Add", adapter.weight, product, name=adapter.weight)
+        else:
+            sums[adapter.weight] = _add_merged_weight(builder, adapter)
     for node in graph.nodes:
-        if node not in beside:
+        if node in beside:
+            _add_with_branch(builder, node.renamed(sums), beside[node])
+        else:
             builder.append(node.renamed(sums))
-            continue
-        (down, up), name = beside[node].names, f"{node.name}/lora"
-        inputs = node.renamed(sums).inputs
-        base = builder.add("MatMul", *inputs, name=node.name, **node.attrs)
-        low = builder.add(
-            "MatMul", inputs[0], down, name=name, transpose_a=attributes(node)["transpose_a"], transpose_b=True
-        )
-        low = builder.add("Mul", low, builder.constant(beside[node].scale), name=name)
-        builder.add(
-            "Add", base, builder.add("MatMul", low, up, name=name, transpose_b=True), output=node.output(0), name=name
-        )
     return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+
+
+def _own_dense_layer(graph: Graph, weight: str) -> Node | None:
+    """The MatMul that alone reads `weight` or its transpose, and only as its right operand."""
+    value, layer = weight, graph.sole_reader(weight)
+    if layer and layer.op == "Transpose":
+        value, layer = layer.output(0), graph.sole_reader(layer.output(0))
+    is_own = layer and layer.op == "MatMul" and layer.input(1) == value and layer.inputs.count(value) == 1
+    return layer if is_own else None
+
+
+def _add_merged_weight(builder: Builder, adapter: Adapter) -> str:
+    down, up = adapter.names
+    product = builder.add("MatMul", builder.add("Mul", up, builder.constant(adapter.scale)), down, name=up)
+    upright = builder.add("Reshape", product, shape=adapter.upright_shape)
+    change = builder.add("Transpose", upright, perm=inverse(adapter.perm))
+    return builder.add("Add", adapter.weight, change, name=adapter.weight)
+
+
+def _add_with_branch(builder: Builder, layer: Node, adapter: Adapter) -> None:
+    (down, up), name = adapter.names, f"{layer.name}/lora"
+    base = builder.add("MatMul", *layer.inputs, name=layer.name, **layer.attrs)
+    flipped = attributes(layer)["transpose_a"]
+    low = builder.add("MatMul", layer.inputs[0], down, name=name, transpose_a=flipped, transpose_b=True)
+    scaled = builder.add("Mul", low, builder.constant(adapter.scale), name=name)
+    change = builder.add("MatMul", scaled, up, name=name, transpose_b=True)
+    builder.add("Add", base, change, output=layer.output(0), name=name)

@@ -8,19 +8,22 @@ from collections.abc import Iterator, Mapping
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
+from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
+from mstrain.passes.rewriter import with_producers
 
 Polynomial = dict[tuple[int, int], float]
 """Coefficients by the powers of an input and of a gate, which is a function of that input."""
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Square", "Pow", "Identity")
 _REACH = 6
-_TANH_SLOPE = math.sqrt(2 / math.pi)
+"""The most steps of arithmetic that are followed on either side of a gate."""
+_TANH_ARGUMENT = {(1, 0): GELU_TANH_SLOPE, (3, 0): GELU_TANH_CUBIC * GELU_TANH_SLOPE}
 _HALF_GATED = {(1, 0): 0.5, (1, 1): 0.5}
 # The gate, its argument, the result, and the activation that they make.
 _GATED: list[tuple[str, Polynomial, Polynomial, Activation]] = [
     ("Erf", {(1, 0): 0.5**0.5}, _HALF_GATED, Activation.GELU),
     ("Erf", {(1, 0): -(0.5**0.5)}, {(1, 0): 0.5, (1, 1): -0.5}, Activation.GELU),
-    (Activation.TANH, {(1, 0): _TANH_SLOPE, (3, 0): 0.044715 * _TANH_SLOPE}, _HALF_GATED, Activation.GELU_TANH),
+    (Activation.TANH, _TANH_ARGUMENT, _HALF_GATED, Activation.GELU_TANH),
     (Activation.SIGMOID, {(1, 0): 1}, {(1, 1): 1}, Activation.SWISH),
     (Activation.HARD_SIGMOID, {(1, 0): 1 / 6, (0, 0): 0.5}, {(1, 1): 1}, Activation.HARD_SWISH),
     (Activation.RELU6, {(1, 0): 1, (0, 0): 3}, {(1, 1): 1 / 6}, Activation.HARD_SWISH),
@@ -36,10 +39,7 @@ def recognize(graph: Graph, ranks: Mapping[str, int | None] | None = None) -> Gr
     `ranks` tells what is known of a graph that has no types yet.
     """
     matcher = _Matcher(graph, {name: kind.ndim for name, kind in graph.types.items()} or ranks or {})
-    found = {whole.outputs[0]: whole for node in graph.nodes for whole in matcher.wholes(node)}
-    if not found:
-        return graph
-    return graph.replace(nodes=tuple(found.get(node.output(0), node) for node in graph.nodes)).pruned()
+    return with_producers(graph, (whole for node in graph.nodes for whole in matcher.wholes(node)))
 
 
 def _product(a: Polynomial, b: Polynomial) -> Polynomial:

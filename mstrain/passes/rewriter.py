@@ -1,20 +1,19 @@
 """Writing a graph with static types, node by node."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType, limits
-from mstrain.ops import OPS
+from mstrain.ops import OPS, activations, elementwise, linear, normalization, optimizers, reductions
 from mstrain.ops.evaluate import apply, blamed_on
 
 # Without jit a loop is unrolled, or cannot be traced at all.
 _WITHOUT_LOOPS = {
-    f"mstrain.ops.{family}"
-    for family in ("activations", "elementwise", "linear", "normalization", "optimizers", "reductions")
+    family.__name__ for family in (activations, elementwise, linear, normalization, optimizers, reductions)
 }
 
 
@@ -65,6 +64,12 @@ class Rewriter(Builder):
         """The new graph, with the source's interface unless `changes` say otherwise, and without dead nodes."""
         fields = {"nodes": tuple(self.nodes), "tensors": self.tensors, "types": self.types}
         return self.source.replace(**fields | changes).pruned()
+
+
+def with_producers(graph: Graph, nodes: Iterable[Node]) -> Graph:
+    """`graph` with each of `nodes` in place of the node that makes its first output, and without what only that needed."""
+    new = {node.outputs[0]: node for node in nodes}
+    return graph.replace(nodes=tuple(new.get(node.output(0), node) for node in graph.nodes)).pruned() if new else graph
 
 
 @functools.lru_cache(maxsize=4096)

@@ -18,6 +18,5 @@ def split(graph: Graph, late: Collection[str]) -> tuple[Graph, Graph]:
     wanted = graph.results.union(*(node.reads for node in rest))
     frontier = [name for node in early for name in node.outputs if name in wanted]
     handed_over = tuple(TensorSpec(name, *graph.types[name]) for name in frontier)
-    return graph.replace(nodes=early).cut(frontier), graph.replace(
-        nodes=rest, inputs=graph.inputs + handed_over
-    ).pruned()
+    first = graph.replace(nodes=early).cut(frontier)
+    return first, graph.replace(nodes=rest, inputs=graph.inputs + handed_over).pruned()

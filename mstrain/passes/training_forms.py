@@ -5,8 +5,8 @@ from collections.abc import Collection
 import numpy as np
 
 from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType
-from mstrain.graph.enums import Layout
-from mstrain.ops import OPS, attributes
+from mstrain.ops import OPS
+from mstrain.ops.registry import image_channel_axis
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.roles import dependents
 
@@ -93,4 +93,4 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
 
 def _values_per_channel(graph: Graph, node: Node) -> int:
     x = graph.types[node.input(0)]
-    return x.size // x.shape[1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1]
+    return x.size // x.shape[image_channel_axis(node)]

@@ -8,7 +8,7 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.linear import einsum_labels
 from mstrain.ops.resize import Aspect, Coordinates
-from mstrain.ops.shapes import as_ints
+from mstrain.ops.shapes import as_ints, sliced_axes, transpose_perm
 
 Axes = Sequence[int | None]
 
@@ -120,12 +120,7 @@ def _reduction(use: Use) -> Iterator[Lane]:
 
 @_rule("Transpose")
 def _transpose(use: Use) -> Iterator[Lane]:
-    perm = use.axes(use.attrs["perm"]) or range(use.rank)[::-1]
-    return (Lane([axis], [index]) for index, axis in enumerate(perm))
-
-
-def sliced_axes(attrs: Mapping[str, Any], rank: int) -> Ints:
-    return tuple(axis % rank for axis in as_ints(attrs["axes"]) or range(len(as_ints(attrs["starts"]))))
+    return (Lane([axis], [index]) for index, axis in enumerate(transpose_perm(use.attrs, use.rank)))
 
 
 @_rule("Slice")

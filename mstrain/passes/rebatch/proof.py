@@ -10,6 +10,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
+from mstrain.ops.registry import inputs_read
 from mstrain.ops.shapes import as_ints
 from mstrain.passes.rebatch.lanes import lanes
 
@@ -110,8 +111,7 @@ class Proof:
             self.places.update((name, place) for name, place in zip(node.outputs, plan.outputs) if name and place)
 
     def _batched(self, node: Node) -> list[tuple[int, str]]:
-        read = () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.inputs
-        return [(position, name) for position, name in enumerate(read) if name in self.options]
+        return [(position, name) for position, name in enumerate(inputs_read(node)) if name in self.options]
 
     def _within_options(self, names: Sequence[str], places: Sequence[Place | None]) -> bool:
         return all(place in self.options[name] for name, place in zip(names, places) if name in self.options)
@@ -179,7 +179,7 @@ class Proof:
     def _reshape_results(self, node: Node, place: Place) -> list[Place]:
         before, after = self.shape(node.inputs[0]), self.shape(node.outputs[0])
         named = [found] if (found := named_place(node, before, after, place)) else []
-        if len(node.inputs) > 1 or (not self.static and node.op != "Reshape"):
+        if not self.static and node.op != "Reshape":
             return named
         found_places = named + reshaped_places(before, after, place, self.batch)
         if self.static and before[place.axis] == 1:

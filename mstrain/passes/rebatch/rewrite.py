@@ -10,9 +10,8 @@ from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import OPS, attributes
-from mstrain.ops.shapes import as_ints
-from mstrain.passes.layout_views import permuted
-from mstrain.passes.rebatch.lanes import sliced_axes
+from mstrain.ops.shapes import as_ints, sliced_axes
+from mstrain.passes.layout.views import permuted
 from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
 
 _TO_THE_END = np.iinfo(np.int32).max
@@ -107,7 +106,7 @@ class BatchWriter(Builder):
         name, output = node.inputs[0], node.outputs[0]
         if self.proof.static:
             self.store(output, self.proof.graph.tensors[output])
-        elif node.op == "Shape" and not node.attrs:
+        elif node.op == "Shape":
             where = len(self.proof.shape(name)), self.proof.places[name].axis
             sizes = self.add("Div", self.add("Shape", name), self._factors(*where))
             self.add("Mul", sizes, self._file_factors(*where), output=output)

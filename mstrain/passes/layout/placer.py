@@ -1,4 +1,4 @@
-"""Giving images and filters one layout, with few Transposes."""
+"""Choosing the order of axes in which each node runs."""
 
 from collections import defaultdict
 
@@ -7,8 +7,9 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import OPS
-from mstrain.passes.layout_rules import Placement, movable_inputs, moved, pinned, working_rank
-from mstrain.passes.layout_views import View, ViewRewriter, axis_groups, moves_elements, permuted, plain
+from mstrain.ops.shapes import transpose_perm
+from mstrain.passes.layout.rules import Placement, movable_inputs, moved, pinned, working_rank
+from mstrain.passes.layout.views import View, ViewRewriter, axis_groups, moves_elements, permuted, plain
 
 
 def to_layout(graph: Graph, layout: str = Layout.CHANNELS_LAST, filter_layout: str = FilterLayout.SIO) -> Graph:
@@ -67,8 +68,7 @@ class _Placer(ViewRewriter):
         return list(zip(node.inputs, pinned(node, self.source.types, *self._layouts).inputs))
 
     def _perm(self, node: Node) -> Ints:
-        rank = self.source.types[node.inputs[0]].ndim
-        return tuple(axis % rank for axis in node.attrs.get("perm") or plain(rank)[::-1])
+        return transpose_perm(node.attrs, self.source.types[node.inputs[0]].ndim)
 
     def place(self, node: Node) -> None:
         types = self.source.types
@@ -127,7 +127,7 @@ class _Placer(ViewRewriter):
         result = _with_unit_axes(after, [axis for _, given in groups for axis in given])
         if self.is_constant(base) or moves_elements(permuted(before, order), permuted(inverse(order), needed)):
             base, order = self.arranged(name, needed), needed
-        if (order, result) == (plain(len(before)), plain(len(after))) and len(node.inputs) == 1:
+        if (order, result) == (plain(len(before)), plain(len(after))):
             self.keep(node.replace(inputs=(base,)))
         else:
             self.emit(Node("Reshape", (base,), (output,), {"shape": permuted(after, result)}, node.name), [result])

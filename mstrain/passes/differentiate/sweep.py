@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation as a pass."""
+"""The sweep from the loss back to the weights."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.graph import Graph, Node
-from mstrain.passes.gradient_rules import RULES, Backward
+from mstrain.passes.differentiate.rules import RULES, Backward
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.roles import dependents
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints, filter_perm, image_perm
 from mstrain.ops import OPS, attributes
-from mstrain.ops.shapes import as_ints
-from mstrain.passes.layout_views import permuted, plain
+from mstrain.ops.shapes import as_ints, sliced_axes
+from mstrain.passes.layout.views import permuted, plain
 
 Types = Mapping[str, TensorType]
 
@@ -106,7 +106,7 @@ def _moved_attributes(node: Node, types: Types, order: Ints) -> dict[str, Any]:
         case "Resize":
             return {"axes": places(attrs["axes"] or plain(len(order)))}
         case "Slice":
-            return {"axes": places(as_ints(attrs["axes"]) or plain(len(as_ints(attrs["starts"]))))}
+            return {"axes": places(sliced_axes(attrs, len(order)))}
         case "Pad" if attrs["axes"]:
             return {"axes": places(attrs["axes"])}
         case "Pad":

@@ -1,0 +1,270 @@
+"""Gradients that are spelled as ops, because a kernel serves those ops or Lite has them.
+
+A rule gives the gradient of each input by position, or None to leave the node to `jax.vjp`. Unwanted ones are pruned.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import Node
+from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
+from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
+from mstrain.ops import OPS, attributes
+from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
+from mstrain.ops.shapes import as_ints, transpose_perm
+from mstrain.passes.rewriter import Rewriter
+
+Gradients = dict[int, str] | None
+
+
+@dataclass
+class Backward:
+    """One forward node, the gradients of its outputs, and the positions of the inputs that need one."""
+
+    builder: Rewriter
+    node: Node
+    incoming: tuple[str, ...]
+    wanted: Ints
+
+    @property
+    def dy(self) -> str:
+        return self.incoming[0]
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name or self.node.output(0)}/gradient"
+
+    def shape(self, position: int) -> Ints:
+        return self.builder.types[self.node.inputs[position]].shape
+
+    def add(self, op: str, *inputs: str, **attrs: Any) -> str:
+        return self.builder.add(op, *inputs, name=self.name, **attrs)
+
+    def only(self, *keys: str) -> dict[str, Any]:
+        return {key: self.node.attrs[key] for key in keys if key in self.node.attrs}
+
+    def each(self, *gradients: Callable[[], str]) -> dict[int, str]:
+        """Build the gradients that are wanted, given a way to build each."""
+        return {position: gradients[position]() for position in self.wanted}
+
+    def space(self, position: int) -> Ints:
+        """The sizes of the space axes of an image input."""
+        shape = self.shape(position)
+        perm = image_perm(len(shape), attributes(self.node)["layout"], Layout.CHANNELS_LAST)
+        return tuple(shape[axis] for axis in perm[1:-1])
+
+    def window(self, position: int) -> Ints:
+        """The sizes of the space axes of a filter input."""
+        shape = self.shape(position)
+        perm = filter_perm(len(shape), attributes(self.node)["filter_layout"], FilterLayout.SIO)
+        return tuple(shape[axis] for axis in perm[:-2])
+
+    def unbroadcast(self, gradient: str, position: int) -> str:
+        """Sum `gradient` over the axes along which the input at `position` was broadcast."""
+        have, want = self.builder.types[gradient].shape, self.shape(position)
+        padded = (1,) * (len(have) - len(want)) + want
+        axes = tuple(axis for axis, size in enumerate(have) if size != padded[axis])
+        if axes and math.prod(want) == padded[-1] == have[-1]:
+            gradient = self.add("BiasGrad", gradient)
+        elif axes:
+            gradient = self.add("Reduce", gradient, kind=Reduction.SUM, axes=axes)
+        return self.builder.reshape(gradient, want)
+
+    def channel_sums(self, position: int) -> str:
+        return self.builder.reshape(self.add("BiasGrad", self.dy, **self.only("layout")), self.shape(position))
+
+
+Rule = Callable[[Backward], Gradients]
+RULES: dict[str, Rule] = {}
+"""By op. The fusion pass adds the rules of ops that only kernels have."""
+
+
+def _rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_rule("Identity", "Dropout", "Cast", *(name for name, definition in OPS.items() if definition.reshapes))
+def _same_elements(back: Backward) -> Gradients:
+    return {0: back.builder.reshape(back.dy, back.shape(0))}
+
+
+@_rule("StopGradient")
+def _nothing(back: Backward) -> Gradients:
+    return {}
+
+
+@_rule("Transpose")
+def _transpose(back: Backward) -> Gradients:
+    return {0: back.add("Transpose", back.dy, perm=inverse(transpose_perm(back.node.attrs, len(back.shape(0)))))}
+
+
+@_rule("Add", "AddN")
+def _add(back: Backward) -> Gradients:
+    return {position: back.unbroadcast(back.dy, position) for position in back.wanted}
+
+
+@_rule("Sub")
+def _subtract(back: Backward) -> Gradients:
+    return back.each(lambda: back.unbroadcast(back.dy, 0), lambda: back.add("Neg", back.unbroadcast(back.dy, 1)))
+
+
+@_rule("Mul")
+def _multiply(back: Backward) -> Gradients:
+    return {
+        position: back.unbroadcast(back.add("Mul", back.dy, back.node.inputs[1 - position]), position)
+        for position in back.wanted
+    }
+
+
+@_rule("Div")
+def _divide(back: Backward) -> Gradients:
+    quotient = back.add("Div", back.dy, back.node.inputs[1])
+    return back.each(
+        lambda: back.unbroadcast(quotient, 0),
+        lambda: back.add("Neg", back.unbroadcast(back.add("Mul", quotient, back.node.outputs[0]), 1)),
+    )
+
+
+@_rule("Concat")
+def _concat(back: Backward) -> Gradients:
+    axis, count = back.node.attrs["axis"], len(back.node.inputs)
+    sizes = tuple(back.shape(position)[axis] for position in range(count))
+    return dict(enumerate(back.builder.add_many("Split", count, back.dy, name=back.name, axis=axis, sizes=sizes)))
+
+
+@_rule("Reduce")
+def _reduce(back: Backward) -> Gradients:
+    kind, shape = back.node.attrs["kind"], back.shape(0)
+    if kind not in (Reduction.SUM, Reduction.MEAN) or not shape:
+        return None
+    axes = {axis % len(shape) for axis in as_ints(back.node.attrs.get("axes", ())) or range(len(shape))}
+    gradient = back.builder.reshape(back.dy, [1 if axis in axes else size for axis, size in enumerate(shape)])
+    if kind == Reduction.MEAN:
+        gradient = back.add(
+            "Mul", gradient, back.builder.constant(np.float32(1 / math.prod(shape[axis] for axis in axes)))
+        )
+    return {0: back.add("Expand", gradient, shape=shape)}
+
+
+@_rule("Gather")
+def _gather(back: Backward) -> Gradients:
+    if back.node.attrs.get("axis", 0) != 0:
+        return None
+    return {0: back.add("SegmentSum", back.dy, back.node.inputs[1], count=back.shape(0)[0])}
+
+
+@_rule("Activation")
+def _activation(back: Backward) -> Gradients:
+    value = back.node.outputs[0] if back.node.attrs["kind"] in GRADIENT_FROM_OUTPUT else back.node.inputs[0]
+    return {0: back.add("ActivationGrad", back.dy, value, **back.node.attrs)}
+
+
+@_rule("Softmax")
+def _softmax(back: Backward) -> Gradients:
+    return {0: back.add("SoftmaxGrad", back.dy, back.node.outputs[0], **back.node.attrs)}
+
+
+@_rule("DropoutTraining")
+def _dropout(back: Backward) -> Gradients:
+    return {0: back.add("DropoutGrad", back.dy, back.node.outputs[1], **back.only("rate"))}
+
+
+@_rule("BiasAdd")
+def _bias_add(back: Backward) -> Gradients:
+    return back.each(lambda: back.dy, lambda: back.channel_sums(1))
+
+
+@_rule("MatMul")
+def _matmul(back: Backward) -> Gradients:
+    (left, right), attrs = back.node.inputs[:2], attributes(back.node)
+    flip_left, flip_right = attrs["transpose_a"], attrs["transpose_b"]
+    left_shape, right_shape = back.shape(0), back.shape(1)
+    if min(len(left_shape), len(right_shape)) < 2:
+        return None
+
+    def product(first: str, flip_first: bool, second: str, flip_second: bool) -> str:
+        return back.add("MatMul", first, second, transpose_a=flip_first, transpose_b=flip_second)
+
+    def as_rows(name: str) -> str:
+        *leading, width = back.builder.types[name].shape
+        return back.builder.reshape(name, (math.prod(leading), width))
+
+    def left_gradient() -> str:
+        if flip_left:
+            return back.unbroadcast(product(right, flip_right, back.dy, True), 0)
+        return back.unbroadcast(product(back.dy, False, right, not flip_right), 0)
+
+    def right_gradient() -> str:
+        # A matrix that every batch shares gets one product over all their rows.
+        x, dy = (as_rows(left), as_rows(back.dy)) if len(right_shape) == 2 and not flip_left else (left, back.dy)
+        return back.unbroadcast(
+            product(dy, True, x, flip_left) if flip_right else product(x, not flip_left, dy, False), 1
+        )
+
+    return back.each(left_gradient, right_gradient, lambda: back.unbroadcast(back.dy, 2))
+
+
+@_rule("Conv")
+def _convolution(back: Backward) -> Gradients:
+    (x, w), attrs = back.node.inputs[:2], back.node.attrs
+    return back.each(
+        lambda: back.add("ConvInputGrad", back.dy, w, sizes=back.space(0), **attrs),
+        lambda: back.add("ConvWeightGrad", back.dy, x, window=back.window(1), **attrs),
+        lambda: back.channel_sums(2),
+    )
+
+
+@_rule("ConvTranspose")
+def _transposed_convolution(back: Backward) -> Gradients:
+    (x, w), attrs = back.node.inputs[:2], dict(attributes(back.node))
+    extras, rank = attrs.pop("output_pads"), len(back.space(0))
+    if isinstance(attrs["pads"], str) and attrs["pads"] != Padding.VALID:
+        return None
+    if any(extra >= stride for extra, stride in zip(extras, attrs["strides"] or (1,) * rank)):
+        return None
+    return back.each(
+        lambda: back.add("Conv", back.dy, w, **attrs),
+        lambda: back.add("ConvWeightGrad", x, back.dy, window=back.window(1), **attrs),
+        lambda: back.channel_sums(2),
+    )
+
+
+@_rule("MaxPool")
+def _max_pool(back: Backward) -> Gradients:
+    return {0: back.add("MaxPoolGrad", back.dy, back.node.inputs[0], **back.node.attrs)}
+
+
+@_rule("AvgPool")
+def _avg_pool(back: Backward) -> Gradients:
+    return {0: back.add("AvgPoolGrad", back.dy, sizes=back.space(0), **back.node.attrs)}
+
+
+@_rule("BatchNorm", "BatchNormTraining")
+def _batch_norm(back: Backward) -> Gradients:
+    training = back.node.op == "BatchNormTraining"
+    if not back.node.inputs[1] or max(back.wanted) > 2:
+        return None
+    moments = back.node.outputs[1:3] if training else back.node.inputs[3:5]
+    inputs, attrs = (back.dy, *back.node.inputs[:2], *moments), back.only("epsilon", "layout")
+    return dict(
+        enumerate(back.builder.add_many("BatchNormGrad", 3, *inputs, name=back.name, training=training, **attrs))
+    )
+
+
+@_rule("LayerNorm")
+def _layer_norm(back: Backward) -> Gradients:
+    x, scale, offset = (back.node.input(position) for position in range(3))
+    if not scale or not back.node.output(2) or back.shape(1) != back.shape(0)[-len(back.shape(1)) :]:
+        return None
+    if offset and back.shape(2) != back.shape(1):
+        return None
+    inputs = (back.dy, x, scale, *back.node.outputs[1:])
+    return dict(enumerate(back.builder.add_many("LayerNormGrad", 3, *inputs, name=back.name, **back.node.attrs)))
