@@ -76,8 +76,9 @@ def dropout(x: Array, *, rate: float) -> Array:
     return x
 
 
+@op("DropoutSeeds")
 def dropout_seeds(key: Array, *, stream: int) -> Array:
-    """Two words from which one node's mask follows."""
+    """Two words from which one node's mask follows, or the key for a loop's next round."""
     return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
 
 

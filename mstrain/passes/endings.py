@@ -6,6 +6,7 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Activation
 from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import image_channel_axis
+from mstrain.ops.shapes import transpose_perm
 
 _KEEP_AXES = {"Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm"}
 _TO_NCHW = (0, 3, 1, 2)
@@ -28,6 +29,7 @@ class Ending(NamedTuple):
 
 
 def rearranges(node: Node) -> bool:
+    """Whether a node's result holds just the elements of its input."""
     return OPS[node.op].reshapes or node.op in ("Identity", "Cast", "Transpose", "Dropout")
 
 
@@ -48,20 +50,41 @@ def channel_axis(graph: Graph, name: str) -> int | None:
         definition, known = OPS[node.op], [axes[value] for value in node.inputs if value in axes]
         if definition.image_outputs:
             axes[node.output(0)] = image_channel_axis(node)
-        elif known and node.op == "Transpose" and isinstance(perm := node.attrs.get("perm"), tuple) and perm:
-            moved = [axis % len(perm) for axis in perm].index(known[0] % len(perm))
-            axes[node.output(0)] = -1 if moved == len(perm) - 1 else moved
+        elif known and node.op == "Transpose" and (moved := _moved_axis(node, known[0])) is not None:
+            axes[node.output(0)] = moved
         elif known and (definition.elementwise or node.op in _KEEP_AXES or node.attrs.get("keepdims")):
             axes.update(dict.fromkeys(node.outputs, known[0]))
     return axes.get(name)
 
 
+def _producer(graph: Graph, name: str) -> Node | None:
+    """The last node before `name` that does more than pass a value on."""
+    while (node := graph.producers.get(name)) and node.op in ("Identity", "Cast", "Dropout"):
+        name = node.input(0)
+    return node
+
+
+def _moved_axis(transpose: Node, axis: int | None) -> int | None:
+    """Where a Transpose that spells out its perm leaves `axis`. The last one is -1."""
+    perm = transpose.attrs.get("perm")
+    if axis is None or not isinstance(perm, tuple) or not perm:
+        return None
+    moved = transpose_perm(transpose.attrs, len(perm)).index(axis % len(perm))
+    return -1 if moved == len(perm) - 1 else moved
+
+
+def _softmax_axis(graph: Graph, name: str) -> int | None:
+    node = _producer(graph, name)
+    if node and node.op == "Transpose":
+        return _moved_axis(node, _softmax_axis(graph, node.input(0)))
+    return attributes(node)["axis"] if node and node.op in ("Softmax", "LogSoftmax") else None
+
+
 def class_axis(graph: Graph, output: str) -> int:
     """Classes lie on the axis of a final Softmax; else on axis 1 of a channels-first image; else on the last."""
-    while (node := graph.producers.get(output)) and node.op in ("Identity", "Cast", "Dropout"):
-        output = node.input(0)
-    if node and node.op in ("Softmax", "LogSoftmax"):
-        return attributes(node)["axis"]
+    if (axis := _softmax_axis(graph, output)) is not None:
+        return axis
+    node = _producer(graph, output)
     if node and node.op == "Transpose" and node.attrs.get("perm") == _TO_NCHW and channel_axis(graph, output) is None:
         return 1
     return 1 if channel_axis(graph, output) == 1 else -1

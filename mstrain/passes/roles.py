@@ -10,6 +10,7 @@ from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
 
 _MASKED_OUT = -1e4
+"""An additive attention mask holds this or less."""
 _REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice", "FakeQuantize"}
 
 
@@ -29,6 +30,11 @@ def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
     return found
 
 
+def operands(node: Node, subgraph: Graph) -> dict[str, str]:
+    """The input of `node` that each input of its `subgraph` stands for, or starts from."""
+    return dict(zip(subgraph.input_names[::-1], node.inputs[::-1]))
+
+
 def _sources(graph: Graph, names: Iterable[str], through: Collection[Node]) -> set[str]:
     found = set(names)
     for node in reversed(graph.nodes):
@@ -43,7 +49,7 @@ def _in_slots(graph: Graph, trait: str, data: Set[str] = frozenset()) -> set[str
     for node in graph.nodes:
         for subgraph in node.subgraphs:
             inner = _in_slots(subgraph, trait)
-            direct.update(outer for outer, name in zip(node.inputs[::-1], subgraph.input_names[::-1]) if name in inner)
+            direct.update(outer for name, outer in operands(node, subgraph).items() if name in inner)
     passive = {node for node in graph.nodes if node.op in _REARRANGING or OPS[node.op].reshapes}
     return _sources(graph, direct, {node for node in passive if data.isdisjoint(node.outputs)})
 

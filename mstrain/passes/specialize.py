@@ -19,7 +19,7 @@ def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
         Reshape(x, shape=Concat(Gather(Shape(x), 0), -1))  ->  Reshape(x, shape=(32, -1))
 
     Nodes that read only shapes and constants are folded, an If on a constant becomes its branch, and Identity and dead
-    nodes go. No `Ref` is left outside subgraphs. Variables are never folded.
+    nodes go. No `Ref` is left outside subgraphs. Variables and Dropout are never folded.
 
     Raises:
         ModelError: Listing every node that cannot run on these shapes.
@@ -85,8 +85,10 @@ class Folder(Rewriter):
     def _is_constant(self, node: Node) -> bool:
         if OPS[node.op].shape_only:
             return True
-        read = contents_read(node)
-        if node.subgraphs or any(name not in self.tensors or name in self.source.variables for name in read):
+        # A training step may switch a Dropout on.
+        if node.subgraphs or (node.op == "Dropout" and node.attrs["rate"]):
+            return False
+        if any(name not in self.tensors or name in self.source.variables for name in contents_read(node)):
             return False
         return sum(kind.size for kind in self.infer(node)) <= limits.FOLDED_ELEMENTS
 

@@ -1,21 +1,33 @@
 """Turning inference nodes into the ones that a step needs."""
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator, Set
 
 import numpy as np
 
-from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType
+from mstrain.errors import refuse
+from mstrain.graph import RANDOM_KEY, Builder, Graph, Node, TensorSpec, TensorType
 from mstrain.ops import OPS
 from mstrain.ops.registry import image_channel_axis
 from mstrain.passes.rewriter import Rewriter
-from mstrain.passes.roles import dependents
+from mstrain.passes.roles import dependents, operands
 
 KEY_SPEC = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
+_CONTROL = ("If", "Scan", "While")
+
 
 def moving_batch_norms(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> list[Node]:
-    """The BatchNorm nodes whose weights train, and those without weights that are not in a frozen prefix."""
+    """The BatchNorm nodes whose weights train, and those without weights that are not in a frozen prefix.
+
+    Raises:
+        ModelError: If one whose weights train is inside a branch or a loop, where its statistics cannot move.
+    """
     varied, frozen = dependents(graph, trainable), _frozen_prefix(graph, trainable, head)
+    refuse(
+        "BatchNorm cannot use batch statistics inside a branch or a loop; compile with freeze_batch_norm=True",
+        map(str, _nested_batch_norms(graph, varied)),
+    )
     weighted = dependents(graph, graph.variables)
     norms = (node for node in graph.nodes if node.op == "BatchNorm" and graph.variables.issuperset(node.inputs[3:5]))
 
@@ -28,10 +40,27 @@ def moving_batch_norms(graph: Graph, trainable: Collection[str], head: Collectio
     return list(filter(moves, norms))
 
 
+def _nested_batch_norms(graph: Graph, varied: Set[str]) -> Iterator[Node]:
+    """The BatchNorm nodes in subgraphs whose scale or offset follows from the `varied` values of `graph`."""
+    for node in graph.nodes:
+        for subgraph in node.subgraphs if node.op in _CONTROL else ():
+            inner = dependents(subgraph, (name for name, outer in operands(node, subgraph).items() if outer in varied))
+            yield from (norm for norm in subgraph.nodes if norm.op == "BatchNorm" and inner & set(norm.inputs[1:3]))
+            yield from _nested_batch_norms(subgraph, inner)
+
+
 def active_dropouts(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> frozenset[str]:
-    """The outputs of the Dropout nodes that are not in a frozen prefix."""
-    dropouts = frozenset(node.output(0) for node in graph.nodes if node.op == "Dropout" and node.attrs["rate"])
-    return dropouts - _frozen_prefix(graph, trainable, head)
+    """The outputs of the Dropout nodes that are not in a frozen prefix, and of the branches and loops around them."""
+    frozen = _frozen_prefix(graph, trainable, head)
+    return frozenset(name for node in graph.nodes if not frozen >= {*node.outputs} - {""} for name in _dropped(node))
+
+
+def _dropped(node: Node) -> list[str]:
+    if node.op == "Dropout":
+        return [node.output(0)] if node.attrs["rate"] else []
+    subgraphs = node.subgraphs if node.op in _CONTROL else ()
+    inside = [name for subgraph in subgraphs for inner in subgraph.nodes for name in _dropped(inner)]
+    return inside and [*inside, *filter(None, node.outputs)]
 
 
 def _frozen_prefix(graph: Graph, trainable: Collection[str], head: Collection[str]) -> set[str]:
@@ -63,7 +92,7 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
     """
     builder = Rewriter(graph)
     builder.types[RANDOM_KEY] = TensorType((2,), KEY_SPEC.dtype)
-    updates, streams = dict(graph.updates), 0
+    updates, dropouts = dict(graph.updates), _Dropouts(dropping)
 
     def with_outputs(node: Node, count: int) -> tuple[str, ...]:
         return tuple(node.output(position) or builder.fresh(node.output(0)) for position in range(count))
@@ -78,17 +107,42 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
             inputs, outputs = (x, scale, offset, updates.get(mean, mean), updates.get(var, var)), with_outputs(node, 5)
             builder.append(Node("BatchNormTraining", inputs, outputs, node.attrs, node.name))
             updates[mean], updates[var] = outputs[3:]
-        elif node.op == "Dropout" and node.output(0) in dropping:
-            attrs = {"rate": node.attrs["rate"], "stream": streams}
-            builder.append(
-                Node("DropoutTraining", (node.input(0), RANDOM_KEY), with_outputs(node, 2), attrs, node.name)
-            )
-            streams += 1
+        elif dropouts.concern(node):
+            builder.append(dropouts.switched_on(node, builder))
         elif node.op == "LayerNorm":
             builder.append(node.replace(outputs=with_outputs(node, 3)))
         else:
             builder.keep(node)
-    return builder.finish(inputs=(*graph.inputs, KEY_SPEC) if streams else graph.inputs, updates=updates)
+    needs_key = RANDOM_KEY not in graph.input_names and any(map(dropouts.concern, graph.nodes))
+    return builder.finish(inputs=(*graph.inputs, KEY_SPEC) if needs_key else graph.inputs, updates=updates)
+
+
+class _Dropouts:
+    """Switches Dropout nodes on, each with its own stream. A branch takes the key last, and a loop carries it first."""
+
+    def __init__(self, dropping: Collection[str]) -> None:
+        self._dropping, self._streams = frozenset(dropping), itertools.count()
+
+    def concern(self, node: Node) -> bool:
+        return not self._dropping.isdisjoint(_dropped(node))
+
+    def switched_on(self, node: Node, builder: Builder) -> Node:
+        if node.op == "Dropout":
+            outputs = node.output(0), node.output(1) or builder.fresh(node.output(0))
+            attrs = {"rate": node.attrs["rate"], "stream": next(self._streams)}
+            return Node("DropoutTraining", (node.input(0), RANDOM_KEY), outputs, attrs, node.name)
+        attrs = {key: self._inside(x, key) if isinstance(x, Graph) else x for key, x in node.attrs.items()}
+        if node.op == "If":
+            return node.replace(inputs=(*node.inputs, RANDOM_KEY), attrs=attrs)
+        outputs = builder.fresh("last key"), *node.outputs
+        return Node(node.op, (RANDOM_KEY, *node.inputs), outputs, attrs | {"carried": attrs["carried"] + 1}, node.name)
+
+    def _inside(self, subgraph: Graph, role: str) -> Graph:
+        builder = Builder.extending(subgraph)
+        builder.nodes = [self.switched_on(node, builder) if self.concern(node) else node for node in subgraph.nodes]
+        inputs = (KEY_SPEC, *subgraph.inputs) if role in ("body", "condition") else (*subgraph.inputs, KEY_SPEC)
+        carried = [builder.add("DropoutSeeds", RANDOM_KEY, stream=next(self._streams))] if role == "body" else []
+        return builder.graph(inputs, (*carried, *subgraph.outputs))
 
 
 def _values_per_channel(graph: Graph, node: Node) -> int:

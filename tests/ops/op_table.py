@@ -11,7 +11,7 @@ import onnx
 from mstrain import ModelError, formats
 from mstrain.formats.ms.reader import SUPPORTED
 from mstrain.formats.onnx.functions import defining_schema
-from mstrain.formats.onnx.scope import READERS
+from mstrain.formats.onnx.registry import READERS
 from mstrain.ops import OPS
 from tests.ops.rows import FORWARD
 
