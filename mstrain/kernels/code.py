@@ -74,6 +74,15 @@ class Vector(Value):
         """Compare lane by lane; NaN equals nothing."""
         return self._compare("oeq", other)
 
+    def widened(self) -> "Vector":
+        """Return the lanes in float64. Such a vector takes operators, but no Python numbers, until it is `narrowed`."""
+        doubles = f"<{self.code.width} x double>"
+        return Vector(self.code, doubles, self.code.assign(f"fpext {self} to {doubles}"))
+
+    def narrowed(self) -> "Vector":
+        """Round a widened vector to float32."""
+        return self.code.vector(0.0).like(f"fptrunc {self} to {self.code.vector_type}")
+
     def is_nan(self) -> Flag:
         """Tell which lanes hold NaN."""
         return self._compare("uno", self)

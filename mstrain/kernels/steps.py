@@ -40,7 +40,7 @@ class Do(StrEnum):
 
 RESULT_COUNTS = {Do.STORE: 1, Do.SUM: 1, Do.MOMENTS: 2, Do.CENTRED_SUMS: 2}
 _READS_TENSOR = (Do.ADD, Do.MULTIPLY, Do.ADD_SCALED, Do.SLOPE, Do.CENTRED_SUMS)
-_PARTIAL_ROWS = {Do.SUM: 1, Do.MOMENTS: 4, Do.CENTRED_SUMS: 2}
+_PARTIAL_ROWS = {Do.SUM: 1, Do.MOMENTS: 6, Do.CENTRED_SUMS: 2}
 
 
 @dataclass(frozen=True)
@@ -193,23 +193,23 @@ class Chain:
 
         @self.k.phase()
         def _(c: Code, task: Int) -> None:
-            channels, tasks, rows = c.parameter(self.channels), c.parameter(self._tasks), c.parameter(self.rows)
+            channels, tasks = c.parameter(self.channels), c.parameter(self._tasks)
             stride = c.parameter(pitch)
             with c.loop(0, channels, c.width) as channel:
 
                 def total(term: Callable[[list[Vector]], Vector]) -> Vector:
-                    result = Variable(c.vector(0.0))
+                    result = Variable(c.vector(0.0).widened())
                     with c.loop(tasks) as part:
                         start = c[self._partials[index]] + part * stride * _PARTIAL_ROWS[do] + channel
-                        result.value += term([c.load(start + stride * row) for row in range(_PARTIAL_ROWS[do])])
+                        result.value += term([c.load(start + stride * row).widened() for row in range(_PARTIAL_ROWS[do])])
                     return result.value
 
                 if do is Do.MOMENTS:
-                    totals = _combined_moments(total, c.to_float(rows))
+                    totals = _combined_moments(total)
                 else:
                     totals = [total(lambda partial, row=row: partial[row]) for row in range(len(results))]  # type: ignore[misc]
                 for result, value in zip(results, totals):
-                    c.store_up_to(c[result] + channel, value, channels - channel)
+                    c.store_up_to(c[result] + channel, value.narrowed(), channels - channel)
 
 
 def _changed(step: Step, v: Vector, tensor: Vector, constants: Sequence[Vector]) -> Vector:
@@ -237,14 +237,15 @@ class _Sums:
     """Sums in registers, on their way to a task's partial sums.
 
     Moments are sums of the distance from a pivot, the first value that the task met, so that a mean far from zero does
-    not swallow the variance. Their partial rows are: that sum, the sum of its squares, the pivot and the count.
+    not swallow the variance. Their partial rows are: that sum, the sum of its squares, the pivot, the count, and what
+    rounding has taken from the two sums. Both grow steadily, and an error in them shifts a whole channel.
     """
 
     def __init__(self, c: Code, address: Pointer, pitch: int, do: Do, lanes: int) -> None:
         self.c, self.lanes = c, lanes
         self.addresses = [address + row * pitch for row in range(_PARTIAL_ROWS[do])]
         self.totals = [Variable(c.vector(-0.0)) for _ in self.addresses[:2]]  # adding to -0 costs no instruction
-        self.centre = [Variable(c.load(address, lanes)) for address in self.addresses[2:]]
+        self.centre = [Variable(c.load(address, lanes)) for address in self.addresses[2:4]]
         self.run: list[Vector] = []
 
     def add(self, v: Vector, factor: Vector, position: int, count: int) -> None:
@@ -261,24 +262,29 @@ class _Sums:
                 total.value += value
 
     def flush(self) -> None:
-        for address, total in zip(self.addresses, self.totals):
-            self.c.store(address, self.c.load(address, self.lanes) + total.value, self.lanes)
+        c, lanes = self.c, self.lanes
+        for index, total in enumerate(self.totals):
+            before, added = c.load(self.addresses[index], lanes), total.value
+            after = before + added
+            c.store(self.addresses[index], after, lanes)
+            if self.centre:
+                lost = self.addresses[4 + index]
+                c.store(lost, c.load(lost, lanes) + (added - (after - before)), lanes)
         for address, variable in zip(self.addresses[2:], self.centre):
-            self.c.store(address, variable.value, self.lanes)
+            c.store(address, variable.value, lanes)
 
 
-def _combined_moments(total: Callable[[Callable[[list[Vector]], Vector]], Vector], rows: Vector) -> list[Vector]:
-    """Chan's rule: the spread within each task's rows, plus the spread of the tasks' means."""
-    rough = total(lambda part: part[2] * part[3] + part[0]) / rows
-    mean = rough + total(lambda part: (part[2] - rough) * part[3] + part[0]) / rows
+def _combined_moments(total: Callable[[Callable[[list[Vector]], Vector]], Vector]) -> list[Vector]:
+    """Move each task's sums from its pivot to the mean."""
+    rows = total(lambda part: part[3])
+    mean = total(lambda part: part[2] * part[3] + part[0] + part[4]) / rows
 
     def spread(part: list[Vector]) -> Vector:
-        first, second, pivot, count = part
-        shift = first / count.at_least(1.0)
-        distance = pivot - mean + shift
-        return (second - first * shift).at_least(0.0) + distance * count * distance
+        first, second, pivot, count, first_lost, second_lost = part
+        shift, distances = pivot - mean, first + first_lost
+        return second + second_lost + shift * (distances + distances + shift * count)
 
-    return [mean, total(spread) / rows]
+    return [mean, (total(spread) / rows).at_least(rows - rows)]
 
 
 class Reader:

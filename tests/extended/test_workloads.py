@@ -1,9 +1,6 @@
 """From their ONNX files, the benchmarks' networks match PyTorch in loss, gradients and five steps.
 
 To match is to be within 1e-4 of float64 PyTorch, or at most three times as far from it as float32 PyTorch is.
-
-A ReLU whose input is nearer to zero than float32 can resolve has no one right slope. So a gradient that misses is compared
-once more, at the same bound, with float64 PyTorch in which those few inputs have the other sign.
 """
 
 import itertools
@@ -18,8 +15,7 @@ from benchmarks import networks  # noqa: E402
 from benchmarks.runners.ours import load  # noqa: E402
 from benchmarks.workloads import FAMILIES, TUNED, WORKLOADS, batches  # noqa: E402
 
-STEPS, GRADIENT_BATCHES = 5, 3
-UNRESOLVED = 1e-8  # a tenth of float32's spacing at 1, the size of the terms that such an input is the sum of
+STEPS = 5
 
 
 class Results(NamedTuple):
@@ -36,15 +32,11 @@ def flat(arrays, names):
     return np.concatenate([np.asarray(arrays[name], np.float64).reshape(-1) for name in names])
 
 
-def by_pytorch(name, dtype, layout=torch.contiguous_format, tip=False):
+def by_pytorch(name, dtype, layout=torch.contiguous_format):
     """Each batch's gradients at the start, the losses of some steps, and what those added to weights and statistics."""
 
     def fresh():
-        network = networks.build(name).to(dtype).to(memory_format=layout)
-        for module in network.modules():
-            if tip and isinstance(module, torch.nn.ReLU):
-                module.register_forward_pre_hook(lambda _, z: z[0] - 2 * z[0].detach() * (z[0].abs() < UNRESOLVED))
-        return network
+        return networks.build(name).to(dtype).to(memory_format=layout)
 
     def backward(network, x, y):
         inputs = torch.from_numpy(x)
@@ -55,7 +47,7 @@ def by_pytorch(name, dtype, layout=torch.contiguous_format, tip=False):
         return loss.item(), {key: p.grad.numpy() for key, p in network.named_parameters() if p.requires_grad}
 
     network = fresh()
-    gradients = [backward(network, x, y)[1] for x, y in batches(name)[:GRADIENT_BATCHES]]
+    gradients = [backward(network, x, y)[1] for x, y in batches(name)]
     network, losses = fresh(), []
     before = {key: value.clone() for key, value in network.state_dict().items() if value.is_floating_point()}
     optimizer = networks.optimizer_for(name, network)
@@ -85,7 +77,7 @@ def test_matches_pytorch(workload, mode, monkeypatch):
         pytest.skip("the other networks are there for the kernels")
     monkeypatch.setenv("MSTRAIN_KERNELS", mode)
     model = load(name, path)
-    before, gradients = model.get_weights(), [model.gradients(x, y) for x, y in batches(name)[:GRADIENT_BATCHES]]
+    before, gradients = model.get_weights(), [model.gradients(x, y) for x, y in batches(name)]
     losses = [model.train_step(x, y) for x, y in steps(name)]
     ours = Results(gradients, losses, {key: value - before[key] for key, value in model.get_weights().items()})
 
@@ -97,7 +89,7 @@ def test_matches_pytorch(workload, mode, monkeypatch):
 
     weights = list(exact.gradients[0])
     moved = [key for key in ours.changes if key not in weights and exact.changes[key].any()]
-    found = {f"batch {n}": compare(lambda of, n=n: flat(of.gradients[n], weights)) for n in range(GRADIENT_BATCHES)}
+    found = {f"batch {n}": compare(lambda of, n=n: flat(of.gradients[n], weights)) for n in range(len(gradients))}
     run = {"losses": compare(lambda of: np.array(of.losses)), "weights": compare(lambda of: flat(of.changes, weights))}
     run |= {"statistics": compare(lambda of: flat(of.changes, moved))} if moved else {}
     print(name, mode, {label: "{:.1e} of {:.1e}".format(*pair) for label, pair in (found | run).items()})
@@ -105,10 +97,4 @@ def test_matches_pytorch(workload, mode, monkeypatch):
     assert gradients[0].keys() == set(weights)
     assert not any(change.any() for key, change in ours.changes.items() if key not in (*weights, *moved))
     assert losses[0] == pytest.approx(exact.losses[0], rel=1e-5)
-    assert all(distance <= allowed for distance, allowed in run.values()), run
-    for n, (distance, allowed) in enumerate(found.values()):
-        if distance > allowed:
-            tipped = flat(by_pytorch(name, torch.float64, tip=True).gradients[n], weights)
-            distance = np.linalg.norm(flat(gradients[n], weights) - tipped) / np.linalg.norm(tipped)
-            print(f"batch {n} with unresolved inputs tipped: {distance:.1e}")
-        assert distance <= allowed, found
+    assert all(distance <= allowed for distance, allowed in (found | run).values()), found | run

@@ -60,6 +60,15 @@ def test_variance_survives_a_large_mean():
     np.testing.assert_allclose(var, x.var(0, dtype=np.float64), rtol=1e-4)
 
 
+@pytest.mark.parametrize("threads", [1, 4])
+def test_moments_of_many_rows_are_as_exact_as_float32_allows(threads):
+    (x,) = normal(np.random.default_rng(0), (200_000, 19))
+    x[0] = 3  # the first task sums distances from here
+    mean, var = stream(replace(current_target(), threads=threads), Source(x), [Step(Do.MOMENTS)])
+    np.testing.assert_allclose(mean, x.mean(0, dtype=np.float64), rtol=0, atol=1e-8)
+    np.testing.assert_allclose(var, x.var(0, dtype=np.float64), rtol=2e-7)
+
+
 @pytest.mark.parametrize("channels", [23, 24, 25])
 def test_depthwise_filter_gradient_of_ones(channels):
     x, dy = np.ones((1, 6, 6, channels), np.float32), np.ones((1, 3, 3, channels), np.float32)
