@@ -18,11 +18,17 @@ class Builder:
         self._counts: Counter[str] = Counter()
 
     @classmethod
+    def rewriting(cls, graph: Graph) -> "Builder":
+        """A builder that holds the stored values of `graph` and knows its names, but has none of its nodes yet."""
+        builder = cls([*graph.input_names, *graph.tensors, *graph.producers])
+        builder.tensors.update(graph.tensors)
+        return builder
+
+    @classmethod
     def extending(cls, graph: Graph) -> "Builder":
         """A builder that holds all the nodes and stored values of `graph`."""
-        builder = cls([*graph.input_names, *graph.tensors, *graph.producers])
+        builder = cls.rewriting(graph)
         builder.nodes.extend(graph.nodes)
-        builder.tensors.update(graph.tensors)
         return builder
 
     def fresh(self, hint: str) -> str:

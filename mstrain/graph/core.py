@@ -79,10 +79,14 @@ class Node:
     name: str = ""
 
     @property
+    def refs(self) -> tuple[str, ...]:
+        """The values that its attributes refer to."""
+        return tuple(value.name for value in self.attrs.values() if isinstance(value, Ref))
+
+    @property
     def reads(self) -> tuple[str, ...]:
         """Every value that the node needs, through inputs or attributes."""
-        refs = (value.name for value in self.attrs.values() if isinstance(value, Ref))
-        return (*filter(None, self.inputs), *refs)
+        return (*filter(None, self.inputs), *self.refs)
 
     @property
     def subgraphs(self) -> tuple["Graph", ...]:

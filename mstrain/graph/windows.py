@@ -1,11 +1,12 @@
 """The geometry of sliding windows, and the orders of image and filter axes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from mstrain import checks
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
 
+T = TypeVar("T")
 Ints = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
 
@@ -69,6 +70,10 @@ def _automatic_pads(mode: Padding, size: int, span: int, stride: int) -> tuple[i
     total = 0 if mode == Padding.VALID else max(0, (size - 1) // stride * stride + span - size)
     before = total - total // 2 if mode == Padding.SAME_LOWER else total // 2
     return before, total - before
+
+
+def permuted(values: Sequence[T], order: Iterable[int]) -> tuple[T, ...]:
+    return tuple(values[axis] for axis in order)
 
 
 def inverse(perm: Sequence[int]) -> Ints:
