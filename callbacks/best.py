@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.callbacks.base import Callback, scalars
+from mstrain.callbacks.base import Callback, Run, scalars
 from mstrain.callbacks.watch import Watch
 from mstrain.files import PathLike
-from mstrain.session.run import Run
 
 
 class EarlyStopping(Callback):

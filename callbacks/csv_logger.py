@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mstrain import checks, files
-from mstrain.callbacks.base import Callback, scalars
-from mstrain.session.run import Run
+from mstrain.callbacks.base import Callback, Run, scalars
 
 
 class CSVLogger(Callback):

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.callbacks.base import Callback
+from mstrain.callbacks.base import Callback, Run
 from mstrain.files import PathLike
-from mstrain.session.run import Run
 
 
 class History(Callback, Mapping[str, list[Any]]):

@@ -10,8 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mstrain import checks
-from mstrain.callbacks.base import Callback, scalars
-from mstrain.session.run import Run
+from mstrain.callbacks.base import Callback, Run, scalars
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BETWEEN_LINES = 30.0

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mstrain import checks
-from mstrain.callbacks.base import Callback
+from mstrain.callbacks.base import Callback, Run
 from mstrain.callbacks.watch import Watch
-from mstrain.session.run import Run
 
 
 class LearningRateScheduler(Callback):

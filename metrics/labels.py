@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from mstrain import checks
 from mstrain.ops.losses import IGNORED_LABEL
-from mstrain.session.objectives.labels import same_but_for_ones
 
 
 def namespace(y_pred: Any, y: Any) -> Any:
@@ -73,7 +73,7 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
     scores = xp.moveaxis(y_pred, class_axis, -1).astype(np.float32)
     positions, outputs = scores.shape[:-1], scores.shape[-1]
     dense = None
-    if same_but_for_ones(y.shape, positions):
+    if checks.same_but_for_ones(y.shape, positions):
         labels = y.reshape(-1).astype(np.float32)
         ignored = labels == IGNORED_LABEL
         valid = (labels >= 0) & (labels <= max(1, outputs - 1))
@@ -81,7 +81,7 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
             labels = labels > 0.5
         else:
             valid &= labels == xp.floor(labels)
-    elif same_but_for_ones(y.shape, y_pred.shape):
+    elif checks.same_but_for_ones(y.shape, y_pred.shape):
         dense = xp.moveaxis(y.reshape(y_pred.shape), class_axis, -1).reshape(-1, outputs).astype(np.float32)
         labels = xp.argmax(dense, axis=1)
         ignored = (dense == IGNORED_LABEL).all(axis=1)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mstrain import checks
 from mstrain.metrics.base import BuiltinMetric, Tally, ratio
 from mstrain.metrics.labels import namespace
-from mstrain.session.objectives.labels import same_but_for_ones
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class _Errors:
 
     def __call__(self, y_pred: Any, y: Any) -> Any:
         xp = namespace(y_pred, y)
-        if not same_but_for_ones(y.shape, y_pred.shape):
+        if not checks.same_but_for_ones(y.shape, y_pred.shape):
             raise ValueError(f"metrics: expected targets of the predictions' shape {y_pred.shape}, got {y.shape}")
         errors = abs(y_pred.astype(np.float32) - y.reshape(y_pred.shape).astype(np.float32)) ** self.power
         return xp.stack([errors.sum(), np.float32(errors.size)])

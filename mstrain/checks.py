@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -109,3 +109,27 @@ def size_text(size: float) -> str:
         if size >= scale * (10 if unit == "GB" else 1):
             return f"{math.ceil(size / scale * 10) / 10:g}{unit}"
     return f"{math.ceil(size)}B"
+
+
+def numeric(name: str, values: Any) -> np.ndarray:
+    """Return `values` as an array of numbers, without a copy where none is needed."""
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name}: expected an array, but its rows differ in length") from error
+    # Kind "V" without fields is bfloat16 and its kin.
+    if array.dtype.kind not in "biufV" or array.dtype.fields:
+        raise TypeError(f"{name}: expected an array of numbers, got {type(values).__name__} of {array.dtype}")
+    return array
+
+
+def same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes of batches differ by axes of length 1 at most."""
+    return first == second or (
+        first[:1] == second[:1] and [n for n in first if n != 1] == [n for n in second if n != 1]
+    )
+
+
+def shape_text(shape: Sequence[Any]) -> str:
+    """Spell a shape as a tuple, with open axes by their names or as "?"."""
+    return f"({', '.join('?' if size is None else str(size) for size in shape)}{',' * (len(shape) == 1)})"

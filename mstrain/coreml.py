@@ -19,7 +19,7 @@ from mstrain.graph import Graph, Node, Ref, TensorSpec, fits, narrow_dtype
 from mstrain.model import Model
 from mstrain.ops import run
 from mstrain.passes.roles import dependents
-from mstrain.session.network.inputs import Inputs
+from mstrain.session.network.inputs import Inputs, one_or_tuple
 
 __all__ = ["Part", "Plan", "partition"]
 
@@ -81,8 +81,7 @@ class Plan:
             if part.name not in self._functions:
                 self._functions[part.name] = self._load(part)
             values |= self._functions[part.name]({name: np.asarray(values[name]) for name in part.graph.input_names})
-        results = tuple(np.array(values[spec.name], spec.dtype) for spec in self._outputs)
-        return results if len(results) > 1 else results[0]
+        return one_or_tuple([np.array(values[spec.name], spec.dtype) for spec in self._outputs])
 
     def save(self, folder: files.PathLike) -> list[Path]:
         """Write each part that Core ML serves as `<name>.mlmodel` in `folder`, and return the paths."""

@@ -18,13 +18,14 @@ from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
 from mstrain.passes.endings import find_ending
 from mstrain.passes.lora import LoRA
+from mstrain.session import drawing, summary, training_export
 from mstrain.session import export as exporting
-from mstrain.session import summary
 from mstrain.session.archive import read_arrays, write_arrays
-from mstrain.session.fitting import feeding, loop
+from mstrain.session.fitting import feeding, loop, predicting
 from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import joining
 from mstrain.session.network.core import Network
+from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.run import Run
 from mstrain.session.training.start import Options, start_session
 from mstrain.session.training.train_session import Progress, TrainSession
@@ -83,7 +84,7 @@ class Model:
         names = None if features is None else checks.texts("features", features)
         if not isinstance(head, Model):
             return cls(*joining.with_new_head(source, checks.integer("head", head, minimum=1), names))
-        file = dataclasses.replace(head.to_file(), training=exporting.stored_training(head._network))
+        file = dataclasses.replace(head.to_file(), training=training_export.stored_training(head._network))
         model = cls(*joining.with_head(source, file, names))
         model._stored_head = file if file.training else None
         return model
@@ -175,9 +176,19 @@ class Model:
             checks.integer("checkpoint_every", checkpoint_every, minimum=1)
             checks.instance("checkpoint", checkpoint, (str, os.PathLike), "a folder, as checkpoint_every is given")
         hooks = adapters.to_hooks(callbacks, verbose=verbose, history=history)
-        shuffle = None if shuffle is None else checks.flag("shuffle", shuffle)
-        data = feeding.FitData(session, self.metadata, x, y, batch_size, sample_weight, class_weight, shuffle, seed)
-        data.validate_on(validation_data, validation_split)
+        data = feeding.FitData(
+            session,
+            x,
+            y,
+            metadata=self.metadata,
+            batch_size=batch_size,
+            validation_data=validation_data,
+            validation_split=validation_split,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            shuffle=None if shuffle is None else checks.flag("shuffle", shuffle),
+            seed=seed,
+        )
         run = Run(
             self,
             self._progress.epochs,
@@ -216,11 +227,11 @@ class Model:
 
     def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
         """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes."""
-        return _unpacked(feeding.predict(self._network, x, batch_size, self.metadata))
+        return one_or_tuple(predicting.predict(self._network, x, batch_size, self.metadata))
 
     def __call__(self, *inputs: Any) -> Any:
         """The outputs for exactly these arrays, with no batching."""
-        return _unpacked(self._network.run(self._network.inputs.arrange(inputs[0] if len(inputs) == 1 else inputs)))
+        return one_or_tuple(self._network.run(self._network.inputs.arrange(inputs[0] if len(inputs) == 1 else inputs)))
 
     def train_step(self, x: Any, y: Any) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
@@ -323,9 +334,9 @@ class Model:
 
     def draw(self, path: PathLike, *, passes: bool = False) -> None:
         """Write the graph as Graphviz text; with `passes`, also one numbered file after each pass, beside it."""
-        summary.draw(summary.with_shapes(self._network.graph), path)
+        drawing.draw(self._network.example(), path)
         if checks.flag("passes", passes):
-            summary.draw_passes(self._network, path)
+            drawing.draw_passes(self._network, path)
 
     def to_file(self) -> ModelFile:
         """The inference graph with copies of the current weights, as the formats' writers take it."""
@@ -356,7 +367,7 @@ class Model:
                 raise ValueError(
                     "training: a training graph is a whole .ms file in float32, without quantize or outputs"
                 )
-            file = exporting.for_training(file, self._compiled("export(training=True)"), self._stored_head)
+            file = training_export.for_training(file, self._compiled("export(training=True)"), self._stored_head)
         elif outputs is not None:
             file = exporting.cut(file, checks.texts("outputs", outputs))
         return exporting.write(file, path, kind)
@@ -367,7 +378,3 @@ class Model:
                 f"{caller}: the model has no loss yet. Call compile first, as in compile('adam', 'cross_entropy')."
             )
         return self._session
-
-
-def _unpacked(outputs: tuple[np.ndarray, ...]) -> Any:
-    return outputs[0] if len(outputs) == 1 else outputs

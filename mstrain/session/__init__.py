@@ -1,11 +1,12 @@
 """A model at work. Imports point only down this list.
 
-- `export`, `summary`: getting a model out, as a file or as text.
+- `export`, `training_export`, `summary`, `drawing`: getting a model out, as a file or as text.
 - `fitting`: `fit`, `evaluate` and `predict` over data; checkpoints.
 - `training`: the train and transfer sessions.
 - `objectives`: losses and labels.
 - `network`: the graph with its weights.
 - `programs`: lowering and compiling.
 - `optimizers`
-- `hooks` and `run`, which are all that callbacks and adapters see; `step_builder`, `store`, `archive`, `interrupts`.
+- `hooks`, `meters` and `run`, which are all that callbacks and adapters see.
+- `step_builder`, `store`, `archive`, `interrupts`, `recent`
 """

@@ -1,26 +1,17 @@
-"""A model as a table of text, and as drawings."""
+"""A model as a table of text."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from mstrain import checks, files
-from mstrain.errors import ModelError
-from mstrain.files import PathLike
-from mstrain.graph import Graph
-from mstrain.graph.draw import to_dot
-from mstrain.ops import OPS
-from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import trials
+from mstrain import checks
+from mstrain.passes.specialize import example_shapes
 from mstrain.session.fitting.feeding import default_batch_size
 from mstrain.session.network.core import Network
-from mstrain.session.network.inputs import spell
 from mstrain.session.objectives.batch import BatchTypes
-from mstrain.session.objectives.labels import without_axis
+from mstrain.session.objectives.label_forms import without_axis
 from mstrain.session.objectives.losses import CustomLoss
-from mstrain.session.programs.lowering import lower
 from mstrain.session.store import blank
 from mstrain.session.training.train_session import TrainSession
 
@@ -42,16 +33,8 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
 
 
-def with_shapes(graph: Graph) -> Graph:
-    """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""
-    try:
-        return next(trials(lambda size: specialize(graph, example_shapes(graph, size=size))))
-    except ModelError:
-        return graph
-
-
 def summarize(network: Network, session: TrainSession | None) -> Summary:
-    graph, types = network.graph, with_shapes(network.graph).types
+    graph, types = network.graph, network.example().types
     trainable = session.setup.trainable if session else network.default_trainable
     roles = (
         dict.fromkeys(network.weights, "frozen")
@@ -70,18 +53,18 @@ def summarize(network: Network, session: TrainSession | None) -> Summary:
         layer = (
             node.name or node.output(0),
             node.op,
-            spell(types[node.output(0)].shape) if node.output(0) in types else "",
+            checks.shape_text(types[node.output(0)].shape) if node.output(0) in types else "",
         )
         for name in stored:
             label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
             role = roles.get(name, "constant") + " int" * (name in roles and network.store.is_quantized(name))
-            rows.append((*layer, label, spell(graph.tensors[name].shape), role))
+            rows.append((*layer, label, checks.shape_text(graph.tensors[name].shape), role))
             layer = ("", "", "")
     ports = [("Input", spec) for spec in graph.inputs] + [("Output", spec) for spec in network.file.outputs]
     weights, training = (sum(graph.tensors[name].size for name in names) for names in (network.weights, trainable))
     held = sum(graph.tensors[name].nbytes for name in graph.variables)
     lines = [
-        *_table([(side, spec.name, spell(spec.shape), str(spec.dtype)) for side, spec in ports]),
+        *_table([(side, spec.name, checks.shape_text(spec.shape), str(spec.dtype)) for side, spec in ports]),
         "",
         *_table(rows),
         "",
@@ -131,19 +114,3 @@ def _default_types(session: TrainSession) -> BatchTypes | None:
         with contextlib.suppress(ValueError):
             return session.check(tuple(inputs), blank(shape, dtype)).types
     return None
-
-
-def draw(graph: Graph, path: PathLike) -> None:
-    files.write_bytes(path, to_dot(graph, {name: op.defaults for name, op in OPS.items()}).encode())
-
-
-def draw_passes(network: Network, path: PathLike) -> None:
-    """Write one drawing after each pass that prepares a prediction, beside `path`."""
-    path, drawn = Path(path), []
-
-    def observe(name: str, graph: Graph) -> None:
-        drawn.append(name)
-        draw(graph, path.with_stem(f"{path.stem}-{len(drawn):02}-{name}"))
-
-    shapes = [tuple(spec.shape) for spec in with_shapes(network.graph).inputs]
-    lower(network.recipe(tuple(shapes)), observe)  # type: ignore[arg-type]

@@ -1,18 +1,18 @@
-"""Turning the data arguments of `fit`, `evaluate` and `predict` into batches."""
+"""Turning the data arguments of `fit` and `evaluate` into batches."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.batches import Arrays, Batches, Indexed, Stream, as_tuple, require_same_length
+from mstrain.data.batches import Arrays, Batches, Indexed, Stream, as_tuple
 from mstrain.data.dataset import Dataset
-from mstrain.graph import fits
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import label_arrays
-from mstrain.session.objectives.labels import sample_weights
+from mstrain.session.objectives.label_forms import sample_weights
 from mstrain.session.training.train_session import TrainSession
 
 DEFAULT_BATCH_SIZE = 32
@@ -20,7 +20,8 @@ DEFAULT_BATCH_SIZE = 32
 _CHECKED_AT_ONCE = 2**20
 
 
-def _is_stream(x: Any) -> bool:
+def is_stream(x: Any) -> bool:
+    """Whether `x` gives batches, rather than holds examples."""
     if isinstance(x, list | tuple):
         return all(
             isinstance(item, tuple | list) and len(item) in (2, 3) and not np.isscalar(item[0]) for item in x[:2]
@@ -38,9 +39,15 @@ def labelled_batches(
     batch_size: int | None = None,
     usual_size: int | None = None,
     sample_weight: Any = None,
-    **order: Any,
+    shuffle: bool | None = False,
 ) -> Batches:
-    """`order` holds further fields of `Indexed`."""
+    """Arrays, a loader or a stream as batches.
+
+    Args:
+        name: The argument that `x` came as.
+        usual_size: The batch size unless `batch_size` asks for another.
+        shuffle: None shuffles all but a stream.
+    """
     if batch_size is not None:
         checks.integer("batch_size", batch_size, minimum=1)
     dataset: Dataset
@@ -50,10 +57,10 @@ def labelled_batches(
         dataset = x.bind(session.network.graph.inputs, metadata)
     elif y is not None:
         dataset = Arrays(session.network.inputs.arrange(x), label_arrays(y, session.network.graph.outputs))
-    elif _is_stream(x):
+    elif is_stream(x):
         refused = {
             "batch_size": batch_size is not None,
-            "shuffle": order.get("shuffle"),
+            "shuffle": shuffle,
             "sample_weight": sample_weight is not None,
         }
         for option in (option for option, asked in refused.items() if asked):
@@ -66,9 +73,8 @@ def labelled_batches(
     if not len(dataset):
         raise ValueError(f"{name}: expected at least one example, got none")
     weights = None if sample_weight is None else sample_weights(sample_weight, len(dataset))
-    order["shuffle"] = order.get("shuffle") is not False and order.get("augment", False)
     size = batch_size or usual_size or default_batch_size(session.network)
-    batches = Indexed(dataset, size, sample_weight=weights, **order)
+    batches = Indexed(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
     _refuse_time_major(session.network, name)
     if isinstance(dataset, Arrays):
         _check_arrays(session, dataset, min(size, len(dataset)))
@@ -92,7 +98,7 @@ def _refuse_time_major(network: Network, name: str) -> None:
 
 
 class FitData:
-    """The training and validation batches of one `fit`.
+    """The training and validation batches of one `fit`, from its arguments.
 
     Attributes:
         metadata: The class names and preprocessing of a loader.
@@ -101,16 +107,24 @@ class FitData:
     def __init__(
         self,
         session: TrainSession,
-        metadata: Mapping[str, Any],
         x: Any,
         y: Any,
+        *,
+        metadata: Mapping[str, Any],
         batch_size: int | None,
+        validation_data: Any,
+        validation_split: float | None,
         sample_weight: Any,
         class_weight: Any,
         shuffle: bool | None,
         seed: int,
     ) -> None:
+        if validation_data is not None and validation_split is not None:
+            raise ValueError("validation_split: expected it or validation_data, got both")
         stored = session.recipes.stored_batch_size if sample_weight is None and class_weight is None else None
+        self._session = session
+        self.metadata: dict[str, Any] = {}
+        self.validation: Batches | None = None
         self.training = labelled_batches(
             session,
             x,
@@ -120,36 +134,30 @@ class FitData:
             usual_size=stored,
             sample_weight=sample_weight,
             shuffle=shuffle,
-            augment=True,
-            seed=seed,
-            fill=stored is not None and batch_size in (None, stored),
         )
-        self.validation: Batches | None = None
-        self.metadata = self.training.dataset.metadata if isinstance(self.training, Indexed) else {}
-        self._session, self._known = session, {**metadata, **self.metadata}
-
-    def validate_on(self, data: Any, split: float | None) -> None:
-        if data is not None and split is not None:
-            raise ValueError("validation_split: expected it or validation_data, got both")
-        if split is not None:
-            if not isinstance(self.training, Indexed):
-                raise ValueError("validation_split: x is a stream, which cannot be split. Pass validation_data.")
-            self.training, self.validation = self.training.split(checks.fraction("validation_split", split))
-        elif data is not None:
-            is_arrays = isinstance(data, tuple | list) and not (_is_stream(data) and isinstance(data, list))
-            if is_arrays and len(data) not in (2, 3):
-                raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
-            x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
-            size = self.training.batch_size if isinstance(self.training, Indexed) else None
-            self.validation = labelled_batches(
-                self._session,
-                x,
-                y,
-                metadata=self._known,
-                name="validation_data",
-                usual_size=size,
-                sample_weight=weights,
+        if isinstance(self.training, Indexed):
+            batches = dataclasses.replace(
+                self.training, augment=True, seed=seed, fill=self.training.batch_size == stored
             )
+            if validation_split is not None:
+                batches, self.validation = batches.split(checks.fraction("validation_split", validation_split))
+            # Only now, so that no held-out example shapes the preprocessing.
+            self.training = batches = batches.fitted()
+            self.metadata = batches.dataset.metadata
+        elif validation_split is not None:
+            raise ValueError("validation_split: x is a stream, which cannot be split. Pass validation_data.")
+        if validation_data is not None:
+            self.validation = self._validation_batches(validation_data, {**metadata, **self.metadata})
+
+    def _validation_batches(self, data: Any, metadata: Mapping[str, Any]) -> Batches:
+        is_arrays = isinstance(data, tuple) or (isinstance(data, list) and not is_stream(data))
+        if is_arrays and len(data) not in (2, 3):
+            raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
+        x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
+        size = self.training.batch_size if isinstance(self.training, Indexed) else None
+        return labelled_batches(
+            self._session, x, y, metadata=metadata, name="validation_data", usual_size=size, sample_weight=weights
+        )
 
     @property
     def batch_size(self) -> int | None:
@@ -158,7 +166,7 @@ class FitData:
     @property
     def may_repeat(self) -> bool:
         """Whether a later epoch can bring an example of an earlier one."""
-        augments = isinstance(self.training, Indexed) and getattr(self.training.dataset, "augments", False)
+        augments = isinstance(self.training, Indexed) and self.training.dataset.augments
         return not augments or self.validation is not None
 
     def require_servable(self, epochs: int) -> None:
@@ -193,60 +201,3 @@ def _check_arrays(session: TrainSession, data: Arrays, batch_size: int) -> None:
         network.inputs.convert([array if whole else array[:1] for whole, array in zip(in_full, x)])
         kinds = [kind._replace(shape=(len(x[0]), *kind.shape[1:])) for kind in outputs]
         session.setup.objective.labels(as_tuple(y), kinds)
-
-
-def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
-    """The outputs for all of `x`, in its order."""
-    if batch_size is not None:
-        checks.integer("batch_size", batch_size, minimum=1)
-    parts = [network.run(arrays) for arrays in _unlabelled_batches(network, x, batch_size, metadata)]
-    if not parts:
-        raise ValueError("x: expected at least one example, got none")
-    if len(parts) == 1:
-        return parts[0]
-    return tuple(
-        pieces[0] if axis is None else np.concatenate(pieces, axis)
-        for pieces, axis in zip(zip(*parts), network.batch_axes)
-    )
-
-
-def _unlabelled_batches(
-    network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]
-) -> Iterator[tuple[np.ndarray, ...]]:
-    inputs = network.inputs
-    if isinstance(x, Dataset):
-        batches = Indexed(x.bind(network.graph.inputs, metadata), batch_size or default_batch_size(network))
-        yield from (inputs.arrange(batch.x) for batch in batches.epoch())
-    elif _is_stream(x) and (
-        not isinstance(x, list | tuple) or all(isinstance(item, tuple) and hasattr(item[0], "shape") for item in x)
-    ):
-        if batch_size is not None:
-            raise ValueError(
-                "batch_size: x is a stream, which keeps its own batches. Pass arrays, or leave batch_size out."
-            )
-        for batch in x:
-            paired = isinstance(batch, tuple | list) and (len(inputs.names) == 1 or not hasattr(batch[0], "shape"))
-            yield inputs.arrange(batch[0] if paired else batch)
-    else:
-        arrays = inputs.arrange(x)
-        shapes = [array.shape for array in arrays]
-        inputs.check_shapes(shapes)
-        count = shapes[0][0] if shapes and shapes[0] else 1
-        if not count:
-            return
-        as_declared = all(fits(spec.shape, shape) for spec, shape in zip(inputs.specs, shapes))
-        # Splitting is right only where examples are known not to affect each other.
-        if count <= (batch_size or DEFAULT_BATCH_SIZE) or not (graph := network.any_batch):
-            if as_declared and batch_size is not None and count > batch_size:
-                raise ValueError(
-                    "batch_size: the rows of x are not independent examples of this model, so x cannot be split"
-                )
-            yield arrays
-            return
-        batched = [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
-        require_same_length([array for array, is_batched in zip(arrays, batched) if is_batched])
-        size = batch_size or DEFAULT_BATCH_SIZE
-        for start in range(0, count, size):
-            yield tuple(
-                array[start : start + size] if is_batched else array for array, is_batched in zip(arrays, batched)
-            )

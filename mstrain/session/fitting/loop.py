@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstrain.data.batches import Batches
-from mstrain.session.hooks import Hook, Totals, at_point
+from mstrain.session.hooks import Hook, at_point
+from mstrain.session.meters import Totals
 from mstrain.session.run import Run
 from mstrain.session.training.train_session import TrainSession
 

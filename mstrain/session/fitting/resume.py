@@ -17,7 +17,7 @@ from mstrain.session.fitting.checkpoints import Folder
 from mstrain.session.fitting.loop import Fit, Position
 from mstrain.session.hooks import Hook
 from mstrain.session.interrupts import Deferred
-from mstrain.session.optimizers.base import OptaxOptimizer
+from mstrain.session.optimizers.transformation import OptaxOptimizer
 
 
 class _Terminated(BaseException):

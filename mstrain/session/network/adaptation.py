@@ -9,7 +9,7 @@ import numpy as np
 from mstrain.graph import Graph
 from mstrain.passes.lora import Adapter, LoRA, adaptable, add_adapters, plan_adapters
 from mstrain.session.network.core import Network
-from mstrain.session.network.patterns import matching
+from mstrain.session.network.names import matching
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,16 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Ref, Stored, TensorType, fits
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
-from mstrain.ops.optimizers import SLOTS
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents, find_roles
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.session.network.inputs import Inputs, numeric, spell
+from mstrain.passes.trials import trials
+from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
-from mstrain.session.programs.lowering import Goal, Recipe
-from mstrain.session.programs.program import Program, Recent
+from mstrain.session.programs.program import Program
+from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.recent import Recent
 from mstrain.session.store import Store, filter_perms
 
 Shapes = tuple[Ints, ...]
@@ -38,15 +39,15 @@ class Network:
     """
 
     def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
-        step = file.training.step if file.training else None
-        optimized = {node.inputs[0] for node in step.nodes if node.op in SLOTS} if step else set()
+        stored = file.training and StoredOptimizer(file.training)
+        optimized = set(stored.nodes if stored else ())
         self.weights, self.statistics = find_roles(file.graph, file.parameters | optimized, file.literals)
         self.head = frozenset(head)
         self.store = Store(filter_perms(file.graph, self.weights))
         for name in (*self.weights, *self.statistics):
             self.store.write({name: file.graph.tensors[name]})
-        if file.training and step:
-            owners = StoredOptimizer(file.training).owners
+        if stored:
+            step, owners = stored.training.step, stored.owners
             for name in sorted(step.variables.difference(self.store.values), key=owners.__contains__):
                 self.store.add_slot(name, np.asarray(step.tensors[name]), owners.get(name, ""))
         self.use(file)
@@ -126,14 +127,21 @@ class Network:
                 if not self.any_batch:
                     raise
         if not self.any_batch:
+            expected, got = (", ".join(map(checks.shape_text, side)) for side in (declared, shapes))
             raise ValueError(
-                f"x: expected shapes {', '.join(map(spell, declared))}, got {', '.join(map(spell, shapes))}. "
-                f"The model takes no other batch size: {self._rebatched}"
+                f"x: expected shapes {expected}, got {got}. The model takes no other batch size: {self._rebatched}"
             )
         for spec, shape in zip(self.any_batch.inputs, shapes):
             if not fits(spec.shape, shape):
-                raise ValueError(f"input {spec.name!r}: expected shape {spell(spec.shape)}, got {shape}")
+                raise ValueError(f"input {spec.name!r}: expected shape {checks.shape_text(spec.shape)}, got {shape}")
         return with_types(self.any_batch)
+
+    def example(self) -> Graph:
+        """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""
+        try:
+            return next(trials(lambda size: specialize(self.graph, example_shapes(self.graph, size=size))))
+        except ModelError:
+            return self.graph
 
     def recipe(self, shapes: Shapes) -> Recipe:
         graph = self.at(shapes)[0]
@@ -173,7 +181,7 @@ class Network:
         result = {}
         for name, values in arrays.items():
             label = f"{place}[{name!r}]"
-            result[name] = convert(numeric(label, values), np.dtype(self.store.values[name].dtype), label)
+            result[name] = convert(checks.numeric(label, values), np.dtype(self.store.values[name].dtype), label)
             if result[name].shape != self.store.shape(name):
                 raise ValueError(f"{label}: expected shape {self.store.shape(name)}, got {result[name].shape}")
         return result

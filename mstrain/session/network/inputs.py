@@ -14,20 +14,9 @@ from mstrain.passes.endings import rearranges
 _Pick = tuple[Node, list[Any]]
 
 
-def numeric(name: str, values: Any) -> np.ndarray:
-    """`values` as an array of numbers, without a copy where none is needed."""
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name}: expected an array, but its rows differ in length") from error
-    # Kind "V" without fields is bfloat16 and its kin.
-    if array.dtype.kind not in "biufV" or array.dtype.fields:
-        raise TypeError(f"{name}: expected an array of numbers, got {type(values).__name__} of {array.dtype}")
-    return array
-
-
-def spell(shape: Sequence[Any]) -> str:
-    return f"({', '.join('?' if size is None else str(size) for size in shape)}{',' * (len(shape) == 1)})"
+def one_or_tuple(parts: Sequence[Any]) -> Any:
+    """Outputs or labels as users see them: one alone, and several as a tuple."""
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 class _Lookup(NamedTuple):
@@ -71,7 +60,7 @@ class Inputs:
             x = tuple(x) if isinstance(x, list) and len(self.names) != 1 else (x,)
         if len(x) != len(self.names):
             raise ValueError(f"x: expected one array for each of the inputs {list(self.names)}, got {len(x)}")
-        return tuple([numeric(f"input {name!r}", values) for name, values in zip(self.names, x)])
+        return tuple([checks.numeric(f"input {name!r}", values) for name, values in zip(self.names, x)])
 
     def convert(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""
@@ -83,7 +72,7 @@ class Inputs:
             if not fits(spec.shape[1:], shape[1:]) or len(shape) != len(spec.shape):
                 expected = ("batch", *spec.shape[1:]) if spec.shape else ()
                 raise ValueError(
-                    f"input {spec.name!r}: expected shape {spell(expected)}, got {shape}.{_hint(spec, shape)}"
+                    f"input {spec.name!r}: expected shape {checks.shape_text(expected)}, got {shape}.{_hint(spec, shape)}"
                 )
 
 

@@ -18,7 +18,7 @@ from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.passes.trials import trials
-from mstrain.session.network.inputs import spell
+from mstrain.session.network.names import require_computed
 
 
 class Joined(NamedTuple):
@@ -47,11 +47,8 @@ def _types(graph: Graph) -> list[TensorType]:
 
 def _cut(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
     graph = backbone.graph
-    for name in features or ():
-        if name not in graph.producers:
-            raise ValueError(
-                f"features: the backbone computes no tensor {name!r}.{checks.suggestion(name, graph.producers)}"
-            )
+    if features is not None:
+        require_computed("features", features, graph)
     # The inputs stay, so that the new model takes the data that the old one took.
     return _any_batch(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
 
@@ -229,8 +226,8 @@ def _pair(backbone: Graph, head: Graph, ordered: bool) -> list[tuple[int, tuple[
             shape = tuple(shape[axis] for axis in perm)
         if len(shape) != len(spec.shape) or not (dynamic or fits(spec.shape[1:], shape[1:])):
             raise ModelError(
-                f"the head's input {spec.name!r} has shape {spell(spec.shape)}, "
-                f"but the backbone's {name!r} has {spell(('batch', *shape[1:]))}"
+                f"the head's input {spec.name!r} has shape {checks.shape_text(spec.shape)}, "
+                f"but the backbone's {name!r} has {checks.shape_text(('batch', *shape[1:]))}"
             )
         pairs.append((position, perm))
     return pairs

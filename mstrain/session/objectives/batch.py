@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mstrain import checks
 from mstrain.data.batches import as_tuple
 from mstrain.graph import TensorType
 from mstrain.session.network.core import Network
-from mstrain.session.network.inputs import numeric
-from mstrain.session.objectives import labels as forms
+from mstrain.session.objectives import label_forms
 from mstrain.session.objectives.losses import Arrays, Objective
 
 
@@ -64,7 +64,7 @@ def label_arrays(y: Any, outputs: Sequence[str]) -> np.ndarray | Arrays:
     # PyTorch's DataLoader turns tuples into lists.
     elif isinstance(y, list) and 1 < len(outputs) == len(y) and all(getattr(part, "ndim", 0) for part in y):
         y = tuple(y)
-    arrays = tuple([numeric("y", part) for part in as_tuple(y)])
+    arrays = tuple([checks.numeric("y", part) for part in as_tuple(y)])
     if not arrays or not all(array.ndim for array in arrays):
         raise ValueError("y: expected an array with one row for each example, got a scalar")
     return arrays if isinstance(y, tuple) else arrays[0]
@@ -85,7 +85,9 @@ def check_batch(
             )
     outputs = network.at(tuple([array.shape for array in inputs]))[1]
     labels = objective.labels(given, outputs)
-    weights = None if sample_weight is None else forms.sample_weights(sample_weight, count)
+    weights = None if sample_weight is None else label_forms.sample_weights(sample_weight, count)
     if class_weight is not None:
-        weights = forms.combined(weights, objective.class_weights(labels, outputs, class_weight)).astype(np.float32)
+        weights = label_forms.combined(weights, objective.class_weights(labels, outputs, class_weight)).astype(
+            np.float32
+        )
     return Batch(inputs, labels, () if weights is None else (weights,), y)

@@ -15,10 +15,13 @@ from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow
 from mstrain.graph.tensors import convert
 from mstrain.ops.losses import IGNORED_LABEL
 from mstrain.passes.endings import find_ending
-from mstrain.session.objectives import labels as forms
+from mstrain.session.network.inputs import one_or_tuple
+from mstrain.session.objectives import label_forms
 
 Arrays = tuple[np.ndarray, ...]
 Types = Sequence[TensorType]
+
+_UNUSUAL_COUNT = 7919  # of examples, so that an axis of this length is surely theirs
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Objective(ABC):
         if len(labels) != 1 or len(outputs) != 1 or outputs[0].ndim > 2:
             raise ValueError(f"class_weight: {self.label} needs one class for each example here. Use sample_weight.")
         shape = (outputs[0].shape[0], max(2, outputs[0].size // outputs[0].shape[0]))
-        return forms.class_weights(
-            forms.class_labels(labels[0], shape, -1), forms.class_weight_table(class_weight, shape[1]), -1
+        return label_forms.class_weights(
+            label_forms.class_labels(labels[0], shape, -1), label_forms.class_weight_table(class_weight, shape[1]), -1
         )
 
 
@@ -64,8 +67,8 @@ class NamedLoss(Objective):
 
     def labels(self, y: Arrays, outputs: Types) -> Arrays:
         if self.kind == "cross_entropy":
-            return (forms.class_labels(_single(y), outputs[0].shape, self.class_axis),)
-        form = forms.probabilities if self.kind == "binary_cross_entropy" else forms.targets
+            return (label_forms.class_labels(_single(y), outputs[0].shape, self.class_axis),)
+        form = label_forms.probabilities if self.kind == "binary_cross_entropy" else label_forms.targets
         return (form(_single(y), outputs[0].shape),)
 
     def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
@@ -78,10 +81,10 @@ class NamedLoss(Objective):
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         if self.kind == "cross_entropy":
-            table = forms.class_weight_table(class_weight, outputs[0].shape[self.class_axis])
-            return forms.class_weights(labels[0], table, self.class_axis)
+            table = label_forms.class_weight_table(class_weight, outputs[0].shape[self.class_axis])
+            return label_forms.class_weights(labels[0], table, self.class_axis)
         if self.kind == "binary_cross_entropy":
-            negative, positive = forms.class_weight_table(class_weight, 2)
+            negative, positive = label_forms.class_weight_table(class_weight, 2)
             return labels[0] * positive + (1 - labels[0]) * negative
         return super().class_weights(labels, outputs, class_weight)
 
@@ -98,8 +101,7 @@ class CustomLoss(Objective):
         return tuple([narrow(part, "y") for part in y])
 
     def _call(self, outputs: Sequence[Any], labels: Sequence[Any]) -> Any:
-        y_pred, y = (tuple(parts) if len(parts) > 1 else parts[0] for parts in (outputs, labels))
-        return jnp.asarray(self.function(y_pred, y))
+        return jnp.asarray(self.function(one_or_tuple(outputs), one_or_tuple(labels)))
 
     def check(self, outputs: Types, labels: Types) -> None:
         """Refuse a function that does not give one loss for each example, or that pairs examples with others' labels."""
@@ -123,20 +125,18 @@ class CustomLoss(Objective):
             raise ValueError(
                 f"loss: expected {self.label} to give one loss for each example, shape ({count},), got {shape}"
             )
-        if any(
+        column_meets_row = any(
             output.shape[1:] == (1,) * (output.ndim - 1) and label.ndim != output.ndim and label.size == count
             for output, label in zip(outputs, labels)
-        ):
-            unusual = 7919
-            if any(
-                getattr(value.aval, "shape", ()).count(unusual) > 1
-                for equation in trace(unusual).eqns
-                for value in equation.outvars
-            ):
-                raise ValueError(
-                    f"loss: {self.label} broadcasts predictions of shape {outputs[0].shape} against labels of shape "
-                    f"{labels[0].shape}, pairing every example with every label. Give both one shape."
-                )
+        )
+        values = (
+            (value for equation in trace(_UNUSUAL_COUNT).eqns for value in equation.outvars) if column_meets_row else ()
+        )
+        if any(getattr(value.aval, "shape", ()).count(_UNUSUAL_COUNT) > 1 for value in values):
+            raise ValueError(
+                f"loss: {self.label} broadcasts predictions of shape {outputs[0].shape} against labels of shape "
+                f"{labels[0].shape}, pairing every example with every label. Give both one shape."
+            )
 
     def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
         count = len(graph.outputs)
@@ -190,13 +190,13 @@ class FileLoss(Objective):
         dtype, dense = narrow_dtype(spec.dtype), shape == output.shape
         if self._categorical and (dense or np.prod(shape) * output.shape[self.class_axis] == output.size):
             # A stored loss may have been written for rows that are no distribution.
-            y = y if dense and y.shape == shape else forms.class_labels(y, output.shape, self.class_axis)
+            y = y if dense and y.shape == shape else label_forms.class_labels(y, output.shape, self.class_axis)
             if y.shape != output.shape and y.min() == IGNORED_LABEL and not self._ignores_labels:
                 raise ValueError(
                     f"y: the file's loss cannot ignore the label {IGNORED_LABEL}. Compile with loss='cross_entropy'."
                 )
             if dense and y.shape != shape:
-                y = forms.one_hot(y, output.shape[self.class_axis], self.class_axis)
+                y = label_forms.one_hot(y, output.shape[self.class_axis], self.class_axis)
             elif not dense and y.shape == output.shape:
                 if y.max(self.class_axis).min() < 1:
                     raise ValueError(
@@ -205,7 +205,7 @@ class FileLoss(Objective):
                 y = y.argmax(self.class_axis)
         elif dtype.kind != "f" and y.dtype.kind == "f":
             raise ValueError(f"y: expected {dtype} labels for the input {spec.name!r}, got {y.dtype}")
-        return convert(y if y.shape == shape else forms.targets(y, shape), dtype, "y")
+        return convert(y if y.shape == shape else label_forms.targets(y, shape), dtype, "y")
 
     def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
         loss = self.training.loss

@@ -1,26 +1,16 @@
-"""Optimizers as the nodes that they add to a step: the named ones, and any optax transformation."""
+"""What every optimizer provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from mstrain.graph import TensorType
-from mstrain.graph.windows import Ints, inverse
+from mstrain.graph.windows import Ints
 from mstrain.session.step_builder import StepBuilder
-from mstrain.session.store import Store, blank
+from mstrain.session.store import Store
 
-NAMES = ("sgd", "momentum", "adam", "adamw")
-DEFAULT_RATE = 0.001
-
-_PREFIX = "optimizer/"
-_RATE = f"{_PREFIX}learning_rate"
-_SCALAR = TensorType((), np.dtype(np.float32))
-# PyTorch's defaults.
-_MOMENTUM, _BETAS, _EPSILON, _DECAY = 0.9, (0.9, 0.999), 1e-8, 0.01
+PREFIX = "optimizer/"
 
 
 class Slot(NamedTuple):
@@ -51,139 +41,4 @@ class Optimizer(ABC):
 
 
 def slot_name(role: str, weight: str) -> str:
-    return f"{_PREFIX}{role}/{weight}"
-
-
-@dataclass(frozen=True)
-class NamedOptimizer(Optimizer):
-    """One of `NAMES`, with PyTorch's rules."""
-
-    name: str
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    @property
-    def _roles(self) -> tuple[str, ...]:
-        return {"sgd": (), "momentum": ("velocity",)}.get(self.name, ("m", "v"))
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        yield Slot(_RATE, np.array(DEFAULT_RATE, np.float32))
-        if self.name.startswith("adam"):
-            yield from (Slot(f"{_PREFIX}beta{index}_power", np.ones((), np.float32)) for index in (1, 2))
-        yield from (
-            Slot(slot_name(role, name), blank(store.shape(name)), name) for name in weights for role in self._roles
-        )
-
-    def rate_variables(self) -> list[str]:
-        return [_RATE]
-
-    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
-        rate, updates = step.variable(_RATE, _SCALAR), {}
-        op, attrs, scalars = "SGD", {}, [step.constant(_MOMENTUM, "momentum")] * (self.name == "momentum")
-        if self.name.startswith("adam"):
-            op, attrs = "Adam", {"corrected_epsilon": True}
-            betas = [step.constant(beta, f"beta{index}") for index, beta in enumerate(_BETAS, 1)]
-            for index, beta in enumerate(betas, 1):
-                power = step.variable(f"{_PREFIX}beta{index}_power", _SCALAR)
-                updates[power] = step.add("Mul", power, beta, name=power)
-            scalars = [*betas, step.constant(_EPSILON, "epsilon"), *updates.values()]
-            scalars += [step.constant(_DECAY, "weight_decay")] * (self.name == "adamw")
-        for name, gradient in gradients.items():
-            slots = [step.variable(slot_name(role, name), step.types[name]) for role in self._roles]
-            inputs = (name, gradient, rate, *slots, *scalars)
-            updates.update(
-                zip((name, *slots), step.add_many(op, 1 + len(slots), *inputs, name=_PREFIX + name, **attrs))
-            )
-        return updates
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _plain(state: Any) -> list[Any]:
-    return [
-        jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in map(jax.numpy.asarray, jax.tree.leaves(state))
-    ]
-
-
-def _leaf_names(state: Any) -> list[str]:
-    paths = (path for path, _ in jax.tree.leaves_with_path(state))
-    return [_PREFIX + jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
-
-
-@dataclass(frozen=True)
-class OptaxOptimizer(Optimizer):
-    """An optax transformation. It sees the weights as a dict by name, in the source's layout."""
-
-    transformation: Any
-    weights: tuple[tuple[str, Ints], ...]
-
-    @property
-    def label(self) -> str:
-        return "an optax transformation"
-
-    def probe(self) -> float:
-        """The size of a first update on made-up weights, which tells most settings apart."""
-
-        def update() -> Any:
-            params = {name: jax.numpy.full((1,) * len(shape), 100.0) for name, shape in self.weights}
-            changes = self.transformation.update(
-                jax.tree.map(jax.numpy.sqrt, params), self.transformation.init(params), params
-            )[0]
-            return sum(abs(change).sum() for change in changes.values())
-
-        return float(jax.jit(update)())
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        params = {name: store.read(name) for name in weights}
-        leaves = jax.jit(lambda params: _plain(self.transformation.init(params)))(params)
-        yield from map(Slot, _leaf_names(self._template()), map(np.asarray, leaves))
-
-    def rate_variables(self) -> list[str]:
-        state = _leaf_names(self._template())
-        # An injected schedule overwrites the rate at every step.
-        if any("hyperparams_states/learning_rate" in name for name in state):
-            return []
-        return [name for name in state if name.endswith("hyperparams/learning_rate")]
-
-    def _template(self) -> Any:
-        params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.weights}
-        return jax.eval_shape(self.transformation.init, params)
-
-    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
-        template = self._template()
-        kinds = map(TensorType.of, jax.eval_shape(_plain, template))
-        state = [step.variable(name, kind) for name, kind in zip(_leaf_names(template), kinds)]
-        shapes = {
-            name: tuple(shape[axis] for axis in perms.get(name, range(len(shape)))) for name, shape in self.weights
-        }
-        names = [step.variable(name, TensorType(shape, _SCALAR.dtype)) for name, shape in shapes.items()]
-        incoming = [gradients.get(name) or step.constant(blank(shapes[name])) for name in names]
-
-        def one_update(*values: Any) -> list[Any]:
-            import optax
-
-            params, grads = (
-                {
-                    name: part.transpose(inverse(perms[name])) if name in perms else part
-                    for name, part in zip(names, parts)
-                }
-                for parts in (values, values[len(names) :])
-            )
-            examples, structure = jax.tree.flatten(template)
-            leaves = values[2 * len(names) :]
-            restored = [
-                jax.random.wrap_key_data(leaf) if _is_key(like) else leaf for leaf, like in zip(leaves, examples)
-            ]
-            changes, next_state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
-            params = optax.apply_updates(params, changes)
-            moved = [params[name].transpose(perms[name]) if name in perms else params[name] for name in names]
-            return [*moved, *(leaf.astype(old.dtype) for leaf, old in zip(_plain(next_state), leaves))]
-
-        results = step.add_many(
-            "Apply", len(names) + len(state), *names, *incoming, *state, name="optimizer", function=one_update
-        )
-        return dict(zip((*names, *state), results))
+    return f"{PREFIX}{role}/{weight}"

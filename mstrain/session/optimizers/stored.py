@@ -16,6 +16,7 @@ from mstrain.session.optimizers.base import Optimizer, Slot, slot_name
 from mstrain.session.step_builder import StepBuilder
 from mstrain.session.store import Store, blank
 
+# Positions among the inputs of an optimizer node.
 _RATE, _FIRST_STEP, _POWERS = 2, 5, slice(8, 10)
 
 

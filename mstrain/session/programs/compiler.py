@@ -17,7 +17,8 @@ from mstrain.passes.split import split
 from mstrain.session.programs import disk_cache
 from mstrain.session.programs.executable import Executable
 from mstrain.session.programs.fingerprints import Opaque, environment, fingerprint, holds_function
-from mstrain.session.programs.lowering import Recipe, lower
+from mstrain.session.programs.lowering import lower
+from mstrain.session.programs.recipe import Recipe
 
 
 class Compiled(NamedTuple):

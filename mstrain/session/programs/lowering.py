@@ -1,8 +1,6 @@
 """The order of the passes that turn a model's graph into a step."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import StrEnum, auto
 
 import numpy as np
 
@@ -19,63 +17,10 @@ from mstrain.passes.rematerialize import rematerialize
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
 from mstrain.passes.training_forms import training_forms
-from mstrain.session.optimizers.base import Optimizer
+from mstrain.session.programs.recipe import LOSS_SCALE, TOTAL_WEIGHT, Goal, Recipe, accumulator, given_gradient
 from mstrain.session.step_builder import StepBuilder
 
-TOTAL_WEIGHT = "<total weight>"
-LOSS_SCALE = "optimizer/loss_scale"
-
 Observer = Callable[[str, Graph], object]
-
-
-class Goal(StrEnum):
-    """What a program does. Each but PREDICT gives a report first: accepted, loss, weight, then the metrics' tallies."""
-
-    PREDICT = auto()
-    EVALUATE = auto()
-    GRADIENTS = auto()
-    """Gives the gradients after its other outputs, a scalar 0 for a weight that has none, and changes nothing."""
-    ACCUMULATE = auto()
-    """Adds the gradients, times the batch's weight, to the accumulators."""
-    TRAIN = auto()
-    APPLY = auto()
-    """Takes an optimizer step from the gradients that are its inputs. It reports only whether it was accepted."""
-    APPLY_ACCUMULATED = auto()
-    """The same from the accumulators over the input `TOTAL_WEIGHT`, and clears them."""
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides what a program computes.
-
-    Attributes:
-        graph: In the source's layouts. Unless the goal is to predict or apply, its first `reported` outputs are the loss,
-            the batch's weight and the tallies.
-        perms: How the store keeps variables; see `Store.perms`.
-        frozen: The variables that no step changes while this program is in use.
-        differentiated: Whether the graph ends in the gradients of `trainable` already, as a stored step does.
-        moving: The running means of the BatchNorm nodes that use batch statistics.
-        dropping: The outputs of the Dropout nodes that drop.
-        kept_share: How much of the activations to keep for the backward pass, rather than compute again.
-    """
-
-    goal: Goal
-    graph: Graph
-    shapes: tuple[Ints, ...]
-    perms: Mapping[str, Ints] = field(default_factory=dict)
-    frozen: frozenset[str] = frozenset()
-    reported: int = 0
-    trainable: tuple[str, ...] = ()
-    differentiated: bool = False
-    moving: frozenset[str] = frozenset()
-    dropping: frozenset[str] = frozenset()
-    optimizer: Optimizer | None = None
-    precision: str = "float32"
-    kept_share: float = 1.0
-
-
-def accumulator(weight: str) -> str:
-    return f"accumulated/{weight}"
 
 
 def lower(recipe: Recipe, observe: Observer = lambda name, graph: None) -> Graph:
@@ -182,14 +127,14 @@ def _conclude(recipe: Recipe, graph: Graph, gradients: dict[str, str]) -> Graph:
 def _optimizer_step(recipe: Recipe) -> Graph:
     """`recipe.graph` only names the weights; `recipe.shapes` are theirs, as kept."""
     kinds = {name: TensorType(shape, np.dtype(np.float32)) for name, shape in zip(recipe.trainable, recipe.shapes)}
-    given = {f"gradient/{name}": kind for name, kind in kinds.items()}
+    given = {given_gradient(name): kind for name, kind in kinds.items()}
     if recipe.goal == Goal.APPLY_ACCUMULATED:
         given = {TOTAL_WEIGHT: TensorType((), np.dtype(np.float32))}
     step = StepBuilder(Graph((), tuple(TensorSpec(name, *kind) for name, kind in given.items()), (), types=given))
     gradients, cleared = {}, {}
     for name, kind in kinds.items():
         step.variable(name, kind)
-        gradients[name] = f"gradient/{name}"
+        gradients[name] = given_gradient(name)
         if recipe.goal == Goal.APPLY_ACCUMULATED:
             total = step.variable(accumulator(name), kind)
             step.append(Node("Div", (total, TOTAL_WEIGHT), (gradients[name],)))

@@ -1,17 +1,21 @@
 """A lowered graph, compiled, and run on the variables of a store."""
 
 import operator
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Protocol
 
 from mstrain.session.programs.compiler import compile_recipe
-from mstrain.session.programs.lowering import Recipe
+from mstrain.session.programs.recipe import Recipe
 from mstrain.session.store import Store
 
-T = TypeVar("T")
 
-_MOST_PROGRAMS = 32
+class Runnable(Protocol):
+    """A program, or several that act as one."""
+
+    @property
+    def working_bytes(self) -> int:
+        """The memory that a call takes, beside the variables and the batch."""
+
+    def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]: ...
 
 
 class Program:
@@ -43,19 +47,3 @@ class Program:
     def release(self) -> None:
         """Free what was computed ahead of time."""
         self._prepared, self._prepared_from = {}, []
-
-
-class Recent(Generic[T]):
-    """The things that were built most recently, by key, so that ever new shapes do not fill memory."""
-
-    def __init__(self) -> None:
-        self.items: OrderedDict[Hashable, T] = OrderedDict()
-
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key in self.items:
-            self.items.move_to_end(key)
-            return self.items[key]
-        item = self.items[key] = build()
-        if len(self.items) > _MOST_PROGRAMS:
-            self.items.popitem(last=False)
-        return item

@@ -1,29 +1,17 @@
 """Choosing the fastest way to take a step within a memory budget."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import NamedTuple
 
 from mstrain import checks
-from mstrain.session.programs.lowering import TOTAL_WEIGHT
-from mstrain.session.store import Store
-from mstrain.session.training.recipes import REPORT_HEAD
+from mstrain.session.programs.program import Runnable
 
 _ATTEMPTS = 5
 _LEAST_SHARE = 0.15  # cuts seldom keep less
 _OVERHEAD = 1.04  # memory comes in whole pages, some of them huge
 _LAST_SHARES = (0.33, 0.0)  # the fewest kept is not always the smallest peak
 _MARGIN = 0.02  # of the budget, so that a second attempt does not miss by a hair
-
-
-class Runnable(Protocol):
-    @property
-    def working_bytes(self) -> int:
-        """The memory that a call takes, beside the variables and the batch."""
-
-    def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]: ...
 
 
 class Plan(NamedTuple):
@@ -122,40 +110,3 @@ def _estimates(work: Workload, room: float, activations: int) -> list[tuple[floa
             # The forward pass is a third of a step.
             found.append(((1 - share) / 3 + work.split_cost * count * (count > 1), Plan(size, int(share * 100) / 100)))
     return found
-
-
-@dataclass
-class MicroBatches:
-    """A step that runs its batch in parts, and gives what one run would.
-
-    Attributes:
-        parts: Each part's examples, and the program for its size.
-        names: The inputs that hold examples.
-        apply: If the parts accumulate gradients, the program that takes the optimizer's step from them.
-    """
-
-    parts: Sequence[tuple[slice, Runnable]]
-    names: Sequence[str]
-    apply: Runnable | None
-
-    @property
-    def working_bytes(self) -> int:
-        return max(step.working_bytes for step in (*(step for _, step in self.parts), *filter(None, [self.apply])))
-
-    def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
-        results = [
-            [
-                np.asarray(output)
-                for output in step(store, inputs | {name: inputs[name][examples] for name in self.names})
-            ]
-            for examples, step in self.parts
-        ]
-        reports = np.array([result[0] for result in results], np.float64)
-        accepted, losses, weights = reports[:, :REPORT_HEAD].T
-        report = reports.sum(0)
-        report[:2] = weights.any() and accepted[weights > 0].all(), losses @ weights / (weights.sum() or 1)
-        if self.apply:
-            # Gradients over NaN are rejected, and the accumulators cleared all the same.
-            total = np.float32(weights.sum() if report[0] else np.nan)
-            report[0] = np.asarray(self.apply(store, {TOTAL_WEIGHT: total})[0])[0]
-        return [report, *map(np.concatenate, zip(*(result[1:] for result in results)))]

@@ -10,7 +10,7 @@ from mstrain import checks
 from mstrain.session.network.core import Network
 from mstrain.session.optimizers.base import Optimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
-from mstrain.session.programs.lowering import LOSS_SCALE
+from mstrain.session.programs.recipe import LOSS_SCALE
 from mstrain.session.training.setup import Rate, Setup
 
 _COUNT = "optimizer/updates"

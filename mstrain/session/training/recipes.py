@@ -11,17 +11,16 @@ import jax
 from mstrain.graph import RANDOM_KEY, Builder, Graph, TensorSpec
 from mstrain.graph.windows import Ints
 from mstrain.passes.training_forms import active_dropouts, moving_batch_norms
-from mstrain.session.hooks import Meter
+from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
+from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import BatchTypes
 from mstrain.session.objectives.losses import CustomLoss
-from mstrain.session.programs.lowering import Goal, Recipe
+from mstrain.session.programs.recipe import REPORT_HEAD, Goal, Recipe
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.tallies import looped
 
 _WEIGHTS = "<example weights>"
-REPORT_HEAD = 3
-"""A report starts with whether the step was accepted, the loss and the batch's weight."""
 
 
 class Recipes:
@@ -59,8 +58,7 @@ class Recipes:
     def tally_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
         """Where each meter's tally lies in a report, and its shape."""
         outputs = self.network.at(tuple(kind.shape for kind in types.inputs))[1]
-        sides = [tuple(jax.ShapeDtypeStruct(*kind) for kind in side) for side in (outputs, types.labels)]
-        arguments = [side if len(side) > 1 else side[0] for side in sides]
+        arguments = [one_or_tuple([jax.ShapeDtypeStruct(*kind) for kind in side]) for side in (outputs, types.labels)]
         shapes = [jax.eval_shape(meter.tally, *arguments).shape if meter.tally else None for meter in self.meters]
         ends = itertools.accumulate((0 if shape is None else math.prod(shape) for shape in shapes), initial=REPORT_HEAD)
         return [

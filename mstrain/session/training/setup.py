@@ -8,10 +8,12 @@ from mstrain import checks
 from mstrain.ops.losses import LOSSES
 from mstrain.passes.endings import class_axis
 from mstrain.session.network.core import Network
-from mstrain.session.network.patterns import matching
+from mstrain.session.network.names import matching
 from mstrain.session.objectives.losses import CustomLoss, FileLoss, NamedLoss, Objective
-from mstrain.session.optimizers.base import NAMES, NamedOptimizer, OptaxOptimizer, Optimizer
+from mstrain.session.optimizers.base import Optimizer
+from mstrain.session.optimizers.named import NAMES, NamedOptimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
+from mstrain.session.optimizers.transformation import OptaxOptimizer
 
 Rate = float | Callable[[Any], Any] | None
 

@@ -8,7 +8,7 @@ from mstrain import checks
 from mstrain.passes.differentiate import require_gradients
 from mstrain.passes.lora import LoRA
 from mstrain.passes.precision import PRECISIONS
-from mstrain.session.hooks import Meter
+from mstrain.session.meters import Meter
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.optimizers.stored import StoredOptimizer

@@ -9,10 +9,12 @@ from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.specialize import specialize
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.losses import CustomLoss
-from mstrain.session.programs.lowering import Goal, accumulator
-from mstrain.session.programs.program import Program, Recent
+from mstrain.session.programs.program import Program, Runnable
+from mstrain.session.programs.recipe import Goal, accumulator
+from mstrain.session.recent import Recent
 from mstrain.session.store import blank
-from mstrain.session.training.budget import MicroBatches, Plan, Runnable, Workload, choose_plan
+from mstrain.session.training.budget import Plan, Workload, choose_plan
+from mstrain.session.training.micro_batches import MicroBatches
 from mstrain.session.training.recipes import Recipes
 from mstrain.session.training.transfer import AfterPrefix, TransferSession
 

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from mstrain.graph import RANDOM_KEY
-from mstrain.session.hooks import Meter, Outcome, Totals
 from mstrain.session.interrupts import Deferred
+from mstrain.session.meters import Meter, Outcome, Totals
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
+from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import Batch, check_batch
-from mstrain.session.programs.lowering import TOTAL_WEIGHT, Goal
+from mstrain.session.programs.recipe import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
 from mstrain.session.training.optimizer_state import OptimizerState
-from mstrain.session.training.recipes import REPORT_HEAD, Recipes
+from mstrain.session.training.recipes import Recipes
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.steps import Step, Steps
 
@@ -106,7 +107,7 @@ class TrainSession:
         arrays = self.network.checked("grads", gradients, self.setup.trainable)
         if missing := [name for name in self.setup.trainable if name not in arrays]:
             raise ValueError(f"grads: expected a gradient for every trainable weight, got none for {missing[:10]}")
-        kept = {f"gradient/{name}": self.network.store.to_kept(name, array) for name, array in arrays.items()}
+        kept = {given_gradient(name): self.network.store.to_kept(name, array) for name, array in arrays.items()}
         return self._apply(Goal.APPLY, kept)
 
     def _apply(self, goal: Goal, inputs: dict[str, Any]) -> bool:
@@ -129,7 +130,6 @@ class TrainSession:
             if place:
                 measured.append((report[place[0]].reshape(place[1]),))
             else:
-                y_pred = self.network.in_file_types(others)
-                measured.append((y_pred if len(y_pred) > 1 else y_pred[0], batch.y))
+                measured.append((one_or_tuple(self.network.in_file_types(others)), batch.y))
         accepted, loss, weight = report[:REPORT_HEAD].tolist()
         return Outcome(bool(accepted), loss, weight, measured), others

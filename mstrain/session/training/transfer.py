@@ -15,8 +15,9 @@ from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import specialize
 from mstrain.session.network.core import Network
-from mstrain.session.programs.lowering import Goal, Recipe
-from mstrain.session.programs.program import Program, Recent
+from mstrain.session.programs.program import Program
+from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 from mstrain.session.training.feature_cache import DEFAULT_MEMORY, FeatureCache
 

@@ -10,15 +10,8 @@ from mstrain import checks
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
 from mstrain.ops.losses import IGNORED_LABEL
-from mstrain.session.network.inputs import numeric
 
 _FLOAT = np.dtype(np.float32)
-
-
-def same_but_for_ones(first: Ints, second: Ints) -> bool:
-    return first == second or (
-        first[:1] == second[:1] and [n for n in first if n != 1] == [n for n in second if n != 1]
-    )
 
 
 def without_axis(shape: Ints, axis: int) -> Ints:
@@ -27,7 +20,7 @@ def without_axis(shape: Ints, axis: int) -> Ints:
 
 def targets(y: np.ndarray, shape: Ints) -> np.ndarray:
     """Labels with one value for each element of an output of `shape`."""
-    if not same_but_for_ones(y.shape, shape):
+    if not checks.same_but_for_ones(y.shape, shape):
         raise ValueError(f"y: expected shape {shape}, that of the model's output, got {y.shape}")
     return convert(y.reshape(shape), _FLOAT, "y")
 
@@ -46,13 +39,13 @@ def class_labels(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
         raise ValueError(
             f"loss: cross-entropy needs two or more classes, but the output has shape {shape}. Use 'binary_cross_entropy'."
         )
-    if same_but_for_ones(y.shape, positions):
+    if checks.same_but_for_ones(y.shape, positions):
         if y.dtype.kind == "f" or y.min() < 0 or y.max() >= classes:
             wrong = ((y < 0) | (y >= classes) | (y != np.floor(y))) & (y != IGNORED_LABEL)
             if wrong.any():
                 raise ValueError(f"y: expected classes from 0 to {classes - 1}, got {y[wrong].flat[0]}")
         return y.reshape(positions).astype(np.int32, copy=False)
-    if not same_but_for_ones(y.shape, shape):
+    if not checks.same_but_for_ones(y.shape, shape):
         raise ValueError(f"y: expected classes of shape {positions} or one-hot labels of shape {shape}, got {y.shape}")
     y = probabilities(y, shape)
     sums = y.sum(axis)
@@ -71,7 +64,7 @@ def one_hot(classes: np.ndarray, count: int, axis: int) -> np.ndarray:
 
 def sample_weights(values: Any, count: int) -> np.ndarray:
     """One weight for each of `count` examples."""
-    weights = numeric("sample_weight", values)
+    weights = checks.numeric("sample_weight", values)
     if weights.shape[:1] != (count,) or weights.size != count:
         raise ValueError(f"sample_weight: expected shape ({count},), got {weights.shape}")
     if count and not 0 <= weights.min() <= weights.max() < math.inf:
@@ -85,7 +78,7 @@ def sample_weights(values: Any, count: int) -> np.ndarray:
 def class_weight_table(class_weight: Any, classes: int) -> np.ndarray:
     """One weight for each class, from a sequence or from a dict in which a missing class has weight 1."""
     if not isinstance(class_weight, Mapping):
-        listed = numeric("class_weight", class_weight)
+        listed = checks.numeric("class_weight", class_weight)
         if listed.shape != (classes,):
             raise ValueError(f"class_weight: expected a dict or {classes} weights, got shape {listed.shape}")
         class_weight = dict(enumerate(listed))

@@ -1,0 +1,70 @@
+"""Predicting for any number of examples, batch by batch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data.batches import Indexed, require_same_length
+from mstrain.data.dataset import Dataset
+from mstrain.graph import fits
+from mstrain.session.fitting.feeding import DEFAULT_BATCH_SIZE, default_batch_size, is_stream
+from mstrain.session.network.core import Network
+
+
+def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
+    """The outputs for all of `x`, in its order."""
+    if batch_size is not None:
+        checks.integer("batch_size", batch_size, minimum=1)
+    parts = [network.run(arrays) for arrays in _unlabelled_batches(network, x, batch_size, metadata)]
+    if not parts:
+        raise ValueError("x: expected at least one example, got none")
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(
+        pieces[0] if axis is None else np.concatenate(pieces, axis)
+        for pieces, axis in zip(zip(*parts), network.batch_axes)
+    )
+
+
+def _unlabelled_batches(
+    network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]
+) -> Iterator[tuple[np.ndarray, ...]]:
+    inputs = network.inputs
+    if isinstance(x, Dataset):
+        batches = Indexed(x.bind(network.graph.inputs, metadata), batch_size or default_batch_size(network))
+        yield from (inputs.arrange(batch.x) for batch in batches.epoch())
+    elif is_stream(x) and (
+        not isinstance(x, list | tuple) or all(isinstance(item, tuple) and hasattr(item[0], "shape") for item in x)
+    ):
+        if batch_size is not None:
+            raise ValueError(
+                "batch_size: x is a stream, which keeps its own batches. Pass arrays, or leave batch_size out."
+            )
+        for batch in x:
+            paired = isinstance(batch, tuple | list) and (len(inputs.names) == 1 or not hasattr(batch[0], "shape"))
+            yield inputs.arrange(batch[0] if paired else batch)
+    else:
+        arrays = inputs.arrange(x)
+        shapes = [array.shape for array in arrays]
+        inputs.check_shapes(shapes)
+        count = shapes[0][0] if shapes and shapes[0] else 1
+        if not count:
+            return
+        as_declared = all(fits(spec.shape, shape) for spec, shape in zip(inputs.specs, shapes))
+        # Splitting is right only where examples are known not to affect each other.
+        if count <= (batch_size or DEFAULT_BATCH_SIZE) or not (graph := network.any_batch):
+            if as_declared and batch_size is not None and count > batch_size:
+                raise ValueError(
+                    "batch_size: the rows of x are not independent examples of this model, so x cannot be split"
+                )
+            yield arrays
+            return
+        batched = [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
+        require_same_length([array for array, is_batched in zip(arrays, batched) if is_batched])
+        size = batch_size or DEFAULT_BATCH_SIZE
+        for start in range(0, count, size):
+            yield tuple(
+                array[start : start + size] if is_batched else array for array, is_batched in zip(arrays, batched)
+            )

@@ -1,0 +1,87 @@
+"""Metrics as the train loop drives them, and their totals over an epoch."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Meter(ABC):
+    """A metric as the loop drives it.
+
+    Attributes:
+        tally: Runs inside the step, on predictions and labels. Without one, `take` gets those on the host.
+    """
+
+    name: str
+    tally: Callable[[Any, Any], Any] | None = None
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def take(self, *batch: Any) -> None:
+        """Take in the result of `tally`, or else a batch's predictions and labels."""
+
+    @abstractmethod
+    def value(self) -> Any: ...
+
+    @abstractmethod
+    def get_state(self) -> Any: ...
+
+    @abstractmethod
+    def set_state(self, state: Any) -> None: ...
+
+
+class Outcome(NamedTuple):
+    """What a step reports.
+
+    Attributes:
+        accepted: Whether the loss and gradients were finite, and the batch had any weight.
+        measured: For each meter, the arguments of `take`.
+    """
+
+    accepted: bool
+    loss: float
+    weight: float
+    measured: list[tuple[Any, ...]]
+
+
+class Totals:
+    """The loss and metrics over the batches of one epoch, with each example counted once."""
+
+    def __init__(self, meters: Sequence[Meter]) -> None:
+        self.meters = meters
+        self.loss_sum = self.weight = 0.0
+        self.batches = 0
+        for meter in self.meters:
+            meter.clear()
+
+    def add(self, outcome: Outcome) -> None:
+        self.loss_sum += outcome.loss * outcome.weight if outcome.weight else 0.0
+        self.weight += outcome.weight
+        self.batches += 1
+        for meter, arguments in zip(self.meters, outcome.measured):
+            meter.take(*arguments)
+
+    def logs(self) -> dict[str, Any]:
+        if not self.batches:
+            return {}
+        logs: dict[str, Any] = {"loss": self.loss_sum / self.weight if self.weight else math.nan}
+        for meter in self.meters:
+            value = meter.value()
+            logs[meter.name] = float(value) if np.ndim(value) == 0 else np.array(value)
+        return logs
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "sums": [self.loss_sum, self.weight, self.batches],
+            "meters": [meter.get_state() for meter in self.meters],
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.loss_sum, self.weight, self.batches = state["sums"]
+        for meter, meter_state in zip(self.meters, state["meters"], strict=True):
+            meter.set_state(meter_state)

@@ -1,0 +1,104 @@
+"""Any optax transformation as an optimizer."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mstrain.graph import TensorType
+from mstrain.graph.windows import Ints, inverse
+from mstrain.session.optimizers.base import PREFIX, Optimizer, Slot
+from mstrain.session.step_builder import StepBuilder
+from mstrain.session.store import Store, blank
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _plain(state: Any) -> list[Any]:
+    return [
+        jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in map(jax.numpy.asarray, jax.tree.leaves(state))
+    ]
+
+
+def _leaf_names(state: Any) -> list[str]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(state))
+    return [PREFIX + jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
+@dataclass(frozen=True)
+class OptaxOptimizer(Optimizer):
+    """An optax transformation. It sees the weights as a dict by name, in the source's layout."""
+
+    transformation: Any
+    weights: tuple[tuple[str, Ints], ...]
+
+    @property
+    def label(self) -> str:
+        return "an optax transformation"
+
+    def probe(self) -> float:
+        """The size of a first update on made-up weights, which tells most settings apart."""
+
+        def update() -> Any:
+            params = {name: jax.numpy.full((1,) * len(shape), 100.0) for name, shape in self.weights}
+            changes = self.transformation.update(
+                jax.tree.map(jax.numpy.sqrt, params), self.transformation.init(params), params
+            )[0]
+            return sum(abs(change).sum() for change in changes.values())
+
+        return float(jax.jit(update)())
+
+    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
+        params = {name: store.read(name) for name in weights}
+        leaves = jax.jit(lambda params: _plain(self.transformation.init(params)))(params)
+        yield from map(Slot, _leaf_names(self._template()), map(np.asarray, leaves))
+
+    def rate_variables(self) -> list[str]:
+        state = _leaf_names(self._template())
+        # An injected schedule overwrites the rate at every step.
+        if any("hyperparams_states/learning_rate" in name for name in state):
+            return []
+        return [name for name in state if name.endswith("hyperparams/learning_rate")]
+
+    def _template(self) -> Any:
+        params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.weights}
+        return jax.eval_shape(self.transformation.init, params)
+
+    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
+        template = self._template()
+        kinds = map(TensorType.of, jax.eval_shape(_plain, template))
+        state = [step.variable(name, kind) for name, kind in zip(_leaf_names(template), kinds)]
+        shapes = {
+            name: tuple(shape[axis] for axis in perms.get(name, range(len(shape)))) for name, shape in self.weights
+        }
+        names = [step.variable(name, TensorType(shape, np.dtype(np.float32))) for name, shape in shapes.items()]
+        incoming = [gradients.get(name) or step.constant(blank(shapes[name])) for name in names]
+
+        def one_update(*values: Any) -> list[Any]:
+            import optax
+
+            params, grads = (
+                {
+                    name: part.transpose(inverse(perms[name])) if name in perms else part
+                    for name, part in zip(names, parts)
+                }
+                for parts in (values, values[len(names) :])
+            )
+            examples, structure = jax.tree.flatten(template)
+            leaves = values[2 * len(names) :]
+            restored = [
+                jax.random.wrap_key_data(leaf) if _is_key(like) else leaf for leaf, like in zip(leaves, examples)
+            ]
+            changes, next_state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
+            params = optax.apply_updates(params, changes)
+            moved = [params[name].transpose(perms[name]) if name in perms else params[name] for name in names]
+            return [*moved, *(leaf.astype(old.dtype) for leaf, old in zip(_plain(next_state), leaves))]
+
+        results = step.add_many(
+            "Apply", len(names) + len(state), *names, *incoming, *state, name="optimizer", function=one_update
+        )
+        return dict(zip((*names, *state), results))

@@ -1,0 +1,68 @@
+"""What a program computes, and the names of what it takes beside the model's own values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from mstrain.graph import Graph
+from mstrain.graph.windows import Ints
+from mstrain.session.optimizers.base import Optimizer
+
+TOTAL_WEIGHT = "<total weight>"
+LOSS_SCALE = "optimizer/loss_scale"
+REPORT_HEAD = 3
+"""A report starts with whether the step was accepted, the loss and the batch's weight."""
+
+
+class Goal(StrEnum):
+    """What a program does. Each but PREDICT gives a report first: accepted, loss, weight, then the metrics' tallies."""
+
+    PREDICT = auto()
+    EVALUATE = auto()
+    GRADIENTS = auto()
+    """Gives the gradients after its other outputs, a scalar 0 for a weight that has none, and changes nothing."""
+    ACCUMULATE = auto()
+    """Adds the gradients, times the batch's weight, to the accumulators."""
+    TRAIN = auto()
+    APPLY = auto()
+    """Takes an optimizer step from the gradients that are its inputs. It reports only whether it was accepted."""
+    APPLY_ACCUMULATED = auto()
+    """The same from the accumulators over the input `TOTAL_WEIGHT`, and clears them."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides what a program computes.
+
+    Attributes:
+        graph: In the source's layouts. Unless the goal is to predict or apply, its first `reported` outputs are the loss,
+            the batch's weight and the tallies.
+        perms: How the store keeps variables; see `Store.perms`.
+        frozen: The variables that no step changes while this program is in use.
+        differentiated: Whether the graph ends in the gradients of `trainable` already, as a stored step does.
+        moving: The running means of the BatchNorm nodes that use batch statistics.
+        dropping: The outputs of the Dropout nodes that drop.
+        kept_share: How much of the activations to keep for the backward pass, rather than compute again.
+    """
+
+    goal: Goal
+    graph: Graph
+    shapes: tuple[Ints, ...]
+    perms: Mapping[str, Ints] = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
+    reported: int = 0
+    trainable: tuple[str, ...] = ()
+    differentiated: bool = False
+    moving: frozenset[str] = frozenset()
+    dropping: frozenset[str] = frozenset()
+    optimizer: Optimizer | None = None
+    precision: str = "float32"
+    kept_share: float = 1.0
+
+
+def accumulator(weight: str) -> str:
+    return f"accumulated/{weight}"
+
+
+def given_gradient(weight: str) -> str:
+    return f"gradient/{weight}"

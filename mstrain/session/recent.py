@@ -1,0 +1,25 @@
+"""A bounded cache in memory."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_MOST_ITEMS = 32
+
+
+class Recent(Generic[T]):
+    """The things that were built most recently, by key, so that ever new shapes do not fill memory."""
+
+    def __init__(self) -> None:
+        self.items: OrderedDict[Hashable, T] = OrderedDict()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        if key in self.items:
+            self.items.move_to_end(key)
+            return self.items[key]
+        item = self.items[key] = build()
+        if len(self.items) > _MOST_ITEMS:
+            self.items.popitem(last=False)
+        return item
