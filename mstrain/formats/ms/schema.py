@@ -1,8 +1,9 @@
 """The part of MindSpore Lite 2.7's FlatBuffers schema that we read and write."""
 
 # ruff: noqa: SIM905
-
 import numpy as np
+
+from mstrain.formats.ms import schema
 
 IDENTIFIER = b"MSL2"
 
@@ -15,6 +16,7 @@ DTYPES = {
 }
 """31, 36 and 41 are unsized aliases of the codes that follow them."""
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+FLOAT32 = DTYPE_CODES[np.dtype(np.float32)]
 
 ENUMS = {
     "ResizeMethod": "i8 LINEAR NEAREST CUBIC",
@@ -231,3 +233,10 @@ TABLES = {
     "Unstack": "axis:i64",
 }
 """Each table's fields in slot order, as `name:type=default`. An op that is not here has no attribute that we read."""
+
+
+def dtype_of(code: int) -> np.dtype:
+    if code not in schema.DTYPES:
+        kind = {12: "a string", 17: "a tensor list"}.get(code, "unknown")
+        raise ValueError(f"its data type {code} ({kind}) is not supported")
+    return schema.DTYPES[code]

@@ -1,216 +1,17 @@
 """How each Lite op that has a counterpart maps to it, attribute by attribute. Reader and writer both go by this table.
 
-Ops without a counterpart are taken apart in `expansions` on the way in, and in `lowerings` on the way out.
+Other ops are taken apart in `reader.expansions` on the way in, and in `writer.lowerings` on the way out.
 """
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from mstrain.formats.ms.reading import Reading
-from mstrain.formats.ms.schema import DTYPE_CODES
-from mstrain.formats.ms.tensors import dtype_of
-from mstrain.formats.ms.writing import Unwritable, Writing
+from mstrain.formats.ms.rules import Choice, Field, Input, Pads2D, Row, Sizes, TargetType, When
 from mstrain.graph import Node
-from mstrain.graph.enums import Activation, FilterLayout, Padding, PadMode, Reduction, Rounding
-from mstrain.graph.windows import Pads
+from mstrain.graph.enums import Activation, FilterLayout, PadMode, Reduction, Rounding
 from mstrain.ops import attributes
 from mstrain.ops.recurrent import Direction
 from mstrain.ops.resize import Coordinates, Interpolation, Nearest
 from mstrain.ops.shapes import as_ints
-
-Attrs = Mapping[str, Any]
-
-
-class Rule(ABC):
-    """One part of a mapping. `fields` are those of Lite's table, and `attrs` those of our node."""
-
-    def fits_fields(self, fields: Attrs) -> bool:
-        return True
-
-    def fits_attrs(self, attrs: Attrs) -> bool:
-        return True
-
-    @abstractmethod
-    def read(self, r: Reading, lite: Node) -> Attrs: ...
-
-    @abstractmethod
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        """Give fields, and add to Lite's `inputs`."""
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-@dataclass
-class Field(Rule):
-    """An attribute that is a field, by default of the same name."""
-
-    attribute: str
-    field: str = ""
-    inward: Callable[[Any], Any] = _same
-    outward: Callable[[Any], Any] = _same
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        return {self.attribute: self.inward(lite.attrs[self.field or self.attribute])}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        return {self.field or self.attribute: self.outward(attrs[self.attribute])}
-
-
-@dataclass
-class Choice(Rule):
-    """An attribute that is an enum field, with our value for each of Lite's members."""
-
-    attribute: str
-    field: str
-    values: Mapping[Any, Any]
-
-    def fits_fields(self, fields: Attrs) -> bool:
-        return fields[self.field] in self.values
-
-    def fits_attrs(self, attrs: Attrs) -> bool:
-        return attrs[self.attribute] in self.values.values()
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        return {self.attribute: self.values[lite.attrs[self.field]]}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        return {self.field: next(member for member, value in self.values.items() if value == attrs[self.attribute])}
-
-
-@dataclass
-class When(Rule):
-    """These fields mean these attributes, and the row holds for no others."""
-
-    fields: Attrs
-    attrs: Attrs
-
-    def fits_fields(self, fields: Attrs) -> bool:
-        return all(fields[key] == value for key, value in self.fields.items())
-
-    def fits_attrs(self, attrs: Attrs) -> bool:
-        return all(_equal(attrs[key], value) for key, value in self.attrs.items())
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        return self.attrs
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        return self.fields
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """Files hold float32, so that 1/6 has several spellings."""
-    return abs(a - b) <= 1e-7 * abs(b) if isinstance(a, float) and isinstance(b, float) else a == b
-
-
-@dataclass
-class Input(Rule):
-    """An attribute that Lite takes as an int32 input."""
-
-    attribute: str
-    position: int
-    scalar: bool = False
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        name = lite.input(self.position)
-        return {self.attribute: r.attribute(name, scalar=self.scalar)} if name else {}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        inputs[self.position] = w.ints(attrs[self.attribute])
-        return {}
-
-
-class TargetType(Rule):
-    """A dtype, whose code Lite takes as input 1."""
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        return {"dtype": dtype_of(r.numbers(lite.inputs[1])[0])}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        inputs[1] = w.ints(DTYPE_CODES[attrs["dtype"]])
-        return {}
-
-
-@dataclass
-class Sizes(Rule):
-    """Two space sizes, from the shape that a convolution's gradient takes as input 2. Its label tells their place."""
-
-    attribute: str
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        shape = r.numbers(lite.inputs[2])
-        first = r.records.get(lite.inputs[2], {}).get("format") not in ("NHWC", "KHWC")
-        return {self.attribute: shape[2:] if first else shape[1:3]}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        count, height, width, channels = attrs["result_shape"]
-        inputs[2] = w.literal((count, channels, height, width), "int32", channels_first=True)
-        return {}
-
-
-@dataclass
-class Pads2D(Rule):
-    """Pads, from `pad_mode` and the field that lists them. Without a field there are none; without `same`, no mode."""
-
-    field: str
-    same: bool = True
-
-    def read(self, r: Reading, lite: Node) -> Attrs:
-        if lite.attrs["pad_mode"] not in ("PAD", "SAME", "VALID"):
-            raise ValueError(f"its pad_mode {lite.attrs['pad_mode']} is unknown")
-        if self.same and lite.attrs["pad_mode"] == "SAME":
-            return {"pads": Padding.SAME}
-        pads = lite.attrs.get(self.field) or (0, 0, 0, 0)
-        if len(pads) != 4 or min(pads) < 0:
-            raise ValueError(f"{self.field}: expected 4 numbers, none negative, got {pads[:8]}")
-        return {"pads": (pads[:2], pads[2:])}
-
-    def write(self, w: Writing, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        pads: Pads | str = attrs["pads"]
-        if pads == Padding.SAME and self.same:
-            return {"pad_mode": "SAME", **({self.field: (0, 0, 0, 0)} if self.field else {})}
-        if isinstance(pads, str) and pads != Padding.VALID:
-            raise Unwritable(f"Lite has no padding {pads}")
-        flat = (0, 0, 0, 0) if isinstance(pads, str) else (*pads[0], *pads[1])
-        return {"pad_mode": "PAD" if any(flat) else "VALID", **({self.field: flat} if self.field else {})}
-
-
-class Row:
-    """A Lite op and ours.
-
-    Attributes:
-        inputs: For each of our inputs, its position among Lite's. By default they are those that are no attribute.
-        outputs: The same for outputs.
-    """
-
-    def __init__(self, lite: str, op: str, *rules: Rule, inputs: tuple[int, ...] = (), outputs: tuple[int, ...] = ()):
-        self.lite, self.op, self.rules, self.inputs, self.outputs = lite, op, rules, inputs, outputs
-        self._attribute_inputs = {rule.position for rule in rules if isinstance(rule, Input)}
-
-    def read(self, r: Reading, lite: Node) -> Node:
-        attrs = {key: value for rule in self.rules for key, value in rule.read(r, lite).items()}
-        positions = self.inputs or [i for i in range(len(lite.inputs)) if i not in self._attribute_inputs]
-        outputs = tuple(map(lite.output, self.outputs)) or lite.outputs
-        return Node(self.op, tuple(map(lite.input, positions)), outputs, attrs, lite.name)
-
-    def write(self, w: Writing, node: Node, more: Mapping[int, str], fields: Attrs) -> Sequence[str]:
-        inputs = {position: name for position, name in zip(self.inputs or range(len(node.inputs)), node.inputs) if name}
-        attrs = attributes(node)
-        written = {key: value for rule in self.rules for key, value in rule.write(w, attrs, inputs).items()}
-        inputs |= more
-        if sorted(inputs) != list(range(len(inputs))):
-            raise Unwritable(f"Lite's {self.lite} needs an input that it lacks")
-        outputs = list(node.outputs)
-        if not all(outputs):
-            every = node.replace(outputs=tuple(name or w.fresh(f"{w.node_name}/unused") for name in outputs))
-            for example in w.examples:
-                example.follow(every)
-            outputs = list(every.outputs)
-        return w.emit(self.lite, [inputs[position] for position in sorted(inputs)], outputs, **{**written, **fields})
 
 
 def _single(values: tuple[int, ...]) -> int:
@@ -257,7 +58,6 @@ _AXIS, _EPSILON, _ALPHA = Field("axis"), Field("epsilon"), Field("alpha")
 _KEEP = Field("rate", "keep_prob", _complement, _complement)
 _REDUCTION = Choice("reduction", "reduction", {"REDUCTION_SUM": "sum", "MEAN": "mean", "NONE": "none"})
 _REDUCE_MODES = {f"Reduce{kind.title()}": kind for kind in Reduction if kind != Reduction.ANY}
-MOST_POOL_PADS = 50
 PAD_MODES = {"CONSTANT": PadMode.CONSTANT, "REFLECT": PadMode.REFLECT, "SYMMETRIC": PadMode.SYMMETRIC}
 
 
@@ -440,27 +240,8 @@ for _row in ROWS:
     BY_OP[_row.op].append(_row)
 
 
-def counterpart(r: Reading, lite: Node, /, **attrs: Any) -> Node:
-    """Our node for one of Lite's, with `attrs` in place of what the table gives."""
-    rows = BY_PRIMITIVE[lite.op]
-    for row in rows:
-        if all(rule.fits_fields(lite.attrs) for rule in row.rules):
-            node = row.read(r, lite)
-            return node.replace(attrs={**node.attrs, **attrs})
-    settings = ", ".join(f"{key}={value}" for key, value in lite.attrs.items() if value)
-    raise ValueError(f"it is not supported with {settings or 'default attributes'}")
-
-
 def row_for(node: Node, primitive: str = "") -> Row | None:
     """The first row that can write `node`, as the given `primitive` if there is one."""
     attrs = attributes(node)
     rows = (row for row in BY_OP.get(node.op, ()) if primitive in ("", row.lite))
     return next((row for row in rows if all(rule.fits_attrs(attrs) for rule in row.rules)), None)
-
-
-def put(w: Writing, node: Node, primitive: str = "", more: Mapping[int, str] = {}, /, **fields: Any) -> Sequence[str]:
-    """Write Lite's counterpart of `node`, with `more` inputs and with `fields` beyond what the table gives."""
-    if not (row := row_for(node, primitive)):
-        settings = ", ".join(f"{key}={value}" for key, value in node.attrs.items())
-        raise Unwritable(f"Lite has no such op with {settings}" if node.op in BY_OP else "Lite has no such op")
-    return row.write(w, node, more, fields)

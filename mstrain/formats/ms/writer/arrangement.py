@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from mstrain.formats.ms.examples import Generalizer, Shapes
+from mstrain.formats.ms.examples import Shapes
+from mstrain.formats.ms.writer.generalizer import Generalizer
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
@@ -13,6 +14,20 @@ from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.layout import to_layout
 
 TO_NHWC = image_perm(4, Layout.CHANNELS_FIRST, Layout.CHANNELS_LAST)
+
+
+_KEEP_AXES = (
+    "Concat",
+    "Split",
+    "Slice",
+    "Pad",
+    "Resize",
+    "Tile",
+    "Expand",
+    "FakeQuantize",
+    "Quantize",
+    "Dequantize",
+)
 
 
 def is_in_lite_layouts(graph: Graph) -> bool:
@@ -33,20 +48,6 @@ def channels_first_inputs(graph: Graph) -> list[str]:
         elif not images.isdisjoint(node.outputs) and (definition.elementwise or node.op in _KEEP_AXES):
             images.update(node.inputs)
     return [spec.name for spec in graph.inputs if spec.name in images and len(spec.shape) == 4]
-
-
-_KEEP_AXES = (
-    "Concat",
-    "Split",
-    "Slice",
-    "Pad",
-    "Resize",
-    "Tile",
-    "Expand",
-    "FakeQuantize",
-    "Quantize",
-    "Dequantize",
-)
 
 
 def with_nhwc_inputs(graph: Graph, names: Collection[str]) -> Graph:

@@ -1,22 +1,21 @@
-"""Convolutions, products, pools, normalisations and resizing."""
+"""Convolutions, products and pools."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from mstrain.formats.ms.lowerings.traced import traced
-from mstrain.formats.ms.table import MOST_POOL_PADS, put, row_for
-from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
+from mstrain.formats.ms.conventions import MOST_POOL_PADS
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.writer.builder import Values, Writing
+from mstrain.formats.ms.writer.lowerings.registry import in_floats, lowers, put
+from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node, Ref
-from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction, Rounding
+from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
 from mstrain.graph.windows import Geometry, filter_perm, geometry, image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.convolution import transposed_pads
-from mstrain.ops.resize import Aspect, Coordinates, Interpolation, Nearest, resize
 
 _WINDOWED = (
     "Conv",
@@ -75,13 +74,6 @@ def path_of(sizes: tuple[int, ...], window: tuple[int, ...], attrs: Mapping[str,
     return geometry(sizes, window, **given)
 
 
-def _in_floats(w: Writing, node: Node) -> Values:
-    """Lower a node with integer inputs, which Lite has only for floats."""
-    if all(w.dtype(name).kind == "f" for name in node.inputs if name):
-        return None
-    return w.cast(w.again(node, *(name and w.cast(name) for name in node.inputs))[0], w.dtype(node.outputs[0]))
-
-
 def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
     """Lower a layer whose bias Lite's op cannot take. Its training runtime updates only a bias of its own."""
     bias = node.input(2)
@@ -96,7 +88,7 @@ def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
 def _convolution(w: Writing, node: Node) -> Values:
     (x, weight), attrs = node.inputs[:2], attributes(node)
     shape, groups, channels = w.sizes(weight), attrs["groups"], w.sizes(node.outputs[0], [3])[0]
-    if values := _in_floats(w, node) or _without_bias(w, node, channels):
+    if values := in_floats(w, node) or _without_bias(w, node, channels):
         return values
     if groups > 1 and (shape[0], shape[3]) != (groups, 1) and not w.training:
         return _by_groups(w, node)
@@ -151,7 +143,7 @@ def _by_groups(w: Writing, node: Node) -> Values:
 @lowers("MatMul")
 def _matmul(w: Writing, node: Node) -> Values:
     a, b = node.inputs[:2]
-    if values := _in_floats(w, node) or _without_bias(
+    if values := in_floats(w, node) or _without_bias(
         w, node, w.shape(node.outputs[0])[-1] if min(w.rank(a), w.rank(b)) > 1 else None
     ):
         return values
@@ -206,7 +198,7 @@ def _einsum(w: Writing, node: Node) -> Values:
 def _pool(w: Writing, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     window, strides, pads = attrs["window"], attrs["strides"] or (1, 1), attrs["pads"]
-    if values := _in_floats(w, node):
+    if values := in_floats(w, node):
         return values
     if max(attrs["dilations"], default=1) > 1:
         return traced(w, node)
@@ -234,127 +226,3 @@ def _pool(w: Writing, node: Node) -> Values:
         padded = w("Pad", x, 0 if node.op == "AvgPool" else float(np.finfo(np.float32).min), pads=flat, axes=(1, 2))
         return w.again(node, padded, pads=Padding.VALID, rounding=rounding)
     return put(w, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")
-
-
-@lowers("BatchNorm")
-def _batch_norm(w: Writing, node: Node) -> Values:
-    x, scale, offset, mean, var = node.inputs
-    shape = w.sizes(x, [-1])
-    if w.rank(x) not in (2, 4) or not all(
-        w.is_fixed(name) and w.shape(name) == shape for name in node.inputs[1:] if name
-    ):
-        y = w("Mul", w("Sub", x, mean), w("Rsqrt", w("Add", var, node.attrs["epsilon"])))
-        return _scaled(w, y, scale, offset)
-    inputs = x, scale or w.literal(np.ones(shape)), offset or w.literal(np.zeros(shape)), mean, var
-    return put(w, node.replace(inputs=inputs))
-
-
-def _scaled(w: Writing, x: str, scale: str, offset: str) -> str:
-    x = w("Mul", x, scale) if scale else x
-    return w("Add", x, offset) if offset else x
-
-
-def _standardized(w: Writing, x: str, axes: tuple[int, ...], epsilon: float) -> tuple[str, str, str]:
-    mean = w("Reduce", x, kind=Reduction.MEAN, axes=axes, keepdims=True)
-    centred = w("Sub", x, mean)
-    var = w("Reduce", w("Square", centred), kind=Reduction.MEAN, axes=axes, keepdims=True)
-    return w("Mul", centred, w("Rsqrt", w("Add", var, epsilon))), mean, var
-
-
-@lowers("LayerNorm")
-def _layer_norm(w: Writing, node: Node) -> Values:
-    x, scale, offset = (node.input(position) for position in range(3))
-    axis = attributes(node)["axis"] % w.rank(x)
-    shape = w.shape(scale or offset) if scale or offset else w.shape(x)[axis:]
-    fits = (
-        shape and None not in shape and shape == w.shape(x)[-len(shape) :] and (not offset or w.shape(offset) == shape)
-    )
-    # Only Lite's training runtime fills the mean and variance.
-    if not fits or (not w.training and any(node.outputs[1:])):
-        y, *moments = _standardized(w, x, tuple(range(axis, w.rank(x))), node.attrs["epsilon"])
-        return w(node.op, *node.inputs, **node.attrs) if fits else _scaled(w, y, scale, offset), *moments
-    sizes = w.sizes(x, slice(-len(shape), None))
-    inputs = x, scale or w.literal(np.ones(sizes)), offset or w.literal(np.zeros(sizes))
-    outputs = (node.output(0), node.output(1), node.output(2)) if w.training else node.outputs[:1]
-    node = node.replace(inputs=inputs, outputs=outputs, attrs={**node.attrs, "axis": axis})
-    return put(w, node, begin_params_axis=w.rank(x) - len(shape), elementwise_affine=True)
-
-
-@lowers("GroupNorm")
-def _group_norm(w: Writing, node: Node) -> Values:
-    x, (channels,) = node.inputs[0], w.sizes(node.inputs[0], [-1])
-    groups = attributes(node)["groups"] or channels
-    grouped = w("Reshape", x, shape=(0, -1, groups, channels // groups), copy_zeros=True)
-    y = w.reshape_like(_standardized(w, grouped, (1, 3), node.attrs["epsilon"])[0], x)
-    return _scaled(w, y, node.input(1), node.input(2))
-
-
-@lowers("LRN")
-def _local_response_norm(w: Writing, node: Node) -> Values:
-    x, attrs = node.inputs[0], node.attrs
-    if w.rank(x) == 4 and attrs["size"] % 2:
-        fields = {"depth_radius": attrs["size"] // 2, "alpha": attrs["alpha"] / attrs["size"]}
-        return w.emit("LRN", [x], node.outputs, **fields, bias=attrs["bias"], beta=attrs["beta"])
-    return traced(w, node)
-
-
-@lowers("Resize")
-def _resize(w: Writing, node: Node) -> Values:
-    x, attrs, rank = node.inputs[0], attributes(node), w.rank(node.inputs[0])
-    w.fixed_attrs(node.replace(attrs={key: value for key, value in attrs.items() if key != "sizes"}))
-    axes = [axis % rank for axis in attrs["axes"] or range(rank)]
-    ratios = [[e.types[node.outputs[0]].shape[axis] / e.types[x].shape[axis] for e in w.examples] for axis in axes]
-    scales = attrs["scales"] if not attrs["sizes"] else ()
-    changed = [i for i, ratio in enumerate(ratios) if set(ratio) != {1} or (scales and scales[i] != 1) or attrs["roi"]]
-    if not changed:
-        return x
-    resized = sorted(axes[index] for index in changed)
-    exact = all(math.isclose(ratio, scale) for found, scale in zip(ratios, scales) for ratio in found)
-    if values := _in_floats(w, node):
-        return values
-    # With aligned corners, Lite divides by zero for a single row or column.
-    exact &= attrs["coordinates"] != Coordinates.ALIGN_CORNERS or 1 not in w.shape(node.outputs[0])[1:]
-    if rank == 4 and len(resized) <= 2 and 0 not in resized and exact and (plain := _plain_resize(attrs, ratios)):
-        space = (1, 2) if set(resized) <= {1, 2} else (2, 3) if set(resized) <= {2, 3} else (1, 3)
-        perm = (0, *space, 6 - sum(space))
-        if scales:
-            factors = [scales[axes.index(axis)] if axis in axes else 1 for axis in space]
-            sizes = w.cast(w("Mul", w.cast(w("Gather", w("Shape", x), w.ints(space))), w.literal(factors)), np.int32)
-        else:
-            places = [rank + axes.index(axis) if axis in axes else axis for axis in space]
-            sizes = w("Gather", w("Concat", w("Shape", x), w.ints(attrs["sizes"]), axis=0), w.ints(places))
-        if perm == (0, 1, 2, 3):
-            return put(w, node.replace(attrs={**plain, "sizes": Ref(sizes), "axes": (1, 2)}), format="NHWC")
-        y = w("Resize", w("Transpose", x, perm=perm), **plain, sizes=Ref(sizes), axes=(1, 2))
-        return w("Transpose", y, perm=inverse(perm))
-    if attrs["coordinates"] == Coordinates.TF_CROP_AND_RESIZE or attrs["aspect"] != Aspect.STRETCH:
-        return traced(w, node)
-    # Any other resize is linear along each axis, and its matrix is what it makes of the identity.
-    w.fixed_attrs(node)
-    for index in changed:
-        axis = axes[index]
-        one_axis = {key: attrs[key][index : index + 1] for key in ("sizes", "scales")}
-        matrix = np.asarray(resize(jnp.eye(w.sizes(x, [axis])[0]), **{**attrs, **one_axis, "axes": (1,)}))
-        if attrs["mode"] == Interpolation.NEAREST:
-            x = w("Gather", x, w.ints(matrix.argmax(0)), axis=axis)
-        else:
-            swap = tuple({axis: rank - 1, rank - 1: axis}.get(other, other) for other in range(rank))
-            x = w("Transpose", w("MatMul", w("Transpose", x, perm=swap), w.literal(matrix)), perm=swap)
-    return x
-
-
-def _plain_resize(attrs: Mapping[str, Any], ratios: list[list[float]]) -> dict[str, Any] | None:
-    """The attributes of an equal Resize that Lite has."""
-    found = {key: attrs[key] for key in ("mode", "coordinates", "nearest", "cubic_slope")}
-    shrinks = min(map(min, ratios)) < 1
-    if (attrs["antialias"] and shrinks) or attrs["exclude_outside"] or attrs["aspect"] != Aspect.STRETCH:
-        return None
-    if found["coordinates"] == Coordinates.HALF_PIXEL_SYMMETRIC or (
-        found["coordinates"] == Coordinates.PYTORCH_HALF_PIXEL and not shrinks
-    ):
-        found["coordinates"] = Coordinates.HALF_PIXEL
-    if found["mode"] == Interpolation.NEAREST and found["coordinates"] == Coordinates.HALF_PIXEL:
-        whole = all(len(set(ratio)) == 1 and ratio[0].is_integer() for ratio in ratios)
-        if whole and found["nearest"] in (Nearest.ROUND_PREFER_FLOOR, Nearest.ROUND_PREFER_CEIL):
-            found |= {"coordinates": Coordinates.ASYMMETRIC, "nearest": Nearest.FLOOR}
-    return found if row_for(Node("Resize", (), (), {**found, "axes": (1, 2)})) else None

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from mstrain.formats.ms.writing import Unwritable, Values, Writing
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.graph import Node
 from mstrain.ops.evaluate import apply
 from mstrain.passes.forward_only import forward_only

@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mstrain.formats.ms.examples import Generalizer, Shapes
+from mstrain.formats.ms.examples import Shapes
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.writer.generalizer import Generalizer
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorType, limits
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
@@ -15,22 +17,6 @@ from mstrain.ops.optimizers import SLOTS
 
 Values = str | Sequence[str] | None
 Lowering = Callable[["Writing", Node], Values]
-
-LOWERINGS: dict[str, Lowering] = {}
-
-
-class Unwritable(Exception):
-    """A node has no equivalent among Lite's ops. The message says why."""
-
-
-def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
-    """Register a function that writes a node of one of `ops`, or else gives values that equal its outputs."""
-
-    def register(function: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 class Writing(Generalizer):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.formats.ms.reading import Reading
+from mstrain.formats.ms.open_graphs import detach, free_values
+from mstrain.formats.ms.reader.builder import Reading
 from mstrain.graph import Graph, Node, TensorSpec, limits
 
 CONTROL = ("PartialFusion", "Call", "Switch", "SwitchLayer")
@@ -118,11 +119,8 @@ class Walker:
             elif node.op != "Call" or node is tail:
                 targets[node.output(0)] = self._target(node, values, targets)
             else:
-                values.update(
-                    zip(
-                        node.outputs, self._region(self._target(node, values, targets), _RETURN, frozenset(), depth + 1)
-                    )
-                )
+                results = self._region(self._target(node, values, targets), _RETURN, frozenset(), depth + 1)
+                values.update(zip(node.outputs, results))
         return targets[tail.output(0)] if tail else tuple(values.get(name, name) for name in block.outputs)
 
     def _target(self, node: Node, values: dict[str, str], targets: dict[str, Target]) -> Target:
@@ -194,7 +192,7 @@ class Walker:
         for side in (choice.if_true, choice.if_false):
             mark = len(r.nodes)
             results = self._region(side, join, loops, depth + 1)
-            sides.append(self._detach(mark, self._like(results, sides[0].outputs) if sides else results))
+            sides.append(detach(r, mark, self._like(results, sides[0].outputs) if sides else results))
         operands = self._free(sides)
         then_branch, else_branch = (self._closed(side, operands) for side in sides)
         count = len(then_branch.outputs)
@@ -231,13 +229,13 @@ class Walker:
         condition, goes_on, body, _ = test(carried)
         condition = condition if goes_on else r.add("Not", condition)
         asks = Graph(tuple(r.nodes[mark:]), (), (condition,)).pruned()
-        repeats = self._detach(mark, self._like(self._region(body, header, loops | {header}, depth + 1), carried))
+        repeats = detach(r, mark, self._like(self._region(body, header, loops | {header}, depth + 1), carried))
         fixed = [value for value in self._free([asks, repeats]) if value not in carried]
         asks, repeats = (self._closed(graph, [*carried, *fixed]) for graph in (asks, repeats))
         operands = (*entry.arguments, *fixed)
-        return test(
-            self._add("While", len(carried), operands, name, condition=asks, body=repeats, carried=len(carried))
-        )[3]
+        last = self._add("While", len(carried), operands, name, condition=asks, body=repeats, carried=len(carried))
+        *_, after = test(last)
+        return after
 
     def _add(self, op: str, count: int, inputs: Sequence[str], name: str, /, **attrs: object) -> tuple[str, ...]:
         try:
@@ -257,16 +255,9 @@ class Walker:
             for name, other in zip(names, others)
         )
 
-    def _detach(self, mark: int, outputs: Sequence[str]) -> Graph:
-        """Take the nodes from position `mark` on out of the builder."""
-        graph = Graph(tuple(self.r.nodes[mark:]), (), tuple(outputs)).pruned()
-        del self.r.nodes[mark:]
-        return graph
-
     @staticmethod
     def _free(graphs: Sequence[Graph]) -> list[str]:
-        wanted = ((g, name) for g in graphs for name in (*(v for node in g.nodes for v in node.reads), *g.outputs))
-        return list(dict.fromkeys(name for graph, name in wanted if name not in graph.producers))
+        return list(dict.fromkeys(name for graph in graphs for name in free_values(graph.nodes, graph.outputs)))
 
     def _closed(self, graph: Graph, inputs: Sequence[str]) -> Graph:
         types = self.r.types

@@ -1,20 +1,21 @@
-"""Ops that rearrange, pick or place elements."""
+"""Ops that rearrange, cut or repeat tensors."""
 
 import itertools
 
 import numpy as np
 
-from mstrain.formats.ms.lowerings.arithmetic import after_ones, padded_shape
-from mstrain.formats.ms.lowerings.traced import traced
-from mstrain.formats.ms.table import PAD_MODES, put
-from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.table import PAD_MODES
+from mstrain.formats.ms.writer.builder import Values, Writing
+from mstrain.formats.ms.writer.lowerings.arithmetic import after_ones, padded_shape
+from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import PadMode, Reduction
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints
 
 
-def earlier(w: Writing, name: str) -> Node | None:
+def _earlier(w: Writing, name: str) -> Node | None:
     """The node that gave `name`, if its reader may look past it. A training step's predictions must stay on the path."""
     return None if w.training and name in w.source.outputs else w.producers.get(name)
 
@@ -29,7 +30,7 @@ def _transpose(w: Writing, node: Node) -> Values:
     x, perm = node.inputs[0], _perm(w, node)
     if perm == tuple(sorted(perm)):
         return x
-    if (first := earlier(w, x)) and first.op == "Transpose":
+    if (first := _earlier(w, x)) and first.op == "Transpose":
         return w("Transpose", first.inputs[0], perm=tuple(_perm(w, first)[axis] for axis in perm))
     if w.dtype(x).kind == "b":
         return w.cast(w.again(node, w.cast(x))[0], bool)
@@ -54,7 +55,7 @@ def _reshape(w: Writing, node: Node) -> Values:
     if all(example.types[x].shape == example.types[node.outputs[0]].shape for example in w.examples):
         return x
     if node.op == "Reshape":
-        target, first = node.attrs["shape"], earlier(w, x)
+        target, first = node.attrs["shape"], _earlier(w, x)
         if not after:
             return w("Squeeze", x, axes=tuple(range(len(before))))
         if first and OPS[first.op].reshapes and not isinstance(target, Ref) and 0 not in target:
@@ -201,97 +202,3 @@ def _range(w: Writing, node: Node) -> Values:
     bounds = (node.attrs[key] for key in ("start", "limit", "delta"))
     inputs = [w.cast(w.ints(bound), dtype) if isinstance(bound, Ref) else w.literal([bound], dtype) for bound in bounds]
     return w.emit("Range", inputs, node.outputs)
-
-
-def _wrapped(w: Writing, indices: str, length: str | int) -> str:
-    """`indices` as int32, with the negative ones counted from `length`."""
-    indices = w.cast(indices, np.int32)
-    return w("Add", indices, w("Mul", w.cast(w("Less", indices, 0), np.int32), length))
-
-
-@lowers("Gather")
-def _gather(w: Writing, node: Node) -> Values:
-    table, indices = node.inputs
-    axis = w.fixed_attrs(node)["axis"] % w.rank(table)
-    if w.dtype(table).kind == "b":
-        return w.cast(w.again(node, w.cast(table), indices)[0], bool)
-    return put(w, node.replace(inputs=(table, w.cast(indices, np.int32)), attrs={"axis": axis}))
-
-
-@lowers("OneHot")
-def _one_hot(w: Writing, node: Node) -> Values:
-    indices, off, on = node.inputs
-    depth, rank = w.ints(node.attrs["depth"]), w.rank(indices) + 1
-    axis = attributes(node)["axis"] % rank
-    classes = w("Range", start=0, limit=Ref(w.reshape(depth, ())), delta=1)
-    classes = w("Reshape", classes, shape=(-1, *(1,) * (rank - axis - 1)))
-    return w(
-        "Where", w("Equal", w("Unsqueeze", _wrapped(w, indices, w.reshape(depth, ())), axes=(axis,)), classes), on, off
-    )
-
-
-def _flat_places(w: Writing, node: Node) -> str:
-    """Where in the flattened input 0 each index of a GatherElements or ScatterElements points."""
-    x, indices = node.inputs[:2]
-    rank, axis, shape = w.rank(x), attributes(node)["axis"] % w.rank(x), w("Shape", x)
-    places = w.literal(0, np.int32)
-    for index in range(rank):
-        size = w("Gather", shape, w.literal(index, np.int32))
-        if index == axis:
-            own = _wrapped(w, indices, size)
-        else:
-            count = w("Gather", w("Shape", indices), w.literal(index, np.int32))
-            own = w("Reshape", w("Range", start=0, limit=Ref(count), delta=1), shape=(-1, *(1,) * (rank - index - 1)))
-        places = w("Add", w("Mul", places, size), own)
-    return places
-
-
-@lowers("GatherElements")
-def _gather_elements(w: Writing, node: Node) -> Values:
-    return w("Gather", w.reshape(node.inputs[0], (-1,)), _flat_places(w, node))
-
-
-@lowers("ScatterElements")
-def _scatter_elements(w: Writing, node: Node) -> Values:
-    x, _, updates = node.inputs
-    flat = w.reshape(x, (-1,)), w.reshape(_flat_places(w, node), (-1, 1)), w.reshape(updates, (-1,))
-    return w.reshape_like(w("ScatterND", *flat, reduction=attributes(node)["reduction"]), x)
-
-
-@lowers("GatherND")
-def _gather_nd(w: Writing, node: Node) -> Values:
-    x, indices = node.inputs
-    if attributes(node)["batch_dims"]:
-        return traced(w, node)
-    (depth,), shape = w.sizes(indices, [-1]), w("Shape", x)
-    places = w.literal(0, np.int32)
-    for index in range(depth):
-        size, own = (w("Gather", name, w.literal(index, np.int32), axis=-1) for name in (shape, indices))
-        places = w("Add", w("Mul", places, size), _wrapped(w, own, size))
-    rest = [w("Slice", shape, starts=(depth,), ends=(w.rank(x),))] if depth < w.rank(x) else []
-    return w("Gather", w("Reshape", x, shape=Ref(w("Concat", w.ints(-1), *rest, axis=0))), places)
-
-
-@lowers("ScatterND")
-def _scatter_nd(w: Writing, node: Node) -> Values:
-    x, indices, updates = node.inputs
-    lengths = w("Slice", w("Shape", x), starts=(0,), ends=w.sizes(indices, [-1]))
-    indices = _wrapped(w, indices, lengths)
-    if w.rank(indices) == 1:
-        indices, updates = (w("Unsqueeze", name, axes=(0,)) for name in (indices, updates))
-    return put(w, node.replace(inputs=(x, indices, updates)))
-
-
-@lowers("Accumulate", "TopK")
-def _along_last_axis(w: Writing, node: Node) -> Values:
-    x, attrs = node.inputs[0], attributes(node)
-    axis, last = w.fixed_attrs(node.replace(attrs={"axis": attrs["axis"]}))["axis"] % w.rank(x), w.rank(x) - 1
-    if node.op == "Accumulate":
-        return put(w, node.replace(attrs={**node.attrs, "axis": axis}))
-    if not attrs["largest"]:
-        values, indices = w.many("TopK", 2, w("Neg", x), **{**attrs, "largest": True})
-        return w("Neg", values), indices
-    if axis != last:
-        swap = tuple({axis: last, last: axis}.get(index, index) for index in range(last + 1))
-        return [w("Transpose", name, perm=swap) for name in w.again(node, w("Transpose", x, perm=swap), axis=last)]
-    return put(w, node.replace(outputs=(node.output(0), node.output(1)), attrs={**node.attrs, "axis": last}))

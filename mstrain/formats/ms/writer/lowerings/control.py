@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mstrain.formats.ms.table import put
-from mstrain.formats.ms.writing import Unwritable, Values, Writing, lowers
+from mstrain.formats.ms.open_graphs import detach, free_values
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.writer.builder import Values, Writing
+from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.graph import Builder, Graph, Node, Ref, TensorSpec
 from mstrain.graph.enums import Activation
 from mstrain.ops import attributes
@@ -17,21 +19,12 @@ from mstrain.ops.recurrent import Direction
 _UNROLLED_NODES = 5000
 
 
-def free_values(nodes: Sequence[Node], results: Sequence[str]) -> list[str]:
-    """What `nodes` and `results` need from outside."""
-    made = {name for node in nodes for name in node.outputs}
-    return [name for name in dict.fromkeys((*(n for node in nodes for n in node.inputs), *results)) if name not in made]
-
-
 def _detached(w: Writing, graph: Graph, arguments: Sequence[str], *, is_condition: bool = False) -> Graph:
     if w.training:
         raise Unwritable("Lite's training runtime has no branches or loops")
     mark = len(w.nodes)
     results = w.inlined(graph, arguments)
-    results = [w.cast(results[0], bool)] if is_condition else results
-    part = Graph(tuple(w.nodes[mark:]), (), tuple(results))
-    del w.nodes[mark:]
-    return part.pruned()
+    return detach(w, mark, [w.cast(results[0], bool)] if is_condition else results)
 
 
 @lowers("If")

@@ -1,20 +1,13 @@
-"""Lite's gradient and optimizer ops that take more than a row of the table to read."""
+"""Gradient ops."""
 
 from typing import Any
 
-import numpy as np
-
-from mstrain.formats.ms.expansions import affine, finish, reads, sliced_axes
-from mstrain.formats.ms.reading import Reading
-from mstrain.formats.ms.table import counterpart
+from mstrain.formats.ms.reader.builder import Reading
+from mstrain.formats.ms.reader.expansions.registry import affine, counterpart, finish, reads
+from mstrain.formats.ms.reader.expansions.slices import sliced_axes
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Activation, FilterLayout
-from mstrain.graph.windows import inverse
 from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
-from mstrain.ops.optimizers import SLOTS
-
-OPTIMIZERS = ("SGD", "ApplyMomentum", "Adam", "AdamWeightDecay")
-ASSIGNMENTS = ("Assign", "AssignAdd")
 
 
 def gradient_of(
@@ -25,7 +18,7 @@ def gradient_of(
     r.append(Node("Gradient", (*inputs, *dy), outputs, fields))
 
 
-def zeros(r: Reading, shape: tuple[int, ...]) -> str:
+def _zeros(r: Reading, shape: tuple[int, ...]) -> str:
     """A stand-in for the input of a linear op, whose gradient does not depend on it."""
     return r.add("Expand", r.scalar(0), shape=shape)
 
@@ -119,66 +112,21 @@ def _arithmetic_grad(r: Reading, lite: Node) -> None:
 @reads("StridedSliceGrad")
 def _strided_slice_grad(r: Reading, lite: Node) -> None:
     dy, shape, starts, ends, strides = lite.inputs
-    x = zeros(r, r.numbers(shape))
+    x = _zeros(r, r.numbers(shape))
     attrs = sliced_axes(r, lite, len(r.shape(x)), starts, ends, strides)[0]
     if any(isinstance(value, Ref) for value in attrs.values()):
         raise ValueError("its bounds must be constants")
     gradient_of(r, "Slice", attrs, (x,), (r.reshaped(dy, r.shape(r.add("Slice", x, **attrs))),), lite.outputs)
 
 
-@reads(*ASSIGNMENTS)
-def _assign(r: Reading, lite: Node) -> None:
-    variable, value = lite.inputs[:2]
-    value = r.add("Add", variable, value) if lite.op == "AssignAdd" else value
-    r.update(variable, value)
-    finish(r, lite, "Identity", value)
-
-
-def _join_decay(r: Reading, node: Node) -> bool:
-    """Make a second update of a weight the decay of its Adam node, if it is that: a step along `w * decay + g * 0`."""
-    weight, pull, rate = node.inputs[:3]
-    adam, total = r.producers[r.updates[weight]], r.producers.get(pull)
-    if (
-        (node.op, adam.op, len(node.inputs), len(adam.inputs)) != ("SGD", "Adam", 5, 10)
-        or not total
-        or total.op != "Add"
-    ):
-        return False
-    decayed, held = (r.producers.get(name, total) for name in total.inputs)
-    if (decayed.op, decayed.inputs[0], held.op, held.inputs[0], rate) != ("Mul", weight, "Mul", *adam.inputs[1:3]):
-        return False
-    if any(name not in r.tensors or np.any(r.tensors[name]) for name in (held.inputs[1], node.inputs[4])):
-        return False
-    position = next(index for index in reversed(range(len(r.nodes))) if r.nodes[index] is adam)
-    del r.nodes[position]
-    r.append(adam.replace(inputs=(*adam.inputs, decayed.inputs[1])))
-    return True
-
-
-@reads(*OPTIMIZERS)
-def _optimizer(r: Reading, lite: Node) -> None:
-    node = counterpart(r, lite)
-    if node.inputs.count("") != (2 if lite.op == "AdamWeightDecay" else 0):
-        raise ValueError(f"it has only {len(lite.inputs)} inputs")
-    if node.attrs.get("nesterov") and node.attrs.get("dampening"):
-        raise ValueError("Nesterov momentum cannot have dampening")
-    weight, gradient, *state = node.inputs
-    if weight in r.updates and _join_decay(r, node):
-        return
-    gradient = r.reshaped(gradient, r.shape(weight))
-    while (view := r.producers.get(weight)) and view.op in ("Identity", "Reshape", "Transpose"):
-        weight = view.inputs[0]
-        if view.op == "Transpose":
-            gradient = r.add("Transpose", gradient, perm=inverse(view.attrs["perm"]))
-        gradient = r.reshaped(gradient, r.shape(weight))
-    written = [weight, *(name for position in SLOTS[node.op] if (name := node.input(position)))]
-    for name in written:
-        if not isinstance(r.tensors.get(name), np.ndarray) or r.types[name].dtype != np.float32:
-            raise ValueError(f"it updates {name!r}, which is not a stored float tensor")
-        # A filter's slots keep another order of dimensions, but pair with it element by element.
-        if name != node.input(5) or r.types[name].size > 1:
-            r.store(name, np.asarray(r.tensors[name]).reshape(r.shape(weight)))
-    outputs = tuple(r.fresh(f"{name}/next") for name in written)
-    r.append(node.replace(inputs=(weight, gradient, *state), outputs=outputs))
-    for name, value in zip(written, outputs):
-        r.update(name, value)
+@reads("ResizeGrad")
+def _resize_grad(r: Reading, lite: Node) -> None:
+    """Input 1 is the image that was resized, or its two sizes."""
+    dy, like = lite.inputs[:2]
+    batch, height, width, channels = r.shape(dy)
+    sizes = r.shape(like)[1:3] if len(r.shape(like)) == 4 else r.numbers(like)[-2:]
+    mode = "ALIGN_CORNERS" if lite.attrs["align_corners"] else "ASYMMETRIC"
+    x = _zeros(r, (batch, *sizes, channels))
+    fields = {"method": "NEAREST" if lite.attrs["method"] == "NEAREST" else "LINEAR", "coordinate_transform_mode": mode}
+    forward = counterpart(r, Node("Resize", (x, r.ints([height, width])), lite.outputs, fields))
+    gradient_of(r, "Resize", dict(forward.attrs), (x,), (dy,), lite.outputs)

@@ -1,103 +1,22 @@
-"""Writing a `.ms` file."""
+"""The stages from an ordinary graph to one of Lite's nodes."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mstrain import files
-from mstrain.errors import ModelError, refuse
-from mstrain.formats.model_file import ModelFile
-from mstrain.formats.ms import arrangement, finishing, wire
-from mstrain.formats.ms.assembly import Assembler
+from mstrain.errors import refuse
+from mstrain.formats.ms.conventions import IN_PLACE
 from mstrain.formats.ms.examples import Shapes, examples_for
-from mstrain.formats.ms.lowerings import lower
-from mstrain.formats.ms.reader import METADATA, MINDSPORE
-from mstrain.formats.ms.wire import Record
-from mstrain.formats.ms.writing import Unwritable, Writing
-from mstrain.graph import RANDOM_KEY, Graph, Quantized, Ref, TensorSpec, limits, narrow_dtype
-from mstrain.ops.optimizers import SLOTS
-from mstrain.passes.rebatch import rebatch
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.writer import arrangement, finishing
+from mstrain.formats.ms.writer.assembly import Assembler
+from mstrain.formats.ms.writer.builder import Writing
+from mstrain.formats.ms.writer.lowerings import lower
+from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.passes.specialize import specialize
 
-_BYTES_PER_RECORD = 256
 
-
-def write(model: ModelFile, path: files.PathLike) -> list[str]:
-    """Write the model's training step if it has one, and otherwise its inference graph.
-
-    Tensors that are `Quantized` or float16 are stored so.
-
-    Returns:
-        A note for each way in which the file's inputs and outputs differ from the model's.
-
-    Raises:
-        ModelError: Naming every node that Lite cannot express. No file is written.
-    """
-    graph = model.training.step if model.training else model.graph
-    halves = {name for name, tensor in graph.tensors.items() if tensor.dtype == np.float16}
-    packed = halves | {name for name, tensor in graph.tensors.items() if isinstance(tensor, Quantized)}
-    weights = (graph.variables | model.graph.variables | packed) & graph.tensors.keys()
-    widened = {name: np.asarray(graph.tensors[name], np.float32) for name in halves}
-    graph = graph.replace(tensors={**graph.tensors, **widened}, variables=frozenset(weights), types={}).pruned()
-    notes = list(_type_notes("input", graph.inputs, [narrow_dtype(spec.dtype) for spec in graph.inputs]))
-    graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
-    images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
-    notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
-    unread = {METADATA: np.frombuffer(json.dumps(dict(model.metadata)).encode(), np.uint8)} if model.metadata else {}
-    failures = []
-    for candidate, note in _candidates(graph):
-        try:
-            lowered = _Lowered(candidate, graph.inputs, images, halves)
-        except ModelError as error:
-            failures.append(error)
-            continue
-        files.write_bytes(path, _encoded(lowered.assembler().model(unread)))
-        notes += _type_notes("output", () if model.training else model.outputs, lowered.output_dtypes)
-        reason = f"{note}: {str(failures[-1]).splitlines()[-1].strip()}" if note and failures else note
-        return [*notes, *[reason] * bool(reason)]
-    raise failures[-1]
-
-
-def _type_notes(side: str, specs: Sequence[TensorSpec], written: Sequence[np.dtype]) -> Iterator[str]:
-    for spec, dtype in zip(specs, written):
-        if dtype != spec.dtype:
-            yield f"{side} {spec.name!r} is {dtype} in the file, not {spec.dtype}"
-
-
-def _candidates(graph: Graph) -> Iterator[tuple[Graph, str]]:
-    """The graph for any batch size if that is possible, and then for one size, with a note that says so."""
-    if graph.updates:
-        yield graph, ""
-        return
-    batches = [spec.shape[0] for spec in graph.inputs if spec.shape]
-    dynamic = not all(isinstance(size, int) for size in batches)
-    if dynamic:
-        yield graph, ""
-    try:
-        general = rebatch(graph).graph
-    except ModelError:
-        pass  # The model itself takes only its own batch size.
-    else:
-        yield general, ""
-    inputs = tuple(
-        spec._replace(shape=(1, *spec.shape[1:])) if spec.shape and not isinstance(spec.shape[0], int) else spec
-        for spec in graph.inputs
-    )
-    yield graph.replace(inputs=inputs), "the file takes one example at a time" if dynamic else ""
-
-
-def _encoded(model: Record) -> memoryview:
-    size = sum(
-        len(tensor.get("data", ())) + 64 * len(tensor.get("quantParams") or ()) for tensor in model["allTensors"]
-    )
-    size += _BYTES_PER_RECORD * 2 * (len(model["allTensors"]) + len(model["nodes"]))
-    if size >= limits.FILE_BYTES:
-        raise ModelError(f"the model needs {size} bytes, and a .ms file holds at most {limits.FILE_BYTES}")
-    return wire.encode(model | {"fmkType": MINDSPORE}, size)
-
-
-class _Lowered:
+class Lowered:
     """A graph as Lite's nodes.
 
     Args:
@@ -164,7 +83,7 @@ class _Lowered:
             if w.in_place.get(value, value) != variable:
                 w.emit("Assign", [variable, value], [w.spare()])
         loss, *predictions = (w.same.get(name, name) for name in graph.outputs)
-        writers = (node for node in w.nodes if node.op in ("Assign", "ApplyMomentum", *SLOTS))
+        writers = (node for node in w.nodes if node.op in IN_PLACE)
         inputs = tuple(spec for spec in self.inputs if spec.name != RANDOM_KEY)
         step = Graph(tuple(w.nodes), inputs, (loss, *(node.outputs[0] for node in writers)), w.tensors).pruned()
         early = (

@@ -110,6 +110,10 @@ class Reading(Builder):
     def ints(self, values: Any) -> str:
         return self.constant(np.array(values, np.int32), f"{self.node_name}/sizes")
 
+    def length(self, name: str, axis: int) -> str:
+        """The size of one axis of a value, as a vector of one element that follows a dynamic dimension."""
+        return self.add("Gather", self.add("Shape", name), self.ints([axis]))
+
     def scalar(self, value: float) -> str:
         return self.constant(np.float32(value), f"{self.node_name}/scalar")
 

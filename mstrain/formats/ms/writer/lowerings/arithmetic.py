@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mstrain.formats.ms.lowerings.traced import traced
-from mstrain.formats.ms.table import put, row_for
-from mstrain.formats.ms.writing import LOWERINGS, Unwritable, Values, Writing, lowers
+from mstrain.formats.ms.rules import Unwritable
+from mstrain.formats.ms.table import row_for
+from mstrain.formats.ms.writer.builder import Values, Writing
+from mstrain.formats.ms.writer.lowerings.registry import LOWERINGS, lowers, put
+from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node, Ref, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes

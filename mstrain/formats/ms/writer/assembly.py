@@ -1,4 +1,4 @@
-"""From a graph of Lite's nodes to the records of a file."""
+"""From a graph of Lite's nodes to the bytes of a file."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain.formats.ms import schema, tensors
-from mstrain.formats.ms.lowerings.control import free_values
+from mstrain.errors import ModelError
+from mstrain.formats.ms import schema, wire
+from mstrain.formats.ms.conventions import MINDSPORE, channel_axis
+from mstrain.formats.ms.open_graphs import free_values
 from mstrain.formats.ms.wire import Record
-from mstrain.graph import Builder, Graph, Node, Quantized, TensorSpec
+from mstrain.graph import Builder, Graph, Node, Quantized, Stored, TensorSpec, limits
 
 VERSION = (2, 0)
 """The release whose decoding rules the file selects."""
 
 _COMPUTED = 2
+"""The `nodeType` of a tensor that is not stored."""
+_BYTES_PER_RECORD, _BYTES_PER_QUANT_PARAM = 512, 64
+"""More than a file needs for each, apart from the tensors' data."""
 
 
 class _Jump(NamedTuple):
@@ -48,7 +53,7 @@ class Assembler:
         self._block(self.graph.input_names, self.graph.nodes, _Jump(None, self.graph.outputs))
         while self._pending:
             self._fill(*self._pending.popleft())
-        self.tensors += [tensors.encode(values, None) | {"name": name} for name, values in unread.items()]
+        self.tensors += [_stored_record(values, None) | {"name": name} for name, values in unread.items()]
         return {
             "version": "MindSpore Lite {}.{}.0".format(*VERSION),
             "inputIndex": self.blocks[0]["inputIndices"],
@@ -76,7 +81,7 @@ class Assembler:
     def _constant(self, name: str) -> int:
         if name not in self._stored:
             label = "NCHW" if name in self.channels_first else "NHWC"
-            record = tensors.encode(self.graph.tensors[name], self._axes.get(name))
+            record = _stored_record(self.graph.tensors[name], self._axes.get(name))
             self._stored[name] = self._tensor(record | {"name": name, "format": label})
         return self._stored[name]
 
@@ -96,7 +101,7 @@ class Assembler:
 
     def _control(self, op: str, inputs: Sequence[int], **fields: Any) -> int:
         name = self._tensor_names.fresh(f"Default/{op}")
-        output = self._tensor({"name": name, "nodeType": _COMPUTED, "dataType": 43, "format": "NHWC"})
+        output = self._tensor({"name": name, "nodeType": _COMPUTED, "dataType": schema.FLOAT32, "format": "NHWC"})
         self._node(op, name, inputs, [output], fields)
         return output
 
@@ -129,7 +134,6 @@ class Assembler:
                 break
             else:
                 read = find(node.inputs)
-
                 scope |= {name: self._computed(name, is_output=name in self.graph.results) for name in node.outputs}
                 self._node(node.op, node.name, read, find(node.outputs), node.attrs)
         if target is None and end.block is not None:
@@ -173,6 +177,44 @@ def _channel_axes(graph: Graph) -> dict[str, int | None]:
         for position, name in enumerate(node.inputs if not node.subgraphs else ()):
             if isinstance(tensor := graph.tensors.get(name), Quantized):
                 gather_axis = int(np.asarray(graph.tensors[node.inputs[2]]).item()) if node.op == "Gather" else 0
-                axis = tensors.channel_axis(node, position, tensor.shape, VERSION, gather_axis)
+                axis = channel_axis(node, position, tensor.shape, VERSION, gather_axis)
                 axes[name] = axis if axes.get(name, axis) == axis else None
     return axes
+
+
+def _stored_record(values: Stored, axis: int | None) -> Record:
+    """The fields of a stored tensor. `axis` is where its readers expect the channels, or None if they disagree."""
+    params: list[Record] = []
+    if isinstance(values, Quantized):
+        varying = [index for index, size in enumerate(values.scale.shape) if size > 1]
+        channels = values.shape[axis] if axis is not None and values.ndim else 1
+        if values.values.dtype != np.int8 or varying not in ([], [axis]) or (channels == 1 and values.offset.any()):
+            values = np.asarray(values)
+        else:
+            # Lite applies an offset only where there are several parameters.
+            count = channels if varying or values.offset.any() else 1
+            columns = (np.broadcast_to(part.reshape(-1), count).tolist() for part in values.parts[1:])
+            params = [
+                {"scale": scale, "zeroPoint": zero_point, "meanCorr": offset, "inited": True}
+                for scale, zero_point, offset in zip(*columns)
+            ]
+            values = values.values
+    if values.dtype not in schema.DTYPE_CODES:
+        raise ModelError(f"a .ms file cannot hold tensors of {values.dtype}")
+    return {
+        "dataType": schema.DTYPE_CODES[values.dtype],
+        "dims": values.shape,
+        "data": np.ascontiguousarray(values).reshape(-1).view(np.uint8),
+        "quantParams": params or None,
+    }
+
+
+def encoded(model: Record) -> memoryview:
+    """The file of a MetaGraph."""
+    tensors = model["allTensors"]
+    size = sum(len(tensor.get("data", ())) for tensor in tensors)
+    size += _BYTES_PER_QUANT_PARAM * sum(len(tensor.get("quantParams") or ()) for tensor in tensors)
+    size += _BYTES_PER_RECORD * (len(tensors) + len(model["nodes"]))
+    if size >= limits.FILE_BYTES:
+        raise ModelError(f"the model needs {size} bytes, and a .ms file holds at most {limits.FILE_BYTES}")
+    return wire.encode(model | {"fmkType": MINDSPORE}, size)

@@ -1,26 +1,33 @@
 """The passes over a graph of Lite's nodes: fused forms, format labels, and the names that give nodes their roles."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
-from mstrain.formats.ms.reader import LOSS_NAMES
-from mstrain.formats.ms.writing import Writing
+from mstrain.formats.ms.conventions import IN_PLACE, LOSS_NAMES, LOSS_SCOPE
+from mstrain.formats.ms.writer.builder import Writing
 from mstrain.graph import Graph, Node, TensorType
 
 _LAYERS = ("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion")
 _TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "MulFusion")
 """SubFusion has the field too, but the 2.0 runtime ignores it."""
 _NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
-_LABEL_NCHW, _LABELS_NHWC = ([0, 3, 1, 2], [0, 2, 1]), [0, 2, 3, 1]
+_PERMS_TO_NCHW = ([0, 3, 1, 2], [0, 2, 1])
+_PERM_TO_NHWC = [0, 2, 3, 1]
 _ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, "Gradients", "FusedBatchNormGradCPU")))
+
+
+def _inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
+    """`node` with each of its subgraphs rewritten."""
+    return node.replace(attrs={key: rewrite(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
 
 
 def fused(w: Writing, graph: Graph) -> Graph:
     """Move each bias and each ReLU or ReLU6 into the node before it, where that is its only reader."""
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
-        node = node.replace(attrs={key: fused(w, x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+        node = _inside(node, lambda part: fused(w, part))
         for position, name in enumerate(node.inputs[:2]):
             before = nodes.get(name)
             if not before or not graph.sole_reader(name) or "activation_type" in before.attrs:
@@ -56,12 +63,10 @@ def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
         wanted = not needs.isdisjoint(node.outputs)
         if node.subgraphs:
             needs.update(name for part in node.subgraphs for name in part.outputs)
-            node = node.replace(
-                attrs={k: labelled(w, x, needs) if isinstance(x, Graph) else x for k, x in node.attrs.items()}
-            )
-        if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _LABELS_NHWC):
+            node = _inside(node, lambda part: labelled(w, part, needs))
+        if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _PERM_TO_NHWC):
             needs.update(name for name in node.inputs if node.op != "Shape")
-        if wanted and perm in _LABEL_NCHW:
+        if wanted and perm in _PERMS_TO_NCHW:
             lifted, moved = (_with_unit_axis(w, name, 0) for name in (node.inputs[0], node.outputs[0]))
             nodes.append(Node("Squeeze", (moved,), node.outputs, {"axis": (0,)}, node.name))
             nodes.append(node.replace(inputs=(lifted, w.ints((0, *np.add(perm, 1)))), outputs=(moved,)))
@@ -74,7 +79,7 @@ def guarded(w: Writing, graph: Graph) -> Graph:
     """Put an Unsqueeze between a Reshape and a Transpose that may keep its input's shape, or Lite drops the Transpose."""
     nodes = []
     for node in graph.nodes:
-        node = node.replace(attrs={key: guarded(w, x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+        node = _inside(node, lambda part: guarded(w, part))
         before = graph.producers.get(node.inputs[0]) if node.op == "Reshape" else None
         if before and before.op == "Transpose":
             sizes = zip(w.shape(before.inputs[0]), w.shape(before.outputs[0]))
@@ -104,8 +109,8 @@ def with_role_names(graph: Graph, predictions: list[str], loss: str) -> Graph:
         if not forward.isdisjoint(node.outputs):
             return node.replace(name=name)
         if not scored.isdisjoint(node.outputs):
-            return node.replace(name=f"{LOSS_NAMES[1]}/{name}")
-        updates = node.op in ("Adam", "SGD", "ApplyMomentum", "Assign")
+            return node.replace(name=f"{LOSS_SCOPE}/{name}")
+        updates = node.op in IN_PLACE
         return node.replace(name=f"optimizer/{name.removeprefix('optimizer/')}" if updates else f"Gradients/{name}")
 
     return graph.replace(nodes=tuple(map(named, graph.nodes)))

@@ -1,27 +1,19 @@
 """The contents of stored tensors: plain, external, quantised and compressed."""
 
 import math
-import mmap
 from pathlib import Path
 
 import numpy as np
 
-from mstrain.errors import ModelError
-from mstrain.formats.ms import schema
+from mstrain.formats.mapped import DataFiles
+from mstrain.formats.ms.schema import dtype_of
 from mstrain.formats.ms.wire import Record
-from mstrain.graph import Node, Quantized, Stored, limits, narrow
+from mstrain.graph import Quantized, Stored, limits, narrow
 
 EXPANSION = 256
 """How many bytes of tensors one byte of a model's files may stand for. Only compression comes near it."""
 
 _CHUNK = 2**18
-
-
-def dtype_of(code: int) -> np.dtype:
-    if code not in schema.DTYPES:
-        kind = {12: "a string", 17: "a tensor list"}.get(code, "unknown")
-        raise ValueError(f"its data type {code} ({kind}) is not supported")
-    return schema.DTYPES[code]
 
 
 def is_stored(tensor: Record) -> bool:
@@ -32,8 +24,7 @@ class Storage:
     """Decodes the tensors of one model, within an allowance that follows from the size of its files."""
 
     def __init__(self, file_size: int, folder: Path | None) -> None:
-        self._folder = folder
-        self._files: dict[Path, memoryview] = {}
+        self._files = DataFiles(folder)
         self._allowance = EXPANSION * file_size
 
     def decode(self, tensor: Record, axis: int | None) -> Stored:
@@ -44,7 +35,7 @@ class Storage:
         count = math.prod(dims)
         data = memoryview(tensor["data"] or (self._external(tensor) if tensor["externalData"] else b""))
         self._allowance -= 4 * count
-        if self._allowance < 0 or 4 * count > limits.TENSOR_BYTES:
+        if self._allowance + 4 * self._files.size < 0 or 4 * count > limits.TENSOR_BYTES:
             raise ValueError(
                 f"its shape {dims} is past the limit of {limits.TENSOR_BYTES} bytes, or of {EXPANSION} times the file's size"
             )
@@ -75,24 +66,9 @@ class Storage:
         if len(tensor["externalData"]) != 1:
             raise ValueError(f"expected one piece of external data, got {len(tensor['externalData'])}")
         (entry,) = tensor["externalData"]
-        location, start, length = entry["location"], entry["offset"], entry["length"]
-        if self._folder is None:
-            raise ValueError(f"its data is in the file {location!r}, so the model must be loaded from its path")
-        path = (self._folder / location).resolve()
-        if not path.is_relative_to(self._folder.resolve()):
-            raise ValueError(f"its data file {location!r} lies outside the model's folder")
-        if path not in self._files:
-            if not path.is_file():
-                raise ValueError(f"its data file {location!r} is missing")
-            with open(path, "rb") as file:
-                self._files[path] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            self._allowance += 4 * len(self._files[path])
-        size = len(self._files[path])
-        end = size if length == -1 else start + length
-        if not 0 <= start <= end <= size:
-            raise ValueError(f"the bytes {start} to {end} lie outside its data file {location!r}, which has {size}")
+        length = None if entry["length"] == -1 else entry["length"]
         # A copy, so that the model survives its file being overwritten.
-        return memoryview(bytes(self._files[path][start:end]))
+        return memoryview(bytes(self._files.read(entry["location"], entry["offset"], length)))
 
 
 class _Bits:
@@ -164,46 +140,3 @@ def _dequantized(values: np.ndarray, tensor: Record, axis: int) -> Stored:
         return Quantized(values, scale, zero_point, np.zeros_like(scale))
     with np.errstate(all="ignore"):
         return Quantized(values, scale * np.where((gain >= 0) & (gain <= 10), gain, 1), zero_point, offset)
-
-
-def channel_axis(node: Node, position: int, shape: tuple[int, ...], version: tuple[int, ...], gather_axis: int) -> int:
-    """The axis along which the Lite `node` takes its quantised input at `position` to vary. Files do not store it."""
-    if node.op == "MatMulFusion" and position < 2:
-        transposed = node.attrs.get("transpose_b" if position else "transpose_a", False)
-        if version < (1, 6):
-            return int(transposed != (position == 1))
-        return len(shape) - (2 if transposed == (position == 1) else 1)
-    if version < (1, 6):
-        return 0
-    if node.op == "Gather":
-        return gather_axis
-    if node.op == "Conv2dTransposeFusion" and position == 1 and version >= (1, 8) and shape[-1:] != (1,):
-        return len(shape) - 1
-    return 0
-
-
-def encode(values: Stored, axis: int | None) -> Record:
-    """The fields of a stored tensor. `axis` is where its readers expect the channels, or None if they disagree."""
-    params: list[Record] = []
-    if isinstance(values, Quantized):
-        varying = [index for index, size in enumerate(values.scale.shape) if size > 1]
-        channels = values.shape[axis] if axis is not None and values.ndim else 1
-        if values.values.dtype != np.int8 or varying not in ([], [axis]) or (channels == 1 and values.offset.any()):
-            values = np.asarray(values)
-        else:
-            # Lite applies an offset only where there are several parameters.
-            count = channels if varying or values.offset.any() else 1
-            columns = (np.broadcast_to(part.reshape(-1), count).tolist() for part in values.parts[1:])
-            params = [
-                {"scale": scale, "zeroPoint": zero_point, "meanCorr": offset, "inited": True}
-                for scale, zero_point, offset in zip(*columns)
-            ]
-            values = values.values
-    if values.dtype not in schema.DTYPE_CODES:
-        raise ModelError(f"a .ms file cannot hold tensors of {values.dtype}")
-    return {
-        "dataType": schema.DTYPE_CODES[values.dtype],
-        "dims": values.shape,
-        "data": np.ascontiguousarray(values).reshape(-1).view(np.uint8),
-        "quantParams": params or None,
-    }

@@ -1,0 +1,148 @@
+"""From Lite's nodes to a model."""
+
+from typing import Any
+
+import numpy as np
+
+from mstrain.errors import ModelError, refuse
+from mstrain.formats.checking import json_object
+from mstrain.formats.model_file import ModelFile
+from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA
+from mstrain.formats.ms.reader.builder import Reading
+from mstrain.formats.ms.reader.expansions import translate
+from mstrain.formats.ms.reader.source import Source
+from mstrain.formats.ms.reader.subgraphs import Walker
+from mstrain.formats.ms.reader.training import split_step
+from mstrain.formats.ms.schema import DTYPES
+from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType, limits, narrow_dtype, validate
+from mstrain.ops.evaluate import blamed_on
+from mstrain.ops.optimizers import SLOTS
+from mstrain.passes.specialize import example_shapes
+
+_KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
+
+
+class Translation:
+    """One attempt at a file, with `batch` and `size` as examples for its dynamic dimensions."""
+
+    def __init__(self, source: Source, batch: int, size: int) -> None:
+        self.source = source
+        writers = (node for node in source.nodes if node.op in IN_PLACE)
+        written = frozenset(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None])
+        graph = Graph((), (*source.inputs, _KEY), (), source.tensors, written)
+        shapes = example_shapes(graph, batch, size)
+        for spec, shape in zip(source.inputs, shapes):
+            if TensorType(shape, spec.dtype).nbytes > limits.TENSOR_BYTES:
+                raise ModelError(
+                    f"input {spec.name!r}: its shape {shape} is past the limit of {limits.TENSOR_BYTES} bytes"
+                )
+        names = [*source.names, RANDOM_KEY]
+        self.r = Reading(names, graph, shapes, source.records, training=source.training, foreign=source.foreign)
+        self.faults: list[str] = []
+        self._failed: set[str] = set()
+        self._used: set[str] = set()
+
+    def model(self) -> ModelFile:
+        source, r = self.source, self.r
+        outputs = self._outputs()
+        inputs = (*source.inputs, _KEY) if r.readers(RANDOM_KEY) else source.inputs
+        graph = r.graph(inputs, outputs, updates=r.updates if source.training else {})
+        training = None
+        if source.training:
+            training, graph = split_step(r, graph)
+        elif len(source.blocks) > 1:
+            graph = self._with_output_names(graph)
+        graph = graph.pruned()
+        if training:
+            # A weight that only the loss reads is one of the model's all the same.
+            step = training.step
+            trained = {node.inputs[0]: step.tensors[node.inputs[0]] for node in step.nodes if node.op in SLOTS}
+            graph = graph.replace(tensors={**graph.tensors, **trained})
+        return ModelFile(validate(graph), tuple(map(self._output, graph.outputs)), training, self._metadata())
+
+    def _outputs(self) -> tuple[str, ...]:
+        source, r = self.source, self.r
+        arguments = []
+        for name, _, dtype in source.inputs:
+            if source.is_quantized(name) and dtype.itemsize == 1:
+                name = self._on_grid("Dequantize", name, name)
+            arguments.append(name)
+        static = not any(None in spec.shape for spec in source.inputs)
+        try:
+            results = Walker(r, source.blocks, self._translate, static=static).run(arguments)
+        finally:
+            refuse("the model cannot run", self.faults)
+        if len(results) != len(source.outputs):
+            raise ModelError(f"the model has {len(source.outputs)} outputs, but its subgraphs give {len(results)}")
+        unfilled = {name for node in source.nodes if node.op in IN_PLACE for name in node.outputs}
+        outputs = []
+        for name, value in zip(source.outputs, results):
+            if source.training and name in unfilled:
+                continue
+            if value not in r.types:
+                raise ModelError(f"nothing defines the output {name!r}")
+            if source.is_quantized(name) and name not in r.types:
+                value = self._on_grid("Quantize", value, name, output=name, dtype=source.dtype(name))
+            elif value != name and name not in r.types:
+                value = r.add("Identity", value, output=name)
+            outputs.append(value)
+        return tuple(outputs)
+
+    def _with_output_names(self, graph: Graph) -> Graph:
+        """Take the outputs' names back from any branch that used them."""
+        pairs = zip(graph.outputs, self.source.outputs)
+        taken = {*graph.producers, *graph.tensors, *graph.input_names}
+        return graph.renamed({value: name for value, name in pairs if name not in taken and value in graph.producers})
+
+    def _translate(self, lite: Node, values: dict[str, str]) -> None:
+        r, source = self.r, self.source
+        inputs = tuple(values.get(name, name) for name in lite.inputs)
+        rounded = [source.is_quantized(name) and lite.op != "DynamicQuant" for name in lite.outputs]
+        # A subgraph may be translated several times, and a quantised value is its rounded form.
+        outputs = tuple(
+            r.fresh(name) if name in self._used or name in r.types or rounds else name
+            for name, rounds in zip(lite.outputs, rounded)
+        )
+        self._used.update(outputs)
+        values.update(zip(lite.outputs, outputs))
+        if not self._failed.isdisjoint(inputs):
+            return self._failed.update(outputs)
+        r.node_name = lite.name
+        try:
+            with blamed_on(lite):
+                if missing := [name for name in inputs[: 1 if lite.op == "Depend" else None] if name not in r.types]:
+                    raise ValueError(f"nothing defines its input {missing[0]!r}")
+                translate(r, lite.replace(inputs=inputs, outputs=outputs))
+                for name, value, rounds in zip(lite.outputs, outputs, rounded):
+                    if rounds and r.types[value].is_float:
+                        values[name] = self._on_grid("FakeQuantize", value, name)
+        except ModelError as error:
+            self.faults.append(str(error))
+            self._failed.update(outputs)
+        else:
+            # A weight that is cast to float16 is still the weight.
+            if lite.op == "Cast" and inputs[0] in r.tensors and r.producers[outputs[0]].op == "Identity":
+                values[lite.outputs[0]] = inputs[0]
+
+    def _grid(self, name: str) -> tuple[float, int]:
+        params = self.source.records[name]["quantParams"]
+        if len(params) != 1 or not 1e-30 < params[0]["scale"] < 1e30:
+            raise ModelError(f"tensor {name!r}: expected one positive quantisation scale")
+        return params[0]["scale"], params[0]["zeroPoint"]
+
+    def _on_grid(self, op: str, value: str, name: str, **attrs: Any) -> str:
+        """Apply a quantisation op with the parameters of the integer tensor `name`."""
+        r, (scale, zero_point), bounds = self.r, self._grid(name), np.iinfo(self.source.dtype(name))
+        attrs |= {} if op == "Dequantize" else {"low": int(bounds.min), "high": int(bounds.max)}
+        return r.add(op, value, r.scalar(scale), r.ints(zero_point), **attrs)
+
+    def _output(self, name: str) -> TensorSpec:
+        kind, source = self.r.types[name], self.source
+        declared = source.records.get(name, {}).get("dataType", 0)
+        dtype = DTYPES[declared] if declared in DTYPES and not source.training else kind.dtype
+        return TensorSpec(name, kind.shape, dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
+
+    def _metadata(self) -> dict[str, Any]:
+        if METADATA not in self.source.tensors:
+            return {}
+        return json_object(np.asarray(self.source.tensors[METADATA]).tobytes(), "the model's metadata")

@@ -1,0 +1,81 @@
+"""Writing a `.ms` file."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mstrain import files
+from mstrain.errors import ModelError
+from mstrain.formats.model_file import ModelFile
+from mstrain.formats.ms.conventions import METADATA
+from mstrain.formats.ms.writer import arrangement
+from mstrain.formats.ms.writer.assembly import encoded
+from mstrain.formats.ms.writer.lowered import Lowered
+from mstrain.graph import Graph, Quantized, TensorSpec, narrow_dtype
+from mstrain.passes.rebatch import rebatch
+
+
+def write(model: ModelFile, path: files.PathLike) -> list[str]:
+    """Write the model's training step if it has one, and otherwise its inference graph.
+
+    Tensors that are `Quantized` or float16 are stored so.
+
+    Returns:
+        A note for each way in which the file's inputs and outputs differ from the model's.
+
+    Raises:
+        ModelError: Naming every node that Lite cannot express. No file is written.
+    """
+    graph = model.training.step if model.training else model.graph
+    halves = {name for name, tensor in graph.tensors.items() if tensor.dtype == np.float16}
+    packed = halves | {name for name, tensor in graph.tensors.items() if isinstance(tensor, Quantized)}
+    weights = (graph.variables | model.graph.variables | packed) & graph.tensors.keys()
+    widened = {name: np.asarray(graph.tensors[name], np.float32) for name in halves}
+    graph = graph.replace(tensors={**graph.tensors, **widened}, variables=frozenset(weights), types={}).pruned()
+    notes = list(_type_notes("input", graph.inputs, [narrow_dtype(spec.dtype) for spec in graph.inputs]))
+    graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
+    images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
+    notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
+    unread = {METADATA: np.frombuffer(json.dumps(dict(model.metadata)).encode(), np.uint8)} if model.metadata else {}
+    failures = []
+    for candidate, note in _candidates(graph):
+        try:
+            lowered = Lowered(candidate, graph.inputs, images, halves)
+        except ModelError as error:
+            failures.append(error)
+            continue
+        files.write_bytes(path, encoded(lowered.assembler().model(unread)))
+        notes += _type_notes("output", () if model.training else model.outputs, lowered.output_dtypes)
+        if note:
+            notes.append(f"{note}: {str(failures[-1]).splitlines()[-1].strip()}")
+        return notes
+    raise failures[-1]
+
+
+def _type_notes(side: str, specs: Sequence[TensorSpec], written: Sequence[np.dtype]) -> Iterator[str]:
+    for spec, dtype in zip(specs, written):
+        if dtype != spec.dtype:
+            yield f"{side} {spec.name!r} is {dtype} in the file, not {spec.dtype}"
+
+
+def _candidates(graph: Graph) -> Iterator[tuple[Graph, str]]:
+    """The graph for any batch size if that is possible, and then for one size, with a note that says so."""
+    if graph.updates:
+        yield graph, ""
+        return
+    batches = [spec.shape[0] for spec in graph.inputs if spec.shape]
+    dynamic = not all(isinstance(size, int) for size in batches)
+    if dynamic:
+        yield graph, ""
+    try:
+        general = rebatch(graph).graph
+    except ModelError:
+        pass  # The model itself takes only its own batch size.
+    else:
+        yield general, ""
+    inputs = tuple(
+        spec._replace(shape=(1, *spec.shape[1:])) if spec.shape and not isinstance(spec.shape[0], int) else spec
+        for spec in graph.inputs
+    )
+    yield graph.replace(inputs=inputs), "the file takes one example at a time" if dynamic else ""
