@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
+from mstrain import Model, ModelError
 from mstrain.passes.roles import find_roles
 from tests.formats.jaxpr.checks import assert_same_as_jax, normal
 from tests.helpers import op_types
@@ -143,3 +144,62 @@ def test_equinox_attention_on_tokens():
 
     graph = assert_same_as_jax(jax.vmap(one, (None, 0)), arrays, TOKENS).graph
     assert graph.nodes[0].inputs == ("0.weight", *graph.input_names)
+
+
+class LinenRegularized(linen.Module):
+    @linen.compact
+    def __call__(self, x, train):
+        norm = linen.BatchNorm(not train, momentum=0.95)
+        x = linen.elu(norm(linen.Conv(4, (3, 3))(linen.relu(norm(linen.Conv(4, (3, 3))(x))))))
+        x = linen.Dropout(0.2, broadcast_dims=(1, 2))(linen.Dropout(0.1)(x, not train), not train)
+        x = linen.MultiHeadDotProductAttention(2, dropout_rate=0.3)(x.mean(1), deterministic=not train)
+        return linen.Dense(3)(x.mean(1))
+
+
+def dropout_rates(model):
+    return sorted(node.attrs["rate"] for node in model.to_file().graph.nodes if node.op == "Dropout")
+
+
+def test_linen_in_training_mode(tmp_path):
+    net = LinenRegularized()
+    variables = filled(jax.eval_shape(lambda: net.init(jax.random.key(0), IMAGES, False)))
+
+    def apply(variables, x):
+        return net.apply(variables, x, True, rngs={"dropout": jax.random.key(0)}, mutable="batch_stats")
+
+    model = Model.from_jax(lambda variables, x: apply(variables, x)[0], variables, IMAGES[:1])
+    assert dropout_rates(model) == [0.1, 0.2, 0.3]
+    np.testing.assert_allclose(model.predict(IMAGES), net.apply(variables, IMAGES, False), rtol=1e-4, atol=1e-5)
+    model.compile("sgd", "cross_entropy", learning_rate=1e-5)
+    model.train_step(IMAGES, np.arange(3))
+    moved = apply(variables, IMAGES)[1]["batch_stats"]["BatchNorm_0"]["mean"]
+    np.testing.assert_allclose(model.get_weights()["batch_stats.BatchNorm_0.mean"], moved, rtol=1e-4)
+    for name in ("out.onnx", "out.ms"):
+        model.export(tmp_path / name)
+        np.testing.assert_allclose(Model.load(tmp_path / name).predict(IMAGES), model.predict(IMAGES), rtol=1e-4)
+
+
+def test_nnx_in_training_mode():
+    rngs = nnx.Rngs(0)
+    module = nnx.Sequential(nnx.Linear(2, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.4, rngs=rngs))
+    structure, state = nnx.split(module)
+    model = Model.from_jax(lambda state, x: nnx.merge(structure, state, copy=True)(x), state, IMAGES[:1])
+    nodes = model.to_file().graph.nodes
+    assert [node.op for node in nodes] == ["MatMul", "BatchNorm", "Dropout"]
+    assert (nodes[1].attrs["momentum"], nodes[2].attrs["rate"]) == (0.01, 0.4)
+    module.eval()
+    np.testing.assert_allclose(model.predict(IMAGES), module(IMAGES), rtol=1e-4, atol=1e-6)
+
+
+def test_equinox_in_training_mode_drops_but_its_batch_norm_is_refused():
+    def dropped(p, x):
+        keys = jax.random.split(jax.random.key(0), x.shape[0])
+        return jax.vmap(lambda image, key: eqx.nn.Dropout(0.3)(image * p, key=key))(x, keys)
+
+    assert dropout_rates(Model.from_jax(dropped, np.ones(2), IMAGES[:1])) == [0.3]
+
+    def normalized(p, x):
+        return jax.vmap(lambda image: p[0](image, p[1])[0], axis_name="batch")(x)
+
+    with pytest.raises(ModelError, match="in inference mode"):
+        Model.from_jax(normalized, eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "batch", mode="batch"), IMAGES[:1])

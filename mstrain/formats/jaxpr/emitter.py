@@ -10,6 +10,7 @@ from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.dims import Dim, Shape
 from mstrain.graph import Builder, Node, Ref, limits
 from mstrain.ops.evaluate import apply
+from mstrain.passes.rebatch import BATCH
 
 INT, BOOL = np.dtype(np.int32), np.dtype(bool)
 UNSUPPORTED = "<unsupported>"
@@ -78,6 +79,9 @@ class Emitter(Builder):
         """The number that a constant of one element holds, else None."""
         return None if x.size != 1 or (value := self.known(x)) is None else value.item()
 
+    def is_parameter(self, x: Value) -> bool:
+        return x.name in self.tensors and x.name not in self.constants
+
     def made_by(self, x: Value, *ops: str) -> Node | None:
         node = self.producers.get(x.name)
         return node if node and node.op in ops else None
@@ -89,6 +93,17 @@ class Emitter(Builder):
 
     def unshaped(self, x: Value) -> Value:
         return (self.operands(x, "Reshape") or [x])[0]
+
+    def unexpanded(self, x: Value) -> Value:
+        return (self.operands(x, "Expand") or [x])[0]
+
+    def scaling(self, y: Value) -> tuple[Value, float] | None:
+        """`x` and the number, if `y` is `x` multiplied by a constant number, or divided by one."""
+        if operands := self.operands(y, "Mul"):
+            pairs = ((x, self.scalar(other)) for x, other in (operands, operands[::-1]))
+            return next(((x, factor) for x, factor in pairs if factor is not None), None)
+        operands = self.operands(y, "Div")
+        return (operands[0], 1 / divisor) if operands and (divisor := self.scalar(operands[1])) else None
 
     def append(self, node: Node) -> None:
         super().append(node)
@@ -123,13 +138,13 @@ class Emitter(Builder):
         return self._sizes[str(dim)]
 
     def _batch(self) -> Value:
-        if "" not in self._sizes:
+        if BATCH not in self._sizes:
             if self.batch_holder is None:
                 raise UnsupportedError("it needs the batch size, which no input has")
             sizes = self.emit("Shape", [self.batch_holder], (self.batch_holder.ndim,), INT)
             axis = list(map(dims.is_batch, self.batch_holder.shape)).index(True)
-            self._sizes[""] = self.emit("Gather", [sizes, self.literal(axis, INT)], ())
-        return self._sizes[""]
+            self._sizes[BATCH] = self.emit("Gather", [sizes, self.literal(axis, INT)], ())
+        return self._sizes[BATCH]
 
     def number(self, dim: Dim) -> int | Ref:
         """An attribute that holds one size."""
@@ -165,7 +180,7 @@ class Emitter(Builder):
         shape = dims.normalized(shape)
         if x.shape == shape:
             return x
-        x = (self.operands(x, "Expand") or [x])[0]
+        x = self.unexpanded(x)
         x = self.reshape(x, dims.padded(x.shape, len(shape)))
         if x.shape == shape:
             return x
@@ -209,12 +224,16 @@ class Emitter(Builder):
             result = self.whole(self.emit(op, cores, shape, dtype if to is None else to, **attrs))
         return self.expand(result, dims.broadcast(*(x.shape for x in operands)))
 
+    def cast(self, x: Value, dtype: np.dtype) -> Value:
+        return x if x.dtype == dtype else self.elementwise("Cast", x, to=dtype, dtype=dtype)
+
     def whole(self, x: Value) -> Value:
         """The result of an elementwise node, or the same value from one op that does the work of several."""
         return x
 
     def _core(self, x: Value) -> Value:
-        x = (self.operands(x, "Expand") or [x])[0]
+        """`x` without its broadcast, and a weight or constant also without the leading axes that it was given for that."""
+        x = self.unexpanded(x)
         if x.name in self.on_data:
             return x
         shape, least = x.shape, 0 if self.scalar(x) is not None else self.unshaped(x).ndim

@@ -1,27 +1,30 @@
 """Walking a jaxpr: its equations, calls, custom derivatives and control flow."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, gensym, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from mstrain.formats.jaxpr import activations, dims, indexing, layers  # noqa: F401  (they register lowerings)
-from mstrain.formats.jaxpr.affine import absorb_scales_and_biases
+from mstrain.formats.jaxpr import dims
+from mstrain.formats.jaxpr.derivatives import backward_of, has_rule_from_jax
 from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, Emitter, UnsupportedError, Value
-from mstrain.formats.jaxpr.norms import normalization
-from mstrain.formats.jaxpr.primitives import LOWERINGS, Equation
+from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
+from mstrain.formats.jaxpr.recognition.activations import Curves
+from mstrain.formats.jaxpr.recognition.affine import absorb_scales_and_biases
+from mstrain.formats.jaxpr.recognition.dropout import Dropouts, merge_dropouts
+from mstrain.formats.jaxpr.recognition.means import mean
+from mstrain.formats.jaxpr.recognition.norms import normalization
+from mstrain.formats.jaxpr.recognition.running import use_running_statistics
+from mstrain.formats.jaxpr.recognition.softmax import softmax
 from mstrain.graph import Graph, TensorSpec, narrow_dtype
 
 Body = Callable[["Translator", list[Value]], Sequence[Value]]
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
-_RANDOM = "random numbers have no op; trace the model in its deterministic or inference mode"
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_RANDOM = "random numbers serve only as dropout masks; trace the model in its deterministic mode"
 
 
 class Translator(Emitter):
@@ -31,14 +34,15 @@ class Translator(Emitter):
         """Without `trains` the graph is never differentiated, so custom derivatives do not matter in it."""
         super().__init__(taken)
         self._trains = trains
-        self._curves = activations.Curves(self)
+        self._curves = Curves(self)
+        self._dropouts = Dropouts(self)
         self._closed_over: dict[int, tuple[Any, Value]] = {}
 
     def whole(self, x: Value) -> Value:
         if x.name not in self.producers:
             return x
-        found = activations.mean(self, x) or activations.softmax(self, x) or normalization(self, x)
-        return found or self._curves.activation(x)
+        found = mean(self, x) or softmax(self, x) or normalization(self, x)
+        return found or self._dropouts.dropout(x) or self._curves.activation(x)
 
     def call(self, function: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         """Append what `function` computes from `arguments`, and return its results."""
@@ -59,7 +63,9 @@ class Translator(Emitter):
         return [read(atom) for atom in jaxpr.outvars]
 
     def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[Value]) -> Graph:
-        return absorb_scales_and_biases(self, self.graph(inputs, [x.name for x in outputs]).pruned())
+        use_running_statistics(self)
+        graph = self.graph(inputs, [x.name for x in outputs]).pruned()
+        return absorb_scales_and_biases(self, merge_dropouts(self, graph))
 
     def _closure(self, const: Any, var: Any) -> Value:
         if id(const) not in self._closed_over:
@@ -67,9 +73,15 @@ class Translator(Emitter):
         return self._closed_over[id(const)][1]
 
     def _stored(self, const: Any, atom: Any) -> Value:
+        if is_key(atom.aval):
+            return self._key(_kind(atom))
         if isinstance(const, jax.core.Tracer) or not _is_real(atom):
             return self._unsupported(f"a constant of type {atom.aval}", [], [_kind(atom)])[0]
         return self.literal(np.array(const, atom.aval.dtype))
+
+    def _key(self, kind: Value) -> Value:
+        """Zeros in the place of random keys, which loops may carry. Dropout nodes draw from the training step's key."""
+        return self.expand(self.literal(0, kind.dtype), kind.shape)
 
     def _unsupported(self, reason: str, operands: Sequence[Value], results: Sequence[Value]) -> list[Value]:
         return self.emit_many(UNSUPPORTED, operands, results, reason=reason)
@@ -79,22 +91,37 @@ class Translator(Emitter):
         eq = Equation(name, eqn.params, [_kind(var) for var in eqn.outvars])
         control = {"cond": self._cond, "while": self._while, "scan": self._scan}
         try:
+            if self._trains and self._is_uniform_draw(eq, operands):
+                return self.emit_many(
+                    UNSUPPORTED, [], eq.results, reason=self._at_place("uniform", _RANDOM), uniform=True
+                )
             if name in _CALLS:
                 return self.call(eqn.params[_CALLS[name]], operands)
             if name in control:
                 return control[name](eq, operands)
             if name in ("custom_jvp_call", "custom_vjp_call"):
                 return self._custom_derivative(jaxpr, eqn, eq, operands)
+            if eqn.outvars and all(is_key(var.aval) for var in eqn.outvars):
+                return [self._key(result) for result in eq.results]
             if name.startswith(("random_", "threefry", "rng_")):
                 raise UnsupportedError(_RANDOM)
+            if name == "psum":
+                raise UnsupportedError(
+                    "sums over a named axis have no op; trace a BatchNorm that has one in inference mode"
+                )
             if name not in LOWERINGS or not all(map(_is_real, (*eqn.invars, *eqn.outvars))):
                 raise UnsupportedError("it has no op" + (" for these types" if name in LOWERINGS else ""))
             results = LOWERINGS[name](self, eq, *operands)
             return [results] if isinstance(results, Value) else results
         except UnsupportedError as error:
-            return self._unsupported(
-                f"{name}{f' in {self.layer}' if self.layer else ''}: {error}", operands, eq.results
-            )
+            return self._unsupported(self._at_place(name, str(error)), operands, eq.results)
+
+    def _at_place(self, primitive: str, reason: str) -> str:
+        return f"{primitive} in {self.layer}: {reason}" if self.layer else f"{primitive}: {reason}"
+
+    def _is_uniform_draw(self, eq: Equation, operands: Sequence[Value]) -> bool:
+        """Whether it is `jax.random.uniform` from 0 to 1, on which `bernoulli` is built too."""
+        return eq.params.get("name") == "_uniform" and [self.scalar(x) for x in operands[1:]] == [0, 1]
 
     def _control(
         self, op: str, operands: list[Value], inner: list[Value], eq: Equation, bodies: dict[str, Body], **attrs: Any
@@ -177,7 +204,7 @@ class Translator(Emitter):
 
     def _custom_derivative(self, jaxpr: Jaxpr, eqn: JaxprEqn, eq: Equation, operands: list[Value]) -> list[Value]:
         function = eqn.params["call_jaxpr"]
-        if _has_rule_from_jax(eqn):
+        if has_rule_from_jax(eqn):
             results = self.call(function, operands)
             if self.made_by(results[0], "Activation", "Softmax", "LogSoftmax"):
                 return results
@@ -188,7 +215,7 @@ class Translator(Emitter):
         floats = [y for y in eq.results if y.dtype.kind == "f"]
         if not (self._trains and wrt and floats):
             return self.call(function, operands)
-        extra, backward = self._holder_for(operands), _backward(jaxpr, eqn, wrt)
+        extra, backward = self._holder_for(operands), backward_of(jaxpr, eqn, wrt)
         graphs = {
             key: self._subgraph(functools.partial(_called, called), inputs, extra, trains=False)
             for key, called, inputs in (
@@ -217,6 +244,10 @@ def _as_data(values: Sequence[Value]) -> list[Value]:
     return [x._replace(name="") for x in values]
 
 
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def _is_real(atom: Any) -> bool:
     dtype = getattr(atom.aval, "dtype", None)
     return isinstance(dtype, np.dtype) and narrow_dtype(dtype).kind in "biuf"
@@ -225,43 +256,3 @@ def _is_real(atom: Any) -> bool:
 def _kind(atom: Any) -> Value:
     dtype = narrow_dtype(atom.aval.dtype) if _is_real(atom) else np.dtype(np.uint32)
     return Value("", dims.normalized(getattr(atom.aval, "shape", ())), dtype)
-
-
-def _has_rule_from_jax(eqn: JaxprEqn) -> bool:
-    """Whether a custom derivative is JAX's own, and so the true one."""
-    if eqn.primitive.name != "custom_jvp_call":
-        return False
-    function = eqn.params["call_jaxpr"].jaxpr
-    rule, source = (item.debug_info.func_src_info for item in (eqn.params["jvp_jaxpr_fun"], function))
-    if "custom_derivatives.py" not in rule:
-        return _JAX_FOLDER in rule
-    # `defjvps` hides whose rule it is. JAX uses it for these two.
-    wraps_another = any(inner.primitive.name == eqn.primitive.name for inner in function.eqns)
-    return _JAX_FOLDER in source and source.startswith(("relu ", "relu6 ")) and not wraps_another
-
-
-def _backward(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
-    """The gradients of the operands at `wrt`, from those of the equation's float results and from its operands."""
-    variable = gensym()
-    inputs: list[Any] = [variable(atom.aval) for atom in eqn.invars]
-    outputs: list[Any] = [variable(var.aval) for var in eqn.outvars]
-    alone = Jaxpr(
-        [],
-        inputs,
-        outputs,
-        [eqn.replace(invars=inputs, outvars=outputs)],
-        eqn.effects,
-        jaxpr.debug_info.with_unknown_names(),
-    )
-    function = jaxpr_as_fun(ClosedJaxpr(alone, []))
-
-    def float_results(operands: list[Any], *varied: Any) -> list[Any]:
-        changed = dict(zip(wrt, varied))
-        results = function(*(changed.get(position, x) for position, x in enumerate(operands)))
-        return [y for y in results if jnp.issubdtype(y.dtype, jnp.floating)]
-
-    def gradients(incoming: list[Any], operands: list[Any]) -> Any:
-        return jax.vjp(functools.partial(float_results, operands), *(operands[i] for i in wrt))[1](incoming)
-
-    floats = [var.aval for var in outputs if jnp.issubdtype(var.aval.dtype, jnp.floating)]
-    return jax.make_jaxpr(gradients)(floats, [var.aval for var in inputs])

@@ -1,38 +1,15 @@
-"""The table of primitives, and those for arithmetic, reductions and shapes."""
+"""Elementwise primitives, reductions and sorting."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import BOOL, INT, Emitter, UnsupportedError, Value, with_axis
+from mstrain.formats.jaxpr.emitter import BOOL, INT, Emitter, UnsupportedError, Value
+from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.enums import Activation, Reduction
-
-
-class Equation(NamedTuple):
-    """A primitive's name and parameters, and the shapes and dtypes of its results."""
-
-    primitive: str
-    params: dict[str, Any]
-    results: list[Value]
-
-    @property
-    def shape(self) -> dims.Shape:
-        return self.results[0].shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.results[0].dtype
-
-
-Lowering = Callable[..., Value | Sequence[Value]]
-F = TypeVar("F", bound=Lowering)
-LOWERINGS: dict[str, Lowering] = {}
-"""By primitive, a function of the emitter, the `Equation` and the operands."""
 
 _SAME_NAME = ["Abs", "Neg", "Sign", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"]
 _SAME_NAME += ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
@@ -53,18 +30,6 @@ _ELEMENTWISE = {op.lower(): op for op in [*_SAME_NAME, "Add", "Sub", "Mul", "Div
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
 
 
-def lowers(*primitives: str) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        LOWERINGS.update(dict.fromkeys(primitives, function))
-        return function
-
-    return register
-
-
-def cast(at: Emitter, x: Value, dtype: np.dtype) -> Value:
-    return x if x.dtype == dtype else at.elementwise("Cast", x, to=dtype, dtype=dtype)
-
-
 @lowers("copy", "copy_p", "device_put", "name", "optimization_barrier", "sharding_constraint", "stage")
 def _unchanged(at: Emitter, eq: Equation, *operands: Value) -> Sequence[Value]:
     return operands
@@ -72,7 +37,7 @@ def _unchanged(at: Emitter, eq: Equation, *operands: Value) -> Sequence[Value]:
 
 @lowers(*_ELEMENTWISE)
 def _elementwise(at: Emitter, eq: Equation, *operands: Value) -> Value:
-    operands = operands if eq.dtype == BOOL else tuple(cast(at, x, eq.dtype) for x in operands)
+    operands = operands if eq.dtype == BOOL else tuple(at.cast(x, eq.dtype) for x in operands)
     return at.elementwise(_ELEMENTWISE[eq.primitive], *operands, to=eq.dtype)
 
 
@@ -155,7 +120,7 @@ def _select(at: Emitter, eq: Equation, which: Value, result: Value, *others: Val
 
 @lowers("convert_element_type")
 def _convert(at: Emitter, eq: Equation, x: Value) -> Value:
-    return cast(at, x, eq.dtype)
+    return at.cast(x, eq.dtype)
 
 
 @lowers("dim_as_value")
@@ -166,7 +131,7 @@ def _dimension(at: Emitter, eq: Equation) -> Value:
 @lowers("iota")
 def _iota(at: Emitter, eq: Equation) -> Value:
     axis = eq.params["dimension"]
-    return at.expand(cast(at, at.count(eq.shape[axis], axis, len(eq.shape)), eq.dtype), eq.shape)
+    return at.expand(at.cast(at.count(eq.shape[axis], axis, len(eq.shape)), eq.dtype), eq.shape)
 
 
 @lowers(*(f"reduce_{name}" for name in _REDUCTIONS))
@@ -180,7 +145,7 @@ def _reduce(at: Emitter, eq: Equation, x: Value) -> Value:
 @lowers("argmax", "argmin")
 def _arg_extreme(at: Emitter, eq: Equation, x: Value) -> Value:
     op = "ArgMax" if eq.primitive == "argmax" else "ArgMin"
-    return cast(at, at.emit(op, [x], eq.shape, INT, axis=int(eq.params["axes"][0])), eq.dtype)
+    return at.cast(at.emit(op, [x], eq.shape, INT, axis=int(eq.params["axes"][0])), eq.dtype)
 
 
 @lowers("cumsum", "cumprod")
@@ -201,83 +166,3 @@ def _sort(at: Emitter, eq: Equation, keys: Value, *others: Value) -> Sequence[Va
     axis, kinds = int(eq.params["dimension"]), [keys, keys._replace(dtype=INT)]
     ordered, order = at.emit_many("TopK", [keys], kinds, count=at.number(keys.shape[axis]), axis=axis, largest=False)
     return [ordered, *(at.emit("GatherElements", [x, order], x.shape, axis=axis) for x in others)]
-
-
-@lowers("reshape", "squeeze")
-def _reshape(at: Emitter, eq: Equation, x: Value) -> Value:
-    if eq.primitive == "reshape" and eq.params["dimensions"]:
-        x = at.transpose(x, eq.params["dimensions"])
-    return at.reshape(x, eq.shape)
-
-
-@lowers("transpose")
-def _transpose(at: Emitter, eq: Equation, x: Value) -> Value:
-    return at.transpose(x, eq.params["permutation"])
-
-
-@lowers("broadcast_in_dim")
-def _broadcast(at: Emitter, eq: Equation, x: Value) -> Value:
-    x = (at.operands(x, "Expand") or [x])[0]
-    axes = dims.normalized(eq.params["broadcast_dimensions"])
-    sizes = dict(zip(axes, x.shape))
-    x = at.transpose(x, np.argsort(axes).tolist())
-    return at.expand(at.reshape(x, [sizes.get(axis, 1) for axis in range(len(eq.shape))]), eq.shape)
-
-
-@lowers("tile")
-def _tile(at: Emitter, eq: Equation, x: Value) -> Value:
-    return at.emit("Tile", [x], eq.shape, repeats=at.numbers(eq.params["reps"]))
-
-
-@lowers("concatenate")
-def _concatenate(at: Emitter, eq: Equation, *parts: Value) -> Value:
-    return at.emit("Concat", parts, eq.shape, axis=int(eq.params["dimension"]))
-
-
-@lowers("stack")
-def _stack(at: Emitter, eq: Equation, *parts: Value) -> Value:
-    axis = int(eq.params["axis"])
-    return at.emit("Concat", [at.reshape(x, with_axis(eq.shape, axis, 1)) for x in parts], eq.shape, axis=axis)
-
-
-@lowers("split")
-def _split(at: Emitter, eq: Equation, x: Value) -> Sequence[Value]:
-    return at.emit_many("Split", [x], eq.results, axis=int(eq.params["axis"]), sizes=at.numbers(eq.params["sizes"]))
-
-
-@lowers("unstack")
-def _unstack(at: Emitter, eq: Equation, x: Value) -> Sequence[Value]:
-    axis, count = int(eq.params["axis"]), len(eq.results)
-    parts = at.emit_many(
-        "Split", [x], [x._replace(shape=with_axis(x.shape, axis, 1))] * count, axis=axis, sizes=(1,) * count
-    )
-    return [at.reshape(part, eq.shape) for part in parts]
-
-
-@lowers("slice")
-def _slice(at: Emitter, eq: Equation, x: Value) -> Value:
-    bounds = zip(eq.params["start_indices"], eq.params["limit_indices"], eq.params["strides"] or (1,) * x.ndim)
-    return functools.reduce(lambda y, item: at.slice(y, item[0], *dims.normalized(item[1])), enumerate(bounds), x)
-
-
-def reverse(at: Emitter, x: Value, axes: Sequence[int]) -> Value:
-    back, before_first = (-1,) * len(axes), (int(np.iinfo(INT).min),) * len(axes)
-    return at.emit("Slice", [x], x.shape, starts=back, ends=before_first, axes=dims.normalized(axes), steps=back)
-
-
-@lowers("rev")
-def _reverse(at: Emitter, eq: Equation, x: Value) -> Value:
-    return reverse(at, x, eq.params["dimensions"]) if eq.params["dimensions"] else x
-
-
-@lowers("pad")
-def _pad(at: Emitter, eq: Equation, x: Value, fill: Value) -> Value:
-    widths = []
-    for axis, (before, after, between) in enumerate(eq.params["padding_config"]):
-        if between and x.shape[axis] != 0:
-            cells = at.reshape(x, with_axis(x.shape, axis, x.shape[axis], 1))
-            cells = at.pad(cells, with_axis(((0, 0),) * cells.ndim, axis + 1, (0, between)), fill)
-            x = at.reshape(cells, with_axis(x.shape, axis, x.shape[axis] * (between + 1)))
-            x = at.slice(x, axis, 0, x.shape[axis] - between)
-        widths.append((before, after))
-    return at.pad(x, widths, fill)

@@ -11,7 +11,7 @@ import numpy as np
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.dims import Dim, Shape
 from mstrain.formats.jaxpr.emitter import BOOL, INT, Emitter, Value, with_axis
-from mstrain.formats.jaxpr.primitives import Equation, cast, lowers
+from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.windows import Ints, inverse
 
 Mode = jax.lax.GatherScatterMode
@@ -53,7 +53,7 @@ def _coordinate(at: Emitter, indices: Value, position: int) -> Value:
         part = at.values[node.inputs[position]]
     else:
         part = at.slice(indices, indices.ndim - 1, position, position + 1)
-    return cast(at, at.reshape(part, indices.shape[:-1]), INT)
+    return at.cast(at.reshape(part, indices.shape[:-1]), INT)
 
 
 def _starts(at: Emitter, indices: Value, axes: Ints, shared: Ints, shared_in_indices: Ints) -> dict[int, Value]:
@@ -182,7 +182,7 @@ def _scatter(at: Emitter, eq: Equation, x: Value, indices: Value, updates: Value
 
 @lowers("dynamic_slice")
 def _dynamic_slice(at: Emitter, eq: Equation, x: Value, *starts: Value) -> Value:
-    return _box(at, x, {axis: cast(at, start, INT) for axis, start in enumerate(starts)}, eq.shape)
+    return _box(at, x, {axis: at.cast(start, INT) for axis, start in enumerate(starts)}, eq.shape)
 
 
 @lowers("dynamic_update_slice")
@@ -190,7 +190,7 @@ def _dynamic_update(at: Emitter, eq: Equation, x: Value, update: Value, *starts:
     inside = at.literal(True)
     for axis, (length, size) in enumerate(zip(x.shape, update.shape)):
         if size != length:
-            places = at.elementwise("Sub", at.count(length), _clamped(at, cast(at, starts[axis], INT), length - size))
+            places = at.elementwise("Sub", at.count(length), _clamped(at, at.cast(starts[axis], INT), length - size))
             update = _take(at, update, _clamped(at, places, size - 1), axis)
             covered = at.reshape(_in_range(at, places, size - 1), with_axis((1,) * x.ndim, axis, length))
             inside = at.elementwise("And", inside, covered)

@@ -1,14 +1,12 @@
-"""Recognising activations, softmax and means in their arithmetic."""
+"""Activations, by the curves that they trace."""
 
 import functools
-import math
 
 import numpy as np
 
-from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.emitter import Emitter, Value
 from mstrain.graph import Node
-from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.enums import Activation
 from mstrain.ops.evaluate import apply
 
 _MAGNITUDES = np.concatenate([[1, 1e30], np.geomspace(1e-30, 1e29, 119), np.linspace(0.03, 20, 200)])
@@ -17,22 +15,9 @@ _AT_ONE, _AT_MINUS_ONE, _FAR_LEFT = 0, len(_MAGNITUDES), len(_MAGNITUDES) + 1
 _NEAREST_SOURCES = 12
 # A curve made of these has no isolated point that differs from its neighbours, and no gradient of its own.
 _CURVE_OPS = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Abs",
-    "Sign",
-    "Square",
-    "Pow",
-    "Sqrt",
-    "Reciprocal",
-    "Maximum",
-    "Minimum",
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sign", "Square", "Pow", "Sqrt", "Reciprocal", "Maximum", "Minimum"),
+    *("Exp", "Expm1", "Log", "Log1p", "Erf", "Activation", "Where", "Less", "LessEqual", "Greater", "GreaterEqual"),
 }
-_CURVE_OPS |= {"Exp", "Expm1", "Log", "Log1p", "Erf", "Activation"}
-_CURVE_OPS |= {"Where", "Less", "LessEqual", "Greater", "GreaterEqual"}
 _PLAIN_KINDS = "relu relu6 sigmoid tanh gelu gelu_tanh swish hard_swish softplus softsign"
 
 
@@ -94,62 +79,3 @@ def _identified(curve: np.ndarray) -> dict[str, object] | None:
 @functools.lru_cache(maxsize=64)
 def _curve(kind: Activation, alpha: float, beta: float) -> np.ndarray:
     return np.asarray(apply(Node("Activation", (), (), {"kind": kind, "alpha": alpha, "beta": beta}), [_POINTS])[0])
-
-
-def _summed_axis(at: Emitter, total: Value) -> tuple[Value, int] | None:
-    """`x` and the axis, if `total` is `x.sum(axis, keepdims=True)`."""
-    node = at.made_by(at.unshaped(total), "Reduce")
-    if not node or node.attrs["kind"] != Reduction.SUM or len(node.attrs["axes"]) != 1:
-        return None
-    x, (axis,) = at.values[node.inputs[0]], node.attrs["axes"]
-    return (x, axis) if dims.padded(total.shape, x.ndim) == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None
-
-
-def _unshifted(at: Emitter, x: Value, axis: int) -> Value:
-    """`x` before something was taken from it that is the same all along `axis`, which a softmax cannot notice."""
-    match at.operands(x, "Sub"):
-        case [plain, shift] if plain.shape == x.shape and dims.padded(shift.shape, x.ndim)[axis] == 1:
-            return plain
-    return x
-
-
-def softmax(at: Emitter, y: Value) -> Value | None:
-    """`exp(x) / sum(exp(x))` or `x - log(sum(exp(x)))` as one op."""
-    logarithm = bool(at.made_by(y, "Sub"))
-    if not (operands := at.operands(y, "Div", "Sub")):
-        return None
-    top, total = operands
-    if logarithm:
-        logged = at.operands(at.unshaped(total), "Log")
-        if not logged:
-            return None
-        total = at.reshape(logged[0], total.shape)
-    if not (found := _summed_axis(at, total)) or not (exponents := at.operands(found[0], "Exp")):
-        return None
-    if top != (exponents[0] if logarithm else found[0]):
-        return None
-    x = _unshifted(at, exponents[0], found[1])
-    return at.emit("LogSoftmax" if logarithm else "Softmax", [x], y.shape, axis=found[1])
-
-
-def mean(at: Emitter, y: Value) -> Value | None:
-    """A Reduce's or a pool's sum, divided by its count."""
-    match at.operands(y, "Div"):
-        case [total, count] if total.shape == y.shape and y.dtype.kind == "f" and at.scalar(count):
-            return _divided(at, total, at.scalar(count))
-    return None
-
-
-def _divided(at: Emitter, total: Value, count: float) -> Value | None:
-    if not (node := at.made_by(total, "Reshape", "Transpose", "Reduce", "Mul")):
-        return None
-    x = at.values[node.inputs[0]]
-    if node.op == "Mul":
-        return x if at.made_by(x, "AvgPool") and at.scalar(at.values[node.inputs[1]]) == count else None
-    if node.op == "Reduce":
-        cells = math.prod(x.shape[axis] for axis in node.attrs["axes"])
-        fits = node.attrs["kind"] == Reduction.SUM and dims.is_static(cells) and cells == count
-        return at.emit("Reduce", [x], total.shape, kind=Reduction.MEAN, axes=node.attrs["axes"]) if fits else None
-    if (inner := _divided(at, x, count)) is None:
-        return None
-    return at.reshape(inner, total.shape) if node.op == "Reshape" else at.transpose(inner, node.attrs["perm"])

@@ -2,7 +2,7 @@
 
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.emitter import Emitter, Value
-from mstrain.formats.jaxpr.norms import channel_vector
+from mstrain.formats.jaxpr.recognition.norms import channel_vector
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
 

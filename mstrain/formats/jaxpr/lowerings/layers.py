@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.emitter import Emitter, UnsupportedError, Value
-from mstrain.formats.jaxpr.primitives import Equation, cast, lowers, reverse
+from mstrain.formats.jaxpr.lowerings.shapes import reverse
+from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.enums import FilterLayout, Layout
-from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse
-from mstrain.passes.layout_views import permuted
+from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse, permuted
 
 
 @lowers("dot_general")
 def _dot(at: Emitter, eq: Equation, a: Value, b: Value) -> Value:
     summed, stacked = ([dims.normalized(axes) for axes in pair] for pair in eq.params["dimension_numbers"])
     sides = [
-        (cast(at, x, eq.dtype), stack, tuple(axis for axis in range(x.ndim) if axis not in inner + stack), inner)
+        (at.cast(x, eq.dtype), stack, tuple(axis for axis in range(x.ndim) if axis not in inner + stack), inner)
         for x, stack, inner in zip((a, b), stacked, summed)
     ]
     # A dense layer has its data on the left, where `vmap` of `weight @ x` leaves it on the right.
@@ -58,7 +58,7 @@ def _convolution(at: Emitter, eq: Equation, x: Value, w: Value) -> Value:
     x_spec, w_spec, y_spec = map(dims.normalized, eq.params["dimension_numbers"])
     layout = Layout.CHANNELS_FIRST if x_spec[1] == 1 else Layout.CHANNELS_LAST
     to_layout = image_perm(x.ndim, Layout.CHANNELS_FIRST, layout)
-    x, w = at.transpose(cast(at, x, eq.dtype), permuted(x_spec, to_layout)), cast(at, w, eq.dtype)
+    x, w = at.transpose(at.cast(x, eq.dtype), permuted(x_spec, to_layout)), at.cast(w, eq.dtype)
     y_order = permuted(y_spec, to_layout)
     strides, spread, dilations = (_ints(eq.params[key]) for key in ("window_strides", "lhs_dilation", "rhs_dilation"))
     pads, groups = [_ints(pair) for pair in eq.params["padding"]], _ints([eq.params["feature_group_count"]])[0]
