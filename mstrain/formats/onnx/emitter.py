@@ -14,13 +14,14 @@ from onnx import helper
 
 from mstrain.errors import ModelError
 from mstrain.formats.onnx.hints import BOOL, FLOAT, INT, Hint, output_hints
+from mstrain.formats.onnx.names import NAME_TAIL, without_absent_tail
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
 from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.trials import resolved_in, trials, with_every_value
+from mstrain.passes.trials import common_shape, resolved_in, trials, with_every_value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,11 +89,9 @@ class Emitter:
 
     def add_many(self, op_type: str, count: int, /, *inputs: str, **attrs: Any) -> tuple[str, ...]:
         """Append an ONNX node, leaving out the attributes that are None or empty."""
-        while inputs and not inputs[-1]:
-            inputs = inputs[:-1]
-        outputs = tuple(self.names.fresh(f"{self.node.output(0)[-200:]}/{op_type}") for _ in range(count))
+        outputs = tuple(self.names.fresh(f"{self.node.output(0)[NAME_TAIL]}/{op_type}") for _ in range(count))
         given = {key: value for key, value in attrs.items() if value is not None and value != ()}
-        self.nodes.append(Node(op_type, inputs, outputs, given, self.node.name))
+        self.nodes.append(Node(op_type, without_absent_tail(inputs), outputs, given, self.node.name))
         return outputs
 
     def constant(self, values: Any, dtype: Any = None) -> str:
@@ -169,7 +168,7 @@ class Emitter:
         ]
         if not shapes:
             raise ValueError("ONNX needs the shape of one of its inputs, which is not known")
-        return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes))
+        return common_shape(shapes, self._origins[name])
 
     def settled(self, value: Any) -> Any:
         """An attribute that ONNX cannot take as an input, provided that it is the same for all shapes."""
@@ -242,7 +241,7 @@ class Emitter:
 
     def subgraph(self, hints: Sequence[Hint], build: Callable[..., Sequence[str]]) -> Subgraph:
         """The nodes that `build` writes, given the names of inputs of the kinds `hints`."""
-        inputs = [self.names.fresh(f"{self.node.output(0)[-200:]}/input") for _ in hints]
+        inputs = [self.names.fresh(f"{self.node.output(0)[NAME_TAIL]}/input") for _ in hints]
         self.hints.update(zip(inputs, hints))
         outer, self.nodes = self.nodes, []
         try:
@@ -256,7 +255,7 @@ class Emitter:
             self.nodes = outer
 
     def _write(self, node: Node) -> Sequence[str]:
-        refs = [value.name for value in node.attrs.values() if isinstance(value, Ref) and value.name in self._stored]
+        refs = [name for name in node.refs if name in self._stored]
         known = node.replace(attrs={k: v for k, v in node.attrs.items() if isinstance(v, Ref) and v.name in refs})
         constants: Mapping[str, Any] = {name: np.asarray(self._stored[name]) for name in refs}
         node = node.replace(attrs={**node.attrs, **resolved(known, constants).attrs}, inputs=self._promoted(node))

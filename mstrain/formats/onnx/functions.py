@@ -1,14 +1,20 @@
 """Standard ops that ONNX itself defines by a function of other ops."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import onnx
 from onnx import AttributeProto, defs, helper
 
-from mstrain.formats.onnx.scope import Site, Texts
+from mstrain.formats.onnx.site import Site
 
 # Their bodies draw random numbers, or work on sequences whose length only a run tells.
 _NOT_EXPANDED = {"Bernoulli", "SequenceMap"}
+
+
+class Call(NamedTuple):
+    body: onnx.FunctionProto
+    arguments: Mapping[str, AttributeProto]
 
 
 def defining_schema(op_type: str, opset: int) -> defs.OpSchema | None:
@@ -20,8 +26,8 @@ def defining_schema(op_type: str, opset: int) -> defs.OpSchema | None:
     return next((s for s in schemas if s.has_function or s.has_context_dependent_function), None)  # type: ignore[attr-defined]
 
 
-def expand_standard(at: Site, inputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> Texts | None:
-    """Translate the node through its op's function. Note an op that has none as unsupported."""
+def standard_function(at: Site, inputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> Call | None:
+    """The function of the node's op. An op that has none is noted as unsupported."""
     schema = defining_schema(at.op_type, at.opset)
     if schema is None:
         at.model.unsupported.setdefault(at.op_type, []).append(at.label)
@@ -43,7 +49,7 @@ def expand_standard(at: Site, inputs: Sequence[str], attributes: Mapping[str, At
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": schema.since_version}
     if not schema.deprecated:
         onnx.checker.check_node(node, context)
-    return at.call(_body(at, schema, node, inputs), inputs, arguments)
+    return Call(_body(at, schema, node, inputs), arguments)
 
 
 def _body(at: Site, schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[str]) -> onnx.FunctionProto:

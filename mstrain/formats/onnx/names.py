@@ -1,5 +1,6 @@
 """How ONNX spells our ops and attribute values. Reading and writing share these tables."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mstrain.graph.enums import Activation, Padding, Reduction
@@ -7,6 +8,8 @@ from mstrain.ops.recurrent import AFFINE, SCALED_TANH
 
 METADATA_KEY = "mstrain"
 ALIASES_KEY = "mstrain.aliases"
+NAME_TAIL = slice(-200, None)
+"""The part of a name that goes into the names derived from it, which would otherwise grow without bound."""
 
 _UNARY = """Abs Neg Sign Floor Ceil Round Sqrt Reciprocal Exp Log Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
     Erf Not IsNaN BitwiseNot Det"""
@@ -28,6 +31,12 @@ SAME_ATTRIBUTES: dict[str, dict[str, int | float | str]] = {
     "Einsum": {"equation": ""},
 }
 """Ops that have the same name, inputs and attributes on both sides, with ONNX's defaults."""
+
+
+def without_absent_tail(inputs: Sequence[str]) -> tuple[str, ...]:
+    """`inputs` without the absent ones at the end, which ONNX may write as "" or leave out."""
+    count = max((position + 1 for position, name in enumerate(inputs) if name), default=0)
+    return tuple(inputs[:count])
 
 
 class ActivationForm(NamedTuple):

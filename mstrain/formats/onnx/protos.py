@@ -1,24 +1,16 @@
-"""Protobuf messages and the tensors in them. Weights stay where they lie in the file."""
+"""Names, types and tensors from ONNX's messages."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
-from mstrain.errors import ModelError
-from mstrain.formats.checking import require_file_size
 from mstrain.formats.mapped import DataFiles
 from mstrain.graph import TensorSpec, limits
 
-GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
-_VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
-_MOST_FIELDS = 8 * limits.NODES
-_WORTH_A_VIEW = 1024
 _MOST_SPARSE = 100
 # Types that pack several elements into a byte, or that graphs lack, and the types that hold them in a graph.
 _WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"}
@@ -36,91 +28,17 @@ _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 }
 
 
-def parse(data: bytes | memoryview) -> tuple[onnx.ModelProto, dict[int, memoryview]]:
-    """The model without the bytes of its large initialisers, and views of those bytes by the initialisers' positions."""
-    view = memoryview(data).cast("B")
-    require_file_size(len(view))
-    payloads: dict[int, memoryview] = {}
-    count = 0
-
-    def without_payload(tensor: memoryview) -> bytes | memoryview:
-        nonlocal count
-        count += 1
-        if len(tensor) < _WORTH_A_VIEW:
-            return tensor
-        kept = bytearray()
-        for number, whole, contents in _fields(tensor):
-            if number == RAW_DATA and contents is not None:
-                payloads[count - 1] = contents
-            else:
-                kept += whole
-        return bytes(kept)
-
-    try:
-        stripped = _rewritten(view, GRAPH, lambda graph: _rewritten(graph, INITIALIZER, without_payload))
-        return onnx.ModelProto.FromString(stripped), payloads
-    except DecodeError as error:
-        raise ModelError(f"not an ONNX model, or a truncated or corrupt one: {error}") from error
-
-
-def _rewritten(message: memoryview, field: int, change: Any) -> bytes:
-    """`message` with `change` applied to the contents of each use of `field`."""
-    result = bytearray()
-    for number, whole, contents in _fields(message):
-        if number == field and contents is not None:
-            changed = change(contents)
-            result += field_header(field, len(changed))
-            result += changed
-        else:
-            result += whole
-    return bytes(result)
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:
-    """Each field's number, its bytes and, if it is length-delimited, its contents."""
-    end = 0
-    for _ in range(_MOST_FIELDS):
-        if end == len(message):
-            return
-        start = end
-        tag, end = _varint(message, end)
-        contents = None
-        if tag & 7 == _VARINT:
-            end = _varint(message, end)[1]
-        elif tag & 7 == _LENGTH_DELIMITED:
-            size, end = _varint(message, end)
-            contents, end = message[end : end + size], end + size
-        elif tag & 7 in _FIXED_SIZES:
-            end += _FIXED_SIZES[tag & 7]
-        else:
-            raise DecodeError("it has a field of an unknown kind")
-        if end > len(message) or tag < 8:
-            raise DecodeError("a field runs past the end" if tag >= 8 else "it has a field without a number")
-        yield tag >> 3, message[start:end], contents
-    raise ModelError(f"the model has more parts than the limit of {limits.NODES} nodes allows")
-
-
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, position + index + 1
-    raise DecodeError("a number runs past the end")
-
-
-def field_header(field: int, size: int) -> bytes:
-    """What comes before the `size` bytes of a length-delimited field."""
-    header = bytearray([field << 3 | _LENGTH_DELIMITED])
-    while size > 127:
-        header.append(size & 127 | 128)
-        size >>= 7
-    return bytes(header + bytes([size]))
-
-
 def text(value: str | bytes) -> str:
     """Protobuf hands over as bytes both an attribute's text and any name that is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def domain_of(name: str | bytes) -> str:
+    return "" if name == "ai.onnx" else text(name)
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
 
 
 def element_type(code: int) -> np.dtype:
@@ -175,13 +93,12 @@ class TensorDecoder:
         self._files = DataFiles(folder)
 
     def dense(self, tensor: TensorProto, payload: memoryview | None = None) -> np.ndarray:
-        """The tensor in its own type; `payload` is raw data that `parse` has left out of it."""
+        """The tensor in its own type; `payload` is raw data that `wire.parse` has left out of it."""
         dtype, shape = element_type(tensor.data_type), list(tensor.dims)
         _check_size(shape, dtype)
         if tensor.data_location == TensorProto.EXTERNAL:
-            payload = self._external(
-                tensor, -(-math.prod(shape) * _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize) // 8)
-            )
+            bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
+            payload = self._external(tensor, math.ceil(math.prod(shape) * bits / 8))
         elif payload is None and tensor.HasField("raw_data"):
             payload = memoryview(tensor.raw_data)
         if payload is not None and dtype.name in _PLAIN:

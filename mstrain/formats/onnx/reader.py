@@ -9,17 +9,20 @@ import onnx
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import ModelFile
-from mstrain.formats.onnx import protos, provenance, readers
-from mstrain.formats.onnx.functions import expand_standard
+from mstrain.formats.onnx import (
+    protos,
+    provenance,
+    readers,  # noqa: F401  (it fills the table of readers)
+    wire,
+)
 from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
 from mstrain.formats.onnx.narrowing import narrowed
-from mstrain.formats.onnx.protos import text
-from mstrain.formats.onnx.scope import Scope, Translation, domain_of, opsets_of
+from mstrain.formats.onnx.protos import domain_of, opsets_of, text
+from mstrain.formats.onnx.scope import Scope, Translation
+from mstrain.formats.onnx.walk import translate
 from mstrain.graph import Builder, Graph, Node, TensorSpec, limits, validate
 from mstrain.passes.recognize import recognize
-
-__all__ = ["read", "readers"]
 
 OLDEST_OPSET = 7
 _HEADLINE = "the ONNX model cannot be loaded"
@@ -33,12 +36,12 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     Raises:
         ModelError: Listing everything that is malformed or unsupported.
     """
-    proto, payloads = protos.parse(data)
+    proto, payloads = wire.parse(data)
     scope = _main_scope(proto, folder)
     model = scope.model
     scope.store_initializers(proto.graph, payloads)
     inputs = _declare_inputs(scope, proto.graph)
-    scope.translate(proto.graph.node)
+    translate(scope, proto.graph.node)
     outputs = tuple(_declare_outputs(scope, proto.graph))
     unsupported = [
         f"the op {op_type} is not supported (node {nodes[0]!r}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
@@ -85,7 +88,7 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
         for value in (*graph.value_info, *graph.output)
         if value.type.tensor_type.shape.dim
     }
-    model = Translation(protos.TensorDecoder(folder), functions, expand_standard, Builder(taken))
+    model = Translation(protos.TensorDecoder(folder), functions, Builder(taken))
     return Scope(model, {"": newest} | opsets, ranks=ranks)
 
 

@@ -15,14 +15,15 @@ from onnx import TensorProto, helper, numpy_helper
 from mstrain import files
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile
-from mstrain.formats.onnx import protos, writers
+from mstrain.formats.onnx import (
+    wire,
+    writers,  # noqa: F401  (it fills the table of writers)
+)
 from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_code
 from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
 from mstrain.graph import Builder, Node, TensorSpec, limits
 from mstrain.passes.rebatch import BATCH, rebatch
-
-__all__ = ["write", "writers"]
 
 _HEADLINE = "the model cannot be written as ONNX"
 _SMALL_BYTES = 1024
@@ -180,7 +181,7 @@ def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
             tensor = TensorProto(name=name, dims=array.shape, data_type=type_code(array.dtype))
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             if external is None:
-                contents = [tensor.SerializeToString(), protos.field_header(protos.RAW_DATA, len(data)), data]
+                contents = [tensor.SerializeToString(), wire.field_header(wire.RAW_DATA, len(data)), data]
             else:
                 offset = external.seek(-external.tell() % _ALIGNMENT if len(data) > _ALIGNMENT else 0, os.SEEK_CUR)
                 external.write(data.data)
@@ -188,8 +189,8 @@ def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
                 for key, value in {"location": location, "offset": offset, "length": len(data)}.items():
                     tensor.external_data.add(key=key, value=str(value))
                 contents = [tensor.SerializeToString()]
-            parts += [protos.field_header(protos.INITIALIZER, sum(map(len, contents))), *contents]
-        file.writelines([proto.SerializeToString(), protos.field_header(protos.GRAPH, sum(map(len, parts))), *parts])
+            parts += [wire.field_header(wire.INITIALIZER, sum(map(len, contents))), *contents]
+        file.writelines([proto.SerializeToString(), wire.field_header(wire.GRAPH, sum(map(len, parts))), *parts])
         # A full disk must show before either file takes its place.
         file.flush()
         os.fsync(file.fileno())

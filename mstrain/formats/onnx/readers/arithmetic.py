@@ -8,7 +8,8 @@ import numpy as np
 from mstrain import checks
 from mstrain.formats.onnx import names, protos
 from mstrain.formats.onnx.hints import BOOL, FLOAT, INT
-from mstrain.formats.onnx.scope import Site, declare_attributes, reader
+from mstrain.formats.onnx.registry import declare_attributes, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph import Ref, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.graph.windows import Ints

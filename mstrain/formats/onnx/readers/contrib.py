@@ -13,7 +13,8 @@ from mstrain.formats.onnx.readers.quantized import (
     dynamic_quantize_linear,
     quantized,
 )
-from mstrain.formats.onnx.scope import Floats, Site, Texts, reader
+from mstrain.formats.onnx.registry import Floats, Texts, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph.enums import Activation, Reduction
 
 

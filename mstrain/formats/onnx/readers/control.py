@@ -12,7 +12,9 @@ from mstrain.formats.onnx.protos import text
 from mstrain.formats.onnx.readers.arithmetic import flip
 from mstrain.formats.onnx.readers.sequences import Items, Pieces, stack
 from mstrain.formats.onnx.readers.shapes import END, move_axis
-from mstrain.formats.onnx.scope import Site, Texts, reader
+from mstrain.formats.onnx.registry import Texts, reader
+from mstrain.formats.onnx.site import Site
+from mstrain.formats.onnx.walk import translate
 from mstrain.graph import Graph, Ref, TensorSpec, limits
 from mstrain.graph.windows import Ints
 from mstrain.passes.recognize import recognize
@@ -38,14 +40,14 @@ def _parameter(at: Site, hint: Hint) -> str:
     return name
 
 
-def _translate(inner: Site, graph: onnx.GraphProto, arguments: Sequence[str]) -> list[str] | None:
+def _results_of(inner: Site, graph: onnx.GraphProto, arguments: Sequence[str]) -> list[str] | None:
     """The results of `graph`, or None after a fault."""
     if len(graph.input) != len(arguments):
         raise ValueError(f"expected a subgraph of {len(arguments)} inputs, got {len(graph.input)}")
     for value, argument in zip(graph.input, arguments):
         inner.scope.bind(text(value.name), argument)
     inner.scope.store_initializers(graph, {})
-    inner.scope.translate(graph.node)
+    translate(inner.scope, graph.node)
     results = [inner.scope.lookup(value.name) for value in graph.output]
     return results if inner.model.broken.isdisjoint(results) else None
 
@@ -78,7 +80,7 @@ def _is_small_constant(at: Site, name: str) -> bool:
 @reader("If")
 def branch(at: Site, condition: str, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> Texts | None:
     sites = _inside(at), _inside(at)
-    first, second = (_translate(inner, graph, ()) for inner, graph in zip(sites, (then_branch, else_branch)))
+    first, second = (_results_of(inner, graph, ()) for inner, graph in zip(sites, (then_branch, else_branch)))
     if first is None or second is None:
         return None
     if len(first) != len(second):
@@ -126,7 +128,7 @@ def scan(
         ]
         hints = [*map(at.hint, operands[:carried]), *(at.hint(name).stacked(-1) for name in sequences)]
         inner, parameters = _inside(at), [_parameter(at, hint) for hint in hints]
-        if (results := _translate(inner, body, parameters)) is None:
+        if (results := _results_of(inner, body, parameters)) is None:
             return None
         outputs = _scan(at, Body(inner, parameters, results), operands[:carried], sequences)
         stacked = each(outputs[carried:], scan_output_axes, scan_output_directions)
@@ -152,7 +154,7 @@ def loop(at: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.
         at.container(Items((), name)) if name in at.model.containers else _parameter(at, at.hint(name))
         for name in initial
     ]
-    if (results := _translate(inner, body, [counter, going, *arguments])) is None:
+    if (results := _results_of(inner, body, [counter, going, *arguments])) is None:
         return None
     if len(results) <= len(initial):
         raise ValueError(f"expected a body of at least {len(initial) + 1} outputs, got {len(results)}")

@@ -8,7 +8,8 @@ from mstrain import checks
 from mstrain.formats.onnx import names
 from mstrain.formats.onnx.readers.arithmetic import same_type
 from mstrain.formats.onnx.readers.shapes import END, axes_from
-from mstrain.formats.onnx.scope import Site, declare_attributes, reader
+from mstrain.formats.onnx.registry import declare_attributes, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph import Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction, Rounding
 from mstrain.graph.windows import Ints, Pads

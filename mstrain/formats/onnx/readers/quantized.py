@@ -17,7 +17,8 @@ from mstrain.formats.onnx import protos
 from mstrain.formats.onnx.hints import FLOAT, INT
 from mstrain.formats.onnx.readers import arithmetic, layers
 from mstrain.formats.onnx.readers.arithmetic import cast_to
-from mstrain.formats.onnx.scope import Site, reader
+from mstrain.formats.onnx.registry import reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph import Node, Quantized
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import OPS

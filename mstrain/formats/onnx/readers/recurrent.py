@@ -5,7 +5,8 @@ from typing import Any
 from mstrain import checks
 from mstrain.formats.onnx import names
 from mstrain.formats.onnx.hints import Hint
-from mstrain.formats.onnx.scope import Floats, Site, Texts, reader
+from mstrain.formats.onnx.registry import Floats, Texts, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.ops.recurrent import Direction, Gates
 
 

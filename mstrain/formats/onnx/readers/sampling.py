@@ -6,7 +6,8 @@ from mstrain import checks
 from mstrain.formats.onnx import names, protos
 from mstrain.formats.onnx.readers.arithmetic import cast_to
 from mstrain.formats.onnx.readers.layers import FILTERS, IMAGES, check_filter, path, windowed
-from mstrain.formats.onnx.scope import Floats, Site, declare_attributes, reader
+from mstrain.formats.onnx.registry import Floats, declare_attributes, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
 from mstrain.ops.resize import Coordinates, Interpolation, Nearest

@@ -6,7 +6,8 @@ import onnx
 
 from mstrain.formats.onnx.hints import INT
 from mstrain.formats.onnx.readers.shapes import END, move_axis
-from mstrain.formats.onnx.scope import Site, reader
+from mstrain.formats.onnx.registry import reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph import Ref, limits
 from mstrain.graph.enums import Reduction
 

@@ -9,7 +9,8 @@ from mstrain import checks
 from mstrain.formats.onnx import protos
 from mstrain.formats.onnx.hints import INT
 from mstrain.formats.onnx.readers.arithmetic import cast_to, same_type
-from mstrain.formats.onnx.scope import Floats, Site, Texts, reader
+from mstrain.formats.onnx.registry import Floats, Texts, reader
+from mstrain.formats.onnx.site import Site
 from mstrain.graph import Ref
 from mstrain.graph.enums import PadMode, Reduction
 from mstrain.graph.windows import Ints

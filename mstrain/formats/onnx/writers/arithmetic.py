@@ -11,6 +11,7 @@ from mstrain.formats.onnx.emitter import Emitter, type_code, writer
 from mstrain.formats.onnx.hints import BOOL, FLOAT, INT
 from mstrain.graph import narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
+from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
 
 _SAME_MEANING = {ours: theirs for theirs, ours in names.SAME_MEANING.items()}
 _ACTIVATIONS = {form.kind: (op_type, form) for op_type, form in names.ACTIVATIONS.items()}
@@ -148,8 +149,8 @@ def activation(out: Emitter, x: str, *, kind: str, alpha: float, beta: float) ->
     if kind == Activation.GELU:
         gate = out.add("Erf", out.add("Div", x, out.constant(math.sqrt(2))))
     else:
-        cubic = out.add("Add", x, out.add("Mul", out.add("Pow", x, out.constant(3.0)), out.constant(0.044715)))
-        gate = out.add("Tanh", out.add("Mul", cubic, out.constant(math.sqrt(2 / math.pi))))
+        cubic = out.add("Add", x, out.add("Mul", out.add("Pow", x, out.constant(3.0)), out.constant(GELU_TANH_CUBIC)))
+        gate = out.add("Tanh", out.add("Mul", cubic, out.constant(GELU_TANH_SLOPE)))
     return out.add("Mul", out.add("Mul", x, out.add("Add", gate, out.constant(1.0))), out.constant(0.5))
 
 
