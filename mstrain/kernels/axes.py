@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from mstrain.graph.windows import Geometry
-from mstrain.kernels.tile import ceil_div
+from mstrain.kernels.sizes import ceil_div
 
 
 class Tap(NamedTuple):

@@ -1,7 +1,7 @@
 """Vector code: what the body of a kernel's phase is written with."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mstrain.kernels.ir import Flag, Function, Index, Int, Pointer, Value
@@ -99,6 +99,10 @@ class Vector(Value):
         """Keep the lanes in which `condition` holds, and take the rest from `otherwise`."""
         return self.code.select(condition, self, self.code.vector(otherwise))
 
+    def only(self, lanes: int, otherwise: float = 0.0) -> "Vector":
+        """Keep the first `lanes` lanes, and fill the rest with `otherwise`."""
+        return self if lanes == self.code.width else self.where(self.code.first_lanes(lanes), otherwise)
+
 
 class Code(Function):
     """One routine: the function that a phase runs for each of its tasks.
@@ -165,6 +169,14 @@ class Code(Function):
         if not whole:
             with self.loop(stop, count) as start:
                 yield start, 1
+
+    def each_vector(self, start: Index, stop: Index, body: Callable[[Index, Index | None], None]) -> None:
+        """Write `body(element, lanes)` for the whole vectors of a range, with no `lanes`, and again for the rest."""
+        rest = (self.int(stop) - start) % self.width
+        with self.loop(start, stop - rest, self.width) as element:
+            body(element, None)
+        with self.when(rest > 0):
+            body(stop - rest, rest)
 
     def share(self, task: Int, tasks: Index, count: Index) -> tuple[Int, Int]:
         """Return the start and stop of a task's even share of `range(count)`."""
@@ -299,16 +311,21 @@ class Code(Function):
             value = value.at_least(self.shuffle(value, value, [i ^ distance for i in range(self.width)]))
         return value
 
-    def transpose(self, rows: Sequence[Vector]) -> list[Vector]:
-        """Transpose a square of `width` vectors."""
-        square, width = list(rows), self.width
+    def interleave(self, a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
+        """Of runs of `distance` lanes, return the even ones of both vectors in turn, and the odd ones."""
+        width = self.width
+        even = [i - distance + width if i & distance else i for i in range(width)]
+        odd = [i + width if i & distance else i + distance for i in range(width)]
+        return self.shuffle(a, b, even), self.shuffle(a, b, odd)
+
+    def load_transposed(self, address: Pointer, pitch: int, rows: int, columns: int) -> list[Vector]:
+        """Return the columns of a block of at most `width` by `width` floats, whose rows are `pitch` apart."""
+        square = [self.load(address + row * pitch, columns) for row in range(rows)]
+        square += [self.vector(0.0)] * (self.width - rows)
         for distance in self._swaps():
-            low = [i - distance + width if i & distance else i for i in range(width)]
-            high = [i + width if i & distance else i + distance for i in range(width)]
-            for row in (row for row in range(width) if not row & distance):
-                a, b = square[row], square[row + distance]
-                square[row], square[row + distance] = self.shuffle(a, b, low), self.shuffle(a, b, high)
-        return square
+            for row in (row for row in range(self.width) if not row & distance):
+                square[row], square[row + distance] = self.interleave(square[row], square[row + distance], distance)
+        return square[:columns]
 
     def copy(self, destination: Pointer, source: Pointer, count: int) -> None:
         """Copy `count` floats."""

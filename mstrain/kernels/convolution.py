@@ -7,12 +7,14 @@ import jax
 from mstrain.graph.windows import Geometry
 from mstrain.kernels import depthwise, matmul, narrow
 from mstrain.kernels.axes import Axis, axes_of
+from mstrain.kernels.chain import Chain, Reader
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.patches import Windows
-from mstrain.kernels.product import Product, Weights
-from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
+from mstrain.kernels.product import Product
+from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
 from mstrain.kernels.weight_gradient import WeightGradient
+from mstrain.kernels.weights import Weights
 from mstrain.kernels.winograd.blocks import Blocks, choose_block
 from mstrain.kernels.winograd.filter_gradient import WinogradFilterGradient
 from mstrain.kernels.winograd.product import WinogradProduct

@@ -9,8 +9,8 @@ from mstrain.kernels import functions
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import ceil_div, round_up
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div
 
 _SUM_BLOCK = 256  # vectors that are added up before they join the total
 
@@ -75,13 +75,11 @@ def cross_entropy(
             x, weight = c[scores] + row * classes, c.broadcast(c[row_weights] + row)
             highest = Variable(c.vector(-math.inf))
             for column, lanes in c.blocks(classes, c.width):
-                highest.value = highest.value.at_least(c.load(x + column, lanes).where(c.first_lanes(lanes), -math.inf))
+                highest.value = highest.value.at_least(c.load(x + column, lanes).only(lanes, -math.inf))
             top = c.max_lanes(highest.value)
             for column, lanes in c.blocks(classes, c.width):
-                c.store(
-                    c[powers] + column, functions.decay(c.load(x + column, lanes) - top).where(c.first_lanes(lanes))
-                )
-            power_sum = _total(c, c[powers], ceil_div(classes, c.width) * c.width)
+                c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
+            power_sum = _total(c, c[powers], round_up(classes, c.width))
             logarithm = functions.log_of_sum(power_sum)
 
             def share(column: Index, lanes: int) -> Vector:

@@ -9,14 +9,14 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from mstrain.kernels.chain import Apply, Chain, Read, Reader
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Lookahead
-from mstrain.kernels.patches import Windows, even_size
-from mstrain.kernels.steps import Apply, Chain, Read, Reader
-from mstrain.kernels.tile import ceil_div
-from mstrain.kernels.weight_gradient import Partials
+from mstrain.kernels.partials import Partials
+from mstrain.kernels.patches import Windows
+from mstrain.kernels.sizes import ceil_div, even_size
 
 _UNROLLED_TAPS = 9
 

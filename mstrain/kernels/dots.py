@@ -3,14 +3,17 @@
 Packing the matrix for the register tile would take as long as the product, so here the depth lies across the lanes.
 """
 
+import operator
+
+from mstrain.kernels.chain import Chain
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Int, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.patches import Rows, even_size
-from mstrain.kernels.product import stage_all
-from mstrain.kernels.steps import Chain
+from mstrain.kernels.patches import Rows
+from mstrain.kernels.sizes import even_size
+from mstrain.kernels.staging import stage_all
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import Panels
+from mstrain.kernels.tiling import Panels
 
 _COLUMNS = 4  # of a tile
 _MOST_ROWS = 32
@@ -59,9 +62,7 @@ def add_phases(k: Kernel, left: Rows, matrix: Buffer, result: Chain) -> None:
 
 def _sum_each(vectors: list[Vector]) -> Vector:
     """Return a vector whose lane i is the sum of the lanes of `vectors[i]`."""
-    c, width = vectors[0].code, len(vectors)
+    c = vectors[0].code
     while (half := len(vectors) // 2) > 0:
-        low = [i - half + width if i & half else i for i in range(width)]
-        high = [i + width if i & half else i + half for i in range(width)]
-        vectors = [c.shuffle(a, b, low) + c.shuffle(a, b, high) for a, b in zip(vectors[:half], vectors[half:])]
+        vectors = [operator.add(*c.interleave(a, b, half)) for a, b in zip(vectors[:half], vectors[half:])]
     return vectors[0]

@@ -8,9 +8,8 @@ import jax
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Value
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.target import Target
-from mstrain.kernels.tensor_lists import each_vector
-from mstrain.kernels.tile import ceil_div
 
 
 def draw_mask(target: Target, seeds: jax.Array, *, shape: Sequence[int], threshold: int) -> list[jax.Array]:
@@ -44,6 +43,6 @@ def draw_mask(target: Target, seeds: jax.Array, *, shape: Sequence[int], thresho
             c.store(c[mask] + element, c.vector(1.0).where(Flag(c, f"<{c.width} x i1>", survives)), count)
 
         first, stop = c.share(task, c.parameter(tasks), c.parameter(vectors))
-        each_vector(c, first * c.width, c.minimum(stop * c.width, c.parameter(size)), draw)
+        c.each_vector(first * c.width, c.minimum(stop * c.width, c.parameter(size)), draw)
 
     return k.run()

@@ -9,7 +9,6 @@ from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.target import Target
-from mstrain.kernels.tensor_lists import each_vector
 
 
 def _row(c: Code, address: Pointer, count: Index) -> tuple[Int, Flag]:
@@ -23,7 +22,7 @@ def _add_into(c: Code, destination: Pointer, source: Pointer, count: Index) -> N
     def body(at: Index, lanes: Index | None) -> None:
         c.store(destination + at, c.load(destination + at, lanes) + c.load(source + at, lanes), lanes)
 
-    each_vector(c, 0, count, body)
+    c.each_vector(0, count, body)
 
 
 def look_up(target: Target, table: jax.Array, ids: jax.Array) -> list[jax.Array]:
@@ -38,7 +37,7 @@ def look_up(target: Target, table: jax.Array, ids: jax.Array) -> list[jax.Array]
         with c.loop(*c.share(task, c.parameter(tasks), c.parameter(ids.size))) as index:
             row, exists = _row(c, c[given] + index, c.parameter(len(table)))
             start, to = c[source] + c.select(exists, row, c.int(0)) * width, c[result] + index * width
-            each_vector(c, 0, width, lambda at, n: c.store(to + at, c.load(start + at, n).where(exists, math.nan), n))
+            c.each_vector(0, width, lambda at, n: c.store(to + at, c.load(start + at, n).where(exists, math.nan), n))
 
     return k.run()
 
@@ -53,7 +52,7 @@ def segment_sum(target: Target, x: jax.Array, ids: jax.Array, *, count: int) -> 
     def _(c: Code, task: Int) -> None:
         width, rows = c.parameter(size), c.parameter(count)
         first, stop = c.share(task, c.parameter(tasks), rows)
-        each_vector(c, first * width, stop * width, lambda at, lanes: c.store(c[result] + at, c.vector(0.0), lanes))
+        c.each_vector(first * width, stop * width, lambda at, lanes: c.store(c[result] + at, c.vector(0.0), lanes))
         with c.loop(c.parameter(ids.size)) as index:
             row = _row(c, c[given] + index, rows)[0]
             with c.when((row >= first) & (row < stop)):

@@ -9,11 +9,11 @@ import jax
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import round_up
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div
 
 
-def _each_vector(k: Kernel, size: int, body: Callable[[Code, Index, Index, int], None]) -> None:
+def _add_phase(k: Kernel, size: int, body: Callable[[Code, Index, Index, int], None]) -> None:
     """Call `body(code, first float, first word, lanes)` for every vector of `size` floats."""
     width = k.target.width
     whole, rest = divmod(size, width)
@@ -53,12 +53,12 @@ def _widen(c: Code, address: Any, dtype: str) -> Vector:
 def pack(target: Target, x: Any, dtype: str) -> jax.Array:
     """The elements of `x` in 16 bits each, padded to whole vectors."""
     k = Kernel("pack", target)
-    source, words = k.input(x), k.output((ceil_div(x.size, target.width) * target.width // 2,), "uint32")
+    source, words = k.input(x), k.output((round_up(x.size, target.width) // 2,), "uint32")
 
     def body(c: Code, first: Index, word: Index, lanes: int) -> None:
         c.emit(f"store {_round(c, c.load(c[source] + first, lanes), dtype)}, {c[words] + word}, align 4")
 
-    _each_vector(k, x.size, body)
+    _add_phase(k, x.size, body)
     return k.run()[0]
 
 
@@ -70,5 +70,5 @@ def unpack(target: Target, packed: Any, shape: Sequence[int], dtype: str) -> jax
     def body(c: Code, first: Index, word: Index, lanes: int) -> None:
         c.store(c[result] + first, _widen(c, c[words] + word, dtype), lanes)
 
-    _each_vector(k, math.prod(shape), body)
+    _add_phase(k, math.prod(shape), body)
     return k.run()[0]

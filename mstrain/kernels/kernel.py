@@ -1,58 +1,31 @@
-"""A kernel: buffers, and phases of parallel tasks that run one after another."""
+"""Declaring a kernel, and calling it from a JAX function."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from mstrain.kernels.bridge import kernel_call
-from mstrain.kernels.code import Buffer, Code
-from mstrain.kernels.ir import Int
+from mstrain.kernels.code import Buffer
+from mstrain.kernels.description import Body, Description, Phase
 from mstrain.kernels.target import Target
-
-Body = Callable[[Code, Int], None]
 
 _TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread
 _TASKS_PER_THREAD = 4
 _LONG_WORK, _MOST_TASKS = 1 << 22, 64
 
 
-@dataclass(frozen=True)
-class Phase:
-    """Tasks that may run in any order and at the same time; `body(code, task)` writes the code of one."""
-
-    tasks: int
-    body: Body
-
-    def generate(self, target: Target) -> Code:
-        """Write the phase's routine."""
-        code = Code(target)
-        self.body(code, code.task)
-        return code
-
-
-class Kernel:
+class Kernel(Description):
     """A kernel for fixed shapes. Declare its buffers and phases, then call `run` inside a JAX function.
 
     All buffers are dense and row-major, with four-byte elements. No code is written until JAX lowers the call.
     """
 
     def __init__(self, name: str, target: Target) -> None:
-        self.name, self.target = name, target
-        self.phases: list[Phase] = []
-        self.inputs: list[jax.ShapeDtypeStruct] = []
-        self.outputs: list[jax.ShapeDtypeStruct] = []
-        self.scratch_sizes: list[int] = []
-        self.local_sizes: list[int] = []
-        self.overwrites: dict[int, int] = {}
-        self.reuses: dict[int, int] = {}
+        super().__init__(name, target)
         self._operands: list[Any] = []
-
-    def __repr__(self) -> str:
-        return f"{self.name}{[list(value.shape) for value in self.inputs]}"
 
     def input(self, array: Any) -> Buffer:
         """Declare an array that the kernel reads."""

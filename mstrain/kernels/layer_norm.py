@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
+from mstrain.kernels.chain import Chain
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.steps import STORE, Chain, Step
+from mstrain.kernels.partials import Partials
+from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.steps import STORE, Step
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div
-from mstrain.kernels.weight_gradient import Partials
 
 
 def _height(target: Target) -> int:
@@ -35,7 +36,7 @@ def _means(c: Code, channels: int, count: int, summands: Callable[[Index, int], 
     sums = [Variable(c.vector(0.0)) for _ in range(count)]
     for channel, lanes in c.blocks(channels, c.width):
         for total, value in zip(sums, summands(channel, lanes), strict=True):
-            total.value += value if lanes == c.width else value.where(c.first_lanes(lanes))
+            total.value += value.only(lanes)
     return [c.sum_lanes(total.value) / float(channels) for total in sums]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 from mstrain.kernels.code import ENTRY
 from mstrain.kernels.compiler import Library, compile_module
-from mstrain.kernels.runtime import runtime
+from mstrain.kernels.process import runtime
 from mstrain.kernels.target import Target
 
 _RUNTIME = "runtime"

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Index, Pointer, Variable
+from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.target import LINE
 
-LINE = 16  # floats in a cache line
 _FEW_LINES, _MOST_LINES = 4, 16
 
 
@@ -30,11 +31,11 @@ class Lookahead:
         self._by_tile: list[tuple[Variable[Pointer], int]] = []
         self._by_turn: list[tuple[Variable[Pointer], int, bool]] = []
         for buffer, start, floats in {stretch.buffer: stretch for stretch in stretches}.values():
-            cursor, share = Variable(c[buffer] + start), -(-floats // max(1, tiles))
+            cursor, share = Variable(c[buffer] + start), ceil_div(floats, max(1, tiles))
             if share > _FEW_LINES * LINE and turns > 1:
-                self._by_turn.append((cursor, min(-(-share // turns), 4 * LINE), True))
+                self._by_turn.append((cursor, min(ceil_div(share, turns), 4 * LINE), True))
             else:
-                self._by_tile.append((cursor, min(-(-share // LINE), _MOST_LINES)))
+                self._by_tile.append((cursor, min(ceil_div(share, LINE), _MOST_LINES)))
 
     def follow(self, start: Pointer, stride: int) -> "Lookahead":
         """Also fetch one line in each turn, `stride` floats apart."""

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 import jax
 
 from mstrain.kernels import dots
+from mstrain.kernels.chain import Chain, Reader
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Stretch
+from mstrain.kernels.partials import Partials
 from mstrain.kernels.patches import Rows
-from mstrain.kernels.product import Product, Weights
-from mstrain.kernels.steps import STORE, Chain, Reader, Source, Step
+from mstrain.kernels.product import Product
+from mstrain.kernels.staging import stage_each
+from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
-from mstrain.kernels.weight_gradient import Partials, WeightGradient
+from mstrain.kernels.weight_gradient import WeightGradient
+from mstrain.kernels.weights import Weights
 
 
 def _matrices(k: Kernel, b: jax.Array, transposed: bool) -> Weights:
@@ -93,17 +97,15 @@ def dense_gradients(
         rows.cut(inner.tile, tasks, max(96, target.l1 // (6 * (dy.shape[-1] + x.shape[-1]))))
     tasks = min(tasks, left.units)
     partials = Partials(k, tasks, outer.size, outer.result)
-    staged = None if outer.left.in_place else k.local(outer.left.staged_size)
+    fetch = stage_each(k, outer.left)
 
     def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> list[Stretch]:
-        address = c[staged] if staged else outer.left.origin(c, unit)
-        if staged:
-            outer.left.stage(c, unit, address)
+        address = fetch(c, unit)
         continues = unit > c.share(c.task, tasks, left.units)[0]
         upcoming = [*left.stretches(c, unit + 1)[1:], *outer.left.stretches(c, unit + 1)]
         outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task), upcoming)
         return upcoming
 
-    inner.add_row_phases(tasks, accumulate)
+    inner.add_unit_phases(tasks, accumulate)
     partials.add_total_phase()
     return k.run()

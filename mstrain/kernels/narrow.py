@@ -5,12 +5,13 @@ copy of the true one for each of them.
 """
 
 from mstrain.kernels.axes import Axis
+from mstrain.kernels.chain import Chain
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.patches import Windows
-from mstrain.kernels.product import Product, Weights
-from mstrain.kernels.steps import Chain
+from mstrain.kernels.product import Product
+from mstrain.kernels.weights import Weights
 
 
 def _window(x: Axis, neighbours: int) -> int:

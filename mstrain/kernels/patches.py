@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mstrain.kernels.axes import Axis
+from mstrain.kernels.chain import Reader
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.lookahead import Stretch
-from mstrain.kernels.steps import Reader
-from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div, row_shapes, split
+from mstrain.kernels.sizes import ceil_div, even_size, round_up, split
+from mstrain.kernels.target import LINE, Target
+from mstrain.kernels.tiling import row_shapes
 
 
 class TapLoop(NamedTuple):
@@ -49,12 +50,7 @@ def staged_pitch(channels: int, width: int) -> int:
     """Return the floats between staged rows: whole vectors, and not so round that rows crowd into few cache sets."""
     if channels < width:
         return channels
-    return channels + 16 if channels % 128 == 0 else ceil_div(channels, width) * width
-
-
-def even_size(count: int, most: int, multiple: int = 1) -> int:
-    """Return the size, a multiple of `multiple`, that cuts `count` evenly into the fewest pieces of about `most`."""
-    return ceil_div(count, ceil_div(count, max(most, multiple)) * multiple) * multiple
+    return channels + LINE if channels % 128 == 0 else round_up(channels, width)
 
 
 class Rows:
@@ -90,7 +86,7 @@ class Rows:
         self.tile = tile
         self.unit_rows = even_size(self.count, min(fitting, 256, ceil_div(self.count, least_units)), tile)
         self.units = ceil_div(self.count, self.unit_rows)
-        self.staged_size = ceil_div(self.unit_rows * self.pitch, 16) * 16
+        self.staged_size = round_up(self.unit_rows * self.pitch, LINE)
 
     def extent(self, c: Code, unit: Int) -> tuple[Int, Index]:
         """Return a unit's first row and its number of rows."""
@@ -189,7 +185,7 @@ class Windows:
         self.units = ceil_div(self.batch, self.images) * self.bands
         self.unit_rows = self.images * self.band * self.x.results
         self.image = (y.size if self.in_place else (self.band - 1) * y.step + y.span) * self.line
-        self.staged_size = ceil_div(self.images * self.image, 16) * 16
+        self.staged_size = round_up(self.images * self.image, LINE)
 
     def bounds(self, c: Code, unit: Int) -> tuple[Int, Index, Index, Index]:
         """Return a unit's first image, its number of images, its first vertical position and its number of those."""

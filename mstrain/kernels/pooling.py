@@ -1,6 +1,7 @@
 """Max and average pools over one or two space axes, and their gradients."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from mstrain.kernels.axes import Axis
+from mstrain.kernels.chain import Apply, Chain, Read, Reader
 from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.patches import even_size
-from mstrain.kernels.steps import STORE, Apply, Chain, Read, Reader, Source, Step
+from mstrain.kernels.sizes import ceil_div, even_size
+from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import Panels, ceil_div
+from mstrain.kernels.tiling import Panels
 
 _UNROLLED_TAPS = 16
 _RUN = 16  # results along a line that are done for one vector of channels before the next
@@ -71,6 +73,12 @@ def _weight(c: Code, divisors: Sequence[Sequence[int]], line: Index, position: I
 
 def _larger(best: Vector, value: Vector) -> Vector:
     return value.where((value > best) | value.is_nan(), best)
+
+
+def _claim(value: Vector, best: Vector, left: Vector) -> tuple[Vector, Vector]:
+    """Return the share of a window's gradient that a cell takes, and what is `left` for later cells."""
+    wins = value.equals(best) | value.is_nan()
+    return left.where(wins), left.code.vector(0.0).where(wins, left)
 
 
 def pool(
@@ -156,15 +164,12 @@ def _add_disjoint_phase(gradient: Reader, inputs: Reader, result: Chain, axes: S
     ) -> None:
         row = (image * y.size + line * y.stride) * x.size + position * x.stride
         values = read_input(row, rows)
-        best = values[0]
-        for value in values[1:]:
-            best = _larger(best, value)
+        best = functools.reduce(_larger, values)
         (left,) = read_gradient((image * y.results + line) * x.results + position, [0])
         shares = []
         for value in values:
-            wins = value.equals(best) | value.is_nan()
-            shares.append(left.where(wins))
-            left = c.vector(0.0).where(wins, left)
+            share, left = _claim(value, best, left)
+            shares.append(share)
         apply(shares, row, rows)
 
     _each_result(result, [inputs, gradient], (inputs.shape[0], y.results, x.results), 3 * len(rows), body)
@@ -192,9 +197,9 @@ def _add_scatter_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Se
                 left = Variable(gradient.read(c, row, [0], channel, lanes)[0])
                 for pixel in _window(c, axes, line, position):
                     (value,) = inputs.read(c, image * pixels + pixel, [0], channel, lanes)
-                    wins, address = value.equals(best.value) | value.is_nan(), c[sums] + pixel * c.width
-                    c.store(address, c.load(address) + left.value.where(wins))
-                    left.value = c.vector(0.0).where(wins, left.value)
+                    share, left.value = _claim(value, best.value, left.value)
+                    address = c[sums] + pixel * c.width
+                    c.store(address, c.load(address) + share)
             for pixel, count in c.blocks(pixels, 4):
                 values = [c.load(c[sums] + (pixel + i) * c.width) for i in range(count)]
                 result.apply(c, values, image * pixels + pixel, range(count), channel, lanes)

@@ -1,82 +1,28 @@
 """Patches times weights: matrix products, convolutions and their input gradients."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from mstrain.kernels.code import Buffer, Code, Vector
+from mstrain.kernels.chain import Chain
+from mstrain.kernels.code import Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import LINE, Lookahead, Stretch
+from mstrain.kernels.lookahead import Lookahead, Stretch
 from mstrain.kernels.patches import Patches, Tile
-from mstrain.kernels.steps import Chain
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply
+from mstrain.kernels.sizes import ceil_div, lanes_of
+from mstrain.kernels.staging import stage_all, stage_each
+from mstrain.kernels.tile import Loop, multiply
+from mstrain.kernels.tiling import Panels, TwoWayPlan, choose_tile, share_grid
+from mstrain.kernels.weights import Weights
 
 _LONG_TILE = 64  # turns after which memory that was asked for at a tile's start has arrived
 
 
-@dataclass(frozen=True)
-class Weights:
-    """The right operand, [groups, taps, depth, columns], with the floats between neighbours on each axis.
-
-    Either its columns or its depth are contiguous.
-    """
-
-    buffer: Buffer
-    groups: int
-    taps: int
-    depth: int
-    columns: int
-    group_stride: int
-    tap_stride: int
-    depth_stride: int
-    column_stride: int
-
-    def address(self, c: Code, group: Index, column: Index) -> Pointer:
-        """Return the first float of a column."""
-        return c[self.buffer] + (group * self.group_stride + column * self.column_stride)
-
-    def fetches(self, c: Code, source: Pointer, columns: int, number: Index) -> tuple[Pointer, int]:
-        """Return the start and stride of `depth` cache lines; the runs numbered from 0 on cover some columns of one tap."""
-        if self.column_stride == 1 or self.column_stride == self.depth:
-            line = c.minimum(number, (columns - 1) // LINE)
-            return (
-                (source + line * LINE, self.depth_stride)
-                if self.column_stride == 1
-                else (source + line * (LINE * self.depth), LINE)
-            )
-        lines = ceil_div(self.depth, LINE)
-        run = c.minimum(number, lines * ceil_div(columns, self.depth) - 1)
-        return source + (run % lines * LINE + run // lines * (self.depth * self.column_stride)), self.column_stride
-
-    def pack(self, c: Code, source: Pointer, columns: int, destination: Pointer) -> None:
-        """Copy some columns to [taps, depth, whole vectors], filled up with zeros."""
-        lanes = lanes_of(columns, c.width)
-        pitch = len(lanes) * c.width
-        with c.loop(self.taps) as tap:
-            source, destination = source + tap * self.tap_stride, destination + tap * (self.depth * pitch)
-            if self.column_stride == 1:
-                with c.loop(self.depth) as level:
-                    start, to = source + level * self.depth_stride, destination + level * pitch
-                    for v, count in enumerate(lanes):
-                        c.store(to + v * c.width, c.load(start + v * c.width, count))
-                return
-            for column, count in c.blocks(columns, c.width):
-                for row, rows in c.blocks(self.depth, c.width):
-                    start, to = source + (column * self.column_stride + row), destination + (row * pitch + column)
-                    square = [c.load(start + i * self.column_stride, rows) for i in range(count)]
-                    for i, vector in enumerate(c.transpose(square + [c.vector(0.0)] * (c.width - count))[:rows]):
-                        c.store(to + i * pitch, vector)
-
-
-class Product:
+class Product(TwoWayPlan):
     """The phases of one product.
 
     Small weights are packed once and the tasks share out the rows. Large weights are shared out instead: each task
     packs the panel that it is working on, and all read the same rows.
-
-    Attributes:
-        by_rows: The tasks share out the rows.
     """
 
     def __init__(
@@ -114,26 +60,19 @@ class Product:
         self.packs = right.column_stride != 1 or not (is_dense or row_tiles <= 2)
         self.work = left.count * right.groups * ceil_div(right.columns, target.width) * (depth + result.cost)
 
-    def add_phases(self) -> None:
-        """Add the phases to the kernel."""
-        if self.by_rows:
-            self.add_row_phases(self.cut_rows(self.k.task_count(self.left.count, self.work)))
-        else:
-            self._add_panel_phases()
-
-    def cut_rows(self, tasks: int) -> int:
-        """Cut the rows into units for about so many tasks, and return how many there are to be."""
+    def _add_row_phases(self) -> None:
+        tasks = self.k.task_count(self.left.count, self.work)
         self.left.cut(self.tile, tasks)
-        return min(tasks, self.left.units)
+        self.add_unit_phases(min(tasks, self.left.units))
 
-    def add_row_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], list[Stretch]] | None = None) -> None:
-        """Add phases whose tasks share out the rows.
+    def add_unit_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], list[Stretch]] | None = None) -> None:
+        """Add phases whose tasks share out the units into which the rows have been cut.
 
         `also(code, unit, address)` may use each unit first; it returns what it has fetched of the next one.
         """
         k, left, panels = self.k, self.left, self.panels
         packed = k.scratch(panels.total, self.panel_size) if self.packs else None
-        staged = None if left.in_place else k.local(left.staged_size)
+        fetch = stage_each(k, left)
         if packed:
             packers = k.task_count(panels.total, 8 * panels.total * self.panel_size / k.target.width, 1)
 
@@ -147,9 +86,7 @@ class Product:
         @self.result.phase(tasks)
         def _(c: Code, task: Int) -> None:
             with c.loop(*c.share(task, tasks, left.units)) as unit:
-                address = c[staged] if staged else left.origin(c, unit)
-                if staged:
-                    left.stage(c, unit, address)
+                address = fetch(c, unit)
                 fetched = {stretch.buffer for stretch in also(c, unit, address)} if also else set()
                 row, rows = left.results(c, unit + 1)
                 stretches = [
@@ -223,35 +160,3 @@ class Product:
         values = [c.shuffle(vector, vector, lanes) for vector in sums for lanes in parts]
         rows = [row * count + n for row in tile.rows for n in range(count)]
         self.result.apply(c, values, tile.row * count, rows, 0, channels)
-
-
-def share_grid(k: Kernel, panels: int, pieces: int, work: float) -> tuple[int, int]:
-    """Return into how many shares to cut the panels, and each of those along its other axis of at most `pieces`."""
-    wanted, threads = k.task_count(panels * max(1, pieces), work), k.target.threads
-    if wanted < threads:
-        across = min(wanted, panels)
-        return across, wanted // across
-    # Cutting the other axis repeats work for each panel, so it is done only to give all threads the same load.
-    if panels % threads == 0 or panels >= 8 * threads or pieces < 2:
-        return min(panels, 8 * threads), 1
-    return panels, min(pieces, next(n for n in range(2, threads + 1) if panels * n % threads == 0))
-
-
-def stage_all(k: Kernel, patches: Patches) -> Callable[[Code, Int], Pointer]:
-    """Add a phase that stages every unit, if that is needed, and return a function that finds a unit."""
-    if patches.in_place:
-        return patches.origin
-    staged = k.scratch(patches.units, patches.staged_size)
-    tasks = k.task_count(
-        patches.units, patches.units * patches.staged_size * (2 + patches.reader.chain.cost) / k.target.width
-    )
-
-    def find(c: Code, unit: Int) -> Pointer:
-        return c[staged] + unit * patches.staged_size
-
-    @k.phase(tasks)
-    def _(c: Code, task: Int) -> None:
-        with c.loop(*c.share(task, tasks, patches.units)) as unit:
-            patches.stage(c, unit, find(c, unit))
-
-    return find

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from mstrain.kernels.description import Description
 from mstrain.kernels.library import note_workspace, require_routine
 from mstrain.kernels.runtime import IMMEDIATE, WORKSPACE, Header
+from mstrain.kernels.sizes import round_up
+from mstrain.kernels.target import APART
 
-if TYPE_CHECKING:
-    from mstrain.kernels.kernel import Kernel
-
-ALIGNMENT = 128
 ARGUMENT_BYTES = 32 << 10  # the start of the workspace holds the arguments of the running phase
 
 
@@ -28,7 +27,7 @@ class Place(NamedTuple):
 class Placed:
     """A kernel and the places of its inputs, outputs and scratch buffers."""
 
-    kernel: "Kernel"
+    kernel: Description
     inputs: Sequence[Place]
     outputs: Sequence[Place]
     scratch: Sequence[Place]
@@ -36,7 +35,7 @@ class Placed:
 
 def aligned(size: int) -> int:
     """Round a number of bytes up, so that buffers share no cache line."""
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return round_up(size, 4 * APART)
 
 
 def consecutive(sizes: Sequence[int], start: int) -> list[Place]:
@@ -44,7 +43,7 @@ def consecutive(sizes: Sequence[int], start: int) -> list[Place]:
     return [Place(WORKSPACE, start + sum(map(aligned, sizes[:index]))) for index in range(len(sizes))]
 
 
-def local_bytes(kernel: "Kernel") -> int:
+def local_bytes(kernel: Description) -> int:
     """Return the workspace that each thread needs for a kernel's local buffers."""
     return sum(map(aligned, kernel.local_sizes))
 
@@ -75,7 +74,7 @@ class Program:
         return repr([call.kernel for call in self.calls])
 
     @classmethod
-    def of(cls, kernel: "Kernel") -> "Program":
+    def of(cls, kernel: Description) -> "Program":
         """Return the program of a single kernel, whose inputs and outputs are the call's operands and results."""
         count = len(kernel.inputs)
         places = [Place(index) for index in range(count + len(kernel.outputs))]

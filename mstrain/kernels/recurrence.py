@@ -14,9 +14,11 @@ from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.functions import sigmoid, tanh
 from mstrain.kernels.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.product import Weights
+from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes, store_tile
+from mstrain.kernels.tile import Loop, multiply, store_tile
+from mstrain.kernels.tiling import Panels, choose_tile, row_shapes
+from mstrain.kernels.weights import Weights
 
 Vectors = Sequence[Vector]
 

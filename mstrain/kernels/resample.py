@@ -7,8 +7,8 @@ import jax
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div, lanes_of
 
 _VECTORS = 4  # that share the loop over the taps
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import jax
 
+from mstrain.kernels.chain import Chain, Reader
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.steps import Chain, Reader, Source, Step
+from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.steps import Source, Step
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div
 
 _ROWS = 8
 

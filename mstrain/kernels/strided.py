@@ -13,10 +13,9 @@ from mstrain.kernels import terms
 from mstrain.kernels.code import Buffer, Code, Vector
 from mstrain.kernels.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.target import Target
-from mstrain.kernels.tensor_lists import each_vector
 from mstrain.kernels.terms import OPERATIONS, ROW_REDUCTIONS, Formula, Term
-from mstrain.kernels.tile import ceil_div
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
@@ -93,15 +92,11 @@ class _Row:
             value = self.value(operand, column, lanes)
             if keep_at is not None:
                 c.store(keep_at + column, value)
-            total.value = rule.combine(total.value, _only(value, lanes, rule.neutral))
+            total.value = rule.combine(total.value, value.only(lanes, rule.neutral))
         if keep_at is not None:
             self.addresses[operand] = keep_at
         self.uniform[reduction] = rule.across_lanes(total.value)
         self._hoist()
-
-
-def _only(value: Vector, lanes: int, otherwise: float) -> Vector:
-    return value if lanes == value.code.width else value.where(value.code.first_lanes(lanes), otherwise)
 
 
 class _Phases:
@@ -147,7 +142,7 @@ class _Phases:
                 c.store(to + column, row.value(self.formula, column, lanes), lanes)
 
             if chunks > 1:
-                each_vector(c, chunk * _CHUNK, c.minimum((chunk + 1) * _CHUNK, self.length), write)
+                c.each_vector(chunk * _CHUNK, c.minimum((chunk + 1) * _CHUNK, self.length), write)
             else:
                 for column, lanes in c.blocks(self.length, c.width):
                     write(column, lanes)
@@ -170,7 +165,7 @@ class _Phases:
                         at = [start + index if axis == summed[-1] else value for axis, value in enumerate(position)]
                         row = _Row(c, self.formula, functools.partial(self._locate, c, position=at))
                         if is_across:
-                            run.value += _only(row.value(self.formula, start + index, lanes), lanes, 0.0)
+                            run.value += row.value(self.formula, start + index, lanes).only(lanes)
                         else:
                             run.value += row.value(self.formula, vector * width, left if self.length % width else None)
                     total.value += run.value
@@ -195,8 +190,8 @@ class _Phases:
                     continue
                 with c.when(condition):
                     for column, lanes in c.blocks(self.length, width):
-                        square = [c.load(start + (column + i) * source.strides[-1], rows) for i in range(lanes)]
-                        for i, value in enumerate(c.transpose(square + [c.vector(0.0)] * (width - lanes))[:rows]):
+                        first = start + column * source.strides[-1]
+                        for i, value in enumerate(c.load_transposed(first, source.strides[-1], lanes, rows)):
                             c.store(to + (i * self.to.strides[axis] + column), value, lanes)
 
         self._add(counts, body)

@@ -8,6 +8,11 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
+from mstrain.kernels.sizes import ceil_div
+
+LINE = 16  # floats in a cache line
+APART = 2 * LINE  # floats between what different threads write, since lines are fetched in pairs
+
 _MODES = ("", "auto", "xla", "avx2")
 _MAX_THREADS = 256
 _CGROUP = Path("/sys/fs/cgroup")
@@ -81,7 +86,7 @@ def _quota(cgroup: Path) -> int:
         except (OSError, ValueError):  # absent, or "max"
             continue
         if allowed > 0:
-            return -(-allowed // period)
+            return ceil_div(allowed, period)
     return _MAX_THREADS
 
 

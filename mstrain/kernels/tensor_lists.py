@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from mstrain.kernels.code import Buffer, Code
-from mstrain.kernels.ir import Index, Int, Pointer
+from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.tile import ceil_div
+from mstrain.kernels.sizes import ceil_div
 
 MOST_TENSORS = 256
 """Of one phase, whose arguments are limited."""
@@ -39,12 +39,3 @@ def visit_share(c: Code, tasks: int, records: Sequence[Sequence[Buffer]], sizes:
         start, stop = (c.minimum(block * _BLOCK, length) for block in blocks)
         with c.when(start < stop):
             visit(c, [word.like(f"load ptr, {word}") for word in words[1:]], start, stop)
-
-
-def each_vector(c: Code, start: Index, stop: Index, body: Callable[[Index, Index | None], None]) -> None:
-    """Write `body(element, lanes)` for the whole vectors of a range, with no `lanes`, and again for the rest."""
-    rest = (c.int(stop) - start) % c.width
-    with c.loop(start, stop - rest, c.width) as element:
-        body(element, None)
-    with c.when(rest > 0):
-        body(stop - rest, rest)

@@ -1,4 +1,4 @@
-"""The end of a training step: the check for non-finite values, and optimizers that work in place."""
+"""Optimizers that work in place."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 import jax
 
 from mstrain.kernels.code import Buffer, Code, Vector
-from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
+from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.target import Target
-from mstrain.kernels.tensor_lists import each_vector, task_count, visit_share
+from mstrain.kernels.tensor_lists import task_count, visit_share
+
+GRADIENT = 1  # its position among the inputs of an optimizer op
 
 Formula = Callable[..., Sequence[Vector]]
 """From vectors of the gradient and of each state tensor to the next state."""
 
 
-def _sgd(scalars: Mapping[int, Vector], *, nesterov: bool, dampening: float, weight_decay: float) -> Formula:
-    rate, momentum, first = scalars[2], scalars.get(4), scalars.get(5)
+def _sgd(
+    rate: Vector,
+    momentum: Vector | None = None,
+    first: Vector | None = None,
+    *,
+    nesterov: bool,
+    dampening: float,
+    weight_decay: float,
+) -> Formula:
     c = rate.code
 
     def formula(g: Vector, w: Vector, velocity: Vector | None = None) -> list[Vector]:
@@ -32,14 +41,24 @@ def _sgd(scalars: Mapping[int, Vector], *, nesterov: bool, dampening: float, wei
     return formula
 
 
-def _adam(scalars: Mapping[int, Vector], *, nesterov: bool, corrected_epsilon: bool) -> Formula:
-    rate, beta1, beta2, epsilon = (scalars[position] for position in (2, 5, 6, 7))
+def _adam(
+    rate: Vector,
+    beta1: Vector,
+    beta2: Vector,
+    epsilon: Vector,
+    power1: Vector | None = None,
+    power2: Vector | None = None,
+    decay: Vector | None = None,
+    *,
+    nesterov: bool,
+    corrected_epsilon: bool,
+) -> Formula:
     c, step, share1, share2 = rate.code, -rate, 1.0 - beta1, 1.0 - beta2
-    if 8 in scalars and 9 in scalars:
-        correction = c.math("sqrt", 1.0 - scalars[9])
-        step = step * correction / (1.0 - scalars[8])
+    if power1 is not None and power2 is not None:
+        correction = c.math("sqrt", 1.0 - power2)
+        step = step * correction / (1.0 - power1)
         epsilon = epsilon * correction if corrected_epsilon else epsilon
-    kept = 1.0 - rate * scalars[10] if 10 in scalars else None
+    kept = None if decay is None else 1.0 - rate * decay
 
     def formula(g: Vector, w: Vector, m: Vector, v: Vector) -> list[Vector]:
         m, v = c.fma(share1, g - m, m), c.fma(share2, c.fma(g, g, -v), v)
@@ -50,10 +69,10 @@ def _adam(scalars: Mapping[int, Vector], *, nesterov: bool, corrected_epsilon: b
 
 
 class Rule(NamedTuple):
-    """An update, in terms of the inputs of its op. Input 1 is the gradient, and any that is not state is a scalar.
+    """An update, in terms of the inputs of its op. Any that is neither state nor the gradient is a scalar.
 
     Attributes:
-        prepare: From the scalars by position, and the op's attributes, to the formula.
+        prepare: From the scalars in their order, with None for an absent one, and the op's attributes, to the formula.
         state: The inputs that are overwritten element by element.
         cost: Vector operations for each vector, roughly.
         cleared: An input whose first element is read as a scalar, and then lowered to zero.
@@ -68,7 +87,7 @@ class Rule(NamedTuple):
 RULES = {
     "SGD": Rule(_sgd, (0, 3), 8, cleared=5),
     "Adam": Rule(_adam, (0, 3, 4), 24),
-    "Assign": Rule(lambda scalars: lambda new, old: [new], (0,), 2),
+    "Assign": Rule(lambda: lambda new, old: [new], (0,), 2),
 }
 
 
@@ -84,8 +103,9 @@ def _bind(k: Kernel, rule: Rule, inputs: Sequence[jax.Array | None]) -> dict[int
 
 
 def _prepare(c: Code, rule: Rule, at: Mapping[int, Pointer], attrs: Mapping[str, Any]) -> tuple[Formula, list[Pointer]]:
-    scalars = {position: c.broadcast(at[position]) for position in at if position not in (1, *rule.state)}
-    return rule.prepare(scalars, **attrs), [at[position] for position in rule.state if position in at]
+    positions = (position for position in range(max(at) + 1) if position not in (GRADIENT, *rule.state))
+    scalars = [c.broadcast(at[position]) if position in at else None for position in positions]
+    return rule.prepare(*scalars, **attrs), [at[position] for position in rule.state if position in at]
 
 
 def _add_clearing_phase(k: Kernel, rule: Rule, accepted: Buffer, records: Sequence[Mapping[int, Buffer]]) -> None:
@@ -116,10 +136,10 @@ def update(
         formula, state = _prepare(c, rule, at, attrs)
 
         def body(element: Index, lanes: Index | None) -> None:
-            for address, value in zip(state, formula(*(c.load(a + element, lanes) for a in (at[1], *state)))):
+            for address, value in zip(state, formula(*(c.load(a + element, lanes) for a in (at[GRADIENT], *state)))):
                 c.store(address + element, value, lanes)
 
-        each_vector(c, start, stop, body)
+        c.each_vector(start, stop, body)
 
     @k.phase(tasks)
     def _(c: Code, task: Int) -> None:
@@ -157,7 +177,7 @@ def update_table(
             c.loop(*c.share(task, c.parameter(tasks), c.parameter(rows))) as row,
         ):
             place, starts = c.load_int(c[place_of] + row), [address + row * width for address in state]
-            gradient = at[1] + c.maximum(place, 0) * width
+            gradient = at[GRADIENT] + c.maximum(place, 0) * width
 
             def body(column: Index, lanes: Index | None) -> None:
                 old = [c.load(start + column, lanes) for start in starts]
@@ -166,41 +186,7 @@ def update_table(
                     with c.when(_differ(before, after)):
                         c.store(start + column, after, lanes)
 
-            each_vector(c, 0, width, body)
+            c.each_vector(0, width, body)
 
     _add_clearing_phase(k, rule, flag, [record])
-    return k.run()
-
-
-def check_finite(target: Target, *values: jax.Array, yes: float, no: float) -> list[jax.Array]:
-    """Return the float `yes` if all of `values` are finite, else `no`. A product with zero is NaN unless it is zero."""
-    k = Kernel("check_finite", target)
-    records, sizes = [[k.input(value)] for value in values], [value.size for value in values]
-    tasks = task_count(k, sizes, 2)
-    residues, result = k.scratch(tasks, 32), k.output(())
-
-    @k.phase(tasks)
-    def _(c: Code, task: Int) -> None:
-        own, sums = c[residues] + task * 32, [Variable(c.vector(0.0)) for _ in range(4)]
-
-        def visit(c: Code, addresses: list[Pointer], start: Int, stop: Int) -> None:
-            def add(element: Index, lanes: Index | None, total: Variable = sums[0]) -> None:
-                total.value = c.fma(c.load(addresses[0] + element, lanes), 0.0, total.value)
-
-            whole = stop - (stop - start) % (len(sums) * c.width)
-            with c.loop(start, whole, len(sums) * c.width) as element:
-                for index, total in enumerate(sums):
-                    add(element + index * c.width, None, total)
-            each_vector(c, whole, stop, add)
-
-        visit_share(c, tasks, records, sizes, visit)
-        c.store(own, sum((total.value for total in sums[1:]), start=sums[0].value))
-
-    @k.phase()
-    def _(c: Code, task: Int) -> None:
-        total = Variable(c.vector(0.0))
-        with c.loop(c.parameter(tasks)) as part:
-            total.value += c.load(c[residues] + part * 32)
-        c.store(c[result], c.vector(no).where(c.sum_lanes(total.value).is_nan(), yes), 1)
-
     return k.run()

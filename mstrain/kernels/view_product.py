@@ -8,10 +8,12 @@ import jax
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Int
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.product import Weights
+from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes
+from mstrain.kernels.tile import Loop, multiply
+from mstrain.kernels.tiling import Panels, choose_tile, row_shapes
 from mstrain.kernels.views import View, distance, positions
+from mstrain.kernels.weights import Weights
 
 
 def arranged(left: View, right: View, result: View) -> tuple[View, View, View] | None:

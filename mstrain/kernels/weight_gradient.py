@@ -3,26 +3,27 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from mstrain.kernels.chain import Reader
 from mstrain.kernels.code import Buffer, Code
-from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
+from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import LINE, Lookahead, Stretch
-from mstrain.kernels.patches import Patches, Windows, even_size, span_of, staged_pitch
-from mstrain.kernels.product import share_grid, stage_all
-from mstrain.kernels.steps import Reader
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, lanes_of, multiply, row_shapes, store_tile
+from mstrain.kernels.lookahead import Lookahead, Stretch
+from mstrain.kernels.partials import Partials
+from mstrain.kernels.patches import Patches, Windows, span_of, staged_pitch
+from mstrain.kernels.sizes import ceil_div, even_size, lanes_of
+from mstrain.kernels.staging import stage_all, stage_each
+from mstrain.kernels.target import LINE
+from mstrain.kernels.tile import Loop, multiply, store_tile
+from mstrain.kernels.tiling import Panels, TwoWayPlan, choose_tile, row_shapes, share_grid
 
 _SHORT_RUN = 12  # with fewer contiguous floats in a window, tiles span several runs
 
 
-class WeightGradient:
+class WeightGradient(TwoWayPlan):
     """The phases of one gradient [taps, depth, groups * columns], a sum over all rows.
 
     For a small result the tasks share out the rows, and their partial sums are added in order. For a large one they
     share out the result.
-
-    Attributes:
-        by_rows: The tasks share out the rows.
     """
 
     def __init__(self, k: Kernel, left: Patches, gradient: Reader, result: Buffer, groups: int = 1) -> None:
@@ -52,13 +53,6 @@ class WeightGradient:
         per_thread = min(4, self.left.count // (512 * self.k.target.threads)) if self.is_small else 1
         return self.k.task_count(self.left.count, work, max(1, per_thread))
 
-    def add_phases(self) -> None:
-        """Add the phases to the kernel."""
-        if self.by_rows:
-            self._add_row_phases()
-        else:
-            self._add_result_phases()
-
     def _cut(self, least_units: int) -> None:
         if isinstance(self.left, Windows):
             self.left.cut((1, 1, 1), least_units, self.block_rows)
@@ -73,16 +67,14 @@ class WeightGradient:
         partials = Partials(k, tasks, self.size, self.result)
         in_place = gradient.is_plain and gradient.channels % 128 != 0
         pitch = gradient.channels if in_place else staged_pitch(gradient.channels, k.target.width)
-        staged = None if left.in_place else k.local(left.staged_size)
+        fetch = stage_each(k, left)
         staged_gradient = None if in_place else k.local(left.unit_rows, pitch)
 
         @k.phase(tasks)
         def _(c: Code, task: Int) -> None:
             start, stop = c.share(task, tasks, left.units)
             with c.loop(start, stop) as unit:
-                address = c[staged] if staged else left.origin(c, unit)
-                if staged:
-                    left.stage(c, unit, address)
+                address = fetch(c, unit)
                 first, count = left.extent(c, unit)
                 rows = c[staged_gradient] if staged_gradient else c[gradient.buffer] + first * pitch
                 if staged_gradient:
@@ -92,7 +84,7 @@ class WeightGradient:
 
         partials.add_total_phase()
 
-    def _add_result_phases(self) -> None:
+    def _add_panel_phases(self) -> None:
         k, left, gradient, panels = self.k, self.left, self.gradient, self.panels
         self._cut(1)
         find = stage_all(k, left)
@@ -186,33 +178,3 @@ class WeightGradient:
         table = c.table(self.runs) if len(self.runs) > 1 else None
         for _, run, first, rows in Panels(len(self.runs), self.run, self.tile).each(c, start, stop):
             yield first + (0 if table is None else c.load_int(table + run)), range(rows), run * self.run + first
-
-
-class Partials:
-    """A sum of `size` floats of which each task writes its own part; they are added in the order of the tasks."""
-
-    def __init__(self, k: Kernel, tasks: int, size: int, result: Buffer) -> None:
-        self.k, self.tasks, self.size, self.result = k, tasks, size, result
-        self.pitch = ceil_div(size, 32) * 32
-        self.buffer = k.scratch(tasks, self.pitch) if tasks > 1 else result
-
-    def of(self, c: Code, task: Int) -> Pointer:
-        """Return a task's part."""
-        return c[self.buffer] + task * self.pitch
-
-    def add_total_phase(self) -> None:
-        """Add the phase that sums the parts into the result."""
-        if self.tasks == 1:
-            return
-        vectors = ceil_div(self.size, self.k.target.width)
-        adders = self.k.task_count(vectors, 2 * vectors * self.tasks, 1)
-
-        @self.k.phase(adders)
-        def _(c: Code, task: Int) -> None:
-            size, pitch = c.parameter(self.size), c.parameter(self.pitch)
-            with c.loop(*c.share(task, c.parameter(adders), c.parameter(vectors))) as vector:
-                start = vector * c.width
-                total = Variable(c.vector(0.0))
-                with c.loop(c.parameter(self.tasks)) as part:
-                    total.value += c.load(c[self.buffer] + (part * pitch + start))
-                c.store_up_to(c[self.result] + start, total.value, size - start)

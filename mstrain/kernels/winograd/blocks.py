@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 from mstrain.kernels.axes import Axis
+from mstrain.kernels.chain import Chain, Reader
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import Windows
-from mstrain.kernels.steps import Chain, Reader
-from mstrain.kernels.target import Target
-from mstrain.kernels.tile import ceil_div
+from mstrain.kernels.sizes import ceil_div, round_up
+from mstrain.kernels.staging import stage_each
+from mstrain.kernels.target import LINE, Target
 from mstrain.kernels.winograd.transforms import Transforms, to_points
 
 # Cycles to transform one vector of a block's inputs, of its results, and of the filters.
@@ -36,7 +37,7 @@ def choose_block(target: Target, batch: int, axes: Sequence[Axis], depth: int, c
 
 def point_pitch(points: int, floats: int) -> int:
     """Return the floats from one block's points to the next's: an odd number of cache lines, to spread over the sets."""
-    return (ceil_div(points * floats, 16) | 1) * 16
+    return (ceil_div(points * floats, LINE) | 1) * LINE
 
 
 class Blocks:
@@ -53,14 +54,14 @@ class Blocks:
         y, x = (Axis(axis.size, ceil_div(axis.results, block), block + 2, block, 1, -axis.low) for axis in axes)
         self.windows = Windows(k.target, reader, y, x)
         self.channels = reader.channels
-        self.depth = ceil_div(self.channels, k.target.width) * k.target.width
+        self.depth = round_up(self.channels, k.target.width)
         self.pitch = point_pitch(self.transforms.points, self.depth)
         self.count = self.windows.count
 
     def cut(self, least_units: int, most_blocks: int) -> None:
         """Fix the units."""
         self.windows.cut((1, 1, 1), least_units, most_blocks, self.k.target.l2)
-        self._staged = None if self.windows.in_place else self.k.local(self.windows.staged_size)
+        self._fetch = stage_each(self.k, self.windows)
 
     @contextlib.contextmanager
     def each(self, c: Code, unit: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
@@ -81,10 +82,7 @@ class Blocks:
 
     def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Write the points of a unit's blocks."""
-        windows = self.windows
-        address = c[self._staged] if self._staged else windows.origin(c, unit)
-        if self._staged:
-            windows.stage(c, unit, address)
+        windows, address = self.windows, self._fetch(c, unit)
         (_, images, _, lines), offsets = windows.bounds(c, unit), windows.tap_offsets()
         with c.loop(images) as image, c.loop(lines) as line, c.loop(windows.x.results) as position:
             cells = address + (

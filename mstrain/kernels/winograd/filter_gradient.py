@@ -1,20 +1,21 @@
 """A filter's gradient, block by block: the transpose of the algorithm for the convolution."""
 
+from mstrain.kernels.chain import Reader
 from mstrain.kernels.code import Buffer, Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.lookahead import Lookahead
+from mstrain.kernels.partials import Partials
 from mstrain.kernels.patches import span_of
-from mstrain.kernels.product import share_grid
-from mstrain.kernels.steps import Reader
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, store_tile
-from mstrain.kernels.weight_gradient import Partials
+from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.tile import Loop, multiply, store_tile
+from mstrain.kernels.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
 from mstrain.kernels.winograd.blocks import Blocks, point_pitch
 from mstrain.kernels.winograd.transforms import from_points, to_points
 
 
-class WinogradFilterGradient:
-    """The phases of one gradient [3, 3, depth, columns]. Tasks share out the blocks, or a large result."""
+class WinogradFilterGradient(TwoWayPlan):
+    """The phases of one gradient [3, 3, depth, columns]. Its rows are blocks; tasks share out only a large result."""
 
     def __init__(self, k: Kernel, blocks: Blocks, gradient: Reader, result: Buffer) -> None:
         self.k, self.blocks, self.gradient, self.result = k, blocks, gradient, result
@@ -23,27 +24,20 @@ class WinogradFilterGradient:
         self.work = blocks.count * self.points * depth * ceil_div(gradient.channels, target.width)
         is_small = 4 * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
         # All the inputs' points at once may take far more memory than a partial sum for each thread.
-        self.by_blocks = is_small or blocks.count * blocks.pitch > 4 * target.threads * self.size
+        self.by_rows = is_small or blocks.count * blocks.pitch > 4 * target.threads * self.size
         blocks.cut(target.threads, 64)
         windows = blocks.windows
-        self.joined = 1 if self.by_blocks else blocks.joined_units(64)
+        self.joined = 1 if self.by_rows else blocks.joined_units(64)
         count = self.joined * windows.unit_rows
         # The last tile may reach into the next point's channels; those rows are never read.
-        shapes = {rows: [(rows, ceil_div(depth, rows))] for rows in range(1, min(depth, 16) + 1)}
+        shapes = padded_row_shapes(depth)
         widest = max(target.width, target.l2 // (12 * self.points * count))
         self.tile, vectors = choose_tile(target, shapes, gradient.channels, 1, widest=widest)
         self.panels = Panels(1, gradient.channels, vectors * target.width)
         self.plane, self.sum_pitch = point_pitch(count, self.panels.size), point_pitch(self.points, self.panels.size)
         self.spread, self.sums = k.local(self.points, self.plane), k.local(self.tile, self.sum_pitch)
 
-    def add_phases(self) -> None:
-        """Add the phases to the kernel."""
-        if self.by_blocks:
-            self._add_block_phases()
-        else:
-            self._add_panel_phases()
-
-    def _add_block_phases(self) -> None:
+    def _add_row_phases(self) -> None:
         k, blocks, windows = self.k, self.blocks, self.blocks.windows
         tasks = k.task_count(
             windows.units, self.work, 2 if blocks.count * blocks.pitch > 16 * k.target.threads * self.size else 1

@@ -2,20 +2,23 @@
 
 from dataclasses import replace
 
+from mstrain.kernels.chain import Chain
 from mstrain.kernels.code import Code
 from mstrain.kernels.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.lookahead import LINE, Lookahead
+from mstrain.kernels.lookahead import Lookahead
 from mstrain.kernels.patches import span_of
-from mstrain.kernels.product import Weights, share_grid
-from mstrain.kernels.steps import Chain
-from mstrain.kernels.tile import Loop, Panels, ceil_div, choose_tile, multiply, split, store_tile
+from mstrain.kernels.sizes import ceil_div, round_up, split
+from mstrain.kernels.target import LINE
+from mstrain.kernels.tile import Loop, multiply, store_tile
+from mstrain.kernels.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
+from mstrain.kernels.weights import Weights
 from mstrain.kernels.winograd.blocks import Blocks, point_pitch
 from mstrain.kernels.winograd.transforms import from_points, to_points
 
 
-class WinogradProduct:
-    """The phases of one product.
+class WinogradProduct(TwoWayPlan):
+    """The phases of one product, whose rows are blocks.
 
     Small filters are transformed once, and the tasks share out the blocks. Transformed, large filters would take four
     times their memory traffic, so then the inputs are transformed once, and each task transforms the filters of its own
@@ -27,8 +30,8 @@ class WinogradProduct:
         target, self.points = k.target, blocks.transforms.points
         self.work = blocks.count * self.points * filters.depth * ceil_div(filters.columns, target.width)
         filter_bytes = 4 * self.points * filters.depth * filters.columns
-        self.by_blocks = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
-        if self.by_blocks:
+        self.by_rows = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
+        if self.by_rows:
             # The further away the filters lie, the more blocks must share each visit.
             shared = 16 if filter_bytes < target.l2 // 2 else 24 if filter_bytes <= 3 * target.l2 else 48
             blocks.cut(k.task_count(blocks.count, self.work), shared)
@@ -36,29 +39,22 @@ class WinogradProduct:
             blocks.cut(target.threads, 64)
         # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
         windows = blocks.windows
-        self.joined = 1 if self.by_blocks else blocks.joined_units(64)
+        self.joined = 1 if self.by_rows else blocks.joined_units(64)
         count = self.joined * windows.unit_rows
-        shapes = {rows: [(rows, ceil_div(count, rows))] for rows in range(1, min(count, 16) + 1)}
+        shapes = padded_row_shapes(count)
         widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
         self.tile, vectors = choose_tile(
-            target, shapes, filters.columns, 1, widest=widest, shares=1 if self.by_blocks else target.threads
+            target, shapes, filters.columns, 1, widest=widest, shares=1 if self.by_rows else target.threads
         )
         self.panels = Panels(1, filters.columns, vectors * target.width)
-        self.rows = ceil_div(count, self.tile) * self.tile
+        self.rows = round_up(count, self.tile)
         self.sum_pitch = point_pitch(self.points, self.panels.size)
         self.sums = k.local(self.rows, self.sum_pitch)
         self.slice = min(filters.depth, max(16, target.l2 // (16 * self.points * self.panels.size) // 16 * 16))
         self.packed = k.local(9, self.slice, self.panels.size)
         self.spill = k.local(blocks.transforms.block**2, target.width)
 
-    def add_phases(self) -> None:
-        """Add the phases to the kernel."""
-        if self.by_blocks:
-            self._add_block_phases()
-        else:
-            self._add_panel_phases()
-
-    def _add_block_phases(self) -> None:
+    def _add_row_phases(self) -> None:
         k, blocks, panels, depth = self.k, self.blocks, self.panels, self.filters.depth
         plane = point_pitch(depth, panels.size)
         filters, inputs = k.scratch(panels.total, self.points, plane), k.local(self.rows, blocks.pitch)
@@ -125,7 +121,7 @@ class WinogradProduct:
         tap_stride, row_stride = filters.tap_stride, filters.depth_stride
         if filters.column_stride != 1 or columns % c.width:
             replace(filters, depth=count).pack(c, source, columns, c[self.packed])
-            row_stride = ceil_div(columns, c.width) * c.width
+            row_stride = round_up(columns, c.width)
             source, tap_stride = c[self.packed], count * row_stride
         vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in self.blocks.axes)
         with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
