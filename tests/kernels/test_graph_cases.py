@@ -8,10 +8,9 @@ import pytest
 
 from mstrain import kernels
 from mstrain.kernels import Kernel, current_target, functions
-from mstrain.passes.differentiate import differentiate
+from mstrain.passes.differentiate import RULES, differentiate
 from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.unfolding import unfold
-from mstrain.passes.gradient_rules import RULES
 from tests.kernels.bare import between_guard_pages, run_with
 from tests.kernels.cases import assert_close, some_target
 from tests.kernels.graph_cases import GRAPH_FAMILIES, Sketch, left_to_xla, update_case

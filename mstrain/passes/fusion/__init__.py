@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from mstrain.graph import Graph
+from mstrain.passes.fusion.cross_entropy import serve_cross_entropy
+from mstrain.passes.fusion.dropout import serve_dropout
+from mstrain.passes.fusion.embeddings import serve_embeddings
 from mstrain.passes.fusion.formulas import serve_remainder, serve_softmax
 from mstrain.passes.fusion.group_norm import spell_group_norms
 from mstrain.passes.fusion.layers import serve_layers
 from mstrain.passes.fusion.resampling import serve_resampling
-from mstrain.passes.fusion.rows import serve_cross_entropy, serve_dropout, serve_embeddings
 from mstrain.passes.fusion.stacks import serve_stacked_products
 from mstrain.passes.fusion.updates import serve_updates
 

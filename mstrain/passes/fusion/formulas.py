@@ -6,203 +6,21 @@ Between two kernels even a cheap node of XLA's is dear: it cuts the step's progr
 are fresh memory. So whatever is left there is served, if it can be.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-import mstrain.ops.served.rows  # noqa: F401 - registers the ops
-from mstrain.graph import Graph, Node, TensorType
-from mstrain.graph.enums import Layout, Reduction
+from mstrain.graph import Graph, Node
 from mstrain.kernels import terms
-from mstrain.kernels.activations import ACTIVATIONS
 from mstrain.kernels.strided import Part
-from mstrain.kernels.terms import Formula, Term, term
-from mstrain.kernels.views import View
-from mstrain.ops import OPS, attributes
+from mstrain.ops import OPS
 from mstrain.ops.served import PREFIX
-from mstrain.ops.shapes import as_ints
 from mstrain.passes.fusion.plan import Plan
-from mstrain.passes.fusion.views import Operands, describe, number, rearranged, stand_in, views_of
+from mstrain.passes.fusion.translation import ALONG_ROWS, parts_of
+from mstrain.passes.fusion.views import Operands
 
-_MOST_NODES, _MOST_PARTS = 8, 32  # of one call
-_LONGEST = 96  # parts of an operand, written out; softmax repeats its own four times
 _WORTH_A_KERNEL = 1024  # elements of a value that is computed before any kernel
-
-
-def _power(x: Formula, exponent: Formula) -> Formula | None:
-    square = term("Mul", x, x)
-    return {1.0: x, 2.0: square, 3.0: term("Mul", square, x)}.get(exponent) if isinstance(exponent, float) else None
-
-
-def _activation(op: str) -> Callable[..., Formula | None]:
-    def build(*operands: Formula, kind: str, alpha: float, beta: float) -> Formula | None:
-        return Term(op, operands, (str(kind).lower(), alpha, beta)) if str(kind).lower() in ACTIVATIONS else None
-
-    return build
-
-
-def _power_slope(dy: Formula, x: Formula, exponent: Formula) -> Formula | None:
-    lower = _power(x, exponent - 1) if isinstance(exponent, float) else None
-    return None if lower is None else term("Mul", dy, term("Mul", exponent, lower))
-
-
-def _clipped(x: Formula, low: Any, high: Any, between: Formula, below: Formula, above: Formula) -> Formula:
-    """One of three values, by where `x` lies. A bound may be None."""
-    if low is not None:
-        x, between = (term("Where", term("Sub", low, x), *pair) for pair in ((low, x), (below, between)))
-    return between if high is None else term("Where", term("Sub", x, high), above, between)
-
-
-def _same(op: str) -> Callable[..., Formula]:
-    return lambda *operands: Term(op, operands)
-
-
-# From the formulas of a node's inputs, and its attributes, to that of its result.
-_ELEMENTWISE: dict[str, Callable[..., Formula | None]] = {
-    **{op: _same(op) for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Exp", "Log", "Erf", "Where")},
-    "Square": lambda x: term("Mul", x, x),
-    "Pow": _power,
-    "PRelu": lambda x, slope: term("Where", x, x, term("Mul", slope, x)),
-    "Clip": lambda x, low=None, high=None: _clipped(x, low, high, x, low, high),
-    "Reciprocal": lambda x: term("Div", 1.0, x),
-    "Rsqrt": lambda x: term("Div", 1.0, term("Sqrt", x)),
-    "Activation": _activation("Activation"),
-    "ActivationGrad": _activation("ActivationGrad"),
-    "DropoutGrad": lambda dy, mask, rate: term("Mul", term("Mul", dy, mask), 1 / (1 - rate) if rate < 1 else 0.0),
-}
-_ALONG_ROWS: dict[str, Callable[..., Formula]] = {
-    "Softmax": terms.softmax,
-    "LogSoftmax": terms.log_softmax,
-    "SoftmaxGrad": terms.softmax_gradient,
-}
-# For an op and one of its inputs: from dy and the op's inputs to that input's gradient.
-_SLOPES: dict[tuple[str, int], Callable[..., Formula | None]] = {
-    ("Where", 1): lambda dy, condition, a, b: term("Where", condition, dy, 0.0),
-    ("Where", 2): lambda dy, condition, a, b: term("Where", condition, 0.0, dy),
-    ("PRelu", 0): lambda dy, x, slope: term("Where", x, dy, term("Mul", slope, dy)),
-    ("PRelu", 1): lambda dy, x, slope: term("Where", x, 0.0, term("Mul", x, dy)),
-    ("Clip", 0): lambda dy, x, low=None, high=None: _clipped(x, low, high, dy, 0.0, 0.0),
-    ("Neg", 0): lambda dy, x: term("Neg", dy),
-    ("Exp", 0): lambda dy, x: term("Mul", dy, term("Exp", x)),
-    ("Log", 0): lambda dy, x: term("Div", dy, x),
-    ("Sqrt", 0): lambda dy, x: term("Mul", dy, term("Div", 0.5, term("Sqrt", x))),
-    ("Square", 0): lambda dy, x: _power_slope(dy, x, 2.0),
-    ("Pow", 0): _power_slope,
-    ("Reciprocal", 0): lambda dy, x: term("Neg", term("Div", dy, term("Mul", x, x))),
-}
-
-
-class _Translation:
-    """One node, with the nodes that only it reads, as the parts of its result."""
-
-    def __init__(self, graph: Graph, *, strided: bool) -> None:
-        self.graph, self.strided, self.budget = graph, strided, _MOST_NODES
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.graph.types[name].shape
-
-    def operand(self, name: str, reader: Node, shape: Sequence[int]) -> Formula:
-        if (value := number(self.graph, name)) is not None:
-            return value
-        if (
-            self.budget
-            and self.graph.sole_reader(name) is reader
-            and self.shape(name) == shape
-            and name in self.graph.producers
-        ):
-            self.budget -= 1
-            if (inner := self.elementwise(self.graph.producers[name])) is not None and terms.length(inner) <= _LONGEST:
-                return inner
-        views = [view for view, _ in views_of(self.graph, name)]
-        return (
-            next(view for view in views if not view.shape or view.strides[-1] in (0, 1)) if self.strided else views[-1]
-        )
-
-    def elementwise(self, node: Node) -> Formula | None:
-        """The formula of a node whose result has the shape of its operands, broadcast."""
-        if not _takes_floats(self.graph, node) or len(node.outputs) != 1:
-            return None
-        attrs, shape = attributes(node), self.shape(node.outputs[0])
-
-        if node.op in _ELEMENTWISE:
-            return _ELEMENTWISE[node.op](*self._operands(node, shape), **attrs)
-        if node.op in _ALONG_ROWS and shape and attrs["axis"] in (-1, len(shape) - 1):
-            return _ALONG_ROWS[node.op](*self._operands(node, shape))
-        return self._slope(node, node.outputs[0]) if self.shape(node.inputs[-1] or node.inputs[0]) == shape else None
-
-    def _operands(self, node: Node, shape: Sequence[int]) -> list[Any]:
-        return [self.operand(name, node, shape) if name else None for name in node.inputs]
-
-    def _slope(self, node: Node, output: str) -> Formula | None:
-        """One result of an elementwise op's Gradient node, before it is summed over the axes that were broadcast."""
-        if (
-            node.op != "Gradient"
-            or (key := (node.attrs["of"], node.attrs["wrt"][node.outputs.index(output)])) not in _SLOPES
-        ):
-            return None
-        *inputs, dy = self._operands(node, self.shape(node.inputs[-1]))
-        return _SLOPES[key](dy, *inputs)
-
-    def parts(self, node: Node, output: str) -> list[Part] | None:
-        shape, attrs = self.shape(output), attributes(node)
-        whole = View.whole(None, shape)
-        if (formula := self.elementwise(node)) is not None:
-            return [Part(formula, whole)]
-        if (formula := self._slope(node, output)) is not None:
-            return [Part(formula, whole.broadcast(self.shape(node.inputs[-1])))]
-        if node.op == "Concat":
-            sizes = tuple(self.shape(name)[attrs["axis"]] for name in node.inputs)
-            return self._placed(
-                node, node.inputs, Node("Split", (), (), {"axis": attrs["axis"], "sizes": sizes}), shape
-            )
-        if node.op == "Gradient" and attrs["wrt"] == (0,) and attrs["of"] in ("Slice", "Split", "Expand", "Gather"):
-            forward = Node(attrs["of"], node.inputs[: attrs["arity"]], (), dict(attrs["attrs"]))
-            return self._placed(node, node.inputs[attrs["arity"] :], forward, shape)
-        if node.op == "Reduce" and attrs["kind"] in (Reduction.SUM, Reduction.MEAN):
-            return self._summed(node, attrs)
-        if rearranged(self.graph, node, stand_in(self.shape(node.inputs[0]))) is not None and not OPS[node.op].reshapes:
-            ways = [view for view, _ in views_of(self.graph, output)][:-1]
-            return [Part(ways[0 if self.strided else -1], whole)]
-        return None
-
-    def _placed(self, node: Node, pieces: Sequence[str], cut: Node, shape: Sequence[int]) -> list[Part] | None:
-        """Put each piece where `cut` would take it from, and zeros elsewhere."""
-        base = stand_in(shape)
-        places = [(name, place) for name, place in zip(pieces, rearranged(self.graph, cut, base) or ()) if name]
-        parts = [Part(self.operand(name, node, place.shape), describe(None, place, base)) for name, place in places]
-        is_covered = sum(place.size for _, place in places) >= base.size
-        return [*([] if is_covered else [Part(0.0, View.whole(None, shape))]), *parts] if parts else None
-
-    def _summed(self, node: Node, attrs: Mapping[str, Any]) -> list[Part] | None:
-        shape = self.shape(node.inputs[0])
-        axes = {axis % len(shape) for axis in as_ints(attrs["axes"]) or range(len(shape))} if shape else set()
-        kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-        formula = self.operand(node.inputs[0], node, shape)
-        if attrs["kind"] == Reduction.MEAN:
-            formula = term("Mul", formula, math.prod(kept) / math.prod(shape))
-        return [Part(formula, View.whole(None, kept).broadcast(shape))]
-
-
-def _takes_floats(graph: Graph, node: Node) -> bool:
-    """Conditions and the index of a Gather aside."""
-    op = node.attrs["of"] if node.op == "Gradient" else node.op
-    others = {"Where": 0, "Gather": 1}
-    names = [name for position, name in enumerate(node.inputs) if position != others.get(op)] + list(node.outputs)
-    kinds = [graph.types[name] for name in names if name]
-    is_plain = node.attrs.get("layout", Layout.CHANNELS_LAST) == Layout.CHANNELS_LAST and bool(node.input(0))
-    if op == "Where" and graph.types[node.inputs[0]].dtype != bool:
-        return False
-    return is_plain and all(kind.dtype == np.float32 and kind.size for kind in kinds)
-
-
-def _parts(graph: Graph, node: Node, output: str) -> list[Part] | None:
-    for strided in (True, False) if _takes_floats(graph, node) else ():
-        parts = _Translation(graph, strided=strided).parts(node, output)
-        if parts is None or (len(parts) <= _MOST_PARTS and all(part.is_served() for part in parts)):
-            return parts
-    return None
 
 
 def _append_call(plan: Plan, parts: Sequence[Part], output: str) -> None:
@@ -210,9 +28,7 @@ def _append_call(plan: Plan, parts: Sequence[Part], output: str) -> None:
     numbered = tuple(part._replace(formula=terms.with_views(part.formula, operands.numbered)) for part in parts)
     for position, name in enumerate(operands.names):
         if plan.types[name].dtype != np.float32:
-            operands.names[position] = floats = plan.writer.fresh(f"{name}/float")
-            plan.types[floats] = TensorType(plan.shape(name), np.dtype(np.float32))
-            plan.keep(Node("Cast", (name,), (floats,), {"dtype": np.dtype(np.float32)}))
+            operands.names[position] = plan.add("Cast", name, dtype=np.dtype(np.float32))
     plan.call("ServedFormula", operands.names, [output], parts=numbered, shape=plan.shape(output))
 
 
@@ -227,7 +43,7 @@ def _serve(graph: Graph, accepts: Callable[[str, Sequence[Part], set[str], set[s
             by_kernels.update(node.reads if outputs and (is_served or outputs[0] in by_kernels) else ())
             by_xla.update(node.reads if outputs and not is_served and outputs[0] in by_xla else ())
             continue
-        found = {name: _parts(graph, node, name) for name in outputs}
+        found = {name: parts_of(graph, node, name) for name in outputs}
         if all(parts and accepts(name, parts, by_kernels, by_xla) for name, parts in found.items()):
             chosen[node] = found
             by_kernels.update(
@@ -246,7 +62,7 @@ def _serve(graph: Graph, accepts: Callable[[str, Sequence[Part], set[str], set[s
 
 def serve_softmax(graph: Graph) -> Graph:
     """Serve each softmax over the last axis, and its gradient, with the scales and masks around them."""
-    if not any(node.op in _ALONG_ROWS for node in graph.nodes):
+    if not any(node.op in ALONG_ROWS for node in graph.nodes):
         return graph
     return _serve(graph, lambda name, parts, *readers: any(terms.row_reductions(part.formula) for part in parts))
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
-from mstrain.ops import OPS
+from mstrain.ops import attributes
+from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
+from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -58,15 +60,14 @@ def spell_group_norms(graph: Graph) -> Graph:
     """Spell out each channels-last GroupNorm whose scale and offset have one float a channel, and its gradient."""
     b, norms = Rewriter(graph), dict[tuple, _Norm]()
     for node in graph.nodes:
-        is_gradient = node.op == "Gradient" and node.attrs["of"] == "GroupNorm"
-        if not (node.op == "GroupNorm" or is_gradient) or not _is_plain(graph, node):
+        if not _is_plain_group_norm(graph, forward := forward_node(node)):
             b.keep(node)
             continue
-        (x, scale, offset), attrs = node.inputs[:3], _attributes(node)
+        (x, scale, offset), attrs = map(forward.input, range(3)), attributes(forward)
         if (key := (x, attrs["groups"], attrs["epsilon"])) not in norms:
             norms[key] = _Norm(b, *key)
-        if is_gradient:
-            gradients = norms[key].gradients(node.inputs[3], scale)
+        if node.op == "Gradient":
+            gradients = norms[key].gradients(incoming_gradients(node)[0], scale)
             results = [gradients[position] for position in node.attrs["wrt"]]
         else:
             results = [norms[key].forward(scale, offset)]
@@ -75,17 +76,9 @@ def spell_group_norms(graph: Graph) -> Graph:
     return b.finish()
 
 
-def _attributes(node: Node) -> dict:
-    return OPS["GroupNorm"].defaults | dict(node.attrs.get("attrs", node.attrs))
-
-
-def _is_plain(graph: Graph, node: Node) -> bool:
-    x = graph.types[node.inputs[0]]
-    has_vectors = all(graph.types[name] == (x.shape[-1:], np.float32) for name in node.inputs[1:3] if name)
-    return (
-        has_vectors
-        and x.dtype == np.float32
-        and x.ndim > 1
-        and x.size > 0
-        and _attributes(node)["layout"] == Layout.CHANNELS_LAST
-    )
+def _is_plain_group_norm(graph: Graph, node: Node) -> bool:
+    if node.op != "GroupNorm" or attributes(node)["layout"] != Layout.CHANNELS_LAST:
+        return False
+    shape = graph.types[node.inputs[0]].shape
+    has_vectors = all(graph.types[name].shape == shape[-1:] for name in node.inputs[1:] if name)
+    return has_vectors and len(shape) > 1 and all_floats(graph, *node.inputs)

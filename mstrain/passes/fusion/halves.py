@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import mstrain.ops.served.halves  # noqa: F401
 from mstrain.graph import Graph
 from mstrain.passes.rewriter import Rewriter
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import mstrain.ops.served.layers  # noqa: F401 - registers the ops
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Reduction
 from mstrain.graph.windows import Geometry, Ints, geometry
@@ -16,7 +15,7 @@ from mstrain.ops import attributes
 from mstrain.ops.convolution import transposed_pads
 from mstrain.ops.pooling import cell_counts
 from mstrain.ops.shapes import as_ints
-from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.plan import Plan, all_floats
 
 Attrs = Mapping[str, Any]
 Rule = Callable[[Plan, Node, Attrs], bool]
@@ -46,9 +45,8 @@ def lower(graph: Graph) -> Plan:
 
 
 def _suits_kernels(graph: Graph, node: Node) -> bool:
-    kinds = [graph.types[name] for name in (*node.inputs, *node.outputs) if name]
     return (
-        all(kind.dtype == np.float32 and kind.size for kind in kinds)
+        all_floats(graph, *node.inputs, *node.outputs)
         and node.attrs.get("layout", Layout.CHANNELS_LAST) == Layout.CHANNELS_LAST
         and node.attrs.get("filter_layout", FilterLayout.SIO) == FilterLayout.SIO
     )
@@ -205,10 +203,17 @@ def _has_channel_vectors(plan: Plan, x: str, vectors: tuple[str, ...]) -> bool:
     return all(_is_per_channel(plan.shape(name), plan.shape(x)) for name in vectors if name)
 
 
+def _scale_and_offset(plan: Plan, scale: str, offset: str, channels: int) -> tuple[str, str]:
+    """A normalisation's operands, with neutral ones for those that it lacks."""
+    return (
+        scale or plan.writer.constant(np.ones(channels, np.float32)),
+        offset or plan.writer.constant(np.zeros(channels, np.float32)),
+    )
+
+
 def _coefficients(plan: Plan, scale: str, offset: str, mean: str, var: str, epsilon: float) -> tuple[str, ...]:
     channels = plan.shape(mean)[-1]
-    scale = scale or plan.writer.constant(np.ones(channels, np.float32))
-    offset = offset or plan.writer.constant(np.zeros(channels, np.float32))
+    scale, offset = _scale_and_offset(plan, scale, offset, channels)
     results = tuple(plan.value((channels,)) for _ in range(2))
     plan.call("ServedNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
     return results
@@ -248,6 +253,49 @@ def _batch_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
     else:
         steps = [Step(Do.SCALE, _coefficients(plan, scale, mean, mean, var, attrs["epsilon"])[:1])]
     plan.apply(dy, [*steps, *STORE], [plan.value(shape, node.output(0))])
+    return True
+
+
+def _as_rows(plan: Plan, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
+    """`x` as [rows, channels], where the channels start at `axis`, if each of `vectors` has one float for each."""
+    shape = plan.shape(x)
+    channels = math.prod(shape[axis:])
+    fits = all(
+        plan.types[name].size == math.prod(plan.shape(name)[-len(shape[axis:]) :]) == channels
+        for name in vectors
+        if name
+    )
+    return (math.prod(shape[:axis]), channels) if shape and fits else None
+
+
+@rule("LayerNorm")
+def _layer_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, scale, offset = map(node.input, range(3))
+    if not (shape := _as_rows(plan, x, attrs["axis"], (scale, offset))):
+        return False
+    scale, offset = _scale_and_offset(plan, scale, offset, shape[1])
+    outputs = [
+        *(plan.value(shape[:1], node.output(position)) for position in (1, 2)),
+        plan.value(shape, node.output(0)),
+    ]
+    plan.call("ServedLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    return True
+
+
+@rule("LayerNormGrad")
+def _layer_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    dy, x, scale, mean, var = node.inputs
+    shape = _as_rows(plan, x, attrs["axis"], (scale,))
+    if not shape or plan.shape(scale) != plan.shape(x)[attrs["axis"] :] or plan.shape(dy) != plan.shape(x):
+        return False
+    if any(plan.types[name].size != shape[0] for name in (mean, var)):
+        return False
+    outputs = [
+        *(plan.value(shape[1:], node.output(position)) for position in (1, 2)),
+        plan.value(shape, node.output(0)),
+    ]
+    operands: list = [(dy, shape), (x, shape), scale, mean, var]
+    plan.call("ServedLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
 

@@ -16,6 +16,11 @@ from mstrain.passes.rewriter import Rewriter
 Item = Node | Call
 
 
+def all_floats(graph: Graph, *names: str) -> bool:
+    """Whether each of the values that are present is float32 and not empty, as kernels need."""
+    return all(graph.types[name].dtype == np.float32 and graph.types[name].size for name in names if name)
+
+
 class Plan:
     """Items in an order in which they can run.
 
@@ -58,6 +63,13 @@ class Plan:
         elif node.op.startswith(PREFIX):
             self._served |= dict.fromkeys(node.outputs, len(self.items))
         self.items.append(node)
+
+    def add(self, op: str, *inputs: str, output: str = "", **attrs: Any) -> str:
+        """Append a new plain node with one result, and return that."""
+        node = Node(op, inputs, (output or self.writer.fresh(op),), attrs)
+        (self.types[node.outputs[0]],) = self.writer.infer(node)
+        self.keep(node)
+        return node.outputs[0]
 
     def call(
         self,

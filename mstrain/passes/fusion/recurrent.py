@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-import mstrain.ops.served.rows  # noqa: F401 - registers the ops
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation
 from mstrain.kernels.recurrence import CELLS
 from mstrain.ops import attributes
 from mstrain.ops.recurrent import Direction
-from mstrain.passes.gradient_rules import RULES, Backward, Gradients
+from mstrain.passes.differentiate import RULES, Backward, Gradients
 from mstrain.passes.rewriter import Rewriter
 
 _USUAL: dict[str, list[Any]] = {
@@ -41,16 +40,11 @@ def unfold_recurrent(b: Rewriter, node: Node, *, saves: bool) -> bool:
     attrs, cell, sides = attributes(node), CELLS[node.op], b.types[node.inputs[2]].shape[0]
     if node.input(4) or node.input(7) or attrs["clip"] is not None or attrs.get("input_forget"):
         return False
-    if not attrs.get("linear_before_reset", True) or [gate[0] for gate in attrs["activations"]] not in (
-        [],
-        _USUAL[node.op] * sides,
-    ):
+    gates = [gate[0] for gate in attrs["activations"]]
+    if not attrs.get("linear_before_reset", True) or gates not in ([], _USUAL[node.op] * sides):
         return False
-    (x, w, r), (steps, batch, _), (_, width, hidden) = (
-        node.inputs[:3],
-        b.types[node.inputs[0]].shape,
-        b.types[node.inputs[2]].shape,
-    )
+    x, w, r = node.inputs[:3]
+    (steps, batch, _), (_, width, hidden) = b.types[x].shape, b.types[r].shape
     if width != cell.gates * hidden:
         return False
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-import mstrain.ops.served.rows  # noqa: F401 - registers the ops
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
-from mstrain.ops import OPS
+from mstrain.ops import attributes
+from mstrain.ops.gradient_nodes import forward_node
 from mstrain.ops.resize import crops, filter_taps, resized_axes
-from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.plan import Plan, all_floats
 from mstrain.passes.fusion.views import number
 
 Taps = tuple[np.ndarray, np.ndarray]
@@ -24,22 +24,20 @@ def serve_resampling(graph: Graph) -> Graph:
     """Serve each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
     plan = Plan(graph)
     for node in graph.nodes:
-        is_gradient = node.op == "Gradient" and node.attrs["wrt"] == (0,)
-        op = node.attrs["of"] if is_gradient else node.op
-        if op not in ("Resize", "Pad") or not _serve(plan, node, op):
+        is_wanted = forward_node(node).op in ("Resize", "Pad") and node.attrs.get("wrt", (0,)) == (0,)
+        if not (is_wanted and _serve(plan, node)):
             plan.keep(node)
     return plan.finish()
 
 
-def _serve(plan: Plan, node: Node, op: str) -> bool:
-    is_gradient, kind = node.op == "Gradient", plan.types[node.inputs[0]]
-    inputs = node.inputs[: node.attrs["arity"]] if is_gradient else node.inputs
-    attrs = OPS[op].defaults | dict(node.attrs["attrs"] if is_gradient else node.attrs)
-    value = node.inputs[-1] if is_gradient else node.inputs[0]
-    if kind.dtype != np.float32 or not (kind.size and plan.types[value].size and plan.types[node.outputs[0]].size):
+def _serve(plan: Plan, node: Node) -> bool:
+    is_gradient, kind, forward = node.op == "Gradient", plan.types[node.inputs[0]], forward_node(node)
+    value, attrs = node.inputs[-1] if is_gradient else node.inputs[0], attributes(forward)
+    if not all_floats(plan.graph, node.inputs[0], value, node.outputs[0]):
         return False
-    if op == "Pad":
-        axes = _pad_taps(kind.shape, attrs) if all(number(plan.graph, name) == 0 for name in inputs[1:] if name) else {}
+    if forward.op == "Pad":
+        fills_zeros = all(number(plan.graph, name) == 0 for name in forward.inputs[1:] if name)
+        axes = _pad_taps(kind.shape, attrs) if fills_zeros else {}
     else:
         axes = {} if crops(attrs["coordinates"]) else _resize_taps(kind.shape, attrs)
     if not axes or math.prod(kind.shape[max(axes) + 1 :]) < _NARROWEST:

@@ -8,15 +8,12 @@ The rule knows nothing else of attention, so it serves the gradients too, howeve
 import itertools
 import math
 
-import numpy as np
-
-import mstrain.ops.served.rows  # noqa: F401 - registers the ops
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import inverse
 from mstrain.kernels.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
-from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.plan import Plan, all_floats
 from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
 
 _LONGEST_CHAIN = 8
@@ -38,8 +35,7 @@ def _is_stacked(graph: Graph, node: Node) -> bool:
     if node.op != "MatMul" or node.input(2):
         return False
     left, right = (graph.types[name] for name in node.inputs[:2])
-    is_float = left.dtype == right.dtype == np.float32
-    return is_float and left.ndim > 1 and bool(left.size and right.size) and math.prod(right.shape[:-2]) > 1
+    return all_floats(graph, *node.inputs) and left.ndim > 1 and math.prod(right.shape[:-2]) > 1
 
 
 def _serve(plan: Plan, node: Node) -> list[Node] | None:

@@ -1,16 +1,12 @@
 """Layers that no kernel serves whole are spelled as ones that kernels do. This runs before differentiation."""
 
-import math
-from collections.abc import Sequence
-
-import numpy as np
-
-from mstrain.graph import Graph, Node
+from mstrain.graph import Graph
 from mstrain.graph.enums import FilterLayout, Layout
-from mstrain.graph.windows import geometry
 from mstrain.kernels.recurrence import CELLS
 from mstrain.ops import attributes
+from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.fusion.recurrent import unfold_recurrent
+from mstrain.passes.fusion.volumes import unfold_convolution, unfold_pool
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -18,64 +14,13 @@ def unfold(graph: Graph, *, training: bool) -> Graph:
     """Unfold recurrent layers, and convolutions and pools over three space axes, in a channels-last graph."""
     b = Rewriter(graph)
     for node in graph.nodes:
-        kinds = [graph.types[name] for name in (*node.inputs[:2], *node.outputs) if name]
-        is_plain = all(kind.dtype == np.float32 and kind.size for kind in kinds)
-        is_volume = (
-            is_plain and bool(kinds) and kinds[0].ndim == 5 and attributes(node).get("layout") == Layout.CHANNELS_LAST
-        )
+        is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
+        is_image_op = is_plain and attributes(node).get("layout") == Layout.CHANNELS_LAST
+        is_volume = is_image_op and graph.types[node.inputs[0]].ndim == 5
         if is_volume and node.op in ("MaxPool", "AvgPool"):
-            _unfold_pool(b, node)
+            unfold_pool(b, node)
         elif is_volume and node.op == "Conv" and attributes(node)["filter_layout"] == FilterLayout.SIO:
-            _unfold_convolution(b, node)
+            unfold_convolution(b, node)
         elif not (is_plain and node.op in CELLS and unfold_recurrent(b, node, saves=training)):
             b.keep(node)
     return b.finish()
-
-
-def _finish(b: Rewriter, node: Node, result: str) -> None:
-    b.add("Reshape", result, output=node.outputs[0], shape=b.types[node.outputs[0]].shape)
-
-
-def _as_images(b: Rewriter, x: str) -> str:
-    """Volumes [N, D, H, W, ...] as images [N * D, H, W, C]."""
-    batch, depth, height, width, *channels = b.types[x].shape
-    return b.reshape(x, (batch * depth, height, width, math.prod(channels)))
-
-
-def _unfold_pool(b: Rewriter, node: Node) -> None:
-    """A pool over each plane, then one along the depth."""
-    attrs, (batch, depth, *_) = attributes(node), b.types[node.inputs[0]].shape
-
-    def along(axes: slice) -> dict:
-        return {key: value[axes] if isinstance(value, tuple) else value for key, value in attrs.items()}
-
-    planes = b.add(node.op, _as_images(b, node.inputs[0]), **along(slice(1, None)))
-    _finish(
-        b,
-        node,
-        b.add(node.op, b.reshape(planes, (batch, depth, b.types[planes].size // (batch * depth))), **along(slice(1))),
-    )
-
-
-def _unfold_convolution(b: Rewriter, node: Node) -> None:
-    """The planes under the filter's depth become further channels of each group."""
-    (x, w), attrs = node.inputs[:2], attributes(node)
-    (_, *sizes, channels), (taps, *window, inputs, outputs), groups = (
-        b.types[x].shape,
-        b.types[w].shape,
-        attrs["groups"],
-    )
-    path = geometry(sizes, (taps, *window), attrs["strides"], attrs["pads"], attrs["dilations"])
-    padded = b.add("Pad", x, pads=path.pads[0], axes=(1,)) if any(path.pads[0]) else x
-    grouped = b.reshape(padded, (*b.types[padded].shape[:2], sizes[1], sizes[2] * groups, channels // groups))
-
-    def plane(start: int) -> str:
-        end = start + (path.out_sizes[0] - 1) * path.strides[0] + 1
-        return b.add("Slice", grouped, starts=(start,), ends=(end,), axes=(1,), steps=path.strides[:1])
-
-    planes: Sequence[str] = [plane(tap * path.dilations[0]) for tap in range(taps)]
-    stacked = b.add("Concat", *planes, axis=-1)
-    images = _as_images(b, b.reshape(stacked, (*b.types[stacked].shape[:3], sizes[2], taps * channels)))
-    flat = b.reshape(b.add("Transpose", w, perm=(1, 2, 0, 3, 4)), (*window, taps * inputs, outputs))
-    rest = {"strides": path.strides[1:], "pads": path.pads[1:], "dilations": path.dilations[1:], "groups": groups}
-    _finish(b, node, b.add("Conv", images, flat, *node.inputs[2:], **rest))

@@ -12,10 +12,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-import mstrain.ops.served.updates  # noqa: F401 - registers the ops
 from mstrain.graph import Graph, Node, TensorType
 from mstrain.kernels.tensor_lists import MOST_TENSORS
-from mstrain.kernels.updates import RULES
+from mstrain.kernels.updates import GRADIENT, RULES
 from mstrain.ops import OPS, attributes
 from mstrain.passes.fusion.plan import Plan
 
@@ -129,7 +128,10 @@ def _optimizer(graph: Graph, node: Node, commits: dict[str, Node]) -> _Update | 
             return None
         if inputs.count(inputs[position]) > 1:
             return None
-    if len({graph.types[node.inputs[position]].shape for position in (1, *state) if position != rule.cleared}) > 1:
+    if (
+        len({graph.types[node.inputs[position]].shape for position in (GRADIENT, *state) if position != rule.cleared})
+        > 1
+    ):
         return None
     # An optimizer's result may be overwritten while another's gradient or scalar is still to be read.
     read = {name for position, name in enumerate(inputs) if position not in state}
@@ -142,7 +144,7 @@ def _optimizer(graph: Graph, node: Node, commits: dict[str, Node]) -> _Update | 
 
 def _sparse_gradient(graph: Graph, update: _Update, check: Node) -> Node | None:
     """The sum by id that is the gradient, if most of its rows are zero and nothing else wants it."""
-    node = graph.producers.get(update.inputs[1])
+    node = graph.producers.get(update.inputs[GRADIENT])
     if update.rule == "Assign" or not node or node.op != "ServedSegmentSum":
         return None
     others = [reader for reader in _final_readers(graph, node.outputs[0]) if reader is not check]

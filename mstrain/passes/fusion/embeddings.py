@@ -1,0 +1,33 @@
+"""Looking rows up by id, and summing their gradients, become kernels."""
+
+import numpy as np
+
+from mstrain.graph import Graph, Node, Quantized
+from mstrain.ops import attributes
+from mstrain.passes.fusion.plan import Plan, all_floats
+
+
+def _has_rows_by_id(graph: Graph, node: Node) -> bool:
+    """Whether a Gather or a SegmentSum has floats and int32 ids, and is not empty."""
+    if isinstance(graph.tensors.get(node.inputs[0]), Quantized):  # XLA expands only the rows that it picks
+        return False
+    rows, ids = node.inputs
+    return all_floats(graph, rows, *node.outputs) and graph.types[ids].dtype == np.int32
+
+
+def serve_embeddings(graph: Graph) -> Graph:
+    """Serve each Gather of rows that is no view, and each SegmentSum."""
+    plan = Plan(graph)
+    for node in graph.nodes:
+        if node.op == "SegmentSum" and _has_rows_by_id(graph, node):
+            plan.call("ServedSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
+        elif (
+            node.op == "Gather"
+            and _has_rows_by_id(graph, node)
+            and plan.shape(node.inputs[1])
+            and not attributes(node)["axis"]
+        ):
+            plan.call("ServedLookUp", node.inputs, node.outputs)
+        else:
+            plan.keep(node)
+    return plan.finish()
