@@ -2,11 +2,11 @@
 
 import jax
 
-from mstrain.kernels.code import Buffer, Code, Vector
-from mstrain.kernels.ir import Flag, Index, Int, Pointer, Variable
+from mstrain.kernels.codegen.code import Buffer, Code, Vector
+from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.library import KernelSet, load_kernels, recording
-from mstrain.kernels.merge import merge_calls
+from mstrain.kernels.runtime.library import KernelSet, load_kernels, recording
+from mstrain.kernels.runtime.merge import merge_calls
 from mstrain.kernels.target import Target, current_target
 
 __all__ = [

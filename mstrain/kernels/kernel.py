@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mstrain.kernels.bridge import kernel_call
-from mstrain.kernels.code import Buffer
-from mstrain.kernels.description import Body, Description, Phase
+from mstrain.kernels.codegen.code import Buffer
+from mstrain.kernels.runtime.bridge import kernel_call
+from mstrain.kernels.runtime.description import Body, Description, Phase
 from mstrain.kernels.target import Target
 
 _TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread

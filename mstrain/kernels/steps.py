@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from mstrain.kernels.activations import ACTIVATIONS
+from mstrain.kernels.codegen.activations import ACTIVATIONS
 
 
 class Do(StrEnum):

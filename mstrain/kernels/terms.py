@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Union
 
-from mstrain.kernels import functions
-from mstrain.kernels.activations import ACTIVATIONS
-from mstrain.kernels.code import Vector
+from mstrain.kernels.codegen import functions
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.codegen.code import Vector
 from mstrain.kernels.views import View
 
 Formula = Union["Term", View, float]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mstrain.graph.windows import Ints
-from mstrain.kernels.ir import Index
+from mstrain.kernels.codegen.ir import Index
 
 
 class View(NamedTuple):

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from mstrain.kernels import Kernel, program
-from mstrain.kernels.code import ENTRY
-from mstrain.kernels.compiler import Library, compile_module
-from mstrain.kernels.runtime import HANDLER, runtime_module
-from mstrain.kernels.system import Module
+from mstrain.kernels import Kernel
+from mstrain.kernels.codegen.code import ENTRY
+from mstrain.kernels.codegen.compiler import Library, compile_module
+from mstrain.kernels.codegen.procedures import Module
+from mstrain.kernels.runtime import program
+from mstrain.kernels.runtime.handler import HANDLER, runtime_module
 from mstrain.kernels.target import NEON
 
 ARM = replace(NEON, triple="aarch64-unknown-linux-gnu")

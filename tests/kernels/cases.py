@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph.windows import geometry
-from mstrain.kernels import convolution, current_target, matmul, pooling
-from mstrain.kernels.activations import ACTIVATIONS
-from mstrain.kernels.axes import axes_of
+from mstrain.kernels import current_target
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.operators import convolution, matmul, pooling
+from mstrain.kernels.operators.stream import stream
+from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
-from mstrain.kernels.stream import stream
 from mstrain.kernels.target import baseline_target
 from mstrain.ops import OPS
 from mstrain.ops.pooling import cell_counts

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from mstrain import kernels
-from mstrain.kernels import Kernel, Variable, current_target, library
+from mstrain.kernels import Kernel, Variable, current_target
+from mstrain.kernels.runtime import library
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 

@@ -10,11 +10,12 @@ import pytest
 
 from mstrain import kernels
 from mstrain.graph.windows import geometry
-from mstrain.kernels import convolution, current_target, pooling
-from mstrain.kernels.activations import ACTIVATIONS
-from mstrain.kernels.axes import axes_of
+from mstrain.kernels import current_target
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.operators import convolution, pooling
+from mstrain.kernels.operators.stream import stream
+from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
-from mstrain.kernels.stream import stream
 from tests.kernels.cases import FAMILIES, activation_case, assert_close, convolution_of, define, normal, some_target
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")

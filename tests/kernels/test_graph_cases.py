@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from mstrain import kernels
-from mstrain.kernels import Kernel, current_target, functions
+from mstrain.kernels import Kernel, current_target
+from mstrain.kernels.codegen import functions
 from mstrain.passes.differentiate import RULES, differentiate
 from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.unfolding import unfold

@@ -5,9 +5,9 @@ import pytest
 
 from mstrain import kernels
 from mstrain.kernels import current_target, merge_calls
-from mstrain.kernels.matmul import matmul
+from mstrain.kernels.operators.matmul import matmul
+from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.steps import STORE, Do, Source, Step
-from mstrain.kernels.stream import stream
 from tests.kernels.test_bridge import add_in_place, random
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mstrain.graph.windows import Geometry, Ints
-from mstrain.kernels import (
-    Target,
+from mstrain.kernels import Target
+from mstrain.kernels.operators import (
     convolution,
     cross_entropy,
     dropout,
@@ -22,9 +22,9 @@ from mstrain.kernels import (
     updates,
     view_product,
 )
-from mstrain.kernels.axes import axes_of
+from mstrain.kernels.operators.stream import stream
+from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import Source, Step
-from mstrain.kernels.stream import stream
 from mstrain.ops.activations import dropout_seeds
 from mstrain.ops.registry import Array, op
 from mstrain.ops.served.calls import kernel_target, served

@@ -13,7 +13,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.kernels import terms
-from mstrain.kernels.strided import Part
+from mstrain.kernels.operators.strided import Part
 from mstrain.ops import OPS
 from mstrain.ops.served import PREFIX
 from mstrain.passes.fusion.plan import Plan

@@ -10,7 +10,7 @@ import math
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import inverse
-from mstrain.kernels.view_product import arranged
+from mstrain.kernels.operators.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
 from mstrain.passes.fusion.plan import Plan, all_floats

@@ -7,8 +7,8 @@ from typing import Any
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
 from mstrain.kernels import terms
-from mstrain.kernels.activations import ACTIVATIONS
-from mstrain.kernels.strided import Part
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.operators.strided import Part
 from mstrain.kernels.terms import Formula, Term, term
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes

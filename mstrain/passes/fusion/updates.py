@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mstrain.graph import Graph, Node, TensorType
-from mstrain.kernels.tensor_lists import MOST_TENSORS
-from mstrain.kernels.updates import GRADIENT, RULES
+from mstrain.kernels.operators.updates import GRADIENT, RULES
+from mstrain.kernels.parts.tensor_lists import MOST_TENSORS
 from mstrain.ops import OPS, attributes
 from mstrain.passes.fusion.plan import Plan
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from mstrain.kernels.activations import ACTIVATIONS
+from mstrain.kernels.codegen.activations import ACTIVATIONS
 from tests.kernels.bare import ARM, ARM_TOOLS, Emulator, run_with
 from tests.kernels.cases import FAMILIES, activation_case, assert_close, pick
 

@@ -1,0 +1,1 @@
+"""Writing LLVM text from Python, and compiling it."""

@@ -1,0 +1,1 @@
+"""Whole kernels, as functions from arrays to arrays. The served ops call them."""

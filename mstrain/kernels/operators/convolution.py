@@ -1,0 +1,134 @@
+"""Convolution over one or two space axes and its gradients, each through the routine that suits its shape."""
+
+from collections.abc import Sequence
+
+import jax
+
+from mstrain.graph.windows import Geometry
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.operators import matmul
+from mstrain.kernels.parts.axes import Axis, axes_of
+from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.products import depthwise, narrow
+from mstrain.kernels.products.direct import Product
+from mstrain.kernels.products.weight_gradient import WeightGradient
+from mstrain.kernels.products.winograd.blocks import Blocks, choose_block
+from mstrain.kernels.products.winograd.filter_gradient import WinogradFilterGradient
+from mstrain.kernels.products.winograd.product import WinogradProduct
+from mstrain.kernels.steps import STORE, Source, Step
+from mstrain.kernels.target import Target
+
+
+def _is_dense(axes: Sequence[Axis], groups: int) -> bool:
+    return groups == 1 and all(axis.is_pointwise for axis in axes)
+
+
+def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
+    return filter_shape[-2] == 1 and filter_shape[-1] == groups > 1
+
+
+def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> Windows:
+    return Windows(k.target, Reader(k, images, (images.shape[0], axes[0].size, axes[1].size, images.shape[-1])), *axes)
+
+
+def _add_product(k: Kernel, left: Windows, right: Weights, result: Chain, largest_block: int) -> None:
+    axes = (left.y, left.x)
+    if (neighbours := narrow.choose_neighbours(k.target.width, left.x, right)) > 1:
+        narrow.add_phases(k, left, right, result, neighbours)
+    elif right.groups == 1 and (
+        block := choose_block(k.target, left.batch, axes, right.depth, right.columns, largest_block)
+    ):
+        WinogradProduct(k, Blocks(k, left.reader, axes, block), right, result).add_phases()
+    else:
+        Product(k, left, right, result, right.depth).add_phases()
+
+
+def convolve(
+    target: Target,
+    x: Source,
+    w: jax.Array,
+    path: Geometry,
+    groups: int = 1,
+    steps: Sequence[Step] = STORE,
+    largest_block: int = 4,
+) -> list[jax.Array]:
+    """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O].
+
+    `largest_block` limits Winograd's blocks: with 2 they round no more than the direct method.
+    """
+    axes, (depth, outputs) = axes_of(x.shape[1:-1], path), w.shape[-2:]
+    if _is_dense(axes, groups):
+        return matmul.matmul(target, x, w, steps)
+    k = Kernel("convolve", target)
+    left, result = _windows(k, x, axes), Chain(k, steps, (x.shape[0], *path.out_sizes, outputs))
+    if _is_depthwise(w.shape, groups):
+        depthwise.add_phases(k, left, k.read(w), result)
+    else:
+        columns = outputs // groups
+        right = Weights(k.read(w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
+        _add_product(k, left, right, result, largest_block)
+    return k.run()
+
+
+def input_gradient(
+    target: Target,
+    dy: Source,
+    w: jax.Array,
+    sizes: tuple[int, ...],
+    path: Geometry,
+    groups: int = 1,
+    steps: Sequence[Step] = STORE,
+) -> list[jax.Array]:
+    """Return the results of `steps` on the gradient of an input whose space axes have `sizes`."""
+    axes, (columns, outputs) = axes_of(sizes, path, transposed=True), w.shape[-2:]
+    if _is_dense(axes, groups):
+        return matmul.matmul(target, dy, w, steps, transpose_b=True)
+    k = Kernel("input_gradient", target)
+    left, result = _windows(k, dy, axes), Chain(k, steps, (dy.shape[0], *sizes, columns * groups))
+    if _is_depthwise(w.shape, groups):
+        depthwise.add_phases(k, left, k.read(w), result)
+    else:
+        depth = outputs // groups
+        right = Weights(k.read(w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
+        _add_product(k, left, right, result, 4)
+    return k.run()
+
+
+def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> jax.Array:
+    """Return the gradient of the filter."""
+    axes, shape = axes_of(x.shape[1:-1], path), (*path.window, x.shape[-1] // groups, dy.shape[-1])
+    if _is_dense(axes, groups):
+        return matmul.matrix_gradient(target, x, dy, shape)
+    k = Kernel("filter_gradient", target)
+    if _is_depthwise(shape, groups):
+        depthwise.add_phases(k, _windows(k, x, axes), partner=(Reader(k, dy), k.output(shape)))
+    elif groups == 1 and (block := choose_block(target, x.shape[0], axes, *shape[-2:])):
+        blocks = Blocks(k, _windows(k, x, axes).reader, axes, block)
+        WinogradFilterGradient(k, blocks, Reader(k, dy), k.output(shape)).add_phases()
+    else:
+        WeightGradient(k, _windows(k, x, axes), Reader(k, dy), k.output(shape), groups).add_phases()
+    return k.run()[0]
+
+
+def gradients(
+    target: Target, dy: Source, x: Source, w: jax.Array, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the gradient of the filter, then the results of `steps` on the gradient of the input.
+
+    Pointwise and depthwise convolutions are bound by memory, so they take both from one pass.
+    """
+    sizes = x.shape[1:-1]
+    axes = axes_of(sizes, path, transposed=True)
+    if _is_dense(axes, groups):
+        return matmul.dense_gradients(target, dy, x, w, steps)
+    if not _is_depthwise(w.shape, groups):
+        return [
+            filter_gradient(target, dy, x, path, groups),
+            *input_gradient(target, dy, w, sizes, path, groups, steps),
+        ]
+    k = Kernel("depthwise_gradients", target)
+    partner = (Reader(k, x), k.output(w.shape))
+    depthwise.add_phases(k, _windows(k, dy, axes), k.read(w), Chain(k, steps, x.shape), partner)
+    return k.run()

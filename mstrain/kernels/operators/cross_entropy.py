@@ -1,0 +1,116 @@
+"""The cross-entropy of logits, and its gradient, in one pass over each row."""
+
+import math
+
+import jax
+import numpy as np
+
+from mstrain.kernels.codegen import functions
+from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.sizes import ceil_div, round_up
+from mstrain.kernels.target import Target
+
+_SUM_BLOCK = 256  # vectors that are added up before they join the total
+
+
+def _total(c: Code, address: Pointer, count: int) -> Vector:
+    total = Variable(c.vector(0.0))
+    for start, length in c.blocks(count, _SUM_BLOCK * c.width):
+        part = Variable(c.vector(0.0))
+        for at, lanes in c.blocks(length, c.width):
+            part.value += c.load(address + (start + at), lanes)
+        total.value += part.value
+    return c.sum_lanes(total.value)
+
+
+def cross_entropy(
+    target: Target,
+    logits: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array | None = None,
+    *,
+    ignored: int,
+    slope: float | None,
+) -> list[jax.Array]:
+    """Return the weighted mean loss of `logits` [rows, classes] and the sum of the weights.
+
+    Args:
+        target: The CPU.
+        logits: The scores.
+        labels: One integer a row, or a share for each class.
+        weights: One for each of equally long runs of rows.
+        ignored: The integer label of a row that has no weight.
+        slope: If given, a third result is the gradient of `slope` times the mean.
+    """
+    k, (rows, classes) = Kernel("cross_entropy", target), logits.shape
+    is_dense = labels.dtype == np.float32
+    scores, truth, given = k.input(logits), k.input(labels), None if weights is None else k.input(weights)
+    mean, total = k.output(()), k.output(())
+    gradient = None if slope is None else k.output(logits.shape)
+    row_weights, losses, powers = k.scratch(rows), k.scratch(rows), k.local(classes + target.width)
+    tasks = k.task_count(rows, rows * (24 * ceil_div(classes, target.width) + 60))
+
+    def divisor(c: Code) -> Vector:
+        weight = c.broadcast(c[total])
+        return weight.where(weight > 0.0, 1.0)
+
+    @k.phase()
+    def _(c: Code, task: Int) -> None:
+        with c.loop(rows) as row:
+            weight = c.vector(1.0)
+            if given and weights is not None:
+                weight = c.broadcast(c[given] + row // (rows // weights.size))
+            c.store(
+                c[row_weights] + row,
+                weight if is_dense else weight.where(c.load_int(c[truth] + row).differs(ignored)),
+                1,
+            )
+        c.store(c[total], _total(c, c[row_weights], rows), 1)
+
+    @k.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        with c.loop(*c.share(task, tasks, rows)) as row:
+            x, weight = c[scores] + row * classes, c.broadcast(c[row_weights] + row)
+            highest = Variable(c.vector(-math.inf))
+            for column, lanes in c.blocks(classes, c.width):
+                highest.value = highest.value.at_least(c.load(x + column, lanes).only(lanes, -math.inf))
+            top = c.max_lanes(highest.value)
+            for column, lanes in c.blocks(classes, c.width):
+                c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
+            power_sum = _total(c, c[powers], round_up(classes, c.width))
+            logarithm = functions.log_of_sum(power_sum)
+
+            def share(column: Index, lanes: int) -> Vector:
+                """Return the labels of some classes as shares."""
+                if is_dense:
+                    value = c.load(c[truth] + (row * classes + column), lanes)
+                    return value.where(value > 0.0)
+                past = c.load_int(c[truth] + row) - column
+                return c.vector(1.0).where(c.first_lanes(past + 1)) - c.vector(1.0).where(c.first_lanes(past))
+
+            if is_dense:
+                sums = Variable(c.vector(0.0)), Variable(c.vector(0.0))
+                for column, lanes in c.blocks(classes, c.width):
+                    y = share(column, lanes)
+                    sums[0].value += (y * (logarithm - (c.load(x + column, lanes) - top))).where(y > 0.0)
+                    sums[1].value += y
+                loss, mass = (c.sum_lanes(variable.value) for variable in sums)
+            else:
+                label = c.load_int(c[truth] + row)
+                exists = (label >= 0) & (label < classes)
+                loss = (logarithm - (c.broadcast(x + c.select(exists, label, c.int(0))) - top)).where(exists)
+                mass = c.vector(1.0).where(exists)
+            c.store(c[losses] + row, (weight * loss).where(weight > 0.0), 1)
+            if gradient and slope is not None:
+                factor, ratio = weight.where(weight > 0.0) * slope / divisor(c), mass / power_sum
+                for column, lanes in c.blocks(classes, c.width):
+                    value = c.fma(c.load(c[powers] + column), ratio, -share(column, lanes))
+                    c.store(c[gradient] + (row * classes + column), value * factor, lanes)
+
+    @k.phase()
+    def _(c: Code, task: Int) -> None:
+        c.store(c[mean], _total(c, c[losses], rows) / divisor(c), 1)
+
+    return k.run()

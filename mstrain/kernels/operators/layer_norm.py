@@ -1,0 +1,126 @@
+"""LayerNorm over the last axis, and its gradients. A few rows go together, so that their sums overlap in time."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.ir import Index, Int, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.chain import Chain
+from mstrain.kernels.parts.partials import Partials
+from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.steps import STORE, Step
+from mstrain.kernels.target import Target
+
+
+def _height(target: Target) -> int:
+    return target.registers // 8
+
+
+def _task_count(k: Kernel, chain: Chain, cost: int) -> int:
+    work = chain.rows * ceil_div(chain.channels, k.target.width) * (cost + chain.cost)
+    return k.task_count(ceil_div(chain.rows, _height(k.target)), work, 2)
+
+
+def _row_groups(c: Code, tasks: int, rows: int) -> Iterator[tuple[Int, range]]:
+    """Loop over the running task's rows, as (the first of a group, the distances from it)."""
+    height = _height(c.target)
+    first, stop = (block * height for block in c.share(c.task, tasks, ceil_div(rows, height)))
+    for start, length in c.runs(c.minimum(stop, rows) - first, height, whole=rows % height == 0):
+        yield first + start, range(length)
+
+
+def _means(c: Code, channels: int, count: int, summands: Callable[[Index, int], Sequence[Vector]]) -> list[Vector]:
+    """Return the mean over the channels of each of the `count` vectors that `summands(channel, lanes)` gives."""
+    sums = [Variable(c.vector(0.0)) for _ in range(count)]
+    for channel, lanes in c.blocks(channels, c.width):
+        for total, value in zip(sums, summands(channel, lanes), strict=True):
+            total.value += value.only(lanes)
+    return [c.sum_lanes(total.value) / float(channels) for total in sums]
+
+
+def layer_norm(
+    target: Target, x: jax.Array, scale: jax.Array, offset: jax.Array, *, epsilon: float, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the mean and variance of each row of `x` [rows, channels], then the results of `steps`."""
+    k, (count, channels) = Kernel("layer_norm", target), x.shape
+    source, gains, offsets = map(k.read, (x, scale, offset))
+    moments = k.output((count,)), k.output((count,))
+    chain = Chain(k, steps, x.shape)
+    tasks = _task_count(k, chain, 10)
+
+    def normalize(c: Code, row: Int, rows: range) -> None:
+        def read(channel: Index, lanes: int) -> list[Vector]:
+            return [c.load(c[source] + (row * channels + channel) + r * channels, lanes) for r in rows]
+
+        def centred(channel: Index, lanes: int) -> list[Vector]:
+            return [value - mean for value, mean in zip(read(channel, lanes), means)]
+
+        means = _means(c, channels, len(rows), read)
+        variances = _means(c, channels, len(rows), lambda *at: [value * value for value in centred(*at)])
+        for buffer, values in zip(moments, (means, variances)):
+            for r in rows:
+                c.store(c[buffer] + (row + r), values[r], 1)
+        inverses = [1.0 / c.math("sqrt", variance + epsilon) for variance in variances]
+        for channel, lanes in c.blocks(channels, c.width):
+            gain, shift = c.load(c[gains] + channel, lanes), c.load(c[offsets] + channel, lanes)
+            results = [c.fma(value * inverse, gain, shift) for value, inverse in zip(centred(channel, lanes), inverses)]
+            chain.apply(c, results, row, rows, channel, lanes)
+
+    @chain.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        for row, rows in _row_groups(c, tasks, count):
+            normalize(c, row, rows)
+
+    return k.run()
+
+
+def layer_norm_gradients(
+    target: Target, *arrays: jax.Array, epsilon: float, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """From dy, x, scale, mean and variance: the gradients of scale and offset, then the results of `steps` on x's."""
+    k, (count, channels) = Kernel("layer_norm_gradients", target), arrays[0].shape
+    dy, x, gains, mean, variance = map(k.read, arrays)
+    results = k.output((channels,)), k.output((channels,))
+    chain = Chain(k, steps, arrays[0].shape)
+    tasks = _task_count(k, chain, 20)
+    partials = [Partials(k, tasks, channels, result) for result in results]
+
+    def pull_back(c: Code, row: Int, rows: range) -> None:
+        means = [c.broadcast(c[mean] + (row + r)) for r in rows]
+        inverses = [1.0 / c.math("sqrt", c.broadcast(c[variance] + (row + r)) + epsilon) for r in rows]
+
+        def read(channel: Index, lanes: int) -> tuple[Vector, list[tuple[Vector, Vector]]]:
+            """Return the scale, and dy and the normalised x of each row."""
+            incoming, source = (c[buffer] + (row * channels + channel) for buffer in (dy, x))
+            pairs = [(c.load(incoming + r * channels, lanes), c.load(source + r * channels, lanes)) for r in rows]
+            return c.load(c[gains] + channel, lanes), [(g, (v - m) * i) for (g, v), m, i in zip(pairs, means, inverses)]
+
+        def summands(channel: Index, lanes: int) -> list[Vector]:
+            gain, pairs = read(channel, lanes)
+            columns = [g * normal for g, normal in pairs], [g for g, _ in pairs]
+            for partial, column in zip(partials, columns):
+                address = partial.of(c, c.task) + channel
+                c.store(address, sum(column, start=c.load(address, lanes)), lanes)
+            return [value * gain for column in columns for value in column]
+
+        averages = _means(c, channels, 2 * len(rows), summands)
+        for channel, lanes in c.blocks(channels, c.width):
+            gain, pairs = read(channel, lanes)
+            values = [
+                (g * gain - c.fma(normal, averages[r], averages[len(rows) + r])) * inverses[r]
+                for r, (g, normal) in enumerate(pairs)
+            ]
+            chain.apply(c, values, row, rows, channel, lanes)
+
+    @chain.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        for partial in partials:
+            c.fill(partial.of(c, task), channels)
+        for row, rows in _row_groups(c, tasks, count):
+            pull_back(c, row, rows)
+
+    for partial in partials:
+        partial.add_total_phase()
+    return k.run()

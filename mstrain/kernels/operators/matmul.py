@@ -1,0 +1,111 @@
+"""Matrix products, and both gradients of a dense layer in one pass."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+
+from mstrain.kernels.codegen.code import Code
+from mstrain.kernels.codegen.ir import Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.lookahead import Stretch
+from mstrain.kernels.parts.partials import Partials
+from mstrain.kernels.parts.patches import Rows
+from mstrain.kernels.parts.staging import stage_each
+from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.products import dots
+from mstrain.kernels.products.direct import Product
+from mstrain.kernels.products.weight_gradient import WeightGradient
+from mstrain.kernels.steps import STORE, Source, Step
+from mstrain.kernels.target import Target
+
+
+def _matrices(k: Kernel, b: jax.Array, transposed: bool) -> Weights:
+    depth, columns = b.shape[-2:][:: -1 if transposed else 1]
+    strides = (1, depth) if transposed else (columns, 1)
+    return Weights(k.read(b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
+
+
+def matmul(
+    target: Target, a: Source, b: jax.Array, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
+) -> list[jax.Array]:
+    """Multiply `a` [..., depth] by one matrix, and return the results of `steps`."""
+    k = Kernel("matmul", target)
+    right = _matrices(k, b, transpose_b)
+    result = Chain(k, steps, (*a.shape[:-1], right.columns))
+    left = Rows(target, Reader(k, a), result.rows)
+    if transpose_b and dots.suits_dots(target, result.rows, right.depth):
+        dots.add_phases(k, left, right.buffer, result)
+    else:
+        Product(k, left, right, result).add_phases()
+    return k.run()
+
+
+def batched_matmul(
+    target: Target,
+    a: jax.Array,
+    b: jax.Array,
+    steps: Sequence[Step] = STORE,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> list[jax.Array]:
+    """Multiply stacks of matrices that have the same leading axes, and return the results of `steps`."""
+    k = Kernel("batched_matmul", target)
+    right, rows = _matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
+    left = Rows(target, Reader(k, Source(a)), rows, transposed=transpose_a)
+    result = Chain(k, steps, (*a.shape[:-2], rows, right.columns))
+    Product(k, left, right, result, rows * right.depth, rows).add_phases()
+    return k.run()
+
+
+def _matrix_gradient(k: Kernel, x: Source, dy: Reader, shape: Sequence[int]) -> WeightGradient:
+    depth = x.shape[-1]
+    # Rows that are whole pages apart would crowd each other out of the cache.
+    rows = Rows(k.target, Reader(k, x), math.prod(x.shape[:-1]), stage=depth % 1024 == 0)
+    return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
+
+
+def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> jax.Array:
+    """Return the transpose of `x` [..., I] times `dy` [..., O], summed over all leading axes, as [I, O] or `shape`."""
+    k = Kernel("matrix_gradient", target)
+    _matrix_gradient(k, x, Reader(k, dy), shape).add_phases()
+    return k.run()[0]
+
+
+def dense_gradients(
+    target: Target, dy: Source, x: Source, w: jax.Array, steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the gradient of `w` [..., I, O], then the results of `steps` on the gradient of `x`.
+
+    Where `w` is small, both come from one pass over `dy` and `x`.
+    """
+    k = Kernel("dense_gradients", target)
+    gradient = Reader(k, dy)
+    outer = _matrix_gradient(k, x, gradient, w.shape)
+    result = Chain(k, steps, x.shape)
+    left = Rows(target, gradient, result.rows)
+    inner = Product(k, left, _matrices(k, w, transposed=True), result)
+    if not (inner.by_rows and outer.by_rows):
+        outer.add_phases()
+        inner.add_phases()
+        return k.run()
+
+    tasks = outer.row_tasks(inner.work + outer.work)
+    for rows in (left, outer.left):
+        rows.cut(inner.tile, tasks, max(96, target.l1 // (6 * (dy.shape[-1] + x.shape[-1]))))
+    tasks = min(tasks, left.units)
+    partials = Partials(k, tasks, outer.size, outer.result)
+    fetch = stage_each(k, outer.left)
+
+    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> list[Stretch]:
+        address = fetch(c, unit)
+        continues = unit > c.share(c.task, tasks, left.units)[0]
+        upcoming = [*left.stretches(c, unit + 1)[1:], *outer.left.stretches(c, unit + 1)]
+        outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task), upcoming)
+        return upcoming
+
+    inner.add_unit_phases(tasks, accumulate)
+    partials.add_total_phase()
+    return k.run()

@@ -1,0 +1,205 @@
+"""Max and average pools over one or two space axes, and their gradients."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.ir import Index, Int, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.axes import Axis
+from mstrain.kernels.parts.chain import Apply, Chain, Read, Reader
+from mstrain.kernels.parts.tiling import Panels
+from mstrain.kernels.sizes import ceil_div, even_size
+from mstrain.kernels.steps import STORE, Source, Step
+from mstrain.kernels.target import Target
+
+_UNROLLED_TAPS = 16
+_RUN = 16  # results along a line that are done for one vector of channels before the next
+
+
+def _cells(c: Code, axis: Axis, position: Index, unroll: bool) -> Iterator[Index]:
+    """Loop over the cells of the input that a window covers along one axis."""
+    first = c.int(position) * axis.stride - axis.pad
+    if unroll and not axis.needs_zeros:
+        yield from (first + tap for tap in range(axis.window))
+        return
+    with c.loop(c.maximum(first, 0), c.minimum(first + axis.window, axis.size)) as cell:
+        yield cell
+
+
+def _window(c: Code, axes: Sequence[Axis], line: Index, position: Index) -> Iterator[Index]:
+    """Loop over the pixels of an image that a window covers, in row-major order."""
+    y, x = axes
+    unroll = y.window * x.window <= _UNROLLED_TAPS
+    for cell_y in _cells(c, y, line, unroll):
+        for cell_x in _cells(c, x, position, unroll):
+            yield cell_y * x.size + cell_x
+
+
+def _each_result(
+    result: Chain, readers: Sequence[Reader], grid: tuple[int, int, int], taps: int, body: Callable[..., None]
+) -> None:
+    """Add a phase that runs `body(code, image, line, position, apply, *reads)` for every vector of a grid."""
+    k, (batch, height, width) = result.k, grid
+    lines = batch * height
+    tasks = k.task_count(lines, lines * width * ceil_div(result.channels, k.target.width) * (2 * taps + result.cost))
+
+    @result.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        with c.loop(*c.share(task, tasks, lines)) as line:
+            for first, count in c.blocks(width, even_size(width, _RUN)):
+                for channel, lanes in c.blocks(result.channels, c.width):
+                    with contextlib.ExitStack() as stack:
+                        columns = [stack.enter_context(reader.column(c, channel, lanes)) for reader in readers]
+                        apply = stack.enter_context(result.column(c, channel, lanes))
+                        with c.loop(count) as position:
+                            body(c, line // height, line % height, position + first, apply, *columns)
+
+
+def _weight(c: Code, divisors: Sequence[Sequence[int]], line: Index, position: Index) -> Vector:
+    """Return one over the number of cells that a window of an average pool counts."""
+    counts = [
+        along[0] if len(set(along)) == 1 else c.load_int(c.table(along) + place)
+        for along, place in zip(reversed(divisors), (position, line))
+    ]
+    cells = counts[0] * counts[1] if len(counts) > 1 else counts[0]
+    return c.vector(1 / cells) if isinstance(cells, int) else 1.0 / c.to_float(cells)
+
+
+def _larger(best: Vector, value: Vector) -> Vector:
+    return value.where((value > best) | value.is_nan(), best)
+
+
+def _claim(value: Vector, best: Vector, left: Vector) -> tuple[Vector, Vector]:
+    """Return the share of a window's gradient that a cell takes, and what is `left` for later cells."""
+    wins = value.equals(best) | value.is_nan()
+    return left.where(wins), left.code.vector(0.0).where(wins, left)
+
+
+def pool(
+    target: Target,
+    x: Source,
+    shape: Sequence[int],
+    axes: Sequence[Axis],
+    divisors: Sequence[Sequence[int]] = (),
+    steps: Sequence[Step] = STORE,
+) -> list[jax.Array]:
+    """Return the results of `steps` on a pool of the given `shape`, whose windows are not dilated.
+
+    It is an average pool if `divisors` give, for each axis, the cells that each window counts; else a max pool.
+    """
+    k = Kernel("pool", target)
+    reader, result = Reader(k, x), Chain(k, steps, shape)
+    vertical, horizontal = axes
+
+    def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
+        total = Variable(c.vector(0.0 if divisors else -math.inf))
+        for pixel in _window(c, axes, line, position):
+            (value,) = read(image * (vertical.size * horizontal.size) + pixel, [0])
+            total.value = total.value + value if divisors else _larger(total.value, value)
+        value = total.value * _weight(c, divisors, line, position) if divisors else total.value
+        apply([value], (image * vertical.results + line) * horizontal.results + position, [0])
+
+    _each_result(
+        result, [reader], (shape[0], vertical.results, horizontal.results), vertical.window * horizontal.window, body
+    )
+    return k.run()
+
+
+def average_pool_gradient(
+    target: Target,
+    dy: Source,
+    shape: Sequence[int],
+    axes: Sequence[Axis],
+    divisors: Sequence[Sequence[int]],
+    steps: Sequence[Step] = STORE,
+) -> list[jax.Array]:
+    """Return the results of `steps` on the gradient of an input of the given `shape`."""
+    k = Kernel("average_pool_gradient", target)
+    reader, result = Reader(k, dy), Chain(k, steps, shape)
+    y, x = axes
+
+    def covering(c: Code, axis: Axis, cell: Int) -> tuple[Index, Index]:
+        if axis.results == 1 and axis.window - axis.pad >= axis.size:
+            return 0, 1
+        first = c.maximum(cell + (axis.pad - axis.window + axis.stride), 0) // axis.stride
+        return first, c.minimum((cell + axis.pad) // axis.stride + 1, axis.results)
+
+    def body(c: Code, image: Int, cell_y: Int, cell_x: Int, apply: Apply, read: Read) -> None:
+        total = Variable(c.vector(0.0))
+        with c.loop(*covering(c, y, cell_y)) as line, c.loop(*covering(c, x, cell_x)) as position:
+            (value,) = read((image * y.results + line) * x.results + position, [0])
+            total.value = c.fma(value, _weight(c, divisors, line, position), total.value)
+        apply([total.value], (image * y.size + cell_y) * x.size + cell_x, [0])
+
+    _each_result(result, [reader], (shape[0], y.size, x.size), 2, body)
+    return k.run()
+
+
+def max_pool_gradient(
+    target: Target, dy: Source, x: Source, axes: Sequence[Axis], steps: Sequence[Step] = STORE
+) -> list[jax.Array]:
+    """Return the results of `steps` on the gradient of `x`. Each window's gradient goes to its first maximum."""
+    k = Kernel("max_pool_gradient", target)
+    gradient, inputs, result = Reader(k, dy), Reader(k, x), Chain(k, steps, x.shape)
+    tiles_input = all(a.pad == 0 and a.window == a.stride and a.results * a.stride == a.size for a in axes)
+    if tiles_input and axes[0].window * axes[1].window <= _UNROLLED_TAPS:
+        _add_disjoint_phase(gradient, inputs, result, axes)
+    else:
+        _add_scatter_phase(gradient, inputs, result, axes)
+    return k.run()
+
+
+def _add_disjoint_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Sequence[Axis]) -> None:
+    y, x = axes
+    rows = [a * x.size + b for a, b in itertools.product(range(y.window), range(x.window))]
+
+    def body(
+        c: Code, image: Int, line: Int, position: Int, apply: Apply, read_input: Read, read_gradient: Read
+    ) -> None:
+        row = (image * y.size + line * y.stride) * x.size + position * x.stride
+        values = read_input(row, rows)
+        best = functools.reduce(_larger, values)
+        (left,) = read_gradient((image * y.results + line) * x.results + position, [0])
+        shares = []
+        for value in values:
+            share, left = _claim(value, best, left)
+            shares.append(share)
+        apply(shares, row, rows)
+
+    _each_result(result, [inputs, gradient], (inputs.shape[0], y.results, x.results), 3 * len(rows), body)
+
+
+def _add_scatter_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Sequence[Axis]) -> None:
+    """Windows overlap, so a task sums the gradient of one image and one vector of channels in its own memory."""
+    (y, x), k = axes, result.k
+    pixels, vectors = y.size * x.size, ceil_div(result.channels, k.target.width)
+    sums = k.local(pixels, k.target.width)
+    planes = Panels(inputs.shape[0], result.channels, k.target.width)
+    tasks = k.task_count(
+        planes.total, inputs.shape[0] * vectors * (pixels + 6 * y.results * x.results * y.window * x.window)
+    )
+
+    @result.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        for _, image, channel, lanes in planes.each(c, *c.share(task, tasks, planes.total)):
+            c.fill(c[sums], pixels * c.width)
+            with c.loop(y.results) as line, c.loop(x.results) as position:
+                best = Variable(c.vector(-math.inf))
+                for pixel in _window(c, axes, line, position):
+                    best.value = _larger(best.value, *inputs.read(c, image * pixels + pixel, [0], channel, lanes))
+                row = (image * y.results + line) * x.results + position
+                left = Variable(gradient.read(c, row, [0], channel, lanes)[0])
+                for pixel in _window(c, axes, line, position):
+                    (value,) = inputs.read(c, image * pixels + pixel, [0], channel, lanes)
+                    share, left.value = _claim(value, best.value, left.value)
+                    address = c[sums] + pixel * c.width
+                    c.store(address, c.load(address) + share)
+            for pixel, count in c.blocks(pixels, 4):
+                values = [c.load(c[sums] + (pixel + i) * c.width) for i in range(count)]
+                result.apply(c, values, image * pixels + pixel, range(count), channel, lanes)

@@ -1,0 +1,1 @@
+"""What kernels are put together from: the register tile, its operands, chains of steps and sums over tasks."""

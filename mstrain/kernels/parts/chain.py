@@ -1,0 +1,172 @@
+"""Steps as code: a chain applies them to a kernel's result, and a reader to an operand."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.codegen.code import Buffer, Code, Vector
+from mstrain.kernels.codegen.ir import Index, Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.lookahead import Stretch
+from mstrain.kernels.parts.sums import Moments, Sums
+from mstrain.kernels.steps import READS_TENSOR, RESULT_COUNTS, SUMS, Do, Source, Step
+from mstrain.kernels.target import LINE
+
+Apply = Callable[[Sequence[Vector], Index, Sequence[int]], list[Vector]]
+Read = Callable[[Index, Sequence[int]], list[Vector]]
+
+
+class Chain:
+    """Steps, bound to a kernel's buffers. Their results become its next outputs, in order."""
+
+    def __init__(self, k: Kernel, steps: Sequence[Step], shape: Sequence[int], reuse: Buffer | None = None) -> None:
+        """Bind steps for a value of `shape`. The last stored result may take the memory of `reuse`."""
+        self.k, self.channels = k, shape[-1]
+        self.rows = math.prod(shape[:-1])
+        self.steps = [step.map(k.read) for step in steps]
+        self.cost = sum(step.cost for step in steps)
+        self.is_grouped = False  # vectors may end short in the middle of a row
+        self._sums: dict[int, Sums] = {}
+        self._results: dict[int, list[Buffer]] = {}
+        for index, step in enumerate(steps):
+            if step.do is Do.STORE:
+                is_last = not any(later.operands or later.do is Do.STORE for later in steps[index + 1 :])
+                self._results[index] = [k.output(shape, may_reuse=reuse if is_last else None)]
+            elif step.do in RESULT_COUNTS:
+                self._results[index] = [k.output((self.channels,)) for _ in range(RESULT_COUNTS[step.do])]
+
+    def phase(self, tasks: int) -> Callable[[Callable[[Code, Int], None]], None]:
+        """Like `Kernel.phase`, for the phase that applies the steps. Each task keeps its own partial sums."""
+        for index, step in enumerate(self.steps):
+            if step.do in SUMS:
+                kind = Moments if step.do is Do.MOMENTS else Sums
+                self._sums[index] = kind(self.k, tasks, self.channels, self._results[index])
+
+        def add(body: Callable[[Code, Int], None]) -> None:
+            @self.k.phase(tasks)
+            def _(c: Code, task: Int) -> None:
+                for sums in self._sums.values():
+                    sums.clear(c)
+                body(c, task)
+
+            for sums in self._sums.values():
+                sums.add_total_phase()
+
+        return add
+
+    def stretches(self, row: Index, rows: int, *others: Buffer) -> list[Stretch]:
+        """Return what the steps read of some rows, with those rows of `others`; nothing if it stays cached."""
+        if 4 * self.rows * self.channels < self.k.target.l2 // 4:
+            return []
+        buffers = [*others, *(step.operands[0] for step in self.steps if step.do in READS_TENSOR)]
+        start = row * self.channels
+        return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
+
+    def prefetch(self, c: Code, row: Index, rows: Sequence[int], channel: Index, columns: int) -> None:
+        """Ask for what `apply` will read of some columns."""
+        for stretch in {stretch.buffer: stretch for stretch in self.stretches(row, 1)}.values():
+            first = c[stretch.buffer] + (stretch.start + channel)
+            for offset in rows:
+                for column in range(0, columns, LINE):
+                    c.prefetch(first + (offset * self.channels + column))
+
+    def apply(
+        self, c: Code, values: Sequence[Vector], row: Index, rows: Sequence[int], channel: Index, lanes: int
+    ) -> list[Vector]:
+        """Apply the steps to vectors that start at `channel` in the rows `row + rows[i]`, and return what they become."""
+        with self.column(c, channel, lanes) as apply:
+            return apply(values, row, rows)
+
+    @contextlib.contextmanager
+    def column(self, c: Code, channel: Index, lanes: int) -> Iterator[Apply]:
+        """Yield `apply` for fixed channels, whose constants and sums stay in registers for the whole block."""
+        constants = [
+            [c.load(c[operand] + channel, lanes) for operand in step.operands[step.do in READS_TENSOR :]]
+            for step in self.steps
+        ]
+        # A load cannot take its value from a masked store that is still under way.
+        stored = lanes if self.is_grouped else c.width
+        sums = {index: sums.column(c, channel, stored) for index, sums in self._sums.items()}
+
+        def apply(values: Sequence[Vector], row: Index, rows: Sequence[int]) -> list[Vector]:
+            first, results = row * self.channels + channel, []
+            tensors = {i: c[step.operands[0]] + first for i, step in enumerate(self.steps) if step.do in READS_TENSOR}
+            stores = {i: c[self._results[i][0]] + first for i, step in enumerate(self.steps) if step.do is Do.STORE}
+            for position, (v, offset) in enumerate(zip(values, rows)):
+                for index, step in enumerate(self.steps):
+                    other = c.load(tensors[index] + offset * self.channels, lanes) if index in tensors else v
+                    if index in stores:
+                        c.store(stores[index] + offset * self.channels, v, lanes)
+                    elif index in sums:
+                        sums[index].add(v, other - constants[index][0] if index in tensors else v, position, len(rows))
+                    else:
+                        v = _changed(step, v, other, constants[index])
+                results.append(v)
+            return results
+
+        yield apply
+        for partial in sums.values():
+            partial.flush()
+
+
+def _changed(step: Step, v: Vector, tensor: Vector, constants: Sequence[Vector]) -> Vector:
+    """Return what a step that gives no result makes of `v`."""
+    c, (kind, alpha, beta) = v.code, step.activation
+    match step.do:
+        case Do.BIAS:
+            return v + constants[0]
+        case Do.SCALE:
+            return v * constants[0]
+        case Do.AFFINE:
+            return c.fma(v, *constants)
+        case Do.ADD:
+            return v + tensor
+        case Do.MULTIPLY:
+            return v * tensor
+        case Do.ADD_SCALED:
+            return c.fma(tensor, constants[0], v)
+        case Do.ACTIVATE:
+            return ACTIVATIONS[kind].forward(v, alpha, beta)
+    return ACTIVATIONS[kind].gradient(v, c.fma(tensor, *constants) if constants else tensor, alpha, beta)
+
+
+class Reader:
+    """A source, bound to a kernel's buffers."""
+
+    def __init__(self, k: Kernel, source: Source, shape: Sequence[int] | None = None) -> None:
+        self.shape = tuple(shape or source.shape)
+        self.buffer, self.channels = k.read(source.tensor), self.shape[-1]
+        self.chain = Chain(k, source.steps, self.shape)
+        self.is_plain = not source.steps
+
+    def read(self, c: Code, row: Index, rows: Sequence[int], channel: Index, lanes: int) -> list[Vector]:
+        """Return the vectors that start at `channel` in the rows `row + rows[i]`."""
+        with self.column(c, channel, lanes) as read:
+            return read(row, rows)
+
+    @contextlib.contextmanager
+    def column(self, c: Code, channel: Index, lanes: int) -> Iterator[Read]:
+        """Yield `read` for fixed channels, whose constants stay in registers for the whole block."""
+
+        def read(row: Index, rows: Sequence[int]) -> list[Vector]:
+            first = c[self.buffer] + (row * self.channels + channel)
+            return apply([c.load(first + offset * self.channels, lanes) for offset in rows], row, rows)
+
+        with self.chain.column(c, channel, lanes) as apply:
+            yield read
+
+    def stretches(self, row: Index, rows: int) -> list[Stretch]:
+        """Return the memory behind some rows."""
+        return self.chain.stretches(row, rows, self.buffer)
+
+    def copy(self, c: Code, row: Index, count: Index, destination: Pointer, pitch: int) -> None:
+        """Compute `count` rows into memory whose rows are `pitch` floats apart."""
+        if self.is_plain and pitch == self.channels and isinstance(count, int):
+            c.copy(destination, c[self.buffer] + row * pitch, count * pitch)
+            return
+        for start, length in c.runs(count, 4):
+            for channel, lanes in c.blocks(self.channels, c.width):
+                at = destination + (start * pitch + channel)
+                for offset, value in enumerate(self.read(c, row + start, range(length), channel, lanes)):
+                    c.store(at + offset * pitch, value, lanes)

@@ -1,0 +1,106 @@
+"""The register tile: the one inner loop of matrix products, convolutions and their gradients."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.ir import Flag, Index, Pointer, Variable
+from mstrain.kernels.parts.lookahead import Lookahead
+
+_UNROLLED_FMAS = 32
+
+
+class Loop(NamedTuple):
+    """One level of a reduction: its length, and how many floats each operand moves per turn."""
+
+    turns: Index
+    left: int
+    right: int
+
+
+def multiply(
+    c: Code,
+    left: Pointer,
+    rows: Sequence[int],
+    right: Pointer,
+    lanes: Sequence[int],
+    loops: Sequence[Loop],
+    start: Sequence[Sequence[Vector]] | None = None,
+    ahead: Lookahead | None = None,
+) -> list[list[Vector]]:
+    """Sum outer products in registers: result[v][r] = start[v][r] + the sum of left[rows[r]] * right[vector v].
+
+    Args:
+        c: The routine.
+        left: The operand whose single floats are broadcast.
+        rows: The offset from `left` of each row of the tile.
+        right: The operand that is read as consecutive vectors.
+        lanes: How many floats to read of each of those vectors.
+        loops: The reduction, outermost level first.
+        start: The sums to continue; zero by default.
+        ahead: Memory to fetch meanwhile.
+    """
+    if ahead:
+        ahead.tile()
+    zero = c.vector(0.0)
+    sums = [[Variable(start[v][r] if start else zero) for r in range(len(rows))] for v in range(len(lanes))]
+    *outer, inner = _merged(loops)
+    unroll = 1
+    if isinstance(inner.turns, int):
+        most = max(1, _UNROLLED_FMAS // (len(rows) * len(lanes)))
+        unroll = max(n for n in range(1, most + 1) if inner.turns % n == 0)
+    with contextlib.ExitStack() as nest:
+        for loop in outer:
+            turn = nest.enter_context(c.loop(loop.turns))
+            left, right = left + turn * loop.left, right + turn * loop.right
+        turn = nest.enter_context(c.loop(0, inner.turns, unroll, hot=True))
+        left, right = left + turn * inner.left, right + turn * inner.right
+        values = [[variable.value for variable in column] for column in sums]
+        if ahead:
+            ahead.turns(unroll)
+        for step in range(unroll):
+            vectors = [c.load(right + (step * inner.right + v * c.width), count) for v, count in enumerate(lanes)]
+            for r, offset in enumerate(rows):
+                scalar = c.broadcast(left + (step * inner.left + offset))
+                for column, vector in zip(values, vectors):
+                    column[r] = c.fma(scalar, vector, column[r])
+        for variables, column in zip(sums, values):
+            for variable, value in zip(variables, column):
+                variable.value = value
+    return [[variable.value for variable in column] for column in sums]
+
+
+def store_tile(
+    c: Code,
+    address: Pointer,
+    pitch: int,
+    sums: Sequence[Sequence[Vector]],
+    lanes: Sequence[int],
+    adds: Flag | None = None,
+) -> None:
+    """Store what `multiply` returned, with rows `pitch` floats apart; where `adds` holds, on top of what is there."""
+    places = [
+        (address + (r * pitch + v * c.width), count, Variable(sums[v][r]))
+        for r in range(len(sums[0]))
+        for v, count in enumerate(lanes)
+    ]
+    if adds is not None:
+        with c.when(adds):
+            for place, count, total in places:
+                total.value += c.load(place, count)
+    for place, count, total in places:
+        c.store(place, total.value, count)
+
+
+def _merged(loops: Sequence[Loop]) -> list[Loop]:
+    """Drop levels of one turn, and join those that continue each other."""
+    merged: list[Loop] = []
+    for loop in loops:
+        if isinstance(loop.turns, int):
+            if loop.turns == 1:
+                continue
+            if merged and merged[-1][1:] == (loop.turns * loop.left, loop.turns * loop.right):
+                loop = loop._replace(turns=merged.pop().turns * loop.turns)
+        merged.append(loop)
+    return merged or [Loop(1, 0, 0)]

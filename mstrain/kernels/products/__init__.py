@@ -1,0 +1,1 @@
+"""The ways to compute a matrix product, a convolution or their gradients. Each adds phases to a kernel."""

@@ -1,0 +1,162 @@
+"""Patches times weights: matrix products, convolutions and their input gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.ir import Index, Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.chain import Chain
+from mstrain.kernels.parts.lookahead import Lookahead, Stretch
+from mstrain.kernels.parts.patches import Patches, Tile
+from mstrain.kernels.parts.staging import stage_all, stage_each
+from mstrain.kernels.parts.tile import Loop, multiply
+from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, share_grid
+from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.sizes import ceil_div, lanes_of
+
+_LONG_TILE = 64  # turns after which memory that was asked for at a tile's start has arrived
+
+
+class Product(TwoWayPlan):
+    """The phases of one product.
+
+    Small weights are packed once and the tasks share out the rows. Large weights are shared out instead: each task
+    packs the panel that it is working on, and all read the same rows.
+    """
+
+    def __init__(
+        self,
+        k: Kernel,
+        left: Patches,
+        right: Weights,
+        result: Chain,
+        group_floats: int = 0,
+        group_rows: int = 0,
+        neighbours: int = 1,
+    ) -> None:
+        """Plan a product.
+
+        From one group to the next, `left` moves `group_floats`, and the result `group_rows` rows if that is given, or
+        else its columns. Each row of the product holds `neighbours` rows of the result.
+        """
+        self.k, self.left, self.right, self.result = k, left, right, result
+        self.group_floats, self.group_rows = group_floats, group_rows
+        self.neighbours = neighbours
+        target, depth = k.target, right.taps * right.depth
+        shapes: dict[Any, list[tuple[int, int]]] = left.tile_shapes()
+        fits = 4 * depth * right.groups * right.columns <= target.l2 // 2
+        # With very many rows it is they that must be read only once, even if the weights then come from further away.
+        self.by_rows = not group_rows and left.count >= right.groups * right.columns * (0.5 if fits else 12)
+        self.by_rows &= left.most_units >= target.threads
+        shares = 1 if self.by_rows or right.groups > 1 else target.threads
+        self.tile, vectors = choose_tile(target, shapes, right.columns, depth, left.row_stride, shares=shares)
+        result.is_grouped = right.groups > 1
+        self.panels = Panels(right.groups, right.columns, vectors * target.width)
+        self.panel_size = depth * self.panels.size
+        self.tile_rows = shapes[self.tile][0][0]
+        row_tiles = sum(times for _, times in shapes[self.tile])
+        is_dense = right.depth_stride == right.columns == self.panels.size
+        self.packs = right.column_stride != 1 or not (is_dense or row_tiles <= 2)
+        self.work = left.count * right.groups * ceil_div(right.columns, target.width) * (depth + result.cost)
+
+    def _add_row_phases(self) -> None:
+        tasks = self.k.task_count(self.left.count, self.work)
+        self.left.cut(self.tile, tasks)
+        self.add_unit_phases(min(tasks, self.left.units))
+
+    def add_unit_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], list[Stretch]] | None = None) -> None:
+        """Add phases whose tasks share out the units into which the rows have been cut.
+
+        `also(code, unit, address)` may use each unit first; it returns what it has fetched of the next one.
+        """
+        k, left, panels = self.k, self.left, self.panels
+        packed = k.scratch(panels.total, self.panel_size) if self.packs else None
+        fetch = stage_each(k, left)
+        if packed:
+            packers = k.task_count(panels.total, 8 * panels.total * self.panel_size / k.target.width, 1)
+
+            @k.phase(packers)
+            def _(c: Code, task: Int) -> None:
+                for panel, group, column, columns in panels.each(c, *c.share(task, packers, panels.total)):
+                    self.right.pack(
+                        c, self.right.address(c, group, column), columns, c[packed] + panel * self.panel_size
+                    )
+
+        @self.result.phase(tasks)
+        def _(c: Code, task: Int) -> None:
+            with c.loop(*c.share(task, tasks, left.units)) as unit:
+                address = fetch(c, unit)
+                fetched = {stretch.buffer for stretch in also(c, unit, address)} if also else set()
+                row, rows = left.results(c, unit + 1)
+                stretches = [
+                    *left.stretches(c, unit + 1),
+                    *self.result.stretches(row * self.neighbours, rows * self.neighbours),
+                ]
+                stretches = [stretch for stretch in stretches if stretch.buffer not in fetched]
+                ahead = Lookahead(
+                    c,
+                    stretches,
+                    panels.total * ceil_div(rows, self.tile_rows),
+                    self.panel_size // panels.size // left.classes,
+                )
+                for panel, group, column, columns in panels.each(c, 0, panels.total):
+                    weights = c[packed] + panel * self.panel_size if packed else self.right.address(c, group, column)
+                    self._multiply(c, unit, address, weights, group, column, columns, ahead)
+
+    def _add_panel_phases(self) -> None:
+        k, left, panels = self.k, self.left, self.panels
+        across, down = share_grid(
+            k, panels.total, min(left.most_units, left.count // 48), self.work + panels.total * self.panel_size / 4
+        )
+        left.cut(self.tile, max(down, 1 if left.in_place else k.target.threads))
+        down = min(down, left.units)
+        find = stage_all(k, left)
+        packed = k.local(self.panel_size) if self.packs else None
+
+        @self.result.phase(across * down)
+        def _(c: Code, task: Int) -> None:
+            for _, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
+                weights = self.right.address(c, group, column)
+                if packed:
+                    self.right.pack(c, weights, columns, c[packed])
+                with c.loop(*c.share(task // across, down, left.units)) as unit:
+                    self._multiply(c, unit, find(c, unit), c[packed] if packed else weights, group, column, columns)
+
+    def _multiply(
+        self,
+        c: Code,
+        unit: Int,
+        address: Pointer,
+        weights: Pointer,
+        group: Index,
+        column: Index,
+        columns: int,
+        ahead: Lookahead | None = None,
+    ) -> None:
+        right, lanes = self.right, lanes_of(columns, c.width)
+        pitch = len(lanes) * c.width if self.packs else right.depth_stride
+        tap_stride = right.depth * pitch if self.packs else right.tap_stride
+        channel = column if self.group_rows else group * right.columns + column
+        for tile in self.left.tiles(c, unit, address + group * self.group_floats):
+            if not ahead and self.neighbours == 1 and right.taps * right.depth >= _LONG_TILE:
+                self.result.prefetch(c, tile.row + group * self.group_rows, tile.rows, channel, columns)
+            loops = [Loop(turns, floats, taps * tap_stride) for turns, floats, taps in tile.taps]
+            loops.append(Loop(right.depth, self.left.depth_stride, pitch))
+            read = [c.width] * len(lanes) if self.packs else lanes
+            sums = multiply(
+                c, tile.address, tile.offsets, weights + tile.first_tap * tap_stride, read, loops, ahead=ahead
+            )
+            if self.neighbours > 1:
+                self._apply_apart(c, sums[0], tile)
+                continue
+            row = tile.row + group * self.group_rows
+            for v, count in enumerate(lanes):
+                self.result.apply(c, sums[v], row, tile.rows, channel + v * c.width, count)
+
+    def _apply_apart(self, c: Code, sums: Sequence[Vector], tile: Tile) -> None:
+        count, channels = self.neighbours, self.result.channels
+        parts = [[(n * channels + lane) % c.width for lane in range(c.width)] for n in range(count)]
+        values = [c.shuffle(vector, vector, lanes) for vector in sums for lanes in parts]
+        rows = [row * count + n for row in tile.rows for n in range(count)]
+        self.result.apply(c, values, tile.row * count, rows, 0, channels)

@@ -1,0 +1,68 @@
+"""A few rows times a transposed matrix, as dot products.
+
+Packing the matrix for the register tile would take as long as the product, so here the depth lies across the lanes.
+"""
+
+import operator
+
+from mstrain.kernels.codegen.code import Buffer, Code, Vector
+from mstrain.kernels.codegen.ir import Int, Variable
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.chain import Chain
+from mstrain.kernels.parts.patches import Rows
+from mstrain.kernels.parts.staging import stage_all
+from mstrain.kernels.parts.tiling import Panels
+from mstrain.kernels.sizes import even_size
+from mstrain.kernels.target import Target
+
+_COLUMNS = 4  # of a tile
+_MOST_ROWS = 32
+
+
+def suits_dots(target: Target, rows: int, depth: int) -> bool:
+    """Tell whether summing each result's lanes costs less than packing the matrix."""
+    return rows <= _MOST_ROWS and depth >= max(2, rows // 2) * target.width and 4 * rows * depth <= target.l2 // 2
+
+
+def add_phases(k: Kernel, left: Rows, matrix: Buffer, result: Chain) -> None:
+    """Add the phases that multiply `left` by the transpose of `matrix` [columns, depth]."""
+    width, depth = k.target.width, left.reader.channels
+    left.cut(left.count, 1)
+    find, panels = stage_all(k, left), Panels(1, result.channels, width)
+    tile = even_size(left.count, (k.target.registers - _COLUMNS - 1) // _COLUMNS)
+    sums = k.local(left.count, width, width)
+    tasks = k.task_count(panels.total, panels.total * depth * (left.count + 4))
+
+    @result.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        inputs = find(c, c.int(0))
+        for _, _, first, lanes in panels.each(c, *c.share(task, tasks, panels.total)):
+            for column, columns in c.blocks(lanes, _COLUMNS):
+                for row, rows in c.blocks(left.count, tile):
+                    totals = {(r, j): Variable(c.vector(0.0)) for r in range(rows) for j in range(columns)}
+                    start, weights = inputs + row * left.pitch, c[matrix] + (first + column) * depth
+                    for place, count in c.blocks(depth, width):
+                        x, w = start + place, weights + place
+                        vectors = [c.load(w + j * depth, count) for j in range(columns)]
+                        for r in range(rows):
+                            value = c.load(x + r * left.pitch, count)
+                            for j, vector in enumerate(vectors):
+                                totals[r, j].value = c.fma(value, vector, totals[r, j].value)
+                    to = c[sums] + (row * width + column) * width
+                    for (r, j), total in totals.items():
+                        c.store(to + (r * width + j) * width, total.value)
+            with result.column(c, first, lanes) as apply, c.loop(left.count) as number:
+                at = c[sums] + number * width**2
+                apply(
+                    [_sum_each([c.load(at + j * width) if j < lanes else c.vector(0.0) for j in range(width)])],
+                    number,
+                    [0],
+                )
+
+
+def _sum_each(vectors: list[Vector]) -> Vector:
+    """Return a vector whose lane i is the sum of the lanes of `vectors[i]`."""
+    c = vectors[0].code
+    while (half := len(vectors) // 2) > 0:
+        vectors = [operator.add(*c.interleave(a, b, half)) for a, b in zip(vectors[:half], vectors[half:])]
+    return vectors[0]

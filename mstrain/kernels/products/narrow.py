@@ -1,0 +1,51 @@
+"""Convolutions with so few output channels that one vector holds several neighbouring results.
+
+Those results are one result of a convolution with a wider window and a longer stride, whose filter holds a shifted
+copy of the true one for each of them.
+"""
+
+from mstrain.kernels.codegen.code import Code
+from mstrain.kernels.codegen.ir import Int
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.axes import Axis
+from mstrain.kernels.parts.chain import Chain
+from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.products.direct import Product
+
+
+def _window(x: Axis, neighbours: int) -> int:
+    return x.span + (neighbours - 1) * x.step
+
+
+def choose_neighbours(width: int, x: Axis, filters: Weights) -> int:
+    """Return how many results along a line should share a vector."""
+    if filters.groups > 1 or x.classes > 1 or len(x.taps[0]) < x.window:
+        return 1
+    counts = [count for count in range(2, min(4, width // filters.columns) + 1) if x.results % count == 0]
+    cost = {1: 0.8 * x.window} | {count: _window(x, count) / count for count in counts}
+    return min(cost, key=cost.__getitem__)
+
+
+def add_phases(k: Kernel, left: Windows, filters: Weights, result: Chain, neighbours: int) -> None:
+    """Add the phases of a product in which `neighbours` results share a vector."""
+    x, lines, depth, width = left.x, left.y.window, filters.depth, k.target.width
+    window = _window(x, neighbours)
+    widened = k.scratch(lines, window, depth, width)
+
+    @k.phase()
+    def _(c: Code, task: Int) -> None:
+        c.fill(c[widened], lines * window * depth * width)
+        with c.loop(lines) as line, c.loop(x.window) as turn, c.loop(depth) as level, c.loop(filters.columns) as column:
+            tap = line * x.window + turn * x.spacing.number + x.taps[0][0].number
+            value = c.broadcast(
+                filters.address(c, 0, column) + (tap * filters.tap_stride + level * filters.depth_stride)
+            )
+            cell = line * window + turn * x.spacing.cell + (x.taps[0][0].cell - x.low)
+            first = c[widened] + ((cell * depth + level) * width + column)
+            for neighbour in range(neighbours):
+                c.store(first + neighbour * (x.step * depth * width + filters.columns), value, 1)
+
+    axis = Axis(x.size, x.results // neighbours, window, neighbours * x.step, 1, -x.low)
+    right = Weights(widened, 1, lines * window, depth, width, 0, depth * width, width, 1)
+    Product(k, Windows(k.target, left.reader, left.y, axis), right, result, neighbours=neighbours).add_phases()

@@ -1,0 +1,113 @@
+"""Images as blocks of results, and the choice of the block's size."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from mstrain.kernels.codegen.code import Buffer, Code
+from mstrain.kernels.codegen.ir import Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.axes import Axis
+from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.lookahead import Lookahead
+from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.staging import stage_each
+from mstrain.kernels.products.winograd.transforms import Transforms, to_points
+from mstrain.kernels.sizes import ceil_div, round_up
+from mstrain.kernels.target import LINE, Target
+
+# Cycles to transform one vector of a block's inputs, of its results, and of the filters.
+_TRANSFORM_CYCLES = {2: (45, 30, 45), 4: (130, 90, 110)}
+
+
+def choose_block(target: Target, batch: int, axes: Sequence[Axis], depth: int, columns: int, largest: int = 4) -> int:
+    """Return the block size that should be fastest, or 0 for the direct method."""
+    if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
+        return 0
+    inputs, outputs = ceil_div(depth, target.width), ceil_div(columns, target.width)
+    cycles = {0: 0.9 * batch * math.prod(axis.results for axis in axes) * 9 * depth * outputs / 2}
+    for block, (entering, leaving, filters) in _TRANSFORM_CYCLES.items():
+        if block <= largest:
+            count = batch * math.prod(ceil_div(axis.results, block) for axis in axes)
+            products = 1.1 * (block + 2) ** 2 * depth * outputs / 2
+            cycles[block] = max(count, 8) * products + count * (inputs * entering + outputs * leaving)
+            cycles[block] += depth * outputs * filters
+    return min(cycles, key=cycles.__getitem__)
+
+
+def point_pitch(points: int, floats: int) -> int:
+    """Return the floats from one block's points to the next's: an odd number of cache lines, to spread over the sets."""
+    return (ceil_div(points * floats, LINE) | 1) * LINE
+
+
+class Blocks:
+    """The inputs of a convolution, transformed a unit at a time to [blocks, points, channels].
+
+    Attributes:
+        windows: The overlapping squares of the input that the blocks read.
+        depth: Floats from one point to the next.
+        pitch: Floats from one block to the next.
+    """
+
+    def __init__(self, k: Kernel, reader: Reader, axes: Sequence[Axis], block: int) -> None:
+        self.k, self.axes, self.transforms = k, axes, Transforms(block)
+        y, x = (Axis(axis.size, ceil_div(axis.results, block), block + 2, block, 1, -axis.low) for axis in axes)
+        self.windows = Windows(k.target, reader, y, x)
+        self.channels = reader.channels
+        self.depth = round_up(self.channels, k.target.width)
+        self.pitch = point_pitch(self.transforms.points, self.depth)
+        self.count = self.windows.count
+
+    def cut(self, least_units: int, most_blocks: int) -> None:
+        """Fix the units."""
+        self.windows.cut((1, 1, 1), least_units, most_blocks, self.k.target.l2)
+        self._fetch = stage_each(self.k, self.windows)
+
+    @contextlib.contextmanager
+    def each(self, c: Code, unit: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
+        """Loop over a unit's blocks, as (number in the unit, image, first line of results, first result in the line)."""
+        windows, block = self.windows, self.transforms.block
+        first_image, images, top, lines = windows.bounds(c, unit)
+        with c.loop(images) as image, c.loop(lines) as line, c.loop(windows.x.results) as position:
+            number = (image * windows.band + line) * windows.x.results + position
+            yield number, first_image + image, (line + top) * block, position * block
+
+    def lookahead(self, c: Code, unit: Int, results: Chain | Reader, tiles: int, turns: int) -> Lookahead:
+        """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
+        windows, (y, x), block = self.windows, self.axes, self.transforms.block
+        image, _, top, _ = windows.bounds(c, unit)
+        rows = windows.images * min(y.results, windows.band * block) * x.results
+        stretches = results.stretches((image * y.results + top * block) * x.results, rows)
+        return Lookahead(c, [*windows.stretches(c, unit), *stretches], tiles, turns)
+
+    def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
+        """Write the points of a unit's blocks."""
+        windows, address = self.windows, self._fetch(c, unit)
+        (_, images, _, lines), offsets = windows.bounds(c, unit), windows.tap_offsets()
+        with c.loop(images) as image, c.loop(lines) as line, c.loop(windows.x.results) as position:
+            cells = address + (
+                image * windows.image + line * (windows.y.step * windows.line) + position * windows.row_stride
+            )
+            points = destination + ((image * windows.band + line) * windows.x.results + position) * self.pitch
+            for channel, lanes in c.blocks(self.channels, c.width):
+                source, target = cells + channel, points + channel
+                grid = [[c.load(source + offset, lanes) for offset in row] for row in offsets]
+                for point, value in enumerate(to_points(self.transforms.inputs, grid)):
+                    c.store(target + point * self.depth, value)
+
+    def transform_all(self, spare: int) -> Buffer:
+        """Add a phase that writes the points of all blocks, and return their buffer, with room for `spare` more."""
+        k, units = self.k, self.windows.units
+        points = k.scratch(self.count + spare, self.pitch)
+        tasks = k.task_count(units, 8 * self.count * self.pitch / k.target.width)
+
+        @k.phase(tasks)
+        def _(c: Code, task: Int) -> None:
+            with c.loop(*c.share(task, tasks, units)) as unit:
+                self.transform(c, unit, c[points] + self.windows.extent(c, unit)[0] * self.pitch)
+
+        return points
+
+    def joined_units(self, most_blocks: int) -> int:
+        """Return how many consecutive units have about `most_blocks` blocks."""
+        return min(self.windows.units, max(1, most_blocks // self.windows.unit_rows))

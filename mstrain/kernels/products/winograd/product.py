@@ -1,0 +1,200 @@
+"""A convolution, or its input gradient, block by block."""
+
+from dataclasses import replace
+
+from mstrain.kernels.codegen.code import Code
+from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.chain import Chain
+from mstrain.kernels.parts.lookahead import Lookahead
+from mstrain.kernels.parts.patches import span_of
+from mstrain.kernels.parts.tile import Loop, multiply, store_tile
+from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
+from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.products.winograd.blocks import Blocks, point_pitch
+from mstrain.kernels.products.winograd.transforms import from_points, to_points
+from mstrain.kernels.sizes import ceil_div, round_up, split
+from mstrain.kernels.target import LINE
+
+
+class WinogradProduct(TwoWayPlan):
+    """The phases of one product, whose rows are blocks.
+
+    Small filters are transformed once, and the tasks share out the blocks. Transformed, large filters would take four
+    times their memory traffic, so then the inputs are transformed once, and each task transforms the filters of its own
+    output channels, a slice at a time, just before it uses them.
+    """
+
+    def __init__(self, k: Kernel, blocks: Blocks, filters: Weights, result: Chain) -> None:
+        self.k, self.blocks, self.filters, self.result = k, blocks, filters, result
+        target, self.points = k.target, blocks.transforms.points
+        self.work = blocks.count * self.points * filters.depth * ceil_div(filters.columns, target.width)
+        filter_bytes = 4 * self.points * filters.depth * filters.columns
+        self.by_rows = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
+        if self.by_rows:
+            # The further away the filters lie, the more blocks must share each visit.
+            shared = 16 if filter_bytes < target.l2 // 2 else 24 if filter_bytes <= 3 * target.l2 else 48
+            blocks.cut(k.task_count(blocks.count, self.work), shared)
+        else:
+            blocks.cut(target.threads, 64)
+        # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
+        windows = blocks.windows
+        self.joined = 1 if self.by_rows else blocks.joined_units(64)
+        count = self.joined * windows.unit_rows
+        shapes = padded_row_shapes(count)
+        widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
+        self.tile, vectors = choose_tile(
+            target, shapes, filters.columns, 1, widest=widest, shares=1 if self.by_rows else target.threads
+        )
+        self.panels = Panels(1, filters.columns, vectors * target.width)
+        self.rows = round_up(count, self.tile)
+        self.sum_pitch = point_pitch(self.points, self.panels.size)
+        self.sums = k.local(self.rows, self.sum_pitch)
+        self.slice = min(filters.depth, max(16, target.l2 // (16 * self.points * self.panels.size) // 16 * 16))
+        self.packed = k.local(9, self.slice, self.panels.size)
+        self.spill = k.local(blocks.transforms.block**2, target.width)
+
+    def _add_row_phases(self) -> None:
+        k, blocks, panels, depth = self.k, self.blocks, self.panels, self.filters.depth
+        plane = point_pitch(depth, panels.size)
+        filters, inputs = k.scratch(panels.total, self.points, plane), k.local(self.rows, blocks.pitch)
+        slices = Panels(1, depth, min(self.slice, 16))
+        packers = k.task_count(slices.total, 4 * self.work / blocks.count, 1)
+        tasks = k.task_count(blocks.windows.units, self.work)
+
+        @k.phase(packers)
+        def _(c: Code, task: Int) -> None:
+            for _, _, first, count in slices.each(c, *c.share(task, packers, slices.total)):
+                for panel, _, column, columns in panels.each(c, 0, panels.total):
+                    destination = c[filters] + (panel * (self.points * plane) + first * panels.size)
+                    self._transform_filters(c, first, count, column, columns, destination, plane)
+
+        @self.result.phase(tasks)
+        def _(c: Code, task: Int) -> None:
+            with c.loop(*c.share(task, tasks, blocks.windows.units)) as unit:
+                blocks.transform(c, unit, c[inputs])
+                count = blocks.windows.extent(c, unit)[1]
+                ahead = blocks.lookahead(
+                    c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile, depth
+                )
+                for panel, _, column, columns in panels.each(c, 0, panels.total):
+                    self._multiply(
+                        c, c[inputs], count, c[filters] + panel * (self.points * plane), plane, depth, columns, ahead
+                    )
+                    self._finish(c, unit, c[self.sums], column, columns)
+
+    def _add_panel_phases(self) -> None:
+        k, blocks, panels, units = self.k, self.blocks, self.panels, self.blocks.windows.units
+        groups = ceil_div(units, self.joined)
+        inputs = blocks.transform_all(self.tile)
+        plane = point_pitch(self.slice, panels.size)
+        filters, slices = k.local(self.points, plane), Panels(1, self.filters.depth, self.slice)
+        across, down = share_grid(k, panels.total, groups, self.work)
+
+        @self.result.phase(across * down)
+        def _(c: Code, task: Int) -> None:
+            for _, _, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
+                with c.loop(*c.share(task // across, down, groups)) as group:
+                    start = group * self.joined
+                    stop, first_block, rows = span_of(c, blocks.windows, start, self.joined)
+                    for number, _, first, count in slices.each(c, 0, slices.total):
+                        self._transform_filters(c, first, count, column, columns, c[filters], plane)
+                        left = c[inputs] + (first_block * blocks.pitch + first)
+                        is_last = c.int(number).equals(slices.total - 1)
+                        following = c.select(
+                            is_last,
+                            self.filters.address(c, 0, column + panels.size),
+                            self.filters.address(c, 0, column) + (first + self.slice) * self.filters.depth_stride,
+                        )
+                        continues = c.int(number) > 0 if slices.total > 1 else None
+                        self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
+                    with c.loop(start, stop) as unit:
+                        row = blocks.windows.extent(c, unit)[0] - first_block
+                        self._finish(c, unit, c[self.sums] + row * self.sum_pitch, column, columns)
+
+    def _transform_filters(
+        self, c: Code, first: Index, count: int, column: Index, columns: int, destination: Pointer, plane: int
+    ) -> None:
+        """Write [points, count, panel], with points `plane` floats apart, for `count` input channels from `first` on."""
+        filters = self.filters
+        source = filters.address(c, 0, column) + first * filters.depth_stride
+        tap_stride, row_stride = filters.tap_stride, filters.depth_stride
+        if filters.column_stride != 1 or columns % c.width:
+            replace(filters, depth=count).pack(c, source, columns, c[self.packed])
+            row_stride = round_up(columns, c.width)
+            source, tap_stride = c[self.packed], count * row_stride
+        vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in self.blocks.axes)
+        with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
+            start, to = source + (row * row_stride + lane), destination + (row * self.panels.size + lane)
+            grid = [[c.load(start + (3 * a.number + b.number) * tap_stride) for b in horizontal] for a in vertical]
+            for point, value in enumerate(to_points(self.blocks.transforms.filters, grid)):
+                c.store(to + point * plane, value)
+
+    def _multiply(
+        self,
+        c: Code,
+        inputs: Pointer,
+        count: Index,
+        filters: Pointer,
+        plane: int,
+        depth: int,
+        columns: int,
+        ahead: Lookahead | None,
+        continues: Flag | None = None,
+        following: Pointer | None = None,
+    ) -> None:
+        """Write the sums of `count` blocks. Rows past them hold anything, and nothing reads their sums.
+
+        Meanwhile fetch `ahead`, or the `following` slice of the filters.
+        """
+        blocks, lanes = self.blocks, [c.width] * ceil_div(columns, c.width)
+        offsets = [row * blocks.pitch for row in range(self.tile)]
+        with c.loop(self.points) as point, c.loop(0, count, self.tile) as row:
+            left = inputs + (row * blocks.pitch + point * blocks.depth)
+            if following is not None:
+                call, calls = point * (self.rows // self.tile) + row // self.tile, self.points * self.rows // self.tile
+                run = call // max(1, calls // (9 * ceil_div(self.panels.size, 16) + 9))
+                start = following + run % 9 * self.filters.tap_stride
+                ahead = Lookahead(c).follow(
+                    *replace(self.filters, depth=depth).fetches(c, start, self.panels.size, run // 9)
+                )
+                # The next tile's inputs come from the shared cache.
+                upcoming = c.select(
+                    row + self.tile < count, left + self.tile * blocks.pitch, inputs + (point + 1) * blocks.depth
+                )
+                with c.loop(0, depth, LINE) as line:
+                    at = upcoming + line
+                    for offset in offsets:
+                        c.prefetch(at + offset)
+            loops = [Loop(depth, 1, self.panels.size)]
+            sums = multiply(c, left, offsets, filters + point * plane, lanes, loops, ahead=ahead)
+            store_tile(
+                c,
+                c[self.sums] + (row * self.sum_pitch + point * self.panels.size),
+                self.sum_pitch,
+                sums,
+                lanes,
+                continues,
+            )
+
+    def _finish(self, c: Code, unit: Int, sums: Pointer, column: Index, columns: int) -> None:
+        """Transform a unit's sums to results, and apply the steps."""
+        transforms, (y, x) = self.blocks.transforms, self.blocks.axes
+        block = transforms.block
+        with self.blocks.each(c, unit) as (number, image, line, position):
+            row = (image * y.results + line) * x.results + position
+            for start, lanes in c.blocks(columns, c.width):
+                first = sums + (number * self.sum_pitch + start)
+                points = [c.load(first + point * self.panels.size) for point in range(self.points)]
+                values = [value for part in from_points(transforms.results, points) for value in part]
+                if y.results % block == x.results % block == 0:
+                    rows = [a * x.results + b for a in range(block) for b in range(block)]
+                    self.result.apply(c, values, row, rows, column + start, lanes)
+                    continue
+                for index, value in enumerate(values):
+                    c.store(c[self.spill] + index * c.width, value)
+                with c.loop(c.minimum(block, y.results - line)) as a:
+                    for width, _ in split(x.results, block):
+                        with c.when(c.minimum(block, x.results - position).equals(width)):
+                            values = [c.load(c[self.spill] + (a * block + b) * c.width) for b in range(width)]
+                            self.result.apply(c, values, row + a * x.results, range(width), column + start, lanes)

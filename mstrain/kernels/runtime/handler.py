@@ -1,0 +1,196 @@
+"""The one FFI handler that XLA calls, as generated code. It runs a program: a list of phases.
+
+A program is an int64 attribute of the call: the words of `Header`, then for each phase the routine's key, the number
+of tasks, the number of arguments, and a (source, offset) pair for each argument. A source is the number of one of the
+call's buffers (operands, then results), `WORKSPACE` or `IMMEDIATE`.
+
+The workspace outlives the call and is used again, since fresh memory costs a page fault for every 4 KiB.
+"""
+
+import sys
+from typing import NamedTuple
+
+from mstrain.kernels.codegen.ir import Index, Int, Variable
+from mstrain.kernels.codegen.procedures import Module, Procedure
+from mstrain.kernels.runtime.pool import define_pool
+from mstrain.kernels.target import Target
+
+HANDLER = "mstrain_kernels"
+WORKSPACE, IMMEDIATE = -1, -2
+
+
+class Header(NamedTuple):
+    """The start of a program.
+
+    Attributes:
+        phases: How many phases follow.
+        threads: Threads that may share a phase.
+        workspace: Bytes of workspace. It starts with room for a phase's arguments.
+        local_stride: Bytes from one thread's local buffers to the next one's.
+        lease_from: The buffer that holds the address of the workspace, or -1 to take one.
+        lease_to: The buffer that receives that address for a later call, or -1 to give the workspace back.
+    """
+
+    phases: int
+    threads: int
+    workspace: int
+    local_stride: int
+    lease_from: int
+    lease_to: int
+
+
+# Offsets and codes from xla/ffi/api/c_api.h, whose layout is stable within major version 0.
+_FRAME_EXTENSION, _FRAME_API, _FRAME_OPERAND_COUNT, _FRAME_OPERANDS = 8, 16, 56, 72
+_FRAME_RESULTS, _FRAME_ATTRIBUTES = 112, 160
+_EXTENSION_TYPE, _EXTENSION_NEXT, _EXTENSION_METADATA, _METADATA_TYPE = 8, 16, 24, 1
+_METADATA_VERSION, _API_VERSION, _API_CREATE_ERROR = 24, 32, 48
+_BUFFER_DATA, _ARRAY_DATA = 24, 16
+_RESOURCE_EXHAUSTED, _FAILED_PRECONDITION = 8, 9
+
+_BUCKETS = 4096
+_NODE_KEY, _NODE_ROUTINE, _NODE_NEXT = 0, 8, 16
+_BLOCK_HEADER = 128  # holds the block's size
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
+
+
+def runtime_module(target: Target) -> str:
+    """Return the runtime as an LLVM module."""
+    module = Module()
+    define_pool(module, target)
+    _define_routine_table(module)
+    _define_workspace(module)
+    _define_handler(module)
+    return str(module)
+
+
+def _define_routine_table(module: Module) -> None:
+    """A hash table from key to address. It is read without a lock, so nodes are emptied and never removed."""
+    module.reserve("buckets", 8 * _BUCKETS)
+    with module.define("find_node", 1) as p:
+        (key,) = p.arguments
+        node = Variable(p.read(p.address("@buckets") + key % _BUCKETS * 8, "acquire"))
+        with p.forever() as found:
+            p.leave(found, node.value.equals(0))
+            p.leave(found, p.read(node.value + _NODE_KEY).equals(key))
+            node.value = p.read(node.value + _NODE_NEXT)
+        p.give(node.value)
+
+    with module.define("set_routine", 2) as p:
+        key, routine = p.arguments
+        with p.when(p.run("find_node", key).equals(0)):
+            bucket, new = p.address("@buckets") + key % _BUCKETS * 8, p.libc("calloc", 3, 8)
+            with p.when(new.equals(0)):
+                p.give(1)
+            p.write(new + _NODE_KEY, key)
+            p.write(new + _NODE_NEXT, p.read(bucket))
+            p.write(bucket, new, "release")
+        p.write(p.run("find_node", key) + _NODE_ROUTINE, routine, "seq_cst")
+
+
+def _define_workspace(module: Module) -> None:
+    module.reserve("spare", 8)
+    with module.define("take_workspace", 1) as p:
+        size = p.arguments[0] + _BLOCK_HEADER
+        spare = p.update("xchg", p.address("@spare"), 0)
+        with p.when(spare.differs(0)):
+            with p.when(p.read(spare) >= size):
+                p.give(spare)
+            p.libc("free", spare)
+        result, large = p.words(1), size >= 2 * _HUGE_PAGE
+        status = p.libc("posix_memalign", result, p.select(large, p.int(_HUGE_PAGE), p.int(4096)), size)
+        with p.when((status & 0xFFFFFFFF).equals(0)):
+            block = p.read(result)
+            if sys.platform == "linux":
+                with p.when(large):
+                    p.libc("madvise", block, size, _MADV_HUGEPAGE)
+            p.write(block, size)
+            p.give(block)
+
+    with module.define("keep_workspace", 1) as p:
+        p.libc("free", p.update("xchg", p.address("@spare"), *p.arguments))
+
+
+def _define_handler(module: Module) -> None:
+    module.reserve("running", 8)
+    module.text_constant("no_memory", "mstrain: out of memory for the workspace of the CPU kernels")
+    module.text_constant("no_routine", "mstrain: a compiled step needs a CPU kernel that is not loaded")
+    with module.define("calls_running", 0) as p:
+        p.give(p.read(p.address("@running"), "seq_cst"))
+
+    with module.define("buffer", 2) as p:
+        frame, index = p.arguments
+        operands = p.read(frame + _FRAME_OPERAND_COUNT)
+        operand = p.read(frame + _FRAME_OPERANDS) + index * 8
+        result = p.read(frame + _FRAME_RESULTS) + (index - operands) * 8
+        p.give(p.read(p.read(p.select(index < operands, operand, result)) + _BUFFER_DATA))
+
+    with module.define("run_program", 3) as p:
+        _run_program(p)
+
+    with module.define(HANDLER, 1) as p:
+        (frame,) = p.arguments
+        _answer_version_query(p, frame)
+        program = p.read(p.read(p.read(frame + _FRAME_ATTRIBUTES)) + _ARRAY_DATA)
+        lease_from, lease_to = _field(p, program, "lease_from"), _field(p, program, "lease_to")
+        block = Variable(p.int(0))
+        with p.when(lease_from < 0):
+            block.value = p.run("take_workspace", _field(p, program, "workspace"))
+        with p.when(lease_from >= 0):
+            block.value = p.read(p.run("buffer", frame, lease_from))
+        with p.when(block.value.equals(0)):
+            _fail(p, frame, "@no_memory", _RESOURCE_EXHAUSTED)
+        p.update("add", p.address("@running"), 1)
+        failed = p.run("run_program", frame, program, block.value + _BLOCK_HEADER).differs(0)
+        p.update("add", p.address("@running"), -1)
+        with p.when(lease_to >= 0):
+            p.write(p.run("buffer", frame, lease_to), block.value)
+        with p.when(failed | (lease_to < 0)):
+            p.run("keep_workspace", block.value)
+        with p.when(failed):
+            _fail(p, frame, "@no_routine", _FAILED_PRECONDITION)
+
+
+def _field(p: Procedure, program: Int, name: str) -> Int:
+    return p.read(program + 8 * Header._fields.index(name))
+
+
+def _run_program(p: Procedure) -> None:
+    frame, program, workspace = p.arguments
+    cursor = Variable(program + 8 * len(Header._fields))
+    with p.loop(_field(p, program, "phases")):
+        key, tasks, count = (p.read(cursor.value + offset) for offset in (0, 8, 16))
+        node = p.run("find_node", key)
+        with p.when(node.equals(0)):
+            p.give(1)
+        routine = p.read(node + _NODE_ROUTINE, "seq_cst")
+        with p.when(routine.equals(0)):
+            p.give(1)
+        with p.loop(count) as index:
+            pair = cursor.value + 24 + index * 16
+            source = p.read(pair)
+            base = Variable(p.select(source.equals(WORKSPACE), workspace, p.int(0)))
+            with p.when(source >= 0):
+                base.value = p.run("buffer", frame, source)
+            p.write(workspace + index * 8, base.value + p.read(pair + 8))
+        p.run("run_phase", routine, tasks, workspace, _field(p, program, "threads"), _field(p, program, "local_stride"))
+        cursor.value += 24 + count * 16
+
+
+def _answer_version_query(p: Procedure, frame: Int) -> None:
+    """XLA asks at registration. Minor versions only append fields, so any of major version 0 will do."""
+    extension = Variable(p.read(frame + _FRAME_EXTENSION))
+    with p.forever() as done:
+        p.leave(done, extension.value.equals(0))
+        with p.when((p.read(extension.value + _EXTENSION_TYPE) & 0xFFFFFFFF).equals(_METADATA_TYPE)):
+            minor_alone = p.read(p.read(frame + _FRAME_API) + _API_VERSION) & -(1 << 32)
+            p.write(p.read(extension.value + _EXTENSION_METADATA) + _METADATA_VERSION, minor_alone)
+            p.give()
+        extension.value = p.read(extension.value + _EXTENSION_NEXT)
+
+
+def _fail(p: Procedure, frame: Int, message: str, error_code: int) -> None:
+    arguments = p.words(4)
+    fields: list[Index] = [32, 0, p.address(message), error_code]  # size, extension, message, code
+    for index, word in enumerate(fields):
+        p.write(arguments + 8 * index, word)
+    p.give(p.run(p.read(p.read(frame + _FRAME_API) + _API_CREATE_ERROR), arguments))

@@ -1,0 +1,347 @@
+"""Node by node, from ops to kernel calls. A rule returns False to leave its node to XLA."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import Graph, Node
+from mstrain.graph.enums import FilterLayout, Layout, Reduction
+from mstrain.graph.windows import Geometry, Ints, geometry
+from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.steps import STORE, Do, Step
+from mstrain.ops import attributes
+from mstrain.ops.convolution import transposed_pads
+from mstrain.ops.pooling import cell_counts
+from mstrain.ops.shapes import as_ints
+from mstrain.passes.fusion.plan import Plan, all_floats
+
+Attrs = Mapping[str, Any]
+Rule = Callable[[Plan, Node, Attrs], bool]
+
+RULES: dict[str, Rule] = {}
+_LONGEST_WINDOW = 64  # along one axis of a convolution; kernels are unrolled over it
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    """Register the decorated function for nodes of `ops` that are float32, channels-last and not empty."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def lower(graph: Graph) -> Plan:
+    """Turn every node that a rule accepts into calls."""
+    plan = Plan(graph)
+    for node in graph.nodes:
+        if not (node.op in RULES and _suits_kernels(graph, node) and RULES[node.op](plan, node, attributes(node))):
+            plan.keep(node)
+    plan.prune()
+    return plan
+
+
+def _suits_kernels(graph: Graph, node: Node) -> bool:
+    return (
+        all_floats(graph, *node.inputs, *node.outputs)
+        and node.attrs.get("layout", Layout.CHANNELS_LAST) == Layout.CHANNELS_LAST
+        and node.attrs.get("filter_layout", FilterLayout.SIO) == FilterLayout.SIO
+    )
+
+
+def _biased(bias: str) -> tuple[Step, ...]:
+    return (Step(Do.BIAS, (bias,)), *STORE) if bias else STORE
+
+
+def _path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | None:
+    """The window's path, if the kernels can follow it."""
+    keys = ("strides", "pads", "dilations", "rounding")
+    return geometry(sizes, window, **{key: attrs[key] for key in keys if key in attrs}) if 0 < len(sizes) <= 2 else None
+
+
+def _convolution_path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | None:
+    path = _path(sizes, window, attrs)
+    return path if path and max(*path.window, *path.strides) <= _LONGEST_WINDOW else None
+
+
+@rule("Conv")
+def _conv(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, w = node.inputs[:2]
+    if path := _convolution_path(plan.shape(x)[1:-1], plan.shape(w)[:-2], attrs):
+        steps, channels = _biased(node.input(2)), plan.shape(w)[-1]
+        # Large Winograd blocks round three times as much, which tips more of a trained layer's ReLUs the other way.
+        is_trained = any(reader.op == "ConvWeightGrad" for reader in plan.graph.readers(x))
+        options = {"path": path, "groups": attrs["groups"], "largest_block": 2 if is_trained else 4}
+        plan.call("ServedConv", [x, w], node.outputs, steps, channels, **options)
+    return bool(path)
+
+
+@rule("ConvInputGrad", "ConvTranspose")
+def _conv_input_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    (dy, w), shape = node.inputs[:2], plan.shape(node.outputs[0])
+    sizes, window = shape[1:-1], plan.shape(w)[:-2]
+    if node.op == "ConvInputGrad":
+        path = _convolution_path(sizes, window, attrs)
+    else:
+        path = _transposed_path(plan.shape(dy)[1:-1], window, attrs)
+    if path:
+        options = {"path": path, "groups": attrs["groups"], "sizes": sizes}
+        plan.call("ServedConvInputGrad", [dy, w], node.outputs, _biased(node.input(2)), shape[-1], **options)
+    return bool(path)
+
+
+def _transposed_path(counts: Ints, window: Ints, attrs: Attrs) -> Geometry | None:
+    """The path of the convolution whose input gradient a ConvTranspose of `counts` cells is."""
+    rank = len(counts)
+    strides, dilations = (attrs[key] or (1,) * rank for key in ("strides", "dilations"))
+    axes = zip(counts, strides, window, dilations, attrs["output_pads"] or (0,) * rank)
+    uncropped = [(count - 1) * stride + (extent - 1) * gap + 1 + extra for count, stride, extent, gap, extra in axes]
+    path = _convolution_path(tuple(uncropped), window, {"strides": strides, "dilations": dilations})
+    return path and path._replace(pads=transposed_pads(attrs["pads"], counts, strides, uncropped), out_sizes=counts)
+
+
+@rule("ConvWeightGrad")
+def _conv_weight_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    if path := _convolution_path(plan.shape(node.inputs[1])[1:-1], attrs["window"], attrs):
+        plan.call("ServedConvWeightGrad", node.inputs, node.outputs, path=path, groups=attrs["groups"])
+    return bool(path)
+
+
+def _is_per_channel(shape: Ints, of: Ints) -> bool:
+    return bool(shape) and len(shape) <= len(of) and math.prod(shape) == shape[-1] == of[-1]
+
+
+@rule("MatMul")
+def _matmul(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    (a, b), bias, result = node.inputs[:2], node.input(2), node.outputs[0]
+    left, right, shape = plan.shape(a), plan.shape(b), plan.shape(result)
+    transpose_a, transpose_b = attrs["transpose_a"], attrs["transpose_b"]
+    if min(len(left), len(right)) < 2:
+        return False
+    is_one_matrix = math.prod(right[:-2]) == 1
+    if not (left[:-2] == right[:-2] or (is_one_matrix and not transpose_a)):
+        return False
+    rows, columns = left[-1 if transpose_a else -2], right[-2 if transpose_b else -1]
+    if math.prod(shape) != math.prod(left[:-2]) * rows * columns:  # the bias is larger than the product
+        return False
+    rides = not bias or _is_per_channel(plan.shape(bias), (*left[:-1], columns))
+    steps, outputs = _biased(bias if rides else ""), [plan.value(shape, result if rides else "")]
+    if is_one_matrix and not transpose_a:
+        plan.call("ServedMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
+    elif is_one_matrix and not (transpose_b or bias):
+        plan.call("ServedMatrixGrad", [a, b], outputs)
+    else:
+        plan.call(
+            "ServedBatchedMatMul", [a, b], outputs, steps, columns, transpose_a=transpose_a, transpose_b=transpose_b
+        )
+    if not rides:
+        plan.keep(Node("Add", (outputs[0], bias), (result,)))
+    return True
+
+
+@rule("MaxPool", "AvgPool", "MaxPoolGrad", "AvgPoolGrad")
+def _pool(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    is_gradient = node.op.endswith("Grad")
+    shape = plan.shape(node.outputs[0] if is_gradient else node.inputs[0])
+    path = _path(shape[1:-1], attrs["window"], attrs)
+    if not path or max(path.dilations) > 1 or min(min(pair) for pair in path.pads) < 0:
+        return False
+    options: dict[str, Any] = {"path": path}
+    if node.op != "MaxPoolGrad":
+        counts = [] if node.op == "MaxPool" else cell_counts(shape[1:-1], path, attrs.get("count_pads", False))
+        options["divisors"] = tuple(tuple(along.clip(1).tolist()) for along in counts)
+    if node.op == "AvgPoolGrad":
+        options["sizes"] = shape[1:-1]
+    plan.call(
+        f"Served{node.op}" if is_gradient else "ServedPool", node.inputs, node.outputs, STORE, shape[-1], **options
+    )
+    return True
+
+
+def _around(shape: Ints, axes: list[int]) -> Ints | None:
+    """`shape` as (before, within, after) some neighbouring axes."""
+    if not axes or axes != list(range(axes[0], axes[-1] + 1)):
+        return None
+    return tuple(map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])))
+
+
+@rule("Reduce")
+def _reduce(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, shape = node.inputs[0], plan.shape(node.inputs[0])
+    view = _around(shape, sorted(axis % len(shape) for axis in as_ints(attrs["axes"])))
+    if not (view and view[2] > 1 and plan.is_served(x) and attrs["kind"] in (Reduction.SUM, Reduction.MEAN)):
+        return False
+    batch, cells, channels = view
+    if attrs["kind"] == Reduction.SUM and batch == 1:
+        plan.call("ServedSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
+    else:
+        options = {
+            "path": geometry((cells,), (cells,)),
+            "divisors": ((cells if attrs["kind"] == Reduction.MEAN else 1,),),
+        }
+        plan.call("ServedPool", [(x, view)], node.outputs, STORE, channels, **options)
+    return True
+
+
+@rule("Expand")
+def _expand(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, shape = node.inputs[0], plan.shape(node.outputs[0])
+    given = (1,) * (len(shape) - len(plan.shape(x))) + plan.shape(x)
+    view = _around(shape, [axis for axis, size in enumerate(given) if size != shape[axis]])
+    if not (view and view[2] > 1 and plan.is_served(x)):
+        return False
+    batch, cells, channels = view
+    options = {"sizes": (cells,), "path": geometry((cells,), (cells,)), "divisors": ((1,),)}
+    plan.call("ServedAvgPoolGrad", [(x, (batch, 1, channels))], node.outputs, STORE, channels, **options)
+    return True
+
+
+def _has_channel_vectors(plan: Plan, x: str, vectors: tuple[str, ...]) -> bool:
+    return all(_is_per_channel(plan.shape(name), plan.shape(x)) for name in vectors if name)
+
+
+def _scale_and_offset(plan: Plan, scale: str, offset: str, channels: int) -> tuple[str, str]:
+    """A normalisation's operands, with neutral ones for those that it lacks."""
+    return (
+        scale or plan.writer.constant(np.ones(channels, np.float32)),
+        offset or plan.writer.constant(np.zeros(channels, np.float32)),
+    )
+
+
+def _coefficients(plan: Plan, scale: str, offset: str, mean: str, var: str, epsilon: float) -> tuple[str, ...]:
+    channels = plan.shape(mean)[-1]
+    scale, offset = _scale_and_offset(plan, scale, offset, channels)
+    results = tuple(plan.value((channels,)) for _ in range(2))
+    plan.call("ServedNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
+    return results
+
+
+@rule("BatchNorm", "BatchNormTraining")
+def _batch_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, scale, offset, mean, var = node.inputs
+    shape = plan.shape(x)
+    if not _has_channel_vectors(plan, x, node.inputs[1:]):
+        return False
+    if node.op == "BatchNormTraining":
+        running = (mean, var)
+        mean, var, *moved = (plan.value(shape[-1:], node.output(position)) for position in range(1, 5))
+        plan.apply(x, [Step(Do.MOMENTS)], [mean, var])
+        count = math.prod(shape[:-1]) if attrs["unbiased"] else 1
+        plan.call("ServedMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
+    affine = Step(Do.AFFINE, _coefficients(plan, scale, offset, mean, var, attrs["epsilon"]))
+    plan.apply(x, [affine, *STORE], [plan.value(shape, node.output(0))])
+    return True
+
+
+@rule("BatchNormGrad")
+def _batch_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    dy, x, scale, mean, var = node.inputs
+    shape = plan.shape(x)
+    if not _has_channel_vectors(plan, x, node.inputs[2:]):
+        return False
+    scale_gradient, total = (plan.value(shape[-1:], node.output(position)) for position in (1, 2))
+    centred, gain, shift, slope = (plan.value(shape[-1:]) for _ in range(4))
+    plan.apply(dy, [Step(Do.CENTRED_SUMS, (x, mean))], [total, centred])
+    options = {"epsilon": attrs["epsilon"], "count": math.prod(shape[:-1])}
+    results = [scale_gradient, gain, shift, slope]
+    plan.call("ServedNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
+    if attrs["training"]:
+        steps = [Step(Do.AFFINE, (gain, shift)), Step(Do.ADD_SCALED, (x, slope))]
+    else:
+        steps = [Step(Do.SCALE, _coefficients(plan, scale, mean, mean, var, attrs["epsilon"])[:1])]
+    plan.apply(dy, [*steps, *STORE], [plan.value(shape, node.output(0))])
+    return True
+
+
+def _as_rows(plan: Plan, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
+    """`x` as [rows, channels], where the channels start at `axis`, if each of `vectors` has one float for each."""
+    shape = plan.shape(x)
+    channels = math.prod(shape[axis:])
+    fits = all(
+        plan.types[name].size == math.prod(plan.shape(name)[-len(shape[axis:]) :]) == channels
+        for name in vectors
+        if name
+    )
+    return (math.prod(shape[:axis]), channels) if shape and fits else None
+
+
+@rule("LayerNorm")
+def _layer_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    x, scale, offset = map(node.input, range(3))
+    if not (shape := _as_rows(plan, x, attrs["axis"], (scale, offset))):
+        return False
+    scale, offset = _scale_and_offset(plan, scale, offset, shape[1])
+    outputs = [
+        *(plan.value(shape[:1], node.output(position)) for position in (1, 2)),
+        plan.value(shape, node.output(0)),
+    ]
+    plan.call("ServedLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    return True
+
+
+@rule("LayerNormGrad")
+def _layer_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    dy, x, scale, mean, var = node.inputs
+    shape = _as_rows(plan, x, attrs["axis"], (scale,))
+    if not shape or plan.shape(scale) != plan.shape(x)[attrs["axis"] :] or plan.shape(dy) != plan.shape(x):
+        return False
+    if any(plan.types[name].size != shape[0] for name in (mean, var)):
+        return False
+    outputs = [
+        *(plan.value(shape[1:], node.output(position)) for position in (1, 2)),
+        plan.value(shape, node.output(0)),
+    ]
+    operands: list = [(dy, shape), (x, shape), scale, mean, var]
+    plan.call("ServedLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    return True
+
+
+def _follows_kernel(plan: Plan, node: Node) -> bool:
+    """XLA fuses elementwise nodes well, so they are taken from it only where they continue a kernel's work."""
+    shape = plan.shape(node.outputs[0])
+    return bool(shape) and any(plan.is_served(name) and plan.shape(name) == shape for name in node.reads)
+
+
+@rule("Activation", "ActivationGrad")
+def _activation(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    kind = str(attrs["kind"]).lower()
+    if kind not in ACTIVATIONS or not _follows_kernel(plan, node) or len(set(map(plan.shape, node.inputs))) > 1:
+        return False
+    step = Step(
+        Do.ACTIVATE if node.op == "Activation" else Do.SLOPE, node.inputs[1:], (kind, attrs["alpha"], attrs["beta"])
+    )
+    plan.apply(node.inputs[0], [step, *STORE], node.outputs)
+    return True
+
+
+def _for_each_channel(plan: Plan, name: str, channels: int) -> str:
+    """`name`, or if it is a single constant, that constant repeated."""
+    value = plan.writer.constant_value(name) if plan.types[name].size == 1 else None
+    return name if value is None else plan.writer.constant(np.full(channels, value.item(), np.float32))
+
+
+@rule("Add", "AddN", "BiasAdd", "Mul")
+def _arithmetic(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    shape = plan.shape(node.outputs[0])
+    if not _follows_kernel(plan, node):
+        return False
+    whole = [name for name in node.inputs if plan.shape(name) == shape]
+    vectors = [_for_each_channel(plan, name, shape[-1]) for name in node.inputs if plan.shape(name) != shape]
+    if not all(_is_per_channel(plan.shape(name), shape) for name in vectors):
+        return False
+    # The operand that comes last is the one whose kernel can take the others in.
+    whole.sort(key=plan.order, reverse=True)
+    with_tensor, with_vector = (Do.MULTIPLY, Do.SCALE) if node.op == "Mul" else (Do.ADD, Do.BIAS)
+    steps = [*(Step(with_tensor, (name,)) for name in whole[1:]), *(Step(with_vector, (name,)) for name in vectors)]
+    plan.apply(whole[0], [*steps, *STORE], node.outputs)
+    return True
+
+
+@rule("BiasGrad")
+def _bias_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+    if has_rows := len(plan.shape(node.inputs[0])) > 1:
+        plan.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
+    return has_rows

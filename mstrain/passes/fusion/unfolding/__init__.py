@@ -1,0 +1,26 @@
+"""Layers that no kernel serves whole are spelled as ones that kernels do. This runs before differentiation."""
+
+from mstrain.graph import Graph
+from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.kernels.operators.recurrence import CELLS
+from mstrain.ops import attributes
+from mstrain.passes.fusion.plan import all_floats
+from mstrain.passes.fusion.unfolding.recurrent import unfold_recurrent
+from mstrain.passes.fusion.unfolding.volumes import unfold_convolution, unfold_pool
+from mstrain.passes.rewriter import Rewriter
+
+
+def unfold(graph: Graph, *, training: bool) -> Graph:
+    """Unfold recurrent layers, and convolutions and pools over three space axes, in a channels-last graph."""
+    b = Rewriter(graph)
+    for node in graph.nodes:
+        is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
+        is_image_op = is_plain and attributes(node).get("layout") == Layout.CHANNELS_LAST
+        is_volume = is_image_op and graph.types[node.inputs[0]].ndim == 5
+        if is_volume and node.op in ("MaxPool", "AvgPool"):
+            unfold_pool(b, node)
+        elif is_volume and node.op == "Conv" and attributes(node)["filter_layout"] == FilterLayout.SIO:
+            unfold_convolution(b, node)
+        elif not (is_plain and node.op in CELLS and unfold_recurrent(b, node, saves=training)):
+            b.keep(node)
+    return b.finish()
