@@ -1,10 +1,12 @@
 """The shape of the package, and what it assumes of its libraries."""
 
 import ast
+import graphlib
 import os
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 import jax
@@ -37,20 +39,43 @@ def sources():
     return [Path(folder, name).relative_to(ROOT) for folder, _, names in walk for name in names if name.endswith(".py")]
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse((ROOT / path).read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for package, *rest in ((prefix + alias.name).split(".") for alias in node.names):
-                if package == "mstrain":
-                    yield rest[0] if rest and rest[0] in DEPTH else "__init__"
+def module_of(path):
+    return tuple(part for part in path.with_suffix("").parts if part != "__init__")
 
 
-def test_imports_point_one_way():
-    parts = {path: path.parts[1].removesuffix(".py") for path in sources()}
-    assert not [
-        (str(path), part) for path, own in parts.items() for part in imported_parts(path) if DEPTH[part] < DEPTH[own]
-    ]
+def imports():
+    """(importing module, imported module, imported name) for each import within the package, wherever it stands."""
+    modules = {module_of(path): path for path in sources()}
+    for own, path in modules.items():
+        for node in ast.walk(ast.parse((ROOT / path).read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                for name in (tuple((prefix + alias.name).split(".")) for alias in node.names):
+                    if name[0] == "mstrain":
+                        yield own, (name if name in modules else name[:-1]), name[-1]
+
+
+def test_imports_point_down_the_layers():
+    def depth(module):
+        return DEPTH[module[1] if module[1:] else "__init__"]
+
+    assert not [(own, other) for own, other, _ in imports() if depth(other) < depth(own)]
+
+
+def test_imports_point_one_way_within_each_package():
+    """Among the modules and packages that share a folder, and among all modules."""
+    needs, neighbours_needed = defaultdict(set), defaultdict(set)
+    for own, other, _ in imports():
+        needs[own].add(other)
+        shared = len(os.path.commonprefix([own, other]))
+        if shared < min(len(own), len(other)):
+            neighbours_needed[own[: shared + 1]].add(other[: shared + 1])
+    for graph in (needs, neighbours_needed):
+        assert list(graphlib.TopologicalSorter(graph).static_order())  # a CycleError names the cycle
+
+
+def test_private_names_stay_in_their_modules():
+    assert not [(own, name) for own, _, name in imports() if name.startswith("_") and not name.endswith("__")]
 
 
 def test_every_package_is_installed():

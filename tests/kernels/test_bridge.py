@@ -120,7 +120,7 @@ RELOAD = """
 import pickle, sys, numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load
 from mstrain import kernels
-from mstrain.kernels import library
+from mstrain.kernels.runtime import library
 library.compile_module = None
 code, executable = pickle.load(sys.stdin.buffer)
 held = kernels.load_kernels(code)
