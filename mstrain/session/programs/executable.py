@@ -3,16 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
-from mstrain import kernels
+from mstrain import checks, kernels
 from mstrain.graph import Graph
 from mstrain.ops import run
 from mstrain.session.interrupts import Deferred
 
+_SURE_BYTES = 2**20  # for less, the check would slow a small step
 _FEATURE_LIST = re.compile(rb"\+64bit(?:,[+-][\w.-]+){20,}")
 
 
@@ -43,6 +46,9 @@ class Executable:
     compiled: Any
     routines: kernels.KernelSet
 
+    # The kernels keep the largest workspace that they have had, for all later calls.
+    _largest_workspace: ClassVar[int] = 0
+
     @classmethod
     def of(cls, graph: Graph) -> "Executable":
         """Compile `graph`."""
@@ -66,19 +72,60 @@ class Executable:
             compiled = function.lower(*map(types, names)).compile()
         return cls(inputs, updated, names[1], graph.outputs, compiled, routines)
 
-    @property
+    @cached_property
     def scratch_bytes(self) -> int:
         """The memory that a call takes beside its arguments and results."""
         return self.compiled.memory_analysis().temp_size_in_bytes + self.routines.workspace_bytes
 
+    @cached_property
+    def result_bytes(self) -> int:
+        """The memory of the results that replace no variable."""
+        sizes = self.compiled.memory_analysis()
+        return sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+
     def __call__(self, variables: dict[str, Any], given: dict[str, Any]) -> list[Any]:
+        """Run on the inputs `given`, and replace the updated ones of `variables`.
+
+        Raises:
+            MemoryError: If the call needs more memory than the process can get.
+        """
+        if self._may_run_short:
+            self._require_memory()
         arguments = [variables[name] for name in self.updated], [variables[name] for name in self.read]
         inputs = [given[name] for name in self.inputs]
-        # Between the call and the update, the variables' old buffers are gone and their new ones are held by nothing.
-        with Deferred():
-            updated, outputs = self.compiled(*arguments, inputs)
-            variables.update(zip(self.updated, updated))
+        try:
+            # Between the call and the update, the variables' old buffers are gone and their new ones are held by nothing.
+            with Deferred():
+                updated, outputs = self.compiled(*arguments, inputs)
+                variables.update(zip(self.updated, updated))
+            outputs[0].block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            if "out of memory" not in str(error).lower():
+                raise
+            lost = " The step held the weights that train, which are lost: load the model or a checkpoint again."
+            raise MemoryError(self._shortage() + lost * bool(self.updated)) from error
         return outputs
+
+    def _require_memory(self) -> None:
+        """Try the allocation first, since a call that fails takes its donated variables with it. No page is touched."""
+        workspace = self.routines.workspace_bytes
+        held = workspace if workspace <= Executable._largest_workspace else 0
+        try:
+            np.empty(self.scratch_bytes + self.result_bytes - held, np.uint8)
+        except MemoryError:
+            raise MemoryError(f"{self._shortage()} The model is unchanged.") from None
+        if workspace > held:
+            Executable._largest_workspace = workspace
+
+    @cached_property
+    def _may_run_short(self) -> bool:
+        return jax.default_backend() == "cpu" and self.scratch_bytes + self.result_bytes > _SURE_BYTES
+
+    def _shortage(self) -> str:
+        return (
+            f"out of memory: this batch needs {checks.size_text(self.scratch_bytes + self.result_bytes)} beside the model. "
+            f"Use a smaller batch_size{', or compile with a memory_budget' * bool(self.updated)}."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         code, *trees = serialize_executable.serialize(self.compiled)

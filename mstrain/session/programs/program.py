@@ -40,9 +40,8 @@ class Program:
     @property
     def working_bytes(self) -> int:
         """The memory that a call takes, beside the variables and the batch."""
-        sizes = [part.compiled.memory_analysis() for part in (self._ahead, self.main) if part]
-        results = sum(size.output_size_in_bytes - size.alias_size_in_bytes for size in sizes)
-        return results + max(part.scratch_bytes for part in (self._ahead, self.main) if part)
+        parts = [part for part in (self._ahead, self.main) if part]
+        return sum(part.result_bytes for part in parts) + max(part.scratch_bytes for part in parts)
 
     def release(self) -> None:
         """Free what was computed ahead of time."""

@@ -1,8 +1,10 @@
 """A second process, or a second model, loads its compiled steps; and only entries that are right for it."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ import optax
 import pytest
 
 import mstrain
-from mstrain.session.programs import compiler, disk_cache
+from mstrain.session.programs import compiler, disk_cache, fingerprints
 from tests.helpers import LITE
 
 X = np.random.default_rng(0).standard_normal((6, 5), np.float32)
@@ -157,3 +159,13 @@ def test_the_default_folder_is_the_users(monkeypatch, tmp_path):
     monkeypatch.delenv("MSTRAIN_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.cache_folder() == tmp_path / "mstrain"
+
+
+def test_the_key_covers_the_code_of_every_package_that_shapes_a_program(tmp_path, monkeypatch):
+    package = shutil.copytree(Path(mstrain.__file__).parent, tmp_path / "mstrain", ignore=lambda *_: ["__pycache__"])
+    monkeypatch.setattr(fingerprints, "__file__", str(package / "session/programs/fingerprints.py"))
+    digests = {fingerprints._source_digest()}
+    for folder in ("graph", "kernels", "ops", "passes", "session"):
+        (package / folder / "__init__.py").write_text("changed = True")
+        digests.add(fingerprints._source_digest())
+    assert len(digests) == 6
