@@ -8,16 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from mstrain.data.batches import Indexed
 from mstrain.files import PathLike
+from mstrain.session.fitting import identity
 from mstrain.session.fitting.checkpoints import Folder
 from mstrain.session.fitting.loop import Fit, Position
 from mstrain.session.hooks import Hook
 from mstrain.session.interrupts import Deferred
-from mstrain.session.optimizers.transformation import OptaxOptimizer
 
 
 class _Terminated(BaseException):
@@ -50,7 +46,7 @@ class _Keeper:
         for hook in fit.hooks:
             counts[hook.name] += 1
             self.hooks[f"{hook.name} {counts[hook.name]}"] = hook
-        self.identity = self._identity()
+        self.identity = identity.identity_of(fit)
         self.saved = folder.load()
         self._last: Callable[[], Position] | None = None
         self._saved_at = -1
@@ -71,59 +67,26 @@ class _Keeper:
             return f"{self.folder.path} holds a run that has finished {epochs} epochs already: nothing to train."
         return f"Going on from {self.folder.path}, after {epochs} epochs" + f" and {step} steps" * bool(step) + "."
 
-    def _identity(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to belong to this run."""
-        network, setup, batches = self.session.network, self.session.setup, self.fit.batches
-        variables = (*network.weights, *network.statistics)
-        frozen = xxhash.xxh3_64()
-        for name in sorted(set(variables) - self.session.recipes.changing):
-            frozen.update(network.store.read(name).data)
-        rate = setup.learning_rate
-        identity = {
-            "weights": {name: list(network.store.shape(name)) for name in variables},
-            "activations": sorted({str(node.attrs["kind"]) for node in network.graph.nodes if node.op == "Activation"}),
-            "dropout rates": [float(node.attrs["rate"]) for node in network.graph.nodes if node.op == "Dropout"],
-            "frozen weights": frozen.hexdigest(),
-            "trainable": sorted(setup.trainable),
-            "lora alpha": self.session.adaptation and float(self.session.adaptation.lora.alpha),
-            "optimizer": setup.optimizer.label,
-            "optimizer state": sorted(self.session.optimizer.names),
-            "learning_rate": f"a schedule from {float(rate(0)):.5g}" if callable(rate) else rate,
-            "loss": setup.objective.label,
-            "metrics": [meter.name for meter in self.session.meters],
-            "freeze_batch_norm": setup.freeze_batch_norm,
-            "accumulate": setup.accumulate,
-            "precision": setup.precision,
-            "seed": self.session.progress.seed,
-            "class_weight": None if self.fit.class_weight is None else _listed(self.fit.class_weight),
-            "validation": self.fit.validation is not None,
-        }
-        identity["optimizer's first update"] = (
-            f"{setup.optimizer.probe():.4g}" if isinstance(setup.optimizer, OptaxOptimizer) else None
-        )
-        indexed = isinstance(batches, Indexed)
-        for label, field in (("examples", "count"), ("batch_size", "batch_size"), ("shuffle", "shuffle")):
-            identity[label] = getattr(batches, field) if indexed else None
-        identity["sample_weight"] = getattr(batches, "sample_weight", None) is not None
-        return identity
-
     def _require_same_run(self, saved: Mapping[str, Any]) -> None:
-        differences = [
-            _difference(key, theirs, self.identity[key])
-            for key, theirs in saved["identity"].items()
-            if theirs != self.identity[key]
-        ]
-        differences += [
+        found = list(identity.differences(saved["identity"], self.identity))
+        # A script may set another rate between two fits, so a fit that has nothing left to do says nothing about it.
+        if saved["progress"]["epochs"] < self.fit.run.end_epoch and not self._follows(saved):
+            found += identity.schedule_differences(saved.get("past rates", ()), self.session.optimizer)
+        found += [
             f"callbacks: it holds the state of {name.rpartition(' ')[0]}, which this run lacks"
             for name in saved["hooks"]
             if name not in self.hooks
         ]
-        if differences:
+        if found:
             raise ValueError(
-                "\n  ".join(
-                    [f"checkpoint: {self.folder.path} belongs to another run, and was left as it is:", *differences]
-                )
+                "\n  ".join([f"checkpoint: {self.folder.path} belongs to another run, and was left as it is:", *found])
             )
+
+    def _follows(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the checkpoint ends an earlier `fit` of the model as it stands, whose rate is then the newer one."""
+        session = self.session
+        here = dataclasses.asdict(session.progress), session.optimizer.updates
+        return saved.get("ended", False) and (saved["progress"], saved["updates"]) == here
 
     def _variables(self) -> list[str]:
         network = self.session.network
@@ -137,12 +100,15 @@ class _Keeper:
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
         session = self.session
         variables = session.network.checked("checkpoint", saved["variables"], session.network.store.values)
+        if follows := self._follows(saved):
+            for name in session.setup.optimizer.rate_variables():
+                del variables[name]
         with Deferred():
             session.network.store.write(variables)
             vars(session.progress).update(saved["progress"])
             session.pending = saved["pending"]
             session.optimizer.updates = saved["updates"]
-            if not saved["scheduled"]:
+            if not (saved["scheduled"] or follows):
                 session.optimizer.schedule = None
 
     def _restore_hooks(self) -> Position:
@@ -166,7 +132,7 @@ class _Keeper:
             self._at_rest(self._last, True)
 
     def _save(self, position: Position) -> None:
-        session = self.session
+        session, run = self.session, self.fit.run
         self.folder.save(
             {
                 "identity": self.identity,
@@ -175,23 +141,9 @@ class _Keeper:
                 "pending": session.pending,
                 "updates": session.optimizer.updates,
                 "scheduled": session.optimizer.schedule is not None,
+                "past rates": identity.past_rates(session.optimizer),
+                "ended": run.stop_requested or session.progress.epochs >= run.end_epoch,
                 "position": vars(position),
                 "hooks": {name: state for name, hook in self.hooks.items() if (state := hook.get_state())},
             }
         )
-
-
-def _listed(class_weight: Any) -> list[Any]:
-    pairs = class_weight.items() if isinstance(class_weight, Mapping) else enumerate(np.asarray(class_weight))
-    return sorted([int(label), float(weight)] for label, weight in pairs)
-
-
-def _difference(key: str, theirs: Any, ours: Any) -> str:
-    if key == "frozen weights":
-        return "frozen weights: their values differ"
-    if isinstance(theirs, dict):
-        name = next(name for name in (*theirs, *ours) if theirs.get(name) != ours.get(name))
-        return f"{key}: {name!r} has shape {theirs.get(name, 'none')} there and {ours.get(name, 'none')} here"
-    if key in ("trainable", "optimizer state"):
-        return f"{key}: only one of the two has {sorted(set(theirs) ^ set(ours))[:5]}"
-    return f"{key}: {theirs!r} there, {ours!r} here"

@@ -1,5 +1,6 @@
 """Any optax transformation as an optimizer."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,17 +41,24 @@ class OptaxOptimizer(Optimizer):
     def label(self) -> str:
         return "an optax transformation"
 
-    def probe(self) -> float:
-        """The size of a first update on made-up weights, which tells most settings apart."""
+    def first_update(self) -> float:
+        """The size of a first update on made-up weights, which tells many settings apart under any release of JAX."""
+        params = {name: np.full((1,) * len(shape), 100, np.float32) for name, shape in self.weights}
+        return float(sum(np.abs(change).sum() for change in jax.jit(self._from_the_start)(params)[0].values()))
 
-        def update() -> Any:
-            params = {name: jax.numpy.full((1,) * len(shape), 100.0) for name, shape in self.weights}
-            changes = self.transformation.update(
-                jax.tree.map(jax.numpy.sqrt, params), self.transformation.init(params), params
-            )[0]
-            return sum(abs(change).sum() for change in changes.values())
+    def code_digest(self) -> dict[str, str]:
+        """A digest of the traced code, which holds every setting and schedule, under the releases that traced it."""
+        import optax
 
-        return float(jax.jit(update)())
+        code = jax.jit(self._from_the_start).lower(self._params()).as_text()
+        if "callback" in code:  # at an address in this process
+            return {}
+        return {f"jax {jax.__version__}, optax {optax.__version__}": hashlib.sha256(code.encode()).hexdigest()}
+
+    def _from_the_start(self, params: Any) -> Any:
+        return self.transformation.update(
+            jax.tree.map(jax.numpy.sqrt, params), self.transformation.init(params), params
+        )
 
     def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
         params = {name: store.read(name) for name in weights}
@@ -64,9 +72,11 @@ class OptaxOptimizer(Optimizer):
             return []
         return [name for name in state if name.endswith("hyperparams/learning_rate")]
 
+    def _params(self) -> dict[str, Any]:
+        return {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.weights}
+
     def _template(self) -> Any:
-        params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in self.weights}
-        return jax.eval_shape(self.transformation.init, params)
+        return jax.eval_shape(self.transformation.init, self._params())
 
     def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
         template = self._template()

@@ -213,3 +213,66 @@ def test_another_optax_setting_is_refused(tmp_path):
     compiled(linear(), optax.adam(0.1)).fit(X, Y, checkpoint=tmp_path, verbose=False)
     with pytest.raises(ValueError, match=r"first update: '0\.2' there, '0\.02' here"):
         compiled(linear(), optax.adam(0.01)).fit(X, Y, checkpoint=tmp_path, verbose=False)
+
+
+def fit_linear(folder, epochs, optimizer="sgd", rate=None, *callbacks):
+    """Two updates an epoch."""
+    model = compiled(linear(), optimizer, learning_rate=rate)
+    model.fit(X, Y, epochs=epochs, batch_size=11, checkpoint=folder, callbacks=callbacks, verbose=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "first", "second"),
+    [
+        (lambda decay: optax.adam(0.1, b2=decay), 0.999, 0.99),
+        (lambda nesterov: optax.sgd(0.1, 0.0, nesterov), False, True),
+        (lambda steps: optax.sgd(optax.cosine_decay_schedule(0.1, steps)), 100, 200),
+        (lambda decay: optax.inject_hyperparams(optax.adam)(0.1, b1=decay), 0.9, 0.8),
+    ],
+)
+def test_an_optax_setting_that_the_first_step_does_not_show_is_refused(make, first, second, tmp_path):
+    fit_linear(tmp_path, 1, make(first))
+    with pytest.raises(ValueError, match="the optax transformation has other settings"):
+        fit_linear(tmp_path, 2, make(second))
+    assert_same(fit_linear(tmp_path, 2, make(first)), fit_linear(None, 2, make(first)))
+
+
+def test_an_upgrade_of_optax_does_not_orphan_a_checkpoint(tmp_path, monkeypatch):
+    fit_linear(tmp_path, 1, optax.sgd(0.1))
+    monkeypatch.setattr(optax, "__version__", "99")
+    traced_otherwise = optax.chain(optax.scale(-0.05), optax.scale(2))
+    assert_same(fit_linear(tmp_path, 2, traced_otherwise), fit_linear(None, 2, optax.sgd(0.1)), 1e-6)
+
+
+def test_a_schedule_may_differ_only_in_the_updates_to_come(tmp_path):
+    def drop_at(count):
+        return lambda update: 0.1 if update < count else 0.01
+
+    fit_linear(tmp_path, 2, "sgd", drop_at(100))
+    with pytest.raises(ValueError, match=r"at update 3, the schedule gives 0\.1 there and 0\.01 here"):
+        fit_linear(tmp_path, 4, "sgd", drop_at(3))
+    assert_same(fit_linear(tmp_path, 4, "sgd", drop_at(6)), fit_linear(None, 4, "sgd", drop_at(6)))
+
+
+def test_a_schedule_that_was_written_to_the_model_is_not_dropped(tmp_path):
+    write = LambdaCallback(on_train_step_end=lambda run: setattr(run.model, "learning_rate", lambda n: 1 / (n + 1)))
+    fit_linear(tmp_path, 1, "sgd", None, write)
+    with pytest.raises(ValueError, match="a schedule there, none here"):
+        fit_linear(tmp_path, 2)
+
+
+@pytest.mark.parametrize("rate", [0.5, optax.linear_schedule(0.5, 0.1, 8)])
+@pytest.mark.parametrize("crash_at", [None, (1, 0), (2, 1)])
+def test_a_rate_that_is_set_between_two_fits_holds(rate, crash_at, tmp_path):
+    def script(folder, crash_at=None):
+        model = fit_linear(folder, 1, "sgd", optax.linear_schedule(0.1, 0.0, 8))
+        model.learning_rate = rate
+        stop = LambdaCallback(on_train_step_begin=lambda run: (run.epoch, run.step) == crash_at and crash(run))
+        model.fit(X, Y, epochs=3 if folder else 2, batch_size=11, checkpoint=folder, callbacks=[stop], verbose=False)
+        return model
+
+    if crash_at:
+        with pytest.raises(Crash):
+            script(tmp_path, crash_at)
+    assert_same(script(tmp_path), script(None))
