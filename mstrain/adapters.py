@@ -1,6 +1,6 @@
 """Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mstrain import checks, metrics
@@ -9,7 +9,8 @@ from mstrain.callbacks.base import Callback, active_hooks
 from mstrain.graph import Graph
 from mstrain.metrics.base import BuiltinMetric, Metric
 from mstrain.passes.endings import class_axis, find_ending
-from mstrain.session.hooks import Hook, Meter
+from mstrain.session.hooks import Hook
+from mstrain.session.meters import Meter
 
 
 def _listed(items: Any, single: type | tuple[type, ...]) -> list[Any]:
@@ -33,10 +34,17 @@ def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -
 class _HostMeter(Meter):
     """A metric that is updated on the host, with NumPy arrays."""
 
-    def __init__(self, metric: Metric) -> None:
-        self.metric, self.name = metric, metric.name
+    def __init__(self, metric: Metric, output_form: Mapping[str, Any]) -> None:
+        self.metric, self.name, self._output_form = metric, metric.name, output_form
+        self._configure()
+
+    def _configure(self) -> None:
+        if isinstance(self.metric, BuiltinMetric):
+            self.metric.configure(**self._output_form)
 
     def clear(self) -> None:
+        # Another model may share the metric.
+        self._configure()
         self.metric.clear()
 
     def take(self, *batch: Any) -> None:
@@ -57,8 +65,8 @@ class _TallyMeter(_HostMeter):
 
     metric: BuiltinMetric
 
-    def __init__(self, metric: BuiltinMetric) -> None:
-        super().__init__(metric)
+    def __init__(self, metric: BuiltinMetric, output_form: Mapping[str, Any]) -> None:
+        super().__init__(metric, output_form)
         self.tally = metric.tally
 
     def take(self, *batch: Any) -> None:
@@ -68,11 +76,14 @@ class _TallyMeter(_HostMeter):
 def to_meters(given: Any, graph: Graph) -> list[Meter]:
     """Meters for the names and `Metric`s in `given`, set up for the outputs of `graph`."""
     meters: list[Meter] = []
+    output = graph.outputs[0]
+    form = {"probabilities": find_ending(graph, output) is not None, "class_axis": class_axis(graph, output)}
     for metric in map(metrics.get, _listed(given, str)):
         if metric.name in ("loss", *(meter.name for meter in meters)):
             raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
-        if isinstance(metric, BuiltinMetric):
-            output = graph.outputs[0]
-            metric.configure(probabilities=find_ending(graph, output) is not None, class_axis=class_axis(graph, output))
-        meters.append(_TallyMeter(metric) if isinstance(metric, BuiltinMetric) and metric.tally else _HostMeter(metric))
+        meters.append(
+            _TallyMeter(metric, form)
+            if isinstance(metric, BuiltinMetric) and metric.tally
+            else _HostMeter(metric, form)
+        )
     return meters

@@ -2,8 +2,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
-from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
+from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error, roc_auc_score
 
+from mstrain.metrics import AUC
 from tests.models import Sketch, assert_same, compiled, examples, linear
 
 X, Y = examples()
@@ -157,3 +158,11 @@ def test_one_column_of_probabilities_is_still_probabilities(ending):
     model = compiled(s.model(s.add("Gather", y, s.constant(np.int32(1)), axis=1)), loss="binary_cross_entropy")
     expected = log_loss(BITS[:, 0], model.predict(X))
     assert model.train_step(X, BITS[:, 0]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_two_models_can_share_a_metric():
+    shared = AUC()
+    logits = compiled(linear(), metrics=[shared])
+    compiled(linear(ending="softmax"), metrics=[shared])
+    expected = roc_auc_score(Y, softmax(logits.predict(X), 1), multi_class="ovr")
+    assert logits.evaluate(X, Y, verbose=False)["auc"] == pytest.approx(expected)
