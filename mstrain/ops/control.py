@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mstrain.graph import Graph, Ref
+from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
 from mstrain.ops.evaluate import evaluate
 from mstrain.ops.registry import OPS, Array, op
@@ -79,7 +79,7 @@ def _reason_to_unroll(body: Graph, changing: int, one_round: Any, state: tuple, 
     """Why the rounds should be traced one by one, given that the body's first `changing` inputs differ between them."""
     varying = set(body.input_names[:changing])
     for node in body.nodes:
-        if any(isinstance(value, Ref) and value.name in varying for value in node.attrs.values()):
+        if not varying.isdisjoint(node.refs):
             return "shapes differ from round to round"
         if not OPS[node.op].shape_only and not varying.isdisjoint(node.reads):
             varying.update(node.outputs)

@@ -21,24 +21,24 @@ def unpacked_lstm(shape: tuple[int, ...], features: int, hidden: int, directions
     The weight's length tells its packing: all input matrices, all recurrent ones, then one bias per direction or none;
     or both matrices direction by direction, then two biases per direction.
     """
-    b, rows = Builder(["x", "h", "c", "w"]), _GATES * hidden
+    builder, rows = Builder(["x", "h", "c", "w"]), _GATES * hidden
     matrices = directions * rows * (features + hidden)
     biases = (math.prod(shape) - matrices) / (directions * rows)
     if biases not in (0, 1, 2):
         raise ValueError(f"a weight of shape {shape} does not fit {features} inputs and {hidden} hidden units")
 
     def cut(name: str, axis: int, start: int, end: int) -> str:
-        return b.add("Slice", name, starts=(start,), ends=(end,), axes=(axis,))
+        return builder.add("Slice", name, starts=(start,), ends=(end,), axes=(axis,))
 
     def by_direction(name: str) -> str:
-        return b.add("Reshape", name, shape=(directions, -1))
+        return builder.add("Reshape", name, shape=(directions, -1))
 
     def reordered(name: str, count: int, *shape: int) -> str:
-        gates = b.add("Reshape", name, shape=(directions * count, _GATES, -1))
-        gates = b.add("Gather", gates, b.constant(np.array(_GATE_ORDER, np.int32), "gates"), axis=1)
-        return b.add("Reshape", gates, shape=(directions, *shape))
+        gates = builder.add("Reshape", name, shape=(directions * count, _GATES, -1))
+        gates = builder.add("Gather", gates, builder.constant(np.array(_GATE_ORDER, np.int32), "gates"), axis=1)
+        return builder.add("Reshape", gates, shape=(directions, *shape))
 
-    flat = b.add("Reshape", "w", shape=(-1,))
+    flat = builder.add("Reshape", "w", shape=(-1,))
     if biases == 2:
         both = by_direction(cut(flat, 0, 0, matrices))
         w, r = cut(both, 1, 0, rows * features), cut(both, 1, rows * features, rows * (features + hidden))
@@ -47,12 +47,12 @@ def unpacked_lstm(shape: tuple[int, ...], features: int, hidden: int, directions
     bias = ""
     if biases:
         bias = reordered(cut(flat, 0, matrices, math.prod(shape)), int(biases), -1)
-        bias = bias if biases == 2 else b.add("Pad", bias, pads=(0, rows), axes=(1,))
+        bias = bias if biases == 2 else builder.add("Pad", bias, pads=(0, rows), axes=(1,))
     weights = reordered(w, 1, rows, features), reordered(r, 1, rows, hidden), bias
     direction = "bidirectional" if directions == 2 else "forward"
-    y, h, c = b.add_many("LSTM", 3, "x", *weights, "", "h", "c", direction=direction)
-    y = b.add("Reshape", b.add("Transpose", y, perm=(0, 2, 1, 3)), shape=(0, 0, -1), copy_zeros=True)
-    return b.graph((TensorSpec(name, (), np.dtype(np.float32)) for name in "xhcw"), (y, h, c))
+    y, h, c = builder.add_many("LSTM", 3, "x", *weights, "", "h", "c", direction=direction)
+    y = builder.add("Reshape", builder.add("Transpose", y, perm=(0, 2, 1, 3)), shape=(0, 0, -1), copy_zeros=True)
+    return builder.graph((TensorSpec(name, (), np.dtype(np.float32)) for name in "xhcw"), (y, h, c))
 
 
 @op("PackedLSTM", weights=(3,))

@@ -9,8 +9,7 @@ def forward_only(graph: Graph) -> Graph:
     CustomDerivative(x, forward=f)  ->  f(x)
     StopGradient(x)                 ->  Identity(x)
     """
-    builder = Builder.extending(graph)
-    builder.nodes.clear()
+    builder = Builder.rewriting(graph)
     for node in graph.nodes:
         if node.op == "CustomDerivative":
             results = builder.inline(forward_only(node.attrs["forward"]), node.inputs)

@@ -8,7 +8,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import FilterLayout
-from mstrain.graph.windows import Ints, filter_perm, inverse
+from mstrain.graph.windows import Ints, filter_perm, inverse, permuted
 from mstrain.ops import attributes
 from mstrain.passes.weight_axes import output_axis, swaps_matrix
 
@@ -59,7 +59,7 @@ class Adapter:
 
     @property
     def upright_shape(self) -> Ints:
-        return tuple(self.shape[axis] for axis in self.perm)
+        return permuted(self.shape, self.perm)
 
     def shapes(self, rank: int) -> tuple[Ints, Ints]:
         return (rank, int(np.prod(self.upright_shape[1:]))), (self.upright_shape[0], rank)
@@ -105,8 +105,7 @@ def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str
     That form needs no gradient of the weight's size. A filter, or a weight with other readers, is replaced by its sum
     with the adapter's product, so that merging changes nothing.
     """
-    builder = Builder.extending(graph)
-    builder.nodes.clear()
+    builder = Builder.rewriting(graph)
     builder.tensors.update(tensors)
     beside: dict[Node, Adapter] = {}
     sums = {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mstrain.graph import Graph, Node, Ref
+from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
 
@@ -63,7 +63,7 @@ def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collect
     floats = {name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f" and tensor.size}
     data = dependents(graph, graph.input_names)
     statistics = floats & _in_slots(graph, "statistics", data)
-    refs = (value.name for node in graph.nodes for value in node.attrs.values() if isinstance(value, Ref))
+    refs = (name for node in graph.nodes for name in node.refs)
     candidates = floats - statistics - set(literals) - _sources(graph, refs, set(graph.nodes))
     weights = {name for name in candidates & _in_slots(graph, "weights", data) if graph.tensors[name].ndim}
     weights |= (floats - statistics).intersection(parameters)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
-from mstrain.graph import Graph, Node, Ref, TensorSpec, TensorType, limits, narrow_dtype
+from mstrain.graph import Graph, Node, TensorSpec, TensorType, limits, narrow_dtype
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on, resolved
 from mstrain.ops.registry import contents_read
@@ -64,9 +64,8 @@ class Folder(Rewriter):
                 self.faults.append(str(error))
 
     def _fold(self, node: Node) -> None:
-        refs = [value.name for value in node.attrs.values() if isinstance(value, Ref)]
         with blamed_on(node):
-            node = resolved(node, {name: self.constant_value(name) for name in refs})
+            node = resolved(node, {name: self.constant_value(name) for name in node.refs})
         if node.op == "If" and (condition := self.constant_value(node.input(0))) is not None:
             taken = node.attrs["then_branch" if condition.any() else "else_branch"]
             for name, value in zip(node.outputs, self.inline(taken, node.inputs[1:])):

@@ -138,8 +138,9 @@ class _Dropouts:
         return Node(node.op, (RANDOM_KEY, *node.inputs), outputs, attrs | {"carried": attrs["carried"] + 1}, node.name)
 
     def _inside(self, subgraph: Graph, role: str) -> Graph:
-        builder = Builder.extending(subgraph)
-        builder.nodes = [self.switched_on(node, builder) if self.concern(node) else node for node in subgraph.nodes]
+        builder = Builder.rewriting(subgraph)
+        for node in subgraph.nodes:
+            builder.append(self.switched_on(node, builder) if self.concern(node) else node)
         inputs = (KEY_SPEC, *subgraph.inputs) if role in ("body", "condition") else (*subgraph.inputs, KEY_SPEC)
         carried = [builder.add("DropoutSeeds", RANDOM_KEY, stream=next(self._streams))] if role == "body" else []
         return builder.graph(inputs, (*carried, *subgraph.outputs))

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.graph import Graph, Node, Ref
+from mstrain.graph import Graph, Node
 from mstrain.ops.evaluate import resolved
 from mstrain.passes.specialize import specialize
 
@@ -35,7 +35,7 @@ def with_every_value(graph: Graph, shapes: Sequence[Sequence[int]]) -> Graph:
 
 def resolved_in(typed: Graph, node: Node) -> Node:
     """A node of the source with the attributes that it has in the result of `with_every_value`."""
-    return resolved(node, {ref.name: typed.constant(ref.name) for ref in node.attrs.values() if isinstance(ref, Ref)})
+    return resolved(node, {name: typed.constant(name) for name in node.refs})
 
 
 def common_shape(shapes: Iterable[Sequence[int]], name: str) -> tuple[int | None, ...]:

@@ -240,7 +240,7 @@ TRAINING = [
     row("RsqrtGrad", DY, 1 / ROOTS, reference=adjoint("Rsqrt", [SHARES], [0], DY)),
     *(row(f"{op}Grad", DX, X, Y, outputs=2, reference=adjoint(op, [X, Y], [0, 1], DX)) for op in ("Maximum", "Minimum")),
     row("DropoutGrad", DY, HOT, rate=0.2, reference=lambda dy, mask: dy * mask / 0.8),
-    row("DropoutSeeds", np.uint32([0, 7]), stream=3, reference=lambda _: jax.random.key_data(jax.random.fold_in(jax.random.key(7), 3))),
+    row("DropoutSeeds", np.uint32([0, 7]), stream=3, reference=lambda key: jax.random.fold_in(key, 3)),
     row("DropoutTraining", X, np.uint32([1, 2]), rate=0.0, stream=0, outputs=2, reference=lambda x, _: (x, np.ones_like(x))),
     row("ConvInputGrad", SMALL, W, sizes=(5, 6), reference=adjoint("Conv", [IMAGE, W], [0], SMALL)),
     row("ConvWeightGrad", SMALL, IMAGE, window=(2, 2), reference=adjoint("Conv", [IMAGE, W], [1], SMALL)),

@@ -183,3 +183,12 @@ def assert_equivalent(before, after):
     for expected, actual in zip(*results(before, given), *results(after, given), strict=True):
         assert actual.shape == expected.shape
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5 * max(1, np.abs(expected).max()))
+
+
+def with_loss(graph):
+    """The graph with one output, a scalar that weighs each element of each output differently."""
+    builder = Rewriter(graph)
+    builder.keep(*graph.nodes)
+    rng = np.random.default_rng(2)
+    terms = [builder.add("Mul", y, builder.constant(rng.normal(size=graph.types[y].shape))) for y in graph.outputs]
+    return builder.finish(outputs=(builder.add("AddN", *(builder.add("Reduce", term, kind="sum") for term in terms)),))

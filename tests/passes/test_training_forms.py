@@ -49,8 +49,8 @@ def scaled_by_w(nodes):
     ones = ", ".join(["1"] * WIDTH)
     text = f"""<ir_version: 8, opset_import: ["" : 17]>
     model (float[N, {WIDTH}] x) => (float[N, {WIDTH}] y)
-    <float[{WIDTH}] w = {{{ones}}}, float[{WIDTH}] ones = {{{ones}}}, float half = {{0.5}}, int64 two = {{2}}, bool yes = {{1}},
-     float[{WIDTH}] mean = {{{ones}}}, float[{WIDTH}] var = {{{ones}}}>
+    <float[{WIDTH}] w = {{{ones}}}, float[{WIDTH}] ones = {{{ones}}}, float half = {{0.5}}, int64 two = {{2}},
+     bool yes = {{1}}, float[{WIDTH}] mean = {{{ones}}}, float[{WIDTH}] var = {{{ones}}}>
     {{ h = Mul(x, w) {nodes} }}"""
     return Model.load(onnx.parser.parse_model(text).SerializeToString())
 

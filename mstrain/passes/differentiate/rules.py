@@ -12,7 +12,7 @@ import numpy as np
 
 from mstrain.graph import Node
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
-from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
+from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
 from mstrain.ops.shapes import as_ints, transpose_perm
@@ -55,13 +55,13 @@ class Backward:
         """The sizes of the space axes of an image input."""
         shape = self.shape(position)
         perm = image_perm(len(shape), attributes(self.node)["layout"], Layout.CHANNELS_LAST)
-        return tuple(shape[axis] for axis in perm[1:-1])
+        return permuted(shape, perm[1:-1])
 
     def window(self, position: int) -> Ints:
         """The sizes of the space axes of a filter input."""
         shape = self.shape(position)
         perm = filter_perm(len(shape), attributes(self.node)["filter_layout"], FilterLayout.SIO)
-        return tuple(shape[axis] for axis in perm[:-2])
+        return permuted(shape, perm[:-2])
 
     def unbroadcast(self, gradient: str, position: int) -> str:
         """Sum `gradient` over the axes along which the input at `position` was broadcast."""

@@ -5,11 +5,11 @@ from collections import defaultdict
 from mstrain import checks
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout
-from mstrain.graph.windows import Ints, inverse
+from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS
 from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.layout.rules import Placement, movable_inputs, moved, pinned, working_rank
-from mstrain.passes.layout.views import View, ViewRewriter, axis_groups, moves_elements, permuted, plain
+from mstrain.passes.layout.views import View, ViewRewriter, axis_groups, moves_elements, plain
 
 
 def to_layout(graph: Graph, layout: str = Layout.CHANNELS_LAST, filter_layout: str = FilterLayout.SIO) -> Graph:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mstrain.graph import Node, TensorType
-from mstrain.graph.windows import Ints, filter_perm, image_perm
+from mstrain.graph.windows import Ints, filter_perm, image_perm, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
-from mstrain.passes.layout.views import permuted, plain
+from mstrain.passes.layout.views import plain
 
 Types = Mapping[str, TensorType]
 

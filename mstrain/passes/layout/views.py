@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.graph import Graph, Node, TensorType
-from mstrain.graph.windows import Ints
+from mstrain.graph.windows import Ints, permuted
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -19,10 +19,6 @@ class View(NamedTuple):
 
 def plain(rank: int) -> Ints:
     return tuple(range(rank))
-
-
-def permuted(values: Sequence[int], order: Sequence[int]) -> Ints:
-    return tuple(values[axis] for axis in order)
 
 
 def moves_elements(shape: Ints, perm: Ints) -> bool:

@@ -8,10 +8,9 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, Ref
-from mstrain.graph.windows import Ints, inverse
+from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
-from mstrain.passes.layout.views import permuted
 from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
 
 _TO_THE_END = np.iinfo(np.int32).max

@@ -21,7 +21,7 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph
     """
     forward = step.ancestors(step.outputs)
     folded = [name for name in step.tensors if name.startswith("constfold_") and name in forward]
-    b = Builder([*step.input_names, *step.tensors, *step.producers])
+    builder = Builder.rewriting(step)
     restored: set[str] = set()
     for update in step.nodes if folded else ():
         if update.op not in SLOTS or update.inputs[0] in forward:
@@ -29,10 +29,10 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph
         value, gradient = update.inputs[:2]
         contents, matches = np.asarray(step.tensors[value]), list[str]()
         while not matches and (node := _undone(step, types, step.producers.get(gradient), value)):
-            gradient, value = step.producers[gradient].inputs[0], b.fresh(f"{value}/{node.op}")
-            b.append(node.replace(outputs=(value,)))
+            gradient, value = step.producers[gradient].inputs[0], builder.fresh(f"{value}/{node.op}")
+            builder.append(node.replace(outputs=(value,)))
             with blamed_on(update):
-                contents = apply(b.nodes[-1], [contents, *map(step.constant, node.inputs[1:])])[0]
+                contents = apply(builder.nodes[-1], [contents, *map(step.constant, node.inputs[1:])])[0]
             matches = [
                 n for n in folded if types[n].shape == contents.shape and np.array_equal(step.tensors[n], contents)
             ]
@@ -41,10 +41,10 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph
                 f"it is unclear which of the constants {matches} stands for the weight {update.inputs[0]!r}"
             )
         for name in matches:
-            b.add("Identity", value, output=name)
+            builder.add("Identity", value, output=name)
             restored.add(name)
     tensors = {name: tensor for name, tensor in step.tensors.items() if name not in restored}
-    return step.replace(nodes=(*b.nodes, *step.nodes), tensors=tensors).pruned()
+    return step.replace(nodes=(*builder.nodes, *step.nodes), tensors=tensors).pruned()
 
 
 def _undone(step: Graph, types: Mapping[str, TensorType], gradient: Node | None, value: str) -> Node | None:

@@ -24,18 +24,17 @@ def inference_graph(step: Graph, roles: LossInputs, types: Mapping[str, TensorTy
     for node in step.nodes:
         if node.op == "BatchNormTraining":
             stored |= {new: stored.get(old, old) for old, new in zip(node.inputs[3:], node.outputs[3:])}
-    b = Builder([*step.input_names, *step.tensors, *step.producers])
-    b.tensors.update(step.tensors)
+    builder = Builder.rewriting(step)
     for node in step.cut(roles.predictions).nodes:
         if node.op == "PackedLSTM":
             x, h, _, w = (types[name].shape for name in node.inputs)
-            for name, value in zip(node.outputs, b.inline(unpacked_lstm(w, x[2], h[2], h[0]), node.inputs)):
-                b.add("Identity", value, output=name, name=node.name)
+            for name, value in zip(node.outputs, builder.inline(unpacked_lstm(w, x[2], h[2], h[0]), node.inputs)):
+                builder.add("Identity", value, output=name, name=node.name)
         else:
-            b.append(_inference_form(node).renamed(stored))
+            builder.append(_inference_form(node).renamed(stored))
     return Graph(
-        tuple(b.nodes),
+        tuple(builder.nodes),
         tuple(spec for spec in step.inputs if spec.name not in (*roles.labels, RANDOM_KEY)),
         roles.predictions,
-        b.tensors,
+        builder.tensors,
     ).pruned()

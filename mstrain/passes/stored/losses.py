@@ -14,21 +14,23 @@ def with_compiled_losses(step: Graph, types: Mapping[str, TensorType]) -> Graph:
 
     One kernel then serves both nodes, and an exported step rounds exactly as the step that it came from.
     """
-    b = Builder([*step.input_names, *step.tensors, *step.producers])
+    builder = Builder.rewriting(step)
     attrs = {"kind": "cross_entropy", "class_axis": -1}
     losses: dict[tuple[str, ...], str] = {}
     for node in step.nodes:
         sparse = node.op in ("SparseCrossEntropy", "SparseCrossEntropyGrad") and types[node.inputs[1]].ndim == 1
         if not sparse:
-            b.append(node)
+            builder.append(node)
             continue
         if node.inputs not in losses:
-            losses[node.inputs] = b.add_many("Loss", 2, *node.inputs, name=node.name, **attrs)[0]
+            losses[node.inputs] = builder.add_many("Loss", 2, *node.inputs, name=node.name, **attrs)[0]
         if node.op == "SparseCrossEntropy":
-            b.add("Reshape", losses[node.inputs], output=node.outputs[0], name=node.name, shape=(1,))
+            builder.add("Reshape", losses[node.inputs], output=node.outputs[0], name=node.name, shape=(1,))
         else:
             fields = {"of": "Loss", "attrs": tuple(attrs.items()), "arity": 2, "wrt": (0,)}
-            b.append(
-                Node("Gradient", (*node.inputs, b.constant(np.float32(1), "one")), node.outputs, fields, node.name)
+            builder.append(
+                Node(
+                    "Gradient", (*node.inputs, builder.constant(np.float32(1), "one")), node.outputs, fields, node.name
+                )
             )
-    return step.replace(nodes=tuple(b.nodes), tensors={**step.tensors, **b.tensors})
+    return step.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)

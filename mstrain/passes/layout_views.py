@@ -1,1 +1,0 @@
-from mstrain.passes.layout.views import permuted  # noqa: F401

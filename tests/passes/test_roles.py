@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from mstrain.passes.roles import dependents, find_roles
+from tests.passes.random_graphs import Net
+
+
+def test_slots_and_preprocessing():
+    net = Net(x=(2, 3, 4))
+    graph = net.done(net.batch_norm(net.conv(net.add("Sub", "x", net.values(3, 1)), 2)))
+    assert find_roles(graph) == (tuple(net.weights[1:5]), tuple(net.weights[5:]))
+    assert find_roles(graph, parameters=net.weights[:1], literals=net.weights[1:2]).weights == (
+        net.weights[0],
+        *net.weights[2:5],
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "trains"),
+    [
+        pytest.param([0.1, 0.2], True, id="position embedding"),
+        pytest.param([1.0, 1.0], True, id="layer scale"),
+        pytest.param([0.5], False, id="scalar"),
+        pytest.param([0.0, 1.0], False, id="mask"),
+        pytest.param([0.0, -np.inf], False, id="additive mask"),
+        pytest.param([[0.1, 0.2]] * 3, False, id="one copy for each example"),
+    ],
+)
+def test_a_tensor_outside_any_slot(values, trains):
+    net = Net(x=(3, 4))
+    other = net.constant(values)
+    graph = net.done(net.add("Add", net.add("MatMul", "x", net.values(4, 2)), other))
+    assert (other in find_roles(graph).weights) == trains
+
+
+def test_reading_a_type_is_no_dependence():
+    net = Net(x=(2,))
+    outputs = net.add("Shape", "x"), net.add("CastLike", net.constant(1), "x"), net.add("CastLike", "x", "x")
+    assert dependents(net.done(*outputs), ["x"]) == {"x", outputs[2]}
