@@ -25,7 +25,6 @@ from mstrain.kernels.operators import (
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import Source, Step
-from mstrain.ops.activations import dropout_seeds
 from mstrain.ops.registry import Array, op
 from mstrain.ops.served.calls import kernel_target, served
 
@@ -44,7 +43,6 @@ served("ServedCrossEntropy")(cross_entropy.cross_entropy)
 served("ServedViewProduct")(view_product.view_product)
 served("ServedFormula")(strided.compute)
 served("ServedDropoutMask")(dropout.draw_mask)
-op("ServedDropoutSeeds")(dropout_seeds)
 served("ServedResample")(resample.resample)
 served("ServedLookUp")(embedding.look_up)
 served("ServedSegmentSum")(embedding.segment_sum)

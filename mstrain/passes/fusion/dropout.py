@@ -12,7 +12,7 @@ def serve_dropout(graph: Graph) -> Graph:
             plan.keep(node)
             continue
         x, rate = node.inputs[0], node.attrs["rate"]
-        seeds = plan.add("ServedDropoutSeeds", *node.inputs[1:], stream=node.attrs["stream"])
+        seeds = plan.add("DropoutSeeds", *node.inputs[1:], stream=node.attrs["stream"])
         mask = plan.value(plan.shape(x), node.output(1))
         plan.call("ServedDropoutMask", [seeds], [mask], shape=plan.shape(x), threshold=round(rate * 2**24))
         plan.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))

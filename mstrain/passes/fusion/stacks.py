@@ -13,6 +13,7 @@ from mstrain.graph.windows import inverse
 from mstrain.kernels.operators.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
+from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.fusion.plan import Plan, all_floats
 from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
 
@@ -77,7 +78,7 @@ def _ending(graph: Graph, chain: list[Node]) -> tuple[View, float, list[Node]] |
     array = base = stand_in(graph.types[name].shape)
     for node in chain[:0:-1]:
         if node.op == "Transpose":
-            array = array.transpose(inverse([axis % array.ndim for axis in node.attrs.get("perm", ())]) or None)
+            array = array.transpose(inverse(transpose_perm(node.attrs, array.ndim)))
         elif scale := scaling(graph, node):
             factor *= scale[1]
         elif (earlier := reshaped(array, graph.types[node.inputs[0]].shape)) is not None:
