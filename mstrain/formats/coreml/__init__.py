@@ -1,18 +1,18 @@
-"""Writing Core ML's NeuralNetwork format."""
+"""Writing Core ML's NeuralNetwork format. Importing `arithmetic`, `images` and `shapes` registers the ops' layers."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from mstrain import files
 from mstrain.errors import refuse
-from mstrain.formats.coreml import arithmetic, images, shapes  # noqa: F401  (they register writers)
+from mstrain.formats.coreml import arithmetic, images, shapes
 from mstrain.formats.coreml.network import MOST_AXES, DeclinedError, Network
 from mstrain.formats.coreml.preparation import Prepared, prepare
 from mstrain.formats.coreml.protos import Feature, serialize
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node
 
-__all__ = ["declined", "encode", "prepare", "write"]
+__all__ = ["Prepared", "arithmetic", "declined", "encode", "images", "prepare", "shapes", "write"]
 
 
 def write(model: ModelFile, path: files.PathLike) -> None:
@@ -35,7 +35,9 @@ def encode(prepared: Prepared, part: Graph, metadata: Mapping[str, Any]) -> byte
     network = Network(prepared)
     reasons = [f"{node}: {reason}" for node, reason in _add_nodes(network, part).items()]
     reasons += [f"the output {name!r} is an input" for name in part.outputs if name in part.input_names]
-    reasons += [f"{x!r} has more than 5 axes" for x in part.input_names if len(prepared.shapes[x]) > MOST_AXES]
+    reasons += [
+        f"{x!r} has more than {MOST_AXES} axes" for x in part.input_names if len(prepared.shapes[x]) > MOST_AXES
+    ]
     refuse("Core ML cannot express the model; mstrain.coreml.partition splits it", reasons)
     outputs = [Feature(name, prepared.shapes[name], network.dtype(name)) for name in dict.fromkeys(part.outputs)]
     for output in outputs:

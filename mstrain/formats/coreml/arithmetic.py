@@ -102,7 +102,10 @@ def _is_finite(net: Network, x: str) -> str:
 
 @writes("Pow")
 def _power(net: Network, base: str, exponent: str) -> str:
-    return _as_result_type(net, net.binary("pow", base, exponent))
+    power = net.binary("pow", base, exponent)
+    # A power of integers may come out just below its whole number.
+    is_whole = "f" not in (net.dtype(base).kind, net.dtype(exponent).kind)
+    return _round(net, power) if is_whole else _as_result_type(net, power)
 
 
 def _truncated(net: Network, x: str) -> str:

@@ -10,14 +10,14 @@ from mstrain.formats.coreml.arithmetic import times_matrix
 from mstrain.formats.coreml.network import Network, Weights, levels, require, with_bias, writes
 from mstrain.formats.coreml.preparation import Shape
 from mstrain.formats.coreml.shapes import border, sliced
+from mstrain.formats.decompositions.windows import LOWEST, path_of
 from mstrain.graph import Quantized, Ref, Stored
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
-from mstrain.graph.windows import Geometry, Ints, filter_perm, geometry, image_perm, inverse
+from mstrain.graph.windows import Geometry, Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS
 from mstrain.ops.convolution import transposed_pads
 from mstrain.ops.resize import Aspect, Coordinates, Interpolation, resize_targets
 
-_LOWEST = float(np.finfo(np.float32).min)
 _NO_PADS: dict[str, Any] = {"valid": {"paddingAmounts": border([(0, 0)] * 2)}}
 _LONGEST_RESIZE = 4096
 _SAMPLING = {Coordinates.ALIGN_CORNERS: "STRICT_ALIGN_ENDPOINTS_MODE", Coordinates.ASYMMETRIC: "UPSAMPLE_MODE"}
@@ -29,7 +29,7 @@ def _on_planes(writer: Callable[..., str]) -> Callable[..., str]:
     @functools.wraps(writer)
     def write(net: Network, x: str, *others: str) -> str:
         shape = net.shape(x)
-        require(len(shape) in (3, 4), "windows over more than two axes")
+        require(len(shape) in (3, 4), "this window over more than two axes")
         perm = image_perm(len(shape), net.attrs["layout"], Layout.CHANNELS_FIRST)
         planes = net.transpose(x, perm)
         planes = planes if len(shape) == 4 else net.add("expandDims", planes, axes=[2])
@@ -50,12 +50,8 @@ def _filter(net: Network, w: str) -> Stored:
 
 
 def _path(net: Network, sizes: Shape, window: Sequence[int]) -> Geometry:
-    """The window's path. Along a dynamic dimension only what the attributes spell out is of use."""
-    (strides, pads, dilations), rounding = (
-        net.fixed("strides", "pads", "dilations"),
-        net.attrs.get("rounding", Rounding.FLOOR),
-    )
-    return geometry([size or 2**20 for size in sizes], window, strides, pads, dilations, rounding)
+    net.fixed("strides", "pads", "dilations")
+    return path_of(sizes, window, net.attrs)
 
 
 def _same(net: Network, sizes: Shape) -> dict[str, Any] | None:
@@ -142,7 +138,7 @@ def _conv_transpose(net: Network, x: str, sizes: Shape, w: str, bias: str = "") 
 @_on_planes
 def _pool(net: Network, x: str, sizes: Shape) -> str:
     path, padding = _path(net, sizes, net.fixed("window")[0]), _same(net, sizes)
-    require(max(path.dilations) == 1, "dilated pools")
+    require(max(path.dilations) == 1, "this dilated pool")
     averages, counts_pads = net.node.op == "AvgPool", net.attrs.get("count_pads", False)
     if None in sizes and net.attrs["rounding"] != Rounding.FLOOR and not padding:
         # With room for all but one cell of a stride, rounding down is rounding up.
@@ -154,7 +150,7 @@ def _pool(net: Network, x: str, sizes: Shape) -> str:
         # Pads that count, as zeros or as the lowest number, are a layer. The pool's own are left out of its average.
         none, beyond = [(0, 0)] * len(sizes), [(0, cells) for cells in path.overhang]
         outer, own = (path.reach, none) if not averages else (path.pads, beyond) if counts_pads else (none, path.reach)
-        x = _padded(net, x, outer, 0.0 if averages else _LOWEST)
+        x = _padded(net, x, outer, 0.0 if averages else LOWEST)
         padding = {"valid": {"paddingAmounts": border(_two(own, (0, 0)))}}
     return net.add(
         "pooling",

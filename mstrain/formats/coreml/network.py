@@ -75,6 +75,10 @@ class Network:
         """The node's attributes at one size of the dynamic dimensions."""
         return attributes(resolved_in(self._prepared.sample, self.node))
 
+    def in_samples(self, key: str) -> list[Any]:
+        """One of the node's attributes, at each size that the dynamic dimensions were tried at."""
+        return [attributes(resolved_in(sample, self.node))[key] for sample in self._prepared.samples]
+
     def fixed(self, *keys: str) -> list[Any]:
         """Attributes that must not follow a dynamic dimension."""
         require(

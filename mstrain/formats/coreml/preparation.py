@@ -1,24 +1,24 @@
 """Bringing a graph into the form that Core ML's layers take: channels first, any batch size, constants computed."""
 
 import contextlib
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.formats.coreml.unrolling import unrolled
+from mstrain.formats.coreml.simplification import simplified
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, limits, narrow
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
+from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
 from mstrain.passes.rebatch import rebatch
-from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import resolved_in, trials, with_every_value
+from mstrain.passes.trials import common_contents, common_shape, resolved_in, trials
+from mstrain.passes.varied_trials import has_fixed_examples, varied_trials
 
 Shape = tuple[int | None, ...]
 
@@ -29,12 +29,16 @@ class Prepared:
 
     Attributes:
         shapes: The shape of each value, with None for a size that follows a dynamic dimension.
-        sample: The types and shape-derived contents of all values, at one size of the dynamic dimensions.
+        samples: The types and shape-derived contents of all values, at several sizes of the dynamic dimensions.
     """
 
     graph: Graph
     shapes: Mapping[str, Shape]
-    sample: Graph
+    samples: Sequence[Graph]
+
+    @property
+    def sample(self) -> Graph:
+        return self.samples[0]
 
 
 def prepare(source: Graph) -> Prepared:
@@ -50,20 +54,18 @@ def prepare(source: Graph) -> Prepared:
         _any_batch(source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored)))
     )
     while True:
-        samples = _samples(graph)
-        constants = {name: value for name, value in samples[0].tensors.items() if _is_constant(name, samples)}
-        shapes = _shapes(graph, samples)
-        if (plainer := unrolled(graph, constants, shapes, dependents(graph, graph.input_names))) is None:
+        samples = varied_trials(graph)
+        contents = {name: common_contents(x.constant(name) for x in samples) for name in samples[0].tensors}
+        constants = {name: value for name, value in contents.items() if value is not None}
+        values = (*graph.input_names, *graph.tensors, *graph.producers)
+        shapes = {name: common_shape((x.types[name].shape for x in samples), name) for name in values}
+        if (plainer := simplified(graph, samples[0], constants, shapes)) is None:
             break
         graph = plainer
     tensors = constants | stored
     nodes = [node for node in graph.nodes if not _fold(node, samples[0], tensors)]
     nodes = [_with_constant_attributes(node, samples[0], constants) for node in nodes]
-    return Prepared(graph.replace(nodes=tuple(nodes), tensors=tensors).pruned(), shapes, samples[0])
-
-
-def _has_fixed_examples(graph: Graph) -> bool:
-    return all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:])
+    return Prepared(graph.replace(nodes=tuple(nodes), tensors=tensors).pruned(), shapes, samples)
 
 
 def _any_batch(graph: Graph) -> Graph:
@@ -71,7 +73,8 @@ def _any_batch(graph: Graph) -> Graph:
     first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)
     with contextlib.suppress(ModelError):
         if not isinstance(first, int):
-            two, three = _samples(graph)[:2]
+            size, two = next(trials(lambda size: (size, specialize(graph, example_shapes(graph, 2, size)))))
+            three = specialize(graph, example_shapes(graph, 3, size))
             if all(two.types[name] != three.types[name] and 2 in two.types[name].shape for name in graph.outputs):
                 return graph
     try:
@@ -83,7 +86,7 @@ def _any_batch(graph: Graph) -> Graph:
 def _channels_first(graph: Graph) -> Graph:
     """The graph after the layout pass, where that needs no dynamic dimension to be fixed for good."""
     last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
-    if not last or not _has_fixed_examples(graph):
+    if not last or not has_fixed_examples(graph):
         return graph
     shapes = example_shapes(graph, 2)
     moved = to_layout(specialize(graph, shapes), Layout.CHANNELS_FIRST, FilterLayout.OIS)
@@ -93,32 +96,8 @@ def _channels_first(graph: Graph) -> Graph:
         freed = rebatch(moved).graph
     except ModelError:
         return graph
-    kinds = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
-    return freed if next(kinds) == next(kinds) else graph
-
-
-def _samples(graph: Graph) -> list[Graph]:
-    """Every value's type at several sizes of the dynamic dimensions, the first two at batches of 2 and 3."""
-    if _has_fixed_examples(graph):
-        distinct = dict.fromkeys(tuple(example_shapes(graph, batch)) for batch in (2, 3))
-        return [with_every_value(graph, shapes) for shapes in distinct]
-    attempts = trials(lambda size: (size, with_every_value(graph, example_shapes(graph, 2, size))))
-    (size, first), *others = itertools.islice(attempts, 3)
-    return [first, with_every_value(graph, example_shapes(graph, 3, size)), *(sample for _, sample in others)]
-
-
-def _is_constant(name: str, samples: Sequence[Graph]) -> bool:
-    first, *others = (sample.constant(name) for sample in samples)
-    return first is not None and all(x is first or (x is not None and np.array_equal(x, first, True)) for x in others)
-
-
-def _shapes(graph: Graph, samples: Sequence[Graph]) -> dict[str, Shape]:
-    return {
-        name: tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(x.types[name].shape for x in samples))
-        )
-        for name in (*graph.input_names, *graph.tensors, *graph.producers)
-    }
+    before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
+    return freed if before == after else graph
 
 
 def _with_constant_attributes(node: Node, sample: Graph, constants: Mapping[str, Stored]) -> Node:
@@ -140,8 +119,7 @@ def _fold(node: Node, sample: Graph, tensors: dict[str, Stored]) -> bool:
         return False
     node = resolved_in(sample, node)
     if node.op in ("Identity", "Transpose") and (x := operands[0]) is not None:
-        perm = node.attrs.get("perm") or tuple(range(x.ndim))[:: -1 if node.op == "Transpose" else 1]
-        tensors[outputs[0]] = x.transpose(perm)
+        tensors[outputs[0]] = x if node.op == "Identity" else x.transpose(transpose_perm(node.attrs, x.ndim))
         return True
     with blamed_on(node):
         results = apply(node, [None if x is None else narrow(x) for x in operands])

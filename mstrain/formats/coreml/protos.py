@@ -19,6 +19,7 @@ from mstrain.graph import Quantized, limits
 
 METADATA_KEY = "mstrain.metadata"
 _PACKAGE = "_mstrain_coreml_proto"
+_ROOM_FOR_LAYERS = 2**24
 _FLOAT_VALUE_TAG = b"\x0a"
 
 
@@ -49,7 +50,7 @@ def serialize(
     layers: Sequence[Layer], inputs: Sequence[Feature], outputs: Sequence[Feature], metadata: Mapping[str, Any]
 ) -> bytes:
     tensors = (value.tensor for layer in layers for value in layer.params.values() if isinstance(value, Weights))
-    if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - 2**24:
+    if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - _ROOM_FOR_LAYERS:
         raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
     model = model_module().Model(specificationVersion=5 if any(map(_needs_ios_14, layers)) else 4)
     for feature in inputs:
@@ -94,10 +95,12 @@ def _fill(message: Any, fields: Mapping[str, Any]) -> None:
         elif isinstance(value, Mapping):
             _fill(getattr(message, key), value)
         elif isinstance(value, Sequence) and not isinstance(value, str):
+            repeated = getattr(message, key)
             for item in value:
-                _fill(getattr(message, key).add(), item) if isinstance(item, Mapping) else getattr(message, key).append(
-                    item
-                )
+                if isinstance(item, Mapping):
+                    _fill(repeated.add(), item)
+                else:
+                    repeated.append(item)
         else:
             setattr(message, key, value)
 

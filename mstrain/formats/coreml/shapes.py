@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.coreml.network import Network, require, writes
+from mstrain.formats.decompositions.edges import FAR, pad_places
 from mstrain.graph import Ref
 from mstrain.graph.enums import PadMode
 from mstrain.ops import OPS
-from mstrain.ops.shapes import as_ints
-
-_FAR = 2**30
-"""A bound beyond this is a way of saying "to the end"."""
+from mstrain.ops.shapes import as_ints, transpose_perm
 
 
 def border(pads: Sequence[Sequence[int]]) -> dict[str, Any]:
@@ -70,8 +68,8 @@ def _reshape(net: Network, x: str) -> str:
 
 @writes("Transpose")
 def _transpose(net: Network, x: str) -> str:
-    rank = len(net.shape(x))
-    return net.transpose(x, [axis % rank for axis in net.fixed("perm")[0] or range(rank)[::-1]])
+    net.fixed("perm")
+    return net.transpose(x, transpose_perm(net.attrs, len(net.shape(x))))
 
 
 @writes("Concat")
@@ -103,7 +101,7 @@ def _slice(net: Network, x: str) -> str:
             start, end, _ = slice(start, end, step).indices(length)
             slices[axis] = slice(start, end if end >= 0 else None, step)
         else:
-            slices[axis] = slice(None if abs(start) > _FAR else start, None if abs(end) > _FAR else end, step)
+            slices[axis] = slice(None if abs(start) > FAR else start, None if abs(end) > FAR else end, step)
     return sliced(net, x, slices)
 
 
@@ -121,14 +119,14 @@ def _computed_slice(net: Network, x: str, axis: int, index: int, step: int) -> s
 
 @writes("Pad")
 def _pad(net: Network, x: str, value: str = "") -> str:
+    if isinstance(net.attrs["pads"], Ref):
+        return _computed_pad(net, x, value)
     rank, (pads, axes, mode) = len(net.shape(x)), net.fixed("pads", "axes", "mode")
-    given = dict(zip((axis % rank for axis in axes or range(rank)), zip(pads, pads[len(pads) // 2 :])))
-    widths = [given.get(axis, (0, 0)) for axis in range(rank)]
+    widths = np.take((*pads, 0), pad_places(axes, rank)).tolist()
     kept = [slice(-before if before < 0 else None, after if after < 0 else None) for before, after in widths]
     y, widths = sliced(net, x, kept), [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == PadMode.CONSTANT:
-        fill = net.floats(value, "a fill value").item() if value else 0.0
-        return net.add("constantPad", y, padAmounts=np.ravel(widths).tolist(), value=fill)
+        return net.add("constantPad", y, padAmounts=np.ravel(widths).tolist(), value=_fill_value(net, value))
     if mode in (PadMode.REFLECT, PadMode.EDGE) and rank > 1 and not np.any(widths[:-2]):
         how: dict[str, Any] = {"reflection" if mode == PadMode.REFLECT else "replication": {}}
         return net.add("padding", y, paddingAmounts=border(widths[-2:]), **how)
@@ -138,6 +136,18 @@ def _pad(net: Network, x: str, value: str = "") -> str:
             cells = np.arange(len(range(length or 0)[kept[axis]]))
             y = net.add("gather", y, net.constant(np.pad(cells, width, mode)), axis=axis)
     return y
+
+
+def _computed_pad(net: Network, x: str, value: str) -> str:
+    rank, (axes, mode) = len(net.shape(x)), net.fixed("axes", "mode")
+    require(mode == PadMode.CONSTANT and np.min(net.in_samples("pads")) >= 0, "such pads that vary with the input")
+    pads = net.add("concatND", _blob(net, "pads"), net.constant([0]), axis=0)
+    amounts = net.add("gather", pads, net.constant(np.ravel(pad_places(axes, rank))), axis=0)
+    return net.add("constantPad", x, amounts, value=_fill_value(net, value))
+
+
+def _fill_value(net: Network, value: str) -> float:
+    return net.floats(value, "a fill value").item() if value else 0.0
 
 
 def _spread(net: Network, x: str, shape: str) -> str:

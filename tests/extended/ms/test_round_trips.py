@@ -7,8 +7,9 @@ import pytest
 
 import mstrain
 from mstrain.formats import ms
+from tests.formats.export_cases import CASES
 from tests.formats.ms.cases import FORWARD, normal
-from tests.formats.ms.models import MODELS, assert_loads_again, from_text
+from tests.formats.ms.models import MODELS, assert_exports, assert_loads_again, from_text, predict_here
 from tests.formats.ms.mutations import mutants
 from tests.formats.ms.test_ops import TRAINING_OPS, assert_gives, assert_lstm_gradients
 from tests.formats.ms.training import assert_goes_on_training
@@ -23,6 +24,11 @@ def test_single_nodes(example, path):
 @pytest.mark.parametrize("name", MODELS)
 def test_control_flow_and_dynamic_sizes(name, path):
     assert_loads_again(name, path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_onnx_runtime(name, path):
+    assert_exports(CASES[name], path, predict_here)
 
 
 @pytest.mark.parametrize("biases", [0, 1])

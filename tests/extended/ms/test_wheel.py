@@ -5,8 +5,9 @@ import pytest
 
 import mstrain
 from mstrain.formats import ms
+from tests.formats.export_cases import CASES
 from tests.formats.ms.cases import FORWARD, normal
-from tests.formats.ms.models import MODELS, assert_same_outputs, export, from_text
+from tests.formats.ms.models import MODELS, assert_exports, assert_same_outputs, export, from_text
 from tests.formats.ms.test_goldens import INFERENCE, TRAINING
 from tests.helpers import LITE
 
@@ -34,6 +35,11 @@ def test_single_nodes_mean_what_we_read_and_write(wheel, example, path):
 def test_control_flow_and_dynamic_sizes(wheel, name, path):
     model, batches = MODELS[name]()
     assert_agrees(wheel, model, path, batches)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_onnx_runtime(wheel, name, path):
+    assert_exports(CASES[name], path, wheel.predict)
 
 
 @pytest.mark.parametrize("name", OURS)

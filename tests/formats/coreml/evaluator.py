@@ -308,7 +308,9 @@ LAYERS = {
     "squeeze": lambda p, x: np.atleast_1d(x.squeeze(tuple(p.axes))),
     "transpose": lambda p, x: x.transpose(p.axes),
     "concatND": lambda p, first, second, *others: np.concatenate([first, second, *others], p.axis),
-    "constantPad": lambda p, x: np.pad(x, np.reshape(list(p.padAmounts), (x.ndim, 2)), constant_values=p.value),
+    "constantPad": lambda p, x, amounts=None: np.pad(
+        x, np.reshape(list(p.padAmounts) if amounts is None else ints(amounts), (x.ndim, 2)), constant_values=p.value
+    ),
     "broadcastToStatic": lambda p, x: np.broadcast_to(x, tuple(p.targetShape)),
     "tile": lambda p, x, reps=None: np.tile(x, p.reps if reps is None else ints(reps)),
     "gather": lambda p, x, indices: np.take(x, ints(indices), p.axis),

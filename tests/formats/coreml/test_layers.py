@@ -244,9 +244,9 @@ def test_a_ceil_mode_average_counts_only_the_cells_that_are_there(tmp_path):
 
 def test_all_that_is_declined_is_named_and_nothing_is_written(tmp_path):
     def family(net):
-        yield net.add("MaxPool", "x", window=(2, 2), dilations=(2, 1), name="sparse")
+        yield net.add("Accumulate", "x", kind="prod", axis=1, name="growth")
         yield net.add("Det", net.add("MatMul", "x", "x", transpose_b=True), name="volume")
 
-    with pytest.raises(ModelError, match=r"(?s)'sparse' \(MaxPool\).*dilated.*'volume' \(Det\)"):
+    with pytest.raises(ModelError, match=r"(?s)'growth' \(Accumulate\).*running products.*'volume' \(Det\)"):
         coreml.write(ModelFile(family_graph(family), ()), tmp_path / "m.mlmodel")
     assert not list(tmp_path.iterdir())

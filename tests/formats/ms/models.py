@@ -63,16 +63,6 @@ def any_image_size():
     return model, [(normal(1, 3, 16, 20),), (normal(2, 3, 23, 14),)]
 
 
-def padded_to_even():
-    text = """(float[N, 1, H, W] x) => (float[N, 1, A, B] y) {
-        shape = Shape (x)
-        odd = Mod (shape, steps)
-        pads = Concat <axis = 0> (none, odd)
-        padded = Pad (x, pads)
-        y = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (padded) }"""
-    return from_text(text, steps=[1, 1, 2, 2], none=[0] * 4), [(normal(1, 1, 4, 6),), (normal(2, 1, 5, 3),)]
-
-
 def square_transpose():
     text = """(float[N, 4, 4] x) => (float[N, 16] y) {
         a = Neg (x)
@@ -113,7 +103,6 @@ MODELS = {
     "lstm": lambda: recurrent("LSTM", 4, 8, 'direction = "bidirectional"'),
     "narrow lstm": lambda: recurrent("LSTM", 4, 3, 'direction = "forward"'),
     "any image size": any_image_size,
-    "padded to even": padded_to_even,
     "square transpose": square_transpose,
     "any length": any_length,
     "audio": audio,
@@ -146,3 +135,14 @@ def assert_loads_again(name, path):
     again = mstrain.Model.load(path)
     for arrays in batches[-2:]:
         assert_same_outputs(again(*adapted(*arrays)), model(*arrays))
+
+
+def assert_exports(case, path, predict):
+    """`predict(path, *arrays)` gives what ONNX Runtime gives for one of the `export_cases`."""
+    adapted = export(case.model(), path)
+    for arrays in case.batches:
+        assert_same_outputs(predict(path, *adapted(*arrays)), case.expected(arrays))
+
+
+def predict_here(path, *arrays):
+    return mstrain.Model.load(path)(*arrays)

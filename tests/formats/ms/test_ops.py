@@ -128,16 +128,6 @@ def test_a_pools_gradient_has_the_pads_and_rounding_of_its_pool():
     assert_gives(graph, NINE.astype("f"), [np.outer([0.5, 0.5, 1], [0.5, 0.5, 1]).reshape(NINE.shape).astype("f")])
 
 
-@pytest.mark.parametrize(("height", "rows"), [(-1, 2), (1, 1)])
-def test_a_pool_gets_no_pads_from_an_example_size(height, rows):
-    """A map of stride 32 is smaller than the window at the first example size, and a fixed height at every size."""
-    file = File()
-    small = file.node("MaxPoolFusion", file.input((1, height, -1, 1)), kernel_size=(1, 1), strides=(32, 32))
-    graph = ms.read(file.bytes(file.node("AvgPoolFusion", small, kernel_size=(7, 7), strides=(1, 1)))).graph
-    x = np.ones((1, 256 if height < 0 else height, 256, 1), np.float32)
-    assert_gives(graph, x, [np.ones((1, rows, 2, 1), np.float32)])
-
-
 def lstm_by_hand(x, h, c, w, biases):
     """Both directions, from a flat weight with the gates in the order i, f, g, o."""
     numpy, (features, hidden) = jax.numpy, (x.shape[2], h.shape[2])

@@ -4,9 +4,17 @@ import pytest
 import mstrain
 from mstrain.formats import ms
 from mstrain.formats.ms import wire
+from tests.formats.export_cases import CASES
 from tests.formats.ms.cases import normal
 from tests.formats.ms.files import primitives
-from tests.formats.ms.models import assert_loads_again, assert_same_outputs, export, from_text
+from tests.formats.ms.models import (
+    assert_exports,
+    assert_loads_again,
+    assert_same_outputs,
+    export,
+    from_text,
+    predict_here,
+)
 from tests.formats.ms.training import assert_goes_on_training
 from tests.helpers import LITE, op_types
 
@@ -66,9 +74,21 @@ def test_an_onnx_model_gets_lites_fused_forms_and_nhwc_images(path):
     assert_same_outputs(mstrain.Model.load(path)(x.transpose(0, 2, 3, 1)), model(x))
 
 
-@pytest.mark.parametrize("name", ["loop", "any length", "padded to even"])
+@pytest.mark.parametrize("name", ["loop", "any length"])
 def test_control_flow_and_dynamic_sizes(name, path):
     assert_loads_again(name, path)
+
+
+@pytest.mark.parametrize("name", ["dilated average pool", "padded to a multiple", "two lengths", "roots of integers"])
+def test_against_onnx_runtime(name, path):
+    assert_exports(CASES[name], path, predict_here)
+
+
+def test_a_dynamic_size_that_has_only_one_value_is_fixed_with_a_note(path):
+    model = from_text("(float[N, T] x) => (float[N, 2] y) { y = MatMul (x, w) }", w=normal(7, 2))
+    with pytest.warns(UserWarning, match=r"input 'x' has the shape \(.*, 7\)"):
+        model.export(path)
+    assert_same_outputs(predict_here(path, normal(3, 7)), model(normal(3, 7)))
 
 
 def test_what_lite_lacks_is_refused_by_node_and_the_old_file_stays(path):

@@ -1,16 +1,17 @@
 """Reading a `.ms` file."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
+from typing import cast
 
-from mstrain.errors import ModelError
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms import wire
-from mstrain.formats.ms.examples import SIZES
+from mstrain.formats.ms.reader.dynamic import at_example_sizes
 from mstrain.formats.ms.reader.source import SUPPORTED, Source
 from mstrain.formats.ms.reader.storage import Storage
 from mstrain.formats.ms.reader.translation import Translation
+from mstrain.graph.windows import Ints
+from mstrain.passes.trials import common_shape
 
 __all__ = ["SUPPORTED", "read"]
 
@@ -25,31 +26,10 @@ def read(data: bytes | memoryview, folder: Path | None = None) -> ModelFile:
         ModelError: If the file is malformed or unsupported, with all its unsupported ops.
     """
     source = Source(wire.decode(data), Storage(len(data), folder))
-    dynamic = {axis > 0 for spec in source.inputs for axis, size in enumerate(spec.shape) if size is None}
-    # Dynamic dimensions are tried at example sizes. Two that work tell which of the outputs' sizes vary.
-    by_stretch: dict[int, list[ModelFile]] = {}
-    models: list[ModelFile] = []
-    failures = []
-    for size in SIZES if True in dynamic else (0, 0)[: 1 + len(dynamic)]:
-        try:
-            attempt = Translation(source, 2 + sum(map(len, by_stretch.values())), size)
-            model = attempt.model()
-        except ModelError as error:
-            failures.append(error)
-            continue
-        # An example that is too small for a pool leaves pads in it that other sizes do not have.
-        by_stretch.setdefault(attempt.r.stretch, []).append(model)
-        models = by_stretch[min(by_stretch)]
-        if len(models) == 2:
-            break
-    if not models:
-        if not dynamic:
-            raise failures[0]
-        with contextlib.suppress(ModelError):
-            return Translation(source, 1, SIZES[0]).model()
-        raise failures[0]
-    outputs = tuple(
-        spec._replace(shape=tuple(size if size == other else None for size, other in zip(spec.shape, second.shape)))
-        for spec, second in zip(models[0].outputs, models[-1].outputs)
-    )
-    return dataclasses.replace(models[0], outputs=outputs)
+    if source.is_static:
+        return Translation(source, 1, 1).model()
+    models = at_example_sizes(source)
+    # An example's outputs have the shapes that it computed.
+    shapes = zip(*([cast(Ints, spec.shape) for spec in model.outputs] for model in models))
+    outputs = (spec._replace(shape=common_shape(found, spec.name)) for spec, found in zip(models[0].outputs, shapes))
+    return dataclasses.replace(models[0], outputs=tuple(outputs))

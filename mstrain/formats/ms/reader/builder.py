@@ -23,6 +23,7 @@ class Reading(Builder):
         lstm_inputs: The inputs of the packed LSTM that gave each sequence. Some of its gradient ops name only that.
         training: The file holds a training step.
         foreign: The file was converted from a framework other than MindSpore.
+        is_static: No input has a dynamic dimension, so that every size is a fact.
         stretch: The cells of padding that were added so that pools' windows fit their inputs.
     """
 
@@ -44,6 +45,7 @@ class Reading(Builder):
         self.producers: dict[str, Node] = {}
         self.lstm_inputs: dict[str, tuple[str, ...]] = {}
         self.node_name = ""
+        self.is_static = not any(None in spec.shape for spec in source.inputs)
         self.stretch = 0
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables

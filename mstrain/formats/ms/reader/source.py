@@ -42,6 +42,7 @@ class Source:
         refuse("the model has unsupported ops", _grouped(unsupported))
         self.outputs = self._named(model["outputIndex"], "the model's outputs")
         self.inputs = tuple(map(self._input, self._named(model["inputIndex"], "the model's inputs")))
+        self.is_static = not any(None in spec.shape for spec in self.inputs)
         self.blocks = list(self._blocks(model["subGraph"]))
         self.training = any(node.op in OPTIMIZERS for node in self.nodes)
         self._storage = storage

@@ -60,8 +60,8 @@ class Walker:
             its subgraph, and adds its outputs to those.
     """
 
-    def __init__(self, r: Reading, blocks: Sequence[Block], translate: Translate, *, static: bool) -> None:
-        self.r, self.blocks, self.translate, self.static = r, blocks, translate, static
+    def __init__(self, r: Reading, blocks: Sequence[Block], translate: Translate) -> None:
+        self.r, self.blocks, self.translate = r, blocks, translate
         self._jumps = [self._successors(block) for block in blocks]
         self._budget = min(limits.NODES, 100 * UNROLLED_ROUNDS + 100 * sum(len(block.nodes) for block in blocks))
 
@@ -178,7 +178,7 @@ class Walker:
         return bool(self._path(sorted(self._jumps[block]), block, loops))
 
     def _known(self, condition: str) -> bool | None:
-        value = self.r.example(condition) if self.static else self.r.literal(condition)
+        value = self.r.example(condition) if self.r.is_static else self.r.literal(condition)
         return None if value is None else bool(value.any())
 
     def _branch(self, choice: _Choice, stop: int, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:

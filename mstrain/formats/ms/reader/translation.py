@@ -67,9 +67,8 @@ class Translation:
             if source.is_quantized(name) and dtype.itemsize == 1:
                 name = self._on_grid("Dequantize", name, name)
             arguments.append(name)
-        static = not any(None in spec.shape for spec in source.inputs)
         try:
-            results = Walker(r, source.blocks, self._translate, static=static).run(arguments)
+            results = Walker(r, source.blocks, self._translate).run(arguments)
         finally:
             refuse("the model cannot run", self.faults)
         if len(results) != len(source.outputs):

@@ -14,6 +14,7 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
 from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.shapes import transpose_perm
 
 Values = str | Sequence[str] | None
 Lowering = Callable[["Writing", Node], Values]
@@ -181,7 +182,7 @@ class Writing(Generalizer):
 def _moved(tensor: Quantized, node: Node, shape: Ints) -> Quantized | None:
     """A quantised tensor after a Transpose or a reshape, unless its channels no longer form one axis."""
     if node.op == "Transpose":
-        return tensor.transpose(node.attrs.get("perm") or tuple(range(tensor.ndim))[::-1])
+        return tensor.transpose(transpose_perm(node.attrs, tensor.ndim))
     spread = [1] * len(shape)
     if tensor.scale.size > 1:
         before = np.prod(tensor.shape[: np.argmax(tensor.scale.shape)])

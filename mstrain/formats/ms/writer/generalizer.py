@@ -9,7 +9,16 @@ from mstrain.formats.ms.examples import Example, Shapes
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import resolved
+from mstrain.passes.specialize import example_shapes
 from mstrain.passes.trials import common_contents, common_shape
+from mstrain.passes.varied_trials import varied_trials
+
+
+def examples_for(graph: Graph) -> list[Shapes]:
+    """Input shapes at which `graph` runs, and which differ as its dynamic dimensions allow."""
+    if all(isinstance(size, int) for spec in graph.inputs for size in spec.shape):
+        return [example_shapes(graph)]
+    return [[trial.types[name].shape for name in graph.input_names] for trial in varied_trials(graph)]
 
 
 class Generalizer(Builder):

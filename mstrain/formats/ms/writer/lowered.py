@@ -6,14 +6,22 @@ import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.formats.ms.conventions import IN_PLACE
-from mstrain.formats.ms.examples import Shapes, examples_for
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer import arrangement, finishing
 from mstrain.formats.ms.writer.assembly import Assembler
 from mstrain.formats.ms.writer.builder import Writing
+from mstrain.formats.ms.writer.generalizer import examples_for
 from mstrain.formats.ms.writer.lowerings import lower
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
+from mstrain.graph.windows import Ints
 from mstrain.passes.specialize import specialize
+from mstrain.passes.trials import common_shape
+
+
+def _input(declared: TensorSpec, examples: Sequence[Ints]) -> TensorSpec:
+    """An input as the file has it: as declared, but with each size fixed that no two examples differ in."""
+    sizes = zip(common_shape(examples, declared.name), declared.shape)
+    return declared._replace(shape=tuple(given if size is None else size for size, given in sizes))
 
 
 class Lowered:
@@ -23,25 +31,26 @@ class Lowered:
         declared: The inputs as the model declares them. `graph` may take more sizes.
         images: The inputs to take channels-last.
         halves: The weights to store as float16.
+
+    Attributes:
+        pinned: The inputs with a dynamic dimension that the file fixes, since the graph ran at only one size of it.
     """
 
     def __init__(self, graph: Graph, declared: Sequence[TensorSpec], images: Sequence[str], halves: set[str]) -> None:
-        inputs = tuple(
-            spec._replace(
-                shape=tuple(size if isinstance(size, int) else other for size, other in zip(spec.shape, given.shape))
-            )
-            for spec, given in zip(graph.inputs, declared)
-        )
-        self.inputs = arrangement.with_nhwc_inputs(Graph((), inputs, ()), images).inputs
         self.halves = halves
         from_lite = arrangement.is_in_lite_layouts(graph) and not images
+        # Errors name a node by its output if it has no name, and the passes rename outputs.
+        graph = graph.replace(nodes=tuple(node.replace(name=node.name or node.output(0)) for node in graph.nodes))
         graph = arrangement.with_nhwc_inputs(graph, images)
-        examples: list[Shapes] = examples_for(graph)
+        examples = examples_for(graph)
+        declared = arrangement.with_nhwc_inputs(Graph((), tuple(declared), ()), images).inputs
+        self.inputs = tuple(map(_input, declared, zip(*examples)))
+        self.pinned = [spec for spec, given in zip(self.inputs, declared) if spec.shape[1:] != given.shape[1:]]
         if not from_lite:
             if graph.updates:
                 graph = arrangement.with_lite_filters(specialize(graph, examples[0]))
             graph = arrangement.arranged(graph, examples, graph.variables - halves)
-        self.is_static = all(isinstance(size, int) for spec in inputs for size in spec.shape)
+        self.is_static = all(isinstance(size, int) for spec in self.inputs for size in spec.shape)
         if self.is_static and len(examples) > 1:
             examples = [[tuple(map(int, filter(None, spec.shape))) for spec in self.inputs], *examples]
         self.w = w = Writing(graph, examples, lower)
@@ -104,12 +113,11 @@ class Lowered:
         names = {name: w.fresh(name) for value, name in claims if value != name and name in taken}
         names |= {value: name for value, name in claims if name not in source.outputs[: graph.outputs.index(value)]}
         taken.update(names.values())
-        aliases = [
-            (value, name) for name, value in w.same.items() if name in source.producers and value not in source.types
-        ]
-        aliases = [pair for pair in aliases if pair[0] in graph.producers and pair[0] not in source.producers] + [
-            (w.same.get(name, name), name) for name in source.outputs[1:] if w.training
-        ]
+        # A lowering gives its results under new names, for which the source's own are aliases.
+        made_here = graph.producers.keys() - source.producers.keys() - source.types.keys()
+        aliases = [(value, name) for name, value in w.same.items() if name in source.producers and value in made_here]
+        if w.training:
+            aliases += [(w.same.get(name, name), name) for name in source.outputs[1:]]
         for value, name in (*aliases, *w.origins.items()):
             if name not in taken and value not in names and value in taken and value not in graph.input_names:
                 names[value] = name

@@ -79,13 +79,16 @@ def _eltwise(r: Reading, lite: Node) -> None:
 
 @reads("ScaleFusion")
 def _scale(r: Reading, lite: Node) -> None:
-    x, scale, *offset = lite.inputs
-    rank = len(r.shape(x))
-    shape = r.shape(scale) + (1,) * (rank - lite.attrs["axis"] % rank - len(r.shape(scale)))
+    """The scale and the offset begin at `axis`."""
+    x, *parameters = lite.inputs
+    rank, own = len(r.shape(x)), len(r.shape(parameters[0]))
+    trailing = tuple(range(own, rank - lite.attrs["axis"] % rank))
+    parameters[1:] = [r.reshaped(name, r.shape(parameters[0])) for name in parameters[1:]]
+    scale, *offset = (r.add("Unsqueeze", name, axes=trailing) if trailing else name for name in parameters)
     if offset:
-        finish(r, lite, "Add", r.add("Mul", x, r.reshaped(scale, shape)), r.reshaped(offset[0], shape))
+        finish(r, lite, "Add", r.add("Mul", x, scale), offset[0])
     else:
-        finish(r, lite, "Mul", x, r.reshaped(scale, shape))
+        finish(r, lite, "Mul", x, scale)
 
 
 @reads("PReLUFusion")

@@ -4,9 +4,10 @@ from typing import Any
 
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions.registry import affine, counterpart, finish, reads
-from mstrain.formats.ms.reader.expansions.slices import sliced_axes
+from mstrain.formats.ms.reader.expansions.slices import masked_slice
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Activation, FilterLayout
+from mstrain.ops.gradient_nodes import gradient_node
 from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
 
 
@@ -14,8 +15,7 @@ def gradient_of(
     r: Reading, op: str, attrs: dict[str, Any], inputs: tuple[str, ...], dy: tuple[str, ...], outputs: tuple[str, ...]
 ) -> None:
     """Append the gradients of `op` for its first inputs, one for each of `outputs`."""
-    fields = {"of": op, "attrs": tuple(attrs.items()), "arity": len(inputs), "wrt": tuple(range(len(outputs)))}
-    r.append(Node("Gradient", (*inputs, *dy), outputs, fields))
+    r.append(gradient_node(Node(op, inputs, (), attrs), dy, range(len(outputs)), outputs))
 
 
 def _zeros(r: Reading, shape: tuple[int, ...]) -> str:
@@ -91,6 +91,7 @@ def _layer_norm_grad(r: Reading, lite: Node) -> None:
     dy, x, scale, *moments = node.inputs
     shape, axis = r.shape(x), node.attrs["axis"]
     kept = shape[:axis] + (1,) * len(shape[axis:])
+    kept = kept if r.is_static else (-1, *kept[1:])
     scale = r.reshaped(scale, shape[lite.attrs["begin_params_axis"] :])
     r.append(node.replace(inputs=(dy, x, scale, *(r.reshaped(moment, kept) for moment in moments))))
 
@@ -113,7 +114,7 @@ def _arithmetic_grad(r: Reading, lite: Node) -> None:
 def _strided_slice_grad(r: Reading, lite: Node) -> None:
     dy, shape, starts, ends, strides = lite.inputs
     x = _zeros(r, r.numbers(shape))
-    attrs = sliced_axes(r, lite, len(r.shape(x)), starts, ends, strides)[0]
+    attrs = masked_slice(r, lite, len(r.shape(x)), starts, ends, strides)[0]
     if any(isinstance(value, Ref) for value in attrs.values()):
         raise ValueError("its bounds must be constants")
     gradient_of(r, "Slice", attrs, (x,), (r.reshaped(dy, r.shape(r.add("Slice", x, **attrs))),), lite.outputs)

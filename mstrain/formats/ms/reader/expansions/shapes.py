@@ -1,5 +1,7 @@
 """Ops that reshape, join, repeat or make tensors."""
 
+from typing import Any
+
 import numpy as np
 
 from mstrain.formats.ms.reader.builder import Reading
@@ -41,11 +43,13 @@ def _unstack(r: Reading, lite: Node) -> None:
 
 @reads("Split")
 def _split(r: Reading, lite: Node) -> None:
-    sizes = r.numbers(lite.inputs[1]) if lite.input(1) else lite.attrs["size_splits"]
+    sizes: Any = r.numbers(lite.inputs[1]) if lite.input(1) else lite.attrs["size_splits"]
     sizes = sizes if any(sizes) else ()
     if -1 in sizes:
-        rest = r.shape(lite.inputs[0])[lite.attrs["axis"]] - sum(sizes) - 1
-        sizes = tuple(rest if size == -1 else size for size in sizes)
+        x, axis, others = lite.inputs[0], lite.attrs["axis"], sum(sizes) + 1
+        length = r.ints([r.shape(x)[axis]]) if r.is_static else r.length(x, axis)
+        rest = r.folded("Sub", length, r.ints(others))
+        sizes = r.attribute(r.folded("Concat", *(rest if size == -1 else r.ints([size]) for size in sizes), axis=0))
     r.append(counterpart(r, lite.replace(inputs=lite.inputs[:1]), sizes=sizes, count=len(lite.outputs)))
 
 
@@ -58,7 +62,8 @@ def _tile(r: Reading, lite: Node) -> None:
         return finish(r, lite, "Tile", x, repeats=tuple(given.get(axis, 1) for axis in range(rank)))
     node = counterpart(r, lite)
     repeats = node.attrs["repeats"]
-    if isinstance(repeats, tuple) and len(repeats) == rank and all(1 in pair for pair in zip(repeats, r.shape(x))):
+    is_fixed = isinstance(repeats, tuple) and (r.is_static or x in r.tensors)
+    if is_fixed and len(repeats) == rank and all(1 in pair for pair in zip(repeats, r.shape(x))):
         # Kernels broadcast where they would have to copy a tile.
         node = node.replace(op="Expand", attrs={"shape": repeats})
     r.append(node)

@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.formats.decompositions.edges import END
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions.registry import finish, reads
 from mstrain.graph import Node, Ref
-
-_END = 2**31 - 1
 
 
 @reads("SliceFusion")
 def _slice(r: Reading, lite: Node) -> None:
     x, starts, sizes = lite.inputs
-    ends = r.folded("Where", r.folded("Less", sizes, r.ints(0)), r.ints(_END), r.folded("Add", starts, sizes))
+    ends = r.folded("Where", r.folded("Less", sizes, r.ints(0)), r.ints(END), r.folded("Add", starts, sizes))
     finish(r, lite, "Slice", x, starts=r.attribute(starts), ends=r.attribute(ends), axes=lite.attrs["axes"])
 
 
@@ -24,16 +23,18 @@ def _strided_slice(r: Reading, lite: Node) -> None:
     if len(lite.inputs) == 5:  # As ONNX has it, with axes and without masks.
         axes, steps = map(r.attribute, lite.inputs[3:])
         return finish(r, lite, "Slice", x, starts=r.attribute(starts), ends=r.attribute(ends), axes=axes, steps=steps)
-    attrs, shrunk, added = sliced_axes(r, lite, len(r.shape(x)), starts, ends, lite.input(3))
-    steps = [("Slice", attrs)] * bool(attrs["axes"])
-    steps += [("Squeeze", {"axes": shrunk})] * bool(shrunk) + [("Unsqueeze", {"axes": added})] * bool(added)
-    for op, attrs in steps[:-1]:
-        x = r.add(op, x, **attrs)
-    op, attrs = steps[-1] if steps else ("Identity", {})
-    finish(r, lite, op, x, **attrs)
+    attrs, shrunk, added = masked_slice(r, lite, len(r.shape(x)), starts, ends, lite.input(3))
+    if attrs["axes"]:
+        x = r.add("Slice", x, **attrs, output="" if shrunk or added else lite.outputs[0])
+    if shrunk:
+        x = r.add("Squeeze", x, axes=shrunk, output="" if added else lite.outputs[0])
+    if added:
+        finish(r, lite, "Unsqueeze", x, axes=added)
+    elif x != lite.outputs[0]:
+        finish(r, lite, "Identity", x)
 
 
-def sliced_axes(
+def masked_slice(
     r: Reading, lite: Node, rank: int, starts: str, ends: str, strides: str
 ) -> tuple[dict[str, Any], tuple[int, ...], tuple[int, ...]]:
     """Apply the masks of a strided slice.
@@ -59,9 +60,9 @@ def sliced_axes(
     steps = np.where(shrink, 1, steps)
     if shrink.any():
         is_last = r.folded("Equal", starts, r.ints(-1))
-        ends = masked(shrink, r.folded("Where", is_last, r.ints(_END), r.folded("Add", starts, r.ints(1))), ends)
-    starts = masked(whole_start & ~shrink, r.ints(np.where(steps > 0, 0, _END)), starts)
-    ends = masked(whole_end & ~shrink, r.ints(np.where(steps > 0, _END, -_END)), ends)
+        ends = masked(shrink, r.folded("Where", is_last, r.ints(END), r.folded("Add", starts, r.ints(1))), ends)
+    starts = masked(whole_start & ~shrink, r.ints(np.where(steps > 0, 0, END)), starts)
+    ends = masked(whole_end & ~shrink, r.ints(np.where(steps > 0, END, -END)), ends)
     if len(entries) < count:
         starts, ends = (r.folded("Gather", bound, r.ints(entries)) for bound in (starts, ends))
     attrs = {
@@ -77,9 +78,7 @@ def sliced_axes(
 def _reverse(r: Reading, lite: Node) -> None:
     axes = lite.attrs["axis"]
     count = len(axes)
-    finish(
-        r, lite, "Slice", lite.inputs[0], starts=(-1,) * count, ends=(-_END,) * count, axes=axes, steps=(-1,) * count
-    )
+    finish(r, lite, "Slice", lite.inputs[0], starts=(-1,) * count, ends=(-END,) * count, axes=axes, steps=(-1,) * count)
 
 
 @reads("Crop")

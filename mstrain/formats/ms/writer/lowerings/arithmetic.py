@@ -8,7 +8,7 @@ import numpy as np
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.table import row_for
 from mstrain.formats.ms.writer.builder import Values, Writing
-from mstrain.formats.ms.writer.lowerings.registry import LOWERINGS, lowers, put
+from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node, Ref, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
@@ -16,6 +16,7 @@ from mstrain.ops import attributes
 from mstrain.ops.quantization import spread
 from mstrain.ops.shapes import as_ints
 
+_CASTS = {("float32", "int32"), ("bool", "int32"), *((name, "float32") for name in ("bool", "int32", "uint8"))}
 _FORMULAS: dict[str, Callable[..., str]] = {
     "StopGradient": lambda w, x: x,
     "Sign": lambda w, x: w("Sub", *(w.cast(w(op, x, 0), w.dtype(x)) for op in ("Greater", "Less"))),
@@ -35,11 +36,9 @@ _FORMULAS: dict[str, Callable[..., str]] = {
 }
 
 
+@lowers(*_FORMULAS)
 def _by_formula(w: Writing, node: Node) -> Values:
     return _FORMULAS[node.op](w, *node.inputs)
-
-
-LOWERINGS.update(dict.fromkeys(_FORMULAS, _by_formula))
 
 
 def broadcast(w: Writing, names: list[str], result: str) -> list[str]:
@@ -117,9 +116,6 @@ def _cast(w: Writing, node: Node) -> Values:
     return put(w, node.replace(attrs={"dtype": dtype}))
 
 
-_CASTS = {("float32", "int32"), ("bool", "int32"), *((name, "float32") for name in ("bool", "int32", "uint8"))}
-
-
 @lowers("AddN")
 def _add_n(w: Writing, node: Node) -> Values:
     if len(node.inputs) > 1 and len(set(map(w.shape, node.inputs))) == 1 and w.dtype(node.outputs[0]).kind == "f":
@@ -135,7 +131,9 @@ def _power(w: Writing, node: Node) -> Values:
         return base if value.item() == 1 else w("Square", base)
     if {w.dtype(base), w.dtype(exponent)} != {np.dtype(np.float32)}:
         power = w("Pow", w.cast(base), w.cast(exponent))
-        return power if w.dtype(base).kind == "f" else w.cast(w("Round", power), w.dtype(base))
+        # A power of integers may come out just below its whole number.
+        is_whole = "f" not in (w.dtype(base).kind, w.dtype(exponent).kind)
+        return w.cast(w("Round", power) if is_whole else power, w.dtype(base))
     if w.types[exponent].size > 1 or w.rank(exponent) > w.rank(base):
         node = node.replace(inputs=tuple(broadcast(w, [base, exponent], node.outputs[0])))
     return put(w, node)
@@ -230,9 +228,8 @@ def _norm(w: Writing, node: Node) -> Values:
 def _log_sum_exp(w: Writing, node: Node) -> Values:
     x, axes = node.inputs[0], reduced_axes(w, node)
     peak = w("Reduce", x, kind=Reduction.MAX, axes=axes, keepdims=True)
-    total = w(
-        "Add", w("Log", w("Reduce", w("Exp", w("Sub", x, peak)), kind=Reduction.SUM, axes=axes, keepdims=True)), peak
-    )
+    rest = w("Reduce", w("Exp", w("Sub", x, peak)), kind=Reduction.SUM, axes=axes, keepdims=True)
+    total = w("Add", w("Log", rest), peak)
     return total if attributes(node)["keepdims"] or not axes else w("Squeeze", total, axes=axes)
 
 

@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.formats.decompositions.windows import LOWEST, path_of
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.table import row_for
 from mstrain.formats.ms.writer.builder import Values, Writing
-from mstrain.formats.ms.writer.lowerings.layers import path_of
 from mstrain.formats.ms.writer.lowerings.losses import loss_and_gradient
 from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, Padding, Reduction
 from mstrain.ops import attributes
+from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
 from mstrain.ops.pooling import cell_counts
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 def _forward_nodes(w: Writing, op: str) -> list[Node]:
@@ -110,7 +109,7 @@ def _pool_grad(w: Writing, node: Node) -> Values:
             w.emit("TileFusion", [w.literal(np.zeros((1, 1, 1, 1))), w.ints(shape)], [x])
         return put(w, node.replace(attrs=plain), "", {0: x, 1: dy})
     if node.op == "MaxPoolGrad":
-        padded = w(node.op, dy, w("Pad", node.inputs[1], _LOWEST, pads=before + after, axes=(1, 2)), **plain)
+        padded = w(node.op, dy, w("Pad", node.inputs[1], LOWEST, pads=before + after, axes=(1, 2)), **plain)
     else:
         rows, columns = cell_counts(shape[1:3], path, attrs.get("count_pads", False))
         shares = w.literal((math.prod(path.window) / np.maximum(np.outer(rows, columns), 1))[None, :, :, None])
@@ -175,13 +174,12 @@ def _lstm_fields(w: Writing, node: Node) -> dict[str, Any]:
 
 @lowers("Gradient")
 def _gradient(w: Writing, node: Node) -> Values:
-    of, wrt = node.attrs["of"], node.attrs["wrt"]
-    inputs, incoming = node.inputs[: node.attrs["arity"]], node.inputs[node.attrs["arity"] :]
-    forward = Node(of, inputs, (), dict(node.attrs["attrs"]))
-    if of == "Loss" and wrt == (0,) and not any(incoming[1:]):
+    forward, incoming, wrt = forward_node(node), incoming_gradients(node), node.attrs["wrt"]
+    inputs = forward.inputs
+    if forward.op == "Loss" and wrt == (0,) and not any(incoming[1:]):
         gradient = loss_and_gradient(w, forward)[2]
         return gradient if w.value(incoming[0]) == 1 else w("Mul", gradient, incoming[0])
-    if of == "PackedLSTM":
+    if forward.op == "PackedLSTM":
         lite = next(other for other in w.nodes if other.op == "LSTM" and other.inputs == inputs)
         y, h, c, saved, _ = lite.outputs
         given = [name or w.literal(np.zeros(w.sizes(like))) for name, like in zip((*incoming, "", ""), (y, h, c))]

@@ -1,11 +1,11 @@
 """Convolutions, products and pools."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mstrain.formats.decompositions.windows import LOWEST, conv_by_planes, path_of, pool_by_slices
 from mstrain.formats.ms.conventions import MOST_POOL_PADS
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.builder import Values, Writing
@@ -13,20 +13,12 @@ from mstrain.formats.ms.writer.lowerings.registry import in_floats, lowers, put
 from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
-from mstrain.graph.windows import Geometry, filter_perm, geometry, image_perm, inverse
+from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.convolution import transposed_pads
 
-_WINDOWED = (
-    "Conv",
-    "ConvTranspose",
-    "ConvInputGrad",
-    "ConvWeightGrad",
-    "MaxPool",
-    "AvgPool",
-    "MaxPoolGrad",
-    "AvgPoolGrad",
-)
+_GRADIENTS = ("ConvInputGrad", "ConvWeightGrad", "MaxPoolGrad", "AvgPoolGrad")
+_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AvgPool", *_GRADIENTS)
 _NORMS = ("BatchNorm", "BatchNormTraining", "BatchNormGrad")
 _ONE_ROW = {"window": 1, "strides": 1, "dilations": 1, "sizes": 1, "output_pads": 0, "pads": (0, 0)}
 
@@ -41,7 +33,7 @@ def in_lite_layout(w: Writing, node: Node) -> list[str] | None:
     # At rank 2, Lite moves the running variance toward the biased estimate.
     added = 4 - rank if node.op in (*_WINDOWED, *_NORMS) and (rank == 3 or (rank == 2 and attrs.get("unbiased"))) else 0
     if layout == Layout.CHANNELS_LAST and order == FilterLayout.OSI and not added:
-        if node.op in _WINDOWED and rank != 4:
+        if node.op in _GRADIENTS and rank != 4:
             raise Unwritable(f"Lite has it for one or two space axes, not for {rank - 2}")
         return None
     images, filters = image_perm(rank, layout, Layout.CHANNELS_LAST), filter_perm(max(rank, 2), order, FilterLayout.OSI)
@@ -69,9 +61,10 @@ def in_lite_layout(w: Writing, node: Node) -> list[str] | None:
     return outputs
 
 
-def path_of(sizes: tuple[int, ...], window: tuple[int, ...], attrs: Mapping[str, Any]) -> Geometry:
-    given = {key: attrs[key] for key in ("strides", "pads", "dilations", "rounding") if key in attrs}
-    return geometry(sizes, window, **given)
+def _decomposed(result: str | None) -> str:
+    if result is None:
+        raise Unwritable("Lite lacks it, and its window is too long for slices or its pads follow a dynamic size")
+    return result
 
 
 def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
@@ -87,41 +80,60 @@ def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
 @lowers("Conv", "ConvTranspose")
 def _convolution(w: Writing, node: Node) -> Values:
     (x, weight), attrs = node.inputs[:2], attributes(node)
+    if w.rank(x) > 5:
+        raise Unwritable(f"Lite has it for up to three space axes, not for {w.rank(x) - 2}")
+    if w.rank(x) == 5:
+        return in_floats(w, node) or _decomposed(conv_by_planes(w, node, w.shape(x), w.sizes(weight)))
     shape, groups, channels = w.sizes(weight), attrs["groups"], w.sizes(node.outputs[0], [3])[0]
     if values := in_floats(w, node) or _without_bias(w, node, channels):
         return values
     if groups > 1 and (shape[0], shape[3]) != (groups, 1) and not w.training:
         return _by_groups(w, node)
-    if node.op == "ConvTranspose":
-        if shape[3] == 1 and max(attrs["dilations"], default=1) > 1:
-            # Lite's depthwise form has no dilation, so the filter gets zeros between its taps.
-            spread = w("Pad", weight, pads=(0, 0, 1, 1), axes=(1, 2))
-            for axis, dilation in enumerate(attrs["dilations"], 1):
-                taps = np.arange((shape[axis] - 1) * dilation + 1)
-                spread = w(
-                    "Gather", spread, w.ints(np.where(taps % dilation, shape[axis], taps // dilation)), axis=axis
-                )
-            return w.again(node, x, spread, *node.inputs[2:], dilations=())
-        if isinstance(attrs["pads"], str) and attrs["pads"] != Padding.VALID:
-            strides, dilations, extras = (
-                attrs[key] or (one, one) for key, one in (("strides", 1), ("dilations", 1), ("output_pads", 0))
-            )
-            spans = [(size - 1) * dilation + 1 + extra for size, dilation, extra in zip(shape[1:3], dilations, extras)]
-            return w.again(node, pads=transposed_pads(attrs["pads"], (1, 1), strides, spans))
-        if not isinstance(attrs["pads"], str) and np.min(attrs["pads"]) < 0:
-            before, after = np.maximum(np.negative(attrs["pads"]), 0).T.tolist()
-            y = w.again(node, x, weight, pads=tuple((max(a, 0), max(b, 0)) for a, b in attrs["pads"]))[0]
-            y = w("Pad", y, pads=(*before, *after), axes=(1, 2))
-            return w("BiasAdd", y, node.inputs[2]) if node.input(2) else y
-    elif attrs["pads"] == Padding.SAME_LOWER:
-        sizes = w.sizes(x, [1, 2]) if max(attrs["strides"], default=1) > 1 else (1, 1)
-        return w.again(node, pads=path_of(sizes, shape[1:3], attrs).pads)
-    elif not isinstance(attrs["pads"], str) and np.min(attrs["pads"]) < 0:
-        padded = w("Pad", x, pads=tuple(np.transpose(attrs["pads"]).reshape(-1).tolist()), axes=(1, 2))
-        return w.again(node, padded, *node.inputs[1:], pads=Padding.VALID)
+    if values := (_plainer_conv if node.op == "Conv" else _plainer_conv_transpose)(w, node):
+        return values
     # With VALID, Lite's transposed convolution forgets its dilation.
     mode = {"pad_mode": "PAD"} if node.op == "ConvTranspose" else {}
     return put(w, node, kernel_size=shape[1:3], in_channel=w.shape(x)[3], out_channel=channels, format="NHWC", **mode)
+
+
+def _plainer_conv(w: Writing, node: Node) -> Values:
+    """Lower a Conv whose pads Lite lacks."""
+    (x, weight), attrs = node.inputs[:2], attributes(node)
+    if attrs["pads"] == Padding.SAME_LOWER:
+        sizes = w.sizes(x, [1, 2]) if max(attrs["strides"], default=1) > 1 else (1, 1)
+        return w.again(node, pads=path_of(sizes, w.sizes(weight, [1, 2]), attrs).pads)
+    if not isinstance(attrs["pads"], str) and np.min(attrs["pads"]) < 0:
+        padded = w("Pad", x, pads=_flat(attrs["pads"]), axes=(1, 2))
+        return w.again(node, padded, *node.inputs[1:], pads=Padding.VALID)
+    return None
+
+
+def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
+    """Lower a ConvTranspose whose pads or dilations Lite lacks."""
+    (x, weight), attrs = node.inputs[:2], attributes(node)
+    (_, *window, inner), pads, dilations = w.sizes(weight), attrs["pads"], attrs["dilations"] or (1, 1)
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations)]
+    if inner == 1 and max(dilations) > 1:
+        # Lite's depthwise form has no dilation, so the filter gets zeros between its taps.
+        spread = w("Pad", weight, pads=(0, 0, 1, 1), axes=(1, 2))
+        for axis, size, dilation, span in zip((1, 2), window, dilations, spans):
+            taps = np.arange(span)
+            spread = w("Gather", spread, w.ints(np.where(taps % dilation, size, taps // dilation)), axis=axis)
+        return w.again(node, x, spread, *node.inputs[2:], dilations=())
+    if isinstance(pads, str) and pads != Padding.VALID:
+        uncropped = [span + extra for span, extra in zip(spans, attrs["output_pads"] or (0, 0))]
+        return w.again(node, pads=transposed_pads(pads, (1, 1), attrs["strides"] or (1, 1), uncropped))
+    if not isinstance(pads, str) and np.min(pads) < 0:
+        y = w.again(node, x, weight, pads=tuple((max(before, 0), max(after, 0)) for before, after in pads))[0]
+        y = w("Pad", y, pads=tuple(max(-cells, 0) for cells in _flat(pads)), axes=(1, 2))
+        return w("BiasAdd", y, node.inputs[2]) if node.input(2) else y
+    return None
+
+
+def _flat(pads: Pads) -> Ints:
+    """A window's pads in the order of a Pad."""
+    before, after = zip(*pads)
+    return before + after
 
 
 def _by_groups(w: Writing, node: Node) -> Values:
@@ -143,9 +155,8 @@ def _by_groups(w: Writing, node: Node) -> Values:
 @lowers("MatMul")
 def _matmul(w: Writing, node: Node) -> Values:
     a, b = node.inputs[:2]
-    if values := in_floats(w, node) or _without_bias(
-        w, node, w.shape(node.outputs[0])[-1] if min(w.rank(a), w.rank(b)) > 1 else None
-    ):
+    columns = w.shape(node.outputs[0])[-1] if min(w.rank(a), w.rank(b)) > 1 else None
+    if values := in_floats(w, node) or _without_bias(w, node, columns):
         return values
     if w.rank(a) == 1:
         return w("Squeeze", w.again(node, w("Unsqueeze", a, axes=(0,)), b)[0], axes=(-2 if w.rank(b) > 1 else -1,))
@@ -200,14 +211,14 @@ def _pool(w: Writing, node: Node) -> Values:
     window, strides, pads = attrs["window"], attrs["strides"] or (1, 1), attrs["pads"]
     if values := in_floats(w, node):
         return values
-    if max(attrs["dilations"], default=1) > 1:
-        return traced(w, node)
+    if w.rank(x) > 4 or max(attrs["dilations"], default=1) > 1:
+        return _decomposed(pool_by_slices(w, node, w.shape(x)))
     if isinstance(pads, str):
         if pads == Padding.SAME and not attrs.get("count_pads"):
             return put(w, node.replace(attrs={**attrs, "rounding": Rounding.FLOOR}), format="NHWC")
         sizes = w.sizes(x, [1, 2]) if pads != Padding.VALID and max(strides) > 1 else window
         return w.again(node, pads=path_of(sizes, window, attrs).pads)
-    flat, rounding = tuple(np.transpose(pads).reshape(-1).tolist()), attrs["rounding"]
+    flat, rounding = _flat(pads), attrs["rounding"]
     if rounding == Rounding.CEIL and any(
         after + stride > size for (_, after), stride, size in zip(pads, strides, window)
     ):
@@ -223,6 +234,6 @@ def _pool(w: Writing, node: Node) -> Values:
     if any(flat) and (attrs.get("count_pads") or max(flat) > MOST_POOL_PADS):
         if node.op == "AvgPool" and not attrs["count_pads"]:
             raise Unwritable(f"Lite's pools take at most {MOST_POOL_PADS} cells of padding")
-        padded = w("Pad", x, 0 if node.op == "AvgPool" else float(np.finfo(np.float32).min), pads=flat, axes=(1, 2))
+        padded = w("Pad", x, 0 if node.op == "AvgPool" else LOWEST, pads=flat, axes=(1, 2))
         return w.again(node, padded, pads=Padding.VALID, rounding=rounding)
     return put(w, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")

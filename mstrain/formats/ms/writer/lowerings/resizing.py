@@ -20,9 +20,11 @@ from mstrain.ops.resize import Aspect, Coordinates, Interpolation, Nearest, resi
 @lowers("Resize")
 def _resize(w: Writing, node: Node) -> Values:
     x, attrs, rank = node.inputs[0], attributes(node), w.rank(node.inputs[0])
-    w.fixed_attrs(node.replace(attrs={key: value for key, value in attrs.items() if key != "sizes"}))
+    w.fixed_attrs(node.replace(attrs={**attrs, "sizes": ()}))
     axes = [axis % rank for axis in attrs["axes"] or range(rank)]
-    ratios = [[e.types[node.outputs[0]].shape[axis] / e.types[x].shape[axis] for e in w.examples] for axis in axes]
+    ratios = [
+        [e.types[node.outputs[0]].shape[axis] / max(e.types[x].shape[axis], 1) for e in w.examples] for axis in axes
+    ]
     scales = attrs["scales"] if not attrs["sizes"] else ()
     changed = [i for i, ratio in enumerate(ratios) if set(ratio) != {1} or (scales and scales[i] != 1) or attrs["roi"]]
     if not changed:

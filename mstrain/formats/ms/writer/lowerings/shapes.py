@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from mstrain.formats.decompositions.edges import END, FAR, pad_places
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.table import PAD_MODES
 from mstrain.formats.ms.writer.builder import Values, Writing
@@ -12,7 +13,7 @@ from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import PadMode, Reduction
 from mstrain.ops import OPS, attributes
-from mstrain.ops.shapes import as_ints
+from mstrain.ops.shapes import as_ints, transpose_perm
 
 
 def _earlier(w: Writing, name: str) -> Node | None:
@@ -21,8 +22,7 @@ def _earlier(w: Writing, name: str) -> Node | None:
 
 
 def _perm(w: Writing, node: Node) -> tuple[int, ...]:
-    rank = w.rank(node.inputs[0])
-    return tuple(axis % rank for axis in w.fixed_attrs(node)["perm"] or range(rank)[::-1])
+    return transpose_perm(w.fixed_attrs(node), w.rank(node.inputs[0]))
 
 
 @lowers("Transpose")
@@ -65,12 +65,8 @@ def _reshape(w: Writing, node: Node) -> Values:
         axis = attributes(node)["axis"]
         if axis == 1 and len(before) > 1 and w.dtype(x).kind == "f":
             return put(w, node)
-        rows = w(
-            "Reduce",
-            w("Slice", padded_shape(w, x, len(before) + 1), starts=(0,), ends=(len(before[:axis]) + 1,)),
-            kind=Reduction.PROD,
-            keepdims=True,
-        )
+        leading = w("Slice", padded_shape(w, x, len(before) + 1), starts=(0,), ends=(len(before[:axis]) + 1,))
+        rows = w("Reduce", leading, kind=Reduction.PROD, keepdims=True)
         return w("Reshape", x, shape=Ref(w("Concat", rows, w.ints(-1), axis=0)))
     given = as_ints(w.fixed_attrs(node)["axes"]) or [axis for axis, size in enumerate(before) if size == 1]
     axes = tuple(sorted(axis % max(len(before), len(after)) for axis in given))
@@ -90,9 +86,8 @@ def _split(w: Writing, node: Node) -> Values:
         ends = w("Accumulate", w.ints(attrs["sizes"]), kind=Reduction.SUM, axis=0)
     else:
         length = w("Gather", w("Shape", x), w.ints(axis))
-        ends = w(
-            "Mul", w("Div", w("Add", length, attrs["count"] - 1), attrs["count"]), w.ints(range(1, attrs["count"] + 1))
-        )
+        part = w("Div", w("Add", length, attrs["count"] - 1), attrs["count"])
+        ends = w("Mul", part, w.ints(range(1, attrs["count"] + 1)))
     bounds = [w.ints(0), *(w("Gather", ends, w.ints(index)) for index in range(len(node.outputs)))]
     return [w("Slice", x, starts=Ref(start), ends=Ref(end), axes=(axis,)) for start, end in itertools.pairwise(bounds)]
 
@@ -116,48 +111,38 @@ def _slice(w: Writing, node: Node) -> Values:
             x = x if span.step > 0 else w("Gather", x, w.ints(span), axis=axis)
         forward = [(span[0], span[-1] + 1, axis, span.step) for axis, span in spans.items() if span.step > 0]
         return w.emit("StridedSlice", [x, *map(w.ints, zip(*forward))], node.outputs) if forward else x
-    for index, (axis, step) in enumerate(zip(axes, steps)):
-        length = w("Gather", w("Shape", x), w.ints(axis))
-        start, end = (w("Gather", bound, w.ints(index)) for bound in (starts, ends))
-        if step > 0:
-            continue
-        # Walking backwards is walking forwards over the reversed axis.
-        if (w.value(start), step) != (-1, -1) or (stop := w.value(end)) is None or stop > -(2**30):
-            raise Unwritable("Lite can step backwards through a dynamic axis only from end to end")
-        backwards = w("Sub", w("Sub", length, 1), w("Range", start=0, limit=Ref(w.reshape(length, ())), delta=1))
-        others = [other for other in range(len(axes)) if other != index]
-        x = w("Gather", x, backwards, axis=axis)
-        bounds = {
-            key: Ref(w("Gather", bound, w.ints(others)))
-            for key, bound in (("starts", starts), ("ends", ends))
-            if others
-        }
-        return (
-            w("Slice", x, **bounds, axes=tuple(axes[i] for i in others), steps=tuple(steps[i] for i in others))
-            if others
-            else x
-        )
-    return w.emit("StridedSlice", [x, starts, ends, w.ints(axes), w.ints(steps)], node.outputs)
+    if min(steps) > 0:
+        return w.emit("StridedSlice", [x, starts, ends, w.ints(axes), w.ints(steps)], node.outputs)
+    index = steps.index(min(steps))
+    start, end = (w.value(w("Gather", bound, w.ints(index))) for bound in (starts, ends))
+    if start != -1 or steps[index] != -1 or end is None or end > -FAR:
+        raise Unwritable("Lite can step backwards through a dynamic axis only from end to end")
+    x = _reversed(w, x, axes[index])
+    if not (others := [other for other in range(len(axes)) if other != index]):
+        return x
+    bounds = {key: Ref(w("Gather", bound, w.ints(others))) for key, bound in (("starts", starts), ("ends", ends))}
+    return w("Slice", x, **bounds, axes=tuple(axes[i] for i in others), steps=tuple(steps[i] for i in others))
+
+
+def _reversed(w: Writing, x: str, axis: int) -> str:
+    length = w("Gather", w("Shape", x), w.literal(axis, np.int32))
+    return w("Gather", x, w("Sub", w("Sub", length, 1), w("Range", start=0, limit=Ref(length), delta=1)), axis=axis)
 
 
 @lowers("Pad")
 def _pad(w: Writing, node: Node) -> Values:
     x, attrs, rank = node.inputs[0], attributes(node), w.rank(node.inputs[0])
-    axes = [axis % rank for axis in w.fixed_attrs(node.replace(attrs={"axes": attrs["axes"]}))["axes"] or range(rank)]
     value = w.value(node.input(1) or w.literal(0))
     if w.dtype(x).kind != "f":
         return w.cast(w.again(node, w.cast(x), *node.inputs[1:])[0], w.dtype(x))
     if value is None:
         inside = w.again(node, w("Expand", w.literal(1), shape=Ref(w("Shape", x))))[0]
         return w("Where", w.cast(inside, bool), w.again(node, x)[0], node.inputs[1])
-    places = [
-        [axes.index(axis) + side * len(axes) if axis in axes else 2 * len(axes) for side in (0, 1)]
-        for axis in range(rank)
-    ]
+    places = pad_places(w.fixed_attrs(node.replace(attrs={"axes": attrs["axes"]}))["axes"], rank)
     pairs = w("Gather", w("Concat", w.ints(attrs["pads"]), w.ints(0), axis=0), w.literal(places, np.int32))
     if (widths := w.value(pairs)) is not None:
         if widths.min() < 0:
-            ends = np.where(widths[:, 1] < 0, widths[:, 1], 2**31 - 1).tolist()
+            ends = np.where(widths[:, 1] < 0, widths[:, 1], END).tolist()
             x = w("Slice", x, starts=tuple(np.maximum(-widths[:, 0], 0).tolist()), ends=tuple(ends))
             return w.again(node, x, *node.inputs[1:], pads=tuple(max(width, 0) for width in attrs["pads"]))
         if not widths.any():
@@ -165,12 +150,8 @@ def _pad(w: Writing, node: Node) -> Values:
         long = any(size is not None and size <= pair.max() for size, pair in zip(w.shape(x), widths))
         if attrs["mode"] not in PAD_MODES.values() or (attrs["mode"] != PadMode.CONSTANT and long):
             for axis in np.flatnonzero(widths.any(1)).tolist():
-                x = w(
-                    "Gather",
-                    x,
-                    w.ints(np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], attrs["mode"].lower())),
-                    axis=axis,
-                )
+                cells = np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], attrs["mode"].lower())
+                x = w("Gather", x, w.ints(cells), axis=axis)
             return x
     modes = {mode: name for name, mode in PAD_MODES.items()}
     if attrs["mode"] not in modes:

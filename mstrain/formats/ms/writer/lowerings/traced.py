@@ -8,6 +8,7 @@ from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.graph import Node
 from mstrain.ops.evaluate import apply
+from mstrain.ops.gradient_nodes import forward_node
 from mstrain.passes.forward_only import forward_only
 
 
@@ -15,7 +16,7 @@ def traced(w: Writing, node: Node) -> Values:
     """Read the op's JAX function as a graph, and lower that."""
     from mstrain.formats import jaxpr  # Every load of a .ms file imports this module.
 
-    subject = f"gradient for {node.attrs['of']}" if node.op == "Gradient" else f"op like {node.op}"
+    subject = f"gradient for {forward_node(node).op}" if node.op == "Gradient" else f"op like {node.op}"
     if node.op in w.tracing:
         raise Unwritable(f"Lite has no {subject}")
     w.fixed_attrs(node)

@@ -1,0 +1,1 @@
+"""What formats share to spell an op as plainer ops, which they append to a `Builder`."""

@@ -1,0 +1,18 @@
+"""How slices and pads spell the edges of an axis."""
+
+from collections.abc import Sequence
+
+END = 2**31 - 1
+"""A slice's bound that lies past any size."""
+FAR = 2**30
+"""A bound beyond this is a way of saying "to the end"."""
+
+
+def pad_places(axes: Sequence[int], rank: int) -> list[tuple[int, int]]:
+    """For every axis, where its two counts are in the `pads` of a Pad on `axes`, to which a 0 has been appended."""
+    padded = [axis % rank for axis in axes or range(rank)]
+    count = len(padded)
+    return [
+        (padded.index(axis), count + padded.index(axis)) if axis in padded else (2 * count, 2 * count)
+        for axis in range(rank)
+    ]

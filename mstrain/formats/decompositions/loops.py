@@ -1,0 +1,166 @@
+"""A Scan as a copy of its body for each step, and a recurrent layer as a Scan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import Builder, Graph, Node, Ref, TensorSpec
+from mstrain.ops import attributes
+from mstrain.ops.recurrent import AFFINE, SCALED_TANH, Direction, Gates
+
+USUAL_GATES = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
+"""The activations of one direction of each recurrent op, unless it names others."""
+
+
+def scan_operands(node: Node) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """The inputs of a Scan: its first state, its sequences, and those that stay the same."""
+    attrs = attributes(node)
+    carried, end = attrs["carried"], attrs["carried"] + attrs["sequences"]
+    return node.inputs[:carried], node.inputs[carried:end], node.inputs[end:]
+
+
+def unrolled_scan(b: Builder, node: Node, length: int) -> list[str]:
+    """A Scan of `length` steps, one after the other."""
+    attrs, (state, sequences, fixed) = attributes(node), scan_operands(node)
+    # The body's own constants are stored once, not once for each step.
+    body = attrs["body"]
+    shared = [b.constant(tensor, name) for name, tensor in body.tensors.items()]
+    specs = tuple(TensorSpec(name, tensor.shape, tensor.dtype) for name, tensor in body.tensors.items())
+    body = body.replace(inputs=body.inputs + specs, tensors={})
+    rows = {}
+    for step in range(length)[:: -1 if attrs["reverse"] else 1]:
+        results = b.inline(body, [*state, *(_row(b, name, step) for name in sequences), *fixed, *shared])
+        state, rows[step] = results[: len(state)], results[len(state) :]
+    return [*state, *(_stack(b, column, 0) for column in zip(*(rows[step] for step in range(length))))]
+
+
+def recurrent_as_scans(b: Builder, node: Node, sizes: Sequence[int], unrolled_length: int | None = None) -> list[str]:
+    """An RNN, GRU or LSTM as one Scan for each direction.
+
+    Args:
+        sizes: The shape of its recurrent weights.
+        unrolled_length: The number of steps, if the Scans are to be unrolled too.
+    """
+    (x, weights, recurrent, _, lengths), attrs = map(node.input, range(5)), attributes(node)
+    directions, _, hidden = sizes
+    bias, states = explicit_bias_and_states(b, node, sizes)
+    biases = b.add_many("Split", 2, bias, axis=1, count=2)
+    count = len(USUAL_GATES[node.op])
+    gates = attrs["activations"] or tuple((kind, 0.0, 0.0) for kind in USUAL_GATES[node.op]) * directions
+    running = [_running(b, x, lengths)] if lengths else []
+    sides = []
+    for side in range(directions):
+        own_weights, own_recurrent, input_bias, recurrent_bias, *state = (
+            _row(b, name, side) for name in (weights, recurrent, *biases, *states)
+        )
+        # The inputs of all steps take one large product.
+        sequences = [b.add("MatMul", x, own_weights, input_bias, transpose_b=True), *running]
+        peepholes = b.add_many("Split", 3, _row(b, node.input(7), side), axis=0, count=3) if node.input(7) else ()
+        operands = (*state, *sequences, own_recurrent, recurrent_bias, *peepholes)
+        options: dict[str, Any] = {
+            "body": _Cell(node, hidden, gates[side * count : (side + 1) * count]).body(),
+            "carried": len(state),
+            "sequences": len(sequences),
+            "reverse": side == 1 or attrs["direction"] == Direction.REVERSE,
+        }
+        if unrolled_length:
+            sides.append(unrolled_scan(b, Node("Scan", operands, (), options), unrolled_length))
+        else:
+            sides.append(list(b.add_many("Scan", len(state) + 1, *operands, **options)))
+    *last_states, outputs = zip(*sides)
+    return [_stack(b, outputs, 1), *(_stack(b, state, 0) for state in last_states)]
+
+
+def explicit_bias_and_states(b: Builder, node: Node, sizes: Sequence[int]) -> tuple[str, list[str]]:
+    """The bias and the first states of a recurrent layer in their full shapes, with zeros for those that it lacks."""
+    directions, rows, hidden = sizes
+    batch = b.add("Gather", b.add("Shape", node.inputs[0]), b.constant([1]))
+    shape = Ref(b.add("Concat", b.constant([directions]), batch, b.constant([hidden]), axis=0))
+    given = (node.input(5), node.input(6))[: 2 if node.op == "LSTM" else 1]
+    states = [b.add("Expand", state or b.constant(0.0), shape=shape) for state in given]
+    bias = node.input(3) or b.constant(np.zeros((directions, 2 * rows)))
+    return b.add("Reshape", bias, shape=(directions, 2 * rows)), states
+
+
+def _running(b: Builder, x: str, lengths: str) -> str:
+    """[T, N, 1]: 1 where an example has not reached its length, and 0 after."""
+    steps = b.add("Range", start=0, limit=Ref(_row(b, b.add("Shape", x), 0)), delta=1)
+    before = b.add("Less", b.add("Reshape", steps, shape=(-1, 1, 1)), b.add("Reshape", lengths, shape=(-1, 1)))
+    return b.add("Cast", before, dtype=np.dtype(np.float32))
+
+
+def _row(b: Builder, name: str, index: int) -> str:
+    return b.add("Gather", name, b.constant(index, "index"))
+
+
+def _stack(b: Builder, names: Sequence[str], axis: int) -> str:
+    return b.add("Concat", *(b.add("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
+
+
+class _Cell(Builder):
+    """One step of one direction. It reads "h", "c", "fed", "running", "r", "bias" and peepholes, as far as it has them."""
+
+    def __init__(self, node: Node, hidden: int, gates: Gates) -> None:
+        self._op, self._attrs, self._hidden, self._gates = node.op, attributes(node), hidden, gates
+        self._states = ["h", "c"] if node.op == "LSTM" else ["h"]
+        self._running = ["running"] if node.input(4) else []
+        self._peepholes = ["input peephole", "output peephole", "forget peephole"] if node.input(7) else []
+        self._inputs = [*self._states, "fed", *self._running, "r", "bias", *self._peepholes]
+        super().__init__(self._inputs)
+
+    def body(self) -> Graph:
+        """The body of a Scan, which gives the next states and then the step's output."""
+        kept = self.add("MatMul", "h", "r", "bias", transpose_b=True)
+        moved = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self._op](kept)
+        output = moved[0]
+        if self._running:
+            output = self.add("Mul", output, "running")
+            moved = [self._blend("running", new, old) for new, old in zip(moved, self._states)]
+        return self.graph((TensorSpec(name, (), np.dtype(np.float32)) for name in self._inputs), [*moved, output])
+
+    def _rnn(self, kept: str) -> list[str]:
+        return [self._activate(0, self.add("Add", "fed", kept))]
+
+    def _gru(self, kept: str) -> list[str]:
+        (*fed, candidate), (*old, recalled) = (self.add_many("Split", 3, x, axis=1, count=3) for x in ("fed", kept))
+        update, reset = (self._activate(0, self.add("Add", *pair)) for pair in zip(fed, old))
+        if self._attrs["linear_before_reset"]:
+            recalled = self.add("Mul", reset, recalled)
+        else:
+            start, end = 2 * self._hidden, 3 * self._hidden
+            weights, bias = (self.add("Slice", name, starts=(start,), ends=(end,)) for name in ("r", "bias"))
+            recalled = self.add("MatMul", self.add("Mul", reset, "h"), weights, bias, transpose_b=True)
+        return [self._blend(update, "h", self._activate(1, self.add("Add", candidate, recalled)))]
+
+    def _lstm(self, kept: str) -> list[str]:
+        *sums, candidate = self.add_many("Split", 4, self.add("Add", "fed", kept), axis=1, count=4)
+
+        def opening(index: int, c: str) -> str:
+            if not self._peepholes:
+                return self._activate(0, sums[index])
+            return self._activate(0, self.add("Add", sums[index], self.add("Mul", self._peepholes[index], c)))
+
+        admit, candidate = opening(0, "c"), self._activate(1, candidate)
+        if self._attrs["input_forget"]:
+            c = self._blend(admit, candidate, "c")
+        else:
+            c = self.add("Add", self.add("Mul", opening(2, "c"), "c"), self.add("Mul", admit, candidate))
+        return [self.add("Mul", opening(1, c), self._activate(2, c)), c]
+
+    def _activate(self, index: int, x: str) -> str:
+        (kind, alpha, beta), clip = self._gates[index], self._attrs["clip"]
+        if clip is not None and index < 2:
+            x = self.add("Clip", x, self._number(-clip), self._number(clip))
+        if kind == AFFINE:
+            return self.add("Add", self.add("Mul", x, self._number(alpha)), self._number(beta))
+        if kind == SCALED_TANH:
+            squashed = self.add("Activation", self.add("Mul", x, self._number(beta)), kind="tanh")
+            return self.add("Mul", squashed, self._number(alpha))
+        return self.add("Activation", x, kind=kind, alpha=alpha, beta=beta)
+
+    def _blend(self, share: str, new: str, old: str) -> str:
+        return self.add("Add", old, self.add("Mul", share, self.add("Sub", new, old)))
+
+    def _number(self, value: float) -> str:
+        return self.constant(np.float32(value))

@@ -1,0 +1,139 @@
+"""ONNX models that a writer must take apart or keep general, with ONNX Runtime as the judge of each export."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import mstrain
+from tests.formats.onnx.files import model_of, normal, run_onnxruntime
+
+
+class Case(NamedTuple):
+    text: str
+    batches: list
+    tensors: dict
+
+    def model(self):
+        return mstrain.Model.load(self._proto())
+
+    def expected(self, arrays):
+        return run_onnxruntime(self._proto(), *arrays)
+
+    def _proto(self):
+        return model_of(self.text, 19, **self.tensors).SerializeToString()
+
+
+def window(op, options, dims, **tensors):
+    """One node on an input of the declared `dims`."""
+    shape = (3, 4, 7, 6, 5)[: dims.count(",") + 1]
+    text = f"""(float[{dims}] x) => (float[{", ".join("?" * len(shape))}] y) {{
+        y = {op} <{options}> ({", ".join(["x", *tensors])}) }}"""
+    return Case(text, [(normal(*shape) - 1,)], tensors)
+
+
+def recurrent(op, gates, options, *, steps=5, lengths=False, peepholes=False):
+    sides = 1 + ("bidirectional" in options)
+    shapes = {"w": (gates * 3, 2), "r": (gates * 3, 3), "b": (gates * 6,)} | ({"p": (9,)} if peepholes else {})
+    inputs = ", ".join(["x, w, r, b", "n" if lengths else "", *(["", "", "p"] if peepholes else [])])
+    text = f"""(float[{steps}, N, 2] x{", int32[N] n" if lengths else ""}) => (float[?, ?, N, 3] y, float[?, N, 3] h) {{
+        y, h = {op} <hidden_size = 3, {options}> ({inputs.rstrip(", ")}) }}"""
+    arrays = (normal(5, 3, 2), np.int32([5, 2, 4]))[: 1 + lengths]
+    return Case(text, [arrays], {name: normal(sides, *shape) for name, shape in shapes.items()})
+
+
+UNEVEN = "pads = [1, 0, 1, 2, 1, 0], strides = [2, 1, 2], dilations = [2, 1, 1]"
+POOL = "kernel_shape = [3, 2, 2], strides = [2, 2, 1], pads = [1, 0, 1, 1, 1, 0]"
+FIXED, DYNAMIC = "N, 4, 7, 6, 5", "N, 4, D, H, W"
+
+WINDOWS = {
+    "conv 3d": window("Conv", f"{UNEVEN}, group = 2", FIXED, w=normal(6, 2, 3, 2, 3), b=normal(6)),
+    "same conv 3d": window("Conv", 'auto_pad = "SAME_UPPER"', DYNAMIC, w=normal(3, 4, 2, 3, 1)),
+    "transposed conv 3d": window(
+        "ConvTranspose", f"{UNEVEN}, output_padding = [1, 0, 0]", DYNAMIC, w=normal(4, 3, 3, 2, 3), b=normal(3)
+    ),
+    "max pool 3d": window("MaxPool", POOL, FIXED),
+    "average pool 3d": window("AveragePool", POOL, DYNAMIC),
+    "ceil pool 3d": window("AveragePool", f"{POOL}, ceil_mode = 1, count_include_pad = 1", FIXED),
+    "dilated max pool": window(
+        "MaxPool", "kernel_shape = [3, 2], dilations = [2, 3], pads = [1, 1, 1, 1]", "N, 4, H, W"
+    ),
+    "dilated average pool": window(
+        "AveragePool", "kernel_shape = [3], dilations = [2], pads = [1, 1], strides = [2]", "N, 4, 7"
+    ),
+}
+
+RECURRENT = {
+    "peepholes": recurrent("LSTM", 4, 'direction = "bidirectional"', lengths=True, peepholes=True),
+    "coupled gates": recurrent("LSTM", 4, "input_forget = 1, clip = 0.5"),
+    "clipped gru": recurrent("GRU", 3, 'clip = 0.7, direction = "reverse"', lengths=True),
+    "scaled rnn": recurrent(
+        "RNN", 1, 'activations = ["ScaledTanh"], activation_alpha = [2.0], activation_beta = [0.3]'
+    ),
+    "affine rnn": recurrent("RNN", 1, 'activations = ["Affine"], activation_alpha = [0.3], activation_beta = [0.1]'),
+}
+
+SIZES = {
+    "padded to a multiple": Case(
+        """(float[N, 1, H, W] x) => (float[N, 1, A, B] y) {
+            shape = Shape (x)
+            negated = Neg (shape)
+            missing = Mod (negated, steps)
+            pads = Concat <axis = 0> (none, missing)
+            y = Pad (x, pads) }""",
+        [(normal(2, 1, 5, 3),), (normal(1, 1, 8, 6),)],
+        {"steps": [1, 1, 4, 4], "none": [0] * 4},
+    ),
+    "last steps": Case(
+        """(float[N, T] x) => (float[N, S] y) {
+            kept = Slice (x, start, end, one)
+            length = Shape <start = 1> (kept)
+            count = Cast <to = 1> (length)
+            y = Div (kept, count) }""",
+        [(normal(2, 10),), (normal(1, 70),)],
+        {"start": [-64], "end": [2**31 - 1], "one": [1]},
+    ),
+    "first steps": Case(
+        """(float[N, T] x) => (float[N, S] y) {
+            kept = Slice (x, zero, end, one)
+            before = Shape <start = 1> (x)
+            after = Shape <start = 1> (kept)
+            dropped = Sub (before, after)
+            count = Cast <to = 1> (dropped)
+            y = Add (kept, count) }""",
+        [(normal(2, 10),), (normal(1, 600),)],
+        {"zero": [0], "end": [512], "one": [1]},
+    ),
+    "two lengths": Case(
+        """(float[N, T] a, float[N, S] b) => (float[N, U] y) {
+            first = Shape <start = 1> (a)
+            second = Shape <start = 1> (b)
+            more = Sub (first, second)
+            count = Cast <to = 1> (more)
+            both = Concat <axis = 1> (a, b)
+            y = Add (both, count) }""",
+        [(normal(2, 10), normal(2, 4))],
+        {},
+    ),
+    "two batches": Case(
+        """(float[N, 3] a, float[M, 3] b) => (float[N, M] y) {
+            products = Gemm <transB = 1> (a, b)
+            turned = Transpose (products)
+            shape = Shape (products)
+            y = Reshape (turned, shape) }""",
+        [(normal(2, 3), normal(4, 3))],
+        {},
+    ),
+}
+
+POWERS = {
+    "whole powers": Case(
+        "(int32[N] x, int32[N] e) => (int32[N] y) { y = Pow (x, e) }",
+        [(np.arange(-20, 20, dtype="i4"), np.arange(40, dtype="i4") % 5)],
+        {},
+    ),
+    "roots of integers": Case(
+        "(int32[N] x) => (int32[N] y) { y = Pow (x, e) }", [(np.arange(1, 40, dtype="i4"),)], {"e": np.float32(0.5)}
+    ),
+}
+
+CASES = WINDOWS | RECURRENT | SIZES | POWERS
