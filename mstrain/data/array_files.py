@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,13 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.data import mapping
-from mstrain.data.loader import Loader, element_count, example_shape
+from mstrain.data.loader import HELD_OUT_NAMES, Loader, element_count, example_shape
 from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first
 from mstrain.files import PathLike
 from mstrain.graph import fits
 
 _USUAL_X = ("x", "x_train", "train_x", "images", "train_images", "inputs", "features", "data", "arr_0")
 _USUAL_Y = ("y", "y_train", "train_y", "labels", "label", "train_labels", "targets", "target", "arr_1")
-_HELD_OUT = ("test", "val", "valid", "validation", "dev")
 
 
 class _Arrays(Loader):
@@ -41,9 +40,11 @@ class _Arrays(Loader):
         super().__init__(source, None if y is None else _native(y), classes)
         self._x, self._first = x, next(iter(x.values()))
         self._options = ImageOptions(**options)
-        self._as_images = any(value not in (None, False) for value in options.values())
+        asked = [value for value in options.values() if value not in (None, False)]
+        self._as_images = bool(asked)
         self._format: ImageFormat | None = None
-        if self._as_images and not self._could_be_images():
+        # Any array can go without normalisation.
+        if asked not in ([], ["none"]) and not self._could_be_images():
             raise ValueError(
                 f"{source}: image options need one array of uint8 pixels, got {self._first.dtype} {self._first.shape}"
             )
@@ -96,6 +97,7 @@ class NumpyFile(_Arrays):
         label: The name of the labels in a .npz file, by default "y", "labels" or the like; for a .npy file, their file.
         x: The name of the examples in a .npz file, by default "x", "images" or the like. Without such an array, all
             but the labels go to the model's inputs of the same names.
+        held_out: Where the file has a test or validation split, such as "x_test" and "y_test", default to that.
         classes: The class names in the order of the model's outputs.
         **options: For uint8 images, those of `ImageFolder`.
     """
@@ -106,23 +108,30 @@ class NumpyFile(_Arrays):
         label: PathLike | None = None,
         *,
         x: str | None = None,
+        held_out: bool = False,
         classes: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
-        path = os.fspath(path)
+        source = path = os.fspath(path)
         if path.lower().endswith(".npy"):
             if x is not None:
                 raise ValueError(f"x: {path} holds one array, which has no name")
             examples, labels = {"x": mapping.npy(path)}, None if label is None else mapping.npy(os.fspath(label))
         else:
             names = mapping.npz_names(path)
+            if checks.flag("held_out", held_out) and x is None and label is None:
+                x = _choose(
+                    "x", None, names, [name for split in HELD_OUT_NAMES for name in _split_names(split, _USUAL_X)]
+                )
             y_name = _choose("label", label, names, _in_split_of(x, _USUAL_Y))
             x_name = _choose("x", x, names, _in_split_of(label, _USUAL_X))
             examples = {name: mapping.npz(path, name) for name in ([x_name] if x_name else names) if name != y_name}
             labels = None if y_name is None else mapping.npz(path, y_name)
             if not examples:
                 raise ValueError(f"{path}: expected an array of examples, got only {names}")
-        super().__init__(path, examples, labels, classes, options)
+            if y_name is None or len(examples) + 1 < len(names):
+                source = f"{path} ({', '.join(name for name in names if name in examples or name == y_name)})"
+        super().__init__(source, examples, labels, classes, options)
 
 
 class IdxFile(_Arrays):
@@ -146,15 +155,18 @@ class IdxFile(_Arrays):
         )
 
 
-def _in_split_of(partner: Any, usual: tuple[str, ...]) -> tuple[str, ...]:
+def _split_names(split: str, usual: Sequence[str]) -> list[str]:
+    return [name.replace("train", split) for name in usual if "train" in name]
+
+
+def _in_split_of(partner: Any, usual: Sequence[str]) -> Sequence[str]:
     """The usual names beside the array `partner`: "x_test" goes with "y_test", and never with "y_train"."""
-    split = next((word for word in str(partner).lower().split("_") if word in _HELD_OUT), None)
-    if split is None:
-        return usual
-    return tuple(name.replace("train", split) for name in sorted(usual, key=lambda name: "train" not in name))
+    split = next((word for word in str(partner).lower().split("_") if word in HELD_OUT_NAMES), None)
+    # Beside a split's arrays, a bare "y" is the training split's.
+    return usual if split is None else _split_names(split, usual)
 
 
-def _choose(argument: str, asked: Any, names: list[str], usual: tuple[str, ...]) -> str | None:
+def _choose(argument: str, asked: Any, names: list[str], usual: Sequence[str]) -> str | None:
     if asked is not None:
         return asked if asked in names else checks.choice(argument, asked, names)
     return next((name for wanted in usual for name in names if name.lower() == wanted), None)
@@ -182,7 +194,7 @@ def _as_pixels(array: np.ndarray, spec: Any) -> np.ndarray:
 
 
 def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:
-    """A view in the model's shape, if only axes of length 1 or the place of an image's channels differ."""
+    """A view in the model's shape, if only axes of length 1, flattening or the place of an image's channels differ."""
     views = [array]
     if array.ndim == 3:
         views += [array[..., None], array[:, None]]
@@ -190,4 +202,8 @@ def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:
         views.append(array.transpose(0, 2, 3, 1))
     if array.ndim == 4 and array.shape[3] <= 4:
         views.append(array.transpose(0, 3, 1, 2))
+    # How colours are laid out in a flat row cannot be told, so this is for grey images alone.
+    ranks = sorted(sum(size != 1 for size in shape) for shape in (array.shape[1:], wanted))
+    if ranks in ([1, 1], [1, 2]) and element_count(wanted) == array[0].size:
+        views.append(array.reshape(len(array), *(size or 0 for size in wanted)))
     return next((view for view in views if fits(wanted, view.shape[1:])), array)

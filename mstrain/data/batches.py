@@ -3,18 +3,19 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain.data.dataset import Dataset
+from mstrain.data.dataset import LABEL_NAMES, Dataset
 
 # Keep the random streams of one seed apart.
 _SPLIT, _ORDER, _AUGMENTATION = range(3)
 _ALIGNMENT = 64
+_TF_INFINITE_CARDINALITY = -1
 
 
 class RawBatch(NamedTuple):
@@ -50,14 +51,14 @@ class Arrays(Dataset):
     def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
         return tuple([part[indices] for part in self.x]), self._labels(indices)
 
-    def gatherer(self, batch_size: int) -> Callable[[np.ndarray, Any], tuple[Any, Any]]:
+    def gatherer(self, batch_size: int) -> Callable[[np.ndarray], tuple[Any, Any]]:
         """Like `take`, but each batch's inputs replace the last one's: fresh memory costs more than the copy itself."""
         # `np.take` would copy the whole of any other array first.
         if not all(array.flags.c_contiguous and array.flags.aligned for array in self.x):
             return self.take
         buffers = [_aligned((batch_size, *array.shape[1:]), array.dtype) for array in self.x]
 
-        def gather(indices: np.ndarray, rng: Any) -> tuple[Any, Any]:
+        def gather(indices: np.ndarray) -> tuple[Any, Any]:
             x = [array.take(indices, 0, buffer[: len(indices)], "clip") for array, buffer in zip(self.x, buffers)]
             return tuple(x), self._labels(indices)
 
@@ -127,42 +128,43 @@ class Indexed(Batches):
         rest = replace(self, subset=np.sort(order[held_out:])).fitted()
         return rest, replace(rest, subset=np.sort(order[:held_out]), shuffle=False, augment=False, fill=False)
 
-    def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
-        order, size = self.subset, self.batch_size
+    def _order(self, epoch: int) -> np.ndarray | None:
+        """The positions of an epoch's examples, or None for all of them in turn."""
+        order = self.subset
         if self.shuffle:
-            order = np.random.default_rng([self.seed, _ORDER, number]).permutation(
-                self.count if order is None else order
-            )
-        if self.fill and self.count % size:
-            order = np.resize(np.arange(self.count) if order is None else order, self.steps * size)
-        in_memory = isinstance(self.dataset, Arrays)
-        take = (
-            self.dataset.gatherer(min(size, len(order)))
-            if isinstance(self.dataset, Arrays) and order is not None
-            else self.dataset.take
-        )
+            rng = np.random.default_rng([self.seed, _ORDER, epoch])
+            order = rng.permutation(self.count if order is None else order)
+        if self.fill and self.count % self.batch_size:
+            order = np.resize(np.arange(self.count) if order is None else order, self.steps * self.batch_size)
+        return order
+
+    def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
+        order, size, steps = self._order(number), self.batch_size, range(start, self.steps)
+        if isinstance(self.dataset, Arrays):
+            take = self.dataset.take if order is None else self.dataset.gatherer(min(size, len(order)))
+            for step in steps:
+                span = slice(step * size, (step + 1) * size)
+                rows: Any = span if order is None else order[span]
+                yield RawBatch(*take(rows), self._weights(rows))
+            return
+        positions = np.arange(self.count) if order is None else order
 
         def fetch(step: int) -> RawBatch:
-            span = slice(step * size, (step + 1) * size)
-            indices: Any = (
-                order[span] if order is not None else span if in_memory else np.arange(*span.indices(self.count))
-            )
-            rng = (
-                np.random.default_rng([self.seed, _AUGMENTATION, number, step])
-                if self.augment and not in_memory
-                else None
-            )
-            return RawBatch(*take(indices, rng), None if self.sample_weight is None else self.sample_weight[indices])
+            rows = positions[step * size : (step + 1) * size]
+            rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if self.augment else None
+            return RawBatch(*self.dataset.take(rows, rng), self._weights(rows))
 
-        steps = range(start, self.steps)
-        if in_memory:
-            yield from map(fetch, steps)
-            return
-        with ThreadPoolExecutor(1, "mstrain-loader") as loader:
-            futures = itertools.chain((loader.submit(fetch, step) for step in steps), [None])
-            for current, _next in itertools.pairwise(futures):
-                if current:
-                    yield current.result()
+        yield from _one_ahead(fetch, steps)
+
+    def _weights(self, rows: Any) -> np.ndarray | None:
+        return None if self.sample_weight is None else self.sample_weight[rows]
+
+
+def _one_ahead(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBatch]:
+    """Each step's batch, fetched by another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "mstrain-loader") as loader:
+        futures = itertools.chain((loader.submit(fetch, step) for step in steps), [None])
+        yield from (current.result() for current, _next in itertools.pairwise(futures) if current)
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,14 @@ class Stream(Batches):
 
     source: Iterable[Any]
     name: str = "x"
+
+    def __post_init__(self) -> None:
+        cardinality = getattr(self.source, "cardinality", None)
+        if callable(cardinality) and cardinality() == _TF_INFINITE_CARDINALITY:
+            raise ValueError(
+                f"{self.name}: the data set repeats for ever, so one pass would never end. "
+                "Leave .repeat() out, or end it with .take(steps)."
+            )
 
     @property
     def steps(self) -> int | None:
@@ -186,12 +196,42 @@ class Stream(Batches):
     def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
         position = -1
         for position, batch in enumerate(self.source):
-            if not isinstance(batch, Sequence) or len(batch) not in (2, 3):
-                raise ValueError(
-                    f"{self.name}: without y, expected batches that are pairs (x, y), "
-                    f"got a {type(batch).__name__} at position {position}"
-                )
             if position >= start:
-                yield RawBatch(*batch)
+                yield self._labelled(batch, position)
         if position < 0:
             raise ValueError(f"{self.name}: the stream gave no batch in epoch {number}")
+
+    def inputs(self, names: Sequence[str]) -> Iterator[Any]:
+        """Each batch without any labels, for a model whose inputs have these names."""
+        for batch in self.source:
+            if isinstance(batch, Mapping):
+                pair = None if batch.keys() <= set(names) else _pair_of(batch)
+                yield batch if pair is None else pair[0]
+            elif isinstance(batch, tuple | list) and (len(names) == 1 or not hasattr(batch[0], "shape")):
+                yield batch[0]
+            else:
+                yield batch
+
+    def _labelled(self, batch: Any, position: int) -> RawBatch:
+        parts = _pair_of(batch) if isinstance(batch, Mapping) else batch
+        if not isinstance(parts, Sequence) or len(parts) not in (2, 3):
+            found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+            raise ValueError(
+                f"{self.name}: without y, expected batches that are pairs (x, y) or dicts with a 'label', "
+                f"got {found} at position {position}"
+            )
+        if np.isscalar(parts[1]) or getattr(parts[1], "ndim", None) == 0:
+            raise ValueError(
+                f"{self.name}: expected batches, got one example at position {position}. "
+                "Batch the stream, as with .batch(32) or a DataLoader."
+            )
+        return RawBatch(*parts)
+
+
+def _pair_of(batch: Mapping[str, Any]) -> tuple[Any, Any] | None:
+    """`(x, y)`, if just one entry is named as labels are. Several other entries stay a dict by input name."""
+    labels = [name for name in LABEL_NAMES if name in batch]
+    if len(labels) != 1:
+        return None
+    rest = {name: values for name, values in batch.items() if name not in labels}
+    return next(iter(rest.values())) if len(rest) == 1 else rest, batch[labels[0]]

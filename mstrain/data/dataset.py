@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+LABEL_NAMES = ("label", "labels", "class", "target", "y")
+"""What people call the labels among columns or a batch's entries, the likeliest first."""
+
 
 class Dataset(ABC):
     """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them."""

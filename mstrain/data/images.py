@@ -9,12 +9,32 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.loader import NUMBERED_CLASSES, Loader
+from mstrain.data.loader import HELD_OUT_NAMES, NUMBERED_CLASSES, Loader
 from mstrain.data.pixels import ImageOptions, Numbers
 from mstrain.files import PathLike
 
-SUFFIXES = frozenset(
-    {
+_UNREADABLE_PHOTOS = frozenset({".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_SPLITS = frozenset({"train", "training", *HELD_OUT_NAMES})
+_KEPT_BYTES = 32_000_000
+_ENTRY_BYTES = 500
+
+
+class ImageFiles(Loader):
+    """Image files, read when a batch needs them. Needs the extra `images`.
+
+    Args:
+        paths: Files, or folders to search for images.
+        labels: A class name or a number for each image.
+        classes: The class names in the order of the model's outputs.
+        **options: `size`, `normalize`, `resize`, `layout`, `flip` and `random_crop`; see `ImageOptions`.
+
+    Attributes:
+        paths: The file of each example.
+        SUFFIXES: Those of the files that count as images in a folder.
+    """
+
+    SUFFIXES = (
         ".jpg",
         ".jpeg",
         ".jpe",
@@ -29,25 +49,7 @@ SUFFIXES = frozenset(
         ".pgm",
         ".pbm",
         ".avif",
-    }
-)
-_UNREADABLE_PHOTOS = frozenset({".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_KEPT_BYTES = 32_000_000
-
-
-class ImageFiles(Loader):
-    """Image files, read when a batch needs them. Needs the extra `images`.
-
-    Args:
-        paths: Files, or folders to search for images.
-        labels: A class name or a number for each image.
-        classes: The class names in the order of the model's outputs.
-        **options: `size`, `normalize`, `resize`, `layout`, `flip` and `random_crop`; see `ImageOptions`.
-
-    Attributes:
-        paths: The file of each example.
-    """
+    )
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class ImageFiles(Loader):
         if (kept := self._kept.get(path)) and kept[0] == version:
             return kept[1]
         pixels = decoding.read(path, self._format, None)
-        if kept or len(self._kept) * (pixels.nbytes + 500) < _KEPT_BYTES:
+        if kept or len(self._kept) * (pixels.nbytes + _ENTRY_BYTES) < _KEPT_BYTES:
             self._kept[path] = (version, pixels)
         return pixels
 
@@ -123,6 +125,12 @@ class ImageFolder(ImageFiles):
         if not found:
             raise ValueError(f"{os.fspath(path)}: expected a subfolder of images for each class, found none")
         names, paths = zip(*found)
+        is_nested = (Path(image).parent != Path(path, name) for name, image in found)
+        if classes is None and {name.lower() for name in names} <= _SPLITS and all(is_nested):
+            raise ValueError(
+                f"{os.fspath(path)}: {', '.join(dict.fromkeys(names))} are parts of a data set, not classes. "
+                f"Give one of them, such as {os.path.join(path, max(names, key=lambda name: 'train' in name.lower()))}"
+            )
         numbered = all(name.isdecimal() and int(name) < NUMBERED_CLASSES for name in set(names))
         labels = np.array(names).astype(np.int32) if numbered else np.array(names, object)
         super().__init__(paths, labels, classes=classes, **options)
@@ -150,5 +158,5 @@ def _images(path: str, seen: set[tuple[int, int]] | None = None) -> Iterator[str
         for entry in entries:
             if entry.is_dir():
                 yield from _images(entry.path, seen)
-            elif Path(entry.name).suffix.lower() in SUFFIXES:
+            elif Path(entry.name).suffix.lower() in ImageFiles.SUFFIXES:
                 yield entry.path

@@ -4,16 +4,20 @@ import copy
 import math
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from mstrain import checks
+from mstrain.data import numerals
 from mstrain.data.dataset import Dataset
 
 NUMBERED_CLASSES = 1000
 """Whole numbers below this are class numbers, also as the names of folders."""
+HELD_OUT_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
+"""What people call the part of a data set that is not trained on."""
+_MOST_LISTED = 20
 
 
 class Loader(Dataset):
@@ -31,6 +35,11 @@ class Loader(Dataset):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} examples from {self._source}>"
+
+    @property
+    def source(self) -> str:
+        """Where the examples are from, for messages."""
+        return self._source
 
     @abstractmethod
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> Any:
@@ -57,6 +66,11 @@ class Loader(Dataset):
         return self._y
 
     @property
+    def has_whole_labels(self) -> bool:
+        """Whether there are labels, and the model gets them all as whole numbers."""
+        return self.labels is not None and is_whole(self.labels)
+
+    @property
     def classes(self) -> list[str] | None:
         """The name of each class number, if the labels are classes."""
         if (names := self._class_names()) is not None:
@@ -73,7 +87,7 @@ class Loader(Dataset):
 
     def _class_names(self) -> tuple[str, ...] | None:
         if self._names is None and (labels := self._raw_labels()) is not None and labels.dtype.kind in "OSU":
-            return tuple(sorted(set(map(_name, labels.flat))))
+            return tuple(sorted(set(map(_name, set(labels.flat)))))
         return self._names
 
     @property
@@ -140,8 +154,13 @@ def is_whole(values: np.ndarray) -> bool:
     return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
 
 
+def listed(names: Collection[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, list(names)[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+
+
 def _name(label: Any) -> str:
-    if isinstance(label, float | bool) and float(label).is_integer():
+    if isinstance(label, float | np.floating | bool | np.bool_) and float(label).is_integer():
         label = int(label)
     # macOS spells accents in file names as separate characters.
     return unicodedata.normalize("NFC", label.decode() if isinstance(label, bytes) else str(label))
@@ -157,15 +176,26 @@ def _class_names(argument: str, classes: Any) -> tuple[str, ...]:
 
 
 def _class_numbers(labels: np.ndarray, names: tuple[str, ...], source: str) -> np.ndarray:
-    numbers = {name: number for number, name in enumerate(names)}
-    if labels.dtype.kind not in "OSU" and (
-        labels.size != len(labels) or not any(name.lstrip("-").isdecimal() for name in names)
-    ):
-        return labels
-    distinct, positions = np.unique(labels, return_inverse=True)
-    found = list(map(_name, distinct.tolist()))
-    for name in found:
-        if name not in numbers:
-            listed = ", ".join(map(repr, names[:20])) + ", ..." * (len(names) > 20)
-            raise ValueError(f"{source}: {name!r} is not one of the classes {listed}.{checks.suggestion(name, names)}")
-    return np.array([numbers[name] for name in found], np.int32)[positions].reshape(labels.shape)
+    """Each label's place among `names`. Numbers are found by value, and stay as they are if no name is a number."""
+    is_text = labels.dtype.kind in "OSU"
+    if is_text:
+        numbers: dict[Any, int] = {name: number for number, name in enumerate(names)}
+    else:
+        values = [numerals.parse(name, ".") if any(map(str.isdecimal, name)) else None for name in names]
+        numbers = {_as_label(value, labels.dtype): number for number, value in enumerate(values) if value is not None}
+        if not numbers or labels.size != len(labels):
+            return labels
+    found = {}
+    for label in dict.fromkeys(labels.flat):
+        if (number := numbers.get(_name(label) if is_text else label)) is None:
+            name = _name(label)
+            raise ValueError(
+                f"{source}: {name!r} is not one of the classes {listed(names)}.{checks.suggestion(name, names)}"
+            )
+        found[label] = number
+    return np.fromiter(map(found.get, labels.flat), np.int32, labels.size).reshape(labels.shape)
+
+
+def _as_label(value: float, dtype: np.dtype) -> Any:
+    """The value as a label of this type would hold it: 0.1 is another number in 32 bits."""
+    return dtype.type(value) if dtype.kind == "f" else value

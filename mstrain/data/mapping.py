@@ -76,18 +76,17 @@ def npy_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], Any]:
     return dtype, shape, "F" if fortran else "C"
 
 
-def _data_header(stream: IO[bytes]) -> tuple[np.dtype, tuple[int, ...], str]:
-    header = npy_header(stream)
-    if header[0].kind not in "biufSU":
-        raise ValueError(f"expected numbers or text, got {header[0]}. Pickled objects are never loaded")
-    return header
+def _require_plain(dtype: np.dtype) -> None:
+    if dtype.kind not in "biufSU":
+        raise ValueError(f"expected numbers or text, got {dtype}. Pickled objects are never loaded")
 
 
 def npy(path: str) -> np.ndarray:
     """The array in a .npy file."""
-    with _reading(path, "a .npy file") as file:
-        header = _data_header(file)
-        return _map(file, file.tell(), *header)
+    with _reading(path, "a .npy file"):
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
+        _require_plain(array.dtype)
+        return array
 
 
 def npz_names(path: str) -> list[str]:
@@ -99,7 +98,8 @@ def npz_names(path: str) -> list[str]:
 def npz(path: str, name: str) -> np.ndarray:
     """One array of a .npz file."""
     with _reading(path, "a .npz file") as file, zipfile.ZipFile(file) as archive, archive.open(f"{name}.npy") as member:
-        entry, header = archive.getinfo(f"{name}.npy"), _data_header(member)
+        entry, header = archive.getinfo(f"{name}.npy"), npy_header(member)
+        _require_plain(header[0])
         if entry.compress_type != zipfile.ZIP_STORED:
             return _unpacked(member, *header)
         if member.tell() + math.prod(header[1]) * header[0].itemsize > entry.file_size:

@@ -8,13 +8,15 @@ _MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 _CURRENCY = r"[$€£¥]"
 _DRESSED = re.compile(
-    rf"(\()?([-+]?)(?:{_CURRENCY} ?)?([-+]?[\d.,][\d.,' ]*?(?:e[-+]?\d+)?) ?(?:(%)|{_CURRENCY})?(?(1)\))"
+    rf"(?P<bracket>\()?(?P<sign>[-+]?)(?:{_CURRENCY} ?)?(?P<digits>[-+]?[\d.,][\d.,' ]*?(?:e[-+]?\d+)?)"
+    rf"(?P<minus>-)? ?(?:(?P<percent>%)|{_CURRENCY})?(?(bracket)\))"
 )
-_PLAIN = str.maketrans(
-    {"\N{MINUS SIGN}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
-)
+_PLAIN = str.maketrans("\N{MINUS SIGN}\u2019\xa0\u202f\u2009\uff0d\uff0e\uff0c", "-'   -.,")
+"""Typeset and full-width minus signs, apostrophes, spaces, points and commas."""
 _LONGEST = 400
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_BARE = {decimal: re.compile(rf"-?\d{{1,40}}(?:[{decimal}]\d+)?") for decimal in ".,"}
+"""The usual spelling, which is read several times as fast."""
 _GROUPED = {
     decimal: re.compile(
         rf"[-+]?(?:[1-9]\d{{0,2}}([{group}' ])\d{{3}}(?:\1\d{{3}})*|\d*)(?:[{decimal}]\d*)?(?:e[-+]?\d+)?"
@@ -25,15 +27,19 @@ _GROUPED = {
 
 def parse(text: str, decimal: str) -> float | None:
     """The finite number that `text` spells with this decimal mark, if any."""
+    if _BARE[decimal].fullmatch(text):
+        return float(text.replace(",", "."))
     text = text.strip().lower().translate(_PLAIN)
     dressed = _DRESSED.fullmatch(text) if len(text) <= _LONGEST else None
-    if not dressed or not _GROUPED[decimal].fullmatch(digits := dressed[2] + dressed[3]):
+    if not dressed or not _GROUPED[decimal].fullmatch(digits := dressed["sign"] + dressed["digits"]):
         return _TRUTHS.get(text)
     try:
         value = float(re.sub(rf"[^-+\de{decimal}]", "", digits).replace(",", "."))
     except ValueError:
         return None
-    value = (-value if dressed[1] else value) / (100 if dressed[4] else 1)
+    if dressed["bracket"] or dressed["minus"]:
+        value = -abs(value)
+    value /= 100 if dressed["percent"] else 1
     return value if math.isfinite(value) else None
 
 

@@ -22,6 +22,8 @@ NORMALIZATIONS: dict[str, tuple[Numbers, Numbers]] = {
 }
 """The mean and standard deviation, by channel, in `(pixel / 255 - mean) / std`."""
 
+_IMAGENET_GREY = ((0.449,), (0.226,))
+_SMALLEST_CROP = 0.5
 _DEFAULT_SIZE = (224, 224)
 _LARGEST_SIDE = 16384
 _CHANNELS = (1, 3)
@@ -42,7 +44,7 @@ class ImageFormat:
     def moments(self) -> tuple[Numbers, Numbers]:
         mean, std = NORMALIZATIONS[self.normalize] if isinstance(self.normalize, str) else self.normalize
         if self.normalize == "imagenet" and self.channels == 1:
-            return (0.449,), (0.226,)
+            return _IMAGENET_GREY
         if not {len(mean), len(std)} <= {1, self.channels}:
             raise ValueError(
                 f"normalize: expected 1 or {self.channels} values for the model's channels, got {self.normalize}"
@@ -104,27 +106,9 @@ class ImageOptions:
         spec = None if inputs is None else sole_input(inputs, "images")
         shape = (None,) * 3 if spec is None else example_shape(spec)
         first = self.layout == Layout.CHANNELS_FIRST
-        size = agreed("size", self.size, recorded.size)
-        if len(shape) == 3:
-            first = first if spec is None or self.layout else is_channels_first(shape)
-            height, width, channels = (*shape[1:], shape[0]) if first else shape
-            channels = channels or (own[2] if own else 3)
-        elif len(shape) == 2:
-            height, width, channels = shape[0], shape[1], 1
-        elif len(shape) == 1 and shape[0]:
-            height, width = size or (own[:2] if own else (math.isqrt(shape[0]),) * 2)
-            channels = shape[0] / (height * width)  # type: ignore[assignment]
-        else:
-            channels = 0
-        if channels not in _CHANNELS:
-            raise ValueError(
-                f"images: expected a model that takes grey or RGB images, got an input of shape {shape} each"
-            )
-        usual = own[:2] if own else _DEFAULT_SIZE
-        size = size or (height or usual[0], width or usual[1])
-        if (height or size[0], width or size[1]) != size:
-            raise ValueError(f"size: the model takes images of {height} by {width}, got {size}")
-        channels = int(channels)
+        if len(shape) == 3 and spec is not None and not self.layout:
+            first = is_channels_first(shape)
+        size, channels = _geometry(shape, first, agreed("size", self.size, recorded.size), own)
         dtype = np.dtype(np.float32 if spec is None or np.dtype(spec.dtype).kind == "f" else spec.dtype)
         usual_scale = "none" if dtype.kind != "f" else "imagenet" if channels == 3 else "unit"
         normalize = agreed("normalize", self.normalize, recorded.normalize) or usual_scale
@@ -141,7 +125,31 @@ class ImageOptions:
         flips = rng.random(count) < 0.5 if rng is not None and self.flip else np.zeros(count, bool)
         if rng is None or not self.random_crop:
             return flips, [None] * count
-        return flips, [tuple(crop) for crop in rng.uniform((0.5, 0, 0), 1, (count, 3)).tolist()]
+        return flips, [tuple(crop) for crop in rng.uniform((_SMALLEST_CROP, 0, 0), 1, (count, 3)).tolist()]
+
+
+def _geometry(
+    shape: tuple[int | None, ...], channels_first: bool, size: tuple[int, int] | None, own: tuple[int, int, int] | None
+) -> tuple[tuple[int, int], int]:
+    """The size and the channels of images for an input of `shape`: its own, else the `size` asked for, else theirs."""
+    channels: float | None
+    if len(shape) == 3:
+        height, width, channels = (*shape[1:], shape[0]) if channels_first else shape
+        channels = channels or (own[2] if own else 3)
+    elif len(shape) == 2:
+        height, width, channels = shape[0], shape[1], 1
+    elif len(shape) == 1 and shape[0]:
+        height, width = size or (own[:2] if own else (math.isqrt(shape[0]),) * 2)
+        channels = shape[0] / (height * width)
+    else:
+        channels = 0
+    if channels not in _CHANNELS:
+        raise ValueError(f"images: expected a model that takes grey or RGB images, got an input of shape {shape} each")
+    usual = own[:2] if own else _DEFAULT_SIZE
+    size = size or (height or usual[0], width or usual[1])
+    if (height or size[0], width or size[1]) != size:
+        raise ValueError(f"size: the model takes images of {height} by {width}, got {size}")
+    return size, int(channels)
 
 
 def is_channels_first(shape: tuple[int | None, ...]) -> bool:

@@ -1,5 +1,6 @@
 """Finding the table in a file of delimited text."""
 
+import codecs
 import csv
 import itertools
 import re
@@ -12,10 +13,11 @@ from mstrain.data import numerals
 
 Row = tuple[int, list[str]]
 
-_DELIMITERS = "\t;|,"
+_DELIMITERS = "\t;|, "
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 50
 _LONGEST_LINE = 1 << 26
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def key(name: str) -> str:
@@ -34,7 +36,10 @@ class Table:
     """
 
     def __init__(self, path: str, encoding: str, hints: Collection[str]) -> None:
-        self.path, self._encoding = path, encoding
+        try:
+            self.path, self._encoding = path, codecs.lookup(encoding).name
+        except LookupError as error:
+            raise ValueError(f"encoding: expected one such as 'utf-8' or 'cp1252', got {encoding!r}") from error
         samples = {delimiter: self._sample(delimiter) for delimiter in _DELIMITERS}
         self.delimiter = _delimiter(samples)
         self.sample = samples[self.delimiter]
@@ -52,9 +57,23 @@ class Table:
             else {at: str(at + 1) for at in range(max(_extent(row[1]) for row in numeric))}
         )
         self._width = max(self.names) + 1
+        self._count = self._count_rows()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _count_rows(self) -> int:
+        """The number of rows, but for a last one of totals."""
+        count, totals = 0, []
+        for count, (_, cells) in enumerate(self._rows_and_totals(), 1):
+            if cells[0].strip().rstrip(":").lower() in _TOTALS:
+                totals.append(count)
+        return count - (totals == [count])
 
     def _names(self, header: Row) -> dict[int, str]:
-        names = {position: cell.strip() for position, cell in enumerate(header[1]) if cell.strip()}
+        # np.savetxt writes "# " before the names.
+        cells = header[1][1:] if self.delimiter == " " and header[1][0] == "#" else header[1]
+        names = {position: cell.strip() for position, cell in enumerate(cells) if cell.strip()}
         names[min(names)] = names[min(names)].removeprefix("#").strip() or "#"
         if names.get(0) == "Unnamed: 0":
             del names[0]
@@ -77,7 +96,8 @@ class Table:
                 yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
             except UnicodeError as error:
                 raise ValueError(
-                    f"{self.path}: it is not {self._encoding} text. Save it as UTF-8, or give its encoding."
+                    f"{self.path}: it is not {self._encoding.removesuffix('-sig')} text. "
+                    "Save it as UTF-8, or give its encoding."
                 ) from error
             except csv.Error as error:
                 # With a wrong delimiter, a long row is one overlong cell.
@@ -86,16 +106,23 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         """The rows of data, each with a cell for every column."""
+        return itertools.islice(self._rows_and_totals(), self._count)
+
+    def _rows_and_totals(self) -> Iterator[Row]:
         # A first column without a name is an index of rows.
         unnamed = [position for position in range(1, self._width) if position not in self.names]
         for number, cells in self._read(self.delimiter, strict=True):
             if number < self._start or cells == self._header or (cells[0].startswith("#") and _extent(cells) == 1):
                 continue
-            if _extent(cells) > self._width or len(cells) < self._width:
+            if len(cells) != self._width and (len(cells) < self._width or _extent(cells) > self._width):
                 raise ValueError(f"{self.path}, row {number}: expected {self._width} cells, got {len(cells)}")
-            if stray := [position for position in unnamed if cells[position].strip()]:
+            if stray := unnamed and [position for position in unnamed if cells[position].strip()]:
                 raise ValueError(f"{self.path}, row {number}: column {stray[0] + 1} has a value but no name")
             yield number, cells
+
+    def is_text(self, position: int) -> bool:
+        """Whether a column has no number in the first rows."""
+        return not any(numerals.is_number(cells[position]) for _, cells in self.sample if position < len(cells))
 
     def place(self, row: int, position: int) -> str:
         """Where a cell is, for a message."""
@@ -118,6 +145,9 @@ def _delimiter(samples: dict[str, list[Row]]) -> str:
         delimiter: sum(rank for rank, (_, cells) in enumerate(rows, 1) if len(cells) > 1 and _has_number(cells))
         for delimiter, rows in samples.items()
     }
+    # Spaces also stand in titles, so they must part most rows.
+    if 2 * fits[" "] <= sum(range(len(samples[" "]) + 1)):
+        del fits[" "]
     return next((delimiter for delimiter, fit in fits.items() if 3 * fit > max(fits.values())), ",")
 
 

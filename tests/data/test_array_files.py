@@ -36,7 +36,7 @@ def test_files_are_not_read_whole(tmp_path, save):
     assert peak < 8e6
 
 
-@pytest.mark.parametrize("named", [{"x": "x_test"}, {"label": "y_test"}])
+@pytest.mark.parametrize("named", [{"x": "x_test"}, {"label": "y_test"}, {"held_out": True}])
 def test_naming_one_array_of_a_split_takes_the_other_from_the_same_split(tmp_path, named):
     np.savez(tmp_path / "d.npz", x_train=X + 1, y_train=Y + 1, x_test=X, y_test=Y)
     x, y = NumpyFile(tmp_path / "d.npz", **named).take(np.arange(5))
@@ -45,7 +45,7 @@ def test_naming_one_array_of_a_split_takes_the_other_from_the_same_split(tmp_pat
 
 
 def test_held_out_examples_never_get_the_training_labels(tmp_path):
-    np.savez(tmp_path / "d.npz", train_images=X + 1, train_labels=Y, val_images=X)
+    np.savez(tmp_path / "d.npz", train_images=X + 1, train_labels=Y, y=Y, val_images=X)
     assert NumpyFile(tmp_path / "d.npz", x="val_images").labels is None
 
 
@@ -61,6 +61,14 @@ def test_npy_in_the_other_layout(tmp_path):
     np.save(tmp_path / "y.npy", Y)
     data = NumpyFile(tmp_path / "x.npy", tmp_path / "y.npy")
     np.testing.assert_equal(everything(data.bind(takes(4, 6, 3), {})), (images.transpose(0, 2, 3, 1), Y))
+
+
+def test_grey_images_are_flattened_or_unflattened_for_the_model(tmp_path):
+    np.save(tmp_path / "flat.npy", X.reshape(5, 24))
+    np.save(tmp_path / "square.npy", X)
+    np.testing.assert_equal(everything(NumpyFile(tmp_path / "flat.npy").bind(takes(1, 4, 6), {}))[0], X[:, None])
+    flat = NumpyFile(tmp_path / "square.npy", normalize="none").bind(takes(24), {})
+    np.testing.assert_equal(everything(flat)[0], X.reshape(5, 24))
 
 
 @pytest.mark.parametrize(("suffix", "pack"), [("", bytes), (".gz", gzip.compress)])

@@ -18,6 +18,9 @@ SAME = {
     "quoted decimal commas": "".join('"' + line.replace(";", '","') + '"\n' for line in EUROPEAN.splitlines()),
     "thousands": EUROPEAN.replace("1250", "1.250").replace("15000", "15.000"),
     "currency": CLEAN.replace("1250.5", '"$1,250.50"').replace("-4.9", "(4.9)").replace("0.25", "25%"),
+    "trailing minus and wide digits": CLEAN.replace("-4.9", "4.9-").replace("5.1", "\uff15\uff0e\uff11"),
+    "spaces": CLEAN.replace(",", "  "),
+    "np.savetxt": "# " + CLEAN.replace(",", " "),
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
     "title": "Trees, 2024\n\n" + EUROPEAN,
@@ -82,6 +85,8 @@ def test_a_doubtful_decimal_mark_must_be_given(table, text, decimal):
 def test_other_encodings_are_named(table):
     with pytest.raises(ValueError, match="give its encoding"):
         table(CLEAN.encode("utf-16"))
+    with pytest.raises(ValueError, match="encoding: expected one such as"):
+        table(CLEAN, encoding="ansi text")
     np.testing.assert_array_equal(everything(table(CLEAN.encode("utf-16"), encoding="utf-16"))[0], X)
 
 
@@ -94,7 +99,7 @@ def test_without_a_header_no_row_is_lost(table):
 
 
 def test_columns_classes_and_scales_follow_the_model(table):
-    trained = table(CLEAN, standardize=True).bind(takes(2), {})
+    trained = table(CLEAN, standardize=True).bind(takes(2), {}).fitted_to()
     np.testing.assert_allclose(everything(trained)[0], (X - X.mean(0)) / X.std(0), rtol=1e-5)
     x, y = everything(table("id,KIND,Weight,Length\nt1,oak,15000,0.25\n").bind(takes(2), trained.metadata))
     np.testing.assert_array_equal(x, everything(trained)[0][2:])
@@ -108,6 +113,32 @@ def test_columns_classes_and_scales_follow_the_model(table):
     ]:
         with pytest.raises(ValueError, match=message):
             other.bind(takes(2), trained.metadata)
+
+
+def test_scales_never_come_from_the_rows_to_predict(table):
+    with pytest.raises(ValueError, match="the model records no scales"):
+        everything(table(CLEAN, standardize=True).bind(takes(2), {}))
+    with pytest.raises(ValueError, match="for each of 2 columns"):
+        table(CLEAN).bind(takes(2), {"table": {"mean": [0], "std": [1]}})
+
+
+def test_without_a_header_rows_to_predict_may_lack_the_label(table):
+    trained = table("7,0.5,1\n3,2,4\n", 1).bind(takes(2), {})
+    x, y = everything(table("0.5,1\n").bind(takes(2), trained.metadata))
+    assert (x.tolist(), y) == ([[0.5, 1]], None)
+
+
+def test_a_title_with_a_number_does_not_make_spaces_the_delimiter(table):
+    assert table("Survey of 2024\nmean height\n1.5\n2.5\n").columns == ["mean height"]
+
+
+def test_an_accent_is_one_class_however_it_is_encoded(table):
+    assert table("a,label\n1,caf\xe9\n2,cafe\u0301\n3,tea\n").labels.tolist() == [0, 0, 1]
+
+
+def test_numeric_classes_are_found_by_value(table):
+    assert table("a,label\n1,0.1\n2,2.5\n", classes=[2.5, 0.1]).labels.tolist() == [1, 0]
+    assert table("a,label\n1,010\n2,007\n", classes=["007", "010"]).labels.tolist() == [1, 0]
 
 
 def test_numeric_labels_stay_numbers(table):

@@ -39,6 +39,12 @@ def test_numbered_folders_are_class_numbers(tmp_path):
     assert ImageFolder(folder(tmp_path, "10/a.png", "2/a.png")).labels.tolist() == [10, 2]
 
 
+def test_the_parts_of_a_data_set_are_not_taken_for_classes(tmp_path):
+    with pytest.raises(ValueError, match=r"test, train are parts of a data set, not classes.*/parts/train$"):
+        ImageFolder(folder(tmp_path / "parts", "train/cat/a.png", "test/cat/a.png"))
+    assert ImageFolder(folder(tmp_path / "things", "train/a.png", "test/a.png")).classes == ["test", "train"]
+
+
 def test_gives_the_models_layout(tmp_path):
     data = ImageFolder(folder(tmp_path, "a/a.png"))
     want = (PIXELS / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]

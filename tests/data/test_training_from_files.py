@@ -4,10 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from sklearn.preprocessing import StandardScaler
 
 import mstrain
 from mstrain.callbacks import LambdaCallback
-from mstrain.data import ImageFolder
+from mstrain.data import CsvFile, ImageFolder
+from mstrain.data.batches import Arrays, Indexed
 from tests.helpers import LITE
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.ms"
@@ -38,6 +40,29 @@ def test_augmented_images_resume_exactly(photos, tmp_path):
     stop = LambdaCallback(on_train_step_end=lambda run: (run.epoch, run.step) == (1, 1) and run.request_stop())
     fitted(data, checkpoint=tmp_path / "run", callbacks=[stop])
     np.testing.assert_equal(fitted(data, checkpoint=tmp_path / "run", callbacks=[LambdaCallback()]), fitted(data))
+
+
+@pytest.mark.parametrize("split", [0.25, None])
+def test_scales_are_those_of_the_rows_that_train(tmp_path, split):
+    def linear():
+        model = mstrain.Model.from_jax(lambda w, x: x @ w["w"], {"w": np.ones((2, 1), np.float32)}, x[:2])
+        model.compile("sgd", "mse", learning_rate=0.01)
+        return model
+
+    x, y = np.random.default_rng(0).lognormal(3, 1, (16, 2)).astype(np.float32), np.arange(16, dtype=np.float32)
+    np.savetxt(tmp_path / "rows.csv", np.c_[x, y], delimiter=",", header="a,b,label")
+    options = {"epochs": 2, "validation_split": split, "verbose": False}
+    batches = Indexed(Arrays((x,), y), len(x))
+    rows = next((batches.split(split)[0] if split else batches).epoch()).y.astype(int)
+    assert len(rows) == (12 if split else 16)
+
+    model, judge, scaled = linear(), linear(), StandardScaler().fit(x[rows].astype(float)).transform(x.astype(float))
+    history = model.fit(CsvFile(tmp_path / "rows.csv", standardize=True), **options)
+    assert dict(history) == {name: pytest.approx(logs) for name, logs in judge.fit(scaled, y, **options).items()}
+    model.export(tmp_path / "model.ms")
+    shipped = mstrain.Model.load(tmp_path / "model.ms")
+    np.testing.assert_allclose(shipped.metadata["table"]["mean"], x[rows].mean(0), rtol=1e-6)
+    np.testing.assert_allclose(shipped.predict(CsvFile(tmp_path / "rows.csv")), judge.predict(scaled), atol=1e-5)
 
 
 def test_pandas_frames_work_as_they_are():

@@ -1,0 +1,107 @@
+"""The columns of a table as arrays of numbers and of labels."""
+
+import itertools
+import unicodedata
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data import mapping, numerals
+from mstrain.data.loader import is_whole
+from mstrain.data.table import Row, Table, key
+
+_MOST_NUMBERS_AS_NAMES = 20
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_BLOCK_CELLS = 1 << 14
+
+
+def block_rows(width: int) -> int:
+    """How many rows to work on at once."""
+    return max(1, _BLOCK_CELLS // max(1, width))
+
+
+class Cells:
+    """Converts a table's cells, and names the one that it cannot.
+
+    Args:
+        decimal: The decimal mark, or None to find it.
+    """
+
+    def __init__(self, table: Table, decimal: str | None) -> None:
+        self._table = table
+        if decimal is None:
+            decimal = numerals.decimal_mark(self._marked(), table.delimiter)
+        self._decimal = checks.choice("decimal", decimal, (".", ","))
+        self._converted: dict[tuple[int, ...], np.ndarray] = {}
+
+    def _marked(self) -> Iterator[tuple[str, str]]:
+        for number, cells in self._table.rows():
+            if "." in (text := "".join(cells)) or "," in text:
+                marked = (at for at in self._table.names if "." in cells[at] or "," in cells[at])
+                yield from ((self._table.place(number, at), cells[at]) for at in marked)
+
+    def numbers(self, positions: tuple[int, ...]) -> np.ndarray:
+        """These columns as float64, converted once into a temporary file."""
+        if positions not in self._converted:
+            rows, size = self._table.rows(), block_rows(len(self._table.names))
+            blocks = iter(lambda: list(itertools.islice(rows, size)), [])
+            chunks = (self._convert(block, positions).tobytes() for block in blocks)
+            self._converted[positions] = mapping.spooled(chunks, np.float64, (len(self._table), len(positions)))
+        return self._converted[positions]
+
+    def _convert(self, rows: list[Row], positions: tuple[int, ...]) -> np.ndarray:
+        texts = [cells[position] for _, cells in rows for position in positions]
+        joined = "\0".join(texts)
+        # NumPy would read "9_80" as 980, and any point as a decimal mark.
+        if "_" not in joined and (self._decimal == "." or "." not in joined):
+            with suppress(ValueError):  # The slow way knows more spellings, and names the cell.
+                values = np.array(texts if self._decimal == "." else joined.replace(",", ".").split("\0"), np.float64)
+                if len(values) == len(texts) and (abs(values) <= _FLOAT32_MAX).all():
+                    return values
+        return np.array([self._number(cells[at], number, at) for number, cells in rows for at in positions])
+
+    def _number(self, text: str, row: int, position: int) -> float:
+        value = numerals.parse(text, self._decimal)
+        if value is not None and abs(value) <= _FLOAT32_MAX:
+            return value
+        place = self._table.place(row, position)
+        if numerals.is_missing(text):
+            raise ValueError(f"{place}: the value is missing. Fill it in, or remove the row.")
+        mark = f" with {self._decimal!r} as its decimal mark" if value is None and numerals.is_number(text) else ""
+        raise ValueError(f"{place}: expected a finite number{mark}, got {text[:80]!r}")
+
+    def is_blank(self, position: int) -> bool:
+        """Whether a column has nothing in it."""
+        return not any(cells[position].strip() for _, cells in self._table.rows())
+
+    def labels(self, position: int, known: Collection[str]) -> np.ndarray:
+        """A column as numbers or as text. Text that is one of the `known` classes is never taken for a slip."""
+        first_rows: dict[str, int] = {}
+        codes: dict[str, int] = {}
+
+        def code(row: int, cells: list[str]) -> int:
+            text = unicodedata.normalize("NFC", cells[position].strip())
+            first_rows.setdefault(text, row)
+            return codes.setdefault(text, len(codes))
+
+        column = np.fromiter(itertools.starmap(code, self._table.rows()), np.int32)
+        present = [text for text in codes if not numerals.is_missing(text)]
+        numbers = sum(map(numerals.is_number, present))
+        if numbers == len(present) or numbers > max(_MOST_NUMBERS_AS_NAMES, len(present) / 2):
+            values = np.array([self._number(text, row, position) for text, row in first_rows.items()])
+            return values.astype(np.int64 if is_whole(values) and abs(values).max() < 2**31 else np.float32)[column]
+        self._check_names(first_rows, position, known)
+        return np.array(list(codes), object)[column]
+
+    def _check_names(self, first_rows: dict[str, int], position: int, known: Collection[str]) -> None:
+        spellings: dict[str, str] = {}
+        for text, row in first_rows.items():
+            place = self._table.place(row, position)
+            if numerals.is_missing(text) and text not in known:
+                raise ValueError(f"{place}: the label is missing ({text!r})")
+            # "a" and "A" are plausible classes; "cat" and "Cat" are more likely a slip.
+            other = spellings.setdefault(key(text).rstrip(".\0") if len(text) > 2 else text, text)
+            if other != text and not (text in known and other in known):
+                raise ValueError(f"{place}: {text!r} is nearly {other!r}. Spell them alike, or name both in classes.")
