@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 
 from mstrain.cli import console
-from mstrain.cli.arguments import parser
+from mstrain.cli.arguments import POSITIONAL, parser
 
 __all__ = ["main"]
 
@@ -20,8 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: console.note(f"Note: {message}")
-            result, text = getattr(commands, options.command)(options)
-        print(console.as_json(result) if options.json else text, flush=True)
+            result, lines = getattr(commands, options.command)(options)
+        sys.stdout.writelines(console.json_text(result) if options.json else (f"{line}\n" for line in lines))
+        sys.stdout.flush()
     except KeyboardInterrupt:
         console.note("mstrain: interrupted")
         return 130
@@ -30,6 +31,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout = None
         return 141
     except (ValueError, TypeError, OSError, FloatingPointError, ImportError, MemoryError) as error:
-        console.note(f"mstrain: error: {console.explain(error)}")
+        console.note(f"mstrain: error: {console.explain(error, vars(options).keys() - POSITIONAL)}")
         return 1
     return 0

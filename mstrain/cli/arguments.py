@@ -1,9 +1,12 @@
 """The commands' arguments and help. Nothing slow may be imported here."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mstrain.cli.console import printable
+
+EPOCHS, HEAD_EPOCHS, HEAD_RATE = 10, 20, 0.003
+POSITIONAL = frozenset({"command", "model", "data"})
 
 _MODEL = "a .ms or .onnx file"
 _DATA = "a folder with one subfolder of images per class, or a .csv, .npz, .npy or IDX file"
@@ -22,7 +25,7 @@ def parser() -> argparse.ArgumentParser:
     root.add_argument("--json", action="store_true", help="print the result as JSON")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> Any:
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         one.add_argument("model", metavar="MODEL", help=_MODEL)
         one.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
@@ -34,7 +37,27 @@ def parser() -> argparse.ArgumentParser:
     train = command("train", "train a model on data, and write the result")
     train.add_argument("data", metavar="DATA", help=_DATA)
     train.add_argument("--out", required=True, help=_OUT)
-    add = train.add_argument_group("training").add_argument
+    _add_training_options(train)
+
+    evaluate = command("evaluate", "measure a model's loss and accuracy on data")
+    evaluate.add_argument("data", metavar="DATA", help=_DATA)
+
+    predict = command("predict", "print a model's answer for each example")
+    predict.add_argument(
+        "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
+    )
+
+    for one in (train, evaluate, predict):
+        _add_data_options(one, has_loss=one is not predict)
+
+    convert = command("convert", "write a model in another format")
+    convert.add_argument("out", metavar="OUT", help=_OUT)
+    convert.add_argument("--quantize", choices=("int8", "float16"), help="store the weights in this type")
+    return root
+
+
+def _add_training_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("training").add_argument
     add(
         "--new-head",
         action="store_true",
@@ -46,12 +69,12 @@ def parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="train the weights that match, such as 'layer4.*'; repeatable",
     )
-    add("--epochs", type=int, metavar="N", help="default: 10, or 20 for a new head alone")
+    add("--epochs", type=int, metavar="N", help=f"default: {EPOCHS}, or {HEAD_EPOCHS} for a new head alone")
     add(
         "--learning-rate",
         type=float,
         metavar="R",
-        help="default: the file's, else 0.001, or 0.003 for a new head alone",
+        help=f"default: the file's, else 0.001, or {HEAD_RATE} for a new head alone",
     )
     add(
         "--validation-split",
@@ -67,52 +90,46 @@ def parser() -> argparse.ArgumentParser:
     add("--random-crop", action="store_true", help="crop images at random")
     add("--standardize", action="store_true", help="scale a table's columns to mean 0 and deviation 1")
 
-    evaluate = command("evaluate", "measure a model's loss and accuracy on data")
-    evaluate.add_argument("data", metavar="DATA", help=_DATA)
 
-    predict = command("predict", "print a model's answer for each example")
-    predict.add_argument(
-        "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
+def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> None:
+    add = command.add_argument_group("data", "What the model was trained with needs no option.").add_argument
+    add("--batch-size", type=int, metavar="N", help="default: 32, or that of a stored training graph")
+    add(
+        "--label",
+        metavar="COLUMN",
+        help="a table's column or a .npz file's array of labels; for .npy and IDX, their file",
     )
-
-    for one in (train, evaluate, predict):
-        add = one.add_argument_group("data", "What the model was trained with needs no option.").add_argument
-        add("--batch-size", type=int, metavar="N", help="default: 32, or that of a stored training graph")
+    add(
+        "--column",
+        action="append",
+        metavar="NAME",
+        help="each feature of a table, in the model's order; default: all other columns",
+    )
+    add(
+        "--class",
+        action="append",
+        dest="classes",
+        metavar="NAME",
+        help="each class, in the order of the model's outputs",
+    )
+    if has_loss:
         add(
-            "--label",
-            metavar="COLUMN",
-            help="a table's column or a .npz file's array of labels; for .npy and IDX, their file",
-        )
-        add(
-            "--class",
-            action="append",
-            dest="classes",
+            "--loss",
+            choices=_LOSSES,
             metavar="NAME",
-            help="each class, in the order of the model's outputs",
+            help=f"{', '.join(_LOSSES)}; default: the file's, else by the labels",
         )
-        if one is not predict:
-            add(
-                "--loss",
-                choices=_LOSSES,
-                metavar="NAME",
-                help=f"{', '.join(_LOSSES)}; default: the file's, else by the labels",
-            )
-        add("--image-size", type=int, metavar="N", help="for a model that takes any size; default: 224")
-        add(
-            "--normalize",
-            choices=("imagenet", "unit", "signed", "none"),
-            help="default: imagenet for colour, unit for grey",
-        )
-        add("--layout", choices=("channels_first", "channels_last"), help="where the model's shape does not tell")
-        add(
-            "--decimal",
-            choices=(".", ","),
-            metavar="MARK",
-            help="a table's decimal mark, where its numbers do not tell",
-        )
-        add("--encoding", metavar="NAME", help="a table's encoding; default: UTF-8")
-
-    convert = command("convert", "write a model in another format")
-    convert.add_argument("out", metavar="OUT", help=_OUT)
-    convert.add_argument("--quantize", choices=("int8", "float16"), help="store the weights in this type")
-    return root
+    add("--image-size", type=int, metavar="N", help="for a model that takes any size; default: 224")
+    add(
+        "--normalize",
+        choices=("imagenet", "unit", "signed", "none"),
+        help="default: imagenet for colour, unit for grey",
+    )
+    add("--layout", choices=("channels_first", "channels_last"), help="where the model's shape does not tell")
+    add(
+        "--decimal",
+        choices=(".", ","),
+        metavar="MARK",
+        help="a table's decimal mark, where its numbers do not tell",
+    )
+    add("--encoding", metavar="NAME", help="a table's encoding; default: UTF-8")

@@ -1,22 +1,24 @@
-"""The commands. Each returns its result, and the same as text."""
+"""The commands. Each returns its result, and the same as lines of text. Both may be lazy."""
 
 import dataclasses
+import itertools
 import json
+import os
 import tempfile
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mstrain import Model
-from mstrain.cli import sources, task
+from mstrain.callbacks import LambdaCallback
+from mstrain.cli import answers, sources, task
+from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE
 from mstrain.cli.console import note, printable
-from mstrain.data import Loader
+from mstrain.data import ImageFiles, Loader
 
-Result = tuple[Any, str]
+Result = tuple[Any, Iterable[str]]
 
 _MOST_LISTED = 20
 
@@ -24,6 +26,8 @@ _MOST_LISTED = 20
 def inspect(options: Namespace) -> Result:
     model = Model.load(options.model)
     if options.dot:
+        if os.path.exists(options.dot) and os.path.samefile(options.dot, options.model):
+            raise ValueError(f"--dot: the drawing would replace the model {options.model}")
         model.draw(options.dot)
     sides = {"inputs": model.inputs, "outputs": model.outputs}
     result: dict[str, Any] = {
@@ -34,13 +38,13 @@ def inspect(options: Namespace) -> Result:
     result |= {"training_graph": model.has_stored_loss, "metadata": model.metadata}
     lines = model.summary().split("\n")
     lines += [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in model.metadata.items()]
-    return result, "\n".join(map(printable, lines))
+    return result, map(printable, lines)
 
 
 def convert(options: Namespace) -> Result:
     report = Model.load(options.model).export(options.out, quantize=options.quantize)
     result = {"out": report.path, "bytes": report.size, "weight_error": report.weight_error}
-    return result, f"Wrote {printable(dataclasses.replace(report, notes=()))}"
+    return result, [f"Wrote {printable(dataclasses.replace(report, notes=()))}"]
 
 
 def train(options: Namespace) -> Result:
@@ -51,31 +55,31 @@ def train(options: Namespace) -> Result:
         kept = {key: value for key, value in model.metadata.items() if key != "classes"}
         job = task.for_new_head(data.bind(model.inputs, kept), options.loss)
         model = model.replace_head(job.outputs)
-        model.metadata.pop("regression", None)
         trainable = trainable and [*trainable, "head.weight", "head.bias"]
     else:
         job = task.for_model(model, data, options.loss)
     head_alone = options.new_head and not trainable
-    rate = 0.003 if head_alone and options.learning_rate is None else options.learning_rate
+    rate = HEAD_RATE if head_alone and options.learning_rate is None else options.learning_rate
     _compile(model, job, options, learning_rate=rate, trainable=trainable, memory_budget=options.memory_budget)
     _try_export(model, options.out)
 
-    metadata = job.data.bind(model.inputs, model.metadata).metadata
-    note(
-        f"Training on {len(job.data)} examples"
-        + (f", {options.validation_split:.0%} held out" * bool(options.validation_split))
-    )
+    plan = f"Training on {len(job.data)} examples of {job.data.source}"
+    if options.validation_split:
+        plan += f", {options.validation_split:.0%} held out"
     history = model.fit(
         job.data,
-        epochs=(20 if head_alone else 10) if options.epochs is None else options.epochs,
+        epochs=(HEAD_EPOCHS if head_alone else EPOCHS) if options.epochs is None else options.epochs,
         batch_size=options.batch_size,
         validation_split=options.validation_split or None,
+        callbacks=[LambdaCallback(on_train_begin=lambda run: note(plan))],
         checkpoint=options.checkpoint,
         seed=options.seed,
     )
+    model.metadata.pop("regression", None)
     if job.metric != "accuracy":
         model.metadata["regression"] = True
     model.export(options.out)
+    metadata = job.data.bind(model.inputs, model.metadata).metadata
     logs = {name: values[-1] for name, values in history.items()}
     held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
     lines = [
@@ -83,34 +87,36 @@ def train(options: Namespace) -> Result:
         *_scores(held_out or logs, "Held-out " if held_out else "Training "),
         f"Wrote {options.out}",
     ]
-    return {"out": options.out, **logs, **metadata, "history": history}, "\n".join(map(printable, lines))
+    return {"out": options.out, **logs, **metadata, "history": history}, map(printable, lines)
 
 
 def evaluate(options: Namespace) -> Result:
     model = Model.load(options.model)
     job = task.for_model(model, sources.open_data(options.data, options), options.loss)
     _compile(model, job, options)
+    note(f"Evaluating on {len(job.data)} examples of {job.data.source}")
     _note_guesses(model, job.data)
     logs = model.evaluate(job.data, batch_size=options.batch_size)
-    return logs, "\n".join(_scores(logs, ""))
+    return logs, _scores(logs, "")
 
 
 def predict(options: Namespace) -> Result:
     model = Model.load(options.model)
-    groups: list[tuple[Loader, list[dict[str, Any]]]] = []
-    if images := list(filter(sources.is_images, options.data)):
-        files = sources.open_images(images, options)
-        groups.append((files, [{"file": path} for path in files.paths]))
-    for path in [path for path in options.data if not sources.is_images(path)]:
-        data = sources.open_data(path, options).unlabelled()
-        groups.append((data, [{"file": path, "example": number + 1} for number in range(len(data))]))
-    records = []
-    for data, places in groups:
-        data = data.bind(model.inputs, model.metadata)
-        _note_guesses(model, data)
-        answers = _answers(model, model.predict(data, batch_size=options.batch_size), data.metadata.get("classes"))
-        records += [place | answer for place, answer in zip(places, answers, strict=True)]
-    return records, "" if options.json else "\n".join(map(_line, records))
+    images = list(filter(sources.is_images, options.data))
+    loaders: list[tuple[str, Loader]] = [(images[0], sources.open_images(images, options))] if images else []
+    loaders += [(path, sources.open_data(path, options)) for path in options.data if not sources.is_images(path)]
+    # Every file is answered before anything is printed, so that an error leaves no partial result.
+    records = itertools.chain.from_iterable([_records(model, *each, options.batch_size) for each in loaders])
+    return records, map(answers.line, records)
+
+
+def _records(model: Model, path: str, data: Loader, batch_size: int | None) -> Iterator[answers.Answer]:
+    data = data.unlabelled().bind(model.inputs, model.metadata)
+    _note_guesses(model, data)
+    found = answers.answers(model, model.predict(data, batch_size=batch_size), len(data), data.metadata.get("classes"))
+    if isinstance(data, ImageFiles):
+        return ({"file": image} | answer for image, answer in zip(data.paths, found))
+    return ({"file": path, "example": number} | answer for number, answer in enumerate(found, 1))
 
 
 def _compile(model: Model, job: task.Task, options: Namespace, **settings: Any) -> None:
@@ -144,42 +150,10 @@ def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:
 
 def _note_guesses(model: Model, data: Loader) -> None:
     """Tell the preprocessing, unless it is the one that the model records."""
-    for line in _preparation(
-        {key: value for key, value in data.metadata.items() if key not in (*model.metadata, "table")}
-    ):
+    guesses = {key: value for key, value in data.metadata.items() if key not in (*model.metadata, "table")}
+    for line in _preparation(guesses):
         note(line)
 
 
 def _scores(logs: Mapping[str, float], prefix: str) -> list[str]:
     return [f"{prefix}{name}: {value:{'.2%' if name == 'accuracy' else '.4g'}}" for name, value in logs.items()]
-
-
-def _answers(model: Model, outputs: Any, names: list[str] | None) -> Iterator[dict[str, Any]]:
-    """Each example's output, with its class and that class's probability where it is a row of scores."""
-    if isinstance(outputs, tuple):
-        yield from ({"output": dict(zip((spec.name for spec in model.outputs), row))} for row in zip(*outputs))
-        return
-    activation = model.output_activation
-    for output in outputs:
-        scores = np.atleast_1d(output.squeeze()).astype(np.float64)
-        is_scores = scores.ndim == 1 and output.dtype.kind == "f" and not model.metadata.get("regression")
-        if not is_scores or (len(scores) == 1 and not (names or activation)):
-            yield {"output": output}
-            continue
-        if len(scores) == 1:
-            scores = np.array([1 - scores[0] if activation else 0, scores[0]])
-        if names and len(names) != len(scores):
-            raise ValueError(f"classes: expected {len(scores)} names for the model's outputs, got {len(names)}")
-        best = int(scores.argmax())
-        chance = scores[best] if activation else 1 / np.exp(scores - scores[best]).sum()
-        yield {"class": names[best] if names else best, "probability": chance, "output": output}
-
-
-def _line(record: Mapping[str, Any]) -> str:
-    place = record["file"] + (f":{record['example']}" if "example" in record else "")
-    if "class" in record:
-        cells = [record["class"], f"{record['probability']:.3f}"]
-    else:
-        outputs = record["output"].values() if isinstance(record["output"], dict) else [record["output"]]
-        cells = [" ".join(map(str, np.ravel(output))) for output in outputs]
-    return "\t".join(map(printable, [place, *cells]))

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 # The library's messages name its arguments; here they are options.
@@ -13,14 +13,17 @@ _OPTIONS = {
     "give its encoding": "give --encoding",
     "Give layout, such as 'channels_last'": "Give --layout",
     "Name the label column": "Name the label column with --label",
+    "Choose the features with columns": "Name each feature with --column",
     "name both in classes": "name both with --class",
     ", or edit model.metadata": "",
+    "path's suffix:": "the suffix of the file to write:",
 }
+_RENAMED = {"size": "image_size", "columns": "column", "classes": "class"}
 
 
 def printable(text: object) -> str:
     """Text from files and their names, on one line and unable to steer a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))
+    return re.sub(r"[^ -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], str(text))
 
 
 def note(text: str) -> None:
@@ -28,19 +31,26 @@ def note(text: str) -> None:
     print(printable(re.sub(r"\n\s*", " ", text)), file=sys.stderr, flush=True)
 
 
-def explain(error: BaseException) -> str:
-    """An error's message in the terms of the command line."""
+def explain(error: BaseException, options: Collection[str]) -> str:
+    """An error's message in the terms of a command that has these options."""
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     message = re.sub(r"(?<!:)\n\s*", "; ", str(error)) or type(error).__name__
     for words, option in _OPTIONS.items():
         message = message.replace(words, option)
-    return message
+    argument, _, rest = message.partition(": ")
+    option = _RENAMED.get(argument, argument)
+    return f"--{option.replace('_', '-')}: {rest}" if argument in options or option in options else message
 
 
-def as_json(value: Any) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-    return json.dumps(_plain(value), allow_nan=False)
+def json_text(value: Any) -> Iterator[str]:
+    """The pieces of one line of strict JSON, in which a number that is not finite is null. An iterator is a list."""
+    if isinstance(value, Iterator):
+        yield "["
+        yield from (", " * bool(number) + json.dumps(_plain(item)) for number, item in enumerate(value))
+        yield "]\n"
+    else:
+        yield json.dumps(_plain(value)) + "\n"
 
 
 def _plain(value: Any) -> Any:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mstrain.data import CsvFile, IdxFile, ImageFiles, ImageFolder, Loader, NumpyFile
-from mstrain.data.images import SUFFIXES
 
 _IMAGE_OPTIONS = {
     "image_size": "size",
@@ -16,12 +15,12 @@ _IMAGE_OPTIONS = {
     "flip": "flip",
     "random_crop": "random_crop",
 }
-_TABLE_OPTIONS = {name: name for name in ("label", "standardize", "decimal", "encoding")}
+_TABLE_OPTIONS = {"column": "columns"} | {name: name for name in ("label", "standardize", "decimal", "encoding")}
 
 
 def is_images(path: str) -> bool:
     """Whether `path` is an image or a folder."""
-    return os.path.isdir(path) or Path(path).suffix.lower() in SUFFIXES
+    return os.path.isdir(path) or Path(path).suffix.lower() in ImageFiles.SUFFIXES
 
 
 def open_images(paths: list[str], options: Namespace) -> ImageFiles:
@@ -31,17 +30,26 @@ def open_images(paths: list[str], options: Namespace) -> ImageFiles:
 
 def open_data(path: str, options: Namespace) -> Loader:
     """The loader that a path's name calls for."""
-    os.stat(path)
+    os.stat(path)  # A file that is missing is told as that, whatever its suffix.
     suffix, array_options = Path(path).suffix.lower(), _IMAGE_OPTIONS | {"label": "label"}
     if os.path.isdir(path):
         return ImageFolder(path, **_arguments(path, options, _IMAGE_OPTIONS))
     if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
-        return CsvFile(path, **_arguments(path, options, _TABLE_OPTIONS))
+        return CsvFile(path, **_table_arguments(path, options))
     if suffix in (".npz", ".npy"):
-        return NumpyFile(path, **_arguments(path, options, array_options))
+        return NumpyFile(path, held_out=options.command != "train", **_arguments(path, options, array_options))
     if re.search(r"[-.](idx\d?|ubyte)\b", Path(path).name.lower()):
         return IdxFile(path, **_arguments(path, options, array_options))
-    raise ValueError(f"{path}: expected a folder of class folders, or a .csv, .tsv, .npz, .npy or IDX file")
+    images = (
+        "a JPEG, PNG or like image, a folder of them" if options.command == "predict" else "a folder of class folders"
+    )
+    raise ValueError(f"{path}: expected {images}, or a .csv, .tsv, .npz, .npy or IDX file")
+
+
+def _table_arguments(path: str, options: Namespace) -> dict[str, Any]:
+    if options.normalize != "none" or getattr(options, "standardize", False):
+        return _arguments(path, options, _TABLE_OPTIONS)
+    return _arguments(path, options, _TABLE_OPTIONS | {"normalize": "standardize"}) | {"standardize": False}
 
 
 def _arguments(path: str, options: Namespace, accepted: dict[str, str]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """Telling from the labels and the model's output what is to be learnt."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from mstrain import Model
 from mstrain.data import CsvFile, ImageFiles, Loader
-from mstrain.data.loader import element_count, example_shape, is_whole
 
 _CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy")
 _MOST_NUMBERED_CLASSES = 20
-_SAMPLE = 1000
+_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,10 @@ class Task:
         return "accuracy" if self.loss in _CLASS_LOSSES else "mae"
 
 
-def _output_count(model: Model) -> int | None:
-    """The number of values that the model gives for an example, if it has one output of a fixed size."""
-    return element_count(example_shape(model.outputs[0])) if len(model.outputs) == 1 else None
+def _output_count(model: Model) -> int:
+    """The number of values that the model gives for an example; 0 unless it has one output of a fixed size."""
+    sizes = [size if isinstance(size, int) else 0 for size in model.outputs[0].shape[1:]]
+    return math.prod(sizes) if len(model.outputs) == 1 else 0
 
 
 def for_new_head(data: Loader, loss: str | None) -> Task:
@@ -39,9 +40,9 @@ def for_new_head(data: Loader, loss: str | None) -> Task:
     if "classes" not in data.metadata:
         distinct = np.unique(labels)
         few = len(distinct) <= _MOST_NUMBERED_CLASSES or (distinct == np.arange(len(distinct))).all()
-        if not (loss in _CLASS_LOSSES if loss else isinstance(data, ImageFiles) or (is_whole(labels) and few)):
+        if not (loss in _CLASS_LOSSES if loss else isinstance(data, ImageFiles) or (data.has_whole_labels and few)):
             return Task(data, 1, loss or "mse")
-        data = data.with_classes(distinct.tolist())
+        data = data.with_classes(distinct)
     count = len(data.metadata["classes"])
     if count < 2 or (loss == "binary_cross_entropy" and count > 2):
         raise ValueError(
@@ -53,10 +54,10 @@ def for_new_head(data: Loader, loss: str | None) -> Task:
 def for_model(model: Model, data: Loader, loss: str | None) -> Task:
     """The task of the model as it is."""
     data = data.bind(model.inputs, model.metadata)
-    labels, outputs = _labels(data), _output_count(model) or 0
+    labels, outputs = _labels(data), _output_count(model)
     loss = loss or ("mse" if model.metadata.get("regression") else None)
     if labels.size > len(labels):
-        dense = labels[0].size == outputs or not is_whole(labels[:_SAMPLE])
+        dense = labels[0].size == outputs or not data.has_whole_labels
         return Task(data, outputs, loss or (_dense_loss(labels) if dense else "cross_entropy"))
     classes, distinct = max(outputs, 2), np.unique(labels)
     if "classes" in data.metadata:
@@ -65,11 +66,11 @@ def for_model(model: Model, data: Loader, loss: str | None) -> Task:
                 f"the data has {len(data.metadata['classes'])} classes and the model {outputs} outputs. "
                 "Train with --new-head, or name the model's classes with --class."
             )
-    elif (loss and loss not in _CLASS_LOSSES) or not is_whole(labels):
+    elif (loss and loss not in _CLASS_LOSSES) or not data.has_whole_labels:
         return Task(data, outputs, loss or ("binary_cross_entropy" if model.output_activation == "sigmoid" else "mse"))
-    elif not set(distinct.tolist()) <= {-100, *range(classes)}:
+    elif not set(distinct.tolist()) <= {_IGNORED_LABEL, *range(classes)}:
         if len(distinct) == classes:
-            data = data.with_classes(distinct.tolist())
+            data = data.with_classes(distinct)
         elif outputs == 1:
             return Task(data, outputs, loss or "mse")
     return Task(data, outputs, loss or ("binary_cross_entropy" if outputs == 1 else "cross_entropy"))
@@ -78,7 +79,7 @@ def for_model(model: Model, data: Loader, loss: str | None) -> Task:
 def _labels(data: Loader) -> np.ndarray:
     if data.labels is None:
         hint = f" Its columns are {', '.join(data.columns[:30])}." if isinstance(data, CsvFile) else ""
-        raise ValueError(f"the data has no labels. Say where they are with --label.{hint}")
+        raise ValueError(f"{data.source}: found no labels. Say where they are with --label.{hint}")
     return data.labels
 
 

@@ -1,3 +1,4 @@
+import ast
 import json
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import mstrain
+from mstrain import cli
 from mstrain.cli import main
 from mstrain.data import ImageFolder
 from tests.helpers import LITE
@@ -70,6 +72,16 @@ def test_help_imports_no_numerical_library():
     assert not {"jax", "numpy"} & set(modules.stdout.split())
 
 
+def test_the_commands_use_the_public_api_alone():
+    nodes = [node for path in Path(cli.__file__).parent.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("mstrain")}
+    assert {name for name in modules if not name.startswith("mstrain.cli")} <= {
+        "mstrain",
+        "mstrain.callbacks",
+        "mstrain.data",
+    }
+
+
 def test_a_folder_of_images_becomes_a_model_that_names_them(run, photos):
     report = run(
         "train", DIGITS, photos, "--new-head", "--normalize", "signed", "--learning-rate", 0.01, "--out", "mine.ms"
@@ -109,6 +121,26 @@ def test_regression_resumes_to_the_same_model(run):
     assert float(run("predict", "parts.ms", "new.csv").split("\t")[1]) == pytest.approx(1, abs=0.05)
 
 
+def test_chosen_columns_and_their_scales_reach_the_model(run):
+    Path("rows.csv").write_text(
+        "Id,a,b,label\n" + "".join(f"{row},{row**2},{row % 2},{row % 2}\n" for row in range(10))
+    )
+    command = ["train", dense(2), "rows.csv", "--out", "mine.ms", "--epochs", 1]
+    assert "'Id', 'a', 'b'. The label is 'label'. Name each feature with --column" in run(*command, status=1)
+    command += ["--column", "a", "--column", "b"]
+    assert "normalisation: none" in run(*command, "--normalize", "none")
+    recorded = run(*command, "--standardize", "--json")["table"]
+    assert recorded == run("inspect", "mine.ms", "--json")["metadata"]["table"]
+    assert recorded["columns"] == ["a", "b"] and recorded["mean"][0] != np.mean(np.arange(10) ** 2)
+
+
+def test_evaluate_and_predict_take_a_files_test_split(run):
+    x, y = np.zeros((8, 2), np.float32), np.zeros(8, int)
+    np.savez("both.npz", x_train=x, y_train=y, x_test=x[:3], y_test=y[:3] + 1)
+    assert run("evaluate", dense(2), "both.npz", "--json")["accuracy"] == 0
+    assert len(run("predict", "dense.onnx", "both.npz", "--json")) == 3
+
+
 def test_a_training_graph_keeps_its_own_step(run):
     model = mstrain.Model.load(LITE / "mlp_adam.ms")
     x = np.random.default_rng(0).random((16, *model.inputs[0].shape[1:]), np.float32)
@@ -139,6 +171,8 @@ def test_errors_are_one_line_and_come_before_training(run, photos):
         (["train", DIGITS, photos, "--new-head", "--trainable", "layer4.*", "--out", "mine.ms"], "layer4.*"),
         (["evaluate", DIGITS, photos, "--label", "kind"], "--label does not apply"),
         (["evaluate", dense(1), table(max)], "--label"),
+        (["evaluate", dense(1), table(max), "--label", "answer", "--batch-size", 0], "error: --batch-size: expected"),
+        (["inspect", dense(1), "--dot", "dense.onnx"], "would replace the model"),
         (["predict", DIGITS, "\x1b[2J\n.png"], "\\x1b[2J"),
     ]:
         assert message in run(*arguments, status=1)
