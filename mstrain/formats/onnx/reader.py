@@ -130,7 +130,8 @@ def _declare_outputs(scope: Scope, graph: onnx.GraphProto) -> Iterator[TensorSpe
             if name in model.broken:
                 continue
             dtype, rank = model.hint(name)
-            if not value.type.WhichOneof("value"):
+            # ZipMap's list of dicts is read as a matrix.
+            if not value.type.WhichOneof("value") or value.type.sequence_type.elem_type.HasField("map_type"):
                 value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(dtype)
             spec = protos.spec_of(value)
             if Hint.of(spec).dtype != dtype:

@@ -67,6 +67,9 @@ FUNCTIONS = {
     "products": lambda: lambda x: torch.einsum("bchw,bdhw->bcd", x, x.tril()).masked_fill(torch.eye(4).bool(), 0),
     "windows": lambda: lambda x: F.fold(F.unfold(F.pad(x, (1, 1, 1, 1), "circular"), 3), 8, 3),
     "warp": lambda: lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1).tanh(), align_corners=False),
+    "spectrum": lambda: (
+        lambda x: torch.stft(x.flatten(1), 16, 8, window=torch.hann_window(16), return_complex=False).square().sum(-1)
+    ),
     "pieces": lambda: lambda x: torch.stack(x.unbind(1)[::-1], 2).gather(1, x.argmax(2, True).transpose(1, 2)),
 }
 

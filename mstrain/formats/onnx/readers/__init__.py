@@ -2,6 +2,7 @@
 
 from mstrain.formats.onnx.readers import (
     arithmetic,
+    classical,
     contrib,
     control,
     layers,
@@ -12,4 +13,15 @@ from mstrain.formats.onnx.readers import (
     shapes,
 )
 
-__all__ = ["arithmetic", "contrib", "control", "layers", "quantized", "recurrent", "sampling", "sequences", "shapes"]
+__all__ = [
+    "arithmetic",
+    "classical",
+    "contrib",
+    "control",
+    "layers",
+    "quantized",
+    "recurrent",
+    "sampling",
+    "sequences",
+    "shapes",
+]

@@ -80,6 +80,10 @@ def variadic(at: Site, first: str, *others: str) -> str:
     return at.add("Div", result, at.constant(len(others) + 1, like=first)) if at.op_type == "Mean" else result
 
 
+def divided_unless_by_zero(at: Site, x: str, norm: str) -> str:
+    return at.add("Div", x, at.add("Where", at.add("Equal", norm, at.constant(0.0)), at.constant(1.0), norm))
+
+
 @reader("Mod")
 def mod(at: Site, a: str, b: str, *, fmod: int = 0) -> str:
     return at.add("Mod" if fmod else "FloorMod", a, b)

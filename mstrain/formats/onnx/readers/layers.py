@@ -6,7 +6,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.formats.onnx import names
-from mstrain.formats.onnx.readers.arithmetic import same_type
+from mstrain.formats.onnx.readers.arithmetic import divided_unless_by_zero, same_type
 from mstrain.formats.onnx.readers.shapes import END, axes_from
 from mstrain.formats.onnx.registry import declare_attributes, reader
 from mstrain.formats.onnx.site import Site
@@ -189,8 +189,7 @@ def layer_normalization(
 
 @reader("LpNormalization")
 def lp_normalization(at: Site, x: str, *, axis: int = -1, p: int = 2) -> str:
-    norm = at.add("Norm", x, axes=(axis,), keepdims=True, order=p)
-    return at.add("Div", x, at.add("Where", at.add("Equal", norm, at.constant(0.0)), at.constant(1.0), norm))
+    return divided_unless_by_zero(at, x, at.add("Norm", x, axes=(axis,), keepdims=True, order=p))
 
 
 @reader("LRN")

@@ -300,6 +300,8 @@ def dft(out: Emitter, x: str, *, axis: Any, length: Any, inverse: bool, onesided
 
 @writer("STFT")
 def stft(out: Emitter, x: str, window: str = "", *, step: Any, length: Any, onesided: bool) -> str:
+    # PyTorch leaves out the last axis of a real signal, which ONNX's checker demands.
+    x = out.add("Unsqueeze", x, out.vector(-1)) if out.rank(x) == 2 else x
     return out.add("STFT", x, out.scalar(step), window, out.scalar(length), onesided=int(onesided))
 
 

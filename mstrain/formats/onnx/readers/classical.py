@@ -1,0 +1,117 @@
+"""The domain "ai.onnx.ml": the preprocessing, linear models and class labels of converted scikit-learn pipelines."""
+
+import math
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.formats.onnx.hints import FLOAT
+from mstrain.formats.onnx.readers.arithmetic import cast_to, divided_unless_by_zero
+from mstrain.formats.onnx.registry import Floats, Texts, reader
+from mstrain.formats.onnx.site import Site
+from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.windows import Ints
+
+
+def _require_numbers(labels: Texts) -> None:
+    if labels:
+        raise ValueError("its classes are strings, which models do not hold. Fit the classifier on integer labels")
+
+
+@reader("ai.onnx.ml.Scaler")
+def scaler(at: Site, x: str, *, offset: Floats, scale: Floats) -> str:
+    centred = at.add("Sub", cast_to(at, x, FLOAT), at.constant(np.array(offset, FLOAT)))
+    return at.add("Mul", centred, at.constant(np.array(scale, FLOAT)))
+
+
+@reader("ai.onnx.ml.Normalizer")
+def normalizer(at: Site, x: str, *, norm: str = "MAX") -> str:
+    x, rows = cast_to(at, x, FLOAT), {"axes": (-1,), "keepdims": True}
+    if checks.choice("norm", norm, ("MAX", "L1", "L2")) == "MAX":
+        return divided_unless_by_zero(at, x, at.add("Reduce", x, kind=Reduction.MAX, **rows))
+    source = at.model.producers.get(x)
+    # Its rows add up to 1 already, and a loss can take its logits only from a model that ends in it.
+    if norm == "L1" and source and source.op == "Softmax" and source.attrs["axis"] == -1:
+        return x
+    return divided_unless_by_zero(at, x, at.add("Norm", x, order=1 if norm == "L1" else 2, **rows))
+
+
+@reader("ai.onnx.ml.Binarizer")
+def binarizer(at: Site, x: str, *, threshold: float = 0.0) -> str:
+    return cast_to(at, at.add("Greater", cast_to(at, x, FLOAT), at.constant(threshold)), at.hint(x).dtype)
+
+
+@reader("ai.onnx.ml.Imputer")
+def imputer(
+    at: Site, x: str, *, imputed_value_floats: Floats = (), replaced_value_float: float = 0.0,
+    imputed_value_int64s: Ints = (), replaced_value_int64: int = 0,
+) -> str:  # fmt: skip
+    is_float = at.hint(x).dtype == FLOAT
+    values = imputed_value_floats if is_float else imputed_value_int64s
+    marker = replaced_value_float if is_float else replaced_value_int64
+    if not values:
+        raise ValueError(f"it has no imputed values for {at.hint(x).dtype}")
+    is_missing = at.add("IsNaN", x) if math.isnan(marker) else at.add("Equal", x, at.constant(marker, like=x))
+    return at.add("Where", is_missing, at.constant(values, like=x), x)
+
+
+@reader("ai.onnx.ml.ArrayFeatureExtractor")
+def array_feature_extractor(at: Site, x: str, indices: str) -> str:
+    if at.hint(x).rank is None:
+        raise ValueError("the rank of its input is unknown")
+    picked = at.add("Gather", x, at.add("Reshape", indices, shape=(-1,)), axis=-1)
+    return at.add("Unsqueeze", picked, axes=(0,)) if at.hint(x).rank == 1 else picked
+
+
+def _scores(at: Site, x: str, coefficients: Floats, intercepts: Floats, count: int) -> str:
+    """A dense layer of `count` outputs, whose weights are named after the node and its attributes."""
+    if count < 1 or not coefficients or len(coefficients) % count or len(intercepts) not in (0, count):
+        raise ValueError(
+            f"{len(coefficients)} coefficients and {len(intercepts)} intercepts do not make {count} outputs"
+        )
+
+    def weight(name: str, values: np.ndarray) -> str:
+        return at.model.store(at.model.names.fresh(f"{at.label}.{name}"), values.astype(FLOAT))
+
+    matrix = weight("coefficients", np.reshape(coefficients, (count, -1)))
+    bias = weight("intercepts", np.array(intercepts)) if intercepts else ""
+    rows = at.add("Reshape", x, shape=(1, -1)) if at.hint(x).rank == 1 else x
+    return at.add("MatMul", cast_to(at, rows, FLOAT), matrix, bias, transpose_b=True)
+
+
+def _transformed(at: Site, scores: str, transform: str) -> str:
+    if checks.choice("post_transform", transform, ("NONE", "SOFTMAX", "LOGISTIC")) == "NONE":
+        return scores
+    if transform == "SOFTMAX":
+        return at.add("Softmax", scores, axis=-1)
+    return at.add("Activation", scores, kind=Activation.SIGMOID)
+
+
+@reader("ai.onnx.ml.LinearRegressor")
+def linear_regressor(
+    at: Site, x: str, *, coefficients: Floats, intercepts: Floats = (), targets: int = 1, post_transform: str = "NONE"
+) -> str:
+    if targets == 1 and post_transform != "NONE":
+        raise ValueError("post_transform is supported only for several targets")
+    return _transformed(at, _scores(at, x, coefficients, intercepts, targets), post_transform)
+
+
+# `multi_class` tells how the model was fitted, and changes no result.
+@reader("ai.onnx.ml.LinearClassifier")
+def linear_classifier(
+    at: Site, x: str, *, coefficients: Floats, intercepts: Floats = (), classlabels_ints: Ints = (),
+    classlabels_strings: Texts = (), multi_class: int = 0, post_transform: str = "NONE",
+) -> Texts:  # fmt: skip
+    _require_numbers(classlabels_strings)
+    if len(classlabels_ints) < 2:
+        raise ValueError(f"expected at least 2 classes, got {len(classlabels_ints)}")
+    scores = _scores(at, x, coefficients, intercepts, len(classlabels_ints))
+    labels = at.add("Gather", at.constant(classlabels_ints), at.add("ArgMax", scores, axis=-1, keepdims=False))
+    return labels, _transformed(at, scores, post_transform)
+
+
+@reader("ai.onnx.ml.ZipMap")
+def zip_map(at: Site, scores: str, *, classlabels_int64s: Ints = (), classlabels_strings: Texts = ()) -> str:
+    """A dict of scores for each example stays a matrix, with a column for each of the keys."""
+    _require_numbers(classlabels_strings)
+    return scores
