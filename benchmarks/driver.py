@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.job import Job
+from benchmarks.process import KEEP_HEAP
 
 ROOT = Path(__file__).parent.parent
 _FILES = {"ours": "model.onnx", "ort": "ort", "mnn": "mnn"}
 _SETTLE_SECONDS = 0.03  # for the last worker's threads to stop spinning
-# PyTorch is fastest when glibc keeps its heap. That costs memory, so start-up and RSS are measured without it.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
 class Entrant(NamedTuple):
@@ -37,7 +36,7 @@ class Result:
     losses: list[float]
     start_seconds: float
     step_ms: float = 0.0
-    peak_rss_mb: float = 0.0
+    peak_rss_mib: float = 0.0
 
 
 @dataclass
@@ -106,9 +105,7 @@ class Driver:
         """Time the entrants' steps. All stay loaded, and one at a time gets the machine."""
         with contextlib.ExitStack() as stack:
             workers = {
-                label: stack.enter_context(
-                    self._started(entrant, _KEEP_HEAP if entrant.job.runner == "pytorch" else {})
-                )
+                label: stack.enter_context(self._started(entrant, KEEP_HEAP if entrant.job.runner == "pytorch" else {}))
                 for label, entrant in entrants.items()
             }
             medians: dict[str, list[float]] = {label: [] for label in workers}
@@ -116,7 +113,10 @@ class Driver:
                 for label, (result, turn) in workers.items():
                     answer = turn(self.seconds)
                     medians[label].append(statistics.median(answer["times"]))
-                    result.step_ms, result.peak_rss_mb = 1e3 * statistics.median(medians[label]), answer["peak_rss_mb"]
+                    result.step_ms, result.peak_rss_mib = (
+                        1e3 * statistics.median(medians[label]),
+                        answer["peak_rss_mib"],
+                    )
         return {label: result for label, (result, _) in workers.items()}
 
     def start_up(self, entrants: Mapping[str, Entrant], cold: str) -> dict[str, Result]:
@@ -132,9 +132,9 @@ class Driver:
                     tempfile.TemporaryDirectory() as empty,
                     self._started(entrant, {"MSTRAIN_CACHE_DIR": empty} if label == cold else {}) as (result, turn),
                 ):
-                    result.peak_rss_mb = turn(0)["peak_rss_mb"]
+                    result.peak_rss_mib = turn(0)["peak_rss_mib"]
                     runs[label].append(result)
         for results in runs.values():
             results[0].start_seconds = statistics.median(result.start_seconds for result in results)
-            results[0].peak_rss_mb = statistics.median(result.peak_rss_mb for result in results)
+            results[0].peak_rss_mib = statistics.median(result.peak_rss_mib for result in results)
         return {label: results[0] for label, results in runs.items()}

@@ -102,7 +102,7 @@ class Suites:
             row["PyTorch / warm"] = row[EAGER] / row[OURS]
             if COMPILED in row:
                 row["torch.compile / cold"] = row[COMPILED] / row[cold]
-            memory[name] = {label: result.peak_rss_mb for label, result in results.items()}
+            memory[name] = {label: result.peak_rss_mib for label, result in results.items()}
             memory[name]["PyTorch / warm"] = memory[name][EAGER] / memory[name][OURS]
         if seconds:
             print_table("Seconds from process start to the end of the first step", seconds)

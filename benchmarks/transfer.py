@@ -12,12 +12,13 @@ import sys
 import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.process import forget_peak, megabytes
+from benchmarks.driver import ROOT
+from benchmarks.process import KEEP_HEAP, forget_peak, megabytes
 
+PARTS = ["head", "budget", "precision"]
 IMAGES, EPOCHS, STEPS = 512, 20, 6
 FINE_TUNED = {"mobilenetv2": ((16, 3, 224, 224), "momentum"), "minilm": ((32, 128), "adamw")}
 
@@ -105,16 +106,10 @@ def fine_tune(folder: str, name: str, options: dict) -> dict:
 def apart(function, *arguments):
     """Call a function of this module in a new process."""
     with tempfile.TemporaryDirectory() as cache:
-        heap = (
-            {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
-            if function is head_in_pytorch
-            else {}
-        )
+        heap = KEEP_HEAP if function is head_in_pytorch else {}
         command = [sys.executable, "-m", "benchmarks.transfer", "--call", json.dumps([function.__name__, *arguments])]
         return json.loads(
-            subprocess.check_output(
-                command, env=os.environ | heap | {"MSTRAIN_CACHE_DIR": cache}, cwd=Path(__file__).parents[1]
-            )
+            subprocess.check_output(command, env=os.environ | heap | {"MSTRAIN_CACHE_DIR": cache}, cwd=ROOT)
         )
 
 
@@ -142,6 +137,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--call"]:
         function_name, *given = json.loads(sys.argv[2])
         print(json.dumps(globals()[function_name](*given)))
+    elif set(sys.argv[1:]) - set(PARTS):
+        sys.exit(__doc__)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            main(sys.argv[1:] or ["head", "budget", "precision"], scratch)
+            main(sys.argv[1:] or PARTS, scratch)

@@ -16,7 +16,7 @@ from benchmarks.process import megabytes
 COMPARED_STEPS = 5
 
 
-def peak_rss_mb() -> float:
+def peak_rss_mib() -> float:
     """Return VmHWM, because `ru_maxrss` inherits the parent's peak across exec."""
     return megabytes("VmHWM") * 1e6 / 2**20
 
@@ -38,7 +38,7 @@ def main() -> None:
             batch, start = next(data), time.perf_counter()
             step(*batch)
             times.append((time.perf_counter() - start) / subject.steps)
-        print(json.dumps({"times": times, "peak_rss_mb": peak_rss_mb()}), file=replies)
+        print(json.dumps({"times": times, "peak_rss_mib": peak_rss_mib()}), file=replies)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """mstrain, through its public API.
 
-Modes: "train", "predict", "fit" (with the progress bar and a metric), "stored" (a `.ms` training graph as it is) and
-"restated" (the same file, differentiated afresh).
+Modes: "train", "predict", "steps" (an epoch of `train_step`), "fit" (the same with the progress bar and a metric),
+"stored" (a `.ms` training graph as it is) and "restated" (the same file, differentiated afresh).
 """
 
 import contextlib
