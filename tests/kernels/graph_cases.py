@@ -38,6 +38,7 @@ class Sketch(Builder):
 
     def gradient_case(self, output, varied, gone=()):
         """The output, and the gradients of its product with something random."""
+        varied = varied if self.rng.random() < 0.6 else [pick(self.rng, *varied)]  # as if the others were frozen
         weighted = self.add("Mul", output, self.random(*self.built(output).types[output].shape))
         plain = self.built(output, loss := self.add("Reduce", weighted, kind="sum"))
         graphs = (differentiate(graph, loss, varied)[0] for graph in (plain, unfold(plain, training=True)))

@@ -1,5 +1,6 @@
 """Ops whose operands and result carry elementwise steps (see `mstrain.kernels.steps`)."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,12 +25,13 @@ def kernel_target() -> Target:
 def served(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Array]]], None]:
     """Register `function(target, *operands, steps=..., **options)`, whose nodes a `Call` writes, as an op.
 
-    The operands at the positions `computed` arrive as a `Source` and the others as arrays. `steps` are left out where
-    the node has none.
+    The operands at the positions `computed` arrive as a `Source` and the others as arrays. `steps` are given to a
+    function that takes them, and are empty if only its own results are needed.
     """
 
     def register(function: Callable[..., Sequence[Array]]) -> None:
         COMPUTED_SOURCES[name] = computed
+        takes_steps = "steps" in inspect.signature(function).parameters
 
         @op(name)
         def call(
@@ -44,7 +46,7 @@ def served(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequenc
                 operands.append(
                     Source(tensor.reshape(shape), own_steps) if position in computed else tensor.reshape(shape)
                 )
-            bound = {"steps": tuple(step.map(arrays.__getitem__) for step in steps)} if steps else {}
+            bound = {"steps": tuple(step.map(arrays.__getitem__) for step in steps)} if takes_steps else {}
             results = function(kernel_target(), *operands, **bound, **dict(options))
             return [result.reshape(shape) for result, shape in zip(results, result_shapes, strict=True)]
 

@@ -80,6 +80,11 @@ def test_training_stores_one_tensor_for_each_inner_convolution():
     assert op_types(fused).count("ServedConvGrads") == 2
 
 
+def test_layer_norm_is_the_first_layer_that_trains():
+    n = Network((2, 5, 12))
+    n.check(n.step(n.add_many("LayerNorm", 3, "x", n.weight(12), n.weight(12))[0]))
+
+
 def test_values_that_are_outputs_survive():
     n = Network((2, 5, 5, 3))
     z = n.conv("x", 3, 7, bias=True)
@@ -127,6 +132,7 @@ def random_layer(n, values, channels):
         lambda: n.norm(x, channels, pick(rng, False, True)),
         lambda: n.activate(x, pick(rng, "relu", "relu6", "hard_swish", "sigmoid", "gelu", "softsign")),
         lambda: n.add(pick(rng, "Add", "Mul"), x, pick(rng, other, other, n.constant(0.5))),
+        lambda: n.add_many("LayerNorm", 3, x, n.weight(channels), n.weight(channels), epsilon=1e-2)[0],
         lambda: n.add("AvgPool", x, window=(3, 3), pads="same"),
         lambda: n.add("Mul", other, n.add("Reduce", x, kind="mean", axes=(1, 2), keepdims=True)),
         lambda: n.add(
@@ -143,6 +149,7 @@ def check_random_network(seed):
     values.append(n.conv("x", channels, channels))
     for _ in range(9):
         values.append(random_layer(n, values, channels))
+    n.weights = pick(rng, n.weights, n.weights[int(rng.integers(len(n.weights))) :], n.weights[::2])  # freeze some
     n.check(n.step(n.add("Add", values[-1], values[-2]), *pick(rng, (), (values[4],))))
 
 
