@@ -1,6 +1,5 @@
 """Formulas over views, and their values on vectors. Softmax and its gradient are formulas too."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Union
@@ -21,14 +20,6 @@ class Term(NamedTuple):
     options: tuple[Any, ...] = ()
 
 
-class RowReduction(NamedTuple):
-    """A value that is taken over the last axis, and is the same all along it."""
-
-    neutral: float
-    combine: Callable[[Vector, Vector], Vector]
-    across_lanes: Callable[[Vector], Vector]
-
-
 OPERATIONS: dict[str, Callable[..., Vector]] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -45,10 +36,8 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "Activation": lambda x, kind, alpha, beta: ACTIVATIONS[kind].forward(x, alpha, beta),
     "ActivationGrad": lambda dy, x, kind, alpha, beta: ACTIVATIONS[kind].gradient(dy, x, alpha, beta),
 }
-ROW_REDUCTIONS = {
-    "RowSum": RowReduction(0.0, operator.add, lambda x: x.code.sum_lanes(x)),
-    "RowMax": RowReduction(-math.inf, Vector.at_least, lambda x: x.code.max_lanes(x)),
-}
+ROW_REDUCTIONS = ("RowSum", "RowMax")
+"""Taken over the last axis, and the same all along it."""
 _COSTS = {"Div": 6, "Sqrt": 8, "Exp": 24, "Log": 24, "Erf": 32, "Decay": 16, "Activation": 16, "ActivationGrad": 16}
 
 

@@ -1,28 +1,22 @@
 """The cross-entropy of logits, and its gradient, in one pass over each row."""
 
-import math
-
 import jax
 import numpy as np
 
 from mstrain.kernels.codegen import functions
 from mstrain.kernels.codegen.code import Code, Vector
-from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
+from mstrain.kernels.codegen.ir import Index, Int, Pointer
+from mstrain.kernels.codegen.totals import Maximum, Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div, round_up
 from mstrain.kernels.target import Target
 
-_SUM_BLOCK = 256  # vectors that are added up before they join the total
-
 
 def _total(c: Code, address: Pointer, count: int) -> Vector:
-    total = Variable(c.vector(0.0))
-    for start, length in c.blocks(count, _SUM_BLOCK * c.width):
-        part = Variable(c.vector(0.0))
-        for at, lanes in c.blocks(length, c.width):
-            part.value += c.load(address + (start + at), lanes)
-        total.value += part.value
-    return c.sum_lanes(total.value)
+    total = Sum(c, count // c.width)
+    for start, lanes in c.blocks(count, c.width):
+        total.add(c.load(address + start, lanes))
+    return total.overall()
 
 
 def cross_entropy(
@@ -73,10 +67,10 @@ def cross_entropy(
     def _(c: Code, task: Int) -> None:
         with c.loop(*c.share(task, tasks, rows)) as row:
             x, weight = c[scores] + row * classes, c.broadcast(c[row_weights] + row)
-            highest = Variable(c.vector(-math.inf))
+            highest = Maximum(c)
             for column, lanes in c.blocks(classes, c.width):
-                highest.value = highest.value.at_least(c.load(x + column, lanes).only(lanes, -math.inf))
-            top = c.max_lanes(highest.value)
+                highest.add(c.load(x + column, lanes), lanes)
+            top = highest.overall()
             for column, lanes in c.blocks(classes, c.width):
                 c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
             power_sum = _total(c, c[powers], round_up(classes, c.width))
@@ -91,12 +85,12 @@ def cross_entropy(
                 return c.vector(1.0).where(c.first_lanes(past + 1)) - c.vector(1.0).where(c.first_lanes(past))
 
             if is_dense:
-                sums = Variable(c.vector(0.0)), Variable(c.vector(0.0))
+                sums = Sum(c, classes // c.width), Sum(c, classes // c.width)
                 for column, lanes in c.blocks(classes, c.width):
                     y = share(column, lanes)
-                    sums[0].value += (y * (logarithm - (c.load(x + column, lanes) - top))).where(y > 0.0)
-                    sums[1].value += y
-                loss, mass = (c.sum_lanes(variable.value) for variable in sums)
+                    sums[0].add((y * (logarithm - (c.load(x + column, lanes) - top))).where(y > 0.0))
+                    sums[1].add(y)
+                loss, mass = (part.overall() for part in sums)
             else:
                 label = c.load_int(c[truth] + row)
                 exists = (label >= 0) & (label < classes)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from mstrain.kernels.codegen.code import Code, Vector
-from mstrain.kernels.codegen.ir import Index, Int, Variable
+from mstrain.kernels.codegen.ir import Index, Int
+from mstrain.kernels.codegen.totals import Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
 from mstrain.kernels.parts.partials import Partials
@@ -33,11 +34,11 @@ def _row_groups(c: Code, tasks: int, rows: int) -> Iterator[tuple[Int, range]]:
 
 def _means(c: Code, channels: int, count: int, summands: Callable[[Index, int], Sequence[Vector]]) -> list[Vector]:
     """Return the mean over the channels of each of the `count` vectors that `summands(channel, lanes)` gives."""
-    sums = [Variable(c.vector(0.0)) for _ in range(count)]
+    sums = [Sum(c, channels // c.width) for _ in range(count)]
     for channel, lanes in c.blocks(channels, c.width):
         for total, value in zip(sums, summands(channel, lanes), strict=True):
-            total.value += value.only(lanes)
-    return [c.sum_lanes(total.value) / float(channels) for total in sums]
+            total.add(value, lanes)
+    return [total.overall() / float(channels) for total in sums]
 
 
 def layer_norm(

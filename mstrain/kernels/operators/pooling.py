@@ -10,6 +10,7 @@ import jax
 
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Variable
+from mstrain.kernels.codegen.totals import Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis
 from mstrain.kernels.parts.chain import Apply, Chain, Read, Reader
@@ -98,11 +99,14 @@ def pool(
     vertical, horizontal = axes
 
     def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
-        total = Variable(c.vector(0.0 if divisors else -math.inf))
+        total, best = Sum(c, vertical.window * horizontal.window), Variable(c.vector(-math.inf))
         for pixel in _window(c, axes, line, position):
             (value,) = read(image * (vertical.size * horizontal.size) + pixel, [0])
-            total.value = total.value + value if divisors else _larger(total.value, value)
-        value = total.value * _weight(c, divisors, line, position) if divisors else total.value
+            if divisors:
+                total.add(value)
+            else:
+                best.value = _larger(best.value, value)
+        value = total.by_lane() * _weight(c, divisors, line, position) if divisors else best.value
         apply([value], (image * vertical.results + line) * horizontal.results + position, [0])
 
     _each_result(

@@ -11,15 +11,15 @@ import jax
 from mstrain.graph.windows import Ints
 from mstrain.kernels import terms
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
-from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
+from mstrain.kernels.codegen.ir import Index, Int, Pointer
+from mstrain.kernels.codegen.totals import Maximum, Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.target import Target
-from mstrain.kernels.terms import OPERATIONS, ROW_REDUCTIONS, Formula, Term
+from mstrain.kernels.terms import OPERATIONS, Formula, Term
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
-_RUN = 64  # vectors that are added up before they join the total, which keeps rounding errors small
 
 
 class Part(NamedTuple):
@@ -86,16 +86,16 @@ class _Row:
 
     def reduce(self, reduction: Term, length: int, keep_at: Pointer | None) -> None:
         """Pass over the row for one reduction. Its operand is kept for later passes, if there is a place for it."""
-        c, rule, (operand,) = self.c, ROW_REDUCTIONS[reduction.op], reduction.operands
-        total = Variable(c.vector(rule.neutral))
+        c, (operand,) = self.c, reduction.operands
+        total = Maximum(c) if reduction.op == "RowMax" else Sum(c, length // c.width)
         for column, lanes in c.blocks(length, c.width):
             value = self.value(operand, column, lanes)
             if keep_at is not None:
                 c.store(keep_at + column, value)
-            total.value = rule.combine(total.value, value.only(lanes, rule.neutral))
+            total.add(value, lanes)
         if keep_at is not None:
             self.addresses[operand] = keep_at
-        self.uniform[reduction] = rule.across_lanes(total.value)
+        self.uniform[reduction] = total.overall()
         self._hoist()
 
 
@@ -155,24 +155,21 @@ class _Phases:
 
         def body(c: Code, position: list[Index]) -> None:
             *position, vector = position
-            total, to, left = Variable(c.vector(0.0)), self._locate(c, self.to, position), self.length - vector * width
+            to, left = self._locate(c, self.to, position), self.length - vector * width
+            total = Sum(c, math.prod(self.to.shape[axis] for axis in summed) // (width if is_across else 1))
             with contextlib.ExitStack() as nest:
-                for axis in summed[:-1]:
+                for axis in summed[: len(summed) - is_across]:
                     position[axis] = nest.enter_context(c.loop(self.outer[axis]))
-                for start, count in c.blocks(self.to.shape[summed[-1]], _RUN * (width if is_across else 1)):
-                    run = Variable(c.vector(0.0))
-                    for index, lanes in c.blocks(count, width if is_across else 1):
-                        at = [start + index if axis == summed[-1] else value for axis, value in enumerate(position)]
-                        row = _Row(c, self.formula, functools.partial(self._locate, c, position=at))
-                        if is_across:
-                            run.value += row.value(self.formula, start + index, lanes).only(lanes)
-                        else:
-                            run.value += row.value(self.formula, vector * width, left if self.length % width else None)
-                    total.value += run.value
+                row = _Row(c, self.formula, functools.partial(self._locate, c, position=position))
+                if is_across:
+                    for column, lanes in c.blocks(self.length, width):
+                        total.add(row.value(self.formula, column, lanes), lanes)
+                else:
+                    total.add(row.value(self.formula, vector * width, left if self.length % width else None))
             if is_across:
-                c.store(to, c.sum_lanes(total.value), 1)
+                c.store(to, total.overall(), 1)
             else:
-                c.store_up_to(to + vector * width, total.value, c.int(left))
+                c.store_up_to(to + vector * width, total.by_lane(), c.int(left))
 
         self._add([*counts, 1 if is_across else ceil_div(self.length, width)], body)
 

@@ -1,6 +1,7 @@
 """The register tile: the one inner loop of matrix products, convolutions and their gradients."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from mstrain.kernels.codegen.ir import Flag, Index, Pointer, Variable
 from mstrain.kernels.parts.lookahead import Lookahead
 
 _UNROLLED_FMAS = 32
+_LONGEST_RUN, _SHORT_RUN = 8192, 512  # turns of the innermost loop; a longer one is summed in short runs, to round less
 
 
 class Loop(NamedTuple):
@@ -46,6 +48,13 @@ def multiply(
     zero = c.vector(0.0)
     sums = [[Variable(start[v][r] if start else zero) for r in range(len(rows))] for v in range(len(lanes))]
     *outer, inner = _merged(loops)
+    if isinstance(inner.turns, int) and inner.turns > _LONGEST_RUN:
+        for turn, count in c.blocks(inner.turns, _SHORT_RUN):
+            run = [*outer, inner._replace(turns=count)]
+            parts = multiply(c, left + turn * inner.left, rows, right + turn * inner.right, lanes, run, ahead=ahead)
+            for variable, part in zip(itertools.chain(*sums), itertools.chain(*parts)):
+                variable.value += part
+        return [[variable.value for variable in column] for column in sums]
     unroll = 1
     if isinstance(inner.turns, int):
         most = max(1, _UNROLLED_FMAS // (len(rows) * len(lanes)))

@@ -8,12 +8,19 @@ from mstrain import kernels
 from mstrain.graph import Builder, TensorSpec
 from mstrain.ops import evaluate, run
 from mstrain.passes.differentiate import differentiate
+from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.layers import serve_layers
 from mstrain.passes.specialize import specialize
 from tests.helpers import op_types
 from tests.kernels.cases import pick
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
+
+
+def in_float64(graph, x):
+    with jax.enable_x64(True):
+        given = {name: np.float64(value) for name, value in {**graph.tensors, "x": x}.items()}
+        return jax.device_get(jax.jit(lambda given: run(graph, given))(given))
 
 
 class Network(Builder):
@@ -53,9 +60,7 @@ class Network(Builder):
         fused, x = serve_layers(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
         assert (fused.inputs, fused.outputs) == (graph.inputs, graph.outputs)
         actual = jax.jit(kernels.merge_calls(lambda x: evaluate(fused, [x])))(x)
-        with jax.enable_x64(True):
-            given = {name: np.float64(value) for name, value in {**graph.tensors, "x": x}.items()}
-            exact = jax.device_get(jax.jit(lambda given: run(graph, given))(given))
+        exact = in_float64(graph, x)
         # The gradient of a bias ahead of a BatchNorm cancels to zero, and keeps the rounding of the large ones.
         noise = 1e-5 * max(np.abs(exact[name]).max() for name in graph.outputs)
         for name, value in zip(graph.outputs, actual):
@@ -82,7 +87,25 @@ def test_training_stores_one_tensor_for_each_inner_convolution():
 
 def test_layer_norm_is_the_first_layer_that_trains():
     n = Network((2, 5, 12))
-    n.check(n.step(n.add_many("LayerNorm", 3, "x", n.weight(12), n.weight(12))[0]))
+    n.check(n.step(n.add_many("LayerNorm", 3, "x", n.weight(12), n.weight(12), epsilon=1e-5)[0]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer"),
+    [
+        ((1, 400, 400, 4), lambda n: n.add("AvgPool", "x", window=(400, 400))),
+        ((1, 400, 400, 4), lambda n: n.add("Reduce", n.conv("x", 4, 4, 1), kind="mean", axes=(1, 2))),
+        ((2, 400_001), lambda n: n.add_many("LayerNorm", 3, "x", n.constant(np.ones(400_001)), epsilon=1e-5)[1]),
+        ((2, 400_001), lambda n: n.add("MatMul", "x", n.constant(np.full((400_001, 3), 1e-6)))),
+        ((2, 400_001), lambda n: n.add("Reduce", n.add("Softmax", "x"), kind="sum", axes=(0, 1))),
+    ],
+)
+def test_long_sums_of_a_flat_background_stay_accurate(shape, layer):
+    n, x = Network(shape), np.full(shape, 0.7, np.float32)
+    x[..., 0] = 3
+    graph = n.specialized(layer(n))
+    (actual,) = jax.jit(lambda x: evaluate(fuse(graph), [x]))(x)
+    np.testing.assert_allclose(actual, in_float64(graph, x)[graph.outputs[0]], rtol=2e-5)
 
 
 def test_values_that_are_outputs_survive():
