@@ -198,10 +198,8 @@ def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:
     views = [array]
     if array.ndim == 3:
         views += [array[..., None], array[:, None]]
-    if array.ndim == 4 and array.shape[1] <= 4:
-        views.append(array.transpose(0, 2, 3, 1))
-    if array.ndim == 4 and array.shape[3] <= 4:
-        views.append(array.transpose(0, 3, 1, 2))
+    if array.ndim == 4:
+        views += [array.transpose(0, 2, 3, 1), array.transpose(0, 3, 1, 2)]
     # How colours are laid out in a flat row cannot be told, so this is for grey images alone.
     ranks = sorted(sum(size != 1 for size in shape) for shape in (array.shape[1:], wanted))
     if ranks in ([1, 1], [1, 2]) and element_count(wanted) == array[0].size:

@@ -57,6 +57,7 @@ class CsvFile(Loader):
         self._features = self._choose_features(None)
         self._scales: Scales | None = None
         self._shape: tuple[int | None, ...] = (-1,)
+        self._moves_channels = False
         self._dtype: np.dtype = np.dtype(np.float32)
 
     def __len__(self) -> int:
@@ -127,6 +128,11 @@ class CsvFile(Loader):
                 f"got {len(self._features)} columns: {listed(self.columns)}. {hint}."
             )
         self._shape = (len(self._features),) if shape == (None,) else shape
+        # A .ms export takes images channels-last, while the columns keep the order that the model learnt.
+        learnt = tuple(recorded.get("shape", ()))
+        self._moves_channels = len(learnt) == 3 and learnt != shape and (*learnt[1:], learnt[0]) == shape
+        if self._moves_channels:
+            self._shape = learnt
         self._dtype = np.dtype(np.float32 if np.dtype(spec.dtype).kind == "f" else np.int64)
         self._standardize = agreed("standardize", self._standardize, "mean" in recorded if recorded else None)
         self._scales = Scales.recorded(recorded, len(self._features)) if "mean" in recorded else None
@@ -151,8 +157,12 @@ class CsvFile(Loader):
             self._features = numeric if len(numeric) == wanted else self._features
 
     def _preprocessing(self) -> dict[str, Any]:
-        columns = {"columns": self.columns} if self._table.has_header else {}
-        return {"table": {"label": self.label, **columns, **(self._scales.metadata() if self._scales else {})}}
+        table: dict[str, Any] = {"label": self.label}
+        if self._table.has_header:
+            table["columns"] = self.columns
+        if len(self._shape) > 1:
+            table["shape"] = list(self._shape)
+        return {"table": table | (self._scales.metadata() if self._scales else {})}
 
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         batch = self._cells.numbers(self._features)[indices]
@@ -163,7 +173,8 @@ class CsvFile(Loader):
                 f"standardize: the model records no scales for {self._source}, and only rows that it trains on "
                 "may set them. Fit it on a table with standardize=True first, or leave the option out."
             )
-        return batch.astype(self._dtype).reshape(len(batch), *self._shape)
+        batch = batch.astype(self._dtype).reshape(len(batch), *self._shape)
+        return np.moveaxis(batch, 1, -1) if self._moves_channels else batch
 
     def _raw_labels(self) -> np.ndarray | None:
         is_unread = self._labels is None and self._wants_labels

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 import mstrain
 from mstrain.callbacks import LambdaCallback
-from mstrain.data import CsvFile, ImageFolder
+from mstrain.data import CsvFile, ImageFolder, NumpyFile
 from mstrain.data.batches import Arrays, Indexed
 from tests.helpers import LITE
 
@@ -63,6 +64,21 @@ def test_scales_are_those_of_the_rows_that_train(tmp_path, split):
     shipped = mstrain.Model.load(tmp_path / "model.ms")
     np.testing.assert_allclose(shipped.metadata["table"]["mean"], x[rows].mean(0), rtol=1e-6)
     np.testing.assert_allclose(shipped.predict(CsvFile(tmp_path / "rows.csv")), judge.predict(scaled), atol=1e-5)
+
+
+def test_files_mean_the_same_to_an_export_that_takes_channels_last(tmp_path):
+    rng = np.random.default_rng(0)
+    x, weights = rng.random((4, 5, 2, 3), np.float32), {"w": rng.random((2, 5, 2, 3), np.float32)}
+    model = mstrain.Model.from_jax(lambda w, x: jax.lax.conv(x, w["w"], (1, 1), "VALID").mean((2, 3)), weights, x)
+    np.savetxt(tmp_path / "rows.csv", np.c_[x.reshape(4, -1), [0, 1, 0, 1]], delimiter=",")
+    np.save(tmp_path / "x.npy", x)
+    model.compile("sgd", "cross_entropy")
+    model.fit(CsvFile(tmp_path / "rows.csv", 31), verbose=False)
+    with pytest.warns(UserWarning, match="NHWC"):
+        model.export(tmp_path / "model.ms")
+    shipped = mstrain.Model.load(tmp_path / "model.ms")
+    for data in (CsvFile(tmp_path / "rows.csv"), NumpyFile(tmp_path / "x.npy")):
+        np.testing.assert_allclose(shipped.predict(data), model.predict(x), rtol=1e-5)
 
 
 def test_pandas_frames_work_as_they_are():
