@@ -1,19 +1,19 @@
 """A model and a device's data as a Flower ClientApp."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from mstrain import Model, checks
-from mstrain.callbacks import Callback, Run
 from mstrain.callbacks.base import scalars
 from mstrain.data import Dataset
+from mstrain.data.batches import Stream
+from mstrain.federated.proximal import Proximal
 from mstrain.federated.weights import as_record, checked, shared_weights
 
 EXAMPLE_COUNT = "num-examples"
@@ -54,14 +54,21 @@ class Client:
         self.local_statistics = checks.flag("local_statistics", local_statistics)
         for name in sorted(options.keys() & _NOT_PER_ROUND):
             raise TypeError(f"{name}: a federated round does not take it. {_NOT_PER_ROUND[name]}")
-        if isinstance(x, Dataset) and "classes" in x.metadata and "classes" not in model.metadata:
-            raise ValueError(
-                "classes: each device would number its own. Set model.metadata['classes'] to the federation's."
-            )
-        self._training, self._options = (x, y), options
         if validation_data is None:
-            validation_data = self._training
+            validation_data = (x, y)
+        self._training, self._options = (x, y), options
         self._validation = validation_data if isinstance(validation_data, tuple) else (validation_data, None)
+        if len(self._validation) != 2:
+            raise ValueError(
+                f"validation_data: expected (x, y), a loader or batches, got {len(self._validation)} items"
+            )
+        for name, data in (("x", x), ("validation_data", self._validation[0])):
+            if isinstance(data, Iterator):
+                raise ValueError(
+                    f"{name}: a round also counts the batches, which an iterator gives once. Pass a re-iterable."
+                )
+        if isinstance(x, Dataset):
+            _adopt_preprocessing(model, x)
 
     def train(self, message: Message, context: Context) -> Message:
         """Train from the message's weights, and reply with the new ones, the last epoch's logs and the example count."""
@@ -90,7 +97,7 @@ class Client:
         if rate is not None:
             self.model.learning_rate = rate
         if pull:
-            options["callbacks"] = [*options.get("callbacks", ()), _Proximal(pull)]
+            options["callbacks"] = [*options.get("callbacks", ()), Proximal(pull)]
         history = self.model.fit(*self._training, **options)
         weights = self.model.get_weights()
         if self.local_statistics:
@@ -98,16 +105,26 @@ class Client:
         logs = {name: values[-1] for name, values in history.items()}
         # Some strategies pair arrays by position, so the server's order is kept.
         arrays = as_record({name: weights[name] for name in received})
-        return RecordDict({key: arrays, "metrics": _metrics("train", logs, _count(*self._training))})
+        return RecordDict({key: arrays, "metrics": _metrics("train", logs, self._count(*self._training))})
 
     def _evaluate(self, content: RecordDict, context: Context) -> RecordDict:
         self._receive(content, context)
         logs = self.model.evaluate(*self._validation, batch_size=self._evaluation_batch_size(), verbose=False)
-        return RecordDict({"metrics": _metrics("eval", logs, _count(*self._validation))})
+        return RecordDict({"metrics": _metrics("eval", logs, self._count(*self._validation))})
 
     def _evaluation_batch_size(self) -> int | None:
         x, y = self._validation
         return self._options.get("batch_size") if y is not None or isinstance(x, Dataset) else None
+
+    def _count(self, x: Any, y: Any) -> int:
+        """The number of examples."""
+        if y is None:
+            return (
+                len(x) if isinstance(x, Dataset) else sum(self._count(batch.x, batch.y) for batch in Stream(x).epoch())
+            )
+        if isinstance(x, Mapping):
+            return len(next(iter(x.values())))
+        return len(x[0] if isinstance(x, tuple) or len(self.model.inputs) > 1 else x)
 
     def _receive(self, content: RecordDict, context: Context) -> tuple[str, list[str]]:
         """Take the message's weights, and return their record's key and their names."""
@@ -146,6 +163,21 @@ def client_app(make_client: Callable[[Context], Client], *, mods: list[Any] | No
     return app
 
 
+def _adopt_preprocessing(model: Model, data: Dataset) -> None:
+    """Record the loader's preprocessing as `fit` does, since an evaluation round's process never fits."""
+    bound = data.bind(model.inputs, model.metadata)
+    if "classes" in bound.metadata and "classes" not in model.metadata:
+        raise ValueError(
+            "classes: each device would number its own. Set model.metadata['classes'] to the federation's."
+        )
+    if bound.fitted_to().metadata != bound.metadata:
+        raise ValueError(
+            "standardize: each device would find its own scales. "
+            "Set 'mean' and 'std' in model.metadata['table'] to the federation's."
+        )
+    model.metadata.update(bound.metadata)
+
+
 def _answer(message: Message, work: Callable[[], RecordDict]) -> Message:
     try:
         return Message(work(), reply_to=message)
@@ -161,28 +193,3 @@ def _answer(message: Message, work: Callable[[], RecordDict]) -> Message:
 
 def _metrics(prefix: str, logs: Mapping[str, Any], count: int) -> MetricRecord:
     return MetricRecord({**{f"{prefix}_{name}": value for name, value in scalars(logs).items()}, EXAMPLE_COUNT: count})
-
-
-def _count(x: Any, y: Any) -> int:
-    if y is None:
-        return len(x) if isinstance(x, Dataset) else sum(_count(*batch[:2]) for batch in x)
-    first = next(iter(x.values())) if isinstance(x, Mapping) else x[0] if isinstance(x, tuple) else x
-    return len(first)
-
-
-class _Proximal(Callback):
-    """FedProx's pull towards the round's first weights, as a step of its own: `w -= rate * mu * (w - w_first)`."""
-
-    def __init__(self, mu: float) -> None:
-        self.mu = mu
-
-    def on_train_begin(self, run: Run) -> None:
-        self._first = self._before = shared_weights(run.model, local_statistics=True)
-
-    def on_train_step_end(self, run: Run) -> None:
-        after = shared_weights(run.model, local_statistics=True)
-        # Accumulating and skipped steps change nothing.
-        if not all(np.array_equal(after[name], self._before[name]) for name in after):
-            share = run.model.learning_rate * self.mu
-            self._before = {name: after[name] - share * (self._before[name] - self._first[name]) for name in after}
-            run.model.set_weights(self._before)

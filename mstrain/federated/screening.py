@@ -28,6 +28,7 @@ class Screened(Strategy):
     def __init__(self, strategy: Strategy, model: Model) -> None:
         self.strategy = checks.instance("strategy", strategy, Strategy, "a strategy of flwr.serverapp.strategy")
         self._variances = model.variance_names
+        self._sent: dict[str, np.ndarray] = {}
 
     def summary(self) -> None:
         self.strategy.summary()
@@ -41,7 +42,7 @@ class Screened(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        arrays, metrics = self.strategy.aggregate_train(server_round, self._screen(replies, 1))
+        arrays, metrics = self.strategy.aggregate_train(server_round, self._screen(replies, array_records=1))
         try:
             if arrays is not None:
                 checked(arrays, self._sent, self._variances)
@@ -57,7 +58,7 @@ class Screened(Strategy):
         return self.strategy.configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, self._screen(replies, 0))
+        return self.strategy.aggregate_evaluate(server_round, self._screen(replies, array_records=0))
 
     def _screen(self, replies: Iterable[Message], array_records: int) -> list[Message]:
         replies = list(replies)

@@ -8,6 +8,8 @@ from flwr.app import Array, ArrayRecord
 from mstrain import Model, checks
 
 _HEADER_BYTES = 4096
+_WIDEST_FLOAT_BYTES = 8
+_MOST_NAMES, _LONGEST_NAME = 5, 200
 
 
 def shared_weights(model: Model, local_statistics: bool) -> dict[str, np.ndarray]:
@@ -26,7 +28,8 @@ def checked(arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tupl
     """The contents of `arrays`, if they have the names and shapes of `like` and values that a model can hold."""
     if arrays.keys() != like.keys():
         missing, extra = (
-            [name[:200] for name in one if name not in other][:5] for one, other in ((like, arrays), (arrays, like))
+            [name[:_LONGEST_NAME] for name in one if name not in other][:_MOST_NAMES]
+            for one, other in ((like, arrays), (arrays, like))
         )
         raise ValueError(f"arrays: expected the weights that this model shares. Missing: {missing}. Unknown: {extra}.")
     weights = {name: _contents(name, array, like[name]) for name, array in arrays.items()}
@@ -39,7 +42,7 @@ def checked(arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tupl
 
 
 def _contents(name: str, array: Array, like: np.ndarray) -> np.ndarray:
-    if len(array.data) > 8 * like.size + _HEADER_BYTES:
+    if len(array.data) > _WIDEST_FLOAT_BYTES * like.size + _HEADER_BYTES:
         raise ValueError(f"arrays: expected {name!r} to have shape {like.shape}, got {len(array.data)} bytes")
     try:
         values = array.numpy()

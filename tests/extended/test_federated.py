@@ -13,7 +13,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 import mstrain
 from mstrain import federated
-from mstrain.data import NumpyFile
+from mstrain.data import CsvFile, NumpyFile
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 X = np.random.default_rng(0).random((40, 8, 8, 1), np.float32)
@@ -202,10 +202,45 @@ def test_devices_must_agree_on_class_names(tmp_path):
         federated.Client(compiled(), NumpyFile(tmp_path / "d.npz"))
 
 
+def test_devices_must_agree_on_scales(tmp_path):
+    np.savetxt(tmp_path / "d.csv", np.c_[X.reshape(40, -1), Y], delimiter=",")
+    model, rows = compiled(), CsvFile(tmp_path / "d.csv", 65, standardize=True)
+    with pytest.raises(ValueError, match="each device would find its own scales"):
+        federated.Client(model, rows)
+    model.metadata["table"] = {"mean": [0.5] * 64, "std": [2.0] * 64}
+    reply = federated.Client(model, rows).evaluate(request(federated.get_arrays(model), "evaluate"), context())
+    want = model.evaluate((X - 0.5) / 2, Y, verbose=False)["loss"]
+    assert reply.content["metrics"]["eval_loss"] == pytest.approx(want)
+
+
+def test_an_evaluation_round_prepares_images_as_training_does(tmp_path):
+    pixels = (X * 255).astype(np.uint8)
+    np.savez(tmp_path / "d.npz", x=pixels, y=Y)
+    model, training = compiled(), NumpyFile(tmp_path / "d.npz", normalize="signed")
+    client = federated.Client(model, training, validation_data=NumpyFile(tmp_path / "d.npz"))
+    reply = client.evaluate(request(federated.get_arrays(model), "evaluate"), context())
+    want = model.evaluate(pixels / 127.5 - 1, Y, verbose=False)["loss"]
+    assert reply.content["metrics"]["eval_loss"] == pytest.approx(want)
+
+
+def test_the_examples_of_a_stream_are_counted():
+    model = mstrain.Model.from_jax(
+        lambda w, a, b: (a + b) @ w["w"], {"w": np.ones((8, 10), "f")}, *[X[:2, 0, :, 0]] * 2
+    )
+    model.compile("sgd", "cross_entropy")
+    # As PyTorch's DataLoader gives several inputs.
+    batches = [[[X[:5, 0, :, 0]] * 2, Y[:5]]] * 3
+    reply = federated.Client(model, batches).train(request(federated.get_arrays(model)), context())
+    assert reply.content["metrics"]["num-examples"] == 15
+    with pytest.raises(ValueError, match="an iterator gives once"):
+        federated.Client(model, iter(batches))
+
+
 def test_three_real_nodes_beat_each_alone_though_one_is_killed():
     command = [sys.executable, EXAMPLES / "federated" / "run.py", "--rounds", "4", "--kill", "4"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
+    print(done.stdout)
     together, *apart = map(float, re.findall(r"([\d.]+)% on the joint", done.stdout))
     assert "Killed node 0" in done.stdout and "Received 2 results" in done.stderr
     assert len(apart) == 3 and together > max(apart) + 10
