@@ -1,7 +1,7 @@
 """Joining a backbone and a head into one model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,11 +53,17 @@ def _cut(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
     return _any_batch(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
 
 
-def _derived(backbone: ModelFile, graph: Graph, outputs: Sequence[TensorSpec], **changes: object) -> ModelFile:
-    # The backbone's class names do not describe the new head's outputs.
-    metadata = {key: value for key, value in backbone.metadata.items() if key != "classes"}
-    fields: dict = {"training": None, "metadata": metadata} | changes
-    return dataclasses.replace(backbone, graph=validate(graph.pruned()), outputs=tuple(outputs), **fields)
+def _derived(backbone: ModelFile, moved: Mapping[str, str], graph: Graph, outputs: Sequence[TensorSpec]) -> ModelFile:
+    """`graph` with what still holds of the backbone's file, whose tensors were renamed as in `moved`."""
+    return ModelFile(
+        validate(graph.pruned()),
+        tuple(outputs),
+        # The backbone's class names do not describe the new head's outputs.
+        metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
+        aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
+        parameters=frozenset(moved.get(name, name) for name in backbone.parameters),
+        literals=frozenset(moved.get(name, name) for name in backbone.literals),
+    )
 
 
 def with_new_head(backbone: ModelFile, outputs: int, features: Sequence[str] | None) -> Joined:
@@ -66,7 +72,9 @@ def with_new_head(backbone: ModelFile, outputs: int, features: Sequence[str] | N
     ending = find_ending(source, source.outputs[0]) if len(source.outputs) == 1 else None
     graph = _cut(backbone, features)
     names = ("head.weight", "head.bias")
-    graph = graph.renamed({name: f"backbone.{name}" for name in names})
+    taken = Builder.extending(graph)
+    moved = {name: taken.fresh(f"backbone.{name}") for name in names if name in (*graph.tensors, *graph.producers)}
+    graph = graph.renamed(moved)
     builder = Builder.extending(graph)
     vectors, widths = zip(*(_as_vector(builder, graph, name, kind) for name, kind in zip(graph.outputs, _types(graph))))
     vector = vectors[0] if len(vectors) == 1 else builder.add("Concat", *vectors, name="head", axis=1)
@@ -80,7 +88,7 @@ def with_new_head(backbone: ModelFile, outputs: int, features: Sequence[str] | N
         op, attrs = ("Softmax", {}) if is_softmax else ("Activation", {"kind": Activation.SIGMOID})
         result = builder.add(op, result, output=builder.fresh("probabilities"), name="head", **attrs)
     spec = TensorSpec(result, (graph.inputs[0].shape[0], outputs), np.dtype(np.float32))
-    return Joined(_derived(backbone, builder.graph(graph.inputs, [result]), [spec]), frozenset(names))
+    return Joined(_derived(backbone, moved, builder.graph(graph.inputs, [result]), [spec]), frozenset(names))
 
 
 def _as_vector(builder: Builder, graph: Graph, name: str, kind: TensorType) -> tuple[str, int]:
@@ -187,17 +195,17 @@ def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | No
         head.training.loss.renamed({n: names[n] for n in labels if n in names}),
     )
     batch = graph.inputs[0].shape[:1]
-    file = _derived(
-        backbone,
-        under(head_graph),
-        [spec._replace(name=names.get(spec.name, spec.name), shape=batch + spec.shape[1:]) for spec in head.outputs],
+    specs = [spec._replace(name=names.get(spec.name, spec.name), shape=batch + spec.shape[1:]) for spec in head.outputs]
+    file = _derived(backbone, ours, under(head_graph), specs)
+    file = dataclasses.replace(
+        file,
         training=training,
-        aliases={**{ours.get(name, name): alias for name, alias in backbone.aliases.items()}, **head.aliases},
-        parameters=frozenset(ours.get(name, name) for name in backbone.parameters) | head.parameters,
-        literals=frozenset(ours.get(name, name) for name in backbone.literals) | head.literals,
+        metadata={**file.metadata, **{key: value for key, value in head.metadata.items() if key == "classes"}},
+        aliases={**file.aliases, **head.aliases},
+        parameters=file.parameters | head.parameters,
+        literals=file.literals | head.literals,
     )
-    metadata = {**file.metadata, **{key: value for key, value in head.metadata.items() if key == "classes"}}
-    return Joined(dataclasses.replace(file, metadata=metadata), frozenset(names.get(name, name) for name in theirs))
+    return Joined(file, frozenset(names.get(name, name) for name in theirs))
 
 
 def _pair(backbone: Graph, head: Graph, ordered: bool) -> list[tuple[int, tuple[int, ...]]]:

@@ -107,3 +107,17 @@ def test_unfreezing_the_backbone_keeps_the_head_training():
     model = cnn().replace_head(2)
     assert compiled(model, trainable="conv1.*").trainable_names == ("conv1.weight", "head.weight", "head.bias")
     assert compiled(model, trainable="*.bias").trainable_names == ("bn1.bias", "head.bias")
+
+
+def test_heads_on_heads_each_keep_their_weights():
+    model, x = linear(4), examples()[0]
+    for level in range(3):
+        below, model = model.predict(x), Model.transfer(model, 4)
+        model.set_weights({"head.weight": np.eye(4) * (level + 2)})
+        np.testing.assert_allclose(model.predict(x), below * (level + 2), rtol=1e-5)
+    assert len(model.get_weights()) == 8
+
+
+def test_an_empty_list_of_features_is_refused():
+    with pytest.raises(ValueError, match="features: expected at least one name"):
+        Model.transfer(linear(), 2, features=[])
