@@ -218,4 +218,13 @@ class FileLoss(Objective):
         )
         operands = (*graph.outputs, *labels)
         each = builder.add("ExampleLosses", *operands, *penalised, name="loss", loss=closed, batched=len(operands))
+        if counts := self.label_counts(builder, labels):
+            weights = builder.add("Mul", counts, weights, name="loss") if weights else counts
         return builder.add_many("MeanLoss", 2, each, weights, name="loss")
+
+    def label_counts(self, builder: Builder, labels: Sequence[str]) -> str | None:
+        """If the loss ignores labels, add the nodes that count each example's other ones, which are its weight."""
+        if not self._ignores_labels:
+            return None
+        counted = builder.add("NotEqual", builder.add("Flatten", labels[0]), builder.constant(np.int32(IGNORED_LABEL)))
+        return builder.add("Reduce", builder.add("Cast", counted, dtype=np.dtype(np.float32)), kind="sum", axes=(1,))

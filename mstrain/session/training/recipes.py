@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 
@@ -15,7 +15,8 @@ from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import BatchTypes
-from mstrain.session.objectives.losses import CustomLoss
+from mstrain.session.objectives.losses import CustomLoss, FileLoss
+from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.recipe import REPORT_HEAD, Goal, Recipe
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.tallies import looped
@@ -107,10 +108,12 @@ class Recipes:
 
     def _stored(self, types: BatchTypes) -> Graph:
         """The file's step without its optimizer: loss, weight, predictions, gradients."""
-        optimizer: Any = self.setup.optimizer
+        optimizer, objective = cast(StoredOptimizer, self.setup.optimizer), cast(FileLoss, self.setup.objective)
         graph = self.network.store.describe(optimizer.backward)
         builder = Builder.extending(graph)
-        loss = builder.add("Reduce", graph.outputs[0], kind="mean"), builder.constant(float(types.size))
+        counts = objective.label_counts(builder, self.label_names(types))
+        weight = builder.add("Reduce", counts, kind="sum") if counts else builder.constant(float(types.size))
+        loss = builder.add("Reduce", graph.outputs[0], kind="mean"), weight
         return builder.graph(
             graph.inputs, (*loss, *graph.outputs[1:]), variables=graph.variables, updates=graph.updates
         )

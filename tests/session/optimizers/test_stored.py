@@ -6,7 +6,7 @@ import pytest
 from mstrain import Model
 from tests.formats.ms.test_roles import Regression, W, X, Y
 from tests.helpers import LITE
-from tests.models import assert_same
+from tests.models import Sketch, assert_same, compiled, examples
 
 
 def with_sgd():
@@ -91,3 +91,20 @@ def test_adding_metrics_keeps_a_stored_steps_state_and_schedule():
     assert_same(model.get_optimizer_state(), state)
     model.train_step(golden["x"][0], golden["y"][0])
     assert model.learning_rate == 0.3
+
+
+def test_ignored_labels_have_no_weight_in_an_exported_training_graph(tmp_path):
+    s = Sketch(x=(3, 4))
+    source = compiled(s.model(s.dense("x", "fc", 4, 3)), "sgd", learning_rate=0.5)
+    x, y = examples(8, (3, 4))[0], np.random.default_rng(0).integers(3, size=(8, 3))
+    y[0] = y.flat[-1] = y.flat[2] = -100
+    source.train_step(x[:4], y[:4])
+    source.export(tmp_path / "step.ms", training=True)
+    stored = Model.load(tmp_path / "step.ms")
+    assert stored.evaluate(x, y, verbose=False) == pytest.approx(source.evaluate(x, y, verbose=False), rel=1e-5)
+    source.compile("sgd", "cross_entropy", learning_rate=0.5, accumulate=2)
+    stored.compile(accumulate=2)
+    for options in ({}, {"sample_weight": np.arange(1, 9)}):
+        found, expected = (model.fit(x, y, batch_size=4, verbose=False, **options) for model in (stored, source))
+        assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+        assert_same(stored, source, 1e-5)
