@@ -1,5 +1,6 @@
 """What must be the same for a checkpoint to belong to a run."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ def identity_of(fit: Fit) -> dict[str, Any]:
         "examples": indexed and indexed.count,
         "batch_size": indexed and indexed.batch_size,
         "shuffle": indexed and indexed.shuffle,
+        "the loader": json.loads(json.dumps(indexed.dataset.metadata)) if indexed else {},
         "sample_weight": indexed is not None and indexed.sample_weight is not None,
     }
 
@@ -73,6 +75,10 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterato
         elif key == "weights":
             name = next(name for name in (*theirs, *ours) if theirs.get(name) != ours.get(name))
             yield f"{key}: {name!r} has shape {theirs.get(name, 'none')} there and {ours.get(name, 'none')} here"
+        elif key == "the loader":
+            for name in dict.fromkeys((*theirs, *ours)):
+                if theirs.get(name) != ours.get(name):
+                    yield f"{key}'s {name}: {theirs.get(name)!s:.200} there, {ours.get(name)!s:.200} here"
         elif key in ("trainable", "optimizer state"):
             yield f"{key}: only one of the two has {sorted(set(theirs) ^ set(ours))[:5]}"
         else:

@@ -13,6 +13,7 @@ import pytest
 
 from mstrain import LoRA
 from mstrain.callbacks import EarlyStopping, LambdaCallback
+from mstrain.data.batches import Arrays
 from mstrain.metrics import Accuracy, Metric
 from mstrain.session.fitting.checkpoints import Folder
 from tests.models import assert_same, compiled, linear, mlp
@@ -276,3 +277,17 @@ def test_a_rate_that_is_set_between_two_fits_holds(rate, crash_at, tmp_path):
         with pytest.raises(Crash):
             script(tmp_path, crash_at)
     assert_same(script(tmp_path), script(None))
+
+
+def test_a_loader_with_other_preprocessing_or_classes_is_refused(tmp_path):
+    class Loader(Arrays):
+        metadata = None
+
+    def fit(**metadata):
+        (loader := Loader((X,), Y)).metadata = metadata
+        compiled(linear()).fit(loader, checkpoint=tmp_path, verbose=False)
+
+    fit(classes=("a", "b", "c"), scale=1)
+    fit(classes=["a", "b", "c"], scale=1)
+    with pytest.raises(ValueError, match="the loader's scale: 1 there, 2 here"):
+        fit(classes=["a", "b", "c"], scale=2)
