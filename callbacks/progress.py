@@ -33,13 +33,9 @@ class ProgressBar(Callback):
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None
-        self._fitting = False
         self._title = ""
         self._started = 0.0
         self._due = math.inf
-
-    def on_train_begin(self, run: Run) -> None:
-        self._fitting = True
 
     def on_train_epoch_begin(self, run: Run) -> None:
         self._open(f"Epoch {run.epoch + 1}/{run.end_epoch}", run)
@@ -52,21 +48,20 @@ class ProgressBar(Callback):
         self._finish(run)
 
     def on_train_end(self, run: Run) -> None:
-        self._fitting = False
         self._close()
 
     def on_eval_epoch_begin(self, run: Run) -> None:
-        if not self._fitting:
+        if not run.validating:
             self._open("Evaluation", run)
         elif self._bar is not None and monotonic() - self._started > _SECONDS_BETWEEN_REDRAWS:
             self._bar.set_postfix_str("validating")
 
     def on_eval_step_end(self, run: Run) -> None:
-        if not self._fitting and monotonic() >= self._due:
+        if not run.validating and monotonic() >= self._due:
             self._show(run)
 
     def on_eval_epoch_end(self, run: Run) -> None:
-        if not self._fitting:
+        if not run.validating:
             self._finish(run)
 
     def _open(self, title: str, run: Run) -> None:

@@ -174,7 +174,8 @@ class Model:
             raise ValueError("fit: the model is in the middle of another fit")
         if checkpoint_every is not None:
             checks.integer("checkpoint_every", checkpoint_every, minimum=1)
-            checks.instance("checkpoint", checkpoint, (str, os.PathLike), "a folder, as checkpoint_every is given")
+        if checkpoint is not None or checkpoint_every is not None:
+            checks.instance("checkpoint", checkpoint, (str, os.PathLike), "a folder")
         hooks = adapters.to_hooks(callbacks, verbose=verbose, history=history)
         data = feeding.FitData(
             session,

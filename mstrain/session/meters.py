@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from mstrain import checks
 
 
 class Meter(ABC):
@@ -71,8 +71,8 @@ class Totals:
             return {}
         logs: dict[str, Any] = {"loss": self.loss_sum / self.weight if self.weight else math.nan}
         for meter in self.meters:
-            value = meter.value()
-            logs[meter.name] = float(value) if np.ndim(value) == 0 else np.array(value)
+            value = checks.numeric(f"the result of the metric {meter.name!r}", meter.value())
+            logs[meter.name] = value.copy() if value.ndim else float(value)
         return logs
 
     def get_state(self) -> dict[str, Any]:

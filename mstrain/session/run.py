@@ -16,6 +16,7 @@ class Run:
         end_epoch: The count at which this run ends.
         steps: The batches in an epoch, if that is known.
         training: Whether this is `fit`, not an evaluation.
+        validating: Whether this is the evaluation that follows an epoch of `fit`.
         resumed: Whether `fit` goes on from a checkpoint. Callbacks get their state back after `on_train_begin`.
     """
 
@@ -25,6 +26,7 @@ class Run:
     end_epoch: int = 1
     steps: int | None = None
     training: bool = False
+    validating: bool = False
     resumed: bool = False
     stop_requested: bool = False
     read_logs: Callable[[], dict[str, Any]] = field(default=dict, repr=False)

@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import optax
 import pytest
 
 from mstrain import Model, ModelError
@@ -42,7 +43,7 @@ def model():
         ({"y": changed(Y, np.nan)}, "got nan"),
         ({"y": np.eye(4)[Y]}, r"one-hot labels of shape \(40, 3\), got \(40, 4\)"),
         ({"y": np.ones((40, 3))}, "sum to 1"),
-        ({"validation_data": (X, changed(Y, 7))}, "got 7"),
+        ({"validation_data": (X, changed(Y, 7))}, "^validation_data: y: .*got 7"),
         ({"validation_data": (X, Y), "validation_split": 0.5}, "got both"),
         ({"validation_split": 1}, "above 0 and below 1"),
         ({"validation_split": 0.001}, "leaves one side empty"),
@@ -52,6 +53,8 @@ def model():
         ({"batch_size": 0}, "batch_size: expected an integer of at least 1, got 0"),
         ({"epochs": 1.5}, "epochs: expected an integer, got 1.5"),
         ({"checkpoint_every": 3}, "checkpoint: expected a folder"),
+        ({"checkpoint": True}, "checkpoint: expected a folder"),
+        ({"class_weight": {"cat": 1}}, "classes from 0 to 2, got 'cat'"),
         ({"callbacks": [print]}, "instances of mstrain.callbacks.Callback"),
     ],
 )
@@ -68,6 +71,7 @@ def test_fit_refuses_before_any_weight_changes(model, options, message):
     [
         ({"optimizer": "adamm"}, "Did you mean 'adam'"),
         ({"optimizer": 3}, "or an optax transformation"),
+        ({"optimizer": optax.lbfgs()}, r"must work as update\(grads, state, params\)"),
         ({"loss": None}, "stores none"),
         ({"loss": "crossentropy"}, "Did you mean 'cross_entropy'"),
         ({"learning_rate": float("nan")}, "finite number"),
@@ -181,3 +185,13 @@ def test_a_float64_model_refuses_what_float32_turns_into_infinity():
     assert model(np.array([-1.0, 0.0])).tolist() == [-np.inf, 0]
     with pytest.raises(ModelError, match="needs float64"):
         model(np.array([-1 + 1e-12, 0.0]))
+
+
+@pytest.mark.parametrize(("count", "other"), [(4, 1), (4, 3), (40, 1)])
+def test_inputs_with_different_counts_of_examples_are_never_broadcast(count, other):
+    s = Sketch(a=(4,), b=(4,))
+    model, (a, y) = compiled(s.model(s.dense(s.add("Add", "a", "b"), "fc", 4, 3))), examples(count)
+    for call in (model.predict, lambda x: model.train_step(x, y)):
+        with pytest.raises(ValueError, match=r"input 'b': expected one row for each example") as refusal:
+            call((a, a[:other]))
+        assert not isinstance(refusal.value, ModelError)

@@ -155,9 +155,15 @@ class FitData:
             raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
         x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
         size = self.training.batch_size if isinstance(self.training, Indexed) else None
-        return labelled_batches(
-            self._session, x, y, metadata=metadata, name="validation_data", usual_size=size, sample_weight=weights
-        )
+        try:
+            return labelled_batches(
+                self._session, x, y, metadata=metadata, name="validation_data", usual_size=size, sample_weight=weights
+            )
+        except ValueError as error:
+            # The checks speak of x and y, which would point at the training data.
+            if "validation_data" not in str(error):
+                error.args = (f"validation_data: {error}",)
+            raise
 
     @property
     def batch_size(self) -> int | None:

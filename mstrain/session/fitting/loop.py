@@ -96,7 +96,7 @@ class Fit:
         # Hooks share this dict, so one of them can add a value for those after it.
         run.read_logs = lambda: logs
         if self.validation:
-            check = Run(run.model, run.epoch, end_epoch=run.end_epoch)
+            check = Run(run.model, run.epoch, end_epoch=run.end_epoch, validating=True)
             results = evaluate(session, self.validation, self.hooks, check)
             logs |= {f"val_{name}": value for name, value in results.items()}
             run.stop_requested |= check.stop_requested

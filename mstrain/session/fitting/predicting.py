@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.batches import Indexed, require_same_length
+from mstrain.data.batches import Indexed, Stream
 from mstrain.data.dataset import Dataset
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import DEFAULT_BATCH_SIZE, default_batch_size, is_stream
@@ -42,9 +42,7 @@ def _unlabelled_batches(
             raise ValueError(
                 "batch_size: x is a stream, which keeps its own batches. Pass arrays, or leave batch_size out."
             )
-        for batch in x:
-            paired = isinstance(batch, tuple | list) and (len(inputs.names) == 1 or not hasattr(batch[0], "shape"))
-            yield inputs.arrange(batch[0] if paired else batch)
+        yield from map(inputs.arrange, Stream(x).inputs(inputs.names))
     else:
         arrays = inputs.arrange(x)
         shapes = [array.shape for array in arrays]
@@ -54,16 +52,15 @@ def _unlabelled_batches(
             return
         as_declared = all(fits(spec.shape, shape) for spec, shape in zip(inputs.specs, shapes))
         # Splitting is right only where examples are known not to affect each other.
-        if count <= (batch_size or DEFAULT_BATCH_SIZE) or not (graph := network.any_batch):
+        if count <= (batch_size or DEFAULT_BATCH_SIZE) or not network.any_batch:
             if as_declared and batch_size is not None and count > batch_size:
                 raise ValueError(
                     "batch_size: the rows of x are not independent examples of this model, so x cannot be split"
                 )
             yield arrays
             return
-        batched = [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
-        require_same_length([array for array, is_batched in zip(arrays, batched) if is_batched])
-        size = batch_size or DEFAULT_BATCH_SIZE
+        network.require_one_count(shapes)
+        size, batched = batch_size or DEFAULT_BATCH_SIZE, network.batched_inputs
         for start in range(0, count, size):
             yield tuple(
                 array[start : start + size] if is_batched else array for array, is_batched in zip(arrays, batched)

@@ -104,6 +104,13 @@ class Network:
         """The graph for any batch size, if its examples are proven independent."""
         return None if isinstance(self._rebatched, str) else self._rebatched[0]
 
+    @property
+    def batched_inputs(self) -> list[bool]:
+        """Whether each input is proven to have a row for each example."""
+        if not (graph := self.any_batch):
+            return [False] * len(self.graph.inputs)
+        return [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
+
     def at(self, shapes: Shapes) -> tuple[Graph, tuple[TensorType, ...]]:
         """The graph that serves inputs of these shapes, and the types of its outputs."""
         return self._plans.get(shapes, lambda: self._choose(shapes))
@@ -117,6 +124,7 @@ class Network:
         declared = [spec.shape for spec in self.graph.inputs]
         if declared == list(shapes):
             return with_types(self.graph)
+        self.require_one_count(shapes)
         if all(map(fits, declared, shapes)):
             # A file may declare a dynamic batch and still have one size built in.
             try:
@@ -135,6 +143,16 @@ class Network:
             if not fits(spec.shape, shape):
                 raise ValueError(f"input {spec.name!r}: expected shape {checks.shape_text(spec.shape)}, got {shape}")
         return with_types(self.any_batch)
+
+    def require_one_count(self, shapes: Sequence[Ints]) -> None:
+        """Refuse inputs that hold different numbers of examples, which the graph might broadcast."""
+        if len({shape[:1] for shape in shapes}) > 1:
+            for spec, shape, batched in zip(self.inputs.specs, shapes, self.batched_inputs):
+                if batched and shape[:1] != shapes[0][:1]:
+                    raise ValueError(
+                        f"input {spec.name!r}: expected one row for each example, "
+                        f"got shape {shape} beside {self.inputs.names[0]!r} of shape {shapes[0]}"
+                    )
 
     def example(self) -> Graph:
         """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""

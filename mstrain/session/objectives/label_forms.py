@@ -82,11 +82,12 @@ def class_weight_table(class_weight: Any, classes: int) -> np.ndarray:
         if listed.shape != (classes,):
             raise ValueError(f"class_weight: expected a dict or {classes} weights, got shape {listed.shape}")
         class_weight = dict(enumerate(listed))
-    table = np.ones(classes, np.float32)
+    table, known = np.ones(classes, np.float32), set(range(classes))
     for label, weight in class_weight.items():
-        if checks.integer("class_weight's key", label, minimum=0) >= classes:
-            raise ValueError(f"class_weight: expected classes from 0 to {classes - 1}, got {label}")
-        table[label] = checks.number(f"class_weight[{label}]", weight, minimum=0)
+        # Keys often come from `np.unique` of the labels, which may be floats or booleans.
+        if label not in known:
+            raise ValueError(f"class_weight: expected classes from 0 to {classes - 1}, got {label!r}")
+        table[int(label)] = checks.number(f"class_weight[{label}]", weight, minimum=0)
     return table
 
 

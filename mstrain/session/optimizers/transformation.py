@@ -41,6 +41,16 @@ class OptaxOptimizer(Optimizer):
     def label(self) -> str:
         return "an optax transformation"
 
+    def checked(self) -> "OptaxOptimizer":
+        """This optimizer, unless its update needs more than gradients, state and weights, as a line search does."""
+        try:
+            jax.eval_shape(self._from_the_start, self._params())
+        except (TypeError, AttributeError) as error:
+            raise TypeError(
+                f"optimizer: the transformation must work as update(grads, state, params), on dicts of weights: {error}"
+            ) from error
+        return self
+
     def first_update(self) -> float:
         """The size of a first update on made-up weights, which tells many settings apart under any release of JAX."""
         params = {name: np.full((1,) * len(shape), 100, np.float32) for name, shape in self.weights}

@@ -84,7 +84,7 @@ def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tup
     if optimizer is None:
         return StoredOptimizer(network.file.training) if network.file.training else NamedOptimizer("adam")
     if callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None)):
-        return OptaxOptimizer(optimizer, tuple(weights.items()))
+        return OptaxOptimizer(optimizer, tuple(weights.items())).checked()
     checks.instance("optimizer", optimizer, str, f"one of {', '.join(NAMES)}, or an optax transformation")
     return NamedOptimizer(checks.choice("optimizer", optimizer, NAMES))
 

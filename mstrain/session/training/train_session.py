@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from mstrain.graph import RANDOM_KEY
@@ -108,7 +109,10 @@ class TrainSession:
         if missing := [name for name in self.setup.trainable if name not in arrays]:
             raise ValueError(f"grads: expected a gradient for every trainable weight, got none for {missing[:10]}")
         kept = {given_gradient(name): self.network.store.to_kept(name, array) for name, array in arrays.items()}
-        return self._apply(Goal.APPLY, kept)
+        accepted = self._apply(Goal.APPLY, kept)
+        # Dropout follows from this count, and must differ in the next call of `gradients`.
+        self.progress.steps += 1
+        return accepted
 
     def _apply(self, goal: Goal, inputs: dict[str, Any]) -> bool:
         program = self.steps.for_update(goal)
@@ -130,6 +134,7 @@ class TrainSession:
             if place:
                 measured.append((report[place[0]].reshape(place[1]),))
             else:
-                measured.append((one_or_tuple(self.network.in_file_types(others)), batch.y))
+                # The labels may be a view of the user's own, which a metric must not be able to change.
+                measured.append((one_or_tuple(self.network.in_file_types(others)), jax.tree.map(np.array, batch.y)))
         accepted, loss, weight = report[:REPORT_HEAD].tolist()
         return Outcome(bool(accepted), loss, weight, measured), others

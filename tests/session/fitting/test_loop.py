@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mstrain import LoRA, Model
-from mstrain.callbacks import Callback, EarlyStopping, LambdaCallback, LossMonitor
+from mstrain.callbacks import Callback, EarlyStopping, LambdaCallback, LossMonitor, ProgressBar
 from mstrain.callbacks.base import HOOKS
 from mstrain.metrics import Metric
 from mstrain.session.programs import executable, program
@@ -251,3 +251,28 @@ def test_built_in_callbacks_bear_an_epoch_that_has_no_loss_yet(capsys):
     assert "step 1: loss nan" in capsys.readouterr().out
     stop = LambdaCallback(on_train_epoch_begin=lambda run: run.request_stop())
     assert not noisy().fit(X, Y, callbacks=[stop, LossMonitor(), EarlyStopping()], **QUIET)
+
+
+def test_a_metric_cannot_change_the_users_labels():
+    class Careless(Seen):
+        def update(self, y_pred, y):
+            y[:] = 0
+
+    noisy(metrics=[Careless()]).evaluate(X, y := Y.copy(), **QUIET)
+    assert y.tolist() == Y.tolist()
+
+
+@pytest.mark.parametrize("value", [None, {"score": 1.0}])
+def test_a_metric_that_gives_no_number_is_named(value):
+    (metric := Seen()).eval = lambda: value
+    with pytest.raises(TypeError, match="the result of the metric 'seen': expected"):
+        noisy(metrics=[metric]).evaluate(X, Y, **QUIET)
+
+
+def test_a_progress_bar_outlives_a_fit_that_failed(capsys):
+    model, bar = noisy(), ProgressBar()
+    with pytest.raises(ZeroDivisionError):
+        model.fit(X, Y, callbacks=[bar, LambdaCallback(on_train_step_end=lambda run: 1 / 0)], **QUIET)
+    model.evaluate(X, Y, callbacks=[bar], **QUIET)
+    model.fit(X, Y, validation_data=(X, Y), callbacks=[bar], **QUIET)
+    assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == ["Evaluation", "Epoch"]

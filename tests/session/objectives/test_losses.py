@@ -72,7 +72,11 @@ def test_sample_and_class_weights_give_a_weighted_mean():
     model = compiled(linear(), "sgd")
     probabilities, by_class = softmax(model.predict(X).astype(np.float64), 1), np.array([1, 5, 0.5])
     expected = log_loss(Y, probabilities, sample_weight=WEIGHTS * by_class[Y])
-    for y, class_weight in ((Y, {1: 5, 2: 0.5}), (np.eye(3)[Y], by_class)):
+    for y, class_weight in (
+        (Y, {1: 5, 2: 0.5}),
+        (Y * 1.0, dict(zip(np.unique(Y * 1.0), by_class))),
+        (np.eye(3)[Y], by_class),
+    ):
         found = loss_of(model, X, y, sample_weight=WEIGHTS, class_weight=class_weight, batch_size=5)
         assert found == pytest.approx(expected, rel=1e-5)
 

@@ -121,3 +121,11 @@ def test_each_max_pool_window_sends_its_gradient_once_to_its_first_maximum():
     model.compile("sgd", lambda y_pred, y: y_pred.sum((1, 2, 3)), trainable="shift")
     x = np.array([[[[1, 1, 0], [1, 1, 2], [0, 0, 2]]]], np.float32)
     assert model.gradients(x, [0])["shift"].tolist() == [[[1, 0, 0], [1, 0, 2], [0, 0, 0]]]
+
+
+def test_a_loop_of_gradients_and_apply_gradients_drops_as_train_step_does():
+    (x, y), (apart, together) = examples(), (compiled(mlp(dropout=0.5), "sgd", learning_rate=0.5) for _ in range(2))
+    for _ in range(3):
+        apart.apply_gradients(apart.gradients(x, y))
+        together.train_step(x, y)
+    assert_same(apart, together, 1e-6)
