@@ -1,6 +1,7 @@
 """The loader of CSV files."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -175,6 +176,9 @@ class CsvFile(Loader):
             )
         batch = batch.astype(self._dtype).reshape(len(batch), *self._shape)
         return np.moveaxis(batch, 1, -1) if self._moves_channels else batch
+
+    def _place(self, index: int) -> str:
+        return f"{self._source}, row {next(itertools.islice(self._table.rows(), index, None))[0]}"
 
     def _raw_labels(self) -> np.ndarray | None:
         is_unread = self._labels is None and self._wants_labels

@@ -78,6 +78,9 @@ class ImageFiles(Loader):
     def augments(self) -> bool:
         return self._options.flip or self._options.random_crop
 
+    def _place(self, index: int) -> str:
+        return self.paths[index]
+
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
         self._format, self._kept = self._options.format(inputs, metadata), {}
 

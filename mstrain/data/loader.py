@@ -4,7 +4,7 @@ import copy
 import math
 import unicodedata
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +53,10 @@ class Loader(Dataset):
     def _preprocessing(self) -> dict[str, Any]:
         """The entries of a model's metadata that `_adapt` reads."""
 
+    def _place(self, index: int) -> str:
+        """Where an example is, for a message."""
+        return f"{self._source}, example {index + 1}"
+
     def _raw_labels(self) -> np.ndarray | None:
         """The labels as the files have them."""
         return self._labels
@@ -62,7 +66,7 @@ class Loader(Dataset):
         """The label of each example, as the model gets it."""
         if self._y is None and (labels := self._raw_labels()) is not None:
             names = self._class_names()
-            self._y = labels if names is None else _class_numbers(labels, names, self._source)
+            self._y = labels if names is None else _class_numbers(labels, names, self._place)
         return self._y
 
     @property
@@ -175,7 +179,7 @@ def _class_names(argument: str, classes: Any) -> tuple[str, ...]:
     return names
 
 
-def _class_numbers(labels: np.ndarray, names: tuple[str, ...], source: str) -> np.ndarray:
+def _class_numbers(labels: np.ndarray, names: tuple[str, ...], place: Callable[[int], str]) -> np.ndarray:
     """Each label's place among `names`. Numbers are found by value, and stay as they are if no name is a number."""
     is_text = labels.dtype.kind in "OSU"
     if is_text:
@@ -189,8 +193,9 @@ def _class_numbers(labels: np.ndarray, names: tuple[str, ...], source: str) -> n
     for label in dict.fromkeys(labels.flat):
         if (number := numbers.get(_name(label) if is_text else label)) is None:
             name = _name(label)
+            where = place(next(index[0] for index, other in np.ndenumerate(labels) if _name(other) == name))
             raise ValueError(
-                f"{source}: {name!r} is not one of the classes {listed(names)}.{checks.suggestion(name, names)}"
+                f"{where}: {name!r} is not one of the classes {listed(names)}.{checks.suggestion(name, names)}"
             )
         found[label] = number
     return np.fromiter(map(found.get, labels.flat), np.int32, labels.size).reshape(labels.shape)

@@ -107,7 +107,7 @@ def test_columns_classes_and_scales_follow_the_model(table):
     assert everything(table("weight,length,kind\n1,2,\n").bind(takes(2), trained.metadata))[1] is None
     for other, message in [
         (table("length,height\n1,2\n"), "no column 'weight'"),
-        (table(CLEAN.replace("elm", "ash")), "'ash' is not one of the classes"),
+        (table(CLEAN.replace("elm", "ash")), "row 3: 'ash' is not one of the classes"),
         (table(CLEAN, standardize=False), "trained with True"),
         (table(CLEAN, classes=["oak", "elm"]), "trained with"),
     ]:

@@ -111,6 +111,8 @@ def test_the_models_classes_and_preprocessing_hold(tmp_path):
     x, y = everything(ImageFolder(folder(tmp_path / "some", "b/a.png")).bind(model, trained.metadata))
     np.testing.assert_array_equal(x, everything(trained)[0][1:])
     assert y.tolist() == [1]
+    with pytest.raises(ValueError, match=r"c/odd\.png: 'c' is not one of the classes 'a', 'b'"):
+        ImageFolder(folder(tmp_path / "more", "b/a.png", "c/odd.png")).bind(model, trained.metadata)
     for options in ({"normalize": "unit"}, {"size": 8}, {"resize": "stretch"}, {"classes": ["b", "a"]}):
         with pytest.raises(ValueError, match="the model was trained with"):
             ImageFolder(tmp_path / "all", **options).bind(model, trained.metadata)
