@@ -123,7 +123,9 @@ def replace_head(model: ModelFile, outputs: int) -> Joined:
     node = graph.producers.get(
         ending.node.input(0) if ending and all(map(rearranges, ending.tail)) else graph.outputs[0]
     )
-    while node and not _is_dense(graph, node, data) and (value := _before(node, data)):
+    pooled = False
+    while node and not _is_dense(graph, node, data) and (value := _before(node, data, pooled)):
+        pooled |= _averages(node)
         node = graph.producers.get(value)
     if len(graph.outputs) > 1 or not node or not _is_dense(graph, node, data):
         found = (
@@ -148,11 +150,20 @@ def _is_dense(graph: Graph, node: Node, data: set[str]) -> bool:
     return node.op == "MatMul" and node.input(0) in data and node.input(1) not in data
 
 
-def _before(node: Node, data: set[str]) -> str | None:
-    """What `node` reads, if it is something that may follow a model's last layer: a bias, a reshape or a pool."""
+def _averages(node: Node) -> bool:
+    return node.op == "AvgPool" or (node.op == "Reduce" and node.attrs["kind"] == Reduction.MEAN)
+
+
+def _before(node: Node, data: set[str], pooled: bool) -> str | None:
+    """What `node` reads, if it is something that may follow a model's last layer: a bias, a reshape or a pool.
+
+    So may a ReLU whose result is `pooled`, as in SqueezeNet.
+    """
     varying = [name for name in node.inputs if name in data]
-    pools = node.op == "AvgPool" or (node.op == "Reduce" and node.attrs["kind"] == Reduction.MEAN)
-    follows = rearranges(node) or pools or node.op in ("Add", "BiasAdd", "LogSoftmax", "FakeQuantize")
+    rectifies = pooled and node.op == "Activation" and node.attrs["kind"] == Activation.RELU
+    follows = (
+        rearranges(node) or _averages(node) or rectifies or node.op in ("Add", "BiasAdd", "LogSoftmax", "FakeQuantize")
+    )
     return varying[0] if follows and len(varying) == 1 else None
 
 

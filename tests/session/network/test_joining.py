@@ -54,9 +54,11 @@ def test_a_model_that_does_not_end_in_a_dense_layer_points_to_transfer():
     )
 
 
-def test_a_final_pointwise_convolution_counts_as_dense():
+@pytest.mark.parametrize("rectified", [False, True])
+def test_a_final_pointwise_convolution_counts_as_dense(rectified):
     s = Sketch(x=(2, 6, 6))
     y = s.conv(s.conv("x", "body", 2, 4), "classifier", 4, 9, size=1)
+    y = s.act(y, "relu") if rectified else y
     model = s.model(s.add("Flatten", s.add("Reduce", y, kind="mean", axes=(2, 3), keepdims=True))).replace_head(2)
     assert {name: value.shape for name, value in model.get_weights().items()} == {
         "body.weight": (4, 2, 3, 3),
