@@ -254,7 +254,7 @@ class Model:
 
     def get_weights(self) -> dict[str, np.ndarray]:
         """Copies of the weights and running statistics, by the source's names and in its layouts."""
-        return {name: self._network.store.read(name) for name in (*self._network.weights, *self._network.statistics)}
+        return self._network.store.read_all((*self._network.weights, *self._network.statistics))
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Set any of the arrays that `get_weights` returns: all that are given, or none."""
@@ -264,9 +264,7 @@ class Model:
     def save_weights(self, path: PathLike, *, trainable_only: bool = False) -> None:
         """Write `get_weights` as an `.npz` file; with `trainable_only`, just what training changes."""
         if checks.flag("trainable_only", trainable_only):
-            write_arrays(
-                path, {name: self._network.store.read(name) for name in (*self.trainable_names, *self.statistic_names)}
-            )
+            write_arrays(path, self._network.store.read_all((*self.trainable_names, *self.statistic_names)))
         else:
             write_arrays(path, self.get_weights())
 
@@ -341,7 +339,8 @@ class Model:
 
     def to_file(self) -> ModelFile:
         """The inference graph with copies of the current weights, as the formats' writers take it."""
-        return exporting.snapshot(self._network, self._session.adaptation if self._session else None, self.metadata)
+        with self._network.store.lock:
+            return exporting.snapshot(self._network, self._session.adaptation if self._session else None, self.metadata)
 
     def export(
         self,

@@ -1,5 +1,6 @@
 """The one copy of a model's variables."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,22 +21,39 @@ class Store:
 
     Attributes:
         perms: The transpose from the source's layout to the one that is kept, where they differ.
+        lock: Held while buffers are read or overwritten, so that other threads can use a model that trains.
+        written: What `write` has set since a `fit` last ended.
     """
 
     def __init__(self, perms: Mapping[str, Ints]) -> None:
         self.values: dict[str, Any] = {}
         self.perms = dict(perms)
+        self.lock = threading.RLock()
+        self.written: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
 
     def shape(self, name: str) -> Ints:
         kept = self.values[name].shape
         return tuple(kept[axis] for axis in inverse(self.perms[name])) if name in self.perms else kept
 
     def read(self, name: str) -> np.ndarray:
-        return np.array(self.to_source(name, self.values[name]), order="C")
+        with self.lock:
+            return np.array(self.to_source(name, self.values[name]), order="C")
+
+    def read_all(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Copies that all come from one step."""
+        with self.lock:
+            return {name: self.read(name) for name in names}
 
     def read_stored(self, name: str) -> Stored:
         """Like `read`, but a quantised weight stays quantised."""
-        return jax.tree.map(lambda part: np.array(self.to_source(name, part), order="C"), self.values[name])
+        with self.lock:
+            return jax.tree.map(lambda part: np.array(self.to_source(name, part), order="C"), self.values[name])
 
     def to_source(self, name: str, kept: Any) -> np.ndarray:
         """A view, in the source's layout, of an array that is laid out as the variable `name` is kept."""
@@ -49,7 +67,9 @@ class Store:
 
     def write(self, tensors: Mapping[str, Stored]) -> None:
         """Set all of `tensors`, or none."""
-        self.values.update({name: self.to_kept(name, tensor) for name, tensor in tensors.items()})
+        with self.lock:
+            self.values.update({name: self.to_kept(name, tensor) for name, tensor in tensors.items()})
+            self.written.update(tensors)
 
     def add_slot(self, name: str, tensor: np.ndarray, owner: str) -> None:
         """Add a variable that pairs element by element with the weight `owner`."""

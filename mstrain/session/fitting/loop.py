@@ -72,7 +72,7 @@ class Fit:
     def __call__(self) -> None:
         run, progress = self.run, self.session.progress
         run.steps = self.batches.steps
-        self.session.fitting = True
+        self.session.fitting, self.session.last_end_epoch = True, -1
         try:
             at_point(self.hooks, "on_train_begin")(run)
             position, first = self.resume(), progress.epochs
@@ -83,6 +83,8 @@ class Fit:
         finally:
             self.session.fitting = False
         at_point(self.hooks, "on_train_end")(run)
+        self.session.network.store.written.clear()
+        self.session.last_end_epoch = run.end_epoch
 
     def _epoch(self, start: Position) -> None:
         session, run = self.session, self.run

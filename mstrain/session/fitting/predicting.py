@@ -11,6 +11,7 @@ from mstrain.data.dataset import Dataset
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import DEFAULT_BATCH_SIZE, default_batch_size, is_stream
 from mstrain.session.network.core import Network
+from mstrain.session.objectives.label_forms import without_axis
 
 
 def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
@@ -22,10 +23,20 @@ def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[
         raise ValueError("x: expected at least one example, got none")
     if len(parts) == 1:
         return parts[0]
-    return tuple(
-        pieces[0] if axis is None else np.concatenate(pieces, axis)
-        for pieces, axis in zip(zip(*parts), network.batch_axes)
-    )
+    return tuple(map(_joined, zip(*parts), network.batch_axes))
+
+
+def _joined(pieces: tuple[np.ndarray, ...], axis: int | None) -> np.ndarray:
+    """One output over all batches. `axis` is None for an output that has no examples."""
+    if axis is None:
+        return pieces[0]
+    for piece in pieces:
+        if not piece.ndim or without_axis(piece.shape, axis) != without_axis(pieces[0].shape, axis):
+            raise ValueError(
+                f"x: its batches give outputs of shapes {pieces[0].shape} and {piece.shape}, which make no one array. "
+                "Call the model on each batch."
+            )
+    return np.concatenate(pieces, axis)
 
 
 def _unlabelled_batches(

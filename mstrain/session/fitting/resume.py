@@ -83,10 +83,12 @@ class _Keeper:
             )
 
     def _follows(self, saved: Mapping[str, Any]) -> bool:
-        """Whether the checkpoint ends an earlier `fit` of the model as it stands, whose rate is then the newer one."""
-        session = self.session
-        here = dataclasses.asdict(session.progress), session.optimizer.updates
-        return saved.get("ended", False) and (saved["progress"], saved["updates"]) == here
+        """Whether this trains on from a `fit` that the model has just ended, so that what was set since then holds."""
+        progress = saved["progress"]
+        # When a script runs again, its first fit can restore what only a later one reached.
+        epochs_begun = progress["epochs"] + bool(saved["position"]["step"])
+        is_its_end = progress["steps"] == self.session.progress.steps and epochs_begun <= self.session.last_end_epoch
+        return is_its_end and progress["epochs"] < self.fit.run.end_epoch
 
     def _variables(self) -> list[str]:
         network = self.session.network
@@ -101,8 +103,8 @@ class _Keeper:
         session = self.session
         variables = session.network.checked("checkpoint", saved["variables"], session.network.store.values)
         if follows := self._follows(saved):
-            for name in session.setup.optimizer.rate_variables():
-                del variables[name]
+            for name in (*session.setup.optimizer.rate_variables(), *session.network.store.written):
+                variables.pop(name, None)
         with Deferred():
             session.network.store.write(variables)
             vars(session.progress).update(saved["progress"])
@@ -132,17 +134,16 @@ class _Keeper:
             self._at_rest(self._last, True)
 
     def _save(self, position: Position) -> None:
-        session, run = self.session, self.fit.run
+        session = self.session
         self.folder.save(
             {
                 "identity": self.identity,
-                "variables": {name: session.network.store.read(name) for name in self._variables()},
+                "variables": session.network.store.read_all(self._variables()),
                 "progress": dataclasses.asdict(session.progress),
                 "pending": session.pending,
                 "updates": session.optimizer.updates,
                 "scheduled": session.optimizer.schedule is not None,
                 "past rates": identity.past_rates(session.optimizer),
-                "ended": run.stop_requested or session.progress.epochs >= run.end_epoch,
                 "position": vars(position),
                 "hooks": {name: state for name, hook in self.hooks.items() if (state := hook.get_state())},
             }

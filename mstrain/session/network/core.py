@@ -185,8 +185,9 @@ class Network:
 
     def release(self) -> None:
         """Free the forms of the weights that were prepared for predicting."""
-        for program in self._programs.items.values():
-            program.release()
+        for program in list(self._programs.items.values()):
+            with self.store.lock:
+                program.release()
 
     def checked(self, place: str, arrays: Any, known: Collection[str]) -> dict[str, np.ndarray]:
         """A user's dict of values for some of the variables `known`, as finite arrays of their types."""

@@ -28,14 +28,15 @@ class Program:
 
     def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
         """Run on `inputs`, by name, and apply the updates to `store`."""
-        if self._ahead:
-            sources = [store.values[name] for name in self._ahead.read]
-            if not self._prepared or any(map(operator.is_not, sources, self._prepared_from)):
-                self.release()
-                self._prepared = dict(zip(self._ahead.outputs, self._ahead(store.values, {})))
-                self._prepared_from = sources
-            inputs = inputs | self._prepared
-        return self.main(store.values, inputs)
+        with store.lock:
+            if self._ahead:
+                sources = [store.values[name] for name in self._ahead.read]
+                if not self._prepared or any(map(operator.is_not, sources, self._prepared_from)):
+                    self.release()
+                    self._prepared = dict(zip(self._ahead.outputs, self._ahead(store.values, {})))
+                    self._prepared_from = sources
+                inputs = inputs | self._prepared
+            return self.main(store.values, inputs)
 
     @property
     def working_bytes(self) -> int:

@@ -95,7 +95,7 @@ class OptimizerState:
         return self._scales_loss and float(self._network.store.values[LOSS_SCALE]) > 1
 
     def read(self) -> dict[str, np.ndarray]:
-        return {**{name: self._network.store.read(name) for name in self.names}, _COUNT: np.array(self.updates)}
+        return {**self._network.store.read_all(self.names), _COUNT: np.array(self.updates)}
 
     def write(self, state: Mapping[str, Any]) -> None:
         """Set any part of what `read` returns: all of it, or none."""

@@ -39,6 +39,7 @@ class TrainSession:
         pending: How many batches the accumulators hold, and their total weight.
         last_step: The step that trained last, a short last batch's aside.
         fitting: Whether a `fit` is under way.
+        last_end_epoch: The `Run.end_epoch` of the last `fit`, or -1 unless that returned.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TrainSession:
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
         self.last_step: Step | None = None
+        self.last_end_epoch = -1
         self.fitting = self._measuring = False
 
     def close(self) -> None:

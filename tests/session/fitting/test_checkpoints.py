@@ -291,3 +291,20 @@ def test_a_loader_with_other_preprocessing_or_classes_is_refused(tmp_path):
     fit(classes=["a", "b", "c"], scale=1)
     with pytest.raises(ValueError, match="the loader's scale: 1 there, 2 here"):
         fit(classes=["a", "b", "c"], scale=2)
+
+
+def test_weights_that_are_set_between_two_fits_hold_and_the_script_can_run_again(tmp_path):
+    def script(folder, epochs):
+        model = fit_linear(folder, 1, "momentum")
+        model.set_weights({"fc.bias": [9, 0, 0]})
+        model.fit(X, Y, epochs=epochs if folder else epochs - 1, batch_size=11, checkpoint=folder, verbose=False)
+        return model
+
+    for epochs in (2, 2, 3):
+        assert_same(script(tmp_path, epochs), script(None, epochs))
+
+
+def test_restored_best_weights_do_not_count_as_set_between_two_fits(tmp_path):
+    model = fit_linear(tmp_path, 2, "sgd", None, EarlyStopping(patience=9, min_delta=9))
+    model.fit(X, Y, epochs=3, batch_size=11, checkpoint=tmp_path, callbacks=[EarlyStopping(patience=9)], verbose=False)
+    assert_same(model, fit_linear(None, 3))

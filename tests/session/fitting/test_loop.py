@@ -1,5 +1,7 @@
+import copy
 import gc
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,7 +12,7 @@ from mstrain.callbacks import Callback, EarlyStopping, LambdaCallback, LossMonit
 from mstrain.callbacks.base import HOOKS
 from mstrain.metrics import Metric
 from mstrain.session.programs import executable, program
-from tests.models import assert_same, cnn, compiled, examples, mlp
+from tests.models import Sketch, assert_same, cnn, compiled, examples, mlp
 
 X, Y = examples(16)
 QUIET = {"verbose": False, "batch_size": 4}
@@ -276,3 +278,26 @@ def test_a_progress_bar_outlives_a_fit_that_failed(capsys):
     model.evaluate(X, Y, callbacks=[bar], **QUIET)
     model.fit(X, Y, validation_data=(X, Y), callbacks=[bar], **QUIET)
     assert [line.split()[0] for line in capsys.readouterr().err.splitlines()] == ["Evaluation", "Epoch"]
+
+
+def test_another_thread_can_predict_and_read_weights_during_a_fit():
+    model, twin = noisy(), noisy()
+    with ThreadPoolExecutor(1) as pool:
+        fit = pool.submit(model.fit, X, Y, epochs=200, **QUIET)
+        while not fit.done():
+            assert np.isfinite(model.predict(X)).all() and model.get_weights()
+    assert fit.result() == twin.fit(X, Y, epochs=200, **QUIET)
+
+
+def test_a_deep_copy_trains_on_its_own():
+    model = noisy()
+    model.train_step(X, Y)
+    twin = copy.deepcopy(model)
+    assert twin.train_step(X, Y) == model.train_step(X, Y)
+    assert_same(twin, model)
+
+
+def test_outputs_that_differ_between_batches_are_refused_by_name():
+    s = Sketch(x=("time", 4))
+    with pytest.raises(ValueError, match=r"x: .* shapes \(2, 5, 3\) and \(2, 6, 3\)"):
+        s.model(s.dense("x", "fc", 4, 3)).predict([(np.ones((2, steps, 4)), None) for steps in (5, 6)])
