@@ -103,6 +103,8 @@ class Translator(Emitter):
                 return self._custom_derivative(jaxpr, eqn, eq, operands)
             if eqn.outvars and all(is_key(var.aval) for var in eqn.outvars):
                 return [self._key(result) for result in eq.results]
+            if name == "random_unwrap":
+                raise UnsupportedError(f"{_RANDOM}, or if a loop carries the key, make it with jax.random.key")
             if name.startswith(("random_", "threefry", "rng_")):
                 raise UnsupportedError(_RANDOM)
             if name == "psum":
@@ -129,7 +131,13 @@ class Translator(Emitter):
         """A node with a subgraph for each of `bodies`, which sees its inputs as `inner`."""
         extra = self._holder_for(inner)
         graphs = {key: self._subgraph(body, inner, extra) for key, body in bodies.items()}
-        return self.emit_many(op, operands + extra, eq.results, **graphs, **attrs)
+        # Keys of `jax.random.PRNGKey` are plain integers, which only the random numbers that Dropout replaces have read.
+        given = operands + extra
+        for position in range(attrs.get("carried", 0) - len(inner + extra), 0):
+            is_read = (graph.input_names[position] in graph.ancestors(graph.outputs) for graph in graphs.values())
+            if given[position].dtype == np.uint32 and not any(is_read):
+                given[position] = self._key(given[position])
+        return self.emit_many(op, given, eq.results, **graphs, **attrs)
 
     def _holder_for(self, inputs: list[Value]) -> list[Value]:
         """One more operand, from which a subgraph can tell the batch size, if it has none."""

@@ -97,6 +97,14 @@ def test_each_round_of_a_loop_has_its_own_mask():
     assert set(mask) == {0, 4} and 0.65 < np.mean(mask == 0) < 0.85
 
 
+def test_a_loop_may_walk_over_keys_that_are_plain_integers():
+    def apply(p, x):
+        keys = random.split(random.PRNGKey(0))
+        return jax.lax.scan(lambda x, key: (x * random.bernoulli(key, 0.5, x.shape), None), x, keys)[0]
+
+    np.testing.assert_allclose(Model.from_jax(apply, {}, normal(1, 4))(normal(3, 4)), normal(3, 4) / 4)
+
+
 def test_a_key_is_no_input_or_output():
     with pytest.raises(ModelError, match="returns a random key"):
         read(lambda p, x: (x, KEY), {}, [normal(1, 2)])
