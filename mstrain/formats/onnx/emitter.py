@@ -3,7 +3,6 @@
 Inside a written graph floats are float32 and every int32 is an int64, the type that ONNX's shapes and indices have.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -20,8 +19,8 @@ from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
-from mstrain.passes.specialize import example_shapes
-from mstrain.passes.trials import common_shape, resolved_in, trials, with_every_value
+from mstrain.passes.trials import common_shape, resolved_in
+from mstrain.passes.varied_trials import varied_trials
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -182,12 +181,7 @@ class Emitter:
 
     @cached_property
     def _trials(self) -> list[Graph]:
-        """The source at two sizes of its dynamic dimensions."""
-
-        def at_size(size: int) -> Graph:
-            return with_every_value(self.source, example_shapes(self.source, size, size))
-
-        return list(itertools.islice(trials(at_size), 2))
+        return varied_trials(self.source)
 
     def store(self, name: str, tensor: Stored) -> str:
         """Store `tensor` under `name`, and return the value that holds it in a graph's type."""

@@ -88,7 +88,7 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
         for value in (*graph.value_info, *graph.output)
         if value.type.tensor_type.shape.dim
     }
-    model = Translation(protos.TensorDecoder(folder), functions, Builder(taken))
+    model = Translation(protos.TensorDecoder(folder), functions, Builder(taken), text(proto.producer_name))
     return Scope(model, {"": newest} | opsets, ranks=ranks)
 
 

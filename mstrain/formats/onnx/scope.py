@@ -26,6 +26,7 @@ class Translation:
     """What all the scopes of one model share. Names are unique across subgraphs, and stored values are global.
 
     Attributes:
+        producer: The program that wrote the file.
         stored: Stored values in the file's own types.
         constants: Those that are not initialisers.
         fixed: The values that follow from constants and shapes.
@@ -41,6 +42,7 @@ class Translation:
     decoder: protos.TensorDecoder
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     names: Builder
+    producer: str
     stored: dict[str, Stored] = field(default_factory=dict)
     hints: dict[str, Hint] = field(default_factory=dict)
     producers: dict[str, Node] = field(default_factory=dict)

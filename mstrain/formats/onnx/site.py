@@ -73,6 +73,12 @@ class Site:
         values = self.model.stored.get(name)
         return values if isinstance(values, np.ndarray) else None
 
+    def source(self, name: str, *ops: str) -> str:
+        """What `name` comes from, before any nodes of `ops`."""
+        while (node := self.model.producers.get(name)) and node.op in ops:
+            name = node.inputs[0]
+        return name
+
     def attribute(self, name: str, default: Any = (), *, scalar: bool = False) -> Any:
         """An input that is an attribute to us: a number or tuple if it is stored, and otherwise a `Ref`."""
         if not name:

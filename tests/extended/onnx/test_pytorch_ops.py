@@ -27,6 +27,7 @@ class Through(nn.Module):
 def assigned(x):
     y = x.clone()
     y[:, 1:3, ::2] = x[:, :2, ::2] * 2
+    y[y < 0] = 0.1
     return y
 
 
@@ -49,7 +50,17 @@ def encoder():
     return nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(6, 2, 8, dropout=0, batch_first=True))
 
 
+class Cloning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(6, 6))
+
+    def forward(self, x):
+        return (x @ self.table.clone()).tanh() @ self.table[:] @ self.table
+
+
 FUNCTIONS = {
+    "clones": Cloning,
     "activations": lambda: (
         lambda x: F.mish(x) + F.celu(x) + F.softplus(x) + F.logsigmoid(x) + F.hardtanh(x) + F.selu(x)
     ),

@@ -1,4 +1,4 @@
-"""The ops that ONNX Runtime's quantiser and transformer optimiser write, in its domain "com.microsoft"."""
+"""The ops that ONNX Runtime's quantiser writes, in its domain "com.microsoft"."""
 
 from typing import Any
 
@@ -151,18 +151,3 @@ def matmul_n_bits(
     weight = dequantized(at, levels, grid)
     at.model.preferred[weight] = b
     return at.add("MatMul", a, weight, bias, transpose_b=True)
-
-
-@reader("com.microsoft.FastGelu", "com.microsoft.BiasGelu")
-def biased_gelu(at: Site, x: str, bias: str = "") -> str:
-    kind = Activation.GELU if at.op_type.endswith("BiasGelu") else Activation.GELU_TANH
-    return at.add("Activation", at.add("Add", x, bias) if bias else x, kind=kind)
-
-
-@reader("com.microsoft.SkipLayerNormalization")
-def skip_layer_norm(
-    at: Site, x: str, skip: str, scale: str, offset: str = "", bias: str = "", *, epsilon: float = 1e-12
-) -> Texts:
-    total = at.add("Add", at.add("Add", x, bias) if bias else x, skip)
-    statistics = [at.withheld("its statistics exist only in a training step")] * 2
-    return at.add("LayerNorm", total, scale, offset, epsilon=epsilon), *statistics, total

@@ -187,6 +187,10 @@ def loop(at: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.
         outputs = at.add_many("While", len(starts), *starts, *outer, hints=hints, **attrs)
         outputs += (at.withheld("the length of that output depends on the data"),) * len(collected)
     finals = dict(zip(tensors, outputs[2:]))
+    # A value that counts the rounds may be the trip count of a later loop, so it must follow from shapes too.
+    for index in tensors if isinstance(count, Ref) else ():
+        if _is_number(at, initial[index], 0) and _is_successor(at, results[1 + index], counter):
+            finals[index] = count.name
     for index, stacked in zip(lists, outputs[len(starts) :]):
         if count is not None and (before := at.model.containers[initial[index]].names):
             stacked = at.add("Concat", stack(at, before), stacked, axis=0)
@@ -208,10 +212,20 @@ def _appended(at: Site, initial: str, result: str) -> str:
     return after.names[0]
 
 
+def _is_number(at: Site, name: str, number: int) -> bool:
+    return (value := at.stored(name)) is not None and value.size == 1 and value.item() == number
+
+
 def _is_true(at: Site, name: str, assumed: str = "") -> bool:
-    while (node := at.model.producers.get(name)) and node.op in ("Identity", "Cast"):
-        name = node.inputs[0]
-    return name == assumed or ((value := at.stored(name)) is not None and value.size == 1 and value.item() == 1)
+    name = at.source(name, "Identity", "Cast")
+    return name == assumed or _is_number(at, name, 1)
+
+
+def _is_successor(at: Site, name: str, counter: str) -> bool:
+    node = at.model.producers.get(at.source(name, "Identity"))
+    if node is None or node.op != "Add" or at.hint(name).rank != 0:
+        return False
+    return node.inputs[0] == counter and _is_number(at, node.inputs[1], 1)
 
 
 def _trip_count(at: Site, condition: Body, state: Body, starts: Sequence[str]) -> Ref | None:

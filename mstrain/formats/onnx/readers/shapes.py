@@ -7,7 +7,7 @@ import onnx
 
 from mstrain import checks
 from mstrain.formats.onnx import protos
-from mstrain.formats.onnx.hints import INT
+from mstrain.formats.onnx.hints import BOOL, INT
 from mstrain.formats.onnx.readers.arithmetic import cast_to, same_type
 from mstrain.formats.onnx.registry import Floats, Texts, reader
 from mstrain.formats.onnx.site import Site
@@ -43,7 +43,10 @@ def constant(
 
 @reader("Identity")
 def identity(at: Site, x: str) -> str:
-    # PyTorch merges parameters that are equal, and gives each its name back through an Identity.
+    # PyTorch's newer exporter names its nodes so, and writes an Identity only where a module clones or aliases a value.
+    if at.model.producer == "pytorch" and at.name.startswith("node_"):
+        return x
+    # The older one merges parameters that are equal, and gives each its name back through an Identity.
     is_own_tensor = x in at.model.stored and (at.scope.prefix is None or at.hint(x).dtype.kind != "f")
     return at.store_output(at.model.stored[x], constant=x in at.model.constants) if is_own_tensor else x
 
@@ -175,6 +178,27 @@ def one_hot(at: Site, indices: str, depth: str, values: str, *, axis: int = -1) 
 @reader("Scatter")
 def scatter(at: Site, x: str, indices: str, updates: str, *, axis: int = 0) -> str:
     return at.add("ScatterElements", x, indices, updates, axis=axis)
+
+
+@reader("ScatterND")
+def scatter_nd(at: Site, x: str, indices: str, updates: str, *, reduction: str = "none") -> str:
+    """Also PyTorch's `x[mask] = number`, whose count of indices depends on the data."""
+    mask, fill = _mask_behind(at, indices), at.source(updates, "Identity", "Reshape", "Expand")
+    is_number = fill in at.model.stored and at.model.stored[fill].size == 1
+    if not (mask and is_number and reduction == "none"):
+        return at.add("ScatterND", x, indices, updates, reduction=reduction)
+    # The mask covers the first axes of `x`.
+    missing = at.add("Sub", *(at.add("Shape", at.add("Shape", value)) for value in (x, mask)))
+    shape = at.add("Concat", at.add("Shape", mask), at.add("Expand", at.constant(1), shape=Ref(missing)), axis=0)
+    chosen = at.add("Reshape", cast_to(at, mask, BOOL), shape=Ref(shape))
+    return at.add("Where", chosen, at.add("Reshape", fill, shape=()), x)
+
+
+def _mask_behind(at: Site, indices: str) -> str:
+    """`mask`, if the indices are `Transpose(NonZero(mask))`."""
+    turn = at.model.producers.get(indices)
+    search = at.model.producers.get(turn.inputs[0]) if turn and turn.attrs.get("perm") == (1, 0) else None
+    return search.attrs["values"].name if search and search.op == "NonZero" else ""
 
 
 def _diagonals(at: Site, x: str) -> str:
