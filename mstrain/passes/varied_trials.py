@@ -15,7 +15,7 @@ from mstrain.passes.trials import TRIAL_SIZES, trials, with_every_value
 _UNEVEN = ((89, 6), (96, 32), (7, 2), (89, 0))
 """A first size and the step to each next one. Round or equal sizes hide remainders, and which axis is which."""
 _UNEVEN_BATCH = 5
-_SMALL, _LARGE = (2, 3, 7, 11, 32, 64), (65537, 4099, 1031, 1024, 509)
+_SMALL, _LARGE = (2, 3, 7, 11, 32, 64), (65537, 4099, 1031, 1024, 509, 131)
 """The extremes show where a model clamps a size, as by keeping its last 64 steps."""
 _MOST_BYTES = limits.TENSOR_BYTES // 16
 """A trial's largest value must leave room for the larger ones that a writer may put in its place."""
@@ -31,14 +31,22 @@ def varied_trials(graph: Graph) -> list[Graph]:
     def at(batch: int, size: int) -> Graph:
         return with_every_value(graph, example_shapes(graph, batch, size))
 
-    if has_fixed_examples(graph):
-        batches = {spec.shape[0] for spec in graph.inputs if spec.shape and not isinstance(spec.shape[0], int)}
-        found = [at(2, 1), at(3, 1)] if batches else [at(1, 1)]
-        return [*found, *_first_that_runs(graph, _uneven(graph) if len(batches) > 1 else ())]
-    taken, first = next(trials(lambda size: (size, at(2, size))))
-    found = [first, next(trials(lambda size: at(3, size), sorted(TRIAL_SIZES, key=taken.__eq__)))]
-    extremes = ([example_shapes(graph, 2, size) for size in sizes] for sizes in (_SMALL, _LARGE))
-    return found + [trial for choices in (_uneven(graph), *extremes) for trial in _first_that_runs(graph, choices)]
+    batches = {spec.shape[0] for spec in graph.inputs if spec.shape and not isinstance(spec.shape[0], int)}
+    if has_fixed_examples(graph) and not batches:
+        return [at(1, 1)]
+    sizes = TRIAL_SIZES[: 1 if has_fixed_examples(graph) else None]
+    usual, first = next(trials(lambda size: (size, at(2, size)), sizes))
+    second = next(trials(lambda size: at(3, size), sorted(sizes, key=usual.__eq__)))
+    # Each further trial is the first of a group of shapes at which the graph runs.
+    groups = []
+    if batches:
+        affordable = (batch for batch in _LARGE if batch * _peak_bytes(first) <= 2 * _MOST_BYTES)
+        groups.append([example_shapes(graph, batch, usual) for batch in affordable])
+    if not has_fixed_examples(graph):
+        groups += [[example_shapes(graph, 2, size) for size in extreme] for extreme in (_SMALL, _LARGE)]
+    if not has_fixed_examples(graph) or len(batches) > 1:
+        groups.append(list(_uneven(graph)))
+    return [first, second, *(trial for group in groups for trial in _first_that_runs(graph, group))]
 
 
 def has_fixed_examples(graph: Graph) -> bool:
@@ -50,9 +58,14 @@ def _first_that_runs(graph: Graph, choices: Iterable[list[Ints]]) -> list[Graph]
     for shapes in dict.fromkeys(map(tuple, choices)):
         with contextlib.suppress(ModelError):
             trial = with_every_value(graph, shapes)
-            if all(trial.types[name].nbytes <= _MOST_BYTES for name in (*trial.input_names, *trial.producers)):
+            if _peak_bytes(trial) <= _MOST_BYTES:
                 return [trial]
     return []
+
+
+def _peak_bytes(trial: Graph) -> int:
+    """The size of the largest value that the inputs lead to."""
+    return max(trial.types[name].nbytes for name in trial.descendants(trial.input_names))
 
 
 def _uneven(graph: Graph) -> Iterator[list[Ints]]:

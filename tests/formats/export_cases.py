@@ -103,6 +103,17 @@ SIZES = {
         [(normal(2, 10),), (normal(1, 600),)],
         {"zero": [0], "end": [512], "one": [1]},
     ),
+    "first rows": Case(
+        """(float[T, 2] x) => (float[S, 2] y) {
+            kept = Slice (x, zero, end)
+            before = Shape <end = 1> (x)
+            after = Shape <end = 1> (kept)
+            dropped = Sub (before, after)
+            count = Cast <to = 1> (dropped)
+            y = Add (kept, count) }""",
+        [(normal(10, 2),), (normal(70, 2),)],
+        {"zero": [0], "end": [64]},
+    ),
     "two lengths": Case(
         """(float[N, T] a, float[N, S] b) => (float[N, U] y) {
             first = Shape <start = 1> (a)
@@ -113,6 +124,14 @@ SIZES = {
             y = Add (both, count) }""",
         [(normal(2, 10), normal(2, 4))],
         {},
+    ),
+    "an empty part": Case(
+        """(float[N, 3] x) => (float[N, 3] y) {
+            none = Slice (x, zero, zero, one)
+            whole = Concat <axis = 1> (x, none)
+            y = Neg (whole) }""",
+        [(normal(1, 3),), (normal(4, 3),)],
+        {"zero": [0], "one": [1]},
     ),
     "two batches": Case(
         """(float[N, 3] a, float[M, 3] b) => (float[N, M] y) {

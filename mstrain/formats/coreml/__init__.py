@@ -38,6 +38,7 @@ def encode(prepared: Prepared, part: Graph, metadata: Mapping[str, Any]) -> byte
     reasons += [
         f"{x!r} has more than {MOST_AXES} axes" for x in part.input_names if len(prepared.shapes[x]) > MOST_AXES
     ]
+    reasons += [f"the output {name!r} is empty" for name in part.outputs if 0 in prepared.shapes[name]]
     refuse("Core ML cannot express the model; mstrain.coreml.partition splits it", reasons)
     outputs = [Feature(name, prepared.shapes[name], network.dtype(name)) for name in dict.fromkeys(part.outputs)]
     for output in outputs:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mstrain.formats.coreml.preparation import Prepared, Shape
+from mstrain.formats.decompositions.loops import USUAL_GATES
 from mstrain.graph import Builder, Node, Quantized, Ref, Stored
 from mstrain.ops import attributes
 from mstrain.passes.trials import resolved_in
@@ -122,9 +123,8 @@ class Network:
         Raises:
             DeclinedError: With the reason. The network is then of no use but to try further nodes on.
         """
+        require(node.op not in (*USUAL_GATES, "Scan"), "a loop whose length is dynamic, or too great to write out")
         require(node.op in WRITERS, "this op")
-        if node.op == "Concat":
-            node = node.replace(inputs=tuple(name for name in node.inputs if 0 not in self.shape(name)))
         shapes = [self.shape(name) for name in (*node.inputs, *node.outputs) if name]
         require(
             all(len(shape) <= MOST_AXES and 0 not in shape for shape in shapes), "empty tensors or more than 5 axes"

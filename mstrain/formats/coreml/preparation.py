@@ -64,7 +64,7 @@ def prepare(source: Graph) -> Prepared:
         graph = plainer
     tensors = constants | stored
     nodes = [node for node in graph.nodes if not _fold(node, samples[0], tensors)]
-    nodes = [_with_constant_attributes(node, samples[0], constants) for node in nodes]
+    nodes = [_with_constant_attributes(_without_empty_parts(node, shapes), samples[0], constants) for node in nodes]
     return Prepared(graph.replace(nodes=tuple(nodes), tensors=tensors).pruned(), shapes, samples)
 
 
@@ -98,6 +98,12 @@ def _channels_first(graph: Graph) -> Graph:
         return graph
     before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
     return freed if before == after else graph
+
+
+def _without_empty_parts(node: Node, shapes: Mapping[str, Shape]) -> Node:
+    """Core ML has no empty tensors, and a Concat needs none."""
+    parts = tuple(name for name in node.inputs if 0 not in shapes[name]) if node.op == "Concat" else ()
+    return node.replace(inputs=parts) if parts else node
 
 
 def _with_constant_attributes(node: Node, sample: Graph, constants: Mapping[str, Stored]) -> Node:

@@ -124,6 +124,7 @@ def _pad(net: Network, x: str, value: str = "") -> str:
     rank, (pads, axes, mode) = len(net.shape(x)), net.fixed("pads", "axes", "mode")
     widths = np.take((*pads, 0), pad_places(axes, rank)).tolist()
     kept = [slice(-before if before < 0 else None, after if after < 0 else None) for before, after in widths]
+    require(all(size is None or range(size)[part] for size, part in zip(net.shape(x), kept)), "cropping a whole axis")
     y, widths = sliced(net, x, kept), [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == PadMode.CONSTANT:
         return net.add("constantPad", y, padAmounts=np.ravel(widths).tolist(), value=_fill_value(net, value))

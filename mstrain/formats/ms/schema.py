@@ -3,8 +3,6 @@
 # ruff: noqa: SIM905
 import numpy as np
 
-from mstrain.formats.ms import schema
-
 IDENTIFIER = b"MSL2"
 
 DTYPES = {
@@ -236,7 +234,7 @@ TABLES = {
 
 
 def dtype_of(code: int) -> np.dtype:
-    if code not in schema.DTYPES:
+    if code not in DTYPES:
         kind = {12: "a string", 17: "a tensor list"}.get(code, "unknown")
         raise ValueError(f"its data type {code} ({kind}) is not supported")
-    return schema.DTYPES[code]
+    return DTYPES[code]
