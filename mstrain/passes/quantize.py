@@ -6,8 +6,7 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Quantized, Stored
-from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.weight_axes import output_axis
+from mstrain.passes.weight_axes import layers_of
 
 KINDS = ("int8", "float16")
 
@@ -31,9 +30,9 @@ def quantize(graph: Graph, kind: str, weights: Collection[str]) -> tuple[Graph, 
         values = np.asarray(tensors[name])
         if kind == "float16":
             tensors[name] = _as_float16(name, values)
-        elif isinstance(tensors[name], Quantized) or (axis := _channel_axis(graph, name, values.ndim)) is None:
+        elif isinstance(tensors[name], Quantized) or not (use := next(layers_of(graph, name, values.ndim), None)):
             continue
-        elif values.size >= _SMALLEST_CHANNEL * values.shape[axis]:
+        elif values.size >= _SMALLEST_CHANNEL * values.shape[axis := use[1]]:
             tensors[name] = _as_int8(values, axis)
         worst = max(worst, float(np.abs(np.asarray(tensors[name], np.float32) - values).max()))
     return graph.replace(tensors=tensors), worst
@@ -52,16 +51,3 @@ def _as_int8(values: np.ndarray, axis: int) -> Quantized:
     return Quantized(
         np.rint(values / scale).astype(np.int8), scale, np.zeros(scale.shape, np.int32), np.zeros_like(scale)
     )
-
-
-def _channel_axis(graph: Graph, name: str, rank: int) -> int | None:
-    """The output axis of a weight in the first layer that reads it."""
-    for node in graph.readers(name):
-        if node.op == "Transpose" and isinstance(node.attrs.get("perm", ()), tuple):
-            axis = _channel_axis(graph, node.output(0), rank)
-            axis = None if axis is None else transpose_perm(node.attrs, rank)[axis]
-        else:
-            axis = output_axis(node, node.inputs.index(name), rank) if name in node.inputs else None
-        if axis is not None:
-            return axis
-    return None

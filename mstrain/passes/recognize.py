@@ -5,11 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from mstrain.graph import Graph, Node
+from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
 from mstrain.passes.rewriter import with_producers
+from mstrain.passes.weight_axes import has_one_output
 
 Polynomial = dict[tuple[int, int], float]
 """Coefficients by the powers of an input and of a gate, which is a function of that input."""
@@ -35,11 +36,28 @@ def recognize(graph: Graph, ranks: Mapping[str, int | None] | None = None) -> Gr
 
         Mul(Mul(x, Add(Erf(Div(x, 1.41421)), 1)), 0.5)  ->  Activation(x, kind="gelu")
 
+    The two probabilities that a binary classifier makes of one logit become a Softmax, so that losses find the logits.
+
     Sums and products may come in any order. It declines where a coefficient is a variable or has another value.
     `ranks` tells what is known of a graph that has no types yet.
     """
     matcher = _Matcher(graph, {name: kind.ndim for name, kind in graph.types.items()} or ranks or {})
-    return with_producers(graph, (whole for node in graph.nodes for whole in matcher.wholes(node)))
+    pairs = {node: logit for node in graph.nodes if node.op == "Concat" and (logit := matcher.binary_logit(node))}
+    wholes = [whole for node in graph.nodes for whole in matcher.wholes(node)]
+    return with_producers(_with_softmaxes(graph, pairs) if pairs else graph, wholes)
+
+
+def _with_softmaxes(graph: Graph, logits: Mapping[Node, str]) -> Graph:
+    """Put `softmax([0, z])` in place of each Concat that gives `[1 - sigmoid(z), sigmoid(z)]`."""
+    builder = Builder.rewriting(graph)
+    types = dict(graph.types)
+    for node in graph.nodes:
+        if node in logits:
+            both = builder.add("Pad", logits[node], name=node.name, pads=(1, 0), axes=(-1,))
+            types |= {both: types[node.outputs[0]]} if types else {}
+            node = Node("Softmax", (both,), node.outputs, {"axis": -1}, node.name)
+        builder.append(node)
+    return graph.replace(nodes=tuple(builder.nodes), types=types).pruned()
 
 
 def _product(a: Polynomial, b: Polynomial) -> Polynomial:
@@ -70,6 +88,21 @@ class _Matcher:
             yield from self._layer_norms(node)
         if node.op in ("Div", "Sub") and len(node.inputs) == 2:
             yield from self._softmaxes(node)
+
+    def binary_logit(self, concat: Node) -> str:
+        """The one output `z` of a dense layer, if `concat` joins `1 - sigmoid(z)` and `sigmoid(z)` on the last axis."""
+        gate = self.graph.producers.get(concat.inputs[-1])
+        if len(concat.inputs) != 2 or not gate or gate.op != "Activation" or gate.attrs["kind"] != Activation.SIGMOID:
+            return ""
+        logit, complement = gate.inputs[0], self._expand(concat.inputs[0], gate.outputs[0], "")
+        on_last_axis = concat.attrs["axis"] in (-1, (self.ranks.get(logit) or 0) - 1)
+        if not on_last_axis or not _equal(complement, {(0, 0): 1, (1, 0): -1}):
+            return ""
+        terms = self._inputs(logit, "Add") or (logit,)
+        stored = self.graph.tensors
+        layers = [self.graph.producers.get(name) for name in terms if name not in stored or stored[name].size > 1]
+        are_dense = (layer and layer.op == "MatMul" and has_one_output(self.graph, layer) for layer in layers)
+        return logit if layers and all(are_dense) else ""
 
     def _scalar(self, name: str, x: str) -> float | None:
         """The value of a constant that leaves the shape of `x` as it is when they meet."""

@@ -10,6 +10,7 @@ import numpy as np
 from mstrain.graph import Builder, Graph, Node, TensorType, limits
 from mstrain.ops import OPS, activations, elementwise, linear, normalization, optimizers, reductions
 from mstrain.ops.evaluate import apply, blamed_on
+from mstrain.ops.gradient_nodes import forward_node
 
 # Without jit a loop is unrolled, or cannot be traced at all.
 _WITHOUT_LOOPS = {
@@ -39,8 +40,7 @@ class Rewriter(Builder):
         """The types of the outputs of a node that reads values of this graph."""
         kinds = tuple(self.types[name] if name else None for name in node.inputs)
         with blamed_on(node):
-            # A Gradient holds the attributes of its op.
-            if node.subgraphs or any(isinstance(value, Graph) for _, value in node.attrs.get("attrs", ())):
+            if forward_node(node).subgraphs:
                 # A subgraph's shapes may follow from the contents of the constants that it is given.
                 constants = {
                     i: value for i, name in enumerate(node.inputs) if (value := self.constant_value(name)) is not None

@@ -8,6 +8,7 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
+from mstrain.passes.weight_axes import has_one_output
 
 _MASKED_OUT = -1e4
 """An additive attention mask holds this or less."""
@@ -66,12 +67,23 @@ def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collect
     refs = (name for node in graph.nodes for name in node.refs)
     candidates = floats - statistics - set(literals) - _sources(graph, refs, set(graph.nodes))
     weights = {name for name in candidates & _in_slots(graph, "weights", data) if graph.tensors[name].ndim}
+    weights |= candidates.intersection(_lone_biases(graph))
     weights |= (floats - statistics).intersection(parameters)
     constant_nodes = {node for node in graph.nodes if data.isdisjoint(node.outputs)}
     fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
     weights |= {name for name in candidates - fixed - weights if _may_train(graph, np.asarray(graph.tensors[name]))}
     order = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *graph.tensors])
     return Roles(*(tuple(name for name in order if name in group) for group in (weights, statistics)))
+
+
+def _lone_biases(graph: Graph) -> Iterator[str]:
+    """The biases of one element that an Add gives to layers with one output."""
+    for layer in (node for node in graph.nodes if has_one_output(graph, node)):
+        adder = graph.sole_reader(layer.output(0))
+        if adder and adder.op == "Add" and not layer.input(2):
+            yield from (
+                name for name in adder.inputs if name in graph.tensors and set(graph.tensors[name].shape) == {1}
+            )
 
 
 def _fixed_operands(graph: Graph, data: set[str], weighted: set[str]) -> Iterator[str]:

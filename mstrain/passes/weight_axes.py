@@ -1,13 +1,16 @@
 """Which axis of a weight runs along a layer's outputs."""
 
-from mstrain.graph import Node
+from collections.abc import Iterator
+
+from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout
-from mstrain.graph.windows import filter_perm
+from mstrain.graph.windows import filter_perm, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.linear import einsum_labels
 from mstrain.ops.shapes import transpose_perm
 
 _RECURRENT = ("RNN", "GRU", "LSTM")
+_KEEP_AXES = ("Identity", "Cast", "Slice", "Split", "Concat")
 
 
 def output_axis(layer: Node, position: int, rank: int) -> int | None:
@@ -31,7 +34,38 @@ def output_axis(layer: Node, position: int, rank: int) -> int | None:
     return rank - 2 if layer.op in _RECURRENT and position in (1, 2) else None
 
 
+def layers_of(graph: Graph, weight: str, rank: int) -> Iterator[tuple[Node, int]]:
+    """Each layer that reads `weight`, perhaps transposed, in parts or joined, with the weight's output axis there."""
+    # Each value comes with the weight's axis that each of its own is. A new one is negative.
+    pending, seen = [(weight, tuple(range(rank)))], set()
+    for name, axes in pending if rank > 1 else ():
+        for node in (node for node in graph.readers(name) if name in node.inputs and node not in seen):
+            seen.add(node)
+            if _is_known_transpose(node):
+                pending.append((node.output(0), permuted(axes, transpose_perm(node.attrs, len(axes)))))
+            elif node.op == "Unsqueeze" and node.attrs["axes"] == (0,):
+                pending.append((node.output(0), (-1, *axes)))
+            elif node.op in _KEEP_AXES:
+                pending += [(part, axes) for part in node.outputs if part]
+            elif (axis := output_axis(node, node.inputs.index(name), len(axes))) is not None and axes[axis] >= 0:
+                yield node, axes[axis]
+
+
+def has_one_output(graph: Graph, layer: Node) -> bool:
+    """Whether a node is a dense layer or a convolution whose stored weight gives it a single output channel."""
+    if layer.op not in ("MatMul", "Conv", "ConvTranspose") or layer.attrs.get("groups", 1) != 1:
+        return False
+    name, flipped = layer.inputs[1], False
+    while (node := graph.producers.get(name)) and (node.op in ("Identity", "Cast") or swaps_matrix(node)):
+        name, flipped = node.inputs[0], flipped != (node.op == "Transpose")
+    shape = graph.tensors[name].shape[:: -1 if flipped else 1] if name in graph.tensors else ()
+    return (axis := output_axis(layer, 1, len(shape))) is not None and shape[axis] == 1
+
+
+def _is_known_transpose(node: Node) -> bool:
+    return node.op == "Transpose" and isinstance(node.attrs.get("perm", ()), tuple)
+
+
 def swaps_matrix(node: Node) -> bool:
-    """Whether a node that reads a matrix gives its transpose."""
-    is_known = node.op == "Transpose" and isinstance(node.attrs.get("perm", ()), tuple)
-    return is_known and transpose_perm(node.attrs, 2) == (1, 0)
+    """Whether a node gives the transpose of what it reads, if that is a matrix."""
+    return _is_known_transpose(node) and transpose_perm(node.attrs, 2) == (1, 0)

@@ -44,6 +44,13 @@ def listed(names):
     return textwrap.fill(", ".join(sorted(names)), 120) + "."
 
 
+def other_domains():
+    domains = defaultdict(list)
+    for domain, _, name in (name.rpartition(".") for name in sorted(READERS) if "." in name):
+        domains[domain].append(name)
+    return "\n\n".join(f"**In the domain `{domain}`:** {listed(names)}" for domain, names in domains.items())
+
+
 def page():
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     expanded = {name for name in standard - READERS.keys() if defining_schema(name, onnx.defs.onnx_opset_version())}
@@ -59,7 +66,7 @@ Every float op has a gradient. [ONNX](onnx.md) has the conditions on loops, sequ
 
 **Expanded through ONNX's own function:** {listed(expanded)}
 
-**In the domain `com.microsoft`:** {listed(name.rpartition(".")[2] for name in READERS if "." in name)}
+{other_domains()}
 
 **Refused:** {listed(standard - READERS.keys() - expanded)}
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mstrain.graph import Builder
-from mstrain.passes.endings import class_axis, find_ending, input_channel_axis
+from mstrain.passes.endings import class_axis, find_ending
 from tests.helpers import run_graph
 from tests.passes.random_graphs import Net, seeded_inputs
 
@@ -39,17 +39,3 @@ def test_class_axis(ending, axis):
     net = Net(x=(2, 3, 5))
     y = ending(net)
     assert class_axis(net.done(y), y) == axis
-
-
-@pytest.mark.parametrize(
-    ("start", "axis"),
-    [
-        (lambda net: net.conv(net.relu("x"), 2), 1),
-        (lambda net: net.conv(net.add("Transpose", "x", perm=(0, 3, 1, 2)), 2), -1),
-        (lambda net: net.add("Reduce", "x", kind="mean", axes=(1, 2)), -1),
-        (lambda net: net.add("Flatten", "x"), None),
-    ],
-)
-def test_input_channel_axis(start, axis):
-    net = Net(x=(2, 3, 4, 5))
-    assert input_channel_axis(net.done(start(net)), "x") == axis

@@ -6,15 +6,27 @@ from mstrain.graph import Quantized
 from mstrain.passes.quantize import quantize
 from tests.passes.random_graphs import NCHW, Net
 
+
+def reordered(net, w):
+    first, second = net.add_many("Split", 2, w, axis=0, count=2)
+    return net.add("Unsqueeze", net.add("Concat", second, first, axis=0), axes=(0,))
+
+
 LAYERS = {
     "dense": ((9, 10), 1, lambda net, w: net.add("MatMul", "x", w)),
     "transposed": ((10, 9), 0, lambda net, w: net.add("MatMul", "x", net.add("Transpose", w))),
+    "in parts": (
+        (20, 9),
+        0,
+        lambda net, w: net.add("MatMul", "x", net.add_many("Split", 2, w, axis=0, count=2)[1], transpose_b=True),
+    ),
     "flipped": ((10, 9), 0, lambda net, w: net.add("MatMul", "x", w, transpose_b=True)),
     "on the left": ((10, 9), 0, lambda net, w: net.add("MatMul", w, "x")),
     "filter": ((4, 9, 3), 0, lambda net, w: net.add("Conv", "x", w, filter_layout="ois", **NCHW)),
     "transposed filter": ((9, 4, 3), 1, lambda net, w: net.add("ConvTranspose", "x", w, filter_layout="ois", **NCHW)),
     "table": ((10, 9), 0, lambda net, w: net.add("Gather", w, net.constant([1]))),
     "einsum": ((9, 10), 1, lambda net, w: net.add("Einsum", "x", w, equation="...i,io->...o")),
+    "gates reordered": ((10, 9), 0, lambda net, w: net.add("RNN", "x", reordered(net, w), net.values(1, 10, 10))),
     "recurrent": ((1, 10, 9), 1, lambda net, w: net.add("RNN", "x", w, net.values(1, 10, 10))),
 }
 

@@ -94,3 +94,12 @@ def test_a_variable_is_no_coefficient():
 def test_an_inner_value_that_is_wanted_stays():
     after = recognize(graph_of(("Mul", plain := normalized(), normal(4)), plain))
     assert op_types(after) == ["LayerNorm", "Mul"]
+
+
+@pytest.mark.parametrize(("outputs", "axis", "fires"), [(1, -1, True), (1, 2, True), (1, 1, False), (2, -1, False)])
+def test_the_two_probabilities_of_one_logit(outputs, axis, fires):
+    positive = gate("sigmoid", ("Add", ("MatMul", "x", normal(4, outputs)), normal(1, outputs)))
+    before = specialize(graph_of(("Concat", ("Sub", 1, positive), positive, {"axis": axis})), [X.shape])
+    after = recognize(before)
+    assert op_types(after) == (["MatMul", "Add", "Pad", "Softmax"] if fires else op_types(before))
+    assert_near(run_graph(after, X)[0], run_graph(before, X)[0], 1e-5)

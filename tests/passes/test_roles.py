@@ -37,3 +37,20 @@ def test_reading_a_type_is_no_dependence():
     net = Net(x=(2,))
     outputs = net.add("Shape", "x"), net.add("CastLike", net.constant(1), "x"), net.add("CastLike", "x", "x")
     assert dependents(net.done(*outputs), ["x"]) == {"x", outputs[2]}
+
+
+@pytest.mark.parametrize(
+    ("outputs", "shape", "has_bias", "trains"),
+    [
+        (1, (1,), False, True),
+        (1, (1, 1), False, True),
+        (1, (), False, False),
+        (2, (1,), False, False),
+        (1, (1,), True, False),
+    ],
+)
+def test_the_bias_of_a_layer_with_one_output(outputs, shape, has_bias, trains):
+    net = Net(x=(3, 5, 4))
+    product = net.add("MatMul", "x", net.add("Transpose", net.values(outputs, 4)), *[net.values(1)] * has_bias)
+    graph = net.done(net.add("Add", bias := net.values(*shape), product))
+    assert (bias in find_roles(graph).weights) == trains

@@ -6,6 +6,7 @@ import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.graph import Graph, Node
+from mstrain.ops.gradient_nodes import gradient_node
 from mstrain.passes.differentiate.rules import RULES, Backward
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.roles import dependents
@@ -57,16 +58,7 @@ def _loops(node: Node) -> list[Node]:
 
 
 def _by_vjp(backward: Backward) -> dict[int, str]:
-    node = backward.node
-    results = backward.builder.add_many(
-        "Gradient",
-        len(backward.wanted),
-        *node.inputs,
-        *backward.incoming,
-        name=backward.name,
-        of=node.op,
-        attrs=tuple(node.attrs.items()),
-        arity=len(node.inputs),
-        wrt=backward.wanted,
-    )
+    results = [backward.builder.fresh(f"{backward.name}/Gradient") for _ in backward.wanted]
+    node = gradient_node(backward.node, backward.incoming, backward.wanted, results)
+    backward.builder.append(node.replace(name=backward.name))
     return dict(zip(backward.wanted, results))

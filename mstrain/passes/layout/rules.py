@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints, filter_perm, image_perm, permuted
 from mstrain.ops import OPS, attributes
+from mstrain.ops.gradient_nodes import forward_node
 from mstrain.ops.shapes import as_ints, sliced_axes
 from mstrain.passes.layout.views import plain
 
@@ -28,9 +29,8 @@ class Placement(NamedTuple):
 
 def pinned(node: Node, types: Types, layout: str, filter_layout: str) -> Placement:
     """The placement of a node that takes no part in moving Transposes. Only its images and filters change."""
-    derived = node.op == "Gradient"
-    definition = OPS[node.attrs["of"] if derived else node.op]
-    attrs = dict(node.attrs["attrs"] if derived else node.attrs)
+    forward, derived = forward_node(node), node.op == "Gradient"
+    definition, attrs, arity = OPS[forward.op], dict(forward.attrs), len(forward.inputs)
     inputs, outputs = (
         [plain(types[name].ndim if name else 0) for name in side] for side in (node.inputs, node.outputs)
     )
@@ -41,9 +41,9 @@ def pinned(node: Node, types: Types, layout: str, filter_layout: str) -> Placeme
         if not (read or written):
             continue
         if derived:
-            incoming = tuple(node.attrs["arity"] + position for position in written)
+            incoming = tuple(arity + position for position in written)
             written = tuple(index for index, position in enumerate(node.attrs["wrt"]) if position in read)
-            read = tuple(position for position in read if position < node.attrs["arity"]) + incoming
+            read = tuple(position for position in read if position < arity) + incoming
         source, attrs[key] = attrs.get(key, definition.defaults[key]), target
         for orders, positions in ((inputs, read), (outputs, written)):
             for position in positions:

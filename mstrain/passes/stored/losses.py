@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType
+from mstrain.ops.gradient_nodes import gradient_node
 
 
 def with_compiled_losses(step: Graph, types: Mapping[str, TensorType]) -> Graph:
@@ -27,10 +28,6 @@ def with_compiled_losses(step: Graph, types: Mapping[str, TensorType]) -> Graph:
         if node.op == "SparseCrossEntropy":
             builder.add("Reshape", losses[node.inputs], output=node.outputs[0], name=node.name, shape=(1,))
         else:
-            fields = {"of": "Loss", "attrs": tuple(attrs.items()), "arity": 2, "wrt": (0,)}
-            builder.append(
-                Node(
-                    "Gradient", (*node.inputs, builder.constant(np.float32(1), "one")), node.outputs, fields, node.name
-                )
-            )
+            loss, one = Node("Loss", node.inputs, (), attrs), builder.constant(np.float32(1), "one")
+            builder.append(gradient_node(loss, [one], [0], node.outputs).replace(name=node.name))
     return step.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.formats.coreml import test_layers
-from tests.passes import test_random_graphs, test_rebatch
+from tests.passes import test_differentiate, test_random_graphs, test_rebatch
 
 
 @pytest.mark.parametrize("seed", range(10, 60))
@@ -11,4 +11,5 @@ def test_no_pass_changes_a_result(seed, tmp_path):
     test_random_graphs.test_layout_and_folding_change_no_result(seed)
     test_random_graphs.test_specialize_changes_no_result(seed)
     test_rebatch.test_random_graphs_take_any_batch(seed)
+    test_differentiate.test_random_graphs(seed)
     test_layers.test_random_graphs(seed, tmp_path)

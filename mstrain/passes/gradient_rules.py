@@ -1,1 +1,0 @@
-from mstrain.passes.differentiate.rules import RULES, Backward, Gradients  # noqa: F401
