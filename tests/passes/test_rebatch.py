@@ -179,3 +179,10 @@ def test_positions_that_lite_folded_for_its_batch_do_not_pin_it():
     model = mstrain.Model.load(LITE / "transformer_momentum_export_infer.ms")
     graph, ids = model.to_file().graph, np.arange(32, dtype=np.int32).reshape(4, 8)
     np.testing.assert_allclose(run_graph(rebatch(graph).graph, ids[1:])[0], run_graph(graph, ids)[0][1:], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [("n", 1), ("n", 3), ("n", 1, 3, 1), ("n", "tokens", 1), (3, 1)])
+def test_a_squeeze_without_axes_spares_the_batch(shape):
+    builder = Builder(["x"])
+    graph = builder.graph([TensorSpec("x", shape, FLOAT)], [builder.add("Neg", builder.add("Squeeze", "x"))])
+    assert_per_example(graph, sizes=[4], batch=3)

@@ -148,9 +148,8 @@ def _reduce(back: Backward) -> Gradients:
     axes = {axis % len(shape) for axis in as_ints(back.node.attrs.get("axes", ())) or range(len(shape))}
     gradient = back.builder.reshape(back.dy, [1 if axis in axes else size for axis, size in enumerate(shape)])
     if kind == Reduction.MEAN:
-        gradient = back.add(
-            "Mul", gradient, back.builder.constant(np.float32(1 / math.prod(shape[axis] for axis in axes)))
-        )
+        count = max(math.prod(shape[axis] for axis in axes), 1)
+        gradient = back.add("Mul", gradient, back.builder.constant(np.float32(1 / count)))
     return {0: back.add("Expand", gradient, shape=shape)}
 
 

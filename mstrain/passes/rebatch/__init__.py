@@ -71,7 +71,9 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
     targets = (node.attrs["shape"] for node in graph.nodes if node.op == "Reshape")
     shapes = (graph.constant(shape.name) if isinstance(shape, Ref) else shape for shape in targets)
     leading = (size for shape in shapes if shape is not None for size in np.ravel(shape)[:1].tolist())
-    return iter(dict.fromkeys([1, *(size for size in leading if size > 0)]))
+    # A Squeeze without axes leaves no trace of a batch of 1.
+    squeezes = any(node.op == "Squeeze" and not node.attrs.get("axes") for node in graph.nodes)
+    return iter(dict.fromkeys([1, *[2] * squeezes, *(size for size in leading if size > 0)]))
 
 
 def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:

@@ -51,6 +51,12 @@ def reshaped_places(before: Ints, after: Ints, place: Place, batch: int) -> list
     return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
 
 
+def squeezed_axes(node: Node, shape: Ints) -> Ints:
+    """The axes that a Squeeze takes from an operand of `shape`."""
+    named = tuple(axis % len(shape) for axis in as_ints(attributes(node)["axes"]))
+    return named or tuple(axis for axis, size in enumerate(shape) if size == 1)
+
+
 def named_place(node: Node, before: Ints, after: Ints, place: Place) -> Place | None:
     """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
     attrs = attributes(node)
@@ -61,8 +67,8 @@ def named_place(node: Node, before: Ints, after: Ints, place: Place) -> Place | 
     if node.op == "Unsqueeze":
         added = {axis % len(after) for axis in as_ints(attrs["axes"])}
         return place._replace(axis=[axis for axis in range(len(after)) if axis not in added][place.axis])
-    if node.op == "Squeeze" and as_ints(attrs["axes"]):
-        gone = {axis % len(before) for axis in as_ints(attrs["axes"])}
+    if node.op == "Squeeze":
+        gone = squeezed_axes(node, before)
         return None if place.axis in gone else place._replace(axis=place.axis - sum(axis < place.axis for axis in gone))
     return None
 

@@ -11,7 +11,7 @@ from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
-from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
+from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places, squeezed_axes
 
 _TO_THE_END = np.iinfo(np.int32).max
 
@@ -121,7 +121,11 @@ class BatchWriter(Builder):
         (start,), (end,) = filter(None, plan.inputs), filter(None, plan.outputs)
         before, after = self.proof.shape(node.inputs[0]), self.proof.shape(node.outputs[0])
         if end == named_place(known, before, after, start):
-            return node
+            if node.op != "Squeeze" or as_ints(attributes(known)["axes"]):
+                return node
+            # Without axes it would take a batch of 1 too.
+            axes = squeezed_axes(known, before)
+            return node.replace(attrs={"axes": axes}) if axes else node.replace(op="Identity", attrs={})
         if end not in reshaped_places(before, after, start, self.proof.batch):
             into, out_of = (
                 (axis, *(i for i in range(len(x)) if i != axis))
