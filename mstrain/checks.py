@@ -115,6 +115,8 @@ def numeric(name: str, values: Any) -> np.ndarray:
     """Return `values` as an array of numbers, without a copy where none is needed."""
     try:
         array = np.asarray(values)
+        # A frame with columns of several types, such as floats and booleans, comes as objects.
+        array = np.array(array.tolist()) if array.dtype == object and array.ndim else array
     except ValueError as error:
         raise ValueError(f"{name}: expected an array, but its rows differ in length") from error
     # Kind "V" without fields is bfloat16 and its kin.

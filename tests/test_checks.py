@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from mstrain import checks
@@ -37,3 +38,11 @@ def test_sizes(text, size):
 def test_only_integers_are_integers(value):
     with pytest.raises(TypeError, match="epochs: expected an integer"):
         checks.integer("epochs", value)
+
+
+def test_objects_that_are_all_numbers_are_an_array_of_numbers():
+    found = checks.numeric("x", np.array([[0.5, True], [2, False]], object))
+    assert (found.dtype, found.tolist()) == (np.float64, [[0.5, 1], [2, 0]])
+    for stray in (None, "1"):
+        with pytest.raises(TypeError, match="x: expected an array of numbers"):
+            checks.numeric("x", np.array([0.5, stray], object))
