@@ -367,7 +367,8 @@ class Model:
                 raise ValueError(
                     "training: a training graph is a whole .ms file in float32, without quantize or outputs"
                 )
-            file = training_export.for_training(file, self._compiled("export(training=True)"), self._stored_head)
+            with self._network.store.lock:
+                file = training_export.for_training(file, self._compiled("export(training=True)"), self._stored_head)
         elif outputs is not None:
             file = exporting.cut(file, checks.texts("outputs", outputs))
         return exporting.write(file, path, kind)

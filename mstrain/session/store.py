@@ -22,7 +22,7 @@ class Store:
     Attributes:
         perms: The transpose from the source's layout to the one that is kept, where they differ.
         lock: Held while buffers are read or overwritten, so that other threads can use a model that trains.
-        written: What `write` has set since a `fit` last ended.
+        written: The variables that were set, other than by a step, since a `fit` last ended.
     """
 
     def __init__(self, perms: Mapping[str, Ints]) -> None:

@@ -70,7 +70,7 @@ class _Keeper:
     def _require_same_run(self, saved: Mapping[str, Any]) -> None:
         found = list(identity.differences(saved["identity"], self.identity))
         # A script may set another rate between two fits, so a fit that has nothing left to do says nothing about it.
-        if saved["progress"]["epochs"] < self.fit.run.end_epoch and not self._follows(saved):
+        if saved["progress"]["epochs"] < self.fit.run.end_epoch and not self._has_new_rate(saved):
             found += identity.schedule_differences(saved.get("past rates", ()), self.session.optimizer)
         found += [
             f"callbacks: it holds the state of {name.rpartition(' ')[0]}, which this run lacks"
@@ -82,13 +82,17 @@ class _Keeper:
                 "\n  ".join([f"checkpoint: {self.folder.path} belongs to another run, and was left as it is:", *found])
             )
 
-    def _follows(self, saved: Mapping[str, Any]) -> bool:
-        """Whether this trains on from a `fit` that the model has just ended, so that what was set since then holds."""
+    def _edits(self, saved: Mapping[str, Any]) -> set[str]:
+        """If this trains on from a `fit` that the model has just ended, the variables that were set since. They hold."""
         progress = saved["progress"]
         # When a script runs again, its first fit can restore what only a later one reached.
         epochs_begun = progress["epochs"] + bool(saved["position"]["step"])
         is_its_end = progress["steps"] == self.session.progress.steps and epochs_begun <= self.session.last_end_epoch
-        return is_its_end and progress["epochs"] < self.fit.run.end_epoch
+        trains_on = is_its_end and progress["epochs"] < self.fit.run.end_epoch
+        return set(self.session.network.store.written if trains_on else ())
+
+    def _has_new_rate(self, saved: Mapping[str, Any]) -> bool:
+        return not self._edits(saved).isdisjoint(self.session.setup.optimizer.rate_variables())
 
     def _variables(self) -> list[str]:
         network = self.session.network
@@ -102,15 +106,13 @@ class _Keeper:
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
         session = self.session
         variables = session.network.checked("checkpoint", saved["variables"], session.network.store.values)
-        if follows := self._follows(saved):
-            for name in (*session.setup.optimizer.rate_variables(), *session.network.store.written):
-                variables.pop(name, None)
+        edits, has_new_rate = self._edits(saved), self._has_new_rate(saved)
         with Deferred():
-            session.network.store.write(variables)
+            session.network.store.write({name: value for name, value in variables.items() if name not in edits})
             vars(session.progress).update(saved["progress"])
             session.pending = saved["pending"]
             session.optimizer.updates = saved["updates"]
-            if not (saved["scheduled"] or follows):
+            if not (saved["scheduled"] or has_new_rate):
                 session.optimizer.schedule = None
 
     def _restore_hooks(self) -> Position:

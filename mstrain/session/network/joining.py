@@ -13,7 +13,8 @@ from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType, fits, va
 from mstrain.graph.enums import Activation, Layout, Reduction
 from mstrain.graph.windows import image_perm
 from mstrain.ops import attributes
-from mstrain.passes.endings import channel_axis, find_ending, input_channel_axis, rearranges
+from mstrain.passes.channels import channel_axis, input_channel_axis
+from mstrain.passes.endings import find_ending, rearranges
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize

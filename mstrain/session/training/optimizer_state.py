@@ -70,6 +70,7 @@ class OptimizerState:
         self._write_rate(
             _rate_at(rate, self.updates) if callable(rate) else checks.number("learning_rate", rate, minimum=0)
         )
+        self._network.store.written.update(self._rates)
         self.schedule = _fast(rate) if callable(rate) else None
 
     def _write_rate(self, rate: float) -> None:
@@ -105,6 +106,8 @@ class OptimizerState:
         for name, array in arrays.items():
             if np.isnan(array).any():
                 raise ValueError(f"state[{name!r}]: expected numbers, got nan")
+            if name in self._rates:
+                checks.number(f"state[{name!r}]", array.min(), minimum=0)
         self._network.store.write(arrays)
         self.count_update(count)
 

@@ -17,7 +17,7 @@ from mstrain.data.batches import Arrays
 from mstrain.metrics import Accuracy, Metric
 from mstrain.session.fitting.checkpoints import Folder
 from tests.models import assert_same, compiled, linear, mlp
-from tests.session.fitting.resumable import X, Y, at_step, train
+from tests.session.fitting.resumable import StepCounter, X, Y, at_step, train
 
 TESTS = Path(__file__).parents[2]
 
@@ -308,3 +308,10 @@ def test_restored_best_weights_do_not_count_as_set_between_two_fits(tmp_path):
     model = fit_linear(tmp_path, 2, "sgd", None, EarlyStopping(patience=9, min_delta=9))
     model.fit(X, Y, epochs=3, batch_size=11, checkpoint=tmp_path, callbacks=[EarlyStopping(patience=9)], verbose=False)
     assert_same(model, fit_linear(None, 3))
+
+
+def test_the_model_that_was_stopped_goes_on_as_a_new_one_would(whole_run, tmp_path):
+    model = train(tmp_path, extra=[at_step(7, lambda run: run.request_stop())])[0]
+    options = {"batch_size": 4, "validation_split": 0.2, "verbose": False}
+    model.fit(X, Y, epochs=3, callbacks=[StepCounter(), EarlyStopping(patience=1000)], checkpoint=tmp_path, **options)
+    assert_same(model.get_optimizer_state(), whole_run[0].get_optimizer_state())

@@ -85,6 +85,8 @@ def test_a_written_rate_replaces_a_schedule():
     assert model.learning_rate == 0.01
     with pytest.raises(ValueError, match="learning_rate: expected a finite number at least 0"):
         model.learning_rate = -1
+    with pytest.raises(ValueError, match="expected a finite number at least 0"):
+        model.set_optimizer_state({"optimizer/learning_rate": -1})
 
 
 def test_an_optax_transformation_owns_its_rate_unless_it_is_injected():
