@@ -134,8 +134,8 @@ class _Dropouts:
         attrs = {key: self._inside(x, key) if isinstance(x, Graph) else x for key, x in node.attrs.items()}
         if node.op == "If":
             return node.replace(inputs=(*node.inputs, RANDOM_KEY), attrs=attrs)
-        outputs = builder.fresh("last key"), *node.outputs
-        return Node(node.op, (RANDOM_KEY, *node.inputs), outputs, attrs | {"carried": attrs["carried"] + 1}, node.name)
+        attrs["carried"] += 1
+        return Node(node.op, (RANDOM_KEY, *node.inputs), (builder.fresh("last key"), *node.outputs), attrs, node.name)
 
     def _inside(self, subgraph: Graph, role: str) -> Graph:
         builder = Builder.rewriting(subgraph)

@@ -186,3 +186,16 @@ def test_a_squeeze_without_axes_spares_the_batch(shape):
     builder = Builder(["x"])
     graph = builder.graph([TensorSpec("x", shape, FLOAT)], [builder.add("Neg", builder.add("Squeeze", "x"))])
     assert_per_example(graph, sizes=[4], batch=3)
+
+
+def test_a_batch_of_one_among_other_unit_axes_comes_out_first():
+    net = Net(x=(1, 1, 4))
+    rows = net.add("MatMul", net.reshape(net.add("Transpose", "x", perm=(1, 0, 2)), (1, 4)), net.values(4, 4))
+    assert_per_example(net.done(net.add("Transpose", net.reshape(rows, (1, 1, 4)), perm=(1, 0, 2))), (0,))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dynamic_file_keeps_its_own_axis_among_unit_axes(axis):
+    builder = Builder(["x"])
+    y = builder.add("Reshape", "x", shape=(1, -1, 4) if axis else (-1, 1, 4))
+    assert_per_example(builder.graph([TensorSpec("x", ("n", 4), FLOAT)], [y]), (axis,), batch=3)

@@ -1,5 +1,6 @@
 """Making a graph that was exported at one batch size take any."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.passes.rebatch.proof import Place, Proof
-from mstrain.passes.rebatch.scopes import Scope, Setting
+from mstrain.passes.rebatch.scopes import Places, Scope, Setting
 from mstrain.passes.trials import TRIAL_SIZES, trials
 
 __all__ = ["BATCH", "Rebatched", "rebatch"]
@@ -79,9 +80,16 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
 def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:
     declared = [(batch, *spec.shape[1:]) if has_batch else spec.shape for spec, has_batch in zip(graph.inputs, batched)]
     setting = Setting(batch, all(isinstance(size, int) for shape in declared for size in shape))
-    results = []
+    places, results = [Place(0) if has_batch else None for has_batch in batched], []
     for scope in itertools.islice(_scopes(graph, declared, setting), 2):
-        proof = scope.prove([Place(0) if has_batch else None for has_batch in batched], Proof.is_whole_axis)
+        proof = scope.prove(places, Proof.is_whole_axis)
+        # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.
+        if batch == 1 and (undecided := [name for name in graph.outputs if len(proof.options.get(name, ())) > 1]):
+            with contextlib.suppress(ModelError):
+                if not any(isinstance(spec.shape[0], int) for spec in itertools.compress(graph.inputs, batched)):
+                    return _rebatch(graph, 2, batched)
+            with contextlib.suppress(ModelError):
+                proof = _with_batch_first(scope, places, {x for x in undecided if Place(0) in proof.options[x]})
         axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
         results.append(Rebatched(scope.rewritten(proof), axes))
     # What holds at one size of a dynamic dimension may be a coincidence.
@@ -89,6 +97,13 @@ def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:
         raise ModelError("where its values have the batch depends on the size of a dynamic dimension")
     inputs = (_dynamic(spec) if has_batch else spec for spec, has_batch in zip(graph.inputs, batched))
     return results[0]._replace(graph=results[0].graph.replace(inputs=tuple(inputs), types={}))
+
+
+def _with_batch_first(scope: Scope, inputs: Places, outputs: set[str]) -> Proof:
+    def accepts(proof: Proof, name: str, place: Place) -> bool:
+        return place == Place(0) if name in outputs else proof.is_whole_axis(name, place)
+
+    return scope.prove(inputs, accepts)
 
 
 def _scopes(graph: Graph, declared: list[tuple], setting: Setting) -> Iterator[Scope]:
