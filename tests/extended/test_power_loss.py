@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.session.fitting.resumable import train
-from tests.session.test_checkpoints import assert_same_run
+from tests.session.fitting.test_checkpoints import assert_same_run
 
 KILLS = int(os.environ.get("MSTRAIN_KILLS", "200"))
 EPOCHS = 4 * KILLS
