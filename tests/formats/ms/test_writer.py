@@ -91,6 +91,16 @@ def test_a_dynamic_size_that_has_only_one_value_is_fixed_with_a_note(path):
     assert_same_outputs(predict_here(path, normal(3, 7)), model(normal(3, 7)))
 
 
+def test_a_class_token_that_is_expanded_to_a_batch_of_one_keeps_its_name(path):
+    text = """(float[1, 2, 4] x) => (float[1, 3, 4] y) {
+        tokens = Expand (token, shape)
+        y = Concat <axis = 1> (tokens, x) }"""
+    model = from_text(text, token=normal(1, 1, 4), shape=[1, 1, 4])
+    model.compile("sgd", "mse", trainable=["token"])
+    model.export(path)
+    assert "token" in ms.read(path.read_bytes()).graph.tensors
+
+
 def test_what_lite_lacks_is_refused_by_node_and_the_old_file_stays(path):
     model = from_text("(float[N, 3] x) => (float[N, 3] y) { a = Asin (x) y = Atan (a) }")
     path.write_bytes(b"old")

@@ -86,7 +86,7 @@ class Writing(Generalizer):
             if name:
                 # The examples need not look at weights.
                 self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
-        if moves or node.op in ("Add", "Sub", "Mul"):
+        if moves or node.op in ("Add", "Sub", "Mul", "Expand", "Tile"):
             alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
             if origin := next((self.origins[name] for name in alike if name in self.origins), None):
                 self.origins[node.outputs[0]] = origin
