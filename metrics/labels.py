@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.training.losses import IGNORED_LABEL
 
 
 def namespace(y_pred: Any, y: Any) -> Any:

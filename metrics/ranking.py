@@ -7,7 +7,7 @@ import numpy as np
 
 from mstrain.metrics.base import BuiltinMetric, as_array, ratio
 from mstrain.metrics.labels import as_rows, log_softmax, refuse_invalid
-from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.training.losses import IGNORED_LABEL
 
 
 class AUC(BuiltinMetric):

@@ -8,7 +8,7 @@ from mstrain.callbacks import History, ProgressBar
 from mstrain.callbacks.base import Callback, active_hooks
 from mstrain.graph import Graph
 from mstrain.metrics.base import BuiltinMetric, Metric
-from mstrain.passes.endings import class_axis, find_ending
+from mstrain.passes.analysis.endings import class_axis, find_ending
 from mstrain.session.hooks import Hook
 from mstrain.session.meters import Meter
 

@@ -18,7 +18,7 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node, Ref, TensorSpec, fits, narrow_dtype
 from mstrain.model import Model
 from mstrain.ops import run
-from mstrain.passes.roles import dependents
+from mstrain.passes.analysis.roles import dependents
 from mstrain.session.network.inputs import Inputs, one_or_tuple
 
 __all__ = ["Part", "Plan", "partition"]

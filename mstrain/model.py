@@ -16,7 +16,7 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import TensorSpec
 from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
-from mstrain.passes.endings import find_ending
+from mstrain.passes.analysis.endings import find_ending
 from mstrain.passes.lora import LoRA
 from mstrain.session import drawing, summary, training_export
 from mstrain.session import export as exporting

@@ -1,30 +1,24 @@
 """Op definitions by family, and the function that evaluates a graph."""
 
+# ruff: noqa: F401
 # Importing a family puts its ops into `OPS`. The fusion pass imports `served`, the ops that kernels serve.
-from mstrain.ops import (  # noqa: F401
+from mstrain.ops import (
     activations,
     control,
-    convolution,
     elementwise,
-    gradients,
     indexing,
     linear,
     lite,
-    lite_losses,
-    losses,
     normalization,
-    optimizers,
-    pooling,
     quantization,
     recurrent,
     reductions,
-    resize,
-    sampling,
-    scheduling,
     shapes,
     signal,
 )
 from mstrain.ops.evaluate import evaluate, run
+from mstrain.ops.images import convolution, pooling, resize, sampling
 from mstrain.ops.registry import OPS, Op, attributes, op
+from mstrain.ops.training import gradients, lite_losses, losses, optimizers, scheduling
 
 __all__ = ["OPS", "Op", "attributes", "evaluate", "op", "run"]

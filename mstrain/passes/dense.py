@@ -2,8 +2,8 @@
 
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
+from mstrain.passes.analysis.weight_axes import swaps_matrix
 from mstrain.passes.rewriter import Rewriter
-from mstrain.passes.weight_axes import swaps_matrix
 
 
 def merge_dense_layers(graph: Graph) -> Graph:

@@ -9,8 +9,8 @@ from mstrain.graph import Graph, Node, Quantized
 from mstrain.graph.enums import Layout
 from mstrain.ops import attributes
 from mstrain.ops.evaluate import apply
+from mstrain.passes.analysis.weight_axes import output_axis
 from mstrain.passes.rewriter import Rewriter
-from mstrain.passes.weight_axes import output_axis
 
 _LAYERS = ("Conv", "ConvTranspose", "MatMul")
 

@@ -10,7 +10,7 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse, permuted
 from mstrain.ops import attributes
-from mstrain.passes.weight_axes import output_axis, swaps_matrix
+from mstrain.passes.analysis.weight_axes import output_axis, swaps_matrix
 
 ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Quantized, Stored
-from mstrain.passes.weight_axes import layers_of
+from mstrain.passes.analysis.weight_axes import layers_of
 
 KINDS = ("int8", "float16")
 

@@ -9,8 +9,8 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
+from mstrain.passes.analysis.weight_axes import has_one_output
 from mstrain.passes.rewriter import with_producers
-from mstrain.passes.weight_axes import has_one_output
 
 Polynomial = dict[tuple[int, int], float]
 """Coefficients by the powers of an input and of a gate, which is a function of that input."""

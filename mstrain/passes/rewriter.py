@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType, limits
-from mstrain.ops import OPS, activations, elementwise, linear, normalization, optimizers, reductions
+from mstrain.ops import OPS, activations, elementwise, linear, normalization, reductions
 from mstrain.ops.evaluate import apply, blamed_on
-from mstrain.ops.gradient_nodes import forward_node
+from mstrain.ops.training import optimizers
+from mstrain.ops.training.gradient_nodes import forward_node
 
 # Without jit a loop is unrolled, or cannot be traced at all.
 _WITHOUT_LOOPS = {

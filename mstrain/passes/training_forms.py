@@ -9,8 +9,8 @@ from mstrain.errors import refuse
 from mstrain.graph import RANDOM_KEY, Builder, Graph, Node, TensorSpec, TensorType
 from mstrain.ops import OPS
 from mstrain.ops.registry import image_channel_axis
+from mstrain.passes.analysis.roles import dependents, operands
 from mstrain.passes.rewriter import Rewriter
-from mstrain.passes.roles import dependents, operands
 
 KEY_SPEC = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 

@@ -16,10 +16,10 @@ from mstrain.errors import ModelError
 from mstrain.files import PathLike
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, TensorSpec, TensorType
+from mstrain.passes.analysis.trials import TRIAL_SIZES, common_shape, trials
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import TRIAL_SIZES, common_shape, trials
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.names import require_computed

@@ -5,7 +5,7 @@ import pytest
 from flax import linen, nnx
 
 from mstrain import Model, ModelError
-from mstrain.passes.roles import find_roles
+from mstrain.passes.analysis.roles import find_roles
 from tests.formats.jaxpr.checks import assert_same_as_jax, normal
 from tests.helpers import op_types
 

@@ -17,7 +17,7 @@ from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
 from mstrain.kernels.target import baseline_target
 from mstrain.ops import OPS
-from mstrain.ops.pooling import cell_counts
+from mstrain.ops.images.pooling import cell_counts
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 23, 24, 32, 33, 48, 70, 128, 131]
 RELU = ("relu", 0.0, 0.0)

@@ -15,8 +15,8 @@ from mstrain.graph import Quantized, Ref, Stored
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
 from mstrain.graph.windows import Geometry, Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS
-from mstrain.ops.convolution import transposed_pads
-from mstrain.ops.resize import Aspect, Coordinates, Interpolation, resize_targets
+from mstrain.ops.images.convolution import transposed_pads
+from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, resize_targets
 
 _NO_PADS: dict[str, Any] = {"valid": {"paddingAmounts": border([(0, 0)] * 2)}}
 _LONGEST_RESIZE = 4096

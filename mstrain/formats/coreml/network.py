@@ -10,7 +10,7 @@ from mstrain.formats.coreml.preparation import Prepared, Shape
 from mstrain.formats.decompositions.loops import USUAL_GATES
 from mstrain.graph import Builder, Node, Quantized, Ref, Stored
 from mstrain.ops import attributes
-from mstrain.passes.trials import resolved_in
+from mstrain.passes.analysis.trials import resolved_in
 
 MOST_AXES = 5
 Writer = Callable[..., str | Sequence[str]]

@@ -13,12 +13,12 @@ from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
+from mstrain.passes.analysis.trials import common_contents, common_shape, resolved_in, trials
+from mstrain.passes.analysis.varied_trials import has_fixed_examples, varied_trials
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import common_contents, common_shape, resolved_in, trials
-from mstrain.passes.varied_trials import has_fixed_examples, varied_trials
 
 Shape = tuple[int | None, ...]
 

@@ -8,7 +8,7 @@ from mstrain.formats.decompositions.loops import USUAL_GATES, recurrent_as_scans
 from mstrain.formats.decompositions.windows import conv_by_planes, pool_by_slices
 from mstrain.graph import Builder, Graph, Node, Ref, Stored
 from mstrain.ops import attributes
-from mstrain.passes.roles import dependents
+from mstrain.passes.analysis.roles import dependents
 
 MOST_NODES = 20_000
 """A graph is not written out beyond this size."""

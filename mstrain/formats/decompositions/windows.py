@@ -11,7 +11,7 @@ from mstrain.graph import Builder, Node, Ref
 from mstrain.graph.enums import Layout, Padding, Rounding
 from mstrain.graph.windows import Geometry, geometry
 from mstrain.ops import attributes
-from mstrain.ops.convolution import transposed_pads
+from mstrain.ops.images.convolution import transposed_pads
 
 Shape = Sequence[int | None]
 

@@ -9,8 +9,8 @@ from mstrain.formats.ms.rules import Choice, Field, Input, Pads2D, Row, Sizes, T
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, FilterLayout, PadMode, Reduction, Rounding
 from mstrain.ops import attributes
+from mstrain.ops.images.resize import Coordinates, Interpolation, Nearest
 from mstrain.ops.recurrent import Direction
-from mstrain.ops.resize import Coordinates, Interpolation, Nearest
 from mstrain.ops.shapes import as_ints
 
 

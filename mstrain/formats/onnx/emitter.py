@@ -19,8 +19,8 @@ from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
-from mstrain.passes.trials import common_shape, resolved_in
-from mstrain.passes.varied_trials import varied_trials
+from mstrain.passes.analysis.trials import common_shape, resolved_in
+from mstrain.passes.analysis.varied_trials import varied_trials
 
 F = TypeVar("F", bound=Callable[..., Any])
 

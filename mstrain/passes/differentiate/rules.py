@@ -14,8 +14,8 @@ from mstrain.graph import Node
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse, permuted
 from mstrain.ops import OPS, attributes
-from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
 from mstrain.ops.shapes import as_ints, transpose_perm
+from mstrain.ops.training.gradients import GRADIENT_FROM_OUTPUT
 from mstrain.passes.rewriter import Rewriter
 
 Gradients = dict[int, str] | None

@@ -6,10 +6,10 @@ import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.graph import Graph, Node
-from mstrain.ops.gradient_nodes import gradient_node
+from mstrain.ops.training.gradient_nodes import gradient_node
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.differentiate.rules import RULES, Backward
 from mstrain.passes.rewriter import Rewriter
-from mstrain.passes.roles import dependents
 
 
 def differentiate(graph: Graph, loss: str, weights: Collection[str]) -> tuple[Graph, dict[str, str]]:

@@ -5,8 +5,8 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Reduction
 from mstrain.ops import attributes
-from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
-from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
+from mstrain.ops.training.losses import IGNORED_LABEL
 from mstrain.passes.fusion.plan import Plan, all_floats
 from mstrain.passes.fusion.views import number
 

@@ -7,7 +7,7 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
 from mstrain.ops import attributes
-from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
+from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
 from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.rewriter import Rewriter
 

@@ -9,8 +9,8 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
-from mstrain.ops.gradient_nodes import forward_node
-from mstrain.ops.resize import crops, filter_taps, resized_axes
+from mstrain.ops.images.resize import crops, filter_taps, resized_axes
+from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.fusion.plan import Plan, all_floats
 from mstrain.passes.fusion.views import number
 

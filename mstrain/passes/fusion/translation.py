@@ -12,8 +12,8 @@ from mstrain.kernels.operators.strided import Part
 from mstrain.kernels.terms import Formula, Term, term
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
-from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
 from mstrain.ops.shapes import as_ints
+from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
 from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.fusion.views import describe, number, rearranged, stand_in, views_of
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints, filter_perm, image_perm, permuted
 from mstrain.ops import OPS, attributes
-from mstrain.ops.gradient_nodes import forward_node
 from mstrain.ops.shapes import as_ints, sliced_axes
+from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.layout.views import plain
 
 Types = Mapping[str, TensorType]

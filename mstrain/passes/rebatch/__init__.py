@@ -9,9 +9,9 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
+from mstrain.passes.analysis.trials import TRIAL_SIZES, trials
 from mstrain.passes.rebatch.proof import Place, Proof
 from mstrain.passes.rebatch.scopes import Places, Scope, Setting
-from mstrain.passes.trials import TRIAL_SIZES, trials
 
 __all__ = ["BATCH", "Rebatched", "rebatch"]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from mstrain.graph import Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
+from mstrain.ops.images.resize import Aspect, Coordinates
 from mstrain.ops.linear import einsum_labels
-from mstrain.ops.resize import Aspect, Coordinates
 from mstrain.ops.shapes import as_ints, sliced_axes, transpose_perm
 
 Axes = Sequence[int | None]

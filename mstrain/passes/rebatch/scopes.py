@@ -9,9 +9,9 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, TensorType
 from mstrain.ops import attributes
+from mstrain.passes.analysis.trials import resolved_in, with_every_value
 from mstrain.passes.rebatch.proof import Place, Plan, Proof
 from mstrain.passes.rebatch.rewrite import BatchWriter
-from mstrain.passes.trials import resolved_in, with_every_value
 
 Places = Sequence[Place | None]
 

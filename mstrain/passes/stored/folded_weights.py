@@ -8,7 +8,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, TensorType
 from mstrain.graph.windows import inverse
 from mstrain.ops.evaluate import apply, blamed_on
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 
 
 def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mstrain.errors import ModelError
 from mstrain.graph import RANDOM_KEY, Graph, Node
-from mstrain.ops.lite_losses import LOSSES
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.lite_losses import LOSSES
+from mstrain.ops.training.optimizers import SLOTS
 
 
 class LossInputs(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType
-from mstrain.ops.gradient_nodes import gradient_node
+from mstrain.ops.training.gradient_nodes import gradient_node
 
 
 def with_compiled_losses(step: Graph, types: Mapping[str, TensorType]) -> Graph:

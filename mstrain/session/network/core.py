@@ -13,11 +13,11 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Ref, Stored, TensorType, fits
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.roles import dependents, find_roles
+from mstrain.passes.analysis.trials import trials
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
-from mstrain.passes.roles import dependents, find_roles
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import trials
 from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Program

@@ -9,7 +9,7 @@ from mstrain import checks
 from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.evaluate import apply, blamed_on, resolved
-from mstrain.passes.endings import rearranges
+from mstrain.passes.analysis.endings import rearranges
 
 _Pick = tuple[Node, list[Any]]
 

@@ -13,12 +13,12 @@ from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType, fits, va
 from mstrain.graph.enums import Activation, Layout, Reduction
 from mstrain.graph.windows import image_perm
 from mstrain.ops import attributes
-from mstrain.passes.channels import channel_axis, input_channel_axis
-from mstrain.passes.endings import find_ending, rearranges
+from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
+from mstrain.passes.analysis.endings import find_ending, rearranges
+from mstrain.passes.analysis.roles import dependents
+from mstrain.passes.analysis.trials import trials
 from mstrain.passes.rebatch import rebatch
-from mstrain.passes.roles import dependents
 from mstrain.passes.specialize import example_shapes, specialize
-from mstrain.passes.trials import trials
 from mstrain.session.network.names import require_computed
 
 

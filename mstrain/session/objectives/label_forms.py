@@ -9,7 +9,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
-from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.training.losses import IGNORED_LABEL
 
 _FLOAT = np.dtype(np.float32)
 

@@ -13,8 +13,8 @@ import numpy as np
 from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow_dtype
 from mstrain.graph.tensors import convert
-from mstrain.ops.losses import IGNORED_LABEL
-from mstrain.passes.endings import find_ending
+from mstrain.ops.training.losses import IGNORED_LABEL
+from mstrain.passes.analysis.endings import find_ending
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives import label_forms
 

@@ -10,8 +10,8 @@ from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Graph, Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
-from mstrain.ops.optimizers import SLOTS
-from mstrain.passes.roles import dependents
+from mstrain.ops.training.optimizers import SLOTS
+from mstrain.passes.analysis.roles import dependents
 from mstrain.session.optimizers.base import Optimizer, Slot, slot_name
 from mstrain.session.step_builder import StepBuilder
 from mstrain.session.store import Store, blank

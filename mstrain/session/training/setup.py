@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstrain import checks
-from mstrain.ops.losses import LOSSES
-from mstrain.passes.endings import class_axis
+from mstrain.ops.training.losses import LOSSES
+from mstrain.passes.analysis.endings import class_axis
 from mstrain.session.network.core import Network
 from mstrain.session.network.names import matching
 from mstrain.session.objectives.losses import CustomLoss, FileLoss, NamedLoss, Objective

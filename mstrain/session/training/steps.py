@@ -5,7 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from mstrain.graph.windows import Ints
-from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.specialize import specialize
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.losses import CustomLoss

@@ -11,7 +11,7 @@ import xxhash
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, TensorType
-from mstrain.passes.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import specialize
 from mstrain.session.network.core import Network

@@ -11,7 +11,7 @@ from mstrain.formats.ms.reader.source import SUPPORTED, Source
 from mstrain.formats.ms.reader.storage import Storage
 from mstrain.formats.ms.reader.translation import Translation
 from mstrain.graph.windows import Ints
-from mstrain.passes.trials import common_shape
+from mstrain.passes.analysis.trials import common_shape
 
 __all__ = ["SUPPORTED", "read"]
 

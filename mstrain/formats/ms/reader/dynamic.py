@@ -11,7 +11,7 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms.reader.source import Source
 from mstrain.formats.ms.reader.translation import Translation
 from mstrain.graph import Graph
-from mstrain.passes.trials import TRIAL_SIZES, trials
+from mstrain.passes.analysis.trials import TRIAL_SIZES, trials
 
 _Outline = tuple[tuple[str, str], ...]
 """Each node of a graph, with all that the translation has put into it."""

@@ -8,7 +8,7 @@ from mstrain.formats.ms.conventions import LOSS_NAMES, LOSS_SCOPE
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.graph import Graph, Node, TensorSpec, validate
 from mstrain.graph.enums import Reduction
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 from mstrain.passes.stored import find_loss_inputs, inference_graph, with_compiled_losses, with_unfolded_weights
 
 

@@ -16,7 +16,7 @@ from mstrain.formats.ms.reader.training import split_step
 from mstrain.formats.ms.schema import DTYPES
 from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType, limits, narrow_dtype, validate
 from mstrain.ops.evaluate import blamed_on
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 from mstrain.passes.specialize import example_shapes
 
 _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))

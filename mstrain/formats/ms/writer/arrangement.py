@@ -8,7 +8,7 @@ from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.layout import to_layout

@@ -13,8 +13,8 @@ from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorType, limit
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
-from mstrain.ops.optimizers import SLOTS
 from mstrain.ops.shapes import transpose_perm
+from mstrain.ops.training.optimizers import SLOTS
 
 Values = str | Sequence[str] | None
 Lowering = Callable[["Writing", Node], Values]

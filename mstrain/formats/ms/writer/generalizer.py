@@ -9,9 +9,9 @@ from mstrain.formats.ms.examples import Example, Shapes
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import resolved
+from mstrain.passes.analysis.trials import common_contents, common_shape
+from mstrain.passes.analysis.varied_trials import varied_trials
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.trials import common_contents, common_shape
-from mstrain.passes.varied_trials import varied_trials
 
 
 def examples_for(graph: Graph) -> list[Shapes]:

@@ -14,8 +14,8 @@ from mstrain.formats.ms.writer.generalizer import examples_for
 from mstrain.formats.ms.writer.lowerings import lower
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.trials import common_shape
 from mstrain.passes.specialize import specialize
-from mstrain.passes.trials import common_shape
 
 
 def _input(declared: TensorSpec, examples: Sequence[Ints]) -> TensorSpec:

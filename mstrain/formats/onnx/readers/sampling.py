@@ -10,7 +10,7 @@ from mstrain.formats.onnx.registry import Floats, declare_attributes, reader
 from mstrain.formats.onnx.site import Site
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
-from mstrain.ops.resize import Coordinates, Interpolation, Nearest
+from mstrain.ops.images.resize import Coordinates, Interpolation, Nearest
 
 _RESIZE_DEFAULTS = OPS["Resize"].defaults
 

@@ -13,7 +13,7 @@ from mstrain.graph import Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
 from mstrain.graph.windows import Ints, Pads, filter_perm, geometry
 from mstrain.ops import OPS
-from mstrain.ops.convolution import transposed_pads
+from mstrain.ops.images.convolution import transposed_pads
 from mstrain.ops.recurrent import Gates
 
 _AUTO_PADS = {ours: theirs for theirs, ours in names.AUTO_PADS.items()}

@@ -12,8 +12,8 @@ from mstrain.graph.windows import Geometry, Ints, geometry
 from mstrain.kernels.codegen.activations import ACTIVATIONS
 from mstrain.kernels.steps import STORE, Do, Step
 from mstrain.ops import attributes
-from mstrain.ops.convolution import transposed_pads
-from mstrain.ops.pooling import cell_counts
+from mstrain.ops.images.convolution import transposed_pads
+from mstrain.ops.images.pooling import cell_counts
 from mstrain.ops.shapes import as_ints
 from mstrain.passes.fusion.plan import Plan, all_floats
 

@@ -7,8 +7,8 @@ from mstrain.formats.ms.reader.expansions.registry import affine, counterpart, f
 from mstrain.formats.ms.reader.expansions.slices import masked_slice
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Activation, FilterLayout
-from mstrain.ops.gradient_nodes import gradient_node
-from mstrain.ops.gradients import GRADIENT_FROM_OUTPUT
+from mstrain.ops.training.gradient_nodes import gradient_node
+from mstrain.ops.training.gradients import GRADIENT_FROM_OUTPUT
 
 
 def gradient_of(

@@ -7,7 +7,7 @@ from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions.registry import counterpart, finish, reads
 from mstrain.graph import Node
 from mstrain.graph.windows import inverse
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 
 
 @reads(*ASSIGNMENTS)

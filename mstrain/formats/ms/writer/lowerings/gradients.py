@@ -15,8 +15,8 @@ from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, Padding, Reduction
 from mstrain.ops import attributes
-from mstrain.ops.gradient_nodes import forward_node, incoming_gradients
-from mstrain.ops.pooling import cell_counts
+from mstrain.ops.images.pooling import cell_counts
+from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
 
 
 def _forward_nodes(w: Writing, op: str) -> list[Node]:

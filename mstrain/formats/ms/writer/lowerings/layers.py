@@ -15,7 +15,7 @@ from mstrain.graph import Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
 from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
-from mstrain.ops.convolution import transposed_pads
+from mstrain.ops.images.convolution import transposed_pads
 
 _GRADIENTS = ("ConvInputGrad", "ConvWeightGrad", "MaxPoolGrad", "AvgPoolGrad")
 _WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AvgPool", *_GRADIENTS)

@@ -8,7 +8,7 @@ from mstrain.graph import Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.graph.windows import inverse
 from mstrain.ops import attributes
-from mstrain.ops.losses import IGNORED_LABEL
+from mstrain.ops.training.losses import IGNORED_LABEL
 
 
 @lowers("Loss")

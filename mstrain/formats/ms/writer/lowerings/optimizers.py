@@ -7,7 +7,7 @@ from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.graph import Node
 from mstrain.ops import attributes
-from mstrain.ops.optimizers import SLOTS
+from mstrain.ops.training.optimizers import SLOTS
 
 
 def _in_place(w: Writing, node: Node, primitive: str) -> Values:

@@ -14,7 +14,7 @@ from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node, Ref
 from mstrain.graph.windows import inverse
 from mstrain.ops import attributes
-from mstrain.ops.resize import Aspect, Coordinates, Interpolation, Nearest, resize
+from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, Nearest, resize
 
 
 @lowers("Resize")

@@ -8,7 +8,7 @@ from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.graph import Node
 from mstrain.ops.evaluate import apply
-from mstrain.ops.gradient_nodes import forward_node
+from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.forward_only import forward_only
 
 

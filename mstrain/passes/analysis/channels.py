@@ -12,8 +12,8 @@ from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
 from mstrain.ops.registry import image_channel_axis, inputs_read
 from mstrain.ops.shapes import transpose_perm
+from mstrain.passes.analysis.trials import resolved_in, trials, with_every_value
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.trials import resolved_in, trials, with_every_value
 
 TO_NCHW = (0, 3, 1, 2)
 

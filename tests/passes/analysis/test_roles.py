@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mstrain.passes.roles import dependents, find_roles
+from mstrain.passes.analysis.roles import dependents, find_roles
 from tests.passes.random_graphs import Net
 
 

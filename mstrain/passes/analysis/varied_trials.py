@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, limits
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.trials import TRIAL_SIZES, trials, with_every_value
 from mstrain.passes.specialize import example_shapes
-from mstrain.passes.trials import TRIAL_SIZES, trials, with_every_value
 
 _UNEVEN = ((89, 6), (96, 32), (7, 2), (89, 0))
 """A first size and the step to each next one. Round or equal sizes hide remainders, and which axis is which."""

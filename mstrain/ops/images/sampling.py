@@ -12,8 +12,8 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph.enums import Padding
 from mstrain.graph.windows import Geometry, Ints, Pads, geometry
+from mstrain.ops.images.resize import Interpolation, cubic_weight
 from mstrain.ops.registry import Array, op
-from mstrain.ops.resize import Interpolation, cubic_weight
 
 BORDERS = ("zeros", "border", "reflection")
 

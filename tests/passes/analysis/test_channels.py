@@ -1,6 +1,6 @@
 import pytest
 
-from mstrain.passes.channels import channel_axis, input_channel_axis
+from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
 from tests.passes.random_graphs import NCHW, Net
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mstrain.graph import Builder
-from mstrain.passes.endings import class_axis, find_ending
+from mstrain.passes.analysis.endings import class_axis, find_ending
 from tests.helpers import run_graph
 from tests.passes.random_graphs import Net, seeded_inputs
 

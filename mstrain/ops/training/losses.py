@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from mstrain.graph import Graph
 from mstrain.ops.evaluate import evaluate
-from mstrain.ops.lite_losses import sigmoid_cross_entropy, smooth_l1
 from mstrain.ops.registry import Array, op
+from mstrain.ops.training.lite_losses import sigmoid_cross_entropy, smooth_l1
 
 IGNORED_LABEL = -100
 

@@ -8,7 +8,7 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
-from mstrain.passes.weight_axes import has_one_output
+from mstrain.passes.analysis.weight_axes import has_one_output
 
 _MASKED_OUT = -1e4
 """An additive attention mask holds this or less."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Activation
 from mstrain.ops import OPS, attributes
-from mstrain.passes.channels import TO_NCHW, channel_axis, moved_axis
+from mstrain.passes.analysis.channels import TO_NCHW, channel_axis, moved_axis
 
 
 class Ending(NamedTuple):

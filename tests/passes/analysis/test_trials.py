@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mstrain.errors import ModelError
-from mstrain.passes.trials import common_contents, common_shape, trials
+from mstrain.passes.analysis.trials import common_contents, common_shape, trials
 
 
 def test_sizes_that_fail_are_skipped_unless_all_do():

@@ -1,4 +1,4 @@
-from mstrain.passes.cost import operations
+from mstrain.passes.analysis.cost import operations
 from tests.passes.random_graphs import Net
 
 

@@ -1,0 +1,1 @@
+"""Ops that only training steps have: losses, gradients and updates."""
