@@ -130,6 +130,11 @@ class CsvFile(Loader):
             )
         self._shape = (len(self._features),) if shape == (None,) else shape
         # A .ms export takes images channels-last, while the columns keep the order that the model learnt.
+        if len(shape) == 3 and len(set(shape)) == 1 and shape[0] != 1:
+            raise ValueError(
+                f"{self._source}: cannot tell which axis of {checks.shape_text(shape)} holds the channels, "
+                "so the columns could not keep their meaning in an export. Give the examples as arrays."
+            )
         learnt = tuple(recorded.get("shape", ()))
         self._moves_channels = len(learnt) == 3 and learnt != shape and (*learnt[1:], learnt[0]) == shape
         if self._moves_channels:

@@ -81,6 +81,14 @@ def test_files_mean_the_same_to_an_export_that_takes_channels_last(tmp_path):
         np.testing.assert_allclose(shipped.predict(data), model.predict(x), rtol=1e-5)
 
 
+def test_a_table_is_refused_where_moved_channels_would_go_unnoticed(tmp_path):
+    x = np.ones((2, 3, 3, 3), np.float32)
+    model = mstrain.Model.from_jax(lambda w, x: jax.lax.conv(x, w["w"], (1, 1), "VALID"), {"w": x}, x)
+    np.savetxt(tmp_path / "rows.csv", x.reshape(2, -1), delimiter=",")
+    with pytest.raises(ValueError, match="cannot tell which axis"):
+        model.predict(CsvFile(tmp_path / "rows.csv"))
+
+
 def test_pandas_frames_work_as_they_are():
     model = mstrain.Model.load(LITE / "mlp_adam.ms")
     x, y = np.random.default_rng(0).random((16, model.inputs[0].shape[1])), np.arange(16) % 2
