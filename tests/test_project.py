@@ -67,9 +67,9 @@ def test_imports_point_one_way_within_each_package():
     needs, neighbours_needed = defaultdict(set), defaultdict(set)
     for own, other, _ in imports():
         needs[own].add(other)
-        shared = len(os.path.commonprefix([own, other]))
-        if shared < min(len(own), len(other)):
-            neighbours_needed[own[: shared + 1]].add(other[: shared + 1])
+        for depth in range(min(len(own), len(other))):
+            if own[:depth] == other[:depth] and own[depth] != other[depth]:
+                neighbours_needed[own[: depth + 1]].add(other[: depth + 1])
     for graph in (needs, neighbours_needed):
         assert list(graphlib.TopologicalSorter(graph).static_order())  # a CycleError names the cycle
 

@@ -155,7 +155,7 @@ def random_layer(n, values, channels):
         lambda: n.norm(x, channels, pick(rng, False, True)),
         lambda: n.activate(x, pick(rng, "relu", "relu6", "hard_swish", "sigmoid", "gelu", "softsign")),
         lambda: n.add(pick(rng, "Add", "Mul"), x, pick(rng, other, other, n.constant(0.5))),
-        lambda: n.add_many("LayerNorm", 3, x, n.weight(channels), n.weight(channels), epsilon=1e-2)[0],
+        lambda: n.add_many("LayerNorm", 3, x, n.weight(channels), n.weight(channels), epsilon=0.5)[0],
         lambda: n.add("AvgPool", x, window=(3, 3), pads="same"),
         lambda: n.add("Mul", other, n.add("Reduce", x, kind="mean", axes=(1, 2), keepdims=True)),
         lambda: n.add(
