@@ -17,7 +17,7 @@ from mstrain.passes.analysis.trials import common_contents, common_shape, resolv
 from mstrain.passes.analysis.varied_trials import has_fixed_examples, varied_trials
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
-from mstrain.passes.rebatch import rebatch
+from mstrain.passes.rebatch import rebatch, rebatched_if_possible
 from mstrain.passes.specialize import example_shapes, specialize
 
 Shape = tuple[int | None, ...]
@@ -77,10 +77,7 @@ def _any_batch(graph: Graph) -> Graph:
             three = specialize(graph, example_shapes(graph, 3, size))
             if all(two.types[name] != three.types[name] and 2 in two.types[name].shape for name in graph.outputs):
                 return graph
-    try:
-        return rebatch(graph).graph
-    except ModelError:
-        return graph
+    return rebatched_if_possible(graph)
 
 
 def _channels_first(graph: Graph) -> Graph:

@@ -50,6 +50,14 @@ def rebatch(graph: Graph) -> Rebatched:
     raise errors[0] if errors else ModelError("the model has no input with a batch axis")
 
 
+def rebatched_if_possible(graph: Graph) -> Graph:
+    """The graph for any batch size, or as it is where `rebatch` refuses."""
+    try:
+        return rebatch(graph).graph
+    except ModelError:
+        return graph
+
+
 def _readings(graph: Graph) -> Iterator[tuple[int, list[bool]]]:
     """What the file's batch size and the inputs that have it may be, likeliest first."""
     first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)

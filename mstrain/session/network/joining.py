@@ -17,7 +17,7 @@ from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
 from mstrain.passes.analysis.endings import find_ending, rearranges
 from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.trials import trials
-from mstrain.passes.rebatch import rebatch
+from mstrain.passes.rebatch import rebatched_if_possible
 from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.session.network.names import require_computed
 
@@ -33,13 +33,6 @@ class Joined(NamedTuple):
     head: frozenset[str]
 
 
-def _any_batch(graph: Graph) -> Graph:
-    try:
-        return rebatch(graph).graph
-    except ModelError:
-        return graph
-
-
 def _types(graph: Graph) -> list[TensorType]:
     """The types of the outputs, at some shape that the graph accepts."""
     special = next(trials(lambda size: specialize(graph, example_shapes(graph, 2, size))))
@@ -51,7 +44,7 @@ def _cut(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
     if features is not None:
         require_computed("features", features, graph)
     # The inputs stay, so that the new model takes the data that the old one took.
-    return _any_batch(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
+    return rebatched_if_possible(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
 
 
 def _derived(backbone: ModelFile, moved: Mapping[str, str], graph: Graph, outputs: Sequence[TensorSpec]) -> ModelFile:
@@ -172,7 +165,9 @@ def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | No
     """The backbone's features as the inputs of another model, which keeps its stored training step."""
     graph = _cut(backbone, features)
     head_graph = (
-        head.graph if any(isinstance(spec.shape[0], int) for spec in graph.inputs[:1]) else _any_batch(head.graph)
+        head.graph
+        if any(isinstance(spec.shape[0], int) for spec in graph.inputs[:1])
+        else rebatched_if_possible(head.graph)
     )
     step = head.training.step if head.training else head_graph
     pairs = _pair(graph, head_graph, features is not None)
