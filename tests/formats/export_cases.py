@@ -114,6 +114,19 @@ SIZES = {
         [(normal(10, 2),), (normal(70, 2),)],
         {"zero": [0], "end": [64]},
     ),
+    "last rows": Case(
+        "(float[T, 2] x) => (float[S, 2] y) { y = Slice (x, start, end) }",
+        [(normal(10, 2),), (normal(70, 2),)],
+        {"start": [-64], "end": [2**31 - 1]},
+    ),
+    "share of the rows": Case(
+        """(float[T, 2] x) => (float[T, 2] y) {
+            rows = Shape <end = 1> (x)
+            count = Cast <to = 1> (rows)
+            y = Div (x, count) }""",
+        [(normal(1, 2),), (normal(5, 2),)],
+        {},
+    ),
     "two lengths": Case(
         """(float[N, T] a, float[N, S] b) => (float[N, U] y) {
             first = Shape <start = 1> (a)

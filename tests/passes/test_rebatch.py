@@ -84,6 +84,14 @@ def test_inputs_and_outputs_without_a_batch():
     assert [spec.shape for spec in after.inputs] == [("batch", 3), (3,), (1,), ()]
 
 
+@pytest.mark.parametrize(("start", "end"), [(0, 64), (-64, 2**31 - 1)])
+def test_a_file_for_any_batch_that_keeps_only_some_rows_is_refused(start, end):
+    net = Builder(["x"])
+    y = net.add("Slice", "x", starts=(start,), ends=(end,))
+    with pytest.raises(ModelError, match="drops examples"):
+        rebatch(net.graph([TensorSpec("x", ("rows", 6), FLOAT)], [y]))
+
+
 def test_a_slice_of_the_whole_batch_and_a_gather_from_the_flat_example():
     net = Net(x=(1, 6))
     flat = net.reshape(net.add("Slice", "x", starts=(0, 1), ends=(1, 5)), (4,))

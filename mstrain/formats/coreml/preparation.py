@@ -1,6 +1,5 @@
 """Bringing a graph into the form that Core ML's layers take: channels first, any batch size, constants computed."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,11 +12,11 @@ from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.analysis.trials import common_contents, common_shape, resolved_in, trials
+from mstrain.passes.analysis.trials import common_contents, common_shape, resolved_in
 from mstrain.passes.analysis.varied_trials import has_fixed_examples, varied_trials
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
-from mstrain.passes.rebatch import rebatch, rebatched_if_possible
+from mstrain.passes.rebatch import rebatch, rebatched_if_possible, takes_any_batch
 from mstrain.passes.specialize import example_shapes, specialize
 
 Shape = tuple[int | None, ...]
@@ -70,14 +69,7 @@ def prepare(source: Graph) -> Prepared:
 
 def _any_batch(graph: Graph) -> Graph:
     """The graph without a batch size that it has baked in, if that is proven right."""
-    first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)
-    with contextlib.suppress(ModelError):
-        if not isinstance(first, int):
-            size, two = next(trials(lambda size: (size, specialize(graph, example_shapes(graph, 2, size)))))
-            three = specialize(graph, example_shapes(graph, 3, size))
-            if all(two.types[name] != three.types[name] and 2 in two.types[name].shape for name in graph.outputs):
-                return graph
-    return rebatched_if_possible(graph)
+    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
 
 
 def _channels_first(graph: Graph) -> Graph:

@@ -23,7 +23,7 @@ from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_cod
 from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
 from mstrain.graph import Builder, Node, TensorSpec, limits
-from mstrain.passes.rebatch import BATCH, rebatch
+from mstrain.passes.rebatch import BATCH, rebatch, takes_any_batch
 
 _HEADLINE = "the model cannot be written as ONNX"
 _SMALL_BYTES = 1024
@@ -88,6 +88,8 @@ def _for_any_batch(model: ModelFile) -> ModelFile:
         )
         for spec, axis in zip(model.outputs, axes)
     )
+    # The rewritten graph goes on seeing one batch size, which is wrong for a file that computes with the true one.
+    graph = model.graph if takes_any_batch(model.graph) else graph
     return dataclasses.replace(model, graph=graph.replace(inputs=inputs), outputs=outputs)
 
 

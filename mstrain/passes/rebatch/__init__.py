@@ -10,10 +10,11 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.passes.analysis.trials import TRIAL_SIZES, trials
-from mstrain.passes.rebatch.proof import Place, Proof
-from mstrain.passes.rebatch.scopes import Places, Scope, Setting
+from mstrain.passes.rebatch.proof import Place, Proof, Setting
+from mstrain.passes.rebatch.scopes import Places, Scope
+from mstrain.passes.specialize import example_shapes, specialize
 
-__all__ = ["BATCH", "Rebatched", "rebatch"]
+__all__ = ["BATCH", "Rebatched", "rebatch", "rebatched_if_possible", "takes_any_batch"]
 
 BATCH = "batch"
 """The name of the dynamic dimension."""
@@ -58,6 +59,18 @@ def rebatched_if_possible(graph: Graph) -> Graph:
         return graph
 
 
+def takes_any_batch(graph: Graph) -> bool:
+    """Whether the graph as it is declares a dynamic batch, and has no size built in: all its outputs follow the batch."""
+    if isinstance(next((spec.shape[0] for spec in graph.inputs if spec.shape), 0), int):
+        return False
+    try:
+        size, two = next(trials(lambda size: (size, specialize(graph, example_shapes(graph, 2, size)))))
+        three = specialize(graph, example_shapes(graph, 3, size))
+    except ModelError:
+        return False
+    return all(two.types[name] != three.types[name] and 2 in two.types[name].shape for name in graph.outputs)
+
+
 def _readings(graph: Graph) -> Iterator[tuple[int, list[bool]]]:
     """What the file's batch size and the inputs that have it may be, likeliest first."""
     first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)
@@ -87,14 +100,15 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
 
 def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:
     declared = [(batch, *spec.shape[1:]) if has_batch else spec.shape for spec, has_batch in zip(graph.inputs, batched)]
-    setting = Setting(batch, all(isinstance(size, int) for shape in declared for size in shape))
+    declares_any = not any(isinstance(spec.shape[0], int) for spec in itertools.compress(graph.inputs, batched))
+    setting = Setting(batch, all(isinstance(size, int) for shape in declared for size in shape), declares_any)
     places, results = [Place(0) if has_batch else None for has_batch in batched], []
     for scope in itertools.islice(_scopes(graph, declared, setting), 2):
         proof = scope.prove(places, Proof.is_whole_axis)
         # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.
         if batch == 1 and (undecided := [name for name in graph.outputs if len(proof.options.get(name, ())) > 1]):
             with contextlib.suppress(ModelError):
-                if not any(isinstance(spec.shape[0], int) for spec in itertools.compress(graph.inputs, batched)):
+                if declares_any:
                     return _rebatch(graph, 2, batched)
             with contextlib.suppress(ModelError):
                 proof = _with_batch_first(scope, places, {x for x in undecided if Place(0) in proof.options[x]})

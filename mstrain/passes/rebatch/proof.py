@@ -73,6 +73,22 @@ def named_place(node: Node, before: Ints, after: Ints, place: Place) -> Place | 
     return None
 
 
+class Setting(NamedTuple):
+    """What a proof takes for granted.
+
+    Attributes:
+        batch: The file's batch size, or the one that it may have been traced at.
+        static: All other dimensions are fixed.
+        declares_any: The file says that it takes any batch size.
+        depth: How many subgraphs deep the work is.
+    """
+
+    batch: int
+    static: bool
+    declares_any: bool
+    depth: int = 0
+
+
 class Proof:
     """Chooses a plan for each node that depends on the examples.
 
@@ -80,9 +96,10 @@ class Proof:
     collects the places that each value could have, a sweep back drops those that no reader takes, and a third chooses.
     """
 
-    def __init__(self, graph: Graph, batch: int, static: bool, plan_control: Callable[["Proof", Node], Plan]) -> None:
-        """`graph` has a type for every value and no `Ref`. `static` says that its types hold for all inputs."""
-        self.graph, self.batch, self.static = graph, batch, static
+    def __init__(self, graph: Graph, setting: Setting, plan_control: Callable[["Proof", Node], Plan]) -> None:
+        """`graph` has a type for every value and no `Ref`."""
+        self.graph, self.batch, self.static = graph, setting.batch, setting.static
+        self.declares_any = setting.declares_any
         self.options: dict[str, list[Place]] = {}
         self.places: dict[str, Place] = {}
         self.plans: dict[Node, Plan] = {}

@@ -14,6 +14,7 @@ from mstrain.ops.shapes import as_ints, sliced_axes
 from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places, squeezed_axes
 
 _TO_THE_END = np.iinfo(np.int32).max
+_AS_GOOD_AS_THE_END = 999_999  # exporters write all kinds of large numbers for an open end
 
 
 class BatchWriter(Builder):
@@ -158,6 +159,10 @@ class BatchWriter(Builder):
         (place,) = filter(None, plan.inputs)
         on_batch = np.equal(sliced_axes(attributes(known), len(self.proof.shape(node.inputs[0]))), place.axis)
         bounds: dict[str, Any] = {}
+        size = self.proof.shape(node.inputs[0])[place.axis]
+        reaches = np.abs(np.array([known.attrs["starts"], known.attrs["ends"]], np.int64)[:, on_batch])
+        if self.proof.declares_any and ((reaches > size) & (reaches < _AS_GOOD_AS_THE_END)).any():
+            raise ModelError(f"{node}: it drops examples from a large batch")
         for key, whole in (("starts", 0), ("ends", _TO_THE_END)) if on_batch.any() else ():
             if isinstance(bound := self._attribute(node, known, key), Ref):
                 bounds[key] = Ref(self.add("Where", self.constant(on_batch), self._ints(whole), bound.name))

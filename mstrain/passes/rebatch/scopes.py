@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,21 +9,13 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, TensorType
 from mstrain.ops import attributes
 from mstrain.passes.analysis.trials import resolved_in, with_every_value
-from mstrain.passes.rebatch.proof import Place, Plan, Proof
+from mstrain.passes.rebatch.proof import Place, Plan, Proof, Setting
 from mstrain.passes.rebatch.rewrite import BatchWriter
 
 Places = Sequence[Place | None]
 
 _DEEPEST = 3
 """Each level of subgraphs is proved a few times over, so deeper ones keep their batch size."""
-
-
-class Setting(NamedTuple):
-    """The file's batch size, whether all other dimensions are fixed, and how many subgraphs deep the work is."""
-
-    batch: int
-    static: bool
-    depth: int = 0
 
 
 class Scope:
@@ -41,9 +32,7 @@ class Scope:
         self.typed = typed.replace(nodes=tuple(filter(None, self._known.values())), outputs=graph.outputs)
 
     def prove(self, inputs: Places, accepts: Callable[[Proof, str, Place], bool]) -> Proof:
-        proof = Proof(
-            self.typed, self.setting.batch, self.setting.static, functools.partial(_plan_control, self.setting)
-        )
+        proof = Proof(self.typed, self.setting, functools.partial(_plan_control, self.setting))
         given = {name: place for name, place in zip(self.graph.input_names, inputs) if place}
         proof.solve(given, functools.partial(accepts, proof))
         return proof
