@@ -47,6 +47,8 @@ class Blocks:
         windows: The overlapping squares of the input that the blocks read.
         depth: Floats from one point to the next.
         pitch: Floats from one block to the next.
+        are_whole: No block reaches past the results' edge.
+        result_rows: The rows from a block's first result to each of its results.
     """
 
     def __init__(self, k: Kernel, reader: Reader, axes: Sequence[Axis], block: int) -> None:
@@ -57,6 +59,8 @@ class Blocks:
         self.depth = round_up(self.channels, k.target.width)
         self.pitch = point_pitch(self.transforms.points, self.depth)
         self.count = self.windows.count
+        self.are_whole = all(axis.results % block == 0 for axis in axes)
+        self.result_rows = [a * axes[1].results + b for a in range(block) for b in range(block)]
 
     def cut(self, least_units: int, most_blocks: int) -> None:
         """Fix the units."""
@@ -65,12 +69,13 @@ class Blocks:
 
     @contextlib.contextmanager
     def each(self, c: Code, unit: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
-        """Loop over a unit's blocks, as (number in the unit, image, first line of results, first result in the line)."""
-        windows, block = self.windows, self.transforms.block
+        """Loop over a unit's blocks, as (number in the unit, and the row, line and position of its first result)."""
+        windows, (y, x), block = self.windows, self.axes, self.transforms.block
         first_image, images, top, lines = windows.bounds(c, unit)
         with c.loop(images) as image, c.loop(lines) as line, c.loop(windows.x.results) as position:
             number = (image * windows.band + line) * windows.x.results + position
-            yield number, first_image + image, (line + top) * block, position * block
+            line, position = (line + top) * block, position * block
+            yield number, ((first_image + image) * y.results + line) * x.results + position, line, position
 
     def lookahead(self, c: Code, unit: Int, results: Chain | Reader, tiles: int, turns: int) -> Lookahead:
         """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""

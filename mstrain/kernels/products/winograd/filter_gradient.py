@@ -79,15 +79,15 @@ class WinogradFilterGradient(TwoWayPlan):
         """Transform a unit of the result's gradient to [points, blocks, panel] from block `first` on."""
         transforms, (y, x) = self.blocks.transforms, self.blocks.axes
         block = transforms.block
-        with self.blocks.each(c, unit) as (number, image, line, position):
-            row = (image * y.results + line) * x.results + position
+        with self.blocks.each(c, unit) as (number, row, line, position):
             for start, lanes in c.blocks(columns, c.width):
-                places = [(a, b) for a in range(block) for b in range(block)]
-                if y.results % block == x.results % block == 0:
-                    values = self.gradient.read(c, row, [a * x.results + b for a, b in places], column + start, lanes)
+                if self.blocks.are_whole:
+                    values = self.gradient.read(c, row, self.blocks.result_rows, column + start, lanes)
                 else:
-                    inside = [(line + a < y.results) & (position + b < x.results) for a, b in places]
-                    rows = [c.select(flag, row + (a * x.results + b), row) for flag, (a, b) in zip(inside, places)]
+                    inside = [
+                        (line + a < y.results) & (position + b < x.results) for a in range(block) for b in range(block)
+                    ]
+                    rows = [c.select(flag, row + offset, row) for flag, offset in zip(inside, self.blocks.result_rows)]
                     values = [
                         self.gradient.read(c, at, [0], column + start, lanes)[0].where(flag)
                         for at, flag in zip(rows, inside)

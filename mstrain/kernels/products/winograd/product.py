@@ -181,15 +181,13 @@ class WinogradProduct(TwoWayPlan):
         """Transform a unit's sums to results, and apply the steps."""
         transforms, (y, x) = self.blocks.transforms, self.blocks.axes
         block = transforms.block
-        with self.blocks.each(c, unit) as (number, image, line, position):
-            row = (image * y.results + line) * x.results + position
+        with self.blocks.each(c, unit) as (number, row, line, position):
             for start, lanes in c.blocks(columns, c.width):
                 first = sums + (number * self.sum_pitch + start)
                 points = [c.load(first + point * self.panels.size) for point in range(self.points)]
                 values = [value for part in from_points(transforms.results, points) for value in part]
-                if y.results % block == x.results % block == 0:
-                    rows = [a * x.results + b for a in range(block) for b in range(block)]
-                    self.result.apply(c, values, row, rows, column + start, lanes)
+                if self.blocks.are_whole:
+                    self.result.apply(c, values, row, self.blocks.result_rows, column + start, lanes)
                     continue
                 for index, value in enumerate(values):
                     c.store(c[self.spill] + index * c.width, value)
