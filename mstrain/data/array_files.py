@@ -75,6 +75,9 @@ class _Arrays(Loader):
     def _preprocessing(self) -> dict[str, Any]:
         return {} if self._format is None else self._format.metadata()
 
+    def _contents(self) -> Iterable[np.ndarray]:
+        return [self._x[name] for name in sorted(self._x)]
+
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> Any:
         if len(self._x) > 1:
             return {name: _native(array[indices]) for name, array in self._x.items()}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mstrain.data import digests
 from mstrain.data.dataset import LABEL_NAMES, Dataset
 
 # Keep the random streams of one seed apart.
@@ -50,6 +51,9 @@ class Arrays(Dataset):
 
     def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
         return tuple([part[indices] for part in self.x]), self._labels(indices)
+
+    def digest(self) -> str:
+        return digests.of_arrays([*self.x, *as_tuple(self.y)])
 
     def gatherer(self, batch_size: int) -> Callable[[np.ndarray], tuple[Any, Any]]:
         """Like `take`, but each batch's inputs replace the last one's: fresh memory costs more than the copy itself."""

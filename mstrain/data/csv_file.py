@@ -170,6 +170,9 @@ class CsvFile(Loader):
             table["shape"] = list(self._shape)
         return {"table": table | (self._scales.metadata() if self._scales else {})}
 
+    def _contents(self) -> Iterable[np.ndarray]:
+        return [self._cells.numbers(self._features)]
+
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         batch = self._cells.numbers(self._features)[indices]
         if self._scales:

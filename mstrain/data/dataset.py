@@ -39,6 +39,13 @@ class Dataset(ABC):
         """
         return self
 
+    def digest(self) -> str | None:
+        """Text that changes with the examples, their labels and their order, but not with where they are stored.
+
+        A checkpoint is refused for data with another digest. With None, only the number of examples is compared.
+        """
+        return None
+
     @property
     def augments(self) -> bool:
         """Whether an example differs from epoch to epoch."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
+from mstrain.data import digests
 from mstrain.data.loader import HELD_OUT_NAMES, NUMBERED_CLASSES, Loader
 from mstrain.data.pixels import ImageOptions, Numbers
 from mstrain.files import PathLike
@@ -86,6 +87,9 @@ class ImageFiles(Loader):
 
     def _preprocessing(self) -> dict[str, Any]:
         return self._format.metadata()
+
+    def _contents(self) -> Iterable[np.ndarray]:
+        return [np.fromiter(map(digests.of_file, self.paths), np.uint64)]
 
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         flips, crops = self._options.draw(len(indices), rng)

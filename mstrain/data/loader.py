@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from mstrain import checks
-from mstrain.data import numerals
+from mstrain.data import digests, numerals
 from mstrain.data.dataset import Dataset
 
 NUMBERED_CLASSES = 1000
@@ -52,6 +52,10 @@ class Loader(Dataset):
     @abstractmethod
     def _preprocessing(self) -> dict[str, Any]:
         """The entries of a model's metadata that `_adapt` reads."""
+
+    @abstractmethod
+    def _contents(self) -> Iterable[np.ndarray]:
+        """Arrays that differ when the examples do."""
 
     def _place(self, index: int) -> str:
         """Where an example is, for a message."""
@@ -102,6 +106,10 @@ class Loader(Dataset):
     def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
         indices, labels = np.asarray(indices), self.labels
         return self._examples(indices, rng), None if labels is None else np.asarray(labels[indices])
+
+    def digest(self) -> str:
+        labels = [] if self.labels is None else [self.labels]
+        return digests.of_arrays([*self._contents(), *labels])
 
     def bind(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> Self:
         bound = copy.copy(self)
