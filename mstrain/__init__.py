@@ -1,6 +1,7 @@
 """Train the model you already ship, on the device that holds the data."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from mstrain.errors import ModelError
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
     from mstrain.passes.lora import LoRA
 
 __all__ = ["LoRA", "Model", "ModelError"]
+
+# A checkout links to `callbacks` and `metrics` beside this package. Where git cannot make links, it leaves plain files.
+if os.path.isfile(os.path.join(__path__[0], "callbacks")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 _HOMES = {"Model": "mstrain.model", "LoRA": "mstrain.passes.lora"}
 _SUBMODULES = ("callbacks", "coreml", "data", "federated", "metrics")

@@ -3,9 +3,9 @@
 import ast
 import graphlib
 import os
+import shutil
 import subprocess
 import sys
-import tomllib
 from collections import defaultdict
 from pathlib import Path
 
@@ -78,9 +78,15 @@ def test_private_names_stay_in_their_modules():
     assert not [(own, name) for own, _, name in imports() if name.startswith("_") and not name.endswith("__")]
 
 
-def test_every_package_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {".".join(path.parent.parts) for path in sources()}
+def test_a_clone_without_symlinks_runs_from_its_root(tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__", "callbacks", "metrics")
+    shutil.copytree(ROOT / "mstrain", tmp_path / "mstrain", ignore=ignored)
+    for name in ("callbacks", "metrics"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+        (tmp_path / "mstrain" / name).write_text(f"../{name}")
+    script = "import mstrain; mstrain.Model; print(mstrain.callbacks.__file__); print(mstrain.metrics.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).splitlines()
+    assert [Path(file).parent for file in found] == [tmp_path / "callbacks", tmp_path / "metrics"]
 
 
 def test_the_public_names():

@@ -43,11 +43,15 @@ def test_an_installed_package_trains(way, python, tmp_path):
     source = f"git+{ROOT.as_uri()}"
     if way == "wheel":
         # By way of a source distribution, from a clone, so that the checkout gains no build folders.
-        run("git", "clone", "--quiet", ROOT, "clone")
+        run("git", "clone", "--quiet", "--config", "core.symlinks=false", ROOT, "clone")
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
         (source,) = tmp_path.glob("dist/*.whl")
     run(python, "-m", "pip", "uninstall", "--yes", "mstrain")
     run(python, "-m", "pip", "install", source)
     shutil.copy(ROOT / "examples" / "digits.ms", tmp_path)
     run(python, "-c", SCRIPT)
+    (package,) = python.parents[1].glob("lib/*/site-packages/mstrain")
+    sources = run("git", "-C", ROOT, "ls-tree", "-r", "--name-only", "HEAD", "mstrain", "callbacks", "metrics").split()
+    expected = {name.removeprefix("mstrain/") for name in sources if name.endswith(".py")}
+    assert {path.relative_to(package).as_posix() for path in package.rglob("*.py")} == expected
     assert "conv1.weight" in run(python.with_name("mstrain"), "inspect", "trained.onnx")
