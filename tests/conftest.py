@@ -9,7 +9,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-UPSTREAM = Path(os.environ.get("MSTRAIN_UPSTREAM_FIXTURES", Path(__file__).parents[2] / "shared/lite/upstream"))
+# The kernels, the compile cache and the memory figures under test are those of a CPU, also where JAX finds a GPU.
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,8 +25,9 @@ def upstream_fixture():
     """Finds a model of MindSpore Lite's own, or its goldens. They are not ours to ship."""
 
     def find(name):
-        if not (UPSTREAM / name).exists():
+        folder = os.environ.get("MSTRAIN_UPSTREAM_FIXTURES")
+        if not folder or not Path(folder, name).exists():
             pytest.skip(f"{name} is not in MSTRAIN_UPSTREAM_FIXTURES")
-        return UPSTREAM / name
+        return Path(folder, name)
 
     return find
