@@ -5,9 +5,10 @@ import jax
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.loading import KernelLoadError
 from mstrain.kernels.runtime.library import KernelSet, load_kernels, recording
 from mstrain.kernels.runtime.merge import merge_calls
-from mstrain.kernels.target import Target, current_target
+from mstrain.kernels.target import Target, current_target, describe_host
 
 __all__ = [
     "Buffer",
@@ -16,12 +17,14 @@ __all__ = [
     "Index",
     "Int",
     "Kernel",
+    "KernelLoadError",
     "KernelSet",
     "Pointer",
     "Target",
     "Variable",
     "Vector",
     "current_target",
+    "describe_host",
     "enabled",
     "fingerprint",
     "load_kernels",

@@ -6,8 +6,7 @@ import platform
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llvmlite import binding as llvm
-
+from mstrain.kernels.loading import llvm
 from mstrain.kernels.sizes import ceil_div
 
 LINE = 16  # floats in a cache line
@@ -63,6 +62,13 @@ def current_target() -> Target | None:
     return target and replace(target, threads=thread_count())
 
 
+def describe_host() -> tuple[str, ...]:
+    """Return LLVM's version and its description of this processor."""
+    binding = llvm()
+    features = binding.get_host_cpu_features().flatten()
+    return str(binding.llvm_version_info), binding.get_process_triple(), binding.get_host_cpu_name(), features
+
+
 def baseline_target() -> Target:
     """Return the least capable target of this machine's architecture."""
     return NEON if platform.machine().lower() in ("aarch64", "arm64") else AVX2
@@ -96,7 +102,7 @@ def _host_target(hold_to_avx2: bool) -> Target | None:
         return None
     target = baseline_target()
     if target is AVX2:
-        features = llvm.get_host_cpu_features()
+        features = llvm().get_host_cpu_features()
         if not all(features.get(name) for name in ("avx2", "fma", "bmi", "bmi2", "lzcnt", "movbe", "f16c")):
             return None
         wide = all(features.get(f"avx512{name}") for name in ("f", "vl", "dq", "bw", "cd"))

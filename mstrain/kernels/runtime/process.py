@@ -6,6 +6,7 @@ import os
 import jax
 
 from mstrain.kernels.codegen.compiler import Library, compile_module
+from mstrain.kernels.loading import explaining_failure
 from mstrain.kernels.runtime.handler import HANDLER, runtime_module
 from mstrain.kernels.target import baseline_target
 
@@ -26,7 +27,8 @@ class Runtime:
         self._functions["reset_pool"]()
         os.register_at_fork(after_in_child=self._functions["reset_pool"])
         jax.devices("cpu")  # with the backend started, a failed registration raises here
-        jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(self._functions[HANDLER]), platform="cpu")
+        with explaining_failure("registering them with XLA"):
+            jax.ffi.register_ffi_target(HANDLER, jax.ffi.pycapsule(self._functions[HANDLER]), platform="cpu")
 
     def set_routine(self, key: int, address: int) -> None:
         """Tell programs where a routine is; zero withdraws it."""
