@@ -1,10 +1,18 @@
 """What readers give and writers take."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mstrain.errors import ModelError
+from mstrain.formats.checking import json_object
 from mstrain.graph import Graph, TensorSpec
+from mstrain.passes.analysis.roles import Role, TensorRole, with_role
+
+_ALIASES, _ROLES = "mstrain.aliases", "mstrain.roles"
+FACT_KEYS = (_ALIASES, _ROLES)
+"""The keys under which an export holds what its graph cannot say."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class ModelFile:
             stand in their inference forms. Readers leave `variables` empty; writers get the weights and statistics there.
         outputs: The outputs as the source declares them, with its own dtypes.
         aliases: A layer's name for each weight whose own name does not tell it.
+        roles: The roles that the source states. Those of the other stored tensors are found from evidence.
         parameters: Stored tensors that the source marks as weights, whatever their place in the graph.
         literals: Stored tensors that the source marks as never trained.
     """
@@ -42,5 +51,43 @@ class ModelFile:
     training: StoredTraining | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
+    roles: Mapping[str, TensorRole] = field(default_factory=dict)
     parameters: frozenset[str] = frozenset()
     literals: frozenset[str] = frozenset()
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """The stored tensors that are stated to be weights, frozen or not."""
+        return tuple(name for name in with_role(self.roles, Role.WEIGHT, Role.FROZEN) if name in self.graph.tensors)
+
+    def facts(self) -> dict[str, str]:
+        """What the graph cannot say, as JSON texts by key, for a writer to store."""
+        roles: dict[str, dict[str, list[str]]] = {}
+        for name, (role, reason) in self.roles.items():
+            if name in self.graph.tensors:
+                roles.setdefault(role, {}).setdefault(reason, []).append(name)
+        aliases = {name: alias for name, alias in self.aliases.items() if name in self.graph.tensors}
+        facts = {_ALIASES: aliases, _ROLES: roles}
+        return {key: json.dumps(value, separators=(",", ":")) for key, value in facts.items() if value}
+
+    def with_facts(self, texts: Mapping[str, str] | Mapping[str, bytes]) -> "ModelFile":
+        """The model with the `facts` that a reader found among `texts`. Those about tensors that it lacks are dropped."""
+        facts = {key: json_object(texts.get(key, "{}"), f"the metadata under {key!r}") for key in FACT_KEYS}
+        stored = self.graph.tensors
+        aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
+        roles = {name: role for name, role in _parsed_roles(facts[_ROLES]).items() if name in stored}
+        return replace(self, aliases={**self.aliases, **aliases}, roles={**self.roles, **roles})
+
+
+def _parsed_roles(written: Mapping[str, Any]) -> dict[str, TensorRole]:
+    try:
+        return {
+            name: TensorRole(Role(role), reason)
+            for role, by_reason in written.items()
+            for reason, names in by_reason.items()
+            for name in names
+        }
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"the metadata under {_ROLES!r}: expected lists of names by role and reason. {error}"
+        ) from error

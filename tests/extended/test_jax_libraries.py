@@ -5,7 +5,7 @@ import pytest
 from flax import linen, nnx
 
 from mstrain import Model, ModelError
-from mstrain.passes.analysis.roles import find_roles
+from mstrain.passes.analysis.roles import Role, find_roles, with_role
 from tests.formats.jaxpr.checks import assert_same_as_jax, normal
 from tests.helpers import op_types
 
@@ -26,8 +26,8 @@ def filled(shapes):
     return jax.tree.map(fill, shapes)
 
 
-def roles(model):
-    return find_roles(model.graph, model.parameters, model.literals)
+def names(model, role):
+    return with_role(find_roles(model.graph, model.roles), role)
 
 
 class LinenNet(linen.Module):
@@ -47,8 +47,8 @@ def test_a_linen_network_is_whole_ops():
     model = assert_same_as_jax(LinenNet().apply, linen_variables(LinenNet(), IMAGES), IMAGES)
     expected = "Conv BatchNorm Activation MaxPool AvgPool GroupNorm Conv Activation LayerNorm Reduce MatMul Softmax"
     assert op_types(model.graph) == expected.split()
-    assert roles(model).statistics == ("batch_stats.BatchNorm_0.mean", "batch_stats.BatchNorm_0.var")
-    assert set(roles(model).weights) == {name for name in model.graph.tensors if name.startswith("params.")}
+    assert names(model, Role.STATISTIC) == ("batch_stats.BatchNorm_0.mean", "batch_stats.BatchNorm_0.var")
+    assert set(names(model, Role.WEIGHT)) == {name for name in model.graph.tensors if name.startswith("params.")}
 
 
 def test_statistics_that_a_function_closes_over_stay_constant():
@@ -57,8 +57,8 @@ def test_statistics_that_a_function_closes_over_stay_constant():
         lambda p, x: LinenNet().apply({**variables, "params": p}, x), variables["params"], IMAGES
     )
     assert "BatchNorm" in op_types(model.graph)
-    assert roles(model).statistics == ()
-    assert set(roles(model).weights) == model.parameters
+    assert names(model, Role.STATISTIC) == ()
+    assert set(names(model, Role.WEIGHT)) == set(model.weights)
 
 
 class LinenText(linen.Module):
@@ -89,7 +89,7 @@ def test_an_nnx_network_is_whole_ops():
         lambda p, x: nnx.merge(structure, p, rest)(x), filled(jax.eval_shape(lambda: state)), IMAGES
     )
     assert op_types(model.graph) == ["Conv", "BatchNorm", "Activation", "Reshape", "MatMul"]
-    assert roles(model).statistics == ("layers.1.mean.value", "layers.1.var.value")
+    assert names(model, Role.STATISTIC) == ("layers.1.mean.value", "layers.1.var.value")
 
 
 def equinox_network(mode):
@@ -122,8 +122,8 @@ def test_an_equinox_network_is_whole_ops(mode, steps):
     model = assert_same_as_jax(apply, arrays, IMAGES.transpose(0, 3, 1, 2))
     layers = [op for op in op_types(model.graph) if op not in ("Transpose", "Reshape") and not (steps and op == "Div")]
     assert layers == ["Conv", "BatchNorm", "Activation", "MaxPool", "AvgPool", "GroupNorm", "LayerNorm", "MatMul"]
-    assert set(roles(model).weights) == {name for name in model.graph.tensors if name.startswith("0.")}
-    assert len(roles(model).statistics) == (0 if steps else 2)
+    assert set(names(model, Role.WEIGHT)) == {name for name in model.graph.tensors if name.startswith("0.")}
+    assert len(names(model, Role.STATISTIC)) == (0 if steps else 2)
 
 
 def test_equinox_attention_on_tokens():

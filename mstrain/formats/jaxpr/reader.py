@@ -14,6 +14,7 @@ from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.translator import Translator, is_key, unsupported
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Graph, Node, TensorSpec, narrow_dtype, validate
+from mstrain.passes.analysis.roles import Role, TensorRole
 from mstrain.passes.rebatch import BATCH
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
@@ -64,11 +65,13 @@ def read(apply: Callable[..., Any], params: Any, example_inputs: Sequence[Any]) 
     graph = _with_output_names(graph, names)
     fixed = _statistics(graph, set(stored.values()))
     graph = graph.replace(tensors={**{x.name: at.tensors[x.name] for x in weights}, **graph.tensors})
+    roles = dict.fromkeys(graph.tensors, TensorRole(Role.CONSTANT, "not a leaf of params"))
+    roles |= dict.fromkeys(stored.values(), TensorRole(Role.WEIGHT))
+    roles |= dict.fromkeys(fixed, TensorRole(Role.CONSTANT, "a running statistic"))
     return ModelFile(
         validate(graph),
         tuple(TensorSpec(name, dims.declared(x.shape), x.dtype) for name, x in zip(names, outputs)),
-        parameters=frozenset(stored.values()) - fixed,
-        literals=frozenset(graph.tensors).difference(stored.values()) | fixed,
+        roles=roles,
     )
 
 

@@ -1,5 +1,6 @@
 """What an exporter's names tell about stored tensors: which layer they belong to, and which were never parameters."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 
+from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx.protos import text
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
+from mstrain.passes.analysis.roles import Role, TensorRole
 
 _PLACEHOLDER = re.compile(r"(onnx::\w+|val)_\d+")
 # A counter, or the name of the op whose result the exporter has folded.
@@ -31,6 +34,13 @@ def _slots(graph: Graph) -> Iterator[tuple[Graph, Node, int, str]]:
             yield from _slots(subgraph)
         if not node.subgraphs:
             yield from ((graph, node, position, name) for position, name in enumerate(node.inputs))
+
+
+def described(model: ModelFile, source: onnx.GraphProto, constants: set[str]) -> ModelFile:
+    """`model` with the roles and aliases that `source` tells, given the `constants` that are not initialisers."""
+    never_trained = literals(model.graph, constants)
+    roles = dict.fromkeys(never_trained, TensorRole(Role.CONSTANT, "a literal of the file"))
+    return dataclasses.replace(model, aliases=aliases(model.graph, source, never_trained), roles=roles)
 
 
 def literals(graph: Graph, constants: set[str]) -> frozenset[str]:

@@ -1,6 +1,7 @@
 """Telling weights from running statistics and constants."""
 
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,26 @@ _MASKED_OUT = -1e4
 _REARRANGING = {"Identity", "Cast", "Transpose", "Concat", "Split", "Slice", "FakeQuantize"}
 
 
-class Roles(NamedTuple):
-    """The stored tensors that can train, and those that BatchNorm moves, each in the graph's order."""
+class Role(StrEnum):
+    """What training does with a stored float tensor."""
 
-    weights: tuple[str, ...]
-    statistics: tuple[str, ...]
+    WEIGHT = "weight"
+    FROZEN = "frozen"
+    """A weight that trains only if `trainable` matches it."""
+    STATISTIC = "statistic"
+    CONSTANT = "constant"
+
+
+class TensorRole(NamedTuple):
+    """A role, with the reason as a short phrase that `summary` shows."""
+
+    role: Role
+    reason: str = ""
+
+
+def with_role(roles: Mapping[str, TensorRole], *wanted: Role) -> tuple[str, ...]:
+    """The names that have one of the `wanted` roles."""
+    return tuple(name for name, found in roles.items() if found.role in wanted)
 
 
 def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
@@ -55,13 +71,15 @@ def _in_slots(graph: Graph, trait: str, data: Set[str] = frozenset()) -> set[str
     return _sources(graph, direct, {node for node in passive if data.isdisjoint(node.outputs)})
 
 
-def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collection[str] = ()) -> Roles:
-    """Sort the stored float tensors. `parameters` are known to be weights, and `literals` known not to be.
+def find_roles(graph: Graph, stated: Mapping[str, TensorRole]) -> dict[str, TensorRole]:
+    """The role of each stored float tensor, in the graph's order. The `stated` ones stand, except in a statistic's slot.
 
     A tensor in a weight slot is a weight. So is any other of several elements, unless it is preprocessing, a mask, or
     part of a shape.
     """
     floats = {name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f" and tensor.size}
+    parameters = with_role(stated, Role.WEIGHT, Role.FROZEN)
+    literals = with_role(stated, Role.CONSTANT, Role.STATISTIC)
     data = dependents(graph, graph.input_names)
     statistics = floats & _in_slots(graph, "statistics", data)
     refs = (name for node in graph.nodes for name in node.refs)
@@ -73,7 +91,9 @@ def find_roles(graph: Graph, parameters: Collection[str] = (), literals: Collect
     fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
     weights |= {name for name in candidates - fixed - weights if _may_train(graph, np.asarray(graph.tensors[name]))}
     order = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *graph.tensors])
-    return Roles(*(tuple(name for name in order if name in group) for group in (weights, statistics)))
+    roles = dict.fromkeys(weights, TensorRole(Role.WEIGHT)) | dict(stated)
+    roles |= dict.fromkeys(statistics, TensorRole(Role.STATISTIC))
+    return {name: roles.get(name, TensorRole(Role.CONSTANT)) for name in order if name in floats}
 
 
 def _lone_biases(graph: Graph) -> Iterator[str]:

@@ -13,7 +13,7 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Ref, Stored, TensorType, fits
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
-from mstrain.passes.analysis.roles import dependents, find_roles
+from mstrain.passes.analysis.roles import Role, TensorRole, dependents, find_roles, with_role
 from mstrain.passes.analysis.trials import trials
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
@@ -32,7 +32,7 @@ class Network:
     """Owns the variables, and predicts.
 
     Attributes:
-        file: The model as read, with stand-ins where the store has the values.
+        file: The model as read, with stand-ins where the store has the values, and the role of every float tensor.
         weights: The stored tensors that can train.
         statistics: BatchNorm's running statistics.
         head: What trains by default, if not every weight.
@@ -41,7 +41,11 @@ class Network:
     def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
         stored = file.training and StoredOptimizer(file.training)
         optimized = set(stored.nodes if stored else ())
-        self.weights, self.statistics = find_roles(file.graph, file.parameters | optimized, file.literals)
+        stated = dict.fromkeys(file.literals, TensorRole(Role.CONSTANT))
+        stated |= dict.fromkeys(file.parameters, TensorRole(Role.WEIGHT)) | dict(file.roles)
+        roles = find_roles(file.graph, stated | dict.fromkeys(optimized, TensorRole(Role.WEIGHT)))
+        self.weights = with_role(roles, Role.WEIGHT, Role.FROZEN)
+        self.statistics = with_role(roles, Role.STATISTIC)
         self.head = frozenset(head)
         self.store = Store(filter_perms(file.graph, self.weights))
         for name in (*self.weights, *self.statistics):
@@ -50,7 +54,7 @@ class Network:
             step, owners = stored.training.step, stored.owners
             for name in sorted(step.variables.difference(self.store.values), key=owners.__contains__):
                 self.store.add_slot(name, np.asarray(step.tensors[name]), owners.get(name, ""))
-        self.use(file)
+        self.use(dataclasses.replace(file, roles=roles))
         self._check_runs()
 
     def use(self, file: ModelFile) -> None:
@@ -207,7 +211,8 @@ class Network:
 
     @property
     def default_trainable(self) -> tuple[str, ...]:
-        return tuple(name for name in self.weights if name in self.head or not self.head)
+        frozen = set(with_role(self.file.roles, Role.FROZEN))
+        return tuple(name for name in self.weights if name not in frozen and (name in self.head or not self.head))
 
     @property
     def variances(self) -> tuple[str, ...]:
@@ -242,7 +247,8 @@ class Network:
         if changes:
             self.store.write(changes)
             self.weights = (*self.weights, *promoted)
-            self.use(self.file)
+            roles = {**self.file.roles, **dict.fromkeys(promoted, TensorRole(Role.WEIGHT))}
+            self.use(dataclasses.replace(self.file, roles=roles))
 
     def with_values(self, graph: Graph) -> Graph:
         """`graph` with copies of the current values in place of stand-ins."""

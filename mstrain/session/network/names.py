@@ -7,22 +7,27 @@ from mstrain import checks
 from mstrain.graph import Graph
 
 
+def matches(pattern: str, names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
+    """The `names` that a glob pattern matches, by their own name or their layer's."""
+
+    def fits(spelling: str) -> bool:
+        return spelling == pattern or fnmatch.fnmatchcase(spelling, pattern)
+
+    return [name for name in names if fits(name) or (name in aliases and fits(aliases[name]))]
+
+
 def matching(place: str, patterns: Sequence[str], names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
-    """The `names` that a pattern matches, by their own name or their layer's. Every pattern must match one."""
+    """The `names` that any of the patterns matches. Every pattern must match one."""
     found = set()
     for pattern in patterns:
-        spellings = ((name, spelling) for name in names for spelling in (name, aliases.get(name, name)))
-        matches = {
-            name for name, spelling in spellings if spelling == pattern or fnmatch.fnmatchcase(spelling, pattern)
-        }
-        if not matches:
+        if not (matched := matches(pattern, names, aliases)):
             known = [aliases.get(name, name) for name in names]
             hint = (
                 checks.suggestion(pattern, known)
                 or f" The weights are {', '.join(known[:6])}{', ...' * (len(known) > 6)}"
             )
             raise ValueError(f"{place}: the pattern {pattern!r} matches no weight.{hint}")
-        found |= matches
+        found.update(matched)
     return [name for name in names if name in found]
 
 

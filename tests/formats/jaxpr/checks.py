@@ -32,14 +32,14 @@ def _values_and_gradients(function, params, differentiate):
 def assert_same_as_jax(apply, params, *inputs, differentiate=True):
     """Read `apply` from one example, and compare it on all of `inputs`."""
     model = read(apply, params, [x[:1] for x in inputs])
-    graph = specialize(model.graph.replace(variables=model.parameters), [x.shape for x in inputs])
+    graph = specialize(model.graph.replace(variables=frozenset(model.weights)), [x.shape for x in inputs])
     given = dict(zip(graph.input_names, map(jnp.asarray, inputs)))
 
     def translated(weights):
         values = run(graph, given | weights)
         return [values[name] for name in graph.outputs]
 
-    weights = {name: model.graph.tensors[name] for name in model.parameters}
+    weights = {name: model.graph.tensors[name] for name in model.weights}
     outputs, gradients = _values_and_gradients(translated, weights, differentiate)
     expected, expected_gradients = _values_and_gradients(lambda p: apply(p, *given.values()), params, differentiate)
     pairs = [*zip(outputs, expected, strict=True), *((gradients[name], expected_gradients[name]) for name in gradients)]

@@ -77,7 +77,7 @@ def test_statistics_on_any_axis_are_not_weights(shape):
         return p["gain"] * (x - p["centre"]) * jax.lax.rsqrt(1e-3 + p["spread"])
 
     params = {"gain": normal(*shape), "centre": normal(*shape, seed=1), "spread": normal(*shape, seed=2) ** 2}
-    assert assert_same_as_jax(apply, params, normal(2, 3, 4, 5)).parameters == {"gain"}
+    assert assert_same_as_jax(apply, params, normal(2, 3, 4, 5)).weights == ("gain",)
 
 
 @jax.custom_vjp
@@ -109,8 +109,8 @@ def test_names_roles_and_dtypes():
 
     params = {"layers": [{"w": normal(5, 5)}], "gain": 2.0, "order": np.arange(5), "unused": normal(2), "mode": "eval"}
     model = read(apply, params, [np.ones((2, 5)), np.zeros(2, np.int64), np.float32(1)])
-    assert model.parameters == {"layers.0.w", "gain", "unused"}
-    assert sum(model.graph.tensors[name].shape == (5, 5) for name in model.literals) == 1
+    assert set(model.weights) == {"layers.0.w", "gain", "unused"}
+    assert sum(model.graph.tensors[name].shape == (5, 5) for name in model.roles.keys() - model.weights) == 1
     assert model.graph.inputs == (
         ("image", ("batch", 5), "float32"),
         ("ids", ("batch",), "int64"),
