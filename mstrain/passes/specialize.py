@@ -24,14 +24,19 @@ def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
     Raises:
         ModelError: Listing every node that cannot run on these shapes.
     """
-    inputs = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(graph.inputs, shapes, strict=True))
-    types = {spec.name: _type_of(spec) for spec in inputs}
-    types |= {name: TensorType.of(tensor) for name, tensor in graph.tensors.items()}
-    folder = Folder(graph.replace(inputs=inputs, types=types))
+    folder = Folder(with_input_types(graph, shapes))
     for node in graph.pruned().nodes:
         folder.append(node)
     refuse("the model cannot run", folder.faults)
     return folder.finish()
+
+
+def with_input_types(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
+    """`graph` with inputs of the given shapes, and with the types of those and of its stored values."""
+    inputs = tuple(spec._replace(shape=tuple(shape)) for spec, shape in zip(graph.inputs, shapes, strict=True))
+    types = {spec.name: _type_of(spec) for spec in inputs}
+    types |= {name: TensorType.of(tensor) for name, tensor in graph.tensors.items()}
+    return graph.replace(inputs=inputs, types=types)
 
 
 def example_shapes(graph: Graph, batch: int = 1, size: int = 1) -> list[tuple[int, ...]]:
@@ -63,11 +68,16 @@ class Folder(Rewriter):
             except ModelError as error:
                 self.faults.append(str(error))
 
+    def truth(self, node: Node) -> bool | None:
+        """The condition of an If, where it is known."""
+        condition = self.constant_value(node.input(0))
+        return None if condition is None else bool(condition.any())
+
     def _fold(self, node: Node) -> None:
         with blamed_on(node):
             node = resolved(node, {name: self.constant_value(name) for name in node.refs})
-        if node.op == "If" and (condition := self.constant_value(node.input(0))) is not None:
-            taken = node.attrs["then_branch" if condition.any() else "else_branch"]
+        if node.op == "If" and (truth := self.truth(node)) is not None:
+            taken = node.attrs["then_branch" if truth else "else_branch"]
             for name, value in zip(node.outputs, self.inline(taken, node.inputs[1:])):
                 self.append(Node("Identity", (value,), (name,)))
         elif node.op == "Identity" and len(node.reads) == 1 and node.output(0) not in self.source.results:

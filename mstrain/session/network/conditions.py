@@ -1,0 +1,55 @@
+"""Finding out which branches a model's inputs take."""
+
+from collections.abc import Callable, Mapping
+from typing import cast
+
+import numpy as np
+
+from mstrain.graph import Graph
+from mstrain.graph.windows import Ints
+from mstrain.passes.branches import Choices, Decide
+from mstrain.session.programs.program import Program
+from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.recent import Recent
+from mstrain.session.store import Store
+
+_Questions = dict[Choices, tuple[str, Program] | None]
+"""After each start of a way through the graph, the next condition and what computes it; None at the way's end."""
+
+
+class Conditions:
+    """Computes the conditions of one graph's branches, each with a small program of its own."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._by_shapes: Recent[_Questions] = Recent()
+
+    def answer(self, inputs: Mapping[str, np.ndarray], walk: Callable[[Decide], object]) -> Choices:
+        """The choices that `inputs` make. `walk` goes through the graph, which is needed once for each way."""
+        questions = self._by_shapes.get(tuple([array.shape for array in inputs.values()]), dict)
+        choices: Choices = ()
+        while question := questions.get(choices):
+            choices += ((question[0], self._holds(question[1], inputs)),)
+        if choices in questions:
+            return choices
+        truths = dict(choices)
+
+        def decide(condition: Graph) -> bool:
+            (name,) = condition.outputs
+            if name not in truths:
+                program = self._compile(condition)
+                questions[tuple(truths.items())] = name, program
+                truths[name] = self._holds(program, inputs)
+            return truths[name]
+
+        walk(decide)
+        questions[tuple(truths.items())] = None
+        return tuple(truths.items())
+
+    def _compile(self, condition: Graph) -> Program:
+        shapes = tuple(cast(Ints, spec.shape) for spec in condition.inputs)
+        perms = {name: perm for name, perm in self._store.perms.items() if name in condition.variables}
+        return Program(Recipe(Goal.PREDICT, condition, shapes, perms))
+
+    def _holds(self, program: Program, inputs: Mapping[str, np.ndarray]) -> bool:
+        return bool(np.asarray(program(self._store, dict(inputs))[0]).any())
