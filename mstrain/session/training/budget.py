@@ -93,10 +93,13 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
         if plan not in needs and (step := attempt(plan)):
             return plan, step
     smallest = checks.size_text(min(needs[plan] for plan in last_resorts))
+    given = checks.size_text(budget)
+    if given == smallest:  # both are rounded up
+        given = f"{budget:,} bytes"
     reason = "" if work.can_split else " Micro-batches would not give the same result for this model."
     raise ValueError(
         f"memory_budget: batches of {work.batch_size} need at least {smallest}, "
-        f"and the budget is {checks.size_text(budget)}. Raise it, use smaller batches or train fewer weights.{reason}"
+        f"and the budget is {given}. Raise it, use smaller batches or train fewer weights.{reason}"
     )
 
 

@@ -89,7 +89,9 @@ def test_a_quantised_file_runs_fine_tunes_in_float_and_exports(kind, source, tmp
     assert len(gradients) == len(SHAPES)
     for name, gradient in gradients.items():
         exact = float_gradients[name.removesuffix("_quantized").removesuffix("_Transposed")]
-        assert_near(gradient.T if "_Transposed" in name else gradient, exact, 0.15)
+        # The dynamic quantiser transposes Gemm's weight, and only some releases rename it.
+        transposed = kind.startswith("dynamic") and name.startswith("dense") and gradient.ndim == 2
+        assert_near(gradient.T if transposed else gradient, exact, 0.15)
 
 
 def test_a_table_that_is_gathered_before_it_is_dequantised_is_a_weight():

@@ -1,12 +1,20 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from mstrain import checks
+from mstrain.session.training.budget import Workload, choose_plan
 from tests.models import assert_same, cnn, compiled, examples, mlp
 
 X, Y = examples(8, (2, 16, 16))
+
+
+@pytest.fixture(autouse=True)
+def two_threads_at_most(monkeypatch):
+    """Each thread has scratch memory that no plan saves. With many, it outweighs these small models' activations."""
+    monkeypatch.setenv("MSTRAIN_THREADS", "2")
 
 
 def deep(norm=True, dropout=0.0, **options):
@@ -41,6 +49,12 @@ def test_a_refusal_names_the_smallest_budget_that_works_and_dropout_stays_the_sa
     tight = deep(dropout=0.2, memory_budget=re.search(r"at least (\S+),", str(refusal.value))[1])
     assert tight.train_step(X, Y) == pytest.approx(free.train_step(X, Y), rel=1e-6)
     assert_same(tight, free, 1e-5)
+
+
+def test_a_refusal_tells_a_budget_from_a_need_that_rounds_to_the_same_figure():
+    work = Workload(batch_size=1, held=0, gradients=0, split_cost=0, can_split=False)
+    with pytest.raises(ValueError, match=r"at least 4\.9MB, and the budget is 4,810,000 bytes"):
+        choose_plan(work, 4_810_000, lambda plan: SimpleNamespace(working_bytes=4_700_000))
 
 
 def test_one_bad_micro_batch_skips_the_whole_step():
