@@ -55,8 +55,7 @@ def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[
         plain = json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise type(error)(f"metadata: expected JSON values. {error}") from error
-    parameters = network.file.parameters.union(network.weights).intersection(graph.tensors)
-    return dataclasses.replace(network.file, graph=graph, training=None, metadata=plain, parameters=parameters)
+    return dataclasses.replace(network.file, graph=graph, training=None, metadata=plain)
 
 
 def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
@@ -84,7 +83,7 @@ def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
     error, model = 0.0, dataclasses.replace(model, graph=forward_only(model.graph))
     if kind:
-        graph, error = quantize(model.graph, kind, sorted(model.parameters.intersection(model.graph.tensors)))
+        graph, error = quantize(model.graph, kind, sorted(model.weights))
         model = dataclasses.replace(model, graph=graph)
     elif formats.format_of(path) == "ms":
         # Not every release of Lite loads quantised weights, so a file has them only on request.

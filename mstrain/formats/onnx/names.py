@@ -7,7 +7,6 @@ from mstrain.graph.enums import Activation, Padding, Reduction
 from mstrain.ops.recurrent import AFFINE, SCALED_TANH
 
 METADATA_KEY = "mstrain"
-ALIASES_KEY = "mstrain.aliases"
 NAME_TAIL = slice(-200, None)
 """The part of a name that goes into the names derived from it, which would otherwise grow without bound."""
 

@@ -16,7 +16,7 @@ from mstrain.formats.onnx import (
     wire,
 )
 from mstrain.formats.onnx.hints import Hint
-from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
+from mstrain.formats.onnx.names import METADATA_KEY
 from mstrain.formats.onnx.narrowing import narrowed
 from mstrain.formats.onnx.protos import domain_of, opsets_of, text
 from mstrain.formats.onnx.scope import Scope, Translation
@@ -57,12 +57,8 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     # Some exporters write every weight as a Constant node.
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
-    literals = provenance.literals(graph, model.constants if has_weights else set())
-    written = {name: alias for name, alias in _json_object(properties, ALIASES_KEY).items() if isinstance(alias, str)}
-    aliases = provenance.aliases(graph, proto.graph, literals) | {n: written[n] for n in graph.tensors if n in written}
-    return ModelFile(
-        graph, outputs, metadata=_json_object(properties, METADATA_KEY), aliases=aliases, literals=literals
-    )
+    file = ModelFile(graph, outputs, metadata=_json_object(properties, METADATA_KEY))
+    return provenance.described(file, proto.graph, model.constants if has_weights else set()).with_facts(properties)
 
 
 def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:

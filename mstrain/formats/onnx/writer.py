@@ -21,8 +21,9 @@ from mstrain.formats.onnx import (
 )
 from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_code
 from mstrain.formats.onnx.hints import Hint
-from mstrain.formats.onnx.names import ALIASES_KEY, METADATA_KEY
+from mstrain.formats.onnx.names import METADATA_KEY
 from mstrain.graph import Builder, Node, TensorSpec, limits
+from mstrain.passes.analysis.roles import Role, with_role
 from mstrain.passes.rebatch import BATCH, rebatch, takes_any_batch
 
 _HEADLINE = "the model cannot be written as ONNX"
@@ -44,7 +45,7 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
     refuse(_HEADLINE, out.faults)
     outputs = _given_out(out, results, model.outputs)
-    trainable = (graph.tensors.keys() - model.literals) | model.parameters
+    trainable = graph.tensors.keys() - with_role(model.roles, Role.CONSTANT)
     nodes, live = _Spelling(out).nodes(out.nodes, {name for name, _ in outputs})
     arrays = {out.titles.get(name, name): array for name, array in out.tensors.items() if name in live}
     # What never trains is a Constant node, by which a reader tells it from a weight.
@@ -62,9 +63,8 @@ def write(model: ModelFile, path: files.PathLike) -> None:
         opset_imports=opsets,
         ir_version=helper.find_min_ir_version_for(opsets),
     )
-    aliases = {name: alias for name, alias in model.aliases.items() if name in arrays}
-    properties = {METADATA_KEY: dict(model.metadata), ALIASES_KEY: aliases}
-    helper.set_model_props(proto, {key: json.dumps(value) for key, value in properties.items() if value})
+    metadata = {METADATA_KEY: json.dumps(dict(model.metadata))} if model.metadata else {}
+    helper.set_model_props(proto, metadata | model.facts())
     for name in [name for name, array in arrays.items() if array.nbytes < _SMALL_BYTES]:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)
