@@ -30,6 +30,7 @@ class Prefix(NamedTuple):
 
     Attributes:
         features: The name and one example's type of each value that it hands over.
+        values: All that it computes, by which the prefixes through different branches differ.
     """
 
     program: Program
@@ -37,6 +38,7 @@ class Prefix(NamedTuple):
     features: tuple[tuple[str, TensorType], ...]
     variables: tuple[str, ...]
     chunk: int
+    values: frozenset[str]
 
 
 class TransferSession:
@@ -101,7 +103,9 @@ class TransferSession:
 
     def _compile(self, prefix: Graph) -> Prefix | None:
         """None unless each feature is proven to hold one row for each example, which depends on that example alone."""
-        count = prefix.types[prefix.input_names[0]].shape[0]
+        if not all(prefix.types[name].shape for name in prefix.input_names):
+            return None
+        count, values = prefix.types[prefix.input_names[0]].shape[0], frozenset(prefix.producers)
         try:
             graph, axes = rebatch(prefix.replace(types={}))
         except ModelError:
@@ -123,9 +127,9 @@ class TransferSession:
                 Recipe(Goal.PREDICT, graph, shapes, self._network.perms_for(graph.variables), graph.variables)
             )
             features = tuple((name, rows[name]) for name in prefix.outputs)
-            return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk)
+            return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk, values)
 
-        return self._prefixes.get((chunk, *rows.items()), build)
+        return self._prefixes.get((chunk, values, *rows.items()), build)
 
     def features(self, prefix: Prefix, store: Store, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         """The prefix's values for a batch."""
@@ -134,7 +138,7 @@ class TransferSession:
         results = [np.empty((count, *kind.shape), kind.dtype) for _, kind in prefix.features]
         missing = list(range(count))
         if cache := self._fresh_cache(prefix, store):
-            keys = [(prefix.features, prefix.chunk, _digest(arrays, example)) for example in missing]
+            keys = [(prefix.features, prefix.values, prefix.chunk, _digest(arrays, example)) for example in missing]
             missing = [example for example in missing if not _unpack(cache.get(keys[example]), results, example)]
         for start in range(0, len(missing), prefix.chunk):
             examples = missing[start : start + prefix.chunk]
