@@ -37,7 +37,8 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
     images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
     notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
-    unread = {METADATA: np.frombuffer(json.dumps(dict(model.metadata)).encode(), np.uint8)} if model.metadata else {}
+    texts = model.facts() | ({METADATA: json.dumps(dict(model.metadata))} if model.metadata else {})
+    unread = {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
     failures = []
     for candidate, note in _candidates(graph):
         try:
