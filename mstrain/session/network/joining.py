@@ -55,8 +55,7 @@ def _derived(backbone: ModelFile, moved: Mapping[str, str], graph: Graph, output
         # The backbone's class names do not describe the new head's outputs.
         metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
         aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
-        parameters=frozenset(moved.get(name, name) for name in backbone.parameters),
-        literals=frozenset(moved.get(name, name) for name in backbone.literals),
+        roles={moved.get(name, name): role for name, role in backbone.roles.items()},
     )
 
 
@@ -209,8 +208,7 @@ def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | No
         training=training,
         metadata={**file.metadata, **{key: value for key, value in head.metadata.items() if key == "classes"}},
         aliases={**file.aliases, **head.aliases},
-        parameters=file.parameters | head.parameters,
-        literals=file.literals | head.literals,
+        roles={**file.roles, **{names.get(name, name): role for name, role in head.roles.items() if name in theirs}},
     )
     return Joined(file, frozenset(names.get(name, name) for name in theirs))
 

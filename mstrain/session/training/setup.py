@@ -1,6 +1,6 @@
 """Turning the arguments of `compile` into a checked description of training."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,6 @@ from mstrain import checks
 from mstrain.ops.training.losses import LOSSES
 from mstrain.passes.analysis.endings import class_axis
 from mstrain.session.network.core import Network
-from mstrain.session.network.names import matching
 from mstrain.session.objectives.losses import CustomLoss, FileLoss, NamedLoss, Objective
 from mstrain.session.optimizers.base import Optimizer
 from mstrain.session.optimizers.named import NAMES, NamedOptimizer
@@ -35,26 +34,6 @@ class Setup:
     precision: str = "float32"
     memory_budget: int | None = None
     stored: bool = False
-
-
-def choose_trainable(
-    network: Network, weights: Sequence[str], patterns: Any, adapters: Collection[str]
-) -> tuple[str, ...]:
-    """Those of `weights` that `trainable=patterns` selects, and the constants that it names exactly."""
-    if patterns is None:
-        chosen = [name for name in weights if name in network.head or not (network.head or adapters)]
-    else:
-        patterns, tensors = checks.texts("trainable", patterns), network.graph.tensors
-        constants = {name for name, tensor in tensors.items() if tensor.dtype.kind == "f"} - network.graph.variables
-        promoted = [pattern for pattern in patterns if pattern in constants]
-        globs = [pattern for pattern in patterns if pattern not in constants]
-        chosen = [*matching("trainable", globs, weights, network.file.aliases), *promoted]
-        # Patterns that only unfreeze parts of a backbone leave its head training.
-        if adapters or (chosen and network.head.isdisjoint(chosen)):
-            chosen += [name for name in weights if name in network.head]
-    if not (trainable := tuple(dict.fromkeys([*chosen, *adapters]))):
-        raise ValueError("trainable: nothing would train" if weights else "compile: the model has no weights to train")
-    return trainable
 
 
 def choose_objective(network: Network, loss: Any) -> Objective:

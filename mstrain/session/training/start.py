@@ -13,8 +13,9 @@ from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.optimizer_state import check_rate
-from mstrain.session.training.setup import Setup, checked_rate, choose_objective, choose_optimizer, choose_trainable
+from mstrain.session.training.setup import Setup, checked_rate, choose_objective, choose_optimizer
 from mstrain.session.training.train_session import Progress, TrainSession
+from mstrain.session.training.trainable import choose_trainable
 
 
 @dataclass(frozen=True)
