@@ -15,9 +15,11 @@ from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.roles import Role, TensorRole, dependents, find_roles, with_role
 from mstrain.passes.analysis.trials import trials
+from mstrain.passes.branches import Choices, Decide, branches_on_inputs, take_branches
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.session.network.conditions import Conditions
 from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Program
@@ -67,6 +69,7 @@ class Network:
         self.inputs = Inputs(self.graph)
         self._plans: Recent[tuple[Graph, tuple[TensorType, ...]]] = Recent()
         self._programs: Recent[Program] = Recent()
+        self._conditions = Conditions(self.store) if branches_on_inputs(self.graph) else None
         self.__dict__.pop("_rebatched", None)
 
     def _own(self, graph: Graph) -> Graph:
@@ -115,14 +118,32 @@ class Network:
             return [False] * len(self.graph.inputs)
         return [spec.shape[:1] == graph.inputs[0].shape[:1] for spec in graph.inputs]
 
-    def at(self, shapes: Shapes) -> tuple[Graph, tuple[TensorType, ...]]:
-        """The graph that serves inputs of these shapes, and the types of its outputs."""
-        return self._plans.get(shapes, lambda: self._choose(shapes))
+    def choices(self, arrays: Sequence[np.ndarray]) -> Choices:
+        """The branches that these converted inputs take. It is empty for most models."""
+        if not self._conditions:
+            return ()
+        shapes = tuple([array.shape for array in arrays])
+        return self._conditions.answer(
+            dict(zip(self.inputs.names, arrays)), lambda decide: self._choose(shapes, decide)
+        )
 
-    def _choose(self, shapes: Shapes) -> tuple[Graph, tuple[TensorType, ...]]:
-        def with_types(graph: Graph) -> tuple[Graph, tuple[TensorType, ...]]:
-            special = specialize(graph, shapes)
-            return graph, tuple(special.types[name] for name in special.outputs)
+    def at(self, shapes: Shapes, choices: Choices = ()) -> tuple[Graph, tuple[TensorType, ...]]:
+        """The graph that serves inputs of these shapes which take these branches, and the types of its outputs.
+
+        Without `choices`, the graph keeps its branches, and the types are those of a way through it that suits the shapes.
+        """
+
+        def plan() -> tuple[Graph, tuple[TensorType, ...]]:
+            graph, special = self._choose(shapes, lambda condition: dict(choices).get(condition.outputs[0]))
+            return special if choices else graph, tuple(special.types[name] for name in special.outputs)
+
+        return self._plans.get((shapes, choices), plan)
+
+    def _choose(self, shapes: Shapes, decide: Decide) -> tuple[Graph, Graph]:
+        """The graph for these shapes: as it is, and specialised."""
+
+        def with_types(graph: Graph) -> tuple[Graph, Graph]:
+            return graph, take_branches(graph, shapes, decide)
 
         self.inputs.check_shapes(shapes)
         declared = [spec.shape for spec in self.graph.inputs]
@@ -132,9 +153,9 @@ class Network:
         if all(map(fits, declared, shapes)):
             # A file may declare a dynamic batch and still have one size built in.
             try:
-                graph, outputs = with_types(self.graph)
-                if all(kind.shape[:1] == shapes[0][:1] for kind in outputs) or not self.any_batch:
-                    return graph, outputs
+                graph, special = with_types(self.graph)
+                if all(special.types[name].shape[:1] == shapes[0][:1] for name in graph.outputs) or not self.any_batch:
+                    return graph, special
             except ModelError:
                 if not self.any_batch:
                     raise
@@ -165,8 +186,8 @@ class Network:
         except ModelError:
             return self.graph
 
-    def recipe(self, shapes: Shapes) -> Recipe:
-        graph = self.at(shapes)[0]
+    def recipe(self, shapes: Shapes, choices: Choices = ()) -> Recipe:
+        graph = self.at(shapes, choices)[0]
         return Recipe(Goal.PREDICT, graph, shapes, self.perms_for(graph.variables), graph.variables)
 
     def perms_for(self, names: Collection[str]) -> dict[str, Ints]:
@@ -176,7 +197,8 @@ class Network:
         """The outputs for exactly these inputs."""
         narrowed = self.inputs.convert(arrays)
         shapes = tuple([array.shape for array in narrowed])
-        program = self._programs.get(shapes, lambda: Program(self.recipe(shapes)))
+        choices = self.choices(narrowed)
+        program = self._programs.get((shapes, choices), lambda: Program(self.recipe(shapes, choices)))
         outputs = self.in_file_types(program(self.store, dict(zip(self.inputs.names, narrowed))))
         for spec, given, used in zip(self.inputs.specs, arrays, narrowed):
             if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):
