@@ -42,8 +42,6 @@ class ModelFile:
         outputs: The outputs as the source declares them, with its own dtypes.
         aliases: A layer's name for each weight whose own name does not tell it.
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
-        parameters: Stored tensors that the source marks as weights, whatever their place in the graph.
-        literals: Stored tensors that the source marks as never trained.
     """
 
     graph: Graph
@@ -52,8 +50,6 @@ class ModelFile:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
-    parameters: frozenset[str] = frozenset()
-    literals: frozenset[str] = frozenset()
 
     @property
     def weights(self) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.translator import Translator, is_key, unsupported
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Graph, Node, TensorSpec, narrow_dtype, validate
-from mstrain.passes.analysis.roles import Role, TensorRole
+from mstrain.passes.analysis.roles import Role, TensorRole, running_statistics
 from mstrain.passes.rebatch import BATCH
 
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
@@ -68,6 +68,7 @@ def read(apply: Callable[..., Any], params: Any, example_inputs: Sequence[Any]) 
     roles = dict.fromkeys(graph.tensors, TensorRole(Role.CONSTANT, "not a leaf of params"))
     roles |= dict.fromkeys(stored.values(), TensorRole(Role.WEIGHT))
     roles |= dict.fromkeys(fixed, TensorRole(Role.CONSTANT, "a running statistic"))
+    roles |= dict.fromkeys(running_statistics(graph), TensorRole(Role.STATISTIC))
     return ModelFile(
         validate(graph),
         tuple(TensorSpec(name, dims.declared(x.shape), x.dtype) for name, x in zip(names, outputs)),

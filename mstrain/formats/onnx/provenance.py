@@ -12,7 +12,7 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx.protos import text
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
-from mstrain.passes.analysis.roles import Role, TensorRole
+from mstrain.passes.analysis.roles import Role, TensorRole, running_statistics
 
 _PLACEHOLDER = re.compile(r"(onnx::\w+|val)_\d+")
 # A counter, or the name of the op whose result the exporter has folded.
@@ -38,7 +38,7 @@ def _slots(graph: Graph) -> Iterator[tuple[Graph, Node, int, str]]:
 
 def described(model: ModelFile, source: onnx.GraphProto, constants: set[str]) -> ModelFile:
     """`model` with the roles and aliases that `source` tells, given the `constants` that are not initialisers."""
-    never_trained = literals(model.graph, constants)
+    never_trained = literals(model.graph, constants) - running_statistics(model.graph)
     roles = dict.fromkeys(never_trained, TensorRole(Role.CONSTANT, "a literal of the file"))
     return dataclasses.replace(model, aliases=aliases(model.graph, source, never_trained), roles=roles)
 

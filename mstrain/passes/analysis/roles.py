@@ -71,8 +71,13 @@ def _in_slots(graph: Graph, trait: str, data: Set[str] = frozenset()) -> set[str
     return _sources(graph, direct, {node for node in passive if data.isdisjoint(node.outputs)})
 
 
+def running_statistics(graph: Graph) -> set[str]:
+    """The stored tensors that a BatchNorm reads as its statistics."""
+    return _in_slots(graph, "statistics", dependents(graph, graph.input_names)).intersection(graph.tensors)
+
+
 def find_roles(graph: Graph, stated: Mapping[str, TensorRole]) -> dict[str, TensorRole]:
-    """The role of each stored float tensor, in the graph's order. The `stated` ones stand, except in a statistic's slot.
+    """The role of each stored float tensor, in the graph's order. The `stated` ones stand.
 
     A tensor in a weight slot is a weight. So is any other of several elements, unless it is preprocessing, a mask, or
     part of a shape.
@@ -91,8 +96,8 @@ def find_roles(graph: Graph, stated: Mapping[str, TensorRole]) -> dict[str, Tens
     fixed = _sources(graph, _fixed_operands(graph, data, dependents(graph, weights)), constant_nodes)
     weights |= {name for name in candidates - fixed - weights if _may_train(graph, np.asarray(graph.tensors[name]))}
     order = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *graph.tensors])
-    roles = dict.fromkeys(weights, TensorRole(Role.WEIGHT)) | dict(stated)
-    roles |= dict.fromkeys(statistics, TensorRole(Role.STATISTIC))
+    roles = dict.fromkeys(weights, TensorRole(Role.WEIGHT)) | dict.fromkeys(statistics, TensorRole(Role.STATISTIC))
+    roles |= stated
     return {name: roles.get(name, TensorRole(Role.CONSTANT)) for name in order if name in floats}
 
 

@@ -43,9 +43,7 @@ class Network:
     def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
         stored = file.training and StoredOptimizer(file.training)
         optimized = set(stored.nodes if stored else ())
-        stated = dict.fromkeys(file.literals, TensorRole(Role.CONSTANT))
-        stated |= dict.fromkeys(file.parameters, TensorRole(Role.WEIGHT)) | dict(file.roles)
-        roles = find_roles(file.graph, stated | dict.fromkeys(optimized, TensorRole(Role.WEIGHT)))
+        roles = find_roles(file.graph, {**file.roles, **dict.fromkeys(optimized, TensorRole(Role.WEIGHT))})
         self.weights = with_role(roles, Role.WEIGHT, Role.FROZEN)
         self.statistics = with_role(roles, Role.STATISTIC)
         self.head = frozenset(head)
