@@ -2,7 +2,9 @@
 
 import importlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mstrain import checks
 from mstrain.errors import ModelError
@@ -14,6 +16,7 @@ from mstrain.formats.model_file import ModelFile
 SUFFIXES = {".ms": "ms", ".onnx": "onnx", ".mlmodel": "coreml"}
 
 _HEAD_BYTES = 64
+_ONNX_VERSION_TAG = 8
 # What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
 _FOREIGN = (
     (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX or .ms first"),
@@ -40,28 +43,45 @@ _FOREIGN = (
 )
 
 
-def read(source: PathLike | bytes | bytearray | memoryview) -> ModelFile:
-    """Read a `.ms` or ONNX model, whatever its file is called."""
+class Written(NamedTuple):
+    """The files that a writer made, and what a user must know of how the model's interface changed."""
+
+    paths: tuple[PathLike, ...]
+    notes: tuple[str, ...] = ()
+
+
+def read(source: PathLike | bytes | bytearray | memoryview, outputs: Sequence[str] | None = None) -> ModelFile:
+    """Read a `.ms` or ONNX model, whatever its file is called; with `outputs`, only what computes those tensors."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read(memoryview(source).cast("B").toreadonly(), None)
+        return _read(memoryview(source).cast("B").toreadonly(), None, outputs)
     path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
     try:
-        return _read(map_file(path), path.parent)
+        return _read(map_file(path), path, outputs)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from error
 
 
-def _read(data: memoryview, folder: Path | None) -> ModelFile:
-    head = bytes(data[:_HEAD_BYTES])
+def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) -> ModelFile:
+    head, folder = bytes(data[:_HEAD_BYTES]), path.parent if path else None
     if not head:
         raise ModelError("the file is empty")
     require_file_size(len(data))
     if head[4:8] == b"MSL2":
-        return importlib.import_module(f"{__name__}.ms").read(data, folder)
+        return (
+            importlib.import_module(f"{__name__}.ms").read(data, folder, outputs)
+            if outputs is not None
+            else importlib.import_module(f"{__name__}.ms").read(data, folder)
+        )
     for offset, mark, description in _FOREIGN:
         if head.startswith(mark, offset):
             raise ModelError(f"this is {description}.")
-    return importlib.import_module(f"{__name__}.onnx").read(data, folder)
+    # A FlatBuffers file starts with a small offset, which is no protobuf. ONNX's writers start with the IR version.
+    if (any(head[:1]) and head[1:4] == bytes(3)) or (path and path.suffix == ".ms" and head[0] != _ONNX_VERSION_TAG):
+        raise ModelError(
+            f"expected the identifier MSL2 of a .ms file at byte 4, got {head[4:8]!r}. "
+            "If MindSpore Lite before 1.2 made this file, convert the model again."
+        )
+    return importlib.import_module(f"{__name__}.onnx").read(data, folder, outputs)
 
 
 def format_of(path: PathLike) -> str:
@@ -69,6 +89,9 @@ def format_of(path: PathLike) -> str:
     return SUFFIXES[checks.choice("path's suffix", Path(path).suffix, SUFFIXES)]
 
 
-def write(model: ModelFile, path: PathLike) -> list[str]:
-    """Write `model` whole or not at all, and return what a user must know of how its interface changed."""
-    return importlib.import_module(f"{__name__}.{format_of(path)}").write(model, path) or []
+def write(model: ModelFile, path: PathLike) -> Written:
+    """Write `model` whole or not at all."""
+    target = format_of(path)
+    result = importlib.import_module(f"{__name__}.{target}").write(model, path)
+    # Only an ONNX model can take two files, and only its interface is always the model's own.
+    return Written(tuple(result)) if target == "onnx" else Written((path,), tuple(result))

@@ -1,11 +1,10 @@
 """Getting a trained model out."""
 
 import dataclasses
-import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +13,12 @@ import numpy as np
 from mstrain import checks, formats
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
+from mstrain.formats.cutting import cut as cut
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, TensorSpec, TensorType
-from mstrain.passes.analysis.trials import TRIAL_SIZES, common_shape, trials
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.quantize import quantize
-from mstrain.passes.specialize import example_shapes, specialize
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
-from mstrain.session.network.names import require_computed
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class ExportReport:
     """What `export` wrote.
 
     Attributes:
-        size: The file's bytes.
+        size: The bytes of the file, and of the file of weights that an ONNX model past 2 GB has beside it.
         weight_error: The largest change that quantisation made to any weight's element.
         notes: How the file's interface differs from the model's.
     """
@@ -58,27 +54,6 @@ def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[
     return dataclasses.replace(network.file, graph=graph, training=None, metadata=plain)
 
 
-def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
-    """The part of the model that computes the named tensors."""
-    require_computed("outputs", outputs, model.graph)
-    graph = model.graph.cut(outputs)
-    declared = {spec.name: spec for spec in model.outputs}
-    return dataclasses.replace(
-        model, graph=graph, outputs=tuple(declared.get(name) or _describe(graph, name) for name in outputs)
-    )
-
-
-def _describe(graph: Graph, name: str) -> TensorSpec:
-    """A value's type, with the axes that follow a dynamic input left open."""
-
-    def at(batch: int, size: int) -> tuple[int, TensorType]:
-        return size, specialize(graph, example_shapes(graph, batch, size)).types[name]
-
-    size, first = next(trials(functools.partial(at, 2)))
-    _, second = next(trials(functools.partial(at, 3), sorted(TRIAL_SIZES, key=size.__eq__)))
-    return TensorSpec(name, common_shape([first.shape, second.shape], name), np.dtype(first.dtype))
-
-
 def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
     error, model = 0.0, dataclasses.replace(model, graph=forward_only(model.graph))
@@ -90,9 +65,10 @@ def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
         tensors = {name: np.asarray(tensor) for name, tensor in model.graph.tensors.items()}
         model = dataclasses.replace(model, graph=model.graph.replace(tensors=tensors))
     try:
-        notes = formats.write(model, path)
+        written = formats.write(model, path)
     except ModelError as refusal:
         raise ModelError(f"{os.fspath(path)} was not written: {refusal}") from refusal
-    for note in notes:
+    for note in written.notes:
         warnings.warn(f"{os.fspath(path)}: {note}", stacklevel=3)
-    return ExportReport(os.fspath(path), os.path.getsize(path), error, tuple(notes))
+    size = sum(map(os.path.getsize, written.paths))
+    return ExportReport(os.fspath(path), size, error, written.notes)

@@ -15,7 +15,7 @@ from mstrain.graph import Graph, Node
 __all__ = ["Prepared", "arithmetic", "declined", "encode", "images", "prepare", "shapes", "write"]
 
 
-def write(model: ModelFile, path: files.PathLike) -> None:
+def write(model: ModelFile, path: files.PathLike) -> list[str]:
     """Write `model` to `path` as an `.mlmodel`.
 
     Raises:
@@ -23,6 +23,7 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     """
     prepared = prepare(model.graph)
     files.write_bytes(path, encode(prepared, prepared.graph, model.metadata))
+    return []
 
 
 def declined(prepared: Prepared) -> dict[Node, str]:

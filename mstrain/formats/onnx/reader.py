@@ -6,10 +6,12 @@ from typing import Any
 
 import onnx
 
-from mstrain.errors import ModelError, refuse
+from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
+from mstrain.formats.cutting import describe, shaped_by_data
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import (
+    parts,
     protos,
     provenance,
     readers,  # noqa: F401  (it fills the table of readers)
@@ -25,13 +27,12 @@ from mstrain.graph import Builder, Graph, Node, TensorSpec, limits, validate
 from mstrain.passes.recognize import recognize
 
 OLDEST_OPSET = 7
-_HEADLINE = "the ONNX model cannot be loaded"
 
 
-def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
+def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] | None = None) -> ModelFile:
     """Read an ONNX model whose external data, if it has any, lies in `folder`.
 
-    Large tensors are read-only views of `data` or of mapped files.
+    Large tensors are read-only views of `data` or of mapped files. With `outputs`, only what computes those is read.
 
     Raises:
         ModelError: Listing everything that is malformed or unsupported.
@@ -39,16 +40,17 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     proto, payloads = wire.parse(data)
     scope = _main_scope(proto, folder)
     model = scope.model
-    scope.store_initializers(proto.graph, payloads)
+    declared = {text(value.name) for value in proto.graph.output}
+    needed = None if outputs is None else parts.cut_to(proto.graph, outputs)
+    scope.store_initializers(proto.graph, payloads, needed)
     inputs = _declare_inputs(scope, proto.graph)
     translate(scope, proto.graph.node)
-    outputs = tuple(_declare_outputs(scope, proto.graph))
-    unsupported = [
-        f"the op {op_type} is not supported (node {nodes[0]!r}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
-        for op_type, nodes in model.unsupported.items()
-    ]
-    refuse(_HEADLINE, [*unsupported, *model.faults])
-    graph = Graph(tuple(scope.nodes), inputs, tuple(spec.name for spec in outputs), model.stored).pruned()
+    if outputs is not None and not (model.unsupported or model.faults):
+        parts.infer_output_types(proto)
+    specs = tuple(_declare_outputs(scope, proto.graph))
+    graph = Graph(tuple(scope.nodes), inputs, tuple(spec.name for spec in specs), model.stored).pruned()
+    if model.unsupported or model.faults or any(shaped_by_data(graph)):
+        parts.refuse_faults(scope, proto.graph, graph)
     graph = validate(narrowed(graph))
     graph = recognize(graph, {name: hint.rank for name, hint in model.hints.items()})
     live = {*graph.input_names, *graph.tensors, *graph.producers}
@@ -57,7 +59,10 @@ def read(data: bytes | memoryview, folder: Path | None) -> ModelFile:
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     # Some exporters write every weight as a Constant node.
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
-    file = ModelFile(graph, outputs, metadata=_json_object(properties, METADATA_KEY))
+    specs = tuple(
+        spec if spec.name in declared else spec._replace(shape=describe(graph, spec.name).shape) for spec in specs
+    )
+    file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY))
     return provenance.described(file, proto.graph, model.constants if has_weights else set()).with_facts(properties)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,11 +120,16 @@ class Scope:
         }
         return dataclasses.replace(self, **inner | changes)
 
-    def store_initializers(self, graph: onnx.GraphProto, payloads: Mapping[int, memoryview]) -> None:
+    def store_initializers(
+        self, graph: onnx.GraphProto, payloads: Mapping[int, memoryview], wanted: Collection[str] | None = None
+    ) -> None:
+        """Store the graph's initialisers: all, or those that are `wanted`."""
         decoder = self.model.decoder
         dense = ((t.name, decoder.dense, (t, payloads.get(index))) for index, t in enumerate(graph.initializer))
         sparse = ((t.values.name, decoder.sparse, (t,)) for t in graph.sparse_initializer)
         for name, decode, arguments in (*dense, *sparse):
+            if wanted is not None and text(name) not in wanted:
+                continue
             try:
                 self.bind(text(name), self.model.store(self.new_name(text(name)), decode(*arguments)))
             except (ValueError, TypeError, IndexError, OSError, RuntimeError) as error:

@@ -25,7 +25,7 @@ def translate(scope: Scope, nodes: Sequence[onnx.NodeProto]) -> None:
     scope.model.node_count += len(nodes)
     if scope.model.node_count > limits.NODES:
         raise LimitError(f"the model is past the limit of {limits.NODES} nodes, with functions expanded")
-    outlines = {_outline(node): node for node in nodes}
+    outlines = {outline_of(node): node for node in nodes}
     for outline in in_running_order(list(outlines)):
         try:
             _translate_node(scope, outlines[outline], outline)
@@ -36,11 +36,11 @@ def translate(scope: Scope, nodes: Sequence[onnx.NodeProto]) -> None:
             scope.fail(f"{outline}: {error}", outline.outputs)
 
 
-def _outline(node: onnx.NodeProto) -> Node:
+def outline_of(node: onnx.NodeProto) -> Node:
     """A node that reads and writes what `node` does, its subgraphs included."""
     reads = [text(name) for name in node.input]
     for graph in (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH):
-        inner = [_outline(each) for each in graph.node]
+        inner = [outline_of(each) for each in graph.node]
         local = {text(value.name) for value in (*graph.input, *graph.initializer)}
         local.update(name for each in inner for name in each.outputs)
         wanted = (*(name for each in inner for name in each.inputs), *(text(value.name) for value in graph.output))

@@ -33,8 +33,11 @@ _MOST_CONSTANT_BYTES = 2**20
 _ALIGNMENT = 2**16
 
 
-def write(model: ModelFile, path: files.PathLike) -> None:
+def write(model: ModelFile, path: files.PathLike) -> list[Path]:
     """Write `model` to `path`, and if it is too large for one file, its weights to `path` + ".data".
+
+    Returns:
+        The files that it wrote.
 
     Raises:
         ModelError: Naming every node that ONNX cannot express. No file is written.
@@ -68,7 +71,7 @@ def write(model: ModelFile, path: files.PathLike) -> None:
     for name in [name for name, array in arrays.items() if array.nbytes < _SMALL_BYTES]:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)
-    _save(proto, arrays, Path(path))
+    return _save(proto, arrays, Path(path))
 
 
 def _for_any_batch(model: ModelFile) -> ModelFile:
@@ -170,7 +173,7 @@ def _check(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
     del proto.graph.input[count:]
 
 
-def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> None:
+def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> list[Path]:
     """Stream the large tensors from where they lie into the file."""
     size = proto.ByteSize() + sum(array.nbytes + 4 * len(name) + _SMALL_BYTES for name, array in arrays.items())
     location = f"{path.name}.data"
@@ -196,3 +199,4 @@ def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
         # A full disk must show before either file takes its place.
         file.flush()
         os.fsync(file.fileno())
+    return [path, path.with_name(location)] if external else [path]

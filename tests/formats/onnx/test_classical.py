@@ -60,7 +60,6 @@ def test_a_pipeline_gives_a_matrix_and_trains_its_classifier_from_the_logits():
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        (f'{SIX}, classlabels_strings = ["a", "b"]', "integer labels"),
         (f"{SIX}, classlabels_ints = [0, 1, 2]", "do not make 3 outputs"),
         (f'{SIX}, classlabels_ints = [0, 1], post_transform = "PROBIT"', "post_transform"),
     ],

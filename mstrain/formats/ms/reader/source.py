@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.cutting import refuse_with_cut, require_computed
 from mstrain.formats.ms import wire
 from mstrain.formats.ms.conventions import METADATA, MINDSPORE, OPTIMIZERS, channel_axis
 from mstrain.formats.ms.reader.expansions import EXPANSIONS
@@ -14,7 +15,7 @@ from mstrain.formats.ms.reader.subgraphs import CONTROL, SUBGRAPHS, Block
 from mstrain.formats.ms.schema import DTYPES, dtype_of
 from mstrain.formats.ms.table import BY_PRIMITIVE
 from mstrain.formats.ms.wire import Record
-from mstrain.graph import RANDOM_KEY, Builder, Node, Stored, TensorSpec, limits
+from mstrain.graph import RANDOM_KEY, Builder, Graph, Node, Stored, TensorSpec, limits
 from mstrain.graph.validation import in_running_order
 
 SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL))
@@ -23,7 +24,8 @@ SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL))
 class Source:
     """A file's tensors and nodes under unique names, with every index checked."""
 
-    def __init__(self, model: Record, storage: Storage) -> None:
+    def __init__(self, model: Record, storage: Storage, outputs: Sequence[str] | None = None) -> None:
+        """With `outputs`, only the nodes that compute those, unless the file trains or has subgraphs."""
         if model["obfuscate"]:
             raise ModelError("the model is obfuscated, and cannot be read")
         if not (model["nodes"] and model["inputIndex"] and model["outputIndex"]):
@@ -38,15 +40,43 @@ class Source:
         self.names = _unique_names(model)
         self.records: dict[str, Record] = dict(zip(self.names, model["allTensors"]))
         self.nodes = [self._node(index, record) for index, record in enumerate(model["nodes"])]
-        unsupported = [node for node in self.nodes if node.op not in SUPPORTED]
-        refuse("the model has unsupported ops", _grouped(unsupported))
         self.outputs = self._named(model["outputIndex"], "the model's outputs")
-        self.inputs = tuple(map(self._input, self._named(model["inputIndex"], "the model's inputs")))
+        inputs = self._named(model["inputIndex"], "the model's inputs")
+        can_cut = not any(node.op in CONTROL or node.op in OPTIMIZERS for node in self.nodes)
+        if outputs is not None and can_cut:
+            outline = self._outline()
+            require_computed("outputs", outputs, outline)
+            needed = outline.ancestors(outputs)
+            self.nodes = [node for node in self.nodes if not needed.isdisjoint(node.outputs)]
+            self.outputs, inputs = tuple(outputs), tuple(name for name in inputs if name in needed)
+        if unsupported := [node for node in self.nodes if node.op not in SUPPORTED]:
+            self._refuse(unsupported, inputs, can_cut)
+        self.inputs = tuple(map(self._input, inputs))
         self.is_static = not any(None in spec.shape for spec in self.inputs)
         self.blocks = list(self._blocks(model["subGraph"]))
         self.training = any(node.op in OPTIMIZERS for node in self.nodes)
         self._storage = storage
         self.tensors = self._stored_tensors()
+
+    def _outline(self) -> Graph:
+        return Graph(in_running_order(self.nodes), (), self.outputs)
+
+    def _refuse(self, unsupported: Sequence[Node], inputs: Sequence[str], can_cut: bool) -> None:
+        headline, reasons = "the model has unsupported ops", list(_grouped(unsupported))
+        if not can_cut:
+            refuse(headline, reasons)
+        outline = self._outline()
+        data = set(inputs)
+        for node in outline.nodes:
+            if node.op != "Shape" and not data.isdisjoint(node.inputs):
+                data.update(node.outputs)
+
+        def is_useful(name: str) -> bool:
+            # A converter leaves the types of some inner tensors open.
+            dtype = DTYPES.get(self.records[name]["dataType"], np.dtype(np.float32))
+            return name in data and (dtype.kind == "f" or self.is_quantized(name))
+
+        refuse_with_cut(headline, reasons, outline, [name for node in unsupported for name in node.outputs], is_useful)
 
     def _named(self, indices: Sequence[int], place: object) -> tuple[str, ...]:
         if max(indices, default=-1) >= len(self.names):

@@ -12,10 +12,7 @@ from mstrain.formats.onnx.site import Site
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.graph.windows import Ints
 
-
-def _require_numbers(labels: Texts) -> None:
-    if labels:
-        raise ValueError("its classes are strings, which models do not hold. Fit the classifier on integer labels")
+_STRING_CLASSES = "its classes are strings, which models do not hold. Fit the classifier on integer labels"
 
 
 @reader("ai.onnx.ml.Scaler")
@@ -102,10 +99,12 @@ def linear_classifier(
     at: Site, x: str, *, coefficients: Floats, intercepts: Floats = (), classlabels_ints: Ints = (),
     classlabels_strings: Texts = (), multi_class: int = 0, post_transform: str = "NONE",
 ) -> Texts:  # fmt: skip
-    _require_numbers(classlabels_strings)
-    if len(classlabels_ints) < 2:
-        raise ValueError(f"expected at least 2 classes, got {len(classlabels_ints)}")
-    scores = _scores(at, x, coefficients, intercepts, len(classlabels_ints))
+    count = len(classlabels_strings or classlabels_ints)
+    if count < 2:
+        raise ValueError(f"expected at least 2 classes, got {count}")
+    scores = _scores(at, x, coefficients, intercepts, count)
+    if classlabels_strings:
+        return at.withheld(_STRING_CLASSES), _transformed(at, scores, post_transform)
     labels = at.add("Gather", at.constant(classlabels_ints), at.add("ArgMax", scores, axis=-1, keepdims=False))
     return labels, _transformed(at, scores, post_transform)
 
@@ -113,5 +112,6 @@ def linear_classifier(
 @reader("ai.onnx.ml.ZipMap")
 def zip_map(at: Site, scores: str, *, classlabels_int64s: Ints = (), classlabels_strings: Texts = ()) -> str:
     """A dict of scores for each example stays a matrix, with a column for each of the keys."""
-    _require_numbers(classlabels_strings)
+    if classlabels_strings:
+        raise ValueError(_STRING_CLASSES)
     return scores

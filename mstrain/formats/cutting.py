@@ -1,0 +1,91 @@
+"""Keeping the part of a model that computes some of its tensors, and telling users where to cut one that is refused.
+
+A reader cuts an outline of its file: a `Graph` whose nodes have the file's own ops, and only say what they read and write.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.errors import ModelError, refuse
+from mstrain.formats.model_file import ModelFile
+from mstrain.graph import Graph, Node, Ref, TensorSpec, TensorType
+from mstrain.passes.analysis.roles import dependents
+from mstrain.passes.analysis.trials import TRIAL_SIZES, common_shape, trials
+from mstrain.passes.specialize import example_shapes, specialize
+
+
+def require_computed(place: str, names: Sequence[str], graph: Graph) -> None:
+    """Refuse anything but one or more tensors that `graph` computes."""
+    if not names:
+        raise ValueError(f"{place}: expected at least one name, got none")
+    for name in names:
+        if name not in graph.producers:
+            raise ValueError(
+                f"{place}: the model computes no tensor {name!r}.{checks.suggestion(name, graph.producers)}"
+            )
+
+
+def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
+    """The part of the model that computes the named tensors, without any stored training step."""
+    require_computed("outputs", outputs, model.graph)
+    graph = model.graph.cut(outputs)
+    declared = {spec.name: spec for spec in model.outputs}
+    specs = tuple(declared.get(name) or describe(graph, name) for name in outputs)
+    return dataclasses.replace(model, graph=graph, outputs=specs, training=None)
+
+
+def describe(graph: Graph, name: str) -> TensorSpec:
+    """A value's type, with the axes that follow a dynamic input left open."""
+
+    def at(batch: int, size: int) -> tuple[int, TensorType]:
+        return size, specialize(graph, example_shapes(graph, batch, size)).types[name]
+
+    size, first = next(trials(functools.partial(at, 2)))
+    _, second = next(trials(functools.partial(at, 3), sorted(TRIAL_SIZES, key=size.__eq__)))
+    return TensorSpec(name, common_shape([first.shape, second.shape], name), np.dtype(first.dtype))
+
+
+def shaped_by_data(graph: Graph) -> Iterator[tuple[Node, str]]:
+    """The nodes that need an attribute before the model runs which only the data can give, each with that reason."""
+    varying = dependents(graph, graph.input_names)
+    for node in graph.nodes:
+        for key, value in node.attrs.items():
+            if isinstance(value, Ref) and value.name in varying:
+                need = "depends on the data, but must follow from constants and shapes"
+                yield node, f"{node}: its {key} ({value.name!r}) {need}"
+
+
+def refuse_with_cut(
+    headline: str, reasons: Sequence[str], outline: Graph, failed: Collection[str], is_useful: Callable[[str], bool]
+) -> None:
+    """Refuse a model for any `reasons`, and name the `outputs` that would leave out the `failed` values of its outline.
+
+    Those are the last tensors before the failures of which `is_useful` holds, as for floats that follow from the data.
+    """
+    try:
+        refuse(headline, reasons)
+    except ModelError as error:
+        names = _last_before(outline, outline.descendants(failed), is_useful)
+        if not names:
+            raise
+        kept, total = len(outline.cut(names).nodes), len(outline.nodes)
+        advice = f"To load the {kept} of its {total} nodes that come before, pass outputs={names} to Model.load."
+        raise ModelError(f"{error}\n{advice}") from None
+
+
+def _last_before(outline: Graph, lost: Collection[str], is_useful: Callable[[str], bool]) -> list[str]:
+    if not any(name in lost for name in outline.outputs):
+        return []
+    whole = [name for name in outline.outputs if name not in lost and name in outline.producers]
+    wanted, last = set(outline.outputs).difference(whole), []
+    for node in reversed(outline.nodes):
+        for name in reversed(node.outputs):
+            if name in wanted and name not in lost and is_useful(name):
+                last.append(name)
+            elif name in wanted:
+                wanted.update(node.reads)
+    return list(dict.fromkeys([*whole, *reversed(last)]))
