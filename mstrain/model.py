@@ -12,6 +12,7 @@ import numpy as np
 from mstrain import adapters, checks, formats
 from mstrain.callbacks import Callback, History
 from mstrain.files import PathLike
+from mstrain.formats.cutting import cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import TensorSpec
 from mstrain.metrics import Metric
@@ -55,13 +56,17 @@ class Model:
             self.compile()
 
     @classmethod
-    def load(cls, source: PathLike | bytes) -> "Model":
+    def load(cls, source: PathLike | bytes, *, outputs: str | Sequence[str] | None = None) -> "Model":
         """Read a `.ms` inference or training graph, or an ONNX model, from a path or from bytes.
+
+        Args:
+            outputs: Keep only what computes these tensors. The rest of the file may hold unsupported ops, such as a
+                detector's NonMaxSuppression. Inputs that they do not need go, and so does a stored training step.
 
         Raises:
             ModelError: If the model is unreadable or unsupported, with all the reasons.
         """
-        return cls(formats.read(source))
+        return cls(formats.read(source, None if outputs is None else checks.texts("outputs", outputs)))
 
     @classmethod
     def from_jax(cls, apply: Callable[..., Any], params: Any, *example_inputs: Any) -> "Model":
@@ -370,7 +375,7 @@ class Model:
             with self._network.store.lock:
                 file = training_export.for_training(file, self._compiled("export(training=True)"), self._stored_head)
         elif outputs is not None:
-            file = exporting.cut(file, checks.texts("outputs", outputs))
+            file = cut(file, checks.texts("outputs", outputs))
         return exporting.write(file, path, kind)
 
     def _compiled(self, caller: str) -> TrainSession:
