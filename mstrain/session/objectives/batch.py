@@ -8,17 +8,19 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import as_tuple
 from mstrain.graph import TensorType
+from mstrain.passes.branches import Choices
 from mstrain.session.network.core import Network
 from mstrain.session.objectives import label_forms
 from mstrain.session.objectives.losses import Arrays, Objective
 
 
 class BatchTypes(NamedTuple):
-    """The types of a batch's arrays. `weights` has one or none."""
+    """The types of a batch's arrays. `weights` has one or none. `choices` are the branches that the batch takes."""
 
     inputs: tuple[TensorType, ...]
     labels: tuple[TensorType, ...]
     weights: tuple[TensorType, ...] = ()
+    choices: Choices = ()
 
     @property
     def size(self) -> int:
@@ -29,7 +31,10 @@ class BatchTypes(NamedTuple):
         return (*self.inputs, *self.labels, *self.weights)
 
     def resized(self, size: int) -> "BatchTypes":
-        return BatchTypes(*(tuple(kind._replace(shape=(size, *kind.shape[1:])) for kind in side) for side in self))
+        inputs, labels, weights = (
+            tuple(kind._replace(shape=(size, *kind.shape[1:])) for kind in side) for side in self[:3]
+        )
+        return BatchTypes(inputs, labels, weights, self.choices)
 
 
 class Batch(NamedTuple):
@@ -43,6 +48,7 @@ class Batch(NamedTuple):
     labels: Arrays
     weights: Arrays
     y: Any
+    choices: Choices = ()
 
     @property
     def arrays(self) -> Arrays:
@@ -50,7 +56,8 @@ class Batch(NamedTuple):
 
     @property
     def types(self) -> BatchTypes:
-        return BatchTypes(*(tuple(map(TensorType.of, side)) for side in self[:3]))
+        inputs, labels, weights = (tuple(map(TensorType.of, side)) for side in self[:3])
+        return BatchTypes(inputs, labels, weights, self.choices)
 
 
 def label_arrays(y: Any, outputs: Sequence[str]) -> np.ndarray | Arrays:
@@ -83,11 +90,12 @@ def check_batch(
             raise ValueError(
                 f"y: expected labels for each of one or more examples, got {shapes} for x of shape {inputs[0].shape}"
             )
-    outputs = network.at(tuple([array.shape for array in inputs]))[1]
+    choices = network.choices(inputs)
+    outputs = network.at(tuple([array.shape for array in inputs]), choices)[1]
     labels = objective.labels(given, outputs)
     weights = None if sample_weight is None else label_forms.sample_weights(sample_weight, count)
     if class_weight is not None:
         weights = label_forms.combined(weights, objective.class_weights(labels, outputs, class_weight)).astype(
             np.float32
         )
-    return Batch(inputs, labels, () if weights is None else (weights,), y)
+    return Batch(inputs, labels, () if weights is None else (weights,), y, choices)

@@ -58,7 +58,7 @@ class Recipes:
 
     def tally_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
         """Where each meter's tally lies in a report, and its shape."""
-        outputs = self.network.at(tuple(kind.shape for kind in types.inputs))[1]
+        outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
         arguments = [one_or_tuple([jax.ShapeDtypeStruct(*kind) for kind in side]) for side in (outputs, types.labels)]
         shapes = [jax.eval_shape(meter.tally, *arguments).shape if meter.tally else None for meter in self.meters]
         ends = itertools.accumulate((0 if shape is None else math.prod(shape) for shape in shapes), initial=REPORT_HEAD)
@@ -120,7 +120,7 @@ class Recipes:
 
     def _with_loss(self, types: BatchTypes) -> Graph:
         """The model with its loss: loss, weight, predictions."""
-        graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs))
+        graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)
         objective = self.setup.objective
         if isinstance(objective, CustomLoss):
             objective.check(outputs, types.labels)
