@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain import checks
+from mstrain.graph.symbolic import Constraints, Dim, SymbolicType, UndecidedError
 from mstrain.graph.windows import Ints
-from mstrain.ops.registry import Array, namespace, op
+from mstrain.ops.registry import Array, namespace, op, shape_rule
 
 
 @op("Gather", host=True, weights=(0,))
 def gather(table: Array, indices: Array, *, axis: int = 0) -> Array:
     """Negative indices count from the end. One that is out of range gives NaN, never a neighbour."""
     return namespace(table, indices).take(table, indices, axis=axis)
+
+
+@shape_rule("Gather")
+def _gather_type(_: Constraints, table: SymbolicType, indices: SymbolicType, *, axis: int) -> SymbolicType:
+    axis = range(table.ndim)[axis]
+    return table.with_shape((*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]))
 
 
 @op("SegmentSum")
@@ -47,11 +54,24 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     return x.at[_element_index(x, indices, axis)].get(mode="fill")
 
 
+@shape_rule("GatherElements")
+def _gather_elements_type(_: Constraints, x: SymbolicType, indices: SymbolicType, *, axis: int) -> SymbolicType:
+    return x.with_shape(indices.shape)
+
+
 @op("GatherND")
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     """The last axis of `indices` addresses the axes of `x` that follow the `batch_dims` which both share."""
     shared = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return x.at[*shared, *_coordinates(x, indices)].get(mode="fill")
+
+
+@shape_rule("GatherND")
+def _gather_nd_type(_: Constraints, x: SymbolicType, indices: SymbolicType, *, batch_dims: int) -> SymbolicType:
+    *outer, depth = indices.shape
+    if not isinstance(depth, int):
+        raise UndecidedError("its indices have a dynamic count of coordinates")
+    return x.with_shape((*outer, *x.shape[batch_dims + depth :]))
 
 
 def _coordinates(x: Array, indices: Array) -> tuple[Array, ...]:
@@ -96,6 +116,11 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
     return _scatter(x, _coordinates(x, indices), updates, reduction)
 
 
+@shape_rule("ScatterElements", "ScatterND", "ReverseSequence")
+def _type_of_first(_: Constraints, x: SymbolicType, *others: SymbolicType, **attrs: Any) -> SymbolicType:
+    return x.with_shape(x.shape)
+
+
 @op("TopK")
 def top_k(x: Array, *, count: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The extreme values in order, and their indices. Of equal ones the first comes first."""
@@ -104,6 +129,17 @@ def top_k(x: Array, *, count: int, axis: int = -1, largest: bool = True) -> tupl
     order = jnp.argsort(jax.lax.stop_gradient(x), axis, stable=True, descending=largest)
     indices = jax.lax.slice_in_dim(order, 0, count, axis=axis)
     return jnp.take_along_axis(x, indices, axis), indices
+
+
+@shape_rule("TopK")
+def _top_k_types(
+    constraints: Constraints, x: SymbolicType, *, count: Dim | None, axis: int, largest: bool
+) -> tuple[SymbolicType, SymbolicType]:
+    shape = list(x.shape)
+    count = constraints.unknown() if count is None else count
+    constraints.require_at_least(shape[axis] - count, 0, "a surplus of elements")
+    shape[axis] = count
+    return x.with_shape(shape), x.with_shape(shape, np.int32)
 
 
 @op("ReverseSequence")
@@ -118,3 +154,8 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis
 def non_zero(*, values: Any, sizes: Ints) -> np.ndarray:
     """The indices, as [axes, count], of the `values` that are not zero. They are an attribute since they set the shape."""
     return np.argwhere(np.reshape(values, sizes)).T
+
+
+@shape_rule("NonZero")
+def _non_zero_type(constraints: Constraints, *, values: Any, sizes: Ints) -> SymbolicType:
+    return SymbolicType((len(sizes), constraints.unknown()), np.dtype(np.int32))

@@ -7,15 +7,17 @@ outputs [T, D, N, H], which are zero past an example's length, and the last stat
 
 from collections.abc import Callable
 from enum import StrEnum, auto
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from mstrain import checks
 from mstrain.graph.enums import Activation
+from mstrain.graph.symbolic import Constraints, SymbolicType
 from mstrain.ops.activations import activation
 from mstrain.ops.linear import matmul
-from mstrain.ops.registry import Array, op
+from mstrain.ops.registry import Array, op, shape_rule
 
 Gates = tuple[tuple[str, float, float], ...]
 """The kind, alpha and beta of each activation, direction by direction."""
@@ -117,6 +119,17 @@ def lstm(
         return opening(1, c) * emit(c), c
 
     return _over_time(cell, x, w, r, bias, lengths, (h, c), direction, functions)
+
+
+@shape_rule("RNN", "GRU", "LSTM")
+def _recurrent_types(
+    constraints: Constraints, x: SymbolicType, w: SymbolicType, r: SymbolicType, *others: Any, **attrs: Any
+) -> tuple[SymbolicType, ...]:
+    steps, examples, features = x.dims or (constraints.unknown() for _ in range(3))
+    constraints.require_equal(features, w.shape[2], "counts of features")
+    directions, _, hidden = r.shape
+    state = r.with_shape((directions, examples, hidden))
+    return r.with_shape((steps, *state.shape)), state, state
 
 
 def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | None) -> list[Functions]:

@@ -61,12 +61,16 @@ class Op:
 
     def __call__(self, *inputs: Any, **attrs: Any) -> tuple[Any, ...]:
         """Run the op in the layouts that `attrs` name, and return all its outputs."""
-        arguments = list(inputs)
+        return self.in_layouts(self.function, inputs, attrs)
+
+    def in_layouts(self, function: Callable[..., Any], inputs: Sequence[Any], attrs: Mapping[str, Any]) -> tuple:
+        """Call the op's function or its shape rule on the transposed inputs, and transpose the results back."""
+        arguments, attrs = list(inputs), dict(attrs)
         layout = attrs.pop("layout", Layout.CHANNELS_LAST) if "layout" in self.defaults else Layout.CHANNELS_LAST
         order = attrs.pop("filter_layout", FilterLayout.SIO) if "filter_layout" in self.defaults else FilterLayout.SIO
         _transpose(arguments, self.images, image_perm, layout, Layout.CHANNELS_LAST)
         _transpose(arguments, self.filters, filter_perm, order, FilterLayout.SIO)
-        result = self.function(*arguments, **attrs)
+        result = function(*arguments, **attrs)
         outputs = list(result) if isinstance(result, tuple | list) else [result]
         _transpose(outputs, self.image_outputs, image_perm, Layout.CHANNELS_LAST, layout)
         _transpose(outputs, self.filter_outputs, filter_perm, FilterLayout.SIO, order)
@@ -80,6 +84,7 @@ def _transpose(arrays: list[Any], positions: tuple[int, ...], perm: Callable, so
 
 
 OPS: dict[str, Op] = {}
+SHAPE_RULES: dict[str, Callable[..., Any]] = {}
 
 
 def op(name: str, **traits: Any) -> Callable[[F], F]:
@@ -89,6 +94,20 @@ def op(name: str, **traits: Any) -> Callable[[F], F]:
         if name in OPS:
             raise ValueError(f"the op {name!r} is defined twice")
         OPS[name] = Op(name, function, **traits)
+        return function
+
+    return register
+
+
+def shape_rule(*names: str) -> Callable[[F], F]:
+    """Register a function that gives the `SymbolicType`s of an op's outputs where sizes are dynamic.
+
+    An op needs one only if JAX cannot trace it with symbolic dimensions: because it compares sizes, or needs those of two
+    inputs to agree. A rule takes the `Constraints`, the inputs' types and all attributes, any of which may hold sizes.
+    """
+
+    def register(function: F) -> F:
+        SHAPE_RULES.update(dict.fromkeys(names, function))
         return function
 
     return register

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import limits
-from mstrain.ops.registry import Array, op
+from mstrain.graph.symbolic import Constraints, Dim, SymbolicType
+from mstrain.ops.registry import Array, op, shape_rule
 
 
 @op("DFT")
@@ -24,6 +25,17 @@ def dft(x: Array, *, axis: int = -2, length: int | None = None, inverse: bool = 
     return jax.lax.slice_in_dim(parts, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else parts
 
 
+@shape_rule("DFT")
+def _dft_type(
+    _: Constraints, x: SymbolicType, *, axis: int, length: Dim | None, inverse: bool, onesided: bool
+) -> SymbolicType:
+    shape = list(x.shape)
+    if length is None:
+        length = 2 * (shape[axis] - 1) if inverse and onesided else shape[axis]
+    shape[axis] = length // 2 + 1 if onesided and not inverse else length
+    return x.with_shape((*shape[:-1], 1 if inverse and onesided else 2), np.float32)
+
+
 @op("STFT")
 def stft(
     x: Array, window: Array | None = None, *, step: int, length: int | None = None, onesided: bool = True
@@ -33,6 +45,22 @@ def stft(
     length = length or (x.shape[1] if window is None else len(window))
     frames = x[:, step * jnp.arange((x.shape[1] - length) // step + 1)[:, None] + jnp.arange(length)]
     return dft(frames if window is None else frames * window[:, None], onesided=onesided)
+
+
+@shape_rule("STFT")
+def _stft_type(
+    constraints: Constraints,
+    x: SymbolicType,
+    window: SymbolicType | None = None,
+    *,
+    step: Dim | None,
+    length: Dim | None,
+    onesided: bool,
+) -> SymbolicType:
+    length = length or (x.shape[1] if window is None else window.shape[0])
+    step = constraints.unknown() if step is None else step
+    frames = constraints.maximum((x.shape[1] - length) // step + 1, 0)
+    return x.with_shape((x.shape[0], frames, length // 2 + 1 if onesided else length, 2), np.float32)
 
 
 @op("MelWeightMatrix", host=True)

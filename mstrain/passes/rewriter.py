@@ -40,14 +40,13 @@ class Rewriter(Builder):
     def infer(self, node: Node) -> tuple[TensorType, ...]:
         """The types of the outputs of a node that reads values of this graph."""
         kinds = tuple(self.types[name] if name else None for name in node.inputs)
+        constants = {}
+        if forward_node(node).subgraphs:
+            constants = {
+                i: value for i, name in enumerate(node.inputs) if (value := self.constant_value(name)) is not None
+            }
         with blamed_on(node):
-            if forward_node(node).subgraphs:
-                # A subgraph's shapes may follow from the contents of the constants that it is given.
-                constants = {
-                    i: value for i, name in enumerate(node.inputs) if (value := self.constant_value(name)) is not None
-                }
-                return _trace_types(node, kinds, constants)
-            return _remembered_types(node.op, kinds, tuple(node.attrs.items()), len(node.outputs), repr(node.attrs))
+            return output_types(node, kinds, constants)
 
     def append(self, node: Node) -> None:
         self.types.update((name, kind) for name, kind in zip(node.outputs, self.infer(node)) if name)
@@ -73,19 +72,33 @@ def with_producers(graph: Graph, nodes: Iterable[Node]) -> Graph:
     return graph.replace(nodes=tuple(new.get(node.output(0), node) for node in graph.nodes)).pruned() if new else graph
 
 
+def output_types(node: Node, kinds: tuple, constants: Mapping[int, np.ndarray]) -> tuple[TensorType, ...]:
+    """The types of a node's outputs, given those of its inputs and the contents of its constant ones, by position."""
+    if forward_node(node).subgraphs:
+        # A subgraph's shapes may follow from the contents of the constants that it is given.
+        return _trace_types(node, kinds, constants)
+    return _remembered_types(node.op, kinds, tuple(node.attrs.items()), len(node.outputs), repr(node.attrs))
+
+
 @functools.lru_cache(maxsize=4096)
 def _remembered_types(op: str, kinds: tuple, attrs: tuple, count: int, spelling: str) -> tuple[TensorType, ...]:
     """`spelling` keeps apart attributes that compare equal, such as 1 and 1.0."""
     return _trace_types(Node(op, (), ("",) * count, dict(attrs)), kinds, {})
 
 
-def _trace_types(node: Node, kinds: tuple, constants: Mapping[int, np.ndarray]) -> tuple[TensorType, ...]:
+def traced_outputs(node: Node, kinds: Sequence[Any], constants: Mapping[int, np.ndarray]) -> tuple[Any, ...]:
+    """The shape and dtype of each output, from a trace. Sizes may be JAX's symbolic ones."""
+
     def outputs(*inputs: Any) -> tuple[Any, ...]:
         return apply(node, [constants.get(position, value) for position, value in enumerate(inputs)])
 
     # JAX remembers a trace of each `jax.numpy` function at each shape, long after a model is gone, unless jit is off.
     with jax.disable_jit(OPS[node.op].function.__module__ in _WITHOUT_LOOPS):
-        results = jax.eval_shape(outputs, *(kind and jax.ShapeDtypeStruct(*kind) for kind in kinds))
+        return jax.eval_shape(outputs, *(kind and jax.ShapeDtypeStruct(*kind) for kind in kinds))
+
+
+def _trace_types(node: Node, kinds: tuple, constants: Mapping[int, np.ndarray]) -> tuple[TensorType, ...]:
+    results = traced_outputs(node, kinds, constants)
     if len(results) < len(node.outputs):
         raise ValueError(f"expected at most {len(results)} outputs, got {len(node.outputs)}")
     found = tuple(map(TensorType.of, results))

@@ -1,10 +1,14 @@
 """Convolution over any number of space axes, its two gradients, and its transpose."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 
 from mstrain.graph.enums import Padding
-from mstrain.graph.windows import Ints, Pads, geometry
-from mstrain.ops.registry import Array, op
+from mstrain.graph.symbolic import Constraints, SymbolicType
+from mstrain.graph.windows import Ints, Pads, geometry, window_counts
+from mstrain.ops.registry import Array, op, shape_rule
 
 
 @op("Conv", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,))
@@ -34,6 +38,15 @@ def conv(
         precision="highest",
     )
     return y if bias is None else y + bias.reshape(w.shape[-1])
+
+
+@shape_rule("Conv")
+def _conv_type(
+    constraints: Constraints, x: SymbolicType, w: SymbolicType, *_: Any, groups: int, **attrs: Any
+) -> SymbolicType:
+    constraints.require_equal(x.shape[-1], w.shape[-2] * groups, "counts of channels")
+    counts = window_counts(constraints, x.shape[1:-1], w.shape[:-2], **attrs)
+    return x.with_shape((x.shape[0], *counts, w.shape[-1]))
 
 
 @op("ConvInputGrad", images=(0,), filters=(1,), image_outputs=(0,))
@@ -99,7 +112,20 @@ def conv_transpose(
     return y if bias is None else y + bias.reshape(y.shape[-1])
 
 
-def transposed_pads(pads: Pads | str, sizes: Ints, strides: Ints, uncropped: list[int]) -> Pads:
+@shape_rule("ConvTranspose")
+def _conv_transpose_type(
+    constraints: Constraints, x: SymbolicType, w: SymbolicType, *_: Any, pads: Pads | str, groups: int, **attrs: Ints
+) -> SymbolicType:
+    constraints.require_equal(x.shape[-1], w.shape[-1], "counts of channels")
+    sizes, ones = x.shape[1:-1], (1,) * (x.ndim - 2)
+    strides, dilations = attrs["strides"] or ones, attrs["dilations"] or ones
+    axes = zip(sizes, strides, w.shape[:-2], dilations, attrs["output_pads"] or (0,) * len(sizes), strict=True)
+    full = [(size - 1) * stride + (extent - 1) * dilation + 1 + extra for size, stride, extent, dilation, extra in axes]
+    cropped = [size - sum(crops) for size, crops in zip(full, transposed_pads(pads, sizes, strides, full), strict=True)]
+    return x.with_shape((x.shape[0], *cropped, w.shape[-2] * groups))
+
+
+def transposed_pads(pads: Pads | str, sizes: Sequence[Any], strides: Ints, uncropped: Sequence[Any]) -> Pads:
     """The cells that a ConvTranspose crops from each side of its `uncropped` sizes."""
     if not isinstance(pads, str):
         return pads

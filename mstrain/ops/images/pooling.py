@@ -10,10 +10,11 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.graph.enums import Padding, Rounding
-from mstrain.graph.windows import Geometry, Ints, Pads, geometry
+from mstrain.graph.symbolic import Constraints, SymbolicType
+from mstrain.graph.windows import Geometry, Ints, Pads, geometry, window_counts
 from mstrain.ops.elementwise import absolute
 from mstrain.ops.reductions import extreme, root
-from mstrain.ops.registry import Array, op
+from mstrain.ops.registry import Array, op, shape_rule
 
 _MOST_WINDOWS = 2**24
 
@@ -98,6 +99,17 @@ def avg_pool(
     for axis, counts in enumerate(cell_counts(x.shape[1:-1], path, count_pads)):
         y = y / np.maximum(counts, 1).astype(x.dtype).reshape(-1, *(1,) * (x.ndim - 2 - axis))
     return y
+
+
+@shape_rule("MaxPool", "LpPool", "AvgPool")
+def _pool_type(constraints: Constraints, x: SymbolicType, **attrs: Any) -> SymbolicType:
+    path = {key: value for key, value in attrs.items() if key not in ("order", "count_pads", "column_major")}
+    return x.with_shape((x.shape[0], *window_counts(constraints, x.shape[1:-1], **path), x.shape[-1]))
+
+
+@shape_rule("MaxPoolIndices")
+def _pool_indices_type(constraints: Constraints, x: SymbolicType, **attrs: Any) -> SymbolicType:
+    return x.with_shape(_pool_type(constraints, x, **attrs).shape, np.int32)
 
 
 def cell_counts(sizes: Ints, path: Geometry, count_pads: bool) -> list[np.ndarray]:

@@ -4,16 +4,19 @@ import functools
 import math
 from collections.abc import Iterator
 from enum import StrEnum, auto
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mstrain import checks
+from mstrain.graph.symbolic import Constraints, Dim, SymbolicType
 from mstrain.graph.windows import Ints
-from mstrain.ops.registry import Array, op
+from mstrain.ops.registry import Array, op, shape_rule
 
 _MOST_TAPS = 2**24
+_EXACT_DENOMINATOR = 1024
 # Up to this many input cells, multiplying by a dense matrix beats XLA's scatter.
 _DENSE_GRADIENT = 1024
 
@@ -77,6 +80,34 @@ def resize(
         y = _pick(y, cells[0], axis) if len(cells) == 1 else _blend(y.astype(jnp.float32), cells, weights, axis)
     checks.member("mode", mode, Interpolation)
     return (jnp.where(inside, y, outside) if crops(coordinates) else y).astype(x.dtype)
+
+
+@shape_rule("Resize")
+def _resize_type(
+    constraints: Constraints, x: SymbolicType, *, sizes: tuple, scales: tuple, axes: Ints, aspect: str, **_: Any
+) -> SymbolicType:
+    def scaled(length: Dim, scale: Any) -> Dim:
+        if isinstance(scale, int | float):
+            if isinstance(length, int):
+                return resize_targets([length], (), (scale,), aspect)[0][0]
+            # Any other product may be rounded up to a whole number in float32.
+            numerator, denominator = scale.as_integer_ratio()
+            if denominator <= _EXACT_DENOMINATOR:
+                return length * numerator // denominator
+        return constraints.unknown(("Resize", length, scale) if isinstance(scale, float) else None)
+
+    shape, axes = list(x.shape), axes or tuple(range(x.ndim))
+    lengths: list[Any] = [shape[axis] for axis in axes]
+    if not sizes:
+        sizes = tuple(scaled(*pair) for pair in zip(lengths, scales, strict=True))
+    elif aspect != Aspect.STRETCH:
+        if all(isinstance(size, int) for size in (*lengths, *sizes)):
+            sizes = tuple(size for size, _ in resize_targets(lengths, sizes, (), aspect))
+        else:
+            sizes = tuple(constraints.unknown() for _ in axes)
+    for axis, size in zip(axes, sizes, strict=True):
+        shape[axis] = constraints.unknown() if size is None else size
+    return x.with_shape(shape)
 
 
 def crops(coordinates: str) -> bool:

@@ -11,9 +11,10 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.graph.enums import Padding
+from mstrain.graph.symbolic import Constraints, SymbolicType
 from mstrain.graph.windows import Geometry, Ints, Pads, geometry
 from mstrain.ops.images.resize import Interpolation, cubic_weight
-from mstrain.ops.registry import Array, op
+from mstrain.ops.registry import Array, op, shape_rule
 
 BORDERS = ("zeros", "border", "reflection")
 
@@ -67,6 +68,12 @@ def grid_sample(
     return jax.vmap(one)(x, grid).astype(x.dtype)
 
 
+@shape_rule("GridSample")
+def _grid_sample_type(constraints: Constraints, x: SymbolicType, grid: SymbolicType, **_: Any) -> SymbolicType:
+    examples = constraints.require_equal(x.shape[0], grid.shape[0], "counts of examples")
+    return x.with_shape((examples, *grid.shape[1:-1], x.shape[-1]))
+
+
 def window_cells(path: Geometry) -> list[Array]:
     """For each space axis, the input cell under each tap of each window, as [*windows, *taps]."""
     rank, shape = len(path.window), (*path.out_sizes, *path.window)
@@ -109,6 +116,13 @@ def deform_conv(
     y = jnp.einsum("nptgi,tigo->npgo", columns, w.reshape(taps, w.shape[-2], groups, -1), precision="highest")
     y = y.reshape(len(x), *path.out_sizes, w.shape[-1])
     return y if bias is None else y + bias
+
+
+@shape_rule("DeformConv")
+def _deform_conv_type(
+    _: Constraints, x: SymbolicType, w: SymbolicType, offsets: SymbolicType, *others: Any, **attrs: Any
+) -> SymbolicType:
+    return x.with_shape((x.shape[0], *offsets.shape[1:-1], w.shape[-1]))
 
 
 @op("Col2Im")
@@ -173,3 +187,10 @@ def roi_align(
         return jnp.where(used.any(), corners.max((0, 2, 4), where=used, initial=-np.inf), 0)
 
     return jax.lax.map(lambda pair: one(*pair), (boxes, examples))
+
+
+@shape_rule("RoiAlign")
+def _roi_align_type(
+    _: Constraints, x: SymbolicType, boxes: SymbolicType, examples: SymbolicType, *, sizes: Ints, **attrs: Any
+) -> SymbolicType:
+    return x.with_shape((boxes.shape[0], *sizes, x.shape[-1]))

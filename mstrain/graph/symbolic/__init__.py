@@ -1,0 +1,36 @@
+"""Sizes that are expressions in a graph's dynamic dimensions, and the types that are made of them."""
+
+from mstrain.graph.symbolic.constraints import Constraints
+from mstrain.graph.symbolic.expressions import (
+    Dim,
+    Dims,
+    SymbolicSize,
+    UndecidedError,
+    ceil_div,
+    exact_quotient,
+    is_static,
+    lower_bound,
+    maximum,
+    minimum,
+    symbol,
+    value_at,
+)
+from mstrain.graph.symbolic.types import SymbolicType, promoted_dtype
+
+__all__ = [
+    "Constraints",
+    "Dim",
+    "Dims",
+    "SymbolicSize",
+    "SymbolicType",
+    "UndecidedError",
+    "ceil_div",
+    "exact_quotient",
+    "is_static",
+    "lower_bound",
+    "maximum",
+    "minimum",
+    "promoted_dtype",
+    "symbol",
+    "value_at",
+]
