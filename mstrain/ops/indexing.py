@@ -13,13 +13,22 @@ from mstrain.ops.registry import Array, namespace, op, shape_rule
 
 
 @op("Gather", host=True, weights=(0,))
-def gather(table: Array, indices: Array, *, axis: int = 0) -> Array:
-    """Negative indices count from the end. One that is out of range gives NaN, never a neighbour."""
-    return namespace(table, indices).take(table, indices, axis=axis)
+def gather(table: Array, indices: Array, *, axis: int = 0, padding_row: int | None = None) -> Array:
+    """Negative indices count from the end. One that is out of range gives NaN, never a neighbour.
+
+    On axis 0, the row `padding_row` gets no gradient from here.
+    """
+    rows = namespace(table, indices).take(table, indices, axis=axis)
+    if padding_row is None:
+        return rows
+    padded = jnp.reshape(indices == padding_row, indices.shape + (1,) * (table.ndim - 1))
+    return jnp.where(padded, jax.lax.stop_gradient(rows), rows)
 
 
 @shape_rule("Gather")
-def _gather_type(_: Constraints, table: SymbolicType, indices: SymbolicType, *, axis: int) -> SymbolicType:
+def _gather_type(
+    _: Constraints, table: SymbolicType, indices: SymbolicType, *, axis: int, **attrs: Any
+) -> SymbolicType:
     axis = range(table.ndim)[axis]
     return table.with_shape((*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]))
 

@@ -1,9 +1,11 @@
 """Reading a `.ms` file."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
+from mstrain.formats.cutting import cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms import wire
 from mstrain.formats.ms.reader.dynamic import at_example_sizes
@@ -16,16 +18,22 @@ from mstrain.passes.analysis.trials import common_shape
 __all__ = ["SUPPORTED", "read"]
 
 
-def read(data: bytes | memoryview, folder: Path | None = None) -> ModelFile:
+def read(data: bytes | memoryview, folder: Path | None = None, outputs: Sequence[str] | None = None) -> ModelFile:
     """Read an inference or training graph. Its tensors are views of `data`.
 
     Args:
         folder: Where the model's external data lies, if it came from a file.
+        outputs: The tensors to keep, if not the file's own outputs.
 
     Raises:
         ModelError: If the file is malformed or unsupported, with all its unsupported ops.
     """
-    source = Source(wire.decode(data), Storage(len(data), folder))
+    source = Source(wire.decode(data), Storage(len(data), folder), outputs)
+    model = _translated(source)
+    return model if outputs is None else cut(model, outputs)
+
+
+def _translated(source: Source) -> ModelFile:
     if source.is_static:
         return Translation(source, 1, 1).model()
     models = at_example_sizes(source)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.checking import json_object
-from mstrain.formats.model_file import ModelFile
+from mstrain.formats.model_file import FACT_KEYS, ModelFile
 from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions import translate
@@ -58,7 +58,9 @@ class Translation:
             step = training.step
             trained = {node.inputs[0]: step.tensors[node.inputs[0]] for node in step.nodes if node.op in SLOTS}
             graph = graph.replace(tensors={**graph.tensors, **trained})
-        return ModelFile(validate(graph), tuple(map(self._output, graph.outputs)), training, self._metadata())
+        model = ModelFile(validate(graph), tuple(map(self._output, graph.outputs)), training, self._metadata())
+        facts = {key: np.asarray(source.tensors[key]).tobytes() for key in FACT_KEYS if key in source.tensors}
+        return model.with_facts(facts)
 
     def _outputs(self) -> tuple[str, ...]:
         source, r = self.source, self.r
