@@ -29,6 +29,8 @@ def own_ops():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, own_ops):
+    if any("import torch" in block for block in blocks(page)):
+        pytest.importorskip("torch")
     shutil.copy(ROOT / "examples" / "digits.ms", tmp_path)
     (tmp_path / "examples").mkdir()
     shutil.copy(ROOT / "examples" / "digits.ms", tmp_path / "examples")
