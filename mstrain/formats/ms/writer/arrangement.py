@@ -114,7 +114,9 @@ def arranged(graph: Graph, examples: Sequence[Shapes], foldable: Collection[str]
 
     typed = typed.replace(nodes=tuple(map(shielded, typed.nodes)))
     if not graph.updates:
-        typed = fold_batch_norm(merge_dense_layers(typed), foldable)
+        typed = merge_dense_layers(typed)
+        # A fold would give each use of a tied weight other values.
+        typed = fold_batch_norm(typed, [name for name in foldable if len(typed.readers(name)) == 1])
     typed = to_layout(typed, Layout.CHANNELS_LAST, FilterLayout.OSI)
     b = Builder([*typed.input_names, *typed.tensors, *typed.producers])
     for node in typed.nodes:

@@ -1,5 +1,6 @@
 """From a graph of Lite's nodes to the bytes of a file."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.formats.ms import schema, wire
-from mstrain.formats.ms.conventions import MINDSPORE, channel_axis
+from mstrain.formats.ms.conventions import MINDSPORE, TIES, channel_axis
 from mstrain.formats.ms.open_graphs import free_values
 from mstrain.formats.ms.wire import Record
+from mstrain.formats.ms.writer.weights import stored_apart
 from mstrain.graph import Builder, Graph, Node, Quantized, Stored, TensorSpec, limits
 
 VERSION = (2, 0)
@@ -35,9 +37,17 @@ class Assembler:
     Args:
         describe: Gives the shape and type of a computed value.
         channels_first: The stored tensors to label so.
+        origins: The weight that each stored tensor stands for.
     """
 
-    def __init__(self, graph: Graph, describe: Callable[[str], TensorSpec], channels_first: Collection[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        describe: Callable[[str], TensorSpec],
+        channels_first: Collection[str],
+        origins: Mapping[str, str] = {},
+    ) -> None:
+        graph, self._ties = stored_apart(graph, origins)
         self.graph, self.describe, self.channels_first = graph, describe, channels_first
         self.tensors: list[Record] = []
         self.nodes: list[Record] = []
@@ -53,6 +63,8 @@ class Assembler:
         self._block(self.graph.input_names, self.graph.nodes, _Jump(None, self.graph.outputs))
         while self._pending:
             self._fill(*self._pending.popleft())
+        if any(self._ties.values()):
+            unread = {**unread, TIES: np.frombuffer(json.dumps(self._ties).encode(), np.uint8)}
         self.tensors += [_stored_record(values, None) | {"name": name} for name, values in unread.items()]
         return {
             "version": "MindSpore Lite {}.{}.0".format(*VERSION),

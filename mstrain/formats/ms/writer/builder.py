@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from mstrain.formats.ms.examples import Shapes
+from mstrain.formats.ms.quantized import rearranged
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.generalizer import Generalizer
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorType, limits
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
-from mstrain.ops.shapes import transpose_perm
 from mstrain.ops.training.optimizers import SLOTS
 
 Values = str | Sequence[str] | None
@@ -50,6 +50,7 @@ class Writing(Generalizer):
         self._lower = lower
         self._changing = {*source.updates, *(name for node in source.nodes if node.op in SLOTS for name in node.inputs)}
         self._literals: dict[tuple[Any, ...], str] = {}
+        self._folded: dict[tuple[Any, ...], tuple[str, ...]] = {}
 
     def keep(self, node: Node) -> None:
         if not self._fold(node):
@@ -71,22 +72,22 @@ class Writing(Generalizer):
         size = sum(self.types[name].size for name in node.outputs if name)
         if size > max(sum(self.types[name].size for name in node.reads) * 2, limits.FOLDED_ELEMENTS):
             return False
-        moves = node.op == "Transpose" or OPS[node.op].reshapes
-        results: Sequence[Stored | None]
-        if moves and isinstance(inputs[0], Quantized):
-            results = [_moved(inputs[0], node, self.types[node.outputs[0]].shape)]
-            if results[0] is None:
-                return False
-        elif self.training or not any(isinstance(value, Quantized) for value in inputs):
+        # Two uses of a tied weight stay one tensor.
+        key = node.op, node.inputs, tuple(node.attrs.items()), tuple(map(bool, node.outputs))
+        if (earlier := self._folded.setdefault(key, node.outputs)) != node.outputs:
+            self.alias(node.outputs, earlier)
+            return True
+        results: Sequence[Stored | None] | None = rearranged(
+            node, inputs, self.types[node.output(0) or node.inputs[0]].shape
+        )
+        if results is None:
             with jax.ensure_compile_time_eval():
                 results = apply(node, [None if value is None else np.asarray(value) for value in inputs])
-        else:
-            return False
         for name, result in zip(node.outputs, results):
             if name:
                 # The examples need not look at weights.
                 self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
-        if moves or node.op in ("Add", "Sub", "Mul", "Expand", "Tile"):
+        if OPS[node.op].reshapes or node.op in ("Transpose", "Add", "Sub", "Mul", "Expand", "Tile"):
             alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
             if origin := next((self.origins[name] for name in alike if name in self.origins), None):
                 self.origins[node.outputs[0]] = origin
@@ -177,19 +178,3 @@ class Writing(Generalizer):
         if isinstance(values, Ref):
             return self.reshape(values.name, (self.types[values.name].size,))
         return self.literal(np.clip(np.array(values, np.int64).reshape(-1), -(2**31), 2**31 - 1), np.int32)
-
-
-def _moved(tensor: Quantized, node: Node, shape: Ints) -> Quantized | None:
-    """A quantised tensor after a Transpose or a reshape, unless its channels no longer form one axis."""
-    if node.op == "Transpose":
-        return tensor.transpose(transpose_perm(node.attrs, tensor.ndim))
-    spread = [1] * len(shape)
-    if tensor.scale.size > 1:
-        before = np.prod(tensor.shape[: np.argmax(tensor.scale.shape)])
-        axes = [
-            axis for axis, size in enumerate(shape) if size == tensor.scale.size and np.prod(shape[:axis]) == before
-        ]
-        if not axes:
-            return None
-        spread[axes[0]] = -1
-    return Quantized(tensor.values.reshape(shape), *(part.reshape(spread) for part in tensor.parts[1:]))

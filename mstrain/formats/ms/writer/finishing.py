@@ -5,29 +5,51 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mstrain.formats.ms.conventions import IN_PLACE, LOSS_NAMES, LOSS_SCOPE
+from mstrain.formats.ms.conventions import GRADIENT_SCOPE, IN_PLACE, LOSS_NAMES, LOSS_SCOPE, PRODUCTS
+from mstrain.formats.ms.open_graphs import detach
 from mstrain.formats.ms.writer.builder import Writing
 from mstrain.graph import Graph, Node, TensorType
 
-_LAYERS = ("Conv2DFusion", "Conv2dTransposeFusion", "MatMulFusion")
-_TAKE_ACTIVATIONS = (*_LAYERS, "AddFusion", "MulFusion")
+_TAKE_ACTIVATIONS = (*PRODUCTS, "AddFusion", "MulFusion")
 """SubFusion has the field too, but the 2.0 runtime ignores it."""
 _NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
 _PERMS_TO_NCHW = ([0, 3, 1, 2], [0, 2, 1])
 _PERM_TO_NHWC = [0, 2, 3, 1]
-_ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, "Gradients", "FusedBatchNormGradCPU")))
+_ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, GRADIENT_SCOPE, "FusedBatchNormGradCPU")))
 
 
-def _inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
+def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
     """`node` with each of its subgraphs rewritten."""
     return node.replace(attrs={key: rewrite(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+
+
+def for_inference(w: Writing, graph: Graph) -> Graph:
+    """A lowered inference graph, as Lite loads it and runs it fastest."""
+    graph = _with_loadable_prelus(w, fused(w, graph))
+    return guarded(w, labelled(w, graph)).replace(tensors=w.tensors).pruned()
+
+
+def _with_loadable_prelus(w: Writing, graph: Graph, *, nested: bool = False) -> Graph:
+    """Spell out each PReLU with a slope for each channel, unless Lite knows the shape of its input when it loads."""
+    dynamic = [spec.name for spec in graph.inputs if not all(isinstance(size, int) for size in spec.shape)]
+    unknown = graph.descendants([*dynamic, *(node.outputs[0] for node in graph.nodes if node.op == "Shape")])
+    nested = nested or any(node.subgraphs for node in graph.nodes)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.op == "PReLUFusion" and not node.attrs["channel_shared"] and (nested or node.inputs[0] in unknown):
+            (x, slope), mark, w.node_name = node.inputs, len(w.nodes), node.name
+            w.emit("AddFusion", [w("Maximum", x, 0), w("Mul", w("Minimum", x, 0), slope)], node.outputs)
+            nodes += detach(w, mark, node.outputs).nodes
+        else:
+            nodes.append(inside(node, lambda part: _with_loadable_prelus(w, part, nested=True)))
+    return graph.replace(nodes=tuple(nodes))
 
 
 def fused(w: Writing, graph: Graph) -> Graph:
     """Move each bias and each ReLU or ReLU6 into the node before it, where that is its only reader."""
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
-        node = _inside(node, lambda part: fused(w, part))
+        node = inside(node, lambda part: fused(w, part))
         for position, name in enumerate(node.inputs[:2]):
             before = nodes.get(name)
             if not before or not graph.sole_reader(name) or "activation_type" in before.attrs:
@@ -37,7 +59,7 @@ def fused(w: Writing, graph: Graph) -> Graph:
                     attrs = {**before.attrs, "activation_type": node.attrs["activation_type"]}
                     node = nodes.pop(name).replace(outputs=node.outputs, attrs=attrs)
                     break
-            elif node.op in ("BiasAdd", "AddFusion") and before.op in _LAYERS and len(before.inputs) == 2:
+            elif node.op in ("BiasAdd", "AddFusion") and before.op in PRODUCTS and len(before.inputs) == 2:
                 bias, shape = node.inputs[1 - position], w.shape(name)
                 if (
                     w.is_fixed(bias)
@@ -63,7 +85,7 @@ def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
         wanted = not needs.isdisjoint(node.outputs)
         if node.subgraphs:
             needs.update(name for part in node.subgraphs for name in part.outputs)
-            node = _inside(node, lambda part: labelled(w, part, needs))
+            node = inside(node, lambda part: labelled(w, part, needs))
         if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _PERM_TO_NHWC):
             needs.update(name for name in node.inputs if node.op != "Shape")
         if wanted and perm in _PERMS_TO_NCHW:
@@ -79,7 +101,7 @@ def guarded(w: Writing, graph: Graph) -> Graph:
     """Put an Unsqueeze between a Reshape and a Transpose that may keep its input's shape, or Lite drops the Transpose."""
     nodes = []
     for node in graph.nodes:
-        node = _inside(node, lambda part: guarded(w, part))
+        node = inside(node, lambda part: guarded(w, part))
         before = graph.producers.get(node.inputs[0]) if node.op == "Reshape" else None
         if before and before.op == "Transpose":
             sizes = zip(w.shape(before.inputs[0]), w.shape(before.outputs[0]))
@@ -111,6 +133,8 @@ def with_role_names(graph: Graph, predictions: list[str], loss: str) -> Graph:
         if not scored.isdisjoint(node.outputs):
             return node.replace(name=f"{LOSS_SCOPE}/{name}")
         updates = node.op in IN_PLACE
-        return node.replace(name=f"optimizer/{name.removeprefix('optimizer/')}" if updates else f"Gradients/{name}")
+        return node.replace(
+            name=f"optimizer/{name.removeprefix('optimizer/')}" if updates else f"{GRADIENT_SCOPE}/{name}"
+        )
 
     return graph.replace(nodes=tuple(map(named, graph.nodes)))

@@ -84,6 +84,10 @@ def _binary(w: Writing, node: Node) -> Values:
     if dtype.kind == "i" and node.op in ("Div", "FloorDiv"):
         # Lite has one integer division. An exact one does not depend on how it rounds.
         return w.emit("FloorDiv", [w("Sub", a, w("Mod" if node.op == "Div" else "FloorMod", a, b)), b], node.outputs)
+    if dtype.kind == "f" and node.op == "FloorMod":
+        # Lite's own is `a - floor(a / b) * b`, which loses digits, and is NaN for an infinite `b`.
+        rest = w("Mod", a, b)
+        return w("Where", w("Less", w("Mul", rest, w("Sign", b)), 0), w("Add", rest, b), rest)
     return put(w, node)
 
 

@@ -87,25 +87,37 @@ def _convolution(w: Writing, node: Node) -> Values:
     shape, groups, channels = w.sizes(weight), attrs["groups"], w.sizes(node.outputs[0], [3])[0]
     if values := in_floats(w, node) or _without_bias(w, node, channels):
         return values
-    if groups > 1 and (shape[0], shape[3]) != (groups, 1) and not w.training:
-        return _by_groups(w, node)
     if values := (_plainer_conv if node.op == "Conv" else _plainer_conv_transpose)(w, node):
         return values
+    if groups > 1 and (shape[0], shape[3]) != (groups, 1):
+        return _by_groups(w, node)
     # With VALID, Lite's transposed convolution forgets its dilation.
     mode = {"pad_mode": "PAD"} if node.op == "ConvTranspose" else {}
     return put(w, node, kernel_size=shape[1:3], in_channel=w.shape(x)[3], out_channel=channels, format="NHWC", **mode)
 
 
 def _plainer_conv(w: Writing, node: Node) -> Values:
-    """Lower a Conv whose pads Lite lacks."""
+    """Lower a Conv whose pads Lite lacks, or gets wrong."""
     (x, weight), attrs = node.inputs[:2], attributes(node)
-    if attrs["pads"] == Padding.SAME_LOWER:
+    pads, window, dilations = attrs["pads"], w.sizes(weight, [1, 2]), attrs["dilations"] or (1, 1)
+    if pads == Padding.SAME_LOWER or (
+        pads == Padding.SAME and max(dilations) > 1 and not all(size % 2 for size in window)
+    ):
         sizes = w.sizes(x, [1, 2]) if max(attrs["strides"], default=1) > 1 else (1, 1)
-        return w.again(node, pads=path_of(sizes, w.sizes(weight, [1, 2]), attrs).pads)
-    if not isinstance(attrs["pads"], str) and np.min(attrs["pads"]) < 0:
-        padded = w("Pad", x, pads=_flat(attrs["pads"]), axes=(1, 2))
+        return w.again(node, pads=path_of(sizes, window, attrs).pads)
+    if not isinstance(pads, str) and not all(map(_always_meets_image, w.shape(x)[1:3], window, dilations, pads)):
+        padded = w("Pad", x, pads=_flat(pads), axes=(1, 2))
         return w.again(node, padded, *node.inputs[1:], pads=Padding.VALID)
     return None
+
+
+def _always_meets_image(size: int | None, taps: int, dilation: int, pads: tuple[int, int]) -> bool:
+    """Whether every window has a tap inside the image, along one axis. Lite computes garbage for one that has none."""
+    reach = (taps - 1) * dilation
+    if min(pads) < 0 or max(pads) > reach:
+        return False
+    # An image that is narrower than the dilation can fall between two taps, unless one of them follows it.
+    return (size or 1) >= dilation or (pads[0] % dilation == 0 and sum(pads) <= reach)
 
 
 def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
@@ -137,19 +149,18 @@ def _flat(pads: Pads) -> Ints:
 
 
 def _by_groups(w: Writing, node: Node) -> Values:
-    """One convolution for each group. Lite 2.7's grouped one is wrong past the first example, and 2.0 cannot resize it."""
-    groups = node.attrs["groups"]
+    """One convolution for each group.
 
-    def split(name: str, axis: int) -> list[str]:
-        pieces = w.many("Split", groups, name, axis=axis, count=groups)
-        if name in w.source.variables:
-            # A weight that is in Lite's layout already stays whole, under its name.
-            pieces = list(map(w.like, pieces))
-            w.emit("Split", [name], pieces, output_num=groups, size_splits=w.sizes(pieces[0], [0]) * groups)
-        return pieces
-
-    parts = [split(name, axis) for name, axis in zip(node.inputs, (3, 0, 0)) if name]
-    return w("Concat", *(w.again(node, *inputs, groups=1)[0] for inputs in zip(*parts)), axis=3)
+    Lite 2.7's grouped one is wrong past the first example, and crashes in training. 2.0 cannot resize it.
+    """
+    (x, weight), groups = node.inputs[:2], node.attrs["groups"]
+    # The filter stays whole here, under its name. `weights.stored_apart` stores the parts of a fixed one.
+    rows, *others = w.sizes(weight)
+    filters = [w.spare((rows // groups, *others)) for _ in range(groups)]
+    w.emit("Split", [weight], filters, output_num=groups, size_splits=(rows // groups,) * groups)
+    images = w.many("Split", groups, x, axis=3, count=groups)
+    y = w("Concat", *(w.again(node, *inputs, groups=1)[0] for inputs in zip(images, filters)), axis=3)
+    return w("BiasAdd", y, node.inputs[2]) if node.input(2) else y
 
 
 @lowers("MatMul")
