@@ -33,7 +33,7 @@ from mstrain.session.training.train_session import Progress, TrainSession
 
 
 class Model:
-    """A network that predicts, trains and exports. Make one with `load`, `from_jax`, `transfer` or `replace_head`.
+    """A network that predicts, trains and exports. Make one with `load`, `from_torch`, `from_jax`, `transfer` or `replace_head`.
 
     Example:
         >>> model = Model.load("mobilenet.onnx").replace_head(5)
@@ -74,6 +74,21 @@ class Model:
         from mstrain.formats import jaxpr
 
         return cls(jaxpr.read(apply, params, example_inputs))
+
+    @classmethod
+    def from_torch(cls, module: Any, *example_inputs: Any, outputs: str | Sequence[str] | None = None) -> "Model":
+        """Trace `module(*example_inputs)`, with its parameters' names, `requires_grad`, ties, dropout and BatchNorm.
+
+        Args:
+            example_inputs: Tensors or NumPy arrays. A last dict holds the arguments that go by name.
+            outputs: The outputs to keep, such as "logits". All by default.
+
+        Raises:
+            ModelError: If the module cannot be traced, or trains in a way that a graph cannot.
+        """
+        from mstrain.formats import torch
+
+        return cls(torch.read(module, example_inputs, None if outputs is None else checks.texts("outputs", outputs)))
 
     @classmethod
     def transfer(
