@@ -89,6 +89,12 @@ def absolute(x: Array) -> Array:
     return x * namespace(x).sign(x)
 
 
+@op("Mark", elementwise=True)
+def mark(x: Array) -> Array:
+    """The identity, on its way into a file, where its name says what training does there."""
+    return x
+
+
 @op("StopGradient", elementwise=True)
 def stop_gradient(x: Array) -> Array:
     return jax.lax.stop_gradient(x)

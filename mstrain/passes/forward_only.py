@@ -8,6 +8,7 @@ def forward_only(graph: Graph) -> Graph:
 
     CustomDerivative(x, forward=f)  ->  f(x)
     StopGradient(x)                 ->  Identity(x)
+    Gather(x, ids, padding_row=0)   ->  Gather(x, ids)
     """
     builder = Builder.rewriting(graph)
     for node in graph.nodes:
@@ -16,6 +17,8 @@ def forward_only(graph: Graph) -> Graph:
             builder.nodes.extend(Node("Identity", (x,), (name,)) for x, name in zip(results, node.outputs) if name)
         elif node.op == "StopGradient":
             builder.append(node.replace(op="Identity"))
+        elif node.op == "Gather":
+            builder.append(node.replace(attrs={key: x for key, x in node.attrs.items() if key != "padding_row"}))
         else:
             inner = {key: forward_only(value) for key, value in node.attrs.items() if isinstance(value, Graph)}
             builder.append(node.replace(attrs={**node.attrs, **inner}) if inner else node)

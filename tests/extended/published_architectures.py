@@ -200,7 +200,7 @@ PUBLISHED = {
     "fcos": from_torchvision("detection", lambda models: DenseHeads(models.detection.FCOS(pyramid(models), CLASSES)), images(128)),
     "faster_rcnn": from_torchvision("detection", lambda models: RegionHeads(models.detection.FasterRCNN(pyramid(models, (1, 2, 3, 4)), CLASSES)), images_and_boxes),
     "detr": from_transformers("detection", "DetrForObjectDetection", PIXELS, **SEQ2SEQ, **LABELS, num_queries=6, backbone_config=resnet_backbone),
-    "deformable_detr": from_transformers("detection", "DeformableDetrForObjectDetection", PIXELS, **SEQ2SEQ | {"d_model": 64}, **LABELS, num_queries=6, num_feature_levels=2, backbone_config=lambda library: resnet_backbone(library, (2, 3))),
+    "deformable_detr": from_transformers("detection", "DeformableDetrForObjectDetection", PIXELS, **SEQ2SEQ | {"d_model": 64, "decoder_layers": 2}, **LABELS, num_queries=6, num_feature_levels=2, backbone_config=lambda library: resnet_backbone(library, (2, 3))),
     "yolos": from_transformers("detection", "YolosForObjectDetection", PIXELS, **ENCODER, **LABELS, image_size=[48, 80], num_detection_tokens=6),
     "segformer": from_transformers("segmentation", "SegformerForSemanticSegmentation", PIXELS, **LABELS, depths=[1, 1, 1, 1], hidden_sizes=[8, 8, 16, 16], num_attention_heads=[1, 1, 2, 2], decoder_hidden_size=WIDTH),
     "dinov2": from_transformers("classification", "Dinov2ForImageClassification", PIXELS, **LABELS, hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=2, image_size=96, patch_size=16),

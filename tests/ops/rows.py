@@ -92,6 +92,7 @@ ELEMENTWISE = [
     row("Cast", X, dtype=np.dtype(np.int32)),
     row("CastLike", COUNTS[0], Y),
     row("BitCast", X, dtype=np.dtype(np.int32), smooth=False),
+    row("Mark", X),
     row("StopGradient", X, smooth=False),
     row("Dropout", X, rate=0.5),
     row("Softmax", X, axis=1),

@@ -11,9 +11,10 @@ from mstrain.formats.onnx.hints import BOOL, INT
 from mstrain.formats.onnx.readers.arithmetic import cast_to, same_type
 from mstrain.formats.onnx.registry import Floats, Texts, reader
 from mstrain.formats.onnx.site import Site
-from mstrain.graph import Ref
+from mstrain.graph import Node, Ref
 from mstrain.graph.enums import PadMode, Reduction
 from mstrain.graph.windows import Ints
+from mstrain.passes import marks
 
 END = int(np.iinfo(INT).max)
 
@@ -43,6 +44,10 @@ def constant(
 
 @reader("Identity")
 def identity(at: Site, x: str) -> str:
+    if marks.is_marked(at.name):
+        node = marks.unmarked(Node("Mark", (x,), (), name=at.name), at.model.producers)
+        at.name = at.label = node.name
+        return at.add(node.op, *node.inputs, **node.attrs)
     # PyTorch's newer exporter names its nodes so, and writes an Identity only where a module clones or aliases a value.
     if at.model.producer == "pytorch" and at.name.startswith("node_"):
         return x

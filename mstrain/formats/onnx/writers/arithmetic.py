@@ -50,6 +50,11 @@ def identity(out: Emitter, x: str) -> str:
     return x
 
 
+@writer("Mark")
+def mark(out: Emitter, x: str) -> str:
+    return out.add("Identity", x)
+
+
 @writer("Square")
 def square(out: Emitter, x: str) -> str:
     return out.add("Mul", x, x)

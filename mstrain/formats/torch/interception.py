@@ -1,0 +1,140 @@
+"""Watching the PyTorch functions that a module calls, and putting marks where training differs from inference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mstrain.formats.torch import layers
+
+DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+_SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
+_BELOW, _ABOVE = ("lt", "le", "__lt__", "__le__"), ("gt", "ge", "__gt__", "__ge__")
+# These tell something about a tensor without computing from its values.
+_INSPECTIONS = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__")
+_UPDATES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
+
+
+def written_by(name: str, args: Any, kwargs: Any) -> Tensor | None:
+    """The tensor that a call of the function `name` changes in place."""
+    in_place = name in _UPDATES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    target = kwargs.get("out", args[0] if in_place and args and name != "requires_grad_" else None)
+    return target if isinstance(target, Tensor) else None
+
+
+def owner_of(view: Tensor) -> Tensor:
+    return view if view._base is None else view._base
+
+
+class Interception(TorchFunctionMode):
+    """While it is entered, a module computes what it does in inference, and marks what it would do in training.
+
+    Attributes:
+        moving: The running statistics that BatchNorm would have moved.
+        effects: How often it used random numbers in another way than as a mask, or changed a tensor through an alias.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.moving: list[Tensor] = []
+        self.effects = 0
+        # For a tensor that stands for uniform random numbers, what has been added to them. None once they are used.
+        self._draws = WeakIdKeyDictionary()
+        # For a tensor that has no gradient, whether it shares memory with one that has.
+        self._detached = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func in DETACHING:
+            return self._detach(args[0])
+        if name in _INSPECTIONS and func not in (Tensor.T.__get__, Tensor.mT.__get__):  # type: ignore[attr-defined]
+            return func(*args, **kwargs)
+        if func is Tensor.detach_:
+            return args[0].copy_(layers.stopped(args[0]))
+        if (drawn := self._random(name, args, kwargs)) is not None:
+            return drawn
+        written = written_by(name, args, kwargs)
+        if written is not None and self._detached.get(owner_of(written)):
+            self.effects += 1  # A mark is a copy, so the tensor that was detached misses this change.
+        if torch.is_grad_enabled():
+            if written is not None and written in self._detached:
+                del self._detached[written]  # What is written into it may have a gradient.
+            return self._call(func, types, args, kwargs)
+        args, kwargs = tree_map_only(Tensor, lambda x: x if x is written else self._detach(x), (args, kwargs))
+        result = self._call(func, types, args, kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor is not written:
+                self._detached.setdefault(tensor, False)
+        return result
+
+    def _call(self, func: Callable, types: Any, args: Any, kwargs: Any) -> Any:
+        if func is F.multi_head_attention_forward:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if func is F.batch_norm:
+            return self._batch_norm(*args, **kwargs)
+        return layers.REPLACEMENTS.get(func, func)(*args, **kwargs)
+
+    def _detach(self, x: Tensor) -> Tensor:
+        if x in self._detached or not x.is_floating_point():
+            return x
+        result = layers.stopped(x)
+        self._detached[result] = True
+        return result
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor:
+        if running_mean is None or running_var is None:
+            return layers.normalized_over_batch(input, weight, bias, eps)
+        if training:
+            self.moving += [running_mean, running_var]
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+
+    def _random(self, name: str, args: Any, kwargs: Any) -> Any:
+        """The result of a call that draws random numbers or makes a mask of them, as stochastic depth does."""
+        values = [*args, *(value for key, value in kwargs.items() if key in ("input", "other", "p"))]
+        number = values[1] if len(values) == 2 and isinstance(values[1], int | float) else None
+        if name in ("rand", "rand_like"):
+            options = {key: value for key, value in kwargs.items() if key != "generator"}
+            return self._draw((torch.zeros if name == "rand" else torch.zeros_like)(*args, **options), 0.0)
+        if name in ("bernoulli", "bernoulli_") and number is not None:
+            mask = layers.random_mask(values[0].shape, number)
+            return values[0].copy_(mask) if name == "bernoulli_" else mask
+        draws = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self._draws]
+        if not draws:
+            return None
+        draw, offset = draws[0], self._draws[draws[0]]
+        self._draws[draw] = None
+        if offset is not None and name in _SUMS and number is not None:
+            return self._draw(draw.add_(number) if name in ("add_", "__iadd__") else draw + number, offset + number)
+        if offset is not None and name in ("floor", "floor_") and 0 <= offset <= 1:
+            del self._draws[draw]
+            mask = layers.random_mask(draw.shape, offset)
+            return draw.copy_(mask) if name == "floor_" else mask
+        if offset is not None and name in (*_BELOW, *_ABOVE) and number is not None:
+            below = min(max(number - offset, 0), 1)
+            share = below if name in _BELOW else 1 - below
+            if not draw.ndim and share in (0, 1):
+                return bool(share)
+            if draw.ndim:
+                return layers.random_mask(draw.shape, share)
+        self.effects += 1
+        return None
+
+    def _draw(self, stand_in: Tensor, offset: float) -> Tensor:
+        self._draws[stand_in] = offset
+        return stand_in

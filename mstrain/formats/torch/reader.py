@@ -1,0 +1,127 @@
+"""From a PyTorch module to a `ModelFile`."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from mstrain import checks
+from mstrain.errors import refuse
+from mstrain.formats import onnx
+from mstrain.formats.model_file import ModelFile
+from mstrain.formats.torch import custom_functions, exporter, modes, sizes
+from mstrain.formats.torch.autograd import gradient_hooks
+from mstrain.formats.torch.interface import Interface
+from mstrain.formats.torch.runs import Runner
+from mstrain.formats.torch.tidying import tidied
+from mstrain.graph import Graph
+from mstrain.passes.analysis.roles import Role, TensorRole
+
+
+def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | None = None) -> ModelFile:
+    """Trace `module(*examples)`, and leave the module as it was.
+
+    Args:
+        outputs: The names of the outputs to keep, if not all.
+
+    Raises:
+        ModelError: If the module cannot be traced, or would train in a way that a graph cannot.
+    """
+    checks.instance("module", module, nn.Module, "a torch.nn.Module")
+    module = getattr(module, "_orig_mod", module)  # What torch.compile has wrapped.
+    refuse("the module cannot be taken over", _obstacles(module))
+    with exporter.quiet(), torch.inference_mode(False):
+        runner, flags = Runner(module, Interface(module, examples)), modes.training_flags(module)
+        with custom_functions.spelt_out(runner, modes.without_norms(flags)):
+            settled = modes.settle_modes(runner, flags)
+            output_names = runner.interface.keep(list(runner.run(runner.interface.examples)), outputs)
+            free = sizes.free_sizes(runner)
+            inputs = sizes.resized(runner.interface.examples, {size.axes: size.traced for size in free})
+            program = exporter.trace(runner, inputs, free)
+            model = exporter.to_onnx(program)
+            verdict = sizes.judge_guards(runner, program, free, inputs)
+    first_names = _first_names(module)
+    exporter.rename(model, runner.interface.names, output_names, first_names)
+    exporter.declare_sizes(model, runner.interface.examples, verdict.dynamic)
+    roles = _roles(module, settled.moving, model)
+    file = _read_onnx(model, roles)
+    graph = tidied(file.graph, roles)
+    floats = (name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f")
+    roles = {name: roles.get(name, TensorRole(Role.CONSTANT, "made in forward")) for name in floats}
+    aliases = {first: name for name, first in first_names.items() if name != first and first in roles}
+    for note in _notes(settled, verdict):
+        warnings.warn(note, stacklevel=3)
+    return dataclasses.replace(file, graph=graph, roles=roles, aliases=aliases)
+
+
+def _obstacles(module: nn.Module) -> Iterator[str]:
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            yield f"{f'layer {name!r}' if name else 'it'} is TorchScript; pass the module that it was made from"
+            return
+    owners: dict[int, str] = {}
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            yield f"{name!r} has no shape yet; call the module once"
+        elif tensor.is_meta:
+            yield f"{name!r} is on the meta device, and so has no values"
+        elif tensor.is_complex() and tensor.requires_grad:
+            yield f"parameter {name!r} is complex"
+        elif tensor.requires_grad and tensor.numel() and owners.setdefault(tensor.data_ptr(), name) != name:
+            yield f"{name!r} and {owners[tensor.data_ptr()]!r} are two parameters in one memory; make them one, or copy one"
+    yield from gradient_hooks(module)
+
+
+def _first_names(module: nn.Module) -> dict[str, str]:
+    """For each name of a parameter or buffer, the one that `named_parameters` or `named_buffers` gives."""
+    first: dict[int, str] = {}
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return {name: first.setdefault(id(tensor), name) for name, tensor in named}
+
+
+def _roles(module: nn.Module, moving: frozenset[str], model: ir.Model) -> dict[str, TensorRole]:
+    """The roles of the module's own tensors."""
+    roles = {name: TensorRole(Role.CONSTANT, "a buffer") for name, _ in module.named_buffers()}
+    for node in model.graph.all_nodes():
+        for name in (x.name for x in node.inputs[3:5] if x and node.op_type == "BatchNormalization"):
+            if name in moving:
+                roles[name] = TensorRole(Role.STATISTIC)
+            elif name in roles:
+                roles[name] = TensorRole(Role.CONSTANT, "of a BatchNorm in evaluation mode")
+    for name, parameter in module.named_parameters():
+        frozen = TensorRole(Role.FROZEN, "requires_grad is False")
+        roles[name] = TensorRole(Role.WEIGHT) if parameter.requires_grad else frozen
+    return roles
+
+
+def _read_onnx(model: ir.Model, roles: Mapping[str, TensorRole]) -> ModelFile:
+    """By way of a file with external data, since one message holds no more than 2 GB."""
+    # With the roles before it, the reader takes no learnt number for a coefficient of GELU or the like.
+    stand_ins = Graph((), (), (), dict.fromkeys(model.graph.initializers, np.empty(0)))
+    model.metadata_props.update(ModelFile(stand_ins, (), roles=roles).facts())
+    with tempfile.TemporaryDirectory(prefix="mstrain-") as folder:
+        path = Path(folder, "module.onnx")
+        ir.save(model, path, external_data="weights")
+        file = onnx.read(path.read_bytes(), path.parent)
+        # The tensors are views of a mapped file that is about to go.
+        copies = {name: np.array(tensor) for name, tensor in file.graph.tensors.items()}
+        file = dataclasses.replace(file, graph=file.graph.replace(tensors=copies))
+    return file
+
+
+def _notes(settled: modes.Modes, verdict: sizes.Verdict) -> Iterator[str]:
+    if settled.left_out:
+        yield (
+            f"In training mode, {', '.join(settled.left_out)} computes something else than in evaluation mode, such as "
+            "noise, skipped layers or more outputs. The model trains without that, and without dropout in that layer's "
+            "own forward. To accept this, call train() on the module and then set that layer's `training` to False."
+        )
+    for name, size in verdict.untried.items():
+        yield f"The module may take another course where the size {name!r} reaches {size}. The model does not follow it."
