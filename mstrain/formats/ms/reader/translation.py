@@ -7,9 +7,10 @@ import numpy as np
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import FACT_KEYS, ModelFile
-from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA
+from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, ZERO
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions import translate
+from mstrain.formats.ms.reader.originals import restore_weights
 from mstrain.formats.ms.reader.source import Source
 from mstrain.formats.ms.reader.subgraphs import Walker
 from mstrain.formats.ms.reader.training import split_step
@@ -45,6 +46,7 @@ class Translation:
     def model(self) -> ModelFile:
         source, r = self.source, self.r
         outputs = self._outputs()
+        restore_weights(r, source.tensors)
         inputs = (*source.inputs, _KEY) if r.readers(RANDOM_KEY) else source.inputs
         graph = r.graph(inputs, outputs, updates=r.updates if source.training else {})
         training = None
@@ -98,6 +100,8 @@ class Translation:
     def _translate(self, lite: Node, values: dict[str, str]) -> None:
         r, source = self.r, self.source
         inputs = tuple(values.get(name, name) for name in lite.inputs)
+        if lite.op == "AddFusion" and lite.input(1).startswith(ZERO):
+            return values.update(zip(lite.outputs, inputs))
         rounded = [source.is_quantized(name) and lite.op != "DynamicQuant" for name in lite.outputs]
         # A subgraph may be translated several times, and a quantised value is its rounded form.
         outputs = tuple(

@@ -12,6 +12,7 @@ from mstrain.formats.ms.writer.assembly import Assembler
 from mstrain.formats.ms.writer.builder import Writing
 from mstrain.formats.ms.writer.generalizer import examples_for
 from mstrain.formats.ms.writer.lowerings import lower
+from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.trials import common_shape
@@ -82,8 +83,7 @@ class Lowered:
                     w.emit("Squeeze", [w.reshape(source, (1,))], [value], axis=(0,))
             unclaimed.discard(value)
             outputs.append(value)
-        lowered = finishing.fused(w, Graph(tuple(w.nodes), self.inputs, tuple(outputs), w.tensors).pruned())
-        return finishing.guarded(w, finishing.labelled(w, lowered)).replace(tensors=w.tensors).pruned()
+        return finishing.for_inference(w, Graph(tuple(w.nodes), self.inputs, tuple(outputs), w.tensors).pruned())
 
     def _step(self, graph: Graph) -> Graph:
         w = self.w
@@ -102,7 +102,7 @@ class Lowered:
             if name in w.in_place
         )
         refuse("the training step cannot be written as .ms", early)
-        step = finishing.guarded(w, finishing.labelled(w, step)).replace(tensors=w.tensors).pruned()
+        step = for_training(w, step, predictions)
         return self._named(finishing.with_role_names(step, predictions, loss).replace(outputs=(loss,)))
 
     def _named(self, graph: Graph) -> Graph:
@@ -141,4 +141,5 @@ class Lowered:
             shape = self.w.types[value].shape if self.is_static else self.w.shape(value)
             return declared.get(name) or TensorSpec(name, shape, self.w.dtype(value))
 
-        return Assembler(self.graph, describe, self.w.channels_first)
+        origins = {name: self.w.origins.get(self._sources.get(name, name), name) for name in self.graph.tensors}
+        return Assembler(self.graph, describe, self.w.channels_first, origins)
