@@ -67,11 +67,7 @@ def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) ->
         raise ModelError("the file is empty")
     require_file_size(len(data))
     if head[4:8] == b"MSL2":
-        return (
-            importlib.import_module(f"{__name__}.ms").read(data, folder, outputs)
-            if outputs is not None
-            else importlib.import_module(f"{__name__}.ms").read(data, folder)
-        )
+        return importlib.import_module(f"{__name__}.ms").read(data, folder, outputs)
     for offset, mark, description in _FOREIGN:
         if head.startswith(mark, offset):
             raise ModelError(f"this is {description}.")

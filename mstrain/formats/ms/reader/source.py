@@ -8,7 +8,7 @@ import numpy as np
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.cutting import refuse_with_cut, require_computed
 from mstrain.formats.ms import wire
-from mstrain.formats.ms.conventions import METADATA, MINDSPORE, OPTIMIZERS, channel_axis
+from mstrain.formats.ms.conventions import MINDSPORE, OPTIMIZERS, channel_axis
 from mstrain.formats.ms.reader.expansions import EXPANSIONS
 from mstrain.formats.ms.reader.storage import Storage, is_stored
 from mstrain.formats.ms.reader.subgraphs import CONTROL, SUBGRAPHS, Block
@@ -127,7 +127,7 @@ class Source:
         uses = {name: (node, position) for node in reversed(self.nodes) for position, name in enumerate(node.inputs)}
         tensors, faults = {}, []
         for name, record in self.records.items():
-            wanted = name in uses or name in self.outputs or name == METADATA
+            wanted = name in uses or name in self.outputs or name.startswith("mstrain.")
             if wanted and name not in computed and (is_stored(record) or 0 in record["dims"] or not record["dims"]):
                 try:
                     record = record if is_stored(record) or record["dims"] else record | {"dims": (0,)}
