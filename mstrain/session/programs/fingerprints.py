@@ -10,9 +10,7 @@ from typing import Any
 
 import jax
 import jaxlib
-import llvmlite
 import numpy as np
-from llvmlite import binding as llvm
 
 from mstrain import kernels
 from mstrain.graph import Graph, Node, Quantized
@@ -41,8 +39,11 @@ _SOURCE = _source_digest()
 
 def environment() -> tuple[Any, ...]:
     """What the machine code depends on, besides the graph."""
-    versions = sys.version, jax.__version__, jaxlib.__version__, llvmlite.__version__, np.__version__, _SOURCE
-    cpu = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), os.cpu_count()
+    versions = sys.version, jax.__version__, jaxlib.__version__, np.__version__, _SOURCE
+    try:
+        cpu = *kernels.describe_host(), os.cpu_count()
+    except kernels.KernelLoadError as error:
+        raise Opaque("the processor") from error
     return *versions, *cpu, kernels.fingerprint(), os.environ.get("XLA_FLAGS"), repr(sorted(jax.config.values.items()))
 
 
