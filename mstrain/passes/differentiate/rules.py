@@ -157,7 +157,12 @@ def _reduce(back: Backward) -> Gradients:
 def _gather(back: Backward) -> Gradients:
     if back.node.attrs.get("axis", 0) != 0:
         return None
-    return {0: back.add("SegmentSum", back.dy, back.node.inputs[1], count=back.shape(0)[0])}
+    dy, ids = back.dy, back.node.inputs[1]
+    if (row := back.node.attrs.get("padding_row")) is not None:
+        counted = back.add("NotEqual", ids, back.builder.constant(np.int32(row)))
+        factors = back.add("Cast", counted, dtype=back.builder.types[dy].dtype)
+        dy = back.add("Mul", dy, back.builder.reshape(factors, back.shape(1) + (1,) * (len(back.shape(0)) - 1)))
+    return {0: back.add("SegmentSum", dy, ids, count=back.shape(0)[0])}
 
 
 @_rule("Activation")
