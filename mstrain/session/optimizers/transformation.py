@@ -14,6 +14,8 @@ from mstrain.session.optimizers.base import PREFIX, Optimizer, Slot
 from mstrain.session.step_builder import StepBuilder
 from mstrain.session.store import Store, blank
 
+_TRIAL_EXAMPLES = 3
+
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
@@ -44,12 +46,40 @@ class OptaxOptimizer(Optimizer):
     def checked(self) -> "OptaxOptimizer":
         """This optimizer, unless its update needs more than gradients, state and weights, as a line search does."""
         try:
-            jax.eval_shape(self._from_the_start, self._params())
+            if self._wants_each_example():
+                raise ValueError(
+                    "optimizer: the transformation wants each example's gradient, as DP-SGD does, but a step has only "
+                    "the batch's mean. It would train wrongly, and give no privacy."
+                )
+            shapes = jax.tree.map(np.shape, jax.eval_shape(self._from_the_start, self._params())[0])
         except (TypeError, AttributeError) as error:
             raise TypeError(
                 f"optimizer: the transformation must work as update(grads, state, params), on dicts of weights: {error}"
             ) from error
+        for name, shape in self.weights:
+            if isinstance(shapes, dict) and shape[1:] and shapes.get(name) == shape[1:]:
+                raise ValueError(
+                    f"optimizer: expected an update of shape {shape} for {name!r}, got {shape[1:]}. "
+                    "The transformation seems to want each example's gradient, but a step has only the batch's mean."
+                )
         return self
+
+    def _wants_each_example(self) -> bool:
+        """Whether the transformation takes the first axis of a gradient for the examples, and reduces it."""
+        import optax
+
+        def is_private(part: Any) -> bool:
+            return isinstance(part, optax.contrib.DifferentiallyPrivateAggregateState)
+
+        # Its state gives it away inside any wrapper, and where it serves only some weights.
+        if any(map(is_private, jax.tree.leaves(self._template(), is_leaf=is_private))):
+            return True
+        stacked = {name: jax.ShapeDtypeStruct((_TRIAL_EXAMPLES, *shape), np.float32) for name, shape in self.weights}
+        try:
+            changes, _ = jax.eval_shape(self.transformation.update, stacked, self._template(), self._params())
+        except Exception:  # Ordinary transformations broadcast such gradients, or refuse them in any way.
+            return False
+        return jax.tree.map(np.shape, changes) == dict(self.weights)
 
     def first_update(self) -> float:
         """The size of a first update on made-up weights, which tells many settings apart under any release of JAX."""
