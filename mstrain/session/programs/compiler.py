@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import logging
 import pickle
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from mstrain.session.programs.fingerprints import Opaque, environment, fingerpri
 from mstrain.session.programs.lowering import lower
 from mstrain.session.programs.recipe import Recipe
 
+_log = logging.getLogger(__name__)
+
 
 class Compiled(NamedTuple):
     """A recipe's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs."""
@@ -33,13 +36,18 @@ def compile_recipe(recipe: Recipe) -> Compiled:
     lowered = functools.cache(lambda: lower(recipe))
     key = _key(recipe, lowered)
     if key and (entry := disk_cache.load(key)):
+        try:
+            ahead, main = pickle.loads(entry)
+            return Compiled(Executable.restored(*ahead) if ahead else None, Executable.restored(*main))
         # The entry is whole and the user's own, but XLA may still refuse it, in ways of its own.
-        with contextlib.suppress(Exception):
-            return pickle.loads(entry)
+        except Exception as error:
+            _log.warning("The compile cache's entry %s does not load, so it is compiled again: %r", key, error)
     compiled = _build(lowered(), recipe.frozen)
     if key:
-        with contextlib.suppress(ValueError, NotImplementedError, jax.errors.JaxRuntimeError):  # XLA cannot save all
-            disk_cache.save(key, pickle.dumps(compiled))
+        try:
+            disk_cache.save(key, pickle.dumps([part.serialized() if part else None for part in compiled]))
+        except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            _log.warning("XLA cannot save a program for the compile cache, so each process compiles it: %r", error)
     lowered.cache_clear()
     _give_back_memory()
     return compiled

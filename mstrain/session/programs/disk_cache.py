@@ -1,10 +1,12 @@
 """Compiled programs on disk. They are machine code, so only a folder and files that are the user's alone are trusted.
 
-The cache only saves time: whatever goes wrong with it, the program is compiled as if there were none.
+The cache only saves time: whatever goes wrong with it, the fault is logged and the program is compiled.
 """
 
 import contextlib
+import functools
 import hashlib
+import logging
 import os
 import stat
 import sys
@@ -17,6 +19,7 @@ SIZE_LIMIT = 256 << 20
 
 _LARGEST_SHARE = 4  # one entry may fill a quarter
 _CHECK_BYTES = hashlib.sha256().digest_size
+_log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
@@ -51,23 +54,40 @@ def load(key: str) -> bytes | None:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_size > SIZE_LIMIT:
-                return None
+                raise PermissionError(f"{path} is not a file that this user saved")
             check, payload = file.read(_CHECK_BYTES), file.read()
-    except OSError:
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        _log.info("The compile cache cannot be read: %s", error)
+        return None
+    if check != _check(key, payload):
+        _log.warning("The compile cache's entry %s is damaged, so it is compiled again.", path)
         return None
     with contextlib.suppress(OSError):  # a read-only cache still serves
         os.utime(path)
-    return payload if check == _check(key, payload) else None
+    return payload
 
 
 def save(key: str, payload: bytes) -> None:
     """Keep `payload` under `key`, if it is not too large and the folder can be written."""
-    if len(payload) * _LARGEST_SHARE <= SIZE_LIMIT:
-        with contextlib.suppress(OSError):
-            folder = _programs()
-            (folder / key).unlink(missing_ok=True)  # a link would be written through
-            _make_room(folder, _CHECK_BYTES + len(payload))
-            files.write_bytes(folder / key, _check(key, payload) + payload)
+    if len(payload) * _LARGEST_SHARE > SIZE_LIMIT:
+        _log.info("A program of %d bytes is too large for the compile cache.", len(payload))
+        return
+    try:
+        folder = _programs()
+        (folder / key).unlink(missing_ok=True)  # a link would be written through
+        _make_room(folder, _CHECK_BYTES + len(payload))
+        files.write_bytes(folder / key, _check(key, payload) + payload)
+    except OSError as error:
+        # On Windows there is no cache, and nothing to mend.
+        level = logging.WARNING if os.name == "posix" else logging.INFO
+        _report_once(level, f"The compile cache in {cache_folder()} cannot be written: {error.strerror or error}")
+
+
+@functools.cache
+def _report_once(level: int, fault: str) -> None:
+    _log.log(level, "%s. Each process compiles anew; set MSTRAIN_CACHE_DIR to a folder of your own.", fault)
 
 
 def _make_room(folder: Path, needed: int) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import numpy as np
@@ -127,18 +127,21 @@ class Executable:
             f"Use a smaller batch_size{', or compile with a memory_budget' * bool(self.updated)}."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("compiled code is never copied or pickled: it suits one machine, and loading it runs it")
+
+    def serialized(self) -> tuple[Any, ...]:
+        """The arguments of `restored`, for the cache on disk."""
         code, *trees = serialize_executable.serialize(self.compiled)
         compiled = _without_false_alarm(code), *trees
         names = self.inputs, self.updated, self.read, self.outputs
-        return _restored, (names, compiled, self.routines.object_code(), self.routines.workspace_bytes)
+        return names, compiled, self.routines.object_code(), self.routines.workspace_bytes
 
-
-def _restored(
-    names: tuple[Any, Any, Any, Any], compiled: tuple[Any, Any, Any], object_code: dict[str, bytes], workspace: int
-) -> Executable:
-    routines = kernels.load_kernels(object_code)
-    routines.workspace_bytes = workspace
-    return Executable(
-        *names, serialize_executable.deserialize_and_load(*compiled, execution_devices=jax.devices()[:1]), routines
-    )
+    @classmethod
+    def restored(
+        cls, names: tuple[Any, Any, Any, Any], code: tuple[Any, Any, Any], object_code: dict[str, bytes], workspace: int
+    ) -> "Executable":
+        routines = kernels.load_kernels(object_code)
+        routines.workspace_bytes = workspace
+        compiled = serialize_executable.deserialize_and_load(*code, execution_devices=jax.devices()[:1])
+        return cls(*names, compiled, routines)
