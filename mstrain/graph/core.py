@@ -110,6 +110,9 @@ class Node:
         inputs, outputs = (tuple(names.get(name, name) for name in side) for side in (self.inputs, self.outputs))
         return Node(self.op, inputs, outputs, attrs, self.name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Node":
+        return self  # it never changes
+
     def __str__(self) -> str:
         return f"node {self.name or self.output(0)!r} ({self.op})"
 
@@ -228,6 +231,9 @@ class Graph:
         part = self.replace(outputs=tuple(outputs), updates={}).pruned()
         live = part.ancestors(part.outputs)
         return part.replace(inputs=tuple(spec for spec in self.inputs if spec.name in live))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Graph":
+        return self  # it never changes
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes, {self.input_names} -> {self.outputs}>"

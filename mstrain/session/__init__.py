@@ -1,6 +1,6 @@
 """A model at work. Imports point only down this list.
 
-- `export`, `training_export`, `summary`, `drawing`: getting a model out, as a file or as text.
+- `export`, `training_export`, `summary`, `drawing`, `weight_files`, `copying`: getting a model out, as a file or as text.
 - `fitting`: `fit`, `evaluate` and `predict` over data; checkpoints.
 - `training`: the train and transfer sessions.
 - `objectives`: losses and labels.
@@ -8,5 +8,5 @@
 - `programs`: lowering and compiling.
 - `optimizers`
 - `hooks`, `meters` and `run`, which are all that callbacks and adapters see.
-- `step_builder`, `store`, `archive`, `interrupts`, `recent`
+- `step_builder`, `store`, `archive`, `interrupts`, `forks`, `recent`
 """

@@ -14,8 +14,10 @@ from mstrain.data.mapping import npy_header
 from mstrain.files import PathLike
 
 
-def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray]) -> None:
+def write_arrays(path: PathLike, arrays: Mapping[str, np.ndarray], comment: bytes = b"") -> None:
+    """Write an `.npz` file. NumPy passes over the archive's `comment`."""
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)

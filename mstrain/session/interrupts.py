@@ -2,6 +2,7 @@
 
 # The wrappers in `signal` take longer than a small model's whole dispatch.
 import _signal
+import os
 import threading
 from typing import Any
 
@@ -13,9 +14,13 @@ class Deferred:
         self.received = False
         self._number = number
         self._previous: Any = None
+        self._process = os.getpid()
 
     def _note(self, number: int, frame: Any) -> None:
         self.received = True
+        # A forked child, such as a loader's worker, inherits this handler but never leaves the `with`.
+        if os.getpid() != self._process:
+            self.__exit__()
 
     def __enter__(self) -> "Deferred":
         # Only the main thread gets signals, and a handler that was set outside Python cannot be put back.

@@ -15,6 +15,10 @@ class Recent(Generic[T]):
     def __init__(self) -> None:
         self.items: OrderedDict[Hashable, T] = OrderedDict()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy starts empty, so that compiled code never goes into a pickle."""
+        return Recent, ()
+
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if key in self.items:
             self.items.move_to_end(key)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from mstrain.graph import Graph, Quantized, Stored
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse
 from mstrain.ops import OPS, attributes
+from mstrain.session import forks
 
 
 class Store:
@@ -21,21 +23,34 @@ class Store:
 
     Attributes:
         perms: The transpose from the source's layout to the one that is kept, where they differ.
-        lock: Held while buffers are read or overwritten, so that other threads can use a model that trains.
         written: The variables that were set, other than by a step, since a `fit` last ended.
+        writes: How often any was set.
     """
 
     def __init__(self, perms: Mapping[str, Ints]) -> None:
         self.values: dict[str, Any] = {}
         self.perms = dict(perms)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self.written: set[str] = set()
+        self.writes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"lock": None}
+        # Views of the buffers: whoever copies or pickles them holds the lock.
+        values = {name: jax.tree.map(np.asarray, value) for name, value in self.values.items()}
+        return vars(self) | {"values": values, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
+        vars(self).update(state, _lock=threading.RLock())
+        # A pool's worker that raised while it unpickled its task would leave the pool waiting. It raises on first use.
+        if forks.jax_is_usable():
+            for name, value in self.values.items():
+                self.values[name] = _on_device(value)
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """Held while buffers are read or overwritten, so that other threads can use a model that trains."""
+        forks.require_usable_jax()
+        return self._lock
 
     def shape(self, name: str) -> Ints:
         kept = self.values[name].shape
@@ -63,13 +78,14 @@ class Store:
     def to_kept(self, name: str, tensor: Stored) -> Any:
         """A copy on the device, laid out as the variable `name` is kept."""
         tensor = tensor.transpose(self.perms[name]) if name in self.perms else tensor
-        return jax.tree.map(lambda part: jax.device_put(np.array(part, order="C")), tensor)
+        return _on_device(tensor)
 
     def write(self, tensors: Mapping[str, Stored]) -> None:
         """Set all of `tensors`, or none."""
         with self.lock:
             self.values.update({name: self.to_kept(name, tensor) for name, tensor in tensors.items()})
             self.written.update(tensors)
+            self.writes += 1
 
     def add_slot(self, name: str, tensor: np.ndarray, owner: str) -> None:
         """Add a variable that pairs element by element with the weight `owner`."""
@@ -94,6 +110,10 @@ class Store:
 
     def is_quantized(self, name: str) -> bool:
         return isinstance(self.values[name], Quantized)
+
+
+def _on_device(tensor: Stored) -> Any:
+    return jax.tree.map(lambda part: jax.device_put(np.array(part, order="C")), tensor)
 
 
 def blank(shape: Ints, dtype: Any = np.float32) -> np.ndarray:

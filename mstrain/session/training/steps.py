@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
@@ -54,6 +55,10 @@ class Steps:
         if self._setup.accumulate > 1:
             self._add_accumulators()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is outside any `fit`, and has no cached features."""
+        return vars(self) | {"transfer": TransferSession(self._network, self._recipes.changing)}
+
     def forget(self) -> None:
         """Drop all that was compiled, as the graph has changed."""
         self._steps: Recent[Step] = Recent()
@@ -70,7 +75,8 @@ class Steps:
         return self._updates.get(goal, lambda: Program(self._recipes.for_update(goal)))
 
     def for_batch(self, goal: Goal, batch: Batch) -> Step:
-        key = (goal, self.transfer.active, len(batch.labels), *[(array.shape, array.dtype) for array in batch.arrays])
+        kinds = [(array.shape, array.dtype) for array in batch.arrays]
+        key = (goal, self.transfer.active, len(batch.labels), batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
         if goal == Goal.TRAIN and step.plan.examples < step.types.size:
             self._add_accumulators()
@@ -105,7 +111,7 @@ class Steps:
         if not can_split:
             return Workload(types.size, held, gradients, 0.0, False)
         shapes = tuple(kind.shape for kind in types.inputs)
-        step_operations = 3 * operations(specialize(self._network.at(shapes)[0], shapes))
+        step_operations = 3 * operations(specialize(self._network.at(shapes, types.choices)[0], shapes))
         cost = max(_ACCUMULATOR_PASSES * gradients * OPERATIONS_PER_BYTE / max(step_operations, 1), 0.01)
         return Workload(types.size, held, gradients, cost, True)
 

@@ -1,0 +1,91 @@
+"""A model's weights as an `.npz` or a `.safetensors` file."""
+
+import json
+import os
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from mstrain import files
+from mstrain.files import PathLike
+from mstrain.passes.lora import ADAPTER_SUFFIXES
+from mstrain.session.archive import read_arrays, write_arrays
+from mstrain.session.network.core import Network
+from mstrain.session.training.train_session import TrainSession
+
+_ALPHA = "lora_alpha"
+
+Contents = tuple[dict[str, np.ndarray], dict[str, str]]
+"""A file's arrays, and its metadata."""
+
+
+def save(path: PathLike, network: Network, session: TrainSession | None, names: Iterable[str] | None) -> None:
+    """Write the variables `names`, or else all weights and statistics, in the format that the suffix names."""
+    arrays = network.store.read_all((*network.weights, *network.statistics) if names is None else names)
+    alpha = _alpha_of(session)
+    metadata = None if alpha is None else {_ALPHA: repr(alpha)}
+    if Path(path).suffix.lower() == ".safetensors":
+        import safetensors.numpy
+
+        files.write_bytes(path, safetensors.numpy.save(arrays, metadata))
+    else:
+        write_arrays(path, arrays, json.dumps(metadata).encode() if metadata else b"")
+
+
+def load(path: PathLike, network: Network, session: TrainSession | None) -> dict[str, np.ndarray]:
+    """The arrays of a file of either format, unless they are adapters that would act differently in this model."""
+    # Room for float64 values and each array's header.
+    most_bytes = sum(8 * value.size + 1024 for value in network.store.values.values()) + 2**26
+    arrays, metadata = _read_safetensors(path, most_bytes) if _is_safetensors(path) else _read_npz(path, most_bytes)
+    downs = [array for name, array in arrays.items() if name.endswith(ADAPTER_SUFFIXES[0]) and array.ndim]
+    if downs and _ALPHA in metadata:
+        try:
+            theirs, ours = float(metadata[_ALPHA]), _alpha_of(session)
+        except (TypeError, ValueError):
+            raise ValueError(f"{os.fspath(path)}: expected a number as {_ALPHA}, got {metadata[_ALPHA]!r}") from None
+        if theirs != ours:
+            raise ValueError(
+                f"{os.fspath(path)}: its adapters were trained with alpha={theirs:g}, and the model has "
+                f"{'no adapters' if ours is None else f'alpha={ours:g}'}. "
+                f"Compile with the same lora=LoRA(rank={len(downs[0])}, alpha={theirs!r}) first."
+            )
+    return arrays
+
+
+def _alpha_of(session: TrainSession | None) -> float | None:
+    return float(session.adaptation.lora.alpha) if session and session.adaptation else None
+
+
+def _is_safetensors(path: PathLike) -> bool:
+    """The contents decide before the name. The format starts with the length of its JSON header, in eight bytes."""
+    with open(path, "rb") as file:
+        start = file.read(9)
+    return start[8:] == b"{" or (Path(path).suffix.lower() == ".safetensors" and not start.startswith(b"PK\3\4"))
+
+
+def _read_safetensors(path: PathLike, most_bytes: int) -> Contents:
+    import safetensors
+
+    if (size := os.path.getsize(path)) > most_bytes:
+        raise ValueError(f"{os.fspath(path)} holds {size} bytes, and at most {most_bytes} can be meant for this model")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    # The latter two are for types that NumPy lacks.
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise ValueError(f"{os.fspath(path)} is not a whole .safetensors file of floats: {error}") from error
+
+
+def _read_npz(path: PathLike, most_bytes: int) -> Contents:
+    arrays = read_arrays(path, most_bytes)
+    with zipfile.ZipFile(path) as archive:
+        comment = archive.comment
+    # Any program may leave a comment in a zip file.
+    if _ALPHA.encode() not in comment:
+        return arrays, {}
+    try:
+        return arrays, dict(json.loads(comment))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{os.fspath(path)} is not a whole .npz file: its comment is {comment[:80]!r}") from error
