@@ -13,6 +13,8 @@ from mstrain.callbacks.base import Callback, Run, scalars
 from mstrain.callbacks.watch import Watch
 from mstrain.files import PathLike
 
+_WEIGHT_SUFFIXES = (".npz", ".safetensors")
+
 
 class EarlyStopping(Callback):
     """Stops after `patience` epochs in a row without improvement, and leaves the model with its best weights.
@@ -90,7 +92,7 @@ class EarlyStopping(Callback):
 
 
 class ModelCheckpoint(Callback):
-    """Exports the model after epochs, or saves its weights if `path` ends in ".npz".
+    """Exports the model after epochs, or saves its weights if `path` ends in ".npz" or ".safetensors".
 
     To resume a run exactly, use `fit(checkpoint=...)` instead.
 
@@ -117,9 +119,8 @@ class ModelCheckpoint(Callback):
         training: bool = False,
     ) -> None:
         self.path = os.fspath(path)
-        self._weights_only = (
-            checks.choice("path's suffix", Path(path).suffix, (".ms", ".onnx", ".mlmodel", ".npz")) == ".npz"
-        )
+        suffix = checks.choice("path's suffix", Path(path).suffix, (".ms", ".onnx", ".mlmodel", *_WEIGHT_SUFFIXES))
+        self._weights_only = suffix in _WEIGHT_SUFFIXES
         self.save_best_only = (
             monitor is not None if save_best_only is None else checks.flag("save_best_only", save_best_only)
         )
@@ -146,6 +147,7 @@ class ModelCheckpoint(Callback):
             path = self.path.format(**fields)
         except (KeyError, IndexError, ValueError) as error:
             raise ValueError(f"path: expected fields among {', '.join(fields)}, got {self.path!r}") from error
+        run.require_finite()
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         if self._weights_only:
             run.model.save_weights(path)

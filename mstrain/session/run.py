@@ -18,6 +18,8 @@ class Run:
         training: Whether this is `fit`, not an evaluation.
         validating: Whether this is the evaluation that follows an epoch of `fit`.
         resumed: Whether `fit` goes on from a checkpoint. Callbacks get their state back after `on_train_begin`.
+        require_finite: In `fit`, a function that raises `FloatingPointError` if the model has stopped predicting finite
+            values. Call it before you save the model over an earlier one.
     """
 
     model: Any
@@ -30,6 +32,7 @@ class Run:
     resumed: bool = False
     stop_requested: bool = False
     read_logs: Callable[[], dict[str, Any]] = field(default=dict, repr=False)
+    require_finite: Callable[[], None] = field(default=lambda: None, repr=False)
 
     @property
     def logs(self) -> dict[str, Any]:

@@ -3,33 +3,47 @@
 import json
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.files import PARTIAL_SUFFIX, PathLike
 from mstrain.session.archive import read_arrays, write_arrays
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_NAME = re.compile(r"checkpoint-(\d+)\.npz")
+_VERSIONS = (1, FORMAT_VERSION)
+_NAME = re.compile(r"checkpoint-([0-9]{8,})\.npz")
+_LEFTOVER = re.compile(rf"\.{_NAME.pattern}\.[0-9a-f]{{8}}{re.escape(PARTIAL_SUFFIX)}")
+# Taking a lock empties its file, so this name must be none that a user would choose.
+_LOCK = ".mstrain-lock"
 _MANIFEST = "manifest"
+# The zip header of the first member, then the start of its text.
+_SIGNATURE = re.compile(rb'PK\x03\x04.{26}manifest\.npy.*?\{"version": \d+, "state": ', re.DOTALL)
+_SIGNATURE_BYTES = 256
+
+
+class Checkpoint(NamedTuple):
+    version: int
+    state: dict[str, Any]
 
 
 class Folder:
-    """Within `with`, the only user of a folder of checkpoints."""
+    """Within `with`, the only run that uses a folder. The user's own files in it are left alone, whatever their names."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self._whole: Path | None = None
+        self._was_used = any((self.path / name).exists() for name in (_LOCK, "lock"))  # the latter in version 1
 
     def __enter__(self) -> "Folder":
         import filelock
 
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.path / "lock", blocking=False)
+        self._lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             self._lock.acquire()
         except filelock.Timeout:
@@ -40,27 +54,34 @@ class Folder:
         self._lock.release()
 
     def _numbered(self) -> list[tuple[int, Path]]:
+        """All that is named as a checkpoint is, oldest first."""
         return sorted((int(match[1]), path) for path in self.path.iterdir() if (match := _NAME.fullmatch(path.name)))
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if the folder has none at all."""
         faults = []
         for _, path in reversed(self._numbered()):
-            try:
-                version, state = _read(path)
-            except ValueError as error:
-                faults.append(str(error))
+            if not path.is_file():
                 continue
-            if version != FORMAT_VERSION:
+            try:
+                checkpoint = _read(path)
+            except ValueError as error:
+                # Damage can wipe out the signature, but not in a folder where no run has been.
+                if self._was_used or _has_signature(path) or not path.stat().st_size:
+                    faults.append(str(error))
+                continue
+            if checkpoint is None:
+                continue
+            if checkpoint.version not in _VERSIONS:
                 raise ValueError(
-                    f"checkpoint: {path} has format version {version}, not {FORMAT_VERSION}. Upgrade mstrain."
+                    f"checkpoint: {path} has format version {checkpoint.version}, not {FORMAT_VERSION}. Upgrade mstrain."
                 )
             for fault in faults:
                 warnings.warn(
                     f"checkpoint: {fault}. Going on from {path.name}, the one before.", RuntimeWarning, stacklevel=2
                 )
             self._whole = path
-            return state
+            return checkpoint
         if faults:
             raise ValueError(
                 f"checkpoint: every checkpoint is damaged; remove them to start afresh. {'; '.join(faults)}"
@@ -71,26 +92,44 @@ class Folder:
         """Add a checkpoint. Once it is whole, all but it and the last whole one go."""
         arrays: dict[str, np.ndarray] = {}
         manifest = json.dumps({"version": FORMAT_VERSION, "state": _encode(state, arrays, "state")})
+        for leftover in self.path.iterdir():
+            if _LEFTOVER.fullmatch(leftover.name):
+                leftover.unlink()
         earlier = self._numbered()
-        for leftover in self.path.glob(f".checkpoint-*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
         path = self.path / f"checkpoint-{earlier[-1][0] + 1 if earlier else 1:08}.npz"
         write_arrays(path, {_MANIFEST: np.frombuffer(manifest.encode(), np.uint8), **arrays})
         for _, old in earlier:
-            if old != self._whole:
+            if old != self._whole and not old.is_symlink() and old.is_file() and _has_signature(old):
                 old.unlink()
         self._whole = path
 
 
-def _read(path: Path) -> tuple[Any, Any]:
+def _has_signature(path: Path) -> bool:
+    """Whether a file starts as only a checkpoint does."""
+    with open(path, "rb") as file:
+        return bool(_SIGNATURE.match(file.read(_SIGNATURE_BYTES)))
+
+
+def _read(path: Path) -> Checkpoint | None:
+    """None for an archive of something else, such as saved weights."""
+    if not _has_signature(path) and _is_other_archive(path):
+        return None
     # Members are not compressed, so a whole file holds no more than its size.
     arrays = read_arrays(path, path.stat().st_size)
     try:
         manifest = json.loads(arrays[_MANIFEST].tobytes())
         version = manifest["version"]
-        return version, _decode(manifest["state"], arrays) if version == FORMAT_VERSION else None
+        return Checkpoint(version, _decode(manifest["state"], arrays) if version in _VERSIONS else {})
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole checkpoint: {error!r}") from error
+
+
+def _is_other_archive(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{_MANIFEST}.npy" not in archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return False
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray], place: str) -> Any:

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mstrain.data.batches import Batches
+from mstrain.session.fitting.divergence import DivergenceGuard
 from mstrain.session.hooks import Hook, at_point
 from mstrain.session.meters import Totals
 from mstrain.session.run import Run
@@ -68,23 +69,35 @@ class Fit:
     class_weight: Any = None
     resume: Callable[[], Position] = Position
     at_rest: Callable[[Callable[[], Position], bool], object] = lambda position, due: None
+    guard: DivergenceGuard = field(init=False)
 
     def __call__(self) -> None:
-        run, progress = self.run, self.session.progress
-        run.steps = self.batches.steps
-        self.session.fitting, self.session.last_end_epoch = True, -1
+        session, run, progress = self.session, self.run, self.session.progress
+        run.steps, run.require_finite = self.batches.steps, self.require_finite
+        session.fitting, self.guard = True, DivergenceGuard(session)
         try:
             at_point(self.hooks, "on_train_begin")(run)
             position, first = self.resume(), progress.epochs
             while progress.epochs < run.end_epoch and not run.stop_requested:
                 self._epoch(position)
                 position = Position()
-                self.session.steps.transfer.review(progress.epochs - first)
+                session.steps.transfer.review(progress.epochs - first)
         finally:
-            self.session.fitting = False
+            session.fitting = False
+        if run.resumed and not self.guard.has_seen_a_batch:
+            # The run may have ended in this check before.
+            with closing(self.batches.epoch()) as batches:  # type: ignore[type-var]
+                self.guard.note_unproven(session.check(*next(batches)))
+        # These hooks may put back better weights.
         at_point(self.hooks, "on_train_end")(run)
-        self.session.network.store.written.clear()
-        self.session.last_end_epoch = run.end_epoch
+        self.require_finite()
+        session.network.store.written.clear()
+        session.has_fitted = True
+
+    def require_finite(self) -> None:
+        """Raise if training has left the model unable to predict finite values."""
+        if cause := self.guard.cause():
+            raise FloatingPointError(f"epoch {self.run.epoch}: {cause}")
 
     def _epoch(self, start: Position) -> None:
         session, run = self.session, self.run
@@ -102,6 +115,7 @@ class Fit:
             results = evaluate(session, self.validation, self.hooks, check)
             logs |= {f"val_{name}": value for name, value in results.items()}
             run.stop_requested |= check.stop_requested
+            self.guard.note_validation(results["loss"])
         session.progress.epochs += 1
         at_point(self.hooks, "on_train_epoch_end")(run)
         if not cut_short:
@@ -122,6 +136,7 @@ class Fit:
                 run.step = done
                 step_begin(run)
                 outcome = session.train(batch, may_be_short=done > 0)
+                self.guard.note_step(batch, outcome)
                 if outcome.accepted:
                     totals.add(outcome)
                     skipped = 0
@@ -152,8 +167,8 @@ class Fit:
         return False
 
     def _diverged(self, skipped: int) -> FloatingPointError:
+        advice = self.guard.cause() or "Look for NaN in the data, or lower the learning rate."
         return FloatingPointError(
             f"epoch {self.run.epoch}, batch {self.run.step}: the loss or a gradient was not finite in {skipped} "
-            f"step{'s in a row' * (skipped > 1)}, which changed nothing. "
-            "Look for NaN in the data, or lower the learning rate."
+            f"step{'s in a row' * (skipped > 1)}, which changed nothing. {advice}"
         )

@@ -1,6 +1,5 @@
 """Saving a run as it goes, and going on from where it was."""
 
-import dataclasses
 import signal
 import sys
 from collections import Counter
@@ -8,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from mstrain.data import digests
 from mstrain.files import PathLike
-from mstrain.session.fitting import identity
+from mstrain.session.fitting import identity, migration
 from mstrain.session.fitting.checkpoints import Folder
 from mstrain.session.fitting.loop import Fit, Position
 from mstrain.session.hooks import Hook
 from mstrain.session.interrupts import Deferred
+from mstrain.session.training.train_session import CheckpointedFit
 
 
 class _Terminated(BaseException):
@@ -27,12 +28,15 @@ def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Ite
         keeper = _Keeper(fit, folder, every, termination)
         if verbose and (keeper.saved or fit.run.epoch >= fit.run.end_epoch):
             print(keeper.announcement(), file=sys.stderr)
+        has_returned = False
         try:
             yield
+            has_returned = True
+            return
         except _Terminated:
             pass
-        else:
-            return
+        finally:
+            keeper.end(has_returned)
     # The program's own handler has let the process live.
     raise InterruptedError(f"fit was stopped by SIGTERM, and saved in {folder.path}")
 
@@ -47,15 +51,28 @@ class _Keeper:
             counts[hook.name] += 1
             self.hooks[f"{hook.name} {counts[hook.name]}"] = hook
         self.identity = identity.identity_of(fit)
-        self.saved = folder.load()
+        store = self.session.network.store
+        self._frozen = {name: store.values[name] for name in self.identity[identity.FROZEN] if name in store.values}
+        self._start = identity.variables_digest(store, self.session.recipes.changing)
+        checkpoint = folder.load()
+        self.saved = migration.upgraded(checkpoint, self.session, self.identity) if checkpoint else None
         self._last: Callable[[], Position] | None = None
         self._saved_at = -1
+        self._unsaved_edits: set[str] = set()
         if self.saved:
             self._require_same_run(self.saved)
+            self._start = self.saved.get("start", self._start)
             self._restore_session(self.saved)
             fit.run.resumed, fit.run.epoch = True, self.session.progress.epochs
         fit.resume, fit.at_rest = self._restore_hooks, self._at_rest
         fit.hooks = [*fit.hooks, Hook("", {"on_eval_step_end": self._while_validating}, dict, lambda state: None)]
+
+    def end(self, has_returned: bool) -> None:
+        """Let a later `fit` on this folder know the model, whose weights are no longer the starting ones."""
+        progress = self.session.progress
+        end_epoch = self.fit.run.end_epoch if has_returned else -1
+        progress.last_checkpointed = CheckpointedFit(self._start, progress.steps, end_epoch)
+        self.session.network.store.written |= self._unsaved_edits
 
     def announcement(self) -> str:
         epochs, step = self.session.progress.epochs, self.saved["position"]["step"] if self.saved else 0
@@ -69,6 +86,8 @@ class _Keeper:
 
     def _require_same_run(self, saved: Mapping[str, Any]) -> None:
         found = list(identity.differences(saved["identity"], self.identity))
+        if not found:
+            found += self._start_differences(saved)
         # A script may set another rate between two fits, so a fit that has nothing left to do says nothing about it.
         if saved["progress"]["epochs"] < self.fit.run.end_epoch and not self._has_new_rate(saved):
             found += identity.schedule_differences(saved.get("past rates", ()), self.session.optimizer)
@@ -78,37 +97,55 @@ class _Keeper:
             if name not in self.hooks
         ]
         if found:
-            raise ValueError(
-                "\n  ".join([f"checkpoint: {self.folder.path} belongs to another run, and was left as it is:", *found])
-            )
+            headline = f"checkpoint: {self.folder.path} belongs to another run, and was left as it is:"
+            raise ValueError("\n  ".join([headline, *found]) + "\nGive this run a folder of its own.")
+
+    def _start_differences(self, saved: Mapping[str, Any]) -> list[str]:
+        """A line if restoring would overwrite weights that are neither the run's starting ones nor its own result."""
+        start, progress = saved.get("start", self._start), self.session.progress
+        last = progress.last_checkpointed
+        if start == self._start or (last and (last.start, last.steps) == (start, progress.steps)):
+            return []
+        changing = sorted(self.session.recipes.changing)
+        if digests.of_arrays(saved["variables"][name] for name in changing) == self._start:
+            return []
+        if last and last.start == start:
+            return ["starting weights: the model has trained outside that run since, which going on from it would undo"]
+        return ["starting weights: their values differ"]
 
     def _edits(self, saved: Mapping[str, Any]) -> set[str]:
-        """If this trains on from a `fit` that the model has just ended, the variables that were set since. They hold."""
-        progress = saved["progress"]
+        """If the checkpoint is where the model's last `fit` ended, the variables that were set since. They hold."""
+        session, progress = self.session, saved["progress"]
+        last = session.progress.last_checkpointed
         # When a script runs again, its first fit can restore what only a later one reached.
         epochs_begun = progress["epochs"] + bool(saved["position"]["step"])
-        is_its_end = progress["steps"] == self.session.progress.steps and epochs_begun <= self.session.last_end_epoch
-        trains_on = is_its_end and progress["epochs"] < self.fit.run.end_epoch
-        return set(self.session.network.store.written if trains_on else ())
+        if not last or progress["steps"] != session.progress.steps or epochs_begun > last.end_epoch:
+            return set()
+        written = session.network.store.written
+        # `compile` has set the optimizer's variables, but only to their first values.
+        return set(written) if session.has_fitted else written & session.recipes.changing
 
     def _has_new_rate(self, saved: Mapping[str, Any]) -> bool:
         return not self._edits(saved).isdisjoint(self.session.setup.optimizer.rate_variables())
 
     def _variables(self) -> list[str]:
-        network = self.session.network
-        plain = (name for name in (*network.weights, *network.statistics) if not network.store.is_quantized(name))
-        return [
-            *plain,
-            *self.session.optimizer.names,
-            *self.session.steps.accumulators * (self.session.setup.accumulate > 1),
-        ]
+        """What a run changes. That is a frozen weight only if a callback has set it."""
+        session, store = self.session, self.session.network.store
+        replaced = [name for name, value in self._frozen.items() if store.values[name] is not value]
+        digest_of = self.identity[identity.FROZEN]
+        changed = [name for name in replaced if identity.variables_digest(store, [name]) != digest_of[name]]
+        accumulators = session.steps.accumulators if session.setup.accumulate > 1 else []
+        return [*sorted(session.recipes.changing), *changed, *session.optimizer.names, *accumulators]
 
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
-        session = self.session
-        variables = session.network.checked("checkpoint", saved["variables"], session.network.store.values)
-        edits, has_new_rate = self._edits(saved), self._has_new_rate(saved)
+        session, network = self.session, self.session.network
+        variables = network.checked("checkpoint", saved["variables"], network.store.values)
+        self._unsaved_edits, has_new_rate = self._edits(saved), self._has_new_rate(saved)
+        frozen = {name: variables.pop(name) for name in self._frozen if name in variables}
         with Deferred():
-            session.network.store.write({name: value for name, value in variables.items() if name not in edits})
+            if network.set_weights(frozen):
+                session.steps.forget()
+            network.store.write({name: value for name, value in variables.items() if name not in self._unsaved_edits})
             vars(session.progress).update(saved["progress"])
             session.pending = saved["pending"]
             session.optimizer.updates = saved["updates"]
@@ -137,11 +174,16 @@ class _Keeper:
 
     def _save(self, position: Position) -> None:
         session = self.session
+        if self.fit.guard.last_step_failed:
+            # If the weights are the cause, the checkpoint from before they failed must stay.
+            self.fit.require_finite()
+        progress = session.progress
         self.folder.save(
             {
                 "identity": self.identity,
+                "start": self._start,
                 "variables": session.network.store.read_all(self._variables()),
-                "progress": dataclasses.asdict(session.progress),
+                "progress": {"epochs": progress.epochs, "steps": progress.steps, "seed": progress.seed},
                 "pending": session.pending,
                 "updates": session.optimizer.updates,
                 "scheduled": session.optimizer.schedule is not None,
@@ -150,3 +192,4 @@ class _Keeper:
                 "hooks": {name: state for name, hook in self.hooks.items() if (state := hook.get_state())},
             }
         )
+        self._unsaved_edits = set()

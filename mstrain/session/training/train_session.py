@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,6 +23,20 @@ from mstrain.session.training.setup import Setup
 from mstrain.session.training.steps import Step, Steps
 
 
+class CheckpointedFit(NamedTuple):
+    """How a `fit` with a checkpoint left a model.
+
+    Attributes:
+        start: The digest of the weights that its run started from.
+        steps: The model's count of steps.
+        end_epoch: The `Run.end_epoch`, or -1 if the fit raised.
+    """
+
+    start: str
+    steps: int
+    end_epoch: int
+
+
 @dataclass
 class Progress:
     """How far a model has trained. It outlasts `compile`."""
@@ -30,6 +44,7 @@ class Progress:
     epochs: int = 0
     steps: int = 0
     seed: int = 0
+    last_checkpointed: CheckpointedFit | None = None
 
 
 class TrainSession:
@@ -39,7 +54,7 @@ class TrainSession:
         pending: How many batches the accumulators hold, and their total weight.
         last_step: The step that trained last, a short last batch's aside.
         fitting: Whether a `fit` is under way.
-        last_end_epoch: The `Run.end_epoch` of the last `fit`, or -1 unless that returned.
+        has_fitted: Whether a `fit` has returned since `compile`.
     """
 
     def __init__(
@@ -53,8 +68,11 @@ class TrainSession:
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
         self.last_step: Step | None = None
-        self.last_end_epoch = -1
-        self.fitting = self._measuring = False
+        self.fitting = self.has_fitted = self._measuring = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no compiled step, and is outside any `fit`."""
+        return vars(self) | {"last_step": None, "fitting": False, "_measuring": False}
 
     def close(self) -> None:
         self.optimizer.uninstall()

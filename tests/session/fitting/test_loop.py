@@ -167,7 +167,15 @@ def test_a_run_that_stays_non_finite_stops(count):
     assert_same(model, before)
 
 
-def test_an_interrupt_inside_a_step_leaves_the_last_whole_step(monkeypatch, tmp_path):
+@pytest.fixture
+def interruptible():
+    """A shell's background jobs start with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_an_interrupt_inside_a_step_leaves_the_last_whole_step(interruptible, monkeypatch, tmp_path):
     model, twin = noisy(), noisy()
     early, calls, original = model.get_weights(), [], executable.Executable.__call__
 

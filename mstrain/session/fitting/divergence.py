@@ -1,0 +1,161 @@
+"""Noticing that training has left a model unable to predict finite values, and finding the tensor that did it.
+
+A step that is accepted vouches only for the weights before it, so the last update of a fit needs a check of its own.
+"""
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from mstrain.passes.analysis.non_finite import Origin, find_origin
+from mstrain.session.interrupts import Deferred
+from mstrain.session.meters import Outcome
+from mstrain.session.objectives.batch import Batch
+from mstrain.session.training.train_session import TrainSession
+
+_KEPT_BYTES = 4 << 20  # of starting values: enough for variances, scales and filter banks, and for all of a small model
+_KEPT_SHARE_OF_BUDGET = 1 / 64
+_MOST_SUSPECTS = 8  # that are tried one by one
+_MOST_NAMED = 3
+
+
+class DivergenceGuard:
+    """Follows one `fit`, and keeps what it takes to judge the model afterwards: two batches, and the smallest tensors.
+
+    Attributes:
+        last_step_failed: Whether the latest step was skipped for not being finite.
+    """
+
+    def __init__(self, session: TrainSession) -> None:
+        self._session, self._network, self._store = session, session.network, session.network.store
+        self._starting_values = self._store.read_all(self._smallest())
+        self._accepted: Batch | None = None
+        self._unproven: Batch | None = None
+        self._sound_at: tuple[int, ...] = ()
+        self.last_step_failed = False
+
+    def _smallest(self) -> list[str]:
+        budget, values = self._session.setup.memory_budget, self._store.values
+        room = min(_KEPT_BYTES, budget * _KEPT_SHARE_OF_BUDGET) if budget else _KEPT_BYTES
+        names = []
+        for size, name in sorted((values[name].nbytes, name) for name in self._session.recipes.changing):
+            room -= size
+            if room >= 0:
+                names.append(name)
+        return names
+
+    @property
+    def has_seen_a_batch(self) -> bool:
+        return self._accepted is not None or self._unproven is not None
+
+    def note_step(self, batch: Batch, outcome: Outcome) -> None:
+        self.last_step_failed = not outcome.accepted and outcome.weight != 0
+        if self.last_step_failed:
+            self.note_unproven(batch)
+        elif outcome.accepted and self._accepted is None:
+            self._accepted = _kept(batch)
+
+    def note_unproven(self, batch: Batch) -> None:
+        """Take note of a batch that the model is not known to have got through."""
+        if all(np.isfinite(array).all() for array in batch.inputs):
+            self._unproven = _kept(batch)
+
+    def note_validation(self, loss: float) -> None:
+        """A finite loss over the validation data spares the check, if nothing speaks against the model."""
+        if math.isfinite(loss) and self._unproven is None and len(self._network.graph.outputs) == 1:
+            self._sound_at = self._moment()
+
+    def _moment(self) -> tuple[int, ...]:
+        return self._session.progress.steps, self._session.optimizer.updates, self._store.writes
+
+    def cause(self) -> str | None:
+        """Why the model no longer predicts finite values, if so. Where putting tensors back mends it, that is done."""
+        if self._sound_at == self._moment():
+            return None
+        for batch in (self._accepted, self._unproven):
+            if batch is None or self._passes(batch):
+                continue
+            # Training is not to blame for one example that the model never could take, such as a row of zeros.
+            is_exception = batch is self._unproven and self._accepted is not None
+            if is_exception and not self._mends(batch, self._starting_values, keep=False):
+                continue
+            if origin := self._origin(batch):
+                return self._explain(batch, origin)
+        self._sound_at = self._moment()
+        return None
+
+    def _passes(self, batch: Batch) -> bool:
+        if len(self._network.graph.outputs) > 1:
+            # The loss may leave outputs out. Minus infinity is how masked scores and vanished log-probabilities look.
+            return all((output < np.inf).all() for output in self._network.run(batch.inputs))
+        # This step is validation's, stays within the memory budget, and starts from cached features.
+        loss = self._session.evaluate(batch).loss
+        return math.isfinite(loss) or all(np.isfinite(output).all() for output in self._network.run(batch.inputs))
+
+    def _mends(self, batch: Batch, names: Collection[str], *, keep: bool) -> bool:
+        """Whether the model passes with these tensors as they were at the start. If so and `keep`, they stay so."""
+        mended = False
+        with self._store.lock, Deferred():
+            trained = self._store.read_all(names)
+            self._store.write({name: self._starting_values[name] for name in names})
+            try:
+                mended = self._passes(batch)
+            finally:
+                if not (mended and keep):
+                    self._store.write(trained)
+        return mended
+
+    def _origin(self, batch: Batch) -> Origin | None:
+        """Every value of the graph is held for this, so it takes just one failing example where it can."""
+        network, inputs = self._network, batch.inputs
+        if all(network.batched_inputs) and all(axis == 0 for axis in network.batch_axes):
+            finite = [np.isfinite(output).reshape(len(output), -1).all(1) for output in network.run(inputs)]
+            row = int(np.argmin(np.all(finite, 0)))
+            inputs = tuple(array[row : row + 1] for array in inputs)
+        graph = network.at(tuple(array.shape for array in inputs), network.choices(inputs))[0]
+        return find_origin(network.with_values(graph), inputs, self._session.recipes.changing)
+
+    def _explain(self, batch: Batch, origin: Origin) -> str:
+        kept = self._starting_values
+        turned = [name for name in kept if self._has_turned_negative(name)]
+        # Sorting is stable, so among equals the nearest comes first.
+        suspects = sorted(origin.tensors, key=lambda name: (self._is_finite(name), name not in turned))
+        ranges = {name: self._range_text(name) for name in suspects[:_MOST_SUSPECTS]}
+        remedies = [[name] for name in ranges if name in kept] + [turned]
+        if kept.keys() == self._session.recipes.changing:
+            remedies.append(list(kept))
+        put_back = next((names for names in remedies if names and self._mends(batch, names, keep=True)), [])
+
+        named = put_back if len(put_back) == 1 and put_back[0] in ranges else list(ranges)[:_MOST_NAMED]
+        tensors = " and ".join(f"{name!r} ({ranges[name]})" for name in named)
+        return (
+            f"The model has stopped predicting finite values: {origin.node} gives {origin.value}, from {tensors}. "
+            f"{self._outcome_text(put_back)} Lower the learning rate; or, for a tensor that must stay positive, such as "
+            f"a variance or a filter bank, compile with trainable={['!' + named[0]]}."
+        )
+
+    def _outcome_text(self, put_back: Sequence[str]) -> str:
+        if not put_back:
+            return "The weights are as the last update left them."
+        if len(put_back) == len(self._session.recipes.changing):
+            return "The weights were put back as this fit found them."
+        listed = ", ".join(map(repr, put_back[:_MOST_NAMED])) + ", ..." * (len(put_back) > _MOST_NAMED)
+        return f"Putting {listed} back as before this fit has mended the model; all else keeps its training."
+
+    def _is_finite(self, name: str) -> bool:
+        return bool(np.isfinite(self._store.read(name)).all())
+
+    def _has_turned_negative(self, name: str) -> bool:
+        start = self._starting_values[name]
+        return bool(start.any() and start.min() >= 0 and self._store.read(name).min() < 0)
+
+    def _range_text(self, name: str) -> str:
+        values = self._store.read(name)
+        return f"values from {values.min():.3g} to {values.max():.3g}" if values.size else "empty"
+
+
+def _kept(batch: Batch) -> Batch:
+    """A copy, since the next batch may reuse the memory. Without weights it takes the step that validation takes."""
+    return copy.deepcopy(batch._replace(weights=()))

@@ -1,0 +1,58 @@
+"""Reading checkpoints of format version 1."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from mstrain.session.fitting.checkpoints import FORMAT_VERSION, Checkpoint
+from mstrain.session.network.core import Network
+from mstrain.session.training.train_session import TrainSession
+
+
+def upgraded(checkpoint: Checkpoint, session: TrainSession, current: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint's state in today's form, for a run of the identity `current`. What it never held stays absent."""
+    if checkpoint.version == FORMAT_VERSION:
+        return checkpoint.state
+    network, changing = session.network, session.recipes.changing
+    identity, variables = dict(checkpoint.state["identity"]), checkpoint.state["variables"]
+
+    # It has one digest for all frozen weights, some of which may count as constants now, and stores them too.
+    frozen = identity["weights"].keys() - changing
+    if _joint_digest(network, frozen) == identity["frozen weights"]:
+        del identity["frozen weights"]
+        identity["weights"] = current["weights"] | {
+            name: shape for name, shape in identity["weights"].items() if name in changing
+        }
+    # Only a callback can have changed a frozen weight, and then the stored value matters.
+    variables = {
+        name: value
+        for name, value in variables.items()
+        if name not in frozen or not np.array_equal(value, _values(network, name))
+    }
+
+    # Loaders record more than they did.
+    identity["the loader"] = _completed(identity["the loader"], current["the loader"])
+    return checkpoint.state | {"identity": identity, "variables": variables}
+
+
+def _values(network: Network, name: str) -> np.ndarray:
+    """A stored tensor's values, and none for a name that the model lacks."""
+    if name in network.store.values:
+        return network.store.read(name)
+    return np.asarray(network.graph.tensors.get(name, ()))
+
+
+def _joint_digest(network: Network, names: set[str]) -> str:
+    digest = xxhash.xxh3_64()
+    for name in sorted(names):
+        digest.update(_values(network, name).tobytes())
+    return digest.hexdigest()
+
+
+def _completed(saved: Any, current: Any) -> Any:
+    """`saved`, with the entries that only `current` has, at any depth."""
+    if not isinstance(saved, dict) or not isinstance(current, dict):
+        return saved
+    return current | {key: _completed(value, current.get(key)) for key, value in saved.items()}
