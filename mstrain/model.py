@@ -33,7 +33,9 @@ from mstrain.session.training.train_session import Progress, TrainSession
 
 
 class Model:
-    """A network that predicts, trains and exports. Make one with `load`, `from_torch`, `from_jax`, `transfer` or `replace_head`.
+    """A network that predicts, trains and exports.
+
+    Make one with `load`, `from_torch`, `from_jax`, `transfer` or `replace_head`.
 
     Example:
         >>> model = Model.load("mobilenet.onnx").replace_head(5)
