@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from mstrain.errors import ModelError
+from mstrain.session import forks  # noqa: F401 - must see every fork from now on
 
 if TYPE_CHECKING:
     from mstrain.model import Model

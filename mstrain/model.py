@@ -19,9 +19,8 @@ from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
 from mstrain.passes.analysis.endings import find_ending
 from mstrain.passes.lora import LoRA
-from mstrain.session import drawing, summary, training_export
+from mstrain.session import copying, drawing, forks, summary, training_export, weight_files
 from mstrain.session import export as exporting
-from mstrain.session.archive import read_arrays, write_arrays
 from mstrain.session.fitting import feeding, loop, predicting
 from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import joining
@@ -57,6 +56,16 @@ class Model:
         if file.training:
             self.compile()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return copying.copied(self, self._network.store, memo)
+
+    def __copy__(self) -> "Model":
+        # A shallow copy would train the original too.
+        return copy.deepcopy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copying.reduced(self, self._network.store)
+
     @classmethod
     def load(cls, source: PathLike | bytes, *, outputs: str | Sequence[str] | None = None) -> "Model":
         """Read a `.ms` inference or training graph, or an ONNX model, from a path or from bytes.
@@ -68,6 +77,7 @@ class Model:
         Raises:
             ModelError: If the model is unreadable or unsupported, with all the reasons.
         """
+        forks.require_usable_jax()
         return cls(formats.read(source, None if outputs is None else checks.texts("outputs", outputs)))
 
     @classmethod
@@ -75,6 +85,7 @@ class Model:
         """Trace `apply(params, *inputs)`. Leaves of `params` become weights, named by their paths joined with "."."""
         from mstrain.formats import jaxpr
 
+        forks.require_usable_jax()
         return cls(jaxpr.read(apply, params, example_inputs))
 
     @classmethod
@@ -143,6 +154,7 @@ class Model:
             precision: "bfloat16" or "float16" for activations. Weights and statistics stay float32.
             memory_budget: The bytes that training may add to the loaded model, as a number or as text such as "256MB".
         """
+        forks.require_usable_jax()
         if self._session and self._session.fitting:
             raise ValueError(
                 "compile: the model is in the middle of a fit. Call run.request_stop(), then compile and fit again."
@@ -188,7 +200,8 @@ class Model:
             cache_features: Run a frozen prefix once for each example, rather than in every epoch.
 
         Raises:
-            FloatingPointError: If the loss or a gradient stays non-finite. Such steps change nothing.
+            FloatingPointError: If the loss or a gradient stays non-finite, or the model has stopped predicting finite
+                values. The message names the tensor that is the cause.
         """
         session, history = self._compiled("fit"), History()
         epochs, seed = checks.integer("epochs", epochs, minimum=0), checks.integer("seed", seed, minimum=0)
@@ -250,10 +263,12 @@ class Model:
 
     def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
         """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes."""
+        forks.require_usable_jax()
         return one_or_tuple(predicting.predict(self._network, x, batch_size, self.metadata))
 
     def __call__(self, *inputs: Any) -> Any:
         """The outputs for exactly these arrays, with no batching."""
+        forks.require_usable_jax()
         return one_or_tuple(self._network.run(self._network.inputs.arrange(inputs[0] if len(inputs) == 1 else inputs)))
 
     def train_step(self, x: Any, y: Any) -> float:
@@ -284,17 +299,18 @@ class Model:
             self._session.steps.forget()
 
     def save_weights(self, path: PathLike, *, trainable_only: bool = False) -> None:
-        """Write `get_weights` as an `.npz` file; with `trainable_only`, just what training changes."""
-        if checks.flag("trainable_only", trainable_only):
-            write_arrays(path, self._network.store.read_all((*self.trainable_names, *self.statistic_names)))
-        else:
-            write_arrays(path, self.get_weights())
+        """Write `get_weights` as a `.safetensors` file, or under any other name as an `.npz` file.
+
+        Args:
+            trainable_only: Write just what training changes. Adapters are saved with their `alpha`.
+        """
+        changing = (*self.trainable_names, *self.statistic_names)
+        names = changing if checks.flag("trainable_only", trainable_only) else None
+        weight_files.save(path, self._network, self._session, names)
 
     def load_weights(self, path: PathLike) -> None:
-        """`set_weights` from an `.npz` file."""
-        # Room for float64 values and each array's header.
-        most_bytes = sum(8 * value.size + 1024 for value in self._network.store.values.values()) + 2**26
-        self.set_weights(read_arrays(path, most_bytes))
+        """`set_weights` from an `.npz` or `.safetensors` file. Adapters that had another `alpha` are refused."""
+        self.set_weights(weight_files.load(path, self._network, self._session))
 
     def get_optimizer_state(self) -> dict[str, np.ndarray]:
         """Copies of the optimizer's variables by name, with its learning rate and count of updates."""
@@ -351,10 +367,12 @@ class Model:
 
     def summary(self) -> str:
         """A table of the layers and their tensors, what trains, and the memory that it needs."""
+        forks.require_usable_jax()
         return summary.summarize(self._network, self._session)
 
     def draw(self, path: PathLike, *, passes: bool = False) -> None:
         """Write the graph as Graphviz text; with `passes`, also one numbered file after each pass, beside it."""
+        forks.require_usable_jax()
         drawing.draw(self._network.example(), path)
         if checks.flag("passes", passes):
             drawing.draw_passes(self._network, path)
@@ -396,6 +414,7 @@ class Model:
         return exporting.write(file, path, kind)
 
     def _compiled(self, caller: str) -> TrainSession:
+        forks.require_usable_jax()
         if not self._session:
             raise ValueError(
                 f"{caller}: the model has no loss yet. Call compile first, as in compile('adam', 'cross_entropy')."
