@@ -101,6 +101,7 @@ class Model:
         """
         from mstrain.formats import torch
 
+        forks.require_usable_jax()
         return cls(torch.read(module, example_inputs, None if outputs is None else checks.texts("outputs", outputs)))
 
     @classmethod
