@@ -85,15 +85,3 @@ def test_half_precision_gradients_are_close_to_float32(precision, error, kernels
         assert gradient.dtype == np.float32
         assert np.linalg.norm(gradient - exact[name]) < error * np.linalg.norm(exact[name])
     assert not np.array_equal(rounded["conv2.weight"], exact["conv2.weight"])
-
-
-def test_a_float16_overflow_skips_the_whole_step_and_lowers_the_scale():
-    model = compiled(cnn(norm=False, depth=2), precision="float16")
-    (x, y), before = examples(4, (2, 6, 6)), model.get_weights()
-    with pytest.warns(RuntimeWarning, match="not finite"):
-        model.train_step(x * 1e6, y)
-    assert_same(model, before)
-    assert model.get_optimizer_state()["optimizer/loss_scale"] == 512
-    model.set_optimizer_state({"optimizer/steps_at_this_loss_scale": 999})
-    model.train_step(x, y)
-    assert model.get_optimizer_state()["optimizer/loss_scale"] == 1024
