@@ -49,7 +49,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
         files.write_bytes(path, encoded(lowered.assembler().model(unread)))
         notes += _type_notes("output", () if model.training else model.outputs, lowered.output_dtypes)
         for name, shape, _ in lowered.pinned:
-            notes.append(f"input {name!r} has the shape {shape} in the file: the model ran at no other size")
+            notes.append(f"input {name!r} has the shape {shape} in the file: the model runs at no other size")
         if note:
             notes.append(f"{note}: {str(failures[-1]).splitlines()[-1].strip()}")
         return notes

@@ -1,14 +1,15 @@
 """Bringing a graph into Lite's layouts before it is lowered, without fixing its dynamic dimensions."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from mstrain.formats.ms.examples import Shapes
+from mstrain.errors import ModelError
 from mstrain.formats.ms.writer.generalizer import Generalizer
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.training.optimizers import SLOTS
+from mstrain.passes.analysis.sizes import typed_example
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.layout import to_layout
@@ -92,19 +93,29 @@ def _read_through_transposes(graph: Graph, perms: Mapping[str, Ints]) -> Graph:
     return graph.replace(nodes=nodes, outputs=tuple(views.get(name, name) for name in graph.outputs), types={})
 
 
-def arranged(graph: Graph, examples: Sequence[Shapes], foldable: Collection[str]) -> Graph:
+def arranged(graph: Graph, foldable: Collection[str]) -> Graph:
     """Fold BatchNorm into the `foldable` weights and make images channels-last, with few Transposes.
 
-    Those passes need static shapes. They get the first example, with a stand-in for each node that spells a dynamic size.
+    Those passes need static shapes. They get an example, with a stand-in for each node that spells a dynamic size.
+    They move an axis of size 1 freely, so they are left out unless every dynamic axis is longer in that example.
     """
-    general = Generalizer(graph, examples)
+    general = Generalizer(graph)
     for node in graph.nodes:
         general.append(node)
-    typed = general.finish()
+    graph = general.finish()
+    try:
+        types = typed_example(graph, batch=2, every_value=True).types
+        shapes = {name: general.shape(name) for name in (*graph.input_names, *graph.producers)}
+    except ModelError:
+        return graph
+    dynamic_sizes = [size for name in shapes for size, fixed in zip(types[name].shape, shapes[name]) if fixed is None]
+    if min(dynamic_sizes, default=2) < 2:
+        return graph
+    typed = graph.replace(types=types)
 
     def shielded(node: Node) -> Node:
         spells_sizes = OPS[node.op].reshapes or node.op == "Expand"
-        dynamic = spells_sizes and None in general.shape(node.outputs[0])
+        dynamic = spells_sizes and None in shapes[node.outputs[0]]
         if not dynamic and not any(isinstance(value, Ref) for value in node.attrs.values()):
             return node
         outputs = tuple(filter(None, node.outputs))
@@ -124,7 +135,7 @@ def arranged(graph: Graph, examples: Sequence[Shapes], foldable: Collection[str]
             inner = node.attrs["node"]
             names = zip((*inner.reads, *filter(None, inner.outputs)), (*node.inputs, *node.outputs))
             b.append(inner.renamed(dict(names)))
-        elif node.op == "Reshape" and len(examples) > 1:
+        elif node.op == "Reshape" and dynamic_sizes:
             _reshape_for_any_size(b, node, typed.types[node.inputs[0]].shape, typed.types[node.outputs[0]].shape)
         else:
             b.append(node)

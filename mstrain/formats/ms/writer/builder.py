@@ -1,16 +1,17 @@
 """The builder into which nodes are lowered to Lite's."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mstrain.formats.ms.examples import Shapes
 from mstrain.formats.ms.quantized import rearranged
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.generalizer import Generalizer
-from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorType, limits
+from mstrain.graph import Graph, Node, Quantized, Ref, Stored, limits
+from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
@@ -36,8 +37,8 @@ class Writing(Generalizer):
         in_place: The values that Lite writes over a variable, with that variable.
     """
 
-    def __init__(self, source: Graph, examples: Sequence[Shapes], lower: Lowering) -> None:
-        super().__init__(source, examples)
+    def __init__(self, source: Graph, lower: Lowering) -> None:
+        super().__init__(source)
         self.training = bool(source.updates)
         self.producers: dict[str, Node] = {}
         self.origins = {name: name for name in source.variables}
@@ -69,23 +70,21 @@ class Writing(Generalizer):
         ):
             return False
         inputs = [self.tensors[name] if name else None for name in node.inputs]
-        size = sum(self.types[name].size for name in node.outputs if name)
-        if size > max(sum(self.types[name].size for name in node.reads) * 2, limits.FOLDED_ELEMENTS):
+        size = sum(self.count(name) for name in node.outputs if name)
+        if size > max(sum(map(self.count, node.reads)) * 2, limits.FOLDED_ELEMENTS):
             return False
         # Two uses of a tied weight stay one tensor.
         key = node.op, node.inputs, tuple(node.attrs.items()), tuple(map(bool, node.outputs))
         if (earlier := self._folded.setdefault(key, node.outputs)) != node.outputs:
             self.alias(node.outputs, earlier)
             return True
-        results: Sequence[Stored | None] | None = rearranged(
-            node, inputs, self.types[node.output(0) or node.inputs[0]].shape
-        )
+        results: Sequence[Stored | None] | None = rearranged(node, inputs, self.sizes(node.output(0) or node.inputs[0]))
         if results is None:
             with jax.ensure_compile_time_eval():
                 results = apply(node, [None if value is None else np.asarray(value) for value in inputs])
         for name, result in zip(node.outputs, results):
             if name:
-                # The examples need not look at weights.
+                # The analysis of sizes need not look at weights.
                 self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
         if OPS[node.op].reshapes or node.op in ("Transpose", "Add", "Sub", "Mul", "Expand", "Tile"):
             alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
@@ -122,15 +121,13 @@ class Writing(Generalizer):
     def like(self, other: str) -> str:
         """A fresh name for a value of the type of `other`."""
         name = self.fresh(other)
-        for example in self.examples:
-            example.types[name] = example.types[other]
+        self.types[name] = self.types[other].with_shape(self.types[other].shape)
         return name
 
     def spare(self, shape: Sequence[int] = (1,)) -> str:
         """A fresh name for an output that Lite's op has and ours lacks."""
         name = self.fresh(f"{self.node_name}/unused")
-        for example in self.examples:
-            example.types[name] = TensorType(tuple(shape), np.dtype(np.float32))
+        self.types[name] = SymbolicType(tuple(shape), np.dtype(np.float32))
         return name
 
     def rank(self, name: str) -> int:
@@ -146,6 +143,10 @@ class Writing(Generalizer):
         if None in sizes:
             raise Unwritable("Lite can compute it only for fixed sizes, and its input has dynamic ones")
         return tuple(size for size in sizes if size is not None)
+
+    def count(self, name: str) -> int:
+        """The number of elements of a value whose sizes must be fixed."""
+        return math.prod(self.sizes(name))
 
     def fixed_attrs(self, node: Node) -> dict[str, Any]:
         """All attributes of a node, none of which may vary."""
@@ -176,5 +177,5 @@ class Writing(Generalizer):
     def ints(self, values: Any) -> str:
         """An attribute as the int32 vector that Lite takes as an input."""
         if isinstance(values, Ref):
-            return self.reshape(values.name, (self.types[values.name].size,))
+            return self.reshape(values.name, (self.count(values.name),))
         return self.literal(np.clip(np.array(values, np.int64).reshape(-1), -(2**31), 2**31 - 1), np.int32)

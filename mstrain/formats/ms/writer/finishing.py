@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mstrain.formats.ms.conventions import GRADIENT_SCOPE, IN_PLACE, LOSS_NAMES, LOSS_SCOPE, PRODUCTS
-from mstrain.formats.ms.open_graphs import detach
+from mstrain.formats.ms.open_graphs import detach, free_values
 from mstrain.formats.ms.writer.builder import Writing
-from mstrain.graph import Graph, Node, TensorType
+from mstrain.graph import Graph, Node
 
 _TAKE_ACTIVATIONS = (*PRODUCTS, "AddFusion", "MulFusion")
 """SubFusion has the field too, but the 2.0 runtime ignores it."""
@@ -19,8 +19,13 @@ _ROLE_NAMES = re.compile("|".join((*LOSS_NAMES, GRADIENT_SCOPE, "FusedBatchNormG
 
 
 def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
-    """`node` with each of its subgraphs rewritten."""
-    return node.replace(attrs={key: rewrite(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+    """`node` with each of its subgraphs rewritten, and with any further values that they then read among its inputs."""
+    if not node.subgraphs:
+        return node
+    node = node.replace(attrs={key: rewrite(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+    read = dict.fromkeys(name for part in node.subgraphs for name in free_values(part.nodes, part.outputs))
+    listed = {*node.inputs, *node.attrs.get("carried", ())}
+    return node.replace(inputs=(*node.inputs, *(name for name in read if name not in listed)))
 
 
 def for_inference(w: Writing, graph: Graph) -> Graph:
@@ -66,7 +71,7 @@ def fused(w: Writing, graph: Graph) -> Graph:
                     and w.shape(bias)[-1:] == shape[-1:] == (w.types[bias].size,)
                     and w.rank(bias) <= len(shape)
                 ):
-                    flat = w.reshape(bias, (w.types[bias].size,))
+                    flat = w.reshape(bias, (w.count(bias),))
                     node = nodes.pop(name).replace(inputs=(*before.inputs, flat), outputs=node.outputs)
                     break
         nodes[node.outputs[0]] = node
@@ -116,9 +121,8 @@ def guarded(w: Writing, graph: Graph) -> Graph:
 def _with_unit_axis(w: Writing, name: str, axis: int) -> str:
     """A fresh name for a value like `name` but with one more axis."""
     lifted = w.like(name)
-    for example in w.examples:
-        shape, dtype = example.types[name]
-        example.types[lifted] = TensorType((*shape[:axis], 1, *shape[axis:]), dtype)
+    shape = w.types[name].shape
+    w.types[lifted] = w.types[name].with_shape((*shape[:axis], 1, *shape[axis:]))
     return lifted
 
 

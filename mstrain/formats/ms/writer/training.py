@@ -73,7 +73,7 @@ def _with_computed_weights(w: Writing, step: Graph, forward: set[str]) -> Graph:
     def is_misread(node: Node, name: str) -> bool:
         if _ARITHMETIC.fullmatch(node.op):
             # A stored operand is broadcast once, when the file is loaded.
-            return w.types[name].size < w.types[node.outputs[0]].size
+            return w.types[name].size != w.types[node.outputs[0]].size
         # A strided transposed convolution transforms its filter once. Exported products would share one packed form.
         return node.op == "Conv2dTransposeFusion" or (is_forward[node] and node.op in PRODUCTS and packers[name] > 1)
 
@@ -128,7 +128,7 @@ def _packed_sizes(w: Writing, convolution: Node) -> Iterator[int]:
         yield channels * _WINOGRAD_SIDE**2
     if rows == columns == 1:
         # With AVX it is a matrix product, whose filter lies after room for the whole input.
-        yield channels + w.types[convolution.inputs[0]].size
+        yield channels + w.count(convolution.inputs[0])
 
 
 def _with_workspace(w: Writing, step: Graph) -> Graph:

@@ -45,7 +45,7 @@ def broadcast(w: Writing, names: list[str], result: str) -> list[str]:
     """`names`, each in the shape of the `result` to which they broadcast."""
 
     def is_whole(name: str) -> bool:
-        return all(example.types[name].shape == example.types[result].shape for example in w.examples)
+        return w.types[name].shape == w.types[result].shape
 
     if all(map(is_whole, names)):
         return names
@@ -61,7 +61,7 @@ def broadcast(w: Writing, names: list[str], result: str) -> list[str]:
 
 def after_ones(w: Writing, sizes: str, count: int) -> str:
     """The vector `sizes`, after as many ones as make `count` numbers."""
-    missing = count - w.types[sizes].size
+    missing = count - w.count(sizes)
     return w("Concat", w.ints([1] * missing), sizes, axis=0) if missing else sizes
 
 
@@ -122,7 +122,11 @@ def _cast(w: Writing, node: Node) -> Values:
 
 @lowers("AddN")
 def _add_n(w: Writing, node: Node) -> Values:
-    if len(node.inputs) > 1 and len(set(map(w.shape, node.inputs))) == 1 and w.dtype(node.outputs[0]).kind == "f":
+    if (
+        len(node.inputs) > 1
+        and len({w.types[name].shape for name in node.inputs}) == 1
+        and w.dtype(node.outputs[0]).kind == "f"
+    ):
         return put(w, node)
     return functools.reduce(lambda a, b: w("Add", a, b), node.inputs)
 
@@ -138,7 +142,7 @@ def _power(w: Writing, node: Node) -> Values:
         # A power of integers may come out just below its whole number.
         is_whole = "f" not in (w.dtype(base).kind, w.dtype(exponent).kind)
         return w.cast(w("Round", power) if is_whole else power, w.dtype(base))
-    if w.types[exponent].size > 1 or w.rank(exponent) > w.rank(base):
+    if w.types[exponent].size != 1 or w.rank(exponent) > w.rank(base):
         node = node.replace(inputs=tuple(broadcast(w, [base, exponent], node.outputs[0])))
     return put(w, node)
 
@@ -256,7 +260,9 @@ def _quantization(w: Writing, node: Node) -> Values:
             return w.cast(w.reshape(name, ()))
         if not w.is_fixed(name):
             raise Unwritable("Lite needs its scales and zero points to be constants")
-        return w.literal(spread(np.asarray(w.tensors[name]), w.types[x].shape, attrs["axis"], attrs["block"]))
+        # Only the size along the parameter's own axis matters.
+        shape = w.sizes(x, [attrs["axis"]]) * w.rank(x)
+        return w.literal(spread(np.asarray(w.tensors[name]), shape, attrs["axis"], attrs["block"]))
 
     scale, zero_point = parameter(node.inputs[1]), parameter(node.input(2) or w.literal(0))
     if node.op != "Dequantize":

@@ -162,7 +162,7 @@ def _packed_lstm(w: Writing, node: Node) -> Values:
 
 def _lstm_fields(w: Writing, node: Node) -> dict[str, Any]:
     (directions, _, hidden), (features,) = w.sizes(node.inputs[1]), w.sizes(node.inputs[0], [2])
-    has_bias = w.types[node.inputs[3]].size > directions * 4 * hidden * (features + hidden)
+    has_bias = w.count(node.inputs[3]) > directions * 4 * hidden * (features + hidden)
     return {
         "bidirectional": directions == 2,
         "has_bias": has_bias,

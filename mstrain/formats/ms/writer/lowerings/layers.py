@@ -178,7 +178,7 @@ def _matmul(w: Writing, node: Node) -> Values:
 
 @lowers("BiasAdd")
 def _bias_add(w: Writing, node: Node) -> Values:
-    return put(w, node.replace(inputs=(node.inputs[0], w.reshape(node.inputs[1], (w.types[node.inputs[1]].size,)))))
+    return put(w, node.replace(inputs=(node.inputs[0], w.reshape(node.inputs[1], (w.count(node.inputs[1]),)))))
 
 
 @lowers("Einsum")

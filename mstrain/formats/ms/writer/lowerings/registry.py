@@ -29,8 +29,7 @@ def put(w: Writing, node: Node, primitive: str = "", more: Mapping[int, str] = {
     inputs, mapped = row.write(w, node, more)
     if not all(node.outputs):
         node = node.replace(outputs=tuple(name or w.fresh(f"{w.node_name}/unused") for name in node.outputs))
-        for example in w.examples:
-            example.follow(node)
+        w.types.add(node)
     return w.emit(row.lite, inputs, node.outputs, **{**mapped, **fields})
 
 

@@ -11,6 +11,8 @@ from mstrain.ops.evaluate import apply
 from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.forward_only import forward_only
 
+_STAND_IN_SIZE = 97
+
 
 def traced(w: Writing, node: Node) -> Values:
     """Read the op's JAX function as a graph, and lower that."""
@@ -27,10 +29,11 @@ def traced(w: Writing, node: Node) -> Values:
         results = apply(node, [given.get(name, w.value(name)) if name else None for name in node.inputs])
         return list(results[: len(node.outputs)])
 
+    # The trace leaves the first axis open. Any other that is dynamic is refused below, so no stand-in is written.
+    shapes = [tuple(_STAND_IN_SIZE if size is None else size for size in w.shape(name)) for name in operands]
     try:
-        graph = forward_only(
-            jaxpr.read(function, None, [jax.ShapeDtypeStruct(*w.types[name]) for name in operands]).graph
-        )
+        examples = [jax.ShapeDtypeStruct(shape, w.dtype(name)) for shape, name in zip(shapes, operands)]
+        graph = forward_only(jaxpr.read(function, None, examples).graph)
     except (ValueError, TypeError) as error:
         raise Unwritable(f"Lite has no {subject}") from error
     for spec, name in zip(graph.inputs, operands):
