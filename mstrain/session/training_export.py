@@ -64,7 +64,8 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     _require_expressible(session)
     setup, network = session.setup, session.network
     last: Any = session.last_step
-    recipe = session.recipes.for_batch(Goal.TRAIN, last.types._replace(weights=()), with_predictions=True)
+    # The file keeps its branches, whichever of them the last batch took.
+    recipe = session.recipes.for_batch(Goal.TRAIN, last.types._replace(weights=(), choices=()), with_predictions=True)
     source = recipe.graph
     predictions = source.outputs[recipe.reported :]
     recipe = dataclasses.replace(
