@@ -1,28 +1,49 @@
 """The stages from an ordinary graph to one of Lite's nodes."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from mstrain.errors import refuse
+from mstrain.errors import ModelError, refuse
 from mstrain.formats.ms.conventions import IN_PLACE
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer import arrangement, finishing
 from mstrain.formats.ms.writer.assembly import Assembler
 from mstrain.formats.ms.writer.builder import Writing
-from mstrain.formats.ms.writer.generalizer import examples_for
 from mstrain.formats.ms.writer.lowerings import lower
 from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
-from mstrain.graph.windows import Ints
-from mstrain.passes.analysis.trials import common_shape
-from mstrain.passes.specialize import specialize
+from mstrain.graph.symbolic import UndecidedError, value_at
+from mstrain.passes.analysis.sizes import infer_sizes
+from mstrain.passes.specialize import example_shapes, specialize
 
 
-def _input(declared: TensorSpec, examples: Sequence[Ints]) -> TensorSpec:
-    """An input as the file has it: as declared, but with each size fixed that no two examples differ in."""
-    sizes = zip(common_shape(examples, declared.name), declared.shape)
-    return declared._replace(shape=tuple(given if size is None else size for size, given in sizes))
+def _is_static(specs: Sequence[TensorSpec]) -> bool:
+    return all(isinstance(size, int) for spec in specs for size in spec.shape)
+
+
+def _with_fixed_sizes(graph: Graph) -> Graph:
+    """`graph` with each dynamic dimension fixed that it runs at only one size of.
+
+    Raises:
+        ModelError: If it runs at no size, or has a batch size built in.
+    """
+    if _is_static(graph.inputs):
+        return graph
+    sizes = infer_sizes(graph)
+    refuse("the model cannot run", sizes.faults)
+    first = next(spec for spec in graph.inputs if spec.shape)
+    batch = sizes[first.name].shape[0]
+    if not isinstance(first.shape[0], int) and (isinstance(batch, int) or sizes.constraints.refute({str(batch): 2})):
+        raise ModelError(f"input {first.name!r}: the model has a batch size built in")
+    return graph.replace(inputs=tuple(_with_sizes(spec, sizes.shape(spec.name)) for spec in graph.inputs))
+
+
+def _with_sizes(spec: TensorSpec, sizes: Sequence[int | str | None]) -> TensorSpec:
+    """`spec` with those of `sizes` that are numbers in the place of its dynamic dimensions."""
+    pairs = zip(spec.shape, sizes)
+    return spec._replace(shape=tuple(new if isinstance(new, int) else old for old, new in pairs))
 
 
 class Lowered:
@@ -34,7 +55,7 @@ class Lowered:
         halves: The weights to store as float16.
 
     Attributes:
-        pinned: The inputs with a dynamic dimension that the file fixes, since the graph ran at only one size of it.
+        pinned: The inputs with a dynamic dimension that the file fixes, since the graph runs at only one size of it.
     """
 
     def __init__(self, graph: Graph, declared: Sequence[TensorSpec], images: Sequence[str], halves: set[str]) -> None:
@@ -43,18 +64,15 @@ class Lowered:
         # Errors name a node by its output if it has no name, and the passes rename outputs.
         graph = graph.replace(nodes=tuple(node.replace(name=node.name or node.output(0)) for node in graph.nodes))
         graph = arrangement.with_nhwc_inputs(graph, images)
-        examples = examples_for(graph)
+        graph = _with_fixed_sizes(graph)
         declared = arrangement.with_nhwc_inputs(Graph((), tuple(declared), ()), images).inputs
-        self.inputs = tuple(map(_input, declared, zip(*examples)))
+        self.inputs = tuple(_with_sizes(spec, own.shape) for spec, own in zip(declared, graph.inputs))
         self.pinned = [spec for spec, given in zip(self.inputs, declared) if spec.shape[1:] != given.shape[1:]]
         if not from_lite:
             if graph.updates:
-                graph = arrangement.with_lite_filters(specialize(graph, examples[0]))
-            graph = arrangement.arranged(graph, examples, graph.variables - halves)
-        self.is_static = all(isinstance(size, int) for spec in self.inputs for size in spec.shape)
-        if self.is_static and len(examples) > 1:
-            examples = [[tuple(map(int, filter(None, spec.shape))) for spec in self.inputs], *examples]
-        self.w = w = Writing(graph, examples, lower)
+                graph = arrangement.with_lite_filters(specialize(graph, example_shapes(graph)))
+            graph = arrangement.arranged(graph, graph.variables - halves)
+        self.w = w = Writing(graph, lower)
         refuse("the model cannot be written as .ms", self._faults(graph))
         self.graph = self._step(graph) if w.training else self._named(self._outputs(graph))
 
@@ -64,7 +82,7 @@ class Lowered:
             w.node_name = node.name or node.output(0)
             try:
                 w.append(node)
-            except Unwritable as error:
+            except (Unwritable, UndecidedError) as error:
                 yield f"{node}: {error}"
 
     def _outputs(self, graph: Graph) -> Graph:
@@ -136,9 +154,14 @@ class Lowered:
     def assembler(self) -> Assembler:
         declared = {spec.name: spec for spec in self.inputs}
 
+        # A graph for any batch size may stand in a file that declares one.
+        given: dict[str, Any] = {}
+        for spec in self.inputs if _is_static(self.inputs) else ():
+            given.update(zip(map(str, self.w.types[spec.name].shape), spec.shape))
+
         def describe(name: str) -> TensorSpec:
             value = self._sources.get(name, name)
-            shape = self.w.types[value].shape if self.is_static else self.w.shape(value)
+            shape = tuple(value_at(dim, given) for dim in self.w.types[value].shape)
             return declared.get(name) or TensorSpec(name, shape, self.w.dtype(value))
 
         origins = {name: self.w.origins.get(self._sources.get(name, name), name) for name in self.graph.tensors}

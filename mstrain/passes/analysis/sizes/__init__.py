@@ -9,7 +9,7 @@ A claim holds for all inputs that the graph runs on, provided that no input is e
 "Unknown" is always a possible answer. An example can show that a graph does not run, never that a size is constant.
 """
 
-from mstrain.passes.analysis.sizes.examples import at_example_size, example_inputs, typed_example
+from mstrain.passes.analysis.sizes.examples import typed_example
 from mstrain.passes.analysis.sizes.inference import Sizes, infer_sizes
 
-__all__ = ["Sizes", "at_example_size", "example_inputs", "infer_sizes", "typed_example"]
+__all__ = ["Sizes", "infer_sizes", "typed_example"]

@@ -8,6 +8,7 @@ from mstrain.graph import Graph
 from mstrain.graph.symbolic import Dims, SymbolicSize, value_at
 from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.sizes.inference import Sizes, infer_sizes
+from mstrain.passes.branches import branches_on_inputs, take_branches
 from mstrain.passes.specialize import specialize
 
 _USUAL_SIZES = (96, 128, 224, 448, 7, 11, 2, 3, 4096, 8192, 16000, 65536)
@@ -29,20 +30,28 @@ def typed_example(graph: Graph, batch: int = 1, *, every_value: bool = False) ->
     if every_value:
         graph = graph.replace(outputs=(*graph.tensors, *graph.producers))
     errors = []
-    for example in itertools.islice(example_inputs(graph, sizes, batch), _MOST_ATTEMPTS):
+    for example in itertools.islice(_examples(graph, sizes, batch), _MOST_ATTEMPTS):
         try:
-            return specialize(graph, [at_example_size(sizes[name].shape, example) for name in graph.input_names])
+            return _specialized(graph, [_at(sizes[name].shape, example) for name in graph.input_names])
         except ModelError as error:
             errors.append(error)
     raise errors[0]
 
 
-def at_example_size(shape: Dims, example: Mapping[str, int]) -> Ints:
-    """A shape at the sizes that `example_inputs` gave. A size that is not known counts as 1."""
-    return tuple(1 if (size := value_at(dim, example)) is None else size for dim in shape)
+def _specialized(graph: Graph, shapes: list[Ints]) -> Graph:
+    try:
+        return specialize(graph, shapes)
+    except ModelError:
+        if not branches_on_inputs(graph):
+            raise
+    return take_branches(graph, shapes, lambda condition: None)
 
 
-def example_inputs(graph: Graph, sizes: Sizes, batch: int = 1) -> Iterator[dict[str, int]]:
+def _at(shape: Dims, example: Mapping[str, int]) -> Ints:
+    return tuple(value_at(dim, example) or 0 for dim in shape)
+
+
+def _examples(graph: Graph, sizes: Sizes, batch: int = 1) -> Iterator[dict[str, int]]:
     """Sizes for the dynamic dimensions that the analysis does not rule out; if it rules out all, the usual first."""
     shapes = [sizes[name].shape for name in graph.input_names]
     batches = {name for shape in shapes for name in _dimensions(shape[:1])}
@@ -50,7 +59,9 @@ def example_inputs(graph: Graph, sizes: Sizes, batch: int = 1) -> Iterator[dict[
     fixed = dict.fromkeys(batches, batch)
     uniform = [fixed | dict.fromkeys(others, size) for size in _USUAL_SIZES[: None if others else 1]]
     possible = [example for example in uniform if not sizes.constraints.refute(example)]
-    yield from possible
+    # An axis of size 1 broadcasts and fits anywhere, so an example shows more if no dynamic axis has shrunk to that.
+    dims = {dim for kind in sizes.values() for dim in kind.dims or () if isinstance(dim, SymbolicSize)}
+    yield from sorted(possible, key=lambda example: sum(value_at(dim, example) in (0, 1) for dim in dims))
     if (found := _one_by_one(sizes, fixed, others)) and found not in possible:
         yield found
     elif not possible:

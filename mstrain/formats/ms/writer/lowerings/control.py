@@ -30,8 +30,9 @@ def _detached(w: Writing, graph: Graph, arguments: Sequence[str], *, is_conditio
     if w.training:
         raise Unwritable("Lite's training runtime has no branches or loops")
     mark = len(w.nodes)
-    results = w.inlined(graph, arguments)
-    return detach(w, mark, [w.cast(results[0], bool)] if is_condition else results)
+    with w.types.conditionally():
+        results = w.inlined(graph, arguments)
+        return detach(w, mark, [w.cast(results[0], bool)] if is_condition else results)
 
 
 @lowers("If")
@@ -61,6 +62,8 @@ def _scan(w: Writing, node: Node) -> Values:
     length = w.shape(sequences[0])[0] if sequences else attrs["length"]
     if isinstance(length, int) and (w.training or length * len(attrs["body"].nodes) <= _UNROLLED_NODES):
         return unrolled_scan(w, node, length)
+    if any(result and w.types[result].dims != w.types[start].dims for start, result in zip(state, node.outputs)):
+        raise Unwritable("Lite's loops need carried values whose shapes stay the same")
     count = w("Gather", w("Shape", sequences[0]), w.ints(0)) if sequences else w.ints(length)
     # One round on the first slices gives the shapes of the rows.
     slices = (w("Gather", name, w.literal(0, np.int32)) for name in sequences)

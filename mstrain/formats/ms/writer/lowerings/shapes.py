@@ -52,7 +52,7 @@ def _shape(w: Writing, node: Node) -> Values:
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _reshape(w: Writing, node: Node) -> Values:
     x, before, after = node.inputs[0], w.shape(node.inputs[0]), w.shape(node.outputs[0])
-    if all(example.types[x].shape == example.types[node.outputs[0]].shape for example in w.examples):
+    if w.types[x].shape == w.types[node.outputs[0]].shape:
         return x
     if node.op == "Reshape":
         target, first = node.attrs["shape"], _earlier(w, x)
@@ -97,16 +97,22 @@ def _slice(w: Writing, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     starts, ends = w.ints(attrs["starts"]), w.ints(attrs["ends"])
     fixed = w.fixed_attrs(node.replace(attrs={key: attrs[key] for key in ("axes", "steps")}))
-    axes = [axis % w.rank(x) for axis in as_ints(fixed["axes"]) or range(w.types[starts].size)]
+    axes = [axis % w.rank(x) for axis in as_ints(fixed["axes"]) or range(w.count(starts))]
     steps = as_ints(fixed["steps"]) or (1,) * len(axes)
+    if w.types[x].shape == w.types[node.outputs[0]].shape and set(steps) == {1}:
+        return x
     if w.dtype(x).kind == "b":
         return w.cast(w.again(node, w.cast(x))[0], bool)
     first, last, shape = w.value(starts), w.value(ends), w.shape(x)
     if first is not None and last is not None and all(shape[axis] for axis in axes):
         spans = {axis: range(w.sizes(x, [axis])[0])[slice(*bounds)] for axis, *bounds in zip(axes, first, last, steps)}
         spans = {axis: span for axis, span in spans.items() if span != range(shape[axis] or 0)}
-        if not all(spans.values()):
-            return w.literal(np.zeros(w.types[node.outputs[0]].shape), w.dtype(x))
+        if empty := [axis for axis, span in spans.items() if not span]:
+            if None not in w.shape(node.outputs[0]):
+                return w.literal(np.zeros(w.sizes(node.outputs[0])), w.dtype(x))
+            if len(spans) > 1:
+                raise Unwritable("Lite cannot make an empty tensor that has dynamic sizes")
+            return w.emit("StridedSlice", [x, *map(w.ints, (0, 0, empty, 1))], node.outputs)
         for axis, span in spans.items():
             x = x if span.step > 0 else w("Gather", x, w.ints(span), axis=axis)
         forward = [(span[0], span[-1] + 1, axis, span.step) for axis, span in spans.items() if span.step > 0]
@@ -169,9 +175,11 @@ def _repeat(w: Writing, node: Node) -> Values:
     given = w.ints(node.attrs["shape" if node.op == "Expand" else "repeats"])
     repeats = after_ones(w, given, len(after))
     if node.op == "Expand":
-        # Only an axis of size 1 is repeated.
-        grows = np.array([size == 1 for size in w.shape(x)], np.int32)
-        repeats = w("Maximum", w("Mul", repeats, w.ints(grows)), 1)
+        sizes = list(zip(w.types[x].shape, w.types[node.outputs[0]].shape))
+        if any(old not in (1, new) for old, new in sizes):
+            # A dynamic axis is repeated whenever it has the size 1.
+            repeats = w("Div", repeats, w("Shape", x))
+        repeats = w("Maximum", w("Mul", repeats, w.ints([old != new for old, new in sizes])), 1)
     if (counts := w.value(repeats)) is not None and (counts == 1).all():
         return x
     return put(w, Node("Tile", (x,), node.outputs, {"repeats": Ref(repeats)}))
