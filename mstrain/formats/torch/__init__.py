@@ -11,6 +11,7 @@
 | `autograd` | What a module does to gradients that its ops do not show. |
 | `runs` | Running the module, and putting it back as it was. |
 | `interception`, `layers`, `operators` | Keeping what an export loses: dropout, stopped gradients and padding rows. |
+| `symbols` | Keeping PyTorch's formulas for sizes short. |
 | `interface` | The names of inputs and outputs. |
 """
 

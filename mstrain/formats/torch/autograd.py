@@ -1,6 +1,6 @@
 """Running a module under autograd, to find what it does to gradients that its ops do not show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mstrain.errors import ModelError
 from mstrain.formats.torch.interception import DETACHING, owner_of, written_by
 from mstrain.formats.torch.runs import Runner
+
+
+class _RunError(ModelError):
+    """The module's own code has raised an exception."""
 
 
 def gradient_hooks(module: nn.Module) -> Iterator[str]:
@@ -53,33 +57,48 @@ class _Guard(TorchFunctionMode):
 
 
 def functions_used(runner: Runner) -> list[type[Function]]:
-    """The custom functions in autograd's graph for the examples.
+    """The custom functions that a backward pass would run."""
+    try:
+        nodes = _backward_nodes(runner, runner.interface.examples)
+    except _RunError:
+        if not runner.modes:
+            raise
+        return []  # In training mode it may want labels, say. Such layers are then traced as in inference.
+    return list(dict.fromkeys(node._forward_cls for node in nodes if hasattr(node, "_forward_cls")))
+
+
+def parameters_reached(runner: Runner, inputs: Sequence[Tensor]) -> set[str]:
+    """The names of the parameters that a backward pass would give a gradient, if they required one."""
+    leaves = {id(node.variable) for node in _backward_nodes(runner, inputs) if hasattr(node, "variable")}
+    return {name for name, parameter in runner.parameters.items() if id(parameter) in leaves}
+
+
+def _backward_nodes(runner: Runner, examples: Sequence[Tensor]) -> list[Any]:
+    """Autograd's graph for the examples.
 
     Raises:
-        ModelError: If the module fails in evaluation mode, or changes gradients in a way that a graph cannot.
+        ModelError: If the module fails, or changes gradients in a way that a graph cannot.
     """
     floats = [x for x in runner.parameters.values() if x.is_floating_point()]
     with runner.prepared():
-        inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in runner.interface.examples]
+        inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in examples]
         try:
             for x in floats:
                 x.requires_grad_(True)
             with _Guard():
-                outputs = runner.interface.call(runner.module, inputs)
+                outputs = [y.view_as(y) for y in runner.interface.call(runner.module, inputs).values()]
         except ModelError:
             raise
         except Exception as error:
-            if runner.modes:
-                return []  # In training mode it may want labels, say. Such layers are then traced as in inference.
-            raise ModelError(f"the module fails on the examples, as float32 on the CPU: {error}") from error
+            raise _RunError(f"the module fails on the examples, as float32 on the CPU: {error}") from error
         finally:
             for x in floats:
                 x.requires_grad_(False)
-    pending = [y.grad_fn for y in outputs.values() if y.grad_fn]
+    pending = [y.grad_fn for y in outputs if y.grad_fn]
     seen = set(pending)
     for node in pending:
         for following, _ in node.next_functions:
             if following and following not in seen:
                 seen.add(following)
                 pending.append(following)
-    return list(dict.fromkeys(node._forward_cls for node in pending if hasattr(node, "_forward_cls")))
+    return pending

@@ -80,16 +80,19 @@ def _gist(error: BaseException) -> str:
     return str(error).strip().split("\n")[0] or type(error).__name__
 
 
-def to_onnx(program: ExportedProgram) -> ir.Model:
-    """Nothing is optimised, since that would merge, transpose and fold weights."""
+def to_onnx(program: ExportedProgram) -> tuple[ir.Model, ExportedProgram]:
+    """The ONNX model, and the program in the ops that it was written from.
+
+    Nothing is optimised, since that would merge, transpose and fold weights.
+    """
     try:
         result = torch.onnx.export(
             program, dynamo=True, optimize=False, verbose=False, custom_translation_table=operators.TRANSLATIONS
         )
     except torch.onnx.OnnxExporterError as error:
         raise ModelError(f"PyTorch cannot write the module as ONNX: {_gist(error)}") from error
-    assert result is not None
-    return result.model
+    assert result and result.exported_program
+    return result.model, result.exported_program
 
 
 def rename(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], first_names: Mapping[str, str]) -> None:

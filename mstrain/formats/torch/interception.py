@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mstrain.formats.torch import layers
+from mstrain.formats.torch import layers, symbols
 
 DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
@@ -78,7 +78,10 @@ class Interception(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if func is F.batch_norm:
             return self._batch_norm(*args, **kwargs)
-        return layers.REPLACEMENTS.get(func, func)(*args, **kwargs)
+        result = layers.REPLACEMENTS.get(func, func)(*args, **kwargs)
+        if isinstance(result, Tensor):
+            symbols.require_simple_shape(result)
+        return result
 
     def _detach(self, x: Tensor) -> Tensor:
         if x in self._detached or not x.is_floating_point():

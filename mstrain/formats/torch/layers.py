@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstrain.errors import ModelError
-from mstrain.formats.torch import operators
+from mstrain.formats.torch import operators, symbols
 from mstrain.passes import marks
 
 
@@ -107,6 +107,20 @@ def _recurrent(kind: str, x: Tensor, start: Any, weights: Any, *options: Any) ->
     return x.transpose(0, 1) if batch_first else x, *(torch.cat(parts) for parts in zip(*ends))
 
 
+def _adaptive_average(pool: Callable, rank: int, input: Tensor, output_size: Any) -> Tensor:
+    """The exporter would take the windows from the example's sizes. Here a matrix of shares follows from each size."""
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * rank
+    if all(isinstance(size, int) and size == 1 for size in sizes) or all(isinstance(size, int) for size in input.shape[-rank:]):
+        return pool(input, output_size)
+    for axis, count in zip(range(-rank, 0), sizes):
+        if count is not None:
+            length, windows = input.shape[axis], torch.arange(count)
+            cells = torch.arange(length)[:, None]
+            inside = (((cells + 1) * count > windows * length) & (cells * count < (windows + 1) * length)).float()
+            input = (input.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
+    return input
+
+
 def normalized_over_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float) -> Tensor:
     """A BatchNorm that keeps no statistics."""
     axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
@@ -122,6 +136,10 @@ REPLACEMENTS: dict[Callable, Callable] = {
     F.dropout1d: partial(_channel_dropout, 3),
     F.dropout2d: partial(_channel_dropout, 4),
     F.dropout3d: partial(_channel_dropout, 5),
+    F.adaptive_avg_pool1d: partial(_adaptive_average, F.adaptive_avg_pool1d, 1),
+    F.adaptive_avg_pool2d: partial(_adaptive_average, F.adaptive_avg_pool2d, 2),
+    F.adaptive_avg_pool3d: partial(_adaptive_average, F.adaptive_avg_pool3d, 3),
+    F.pad: symbols.pad,
     F.embedding: _embedding,
     F.scaled_dot_product_attention: _attention,
     **{getattr(torch, kind): partial(_recurrent, kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},

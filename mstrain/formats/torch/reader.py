@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from mstrain.errors import refuse
 from mstrain.formats import onnx
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.torch import custom_functions, exporter, modes, sizes
-from mstrain.formats.torch.autograd import gradient_hooks
+from mstrain.formats.torch.autograd import gradient_hooks, parameters_reached
 from mstrain.formats.torch.interface import Interface
 from mstrain.formats.torch.runs import Runner
 from mstrain.formats.torch.tidying import tidied
@@ -44,13 +44,21 @@ def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | No
             output_names = runner.interface.keep(list(runner.run(runner.interface.examples)), outputs)
             free = sizes.free_sizes(runner)
             inputs = sizes.resized(runner.interface.examples, {size.axes: size.traced for size in free})
-            program = exporter.trace(runner, inputs, free)
-            model = exporter.to_onnx(program)
+            reached = parameters_reached(runner, inputs)
+            try:
+                model, program = exporter.to_onnx(exporter.trace(runner, inputs, free))
+            except ModelError:
+                # Code may work with numbers where it does not with PyTorch's symbols for them.
+                if all(size.name == sizes.BATCH for size in free):
+                    raise
+                free = [size for size in free if size.name == sizes.BATCH]
+                inputs = sizes.resized(runner.interface.examples, {size.axes: size.traced for size in free})
+                model, program = exporter.to_onnx(exporter.trace(runner, inputs, free))
             verdict = sizes.judge_guards(runner, program, free, inputs)
     first_names = _first_names(module)
     exporter.rename(model, runner.interface.names, output_names, first_names)
     exporter.declare_sizes(model, runner.interface.examples, verdict.dynamic)
-    roles = _roles(module, settled.moving, model)
+    roles = _roles(module, reached, settled.moving, model)
     file = _read_onnx(model, roles)
     graph = tidied(file.graph, roles)
     floats = (name for name, tensor in graph.tensors.items() if tensor.dtype.kind == "f")
@@ -86,7 +94,7 @@ def _first_names(module: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in named}
 
 
-def _roles(module: nn.Module, moving: frozenset[str], model: ir.Model) -> dict[str, TensorRole]:
+def _roles(module: nn.Module, reached: Set[str], moving: Set[str], model: ir.Model) -> dict[str, TensorRole]:
     """The roles of the module's own tensors."""
     roles = {name: TensorRole(Role.CONSTANT, "a buffer") for name, _ in module.named_buffers()}
     for node in model.graph.all_nodes():
@@ -96,8 +104,12 @@ def _roles(module: nn.Module, moving: frozenset[str], model: ir.Model) -> dict[s
             elif name in roles:
                 roles[name] = TensorRole(Role.CONSTANT, "of a BatchNorm in evaluation mode")
     for name, parameter in module.named_parameters():
-        frozen = TensorRole(Role.FROZEN, "requires_grad is False")
-        roles[name] = TensorRole(Role.WEIGHT) if parameter.requires_grad else frozen
+        if not parameter.requires_grad:
+            roles[name] = TensorRole(Role.FROZEN, "requires_grad is False")
+        elif name not in reached:
+            roles[name] = TensorRole(Role.FROZEN, "no gradient reaches it")
+        else:
+            roles[name] = TensorRole(Role.WEIGHT)
     return roles
 
 

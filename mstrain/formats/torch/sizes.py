@@ -1,12 +1,12 @@
 """Which axes of the inputs are free, and whether one trace holds for all their sizes.
 
-An axis is free if the module also runs at a much different size. A trace takes the example's side of each `if` on a size, and
-notes that condition as a guard. Where a guard fails, the trace must be shown to agree with the module, or the axis is fixed.
+An axis is free if the module also runs at a much different size. A trace takes the example's side of each `if` on a size,
+and notes that as a guard. Where a guard fails, the trace must be shown to agree with the module, or the axis is fixed.
 """
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from mstrain.formats.torch.runs import Runner, are_close
 Axis = tuple[int, int]
 """The position of an input, and one of its axes."""
 Axes = tuple[Axis, ...]
+
+BATCH = "batch"
 
 _MOST_PARTNERS = 6
 _LARGEST_TRIAL = 8200
@@ -74,7 +76,7 @@ def free_sizes(runner: Runner) -> list[FreeSize]:
         if found := next(filter(varies, (_union(axes, *part) for part in subsets)), None):
             joined = [other for other in free if set(other) & set(found)]
             free = [*(other for other in free if other not in joined), _union(found, *joined)]
-    names = {batch: "batch"} if batch else {}
+    names = {batch: BATCH} if batch else {}
     names |= {axes: f"{runner.interface.names[axes[0][0]]}_{axes[0][1]}" for axes in free}
     return [FreeSize(name, axes, max(lengths[axes[0]], 2)) for axes, name in names.items()]
 
@@ -125,7 +127,7 @@ def judge_guards(runner: Runner, program: ExportedProgram, free: Sequence[FreeSi
     symbols = {size: [node._expr for node in own] for size, own in symbolic.items()}
     guards = {guard.expr for guard in next(iter(symbolic.values()))[0].shape_env.guards}
     traced = {symbol: size.traced for size, own in symbols.items() for symbol in own}
-    forward, verdict = program.module(check_guards=False), Verdict([], {})
+    forward, verdict = _unguarded(program), Verdict([], {})
     for size, own in symbols.items():
         relevant = [x for x in guards if not x.free_symbols.isdisjoint(own) and x.free_symbols <= traced.keys()]
         for other in _sizes_against(relevant, traced, own, size.traced):
@@ -137,6 +139,16 @@ def judge_guards(runner: Runner, program: ExportedProgram, free: Sequence[FreeSi
         else:
             verdict.dynamic.append(size)
     return verdict
+
+
+def _unguarded(program: ExportedProgram) -> Callable:
+    """The program as ONNX has it, without its checks of sizes."""
+    module = program.module(check_guards=False)
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and any(word in str(node.target) for word in ("_assert", "sym_constrain")):
+            module.graph.erase_node(node)
+    module.recompile()
+    return module.forward
 
 
 def _sizes_against(guards: Sequence[Any], traced: Mapping[Any, int], own: Sequence[Any], size: int) -> Iterator[int]:
@@ -166,7 +178,7 @@ def _holds(guard: Any, sizes: Mapping[Any, int]) -> bool:
         return True  # It follows another guard that has failed.
 
 
-def _differs(runner: Runner, forward: torch.nn.Module, inputs: list[Tensor]) -> bool:
+def _differs(runner: Runner, forward: Callable, inputs: list[Tensor]) -> bool:
     """Whether the trace gives other values than the module. Where either fails, nothing is silently wrong."""
     if (expected := _outputs_or_none(runner, inputs)) is None:
         return False
