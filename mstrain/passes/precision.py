@@ -11,14 +11,17 @@ _PRODUCTS = ("Conv", "ConvInputGrad", "ConvWeightGrad", "MatMul")
 def compute_in_halves(graph: Graph, dtype: str) -> Graph:
     """Run convolutions and matrix products, forward and backward, on 16-bit operands. This is for XLA.
 
-    MatMul(x, w, b)  ->  Cast(MatMul(Halve(x), Halve(w), Halve(b)))
+    bfloat16:  MatMul(x, w, b)  ->  Cast(MatMul(Halve(x), Halve(w), Halve(b)))
+    float16:   MatMul(x, w, b)  ->  Float16Product(x, w, b), which guards against that type's narrow range
     """
     builder, halves = Rewriter(graph), {"": ""}
     for node in graph.nodes:
-        if node.op in _PRODUCTS and graph.types[node.outputs[0]].is_float:
+        if node.op not in _PRODUCTS or not graph.types[node.outputs[0]].is_float:
+            builder.keep(node)
+        elif dtype == "float16":
+            builder.keep(node.replace(op="Float16Product", attrs={"of": node.op, "attrs": tuple(node.attrs.items())}))
+        else:
             halves |= {name: builder.add("Halve", name, dtype=dtype) for name in node.inputs if name not in halves}
             result = builder.add(node.op, *(halves[name] for name in node.inputs), name=node.name, **node.attrs)
             builder.add("Cast", result, output=node.outputs[0], dtype="float32")
-        else:
-            builder.keep(node)
     return builder.finish()

@@ -12,6 +12,7 @@ from tests.ops.rows import ROWS, TRAINING
 TESTED_IN_USE = {
     "CustomDerivative": "tests/formats/jaxpr",
     "ExampleLosses": "tests/session",
+    "Float16Product": "tests/passes/test_precision.py",
     "Opaque": "tests/formats/ms",
     "PackedLSTM": "tests/formats/ms",
 }

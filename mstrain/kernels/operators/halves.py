@@ -1,16 +1,23 @@
-"""Rounding floats to bfloat16 or float16, two to a word, and widening them again."""
+"""Rounding floats to bfloat16 or float16, two to a word, and widening them again.
+
+Float16 holds only sizes from 6e-5 to 65,504 with all its digits. A vector with any other is kept as bfloat16, which has
+float32's range, so nothing overflows or vanishes. After the values, one byte for each vector says whether it is.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from mstrain.kernels.codegen.code import Code, Vector
-from mstrain.kernels.codegen.ir import Index, Int
+from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import round_up
 from mstrain.kernels.target import Target
+
+_FLOAT16 = np.finfo(np.float16)
 
 
 def _add_phase(k: Kernel, size: int, body: Callable[[Code, Index, Index, int], None]) -> None:
@@ -50,13 +57,32 @@ def _widen(c: Code, address: Any, dtype: str) -> Vector:
     return c.vector(0.0).like(f"bitcast {words} {c.assign(f'shl {words} {bits}, splat (i32 16)')} to {c.vector_type}")
 
 
+def _leaves_float16(c: Code, value: Vector) -> Flag:
+    size = c.math("fabs", value)
+    lanes = (size > float(_FLOAT16.max)) | ((size > 0.0) & (size < float(_FLOAT16.smallest_normal)))
+    return Flag(c, "i1", c.call("i1", f"llvm.vector.reduce.or.v{c.width}i1", lanes))
+
+
+def _marker(c: Code, words: Pointer, size: int, first: Index) -> Pointer:
+    """The address of the byte for the vector that starts at the float `first`."""
+    return (words + c.parameter(round_up(size, c.width) // 2)).plus_bytes(first // c.width)
+
+
 def pack(target: Target, x: Any, dtype: str) -> jax.Array:
     """The elements of `x` in 16 bits each, padded to whole vectors."""
     k = Kernel("pack", target)
-    source, words = k.input(x), k.output((round_up(x.size, target.width) // 2,), "uint32")
+    vectors = round_up(x.size, target.width) // target.width
+    markers = round_up(vectors, 4) // 4 if dtype == "float16" else 0
+    source, words = k.input(x), k.output((vectors * target.width // 2 + markers,), "uint32")
 
     def body(c: Code, first: Index, word: Index, lanes: int) -> None:
-        c.emit(f"store {_round(c, c.load(c[source] + first, lanes), dtype)}, {c[words] + word}, align 4")
+        value = c.load(c[source] + first, lanes)
+        rounded = _round(c, value, dtype)
+        if dtype == "float16":
+            is_wide = _leaves_float16(c, value)
+            c.emit(f"store i8 {c.assign(f'zext {is_wide} to i8')}, {_marker(c, c[words], x.size, first)}")
+            rounded = f"<{c.width} x i16> " + c.assign(f"select {is_wide}, {_round(c, value, 'bfloat16')}, {rounded}")
+        c.emit(f"store {rounded}, {c[words] + word}, align 4")
 
     _add_phase(k, x.size, body)
     return k.run()[0]
@@ -68,7 +94,12 @@ def unpack(target: Target, packed: Any, shape: Sequence[int], dtype: str) -> jax
     words, result = k.input(packed), k.output(shape)
 
     def body(c: Code, first: Index, word: Index, lanes: int) -> None:
-        c.store(c[result] + first, _widen(c, c[words] + word, dtype), lanes)
+        value = _widen(c, c[words] + word, dtype)
+        if dtype == "float16":
+            marker = c.assign(f"load i8, {_marker(c, c[words], math.prod(shape), first)}")
+            is_wide = Flag(c, "i1", c.assign(f"icmp ne i8 {marker}, 0"))
+            value = c.select(is_wide, _widen(c, c[words] + word, "bfloat16"), value)
+        c.store(c[result] + first, value, lanes)
 
     _add_phase(k, math.prod(shape), body)
     return k.run()[0]

@@ -2,16 +2,43 @@
 
 from collections.abc import Collection
 
-from mstrain.graph import Graph
+from mstrain.graph import Graph, Node
+from mstrain.graph.enums import Activation
+from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.rewriter import Rewriter
 
+# The gradients of these change by about as small a share as an operand does. Those of exponentials, sines, losses or
+# loops can change entirely when an operand near 1,000 is rounded.
+_TOLERANT = frozenset(
+    ("MatMul", "Einsum", "Conv", "ConvTranspose", "BatchNorm", "BatchNormTraining", "GroupNorm", "PRelu", "Erf")
+    + ("Pow", "Square", "Sqrt", "Rsqrt", "Reciprocal", "Log", "Abs", "Neg", "Where")
+    + ("Slice", "Split", "Expand", "Tile", "Gather", "Pad", "Resize")
+)
 
-def activations(graph: Graph) -> set[str]:
-    """The layers' results in a graph that is not yet fused. Their statistics are no part of that, and stay float32."""
-    results = graph.descendants(graph.input_names).intersection(node.output(0) for node in graph.nodes)
+
+def activations(graph: Graph, loss: str) -> set[str]:
+    """The layers' results that may be rounded, in a graph that is not yet fused. Statistics are no part of that."""
+    forward = graph.ancestors([loss])
+    exact: set[str] = set()
+    for node in reversed(graph.nodes):
+        exact.update(_sensitive_operands(graph, node))
+        # A value that the backward pass computes again is as exact as what it is computed from.
+        if forward.isdisjoint(node.outputs) and not exact.isdisjoint(node.outputs):
+            exact.update(node.reads)
+    results = graph.descendants(graph.input_names).intersection(node.output(0) for node in graph.nodes) - exact
     return {
         name for name in results if graph.types[name].is_float and graph.types[name].ndim > 1 and graph.types[name].size
     }
+
+
+def _sensitive_operands(graph: Graph, node: Node) -> tuple[str, ...]:
+    """The forward values in which a gradient node magnifies rounding."""
+    if node.op == "Gradient":
+        return () if node.attrs["of"] in _TOLERANT else forward_node(node).reads
+    # These subtract nearly equal numbers: a mean, which in a table's columns can dwarf the spread, or a saturated output.
+    is_centred = node.op == "LayerNormGrad" or (node.op == "BatchNormGrad" and graph.types[node.input(1)].ndim == 2)
+    saturates = node.op == "ActivationGrad" and node.attrs["kind"] in (Activation.SIGMOID, Activation.TANH)
+    return (node.input(1),) if is_centred or saturates else ()
 
 
 def save_in_halves(graph: Graph, kept: Collection[str], loss: str, dtype: str) -> Graph:

@@ -160,7 +160,7 @@ class Fit:
             self.at_rest(lambda: finished, False)
         if cut_short:
             return True
-        if skipped and not totals.weight and not session.optimizer.can_lower_loss_scale:
+        if skipped and not totals.weight:
             raise self._diverged(skipped)
         if not skipped and not totals.weight:
             raise ValueError(f"epoch {run.epoch}: no example has any weight, or a label that is not ignored")

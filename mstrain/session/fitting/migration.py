@@ -8,6 +8,7 @@ import xxhash
 
 from mstrain.session.fitting.checkpoints import FORMAT_VERSION, Checkpoint
 from mstrain.session.network.core import Network
+from mstrain.session.training.optimizer_state import RETIRED
 from mstrain.session.training.train_session import TrainSession
 
 
@@ -31,6 +32,9 @@ def upgraded(checkpoint: Checkpoint, session: TrainSession, current: Mapping[str
         for name, value in variables.items()
         if name not in frozen or not np.array_equal(value, _values(network, name))
     }
+
+    identity["optimizer state"] = [name for name in identity["optimizer state"] if name not in RETIRED]
+    variables = {name: value for name, value in variables.items() if name not in RETIRED}
 
     # Loaders record more than they did.
     identity["the loader"] = _completed(identity["the loader"], current["the loader"])

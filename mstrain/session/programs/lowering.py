@@ -17,7 +17,7 @@ from mstrain.passes.rematerialize import rematerialize
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
 from mstrain.passes.training_forms import training_forms
-from mstrain.session.programs.recipe import LOSS_SCALE, TOTAL_WEIGHT, Goal, Recipe, accumulator, given_gradient
+from mstrain.session.programs.recipe import TOTAL_WEIGHT, Goal, Recipe, accumulator, given_gradient
 from mstrain.session.step_builder import StepBuilder
 
 Observer = Callable[[str, Graph], object]
@@ -37,7 +37,7 @@ def lower(recipe: Recipe, observe: Observer = lambda name, graph: None) -> Graph
     from mstrain.passes.fusion import fuse, halves
 
     observe("fuse", fused := fuse(graph))
-    return halves.save_in_halves(fused, halves.activations(graph), loss, recipe.precision) if halved else fused
+    return halves.save_in_halves(fused, halves.activations(graph, loss), loss, recipe.precision) if halved else fused
 
 
 def forward_and_backward(
@@ -63,27 +63,13 @@ def forward_and_backward(
     if not needs_gradients:
         return graph, dict(zip(recipe.trainable, graph.outputs[len(graph.outputs) - len(recipe.trainable) :]))
     count = len(graph.nodes)
-    graph, gradients = (
-        _differentiate_scaled(graph, recipe.trainable)
-        if recipe.precision == "float16"
-        else differentiate(graph, graph.outputs[0], recipe.trainable)
-    )
+    graph, gradients = differentiate(graph, graph.outputs[0], recipe.trainable)
     observe("differentiate", graph)
     if recipe.kept_share < 1:
         observe(
             "rematerialize", graph := rematerialize(graph, count, recipe.kept_share, barriers=not kernels.enabled())
         )
     return graph, gradients
-
-
-def _differentiate_scaled(graph: Graph, weights: tuple[str, ...]) -> tuple[Graph, dict[str, str]]:
-    """Scale the loss up and the gradients down again, so that small ones do not vanish in float16."""
-    step = StepBuilder(graph)
-    loss = step.add("Mul", graph.outputs[0], step.variable(LOSS_SCALE, TensorType((), np.dtype(np.float32))))
-    scaled, gradients = differentiate(step.finish_step((loss, *graph.outputs), graph.updates), loss, weights)
-    step = StepBuilder(scaled)
-    gradients = {name: step.add("Div", gradient, LOSS_SCALE) for name, gradient in gradients.items()}
-    return step.finish_step((*graph.outputs, *gradients.values()), graph.updates), gradients
 
 
 def _in_kept_layouts(graph: Graph, perms: Mapping[str, Ints], with_gradients: tuple[str, ...]) -> Graph:

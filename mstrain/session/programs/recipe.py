@@ -9,7 +9,6 @@ from mstrain.graph.windows import Ints
 from mstrain.session.optimizers.base import Optimizer
 
 TOTAL_WEIGHT = "<total weight>"
-LOSS_SCALE = "optimizer/loss_scale"
 REPORT_HEAD = 3
 """A report starts with whether the step was accepted, the loss and the batch's weight."""
 

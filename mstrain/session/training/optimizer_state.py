@@ -10,12 +10,12 @@ from mstrain import checks
 from mstrain.session.network.core import Network
 from mstrain.session.optimizers.base import Optimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
-from mstrain.session.programs.recipe import LOSS_SCALE
 from mstrain.session.training.setup import Rate, Setup
 
+RETIRED = ("optimizer/loss_scale", "optimizer/steps_at_this_loss_scale")
+"""What release 0.1.0 saved under float16, which needs no scaled loss any more."""
+
 _COUNT = "optimizer/updates"
-_CLEAN_STEPS = "optimizer/steps_at_this_loss_scale"
-_FIRST_SCALE, _LARGEST_SCALE, _STEPS_TO_DOUBLE = 1024, 65536, 1000
 
 
 def check_rate(optimizer: Optimizer, rate: Rate) -> None:
@@ -45,10 +45,6 @@ class OptimizerState:
             for slot in setup.optimizer.slots(network.store, setup.trainable):
                 network.store.add_slot(*slot)
                 self.names.append(slot.name)
-        self._scales_loss = setup.precision == "float16"
-        if self._scales_loss:
-            network.store.write({LOSS_SCALE: np.array(_FIRST_SCALE, np.float32), _CLEAN_STEPS: np.zeros((), np.int32)})
-            self.names += [LOSS_SCALE, _CLEAN_STEPS]
         self._rates = setup.optimizer.rate_variables()
         self.schedule: Callable[[Any], Any] | None = None
         self.updates = 0
@@ -82,25 +78,13 @@ class OptimizerState:
         if self.schedule:
             self._write_rate(_rate_at(self.schedule, self.updates))
 
-    def adjust_loss_scale(self, accepted: bool) -> None:
-        """Under float16, halve the scale after an overflow, and double it after many steps without one."""
-        if self._scales_loss:
-            values = self._network.store.values
-            scale, clean = float(values[LOSS_SCALE]), int(values[_CLEAN_STEPS]) + 1
-            if not accepted or clean >= _STEPS_TO_DOUBLE:
-                scale, clean = min(2 * scale, _LARGEST_SCALE) if accepted else max(scale / 2, 1), 0
-            values.update({LOSS_SCALE: np.array(scale, np.float32), _CLEAN_STEPS: np.array(clean, np.int32)})
-
-    @property
-    def can_lower_loss_scale(self) -> bool:
-        return self._scales_loss and float(self._network.store.values[LOSS_SCALE]) > 1
-
     def read(self) -> dict[str, np.ndarray]:
         return {**self._network.store.read_all(self.names), _COUNT: np.array(self.updates)}
 
     def write(self, state: Mapping[str, Any]) -> None:
         """Set any part of what `read` returns: all of it, or none."""
-        state = dict(checks.instance("state", state, Mapping, "a dict of arrays by name"))
+        checks.instance("state", state, Mapping, "a dict of arrays by name")
+        state = {name: value for name, value in state.items() if name not in RETIRED}
         count = checks.integer(f"state[{_COUNT!r}]", np.asarray(state.pop(_COUNT, self.updates)).item(), minimum=0)
         arrays = self._network.checked("state", state, self.names)
         for name, array in arrays.items():

@@ -97,8 +97,6 @@ class TrainSession:
         with Deferred():
             outcome = self._run(step, batch)[0]
             self.progress.steps += 1
-            if outcome.weight:
-                self.optimizer.adjust_loss_scale(outcome.accepted)
             if outcome.accepted and self.goal == Goal.ACCUMULATE:
                 self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
             elif outcome.accepted:
