@@ -1,21 +1,27 @@
+"""Each of ONNX's node cases gives ONNX's values, or is listed as refused."""
+
+from pathlib import Path
+
 import jax
+import pytest
 
 from mstrain import ModelError
 from tests.formats.onnx.node_cases import cases, check
 
+REFUSED = set(Path(__file__).with_name("refused_node_cases.txt").read_text().splitlines()[1:])
+PARTS = 16
 
-def test_most_cases_pass_and_the_rest_are_refused():
-    passed, refused, wrong = [], [], {}
-    for index, (name, case) in enumerate(cases().items()):
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_listed_cases_are_refused_and_the_rest_pass(part):
+    names, refused, wrong = sorted(cases())[part::PARTS], set(), {}
+    for name in names:
         try:
-            check(case)
-            passed.append(name)
+            check(cases()[name])
         except ModelError:
-            refused.append(name)
+            refused.add(name)
         except Exception as error:
             wrong[name] = error
-        if index % 200 == 0:
-            jax.clear_caches()
-    print(f"{len(passed)} passed, {len(refused)} refused, {len(wrong)} wrong")
+    jax.clear_caches()
     assert wrong == {}
-    assert len(passed) >= 1500
+    assert refused == REFUSED.intersection(names)
