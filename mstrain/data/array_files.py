@@ -1,17 +1,19 @@
 """Loaders of .npz, .npy and IDX files."""
 
+import copy
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from mstrain import checks
 from mstrain.data import mapping
-from mstrain.data.loader import HELD_OUT_NAMES, Loader, element_count, example_shape
-from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first
+from mstrain.data.loader import HELD_OUT_NAMES, Loader, element_count, example_shape, sole_input
+from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first, refuse_unscaled_pixels
+from mstrain.data.rows import RowFormat, doubt, recorded_table
 from mstrain.files import PathLike
 from mstrain.graph import fits
 
@@ -19,16 +21,18 @@ _USUAL_X = ("x", "x_train", "train_x", "images", "train_images", "inputs", "feat
 _USUAL_Y = ("y", "y_train", "train_y", "labels", "label", "train_labels", "targets", "target", "arr_1")
 
 
-class _Arrays(Loader):
-    """Mapped arrays. 8-bit images are treated as image files are; other values reach the model unchanged."""
+class ArrayLoader(Loader):
+    """Arrays by name. 8-bit images are treated as image files are, and rows with recorded scales as a table is."""
 
     def __init__(
         self,
         source: str,
         x: dict[str, np.ndarray],
-        y: np.ndarray | None,
-        classes: Iterable[Any] | None,
-        options: dict[str, Any],
+        y: np.ndarray | None = None,
+        *,
+        classes: Iterable[Any] | None = None,
+        standardize: bool | None = None,
+        **options: Any,
     ) -> None:
         counts = {
             name: len(array) if array.ndim else 0 for name, array in {**x, "labels": y}.items() if array is not None
@@ -43,6 +47,10 @@ class _Arrays(Loader):
         asked = [value for value in options.values() if value not in (None, False)]
         self._as_images = bool(asked)
         self._format: ImageFormat | None = None
+        self._standardize = None if standardize is None else checks.flag("standardize", standardize)
+        self._rows: RowFormat | None = None
+        if standardize and (len(x) > 1 or asked):
+            raise ValueError(f"standardize: {source} must hold one array of examples, which are not taken for images")
         # Any array can go without normalisation.
         if asked not in ([], ["none"]) and not self._could_be_images():
             raise ValueError(
@@ -60,19 +68,46 @@ class _Arrays(Loader):
     def _could_be_images(self) -> bool:
         return len(self._x) == 1 and self._first.dtype == np.uint8 and self._first.ndim in (2, 3, 4)
 
+    def fitted_to(self, indices: np.ndarray | None = None) -> Self:
+        fitted = copy.copy(self)
+        fitted._rows = self._rows and self._rows.fitted_to(self._view, indices)
+        return fitted
+
     def _adapt(self, inputs: tuple[Any, ...] | None, metadata: Mapping[str, Any]) -> None:
-        self._format, self._view = None, self._first
-        spec = inputs[0] if inputs and len(inputs) == 1 else None
+        self._format, self._rows, self._view, self._table = None, None, self._first, recorded_table(metadata)
+        spec = inputs[0] if inputs and len(inputs) == 1 and len(self._x) == 1 else None
         for_floats = spec is not None and np.dtype(spec.dtype).kind == "f"
-        if self._could_be_images() and (
-            self._as_images or "image" in metadata or (for_floats and self._first.ndim > 2)
-        ):
+        self._widens = for_floats and self._options.normalize == "none"
+        is_table = self._standardize or ("mean" in self._table and not self._as_images)
+        is_images = self._as_images or "image" in metadata or (for_floats and self._first.ndim > 2)
+        if self._could_be_images() and is_images and not is_table:
             self._view = _as_pixels(self._first, spec)
             self._format = self._options.format(inputs, metadata, self._view.shape[1:])
-        elif spec is not None and len(self._x) == 1:
+            # Rows as long as a flat input are images of the size that the model records.
+            if self._first.shape[1:] == self._format.shape and self._first.ndim == 2:
+                self._view = self._first.reshape(len(self), *self._format.size, self._format.channels)
+        elif spec is not None:
             self._view = _arranged(self._first, example_shape(spec))
+            if self._standardize or "mean" in self._table:
+                self._rows = self._row_format(spec)
+            else:
+                refuse_unscaled_pixels(self._source, self._view, metadata)
+        elif inputs and self._standardize:
+            sole_input(inputs, "standardised rows")
+
+    def _row_format(self, spec: Any) -> RowFormat | None:
+        """None for rows that are scaled already."""
+        if self._standardize is False:
+            return None
+        rows = RowFormat.for_model(self._source, spec, self._table, self._view[0].size, True)
+        look_raw = self._standardize or rows.look_raw(self._view)
+        if look_raw is None:
+            raise doubt(self._source, None, "standardize={}")
+        return rows if look_raw else None
 
     def _preprocessing(self) -> dict[str, Any]:
+        if self._rows:
+            return {"table": self._table | self._rows.metadata()}
         return {} if self._format is None else self._format.metadata()
 
     def _contents(self) -> Iterable[np.ndarray]:
@@ -82,8 +117,10 @@ class _Arrays(Loader):
         if len(self._x) > 1:
             return {name: _native(array[indices]) for name, array in self._x.items()}
         batch = _native(self._view[indices])
+        if self._rows:
+            return self._rows.finish(batch)
         if self._format is None:
-            return batch
+            return batch.astype(np.float32) if self._widens else batch
         flips, crops = self._options.draw(len(indices), rng)
         if any(crops) or batch.shape[1:] != (*self._format.size, self._format.channels):
             from mstrain.data import decoding
@@ -93,7 +130,7 @@ class _Arrays(Loader):
         return self._format.finish(batch)
 
 
-class NumpyFile(_Arrays):
+class NumpyFile(ArrayLoader):
     """Examples in a .npz or .npy file, mapped into memory.
 
     Args:
@@ -102,7 +139,8 @@ class NumpyFile(_Arrays):
             but the labels go to the model's inputs of the same names.
         held_out: Where the file has a test or validation split, such as "x_test" and "y_test", default to that.
         classes: The class names in the order of the model's outputs.
-        **options: For uint8 images, those of `ImageFolder`.
+        standardize: As for `CsvFile`; False says that the values are scaled already. By default the values must show it.
+        **options: For uint8 images, those of `ImageFolder`. With `normalize="none"`, any integers reach a float input.
     """
 
     def __init__(
@@ -113,6 +151,7 @@ class NumpyFile(_Arrays):
         x: str | None = None,
         held_out: bool = False,
         classes: Iterable[Any] | None = None,
+        standardize: bool | None = None,
         **options: Any,
     ) -> None:
         source = path = os.fspath(path)
@@ -134,10 +173,10 @@ class NumpyFile(_Arrays):
                 raise ValueError(f"{path}: expected an array of examples, got only {names}")
             if y_name is None or len(examples) + 1 < len(names):
                 source = f"{path} ({', '.join(name for name in names if name in examples or name == y_name)})"
-        super().__init__(source, examples, labels, classes, options)
+        super().__init__(source, examples, labels, classes=classes, standardize=standardize, **options)
 
 
-class IdxFile(_Arrays):
+class IdxFile(ArrayLoader):
     """Examples in the format of MNIST, gzipped or not.
 
     Args:
@@ -153,9 +192,8 @@ class IdxFile(_Arrays):
         if label is None and beside != Path(path) and beside.exists():
             label = beside
         examples = {"x": mapping.idx(os.fspath(path))}
-        super().__init__(
-            os.fspath(path), examples, None if label is None else mapping.idx(os.fspath(label)), classes, options
-        )
+        labels = None if label is None else mapping.idx(os.fspath(label))
+        super().__init__(os.fspath(path), examples, labels, classes=classes, **options)
 
 
 def _split_names(split: str, usual: Sequence[str]) -> list[str]:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.data import digests
-from mstrain.data.dataset import LABEL_NAMES, Dataset
+from mstrain.data.dataset import LABEL_NAMES, Dataset, is_frame
 
 # Keep the random streams of one seed apart.
 _SPLIT, _ORDER, _AUGMENTATION = range(3)
 _ALIGNMENT = 64
+_WEIGHTS = "sample_weight"
 _TF_INFINITE_CARDINALITY = -1
 
 
@@ -30,27 +31,65 @@ def as_tuple(arrays: Any) -> tuple[Any, ...]:
     return arrays if isinstance(arrays, tuple) else () if arrays is None else (arrays,)
 
 
-def require_same_length(x: Sequence[np.ndarray], y: Sequence[np.ndarray] = ()) -> None:
-    for name, arrays in (("x", x), ("y", y)):
-        for array in arrays:
-            if not array.ndim or len(array) != len(x[0]):
-                raise ValueError(
-                    f"{name}: expected one row for each example, got shape {array.shape} beside x of shape {x[0].shape}"
-                )
+def _rows(array: np.ndarray, axis: int | None, indices: Any) -> np.ndarray:
+    return array if axis is None else array[(*[slice(None)] * axis, indices)]
+
+
+def _label_rows(y: Any, indices: Any) -> Any:
+    if isinstance(y, tuple):
+        return tuple([part[indices] for part in y])
+    return None if y is None else y[indices]
+
+
+def _require_labels_for(count: int, y: Any) -> None:
+    for array in as_tuple(y):
+        if array.shape[:1] != (count,):
+            raise ValueError(f"y: expected one row for each example, got shape {array.shape} for the {count} of x")
 
 
 class Arrays(Dataset):
-    """Arrays in memory or mapped from disk. `y` is one array, a tuple of them, or None."""
+    """Arrays in memory or mapped from disk. `y` is one array, a tuple of them, or None.
 
-    def __init__(self, x: tuple[np.ndarray, ...], y: Any = None) -> None:
+    Args:
+        axes: The axis on which each of `x` has its examples, or None for one that they share. By default axis 0.
+    """
+
+    def __init__(
+        self,
+        x: tuple[np.ndarray, ...],
+        y: Any = None,
+        axes: Sequence[int | None] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         self.x, self.y = x, y
-        require_same_length(x, as_tuple(y))
+        self.axes = [0] * len(x) if axes is None else list(axes)
+        self._metadata = dict(metadata or {})
+        batched = [(array.shape, axis) for array, axis in zip(x, self.axes) if axis is not None]
+        counts = [shape[axis] if axis < len(shape) else None for shape, axis in batched]
+        for (shape, axis), count in zip(batched, counts):
+            if count is None or count != counts[0]:
+                wanted = "one row for each example" if axis == 0 else f"the examples on axis {axis}"
+                raise ValueError(f"x: expected {wanted}, got shape {shape} beside x of shape {batched[0][0]}")
+        self._count = counts[0] or 0
+        _require_labels_for(self._count, y)
 
     def __len__(self) -> int:
-        return len(self.x[0])
+        return self._count
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._metadata
+
+    def shapes(self, count: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the inputs in a batch of `count` examples."""
+        return tuple(
+            tuple(count if position == axis else size for position, size in enumerate(array.shape))
+            for array, axis in zip(self.x, self.axes)
+        )
 
     def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
-        return tuple([part[indices] for part in self.x]), self._labels(indices)
+        x = tuple([_rows(array, axis, indices) for array, axis in zip(self.x, self.axes)])
+        return x, _label_rows(self.y, indices)
 
     def digest(self) -> str:
         return digests.of_arrays([*self.x, *as_tuple(self.y)])
@@ -58,20 +97,43 @@ class Arrays(Dataset):
     def gatherer(self, batch_size: int) -> Callable[[np.ndarray], tuple[Any, Any]]:
         """Like `take`, but each batch's inputs replace the last one's: fresh memory costs more than the copy itself."""
         # `np.take` would copy the whole of any other array first.
-        if not all(array.flags.c_contiguous and array.flags.aligned for array in self.x):
+        if set(self.axes) != {0} or not all(array.flags.c_contiguous and array.flags.aligned for array in self.x):
             return self.take
         buffers = [_aligned((batch_size, *array.shape[1:]), array.dtype) for array in self.x]
 
         def gather(indices: np.ndarray) -> tuple[Any, Any]:
             x = [array.take(indices, 0, buffer[: len(indices)], "clip") for array, buffer in zip(self.x, buffers)]
-            return tuple(x), self._labels(indices)
+            return tuple(x), _label_rows(self.y, indices)
 
         return gather
 
-    def _labels(self, indices: Any) -> Any:
-        if isinstance(self.y, tuple):
-            return tuple([part[indices] for part in self.y])
-        return None if self.y is None else self.y[indices]
+
+class Labelled(Dataset):
+    """A bound loader's examples, with the labels `y` as `Arrays` has them."""
+
+    def __init__(self, examples: Dataset, y: Any, metadata: Mapping[str, Any]) -> None:
+        _require_labels_for(len(examples), y)
+        self._examples, self.y, self._metadata = examples, y, metadata
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        theirs = self._examples.metadata
+        merged = {**theirs, **self._metadata}
+        if "table" in merged:
+            merged["table"] = theirs.get("table", {}) | self._metadata.get("table", {})
+        return merged
+
+    def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
+        return self._examples.take(indices, rng)[0], _label_rows(self.y, indices)
+
+    def fitted_to(self, indices: np.ndarray | None = None) -> "Labelled":
+        return Labelled(self._examples.fitted_to(indices), self.y, self._metadata)
+
+    def digest(self) -> str:
+        return f"{self._examples.digest()}{digests.of_arrays(as_tuple(self.y))}"
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -173,10 +235,19 @@ def _one_ahead(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBa
 
 @dataclass(frozen=True)
 class Stream(Batches):
-    """A user's own batches, in their own order."""
+    """A user's own batches, in their own order.
+
+    Attributes:
+        input_names: Those of the model, which tell a dict's inputs from its labels.
+        output_names: Those of the model, which a dict's labels may have.
+        prepare: Turns a batch's `x` and `y` into what the model takes.
+    """
 
     source: Iterable[Any]
     name: str = "x"
+    input_names: Sequence[str] = ()
+    output_names: Sequence[str] = ()
+    prepare: Callable[[Any, Any], tuple[Any, Any]] = lambda x, y: (x, y)
 
     def __post_init__(self) -> None:
         cardinality = getattr(self.source, "cardinality", None)
@@ -205,37 +276,48 @@ class Stream(Batches):
         if position < 0:
             raise ValueError(f"{self.name}: the stream gave no batch in epoch {number}")
 
-    def inputs(self, names: Sequence[str]) -> Iterator[Any]:
-        """Each batch without any labels, for a model whose inputs have these names."""
+    def inputs(self) -> Iterator[Any]:
+        """Each batch without any labels."""
         for batch in self.source:
             if isinstance(batch, Mapping):
-                pair = None if batch.keys() <= set(names) else _pair_of(batch)
-                yield batch if pair is None else pair[0]
-            elif isinstance(batch, tuple | list) and (len(names) == 1 or not hasattr(batch[0], "shape")):
-                yield batch[0]
+                x = self._parted(batch).x
+            elif isinstance(batch, tuple | list) and (len(self.input_names) == 1 or not hasattr(batch[0], "shape")):
+                x = batch[0]
             else:
-                yield batch
+                x = batch
+            yield x
 
     def _labelled(self, batch: Any, position: int) -> RawBatch:
-        parts = _pair_of(batch) if isinstance(batch, Mapping) else batch
-        if not isinstance(parts, Sequence) or len(parts) not in (2, 3):
+        if isinstance(batch, Mapping):
+            x, y, weights = self._parted(batch)
+        elif isinstance(batch, Sequence) and len(batch) in (2, 3):
+            x, y, weights = RawBatch(*batch)
+        else:
+            x, y, weights = RawBatch(batch)
+        if np.isscalar(y) or getattr(y, "ndim", None) == 0:
+            raise ValueError(
+                f"{self.name}: expected batches, got one example at position {position}. "
+                "Batch the stream, as with .batch(32) or a DataLoader."
+            )
+        if y is not None or is_frame(x):
+            x, y = self.prepare(x, y)
+        if y is None:
             found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
             raise ValueError(
                 f"{self.name}: without y, expected batches that are pairs (x, y) or dicts with a 'label', "
                 f"got {found} at position {position}"
             )
-        if np.isscalar(parts[1]) or getattr(parts[1], "ndim", None) == 0:
-            raise ValueError(
-                f"{self.name}: expected batches, got one example at position {position}. "
-                "Batch the stream, as with .batch(32) or a DataLoader."
-            )
-        return RawBatch(*parts)
+        return RawBatch(x, y, weights)
 
-
-def _pair_of(batch: Mapping[str, Any]) -> tuple[Any, Any] | None:
-    """`(x, y)`, if just one entry is named as labels are. Several other entries stay a dict by input name."""
-    labels = [name for name in LABEL_NAMES if name in batch]
-    if len(labels) != 1:
-        return None
-    rest = {name: values for name, values in batch.items() if name not in labels}
-    return next(iter(rest.values())) if len(rest) == 1 else rest, batch[labels[0]]
+    def _parted(self, batch: Mapping[str, Any]) -> RawBatch:
+        """A dict's inputs, labels and weights. Labels have the outputs' names, or are the one entry named as labels are."""
+        others = [name for name in batch if name not in self.input_names]
+        named = [name for name in LABEL_NAMES if name in others]
+        y, taken = None, []
+        if len(named) == 1:
+            y, taken = batch[named[0]], named
+        elif self.output_names and set(self.output_names) <= set(others):
+            y, taken = {name: batch[name] for name in self.output_names}, list(self.output_names)
+        weights = batch[_WEIGHTS] if _WEIGHTS in others else None
+        x = {name: batch[name] for name in batch if name in self.input_names or name not in (*taken, _WEIGHTS)}
+        return RawBatch(next(iter(x.values())) if len(x) == 1 and len(self.input_names) < 2 else x, y, weights)

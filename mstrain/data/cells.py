@@ -9,8 +9,8 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.data import mapping, numerals
-from mstrain.data.loader import is_whole
-from mstrain.data.table import Row, Table, key
+from mstrain.data.labels import find_slip, is_whole
+from mstrain.data.table import Row, Table
 
 _MOST_NUMBERS_AS_NAMES = 20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -23,11 +23,7 @@ def block_rows(width: int) -> int:
 
 
 class Cells:
-    """Converts a table's cells, and names the one that it cannot.
-
-    Args:
-        decimal: The decimal mark, or None to find it.
-    """
+    """Converts a table's cells, and names the one that it cannot. Without a `decimal` mark, it finds that."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
         self._table = table
@@ -87,21 +83,12 @@ class Cells:
             return codes.setdefault(text, len(codes))
 
         column = np.fromiter(itertools.starmap(code, self._table.rows()), np.int32)
-        present = [text for text in codes if not numerals.is_missing(text)]
-        numbers = sum(map(numerals.is_number, present))
-        if numbers == len(present) or numbers > max(_MOST_NUMBERS_AS_NAMES, len(present) / 2):
+        words = [text for text in codes if not numerals.is_number(text)]
+        if not words or (
+            len(codes) - len(words) > max(_MOST_NUMBERS_AS_NAMES, len(words)) and set(words).isdisjoint(known)
+        ):
             values = np.array([self._number(text, row, position) for text, row in first_rows.items()])
             return values.astype(np.int64 if is_whole(values) and abs(values).max() < 2**31 else np.float32)[column]
-        self._check_names(first_rows, position, known)
+        if slip := find_slip(dict(zip(codes, np.bincount(column).tolist())), known):
+            raise ValueError(f"{self._table.place(first_rows[slip[0]], position)}: {slip[1]}.")
         return np.array(list(codes), object)[column]
-
-    def _check_names(self, first_rows: dict[str, int], position: int, known: Collection[str]) -> None:
-        spellings: dict[str, str] = {}
-        for text, row in first_rows.items():
-            place = self._table.place(row, position)
-            if numerals.is_missing(text) and text not in known:
-                raise ValueError(f"{place}: the label is missing ({text!r})")
-            # "a" and "A" are plausible classes; "cat" and "Cat" are more likely a slip.
-            other = spellings.setdefault(key(text).rstrip(".\0") if len(text) > 2 else text, text)
-            if other != text and not (text in known and other in known):
-                raise ValueError(f"{place}: {text!r} is nearly {other!r}. Spell them alike, or name both in classes.")

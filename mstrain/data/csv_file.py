@@ -9,12 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.cells import Cells, block_rows
+from mstrain.data.cells import Cells
 from mstrain.data.dataset import LABEL_NAMES
-from mstrain.data.loader import Loader, agreed, element_count, example_shape, is_whole, listed, sole_input
-from mstrain.data.scales import Scales
-from mstrain.data.table import Table, key
+from mstrain.data.labels import key, listed
+from mstrain.data.loader import Loader, agreed, element_count, example_shape, sole_input
+from mstrain.data.rows import RowFormat, recorded_table
+from mstrain.data.table import Table
 from mstrain.files import PathLike
+
+_FEWEST_SUMMED = 4
 
 
 class CsvFile(Loader):
@@ -25,12 +28,13 @@ class CsvFile(Loader):
 
     Args:
         label: The name of the column of labels, or its number from 1. By default the one that the model was trained
-            on, else the one called "label", "class", "target" or "y", else the only column of text.
+            on, else the one called "label", "class", "target" or "y", else the only column of text beside remarks.
         columns: The names of the features, in the model's order. By default all other columns, without those of
             text if that gives the model's count.
         classes: The class names in the order of the model's outputs.
         standardize: Scale each feature to mean 0 and deviation 1 over the rows that `fit` first trains on. The model
             keeps those scales for all other rows.
+        header: Whether a row names the columns, for a file that starts with numbers such as years.
         decimal: "." or ",".
         encoding: That of the file.
     """
@@ -43,23 +47,22 @@ class CsvFile(Loader):
         columns: Iterable[str] | None = None,
         classes: Iterable[Any] | None = None,
         standardize: bool | None = None,
+        header: bool | None = None,
         decimal: str | None = None,
         encoding: str = "utf-8-sig",
     ) -> None:
         self._label = None if label is None else str(label)
         self._columns = None if columns is None else checks.texts("columns", columns)
         self._standardize = None if standardize is None else checks.flag("standardize", standardize)
-        self._table = Table(os.fspath(path), encoding, LABEL_NAMES if label is None else [key(str(label))])
+        hints = LABEL_NAMES if label is None else [key(str(label))]
+        self._table = Table(os.fspath(path), encoding, hints, None if header is None else checks.flag("header", header))
         self._cells = Cells(self._table, decimal)
         self._positions = {key(name): position for position, name in self._table.names.items()}
         super().__init__(os.fspath(path), None, classes)
         self._wants_labels = True
         self._label_at = self._guess_label() if label is None else self._find("label", str(label))
         self._features = self._choose_features(None)
-        self._scales: Scales | None = None
-        self._shape: tuple[int | None, ...] = (-1,)
-        self._moves_channels = False
-        self._dtype: np.dtype = np.dtype(np.float32)
+        self._format = RowFormat(self._source, bool(standardize))
 
     def __len__(self) -> int:
         return len(self._table)
@@ -80,10 +83,8 @@ class CsvFile(Loader):
         return bare
 
     def fitted_to(self, indices: np.ndarray | None = None) -> Self:
-        if not self._standardize or self._scales is not None:
-            return self
-        fitted, rows = copy.copy(self), np.arange(len(self)) if indices is None else np.asarray(indices)
-        fitted._scales = Scales.of(self._cells.numbers(self._features), rows)
+        fitted = copy.copy(self)
+        fitted._format = self._format.fitted_to(self._cells.numbers(self._features), indices)
         return fitted
 
     def _find(self, argument: str, name: str) -> int:
@@ -97,7 +98,7 @@ class CsvFile(Loader):
 
     def _guess_label(self) -> int | None:
         named = [self._positions[name] for name in LABEL_NAMES if name in self._positions]
-        wordy = list(filter(self._table.is_text, self._table.names))
+        wordy = list(self._table.text - self._table.remarks)
         # Beside "x", "y" is a coordinate.
         if "x" in self._positions and len(self._positions) > 2:
             named = [position for position in named if position != self._positions.get("y")]
@@ -116,8 +117,7 @@ class CsvFile(Loader):
         return features
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
-        recorded = checks.instance("model.metadata['table']", metadata.get("table", {}), dict, "a dict")
-        spec = sole_input(inputs, "tables")
+        recorded, spec = recorded_table(metadata), sole_input(inputs, "tables")
         shape = example_shape(spec)
         self._match_columns(recorded, element_count(shape))
         if shape != (None,) and element_count(shape) != len(self._features):
@@ -128,64 +128,45 @@ class CsvFile(Loader):
                 f"{self._source}: the model takes {checks.shape_text(shape)} features, "
                 f"got {len(self._features)} columns: {listed(self.columns)}. {hint}."
             )
-        self._shape = (len(self._features),) if shape == (None,) else shape
-        # A .ms export takes images channels-last, while the columns keep the order that the model learnt.
-        if len(shape) == 3 and len(set(shape)) == 1 and shape[0] != 1:
-            raise ValueError(
-                f"{self._source}: cannot tell which axis of {checks.shape_text(shape)} holds the channels, "
-                "so the columns could not keep their meaning in an export. Give the examples as arrays."
-            )
-        learnt = tuple(recorded.get("shape", ()))
-        self._moves_channels = len(learnt) == 3 and learnt != shape and (*learnt[1:], learnt[0]) == shape
-        if self._moves_channels:
-            self._shape = learnt
-        self._dtype = np.dtype(np.float32 if np.dtype(spec.dtype).kind == "f" else np.int64)
-        self._standardize = agreed("standardize", self._standardize, "mean" in recorded if recorded else None)
-        self._scales = Scales.recorded(recorded, len(self._features)) if "mean" in recorded else None
-        values, size = self._cells.numbers(self._features), block_rows(len(self._features))
-        blocks = (values[start : start + size] for start in range(0, len(values), size))
-        if self._dtype.kind == "i" and (self._standardize or not all(map(is_whole, blocks))):
-            raise ValueError(f"{self._source}: input {spec.name!r} takes whole numbers, got fractions")
+        self._format = RowFormat.for_model(self._source, spec, recorded, len(self._features), self._standardize)
+        values = self._cells.numbers(self._features)
+        self._format.check(values, metadata)
+        above, last = values[:-1], values[-1]
+        if (
+            len(above) >= _FEWEST_SUMMED
+            and np.allclose(last, above.sum(axis=0), 1e-4)
+            and (last > above.max(axis=0)).any()
+        ):
+            raise ValueError(f"{self.place(len(above))}: it holds the sums of the rows above. Remove it.")
 
     def _match_columns(self, recorded: Mapping[str, Any], wanted: int | None) -> None:
         """Settle the label and the features for a model that takes `wanted` numbers."""
         # Without a header, a column's number means another column once the labels are left out.
         lacks_labels = not self._table.has_header and len(self._positions) == wanted
         if self._label is None and not lacks_labels:
-            label_at = self._positions.get(key(str(recorded.get("label"))), self._label_at)
+            label_at = self._positions.get(key(str(recorded.get("label") or "")), self._label_at)
             if label_at != self._label_at:
                 self._label_at, self._labels = label_at, None
         self._features = self._choose_features(
             checks.texts("columns", recorded["columns"]) if "columns" in recorded else None
         )
         if self._columns is None and len(self._features) != wanted:
-            numeric = tuple(position for position in self._features if not self._table.is_text(position))
-            self._features = numeric if len(numeric) == wanted else self._features
+            numeric = tuple(position for position in self._features if position not in self._table.text)
+            self._features = numeric if wanted in (None, len(numeric)) else self._features
 
     def _preprocessing(self) -> dict[str, Any]:
         table: dict[str, Any] = {"label": self.label}
         if self._table.has_header:
             table["columns"] = self.columns
-        if len(self._shape) > 1:
-            table["shape"] = list(self._shape)
-        return {"table": table | (self._scales.metadata() if self._scales else {})}
+        return {"table": table | self._format.metadata()}
 
     def _contents(self) -> Iterable[np.ndarray]:
         return [self._cells.numbers(self._features)]
 
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        batch = self._cells.numbers(self._features)[indices]
-        if self._scales:
-            batch = (batch - self._scales.mean) / self._scales.std
-        elif self._standardize:
-            raise ValueError(
-                f"standardize: the model records no scales for {self._source}, and only rows that it trains on "
-                "may set them. Fit it on a table with standardize=True first, or leave the option out."
-            )
-        batch = batch.astype(self._dtype).reshape(len(batch), *self._shape)
-        return np.moveaxis(batch, 1, -1) if self._moves_channels else batch
+        return self._format.finish(self._cells.numbers(self._features)[indices])
 
-    def _place(self, index: int) -> str:
+    def place(self, index: int) -> str:
         return f"{self._source}, row {next(itertools.islice(self._table.rows(), index, None))[0]}"
 
     def _raw_labels(self) -> np.ndarray | None:

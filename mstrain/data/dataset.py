@@ -10,6 +10,11 @@ LABEL_NAMES = ("label", "labels", "class", "target", "y")
 """What people call the labels among columns or a batch's entries, the likeliest first."""
 
 
+def is_frame(x: Any) -> bool:
+    """Whether `x` is a data frame, such as those of pandas, Polars and Arrow."""
+    return hasattr(type(x), "columns") and hasattr(x, "__array__")
+
+
 class Dataset(ABC):
     """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them."""
 
@@ -38,6 +43,9 @@ class Dataset(ABC):
         `fit` calls it after `bind`, with the examples that it does not hold out.
         """
         return self
+
+    def verify(self) -> None:  # noqa: B027
+        """Refuse the examples that cannot be read, all in one error. `fit` calls it before its first step."""
 
     def digest(self) -> str | None:
         """Text that changes with the examples, their labels and their order, but not with where they are stored.

@@ -1,33 +1,66 @@
 """Reading and resizing images with Pillow."""
 
 import math
+import threading
+import warnings
+from typing import IO
 
 import numpy as np
 
 from mstrain.data.pixels import ImageFormat, Numbers
 
 try:
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 except ImportError as error:
     raise ImportError("Images need Pillow: pip install 'mstrain[images]'") from error
 
 # Pillow's other readers include ones that start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+_FILTERS = threading.Lock()
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What sets a photo upright, by its EXIF orientation."""
 
 
 def read(path: str, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
     """The uint8 pixels [height, width, channels] of a file, turned upright and resized."""
     with open(path, "rb") as file:
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image = _opened(file)
             # A large JPEG decodes many times faster at a fraction of its size.
             image.draft(None, (2 * max(form.size),) * 2)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _fit(image, form, crop)
+            image.load()
+            return _fit(_upright(image), form, crop)
         except Image.UnidentifiedImageError as error:
             raise ValueError(f"{path}: expected an image, in one of the formats {', '.join(_FORMATS)}") from error
-        except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        # Pillow's readers meet damaged bytes with exceptions of many types.
+        except Exception as error:
             raise ValueError(f"{path}: cannot read the image: {error}") from error
+
+
+def _opened(file: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UserWarning:
+        # Pillow warns of a damaged EXIF block, and the program has made warnings errors. Filters are shared by threads.
+        with _FILTERS, warnings.catch_warnings(action="ignore", category=UserWarning):
+            return Image.open(file, formats=_FORMATS)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike `ImageOps.exif_transpose`, this does not write the other tags back, which fails if one has a wrong type."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        turn = None  # An EXIF block that cannot be read says nothing, and viewers show such a photo as it is stored.
+    return image if turn is None else image.transpose(turn)
 
 
 def resized(pixels: np.ndarray, form: ImageFormat, crop: Numbers | None) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Loaders of image files."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,10 @@ from mstrain.files import PathLike
 
 _UNREADABLE_PHOTOS = frozenset({".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_SPLITS = frozenset({"train", "training", *HELD_OUT_NAMES})
+_TRAINING = frozenset({"train", "training"})
+_HELD_OUT = frozenset({*HELD_OUT_NAMES, "eval", "evaluation", "holdout"})
+_MOST_DAMAGED_LISTED = 50
+_VERIFYING_THREADS, _VERIFIED_AT_ONCE = 4, 64
 _KEPT_BYTES = 32_000_000
 _ENTRY_BYTES = 500
 
@@ -71,6 +76,8 @@ class ImageFiles(Loader):
         self._options = ImageOptions(**options)
         self._format = self._options.format(None, {})
         self._kept: dict[str, tuple[object, np.ndarray]] = {}
+        # Bound copies share this, so that a second `fit` does not decode all again.
+        self._verified: set[int] = set()
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -79,7 +86,33 @@ class ImageFiles(Loader):
     def augments(self) -> bool:
         return self._options.flip or self._options.random_crop
 
-    def _place(self, index: int) -> str:
+    def verify(self) -> None:
+        state = hash(tuple(_version(path) if os.path.exists(path) else None for path in self.paths))
+        if state in self._verified:
+            return
+        parts = [self.paths[start : start + _VERIFIED_AT_ONCE] for start in range(0, len(self), _VERIFIED_AT_ONCE)]
+        with ThreadPoolExecutor(min(_VERIFYING_THREADS, os.cpu_count() or 1)) as threads:
+            faults = [fault for found in threads.map(self._faults, parts) for fault in found]
+        if faults:
+            lines = [f"{self._source}: {len(faults)} of the {len(self)} images cannot be read. Remove or replace them:"]
+            lines += faults[:_MOST_DAMAGED_LISTED]
+            if len(faults) > _MOST_DAMAGED_LISTED:
+                lines.append(f"and {len(faults) - _MOST_DAMAGED_LISTED} more")
+            raise ValueError("\n  ".join(lines))
+        self._verified.add(state)
+
+    def _faults(self, paths: list[str]) -> list[str]:
+        faults = []
+        for path in paths:
+            try:
+                self._read(path, None)
+            except ValueError as error:
+                faults.append(str(error))
+            except OSError as error:
+                faults.append(f"{path}: {error.strerror}")
+        return faults
+
+    def place(self, index: int) -> str:
         return self.paths[index]
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
@@ -93,7 +126,11 @@ class ImageFiles(Loader):
 
     def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         flips, crops = self._options.draw(len(indices), rng)
-        pixels = np.stack([self._read(self.paths[index], crop) for index, crop in zip(indices.tolist(), crops)])
+        try:
+            pixels = np.stack([self._read(self.paths[index], crop) for index, crop in zip(indices.tolist(), crops)])
+        except ValueError:
+            self.verify()  # Names the other damaged files too.
+            raise
         pixels[flips] = pixels[flips, :, ::-1]
         return self._format.finish(pixels)
 
@@ -103,8 +140,7 @@ class ImageFiles(Loader):
 
         if crop is not None:
             return decoding.read(path, self._format, crop)
-        status = os.stat(path)
-        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        version = _version(path)
         if (kept := self._kept.get(path)) and kept[0] == version:
             return kept[1]
         pixels = decoding.read(path, self._format, None)
@@ -132,16 +168,47 @@ class ImageFolder(ImageFiles):
         if not found:
             raise ValueError(f"{os.fspath(path)}: expected a subfolder of images for each class, found none")
         names, paths = zip(*found)
-        is_nested = (Path(image).parent != Path(path, name) for name, image in found)
-        if classes is None and {name.lower() for name in names} <= _SPLITS and all(is_nested):
-            raise ValueError(
-                f"{os.fspath(path)}: {', '.join(dict.fromkeys(names))} are parts of a data set, not classes. "
-                f"Give one of them, such as {os.path.join(path, max(names, key=lambda name: 'train' in name.lower()))}"
-            )
+        nested = {name for name, image in found if Path(image).parent != Path(path, name)}
+        if classes is None:
+            _refuse_splits(os.fspath(path), list(dict.fromkeys(names)), nested)
         numbered = all(name.isdecimal() and int(name) < NUMBERED_CLASSES for name in set(names))
         labels = np.array(names).astype(np.int32) if numbered else np.array(names, object)
         super().__init__(paths, labels, classes=classes, **options)
         self._source = os.fspath(path)
+
+    def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
+        super()._adapt(inputs, metadata)
+        # Archives unpack into a folder of their own. A model's classes would show that it is none of them.
+        if self._names is None and self.classes is not None and len(self.classes) == 1:
+            inner = os.path.join(self._source, self.classes[0])
+            if sum(entry.is_dir() for entry in _entries(inner)) > 1:
+                raise ValueError(f"{self._source}: its only subfolder would be the only class. Give {inner}")
+
+
+def _refuse_splits(path: str, names: list[str], nested: set[str]) -> None:
+    """Refuse subfolders such as seg_train and test. `nested` are those that have folders of images inside."""
+    words = {name: _words(name) for name in names}
+    training = [name for name in names if words[name] & _TRAINING]
+    held_out = [name for name in names if words[name] & _HELD_OUT]
+    parts = [name for name in names if name in training or name in held_out]
+    # A train is also a vehicle, so the names alone do not settle it.
+    has_classes_inside = not nested.isdisjoint(parts)
+    has_both = bool(training and held_out)
+    if (has_classes_inside and (has_both or parts == names)) or (has_both and parts == names and len(parts) > 2):
+        raise ValueError(
+            f"{path}: {', '.join(parts)} are parts of a data set, not classes. If they are classes, name them in classes. "
+            f"Otherwise give one of them, such as {os.path.join(path, (training or parts)[0])}"
+        )
+
+
+def _words(name: str) -> set[str]:
+    """The words of names such as "seg_train", "TrainImages", "train2017" and "trainset"."""
+    return {word.lower().removesuffix("set").removesuffix("data") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
+
+
+def _version(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _entries(folder: PathLike) -> list[os.DirEntry[str]]:

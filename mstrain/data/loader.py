@@ -2,22 +2,20 @@
 
 import copy
 import math
-import unicodedata
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from mstrain import checks
-from mstrain.data import digests, numerals
+from mstrain.data import digests
 from mstrain.data.dataset import Dataset
+from mstrain.data.labels import class_names, class_numbers, is_whole, rarest_class, recorded_names, sorted_names
 
 NUMBERED_CLASSES = 1000
 """Whole numbers below this are class numbers, also as the names of folders."""
 HELD_OUT_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
 """What people call the part of a data set that is not trained on."""
-_MOST_LISTED = 20
 
 
 class Loader(Dataset):
@@ -30,7 +28,7 @@ class Loader(Dataset):
     def __init__(self, source: str, labels: np.ndarray | None, classes: Iterable[Any] | None) -> None:
         self._source = source
         self._labels = labels
-        self._names = None if classes is None else _class_names("classes", classes)
+        self._names = None if classes is None else class_names("classes", classes)
         self._y: np.ndarray | None = None
 
     def __repr__(self) -> str:
@@ -57,7 +55,7 @@ class Loader(Dataset):
     def _contents(self) -> Iterable[np.ndarray]:
         """Arrays that differ when the examples do."""
 
-    def _place(self, index: int) -> str:
+    def place(self, index: int) -> str:
         """Where an example is, for a message."""
         return f"{self._source}, example {index + 1}"
 
@@ -70,7 +68,7 @@ class Loader(Dataset):
         """The label of each example, as the model gets it."""
         if self._y is None and (labels := self._raw_labels()) is not None:
             names = self._class_names()
-            self._y = labels if names is None else _class_numbers(labels, names, self._place)
+            self._y = labels if names is None else class_numbers(labels, names, self.place)
         return self._y
 
     @property
@@ -93,9 +91,14 @@ class Loader(Dataset):
             return None
         return [str(number) for number in range(int(labels.max()) + 1)]
 
+    def rarest_class(self) -> str:
+        """A sentence that names the class with the fewest examples and the place of one, for a message."""
+        names = self._class_names()
+        return "" if names is None or self.labels is None else rarest_class(self.labels, list(names), self.place)
+
     def _class_names(self) -> tuple[str, ...] | None:
         if self._names is None and (labels := self._raw_labels()) is not None and labels.dtype.kind in "OSU":
-            return tuple(sorted(set(map(_name, set(labels.flat)))))
+            return sorted_names(labels)
         return self._names
 
     @property
@@ -113,8 +116,7 @@ class Loader(Dataset):
 
     def bind(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> Self:
         bound = copy.copy(self)
-        if metadata.get("classes") is not None:
-            bound._names = agreed("classes", self._names, _class_names("the model's classes", metadata["classes"]))
+        bound._names = agreed("classes", self._names, recorded_names(metadata))
         bound._y = None
         bound._adapt(tuple(inputs), metadata)
         _ = bound.labels  # Refuses an unknown class before any step.
@@ -123,7 +125,7 @@ class Loader(Dataset):
     def with_classes(self, classes: Iterable[Any]) -> Self:
         """The same examples, with these names for the class numbers."""
         named = copy.copy(self)
-        named._names, named._y = _class_names("classes", classes), None
+        named._names, named._y = class_names("classes", classes), None
         return named
 
     def unlabelled(self) -> Self:
@@ -159,56 +161,3 @@ def example_shape(spec: Any) -> tuple[int | None, ...]:
 def element_count(shape: tuple[int | None, ...]) -> int | None:
     """The number of elements in a shape, unless it is dynamic."""
     return None if None in shape else math.prod(size or 0 for size in shape)
-
-
-def is_whole(values: np.ndarray) -> bool:
-    """Whether all values are whole numbers."""
-    return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
-
-
-def listed(names: Collection[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(map(repr, list(names)[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
-
-
-def _name(label: Any) -> str:
-    if isinstance(label, float | np.floating | bool | np.bool_) and float(label).is_integer():
-        label = int(label)
-    # macOS spells accents in file names as separate characters.
-    return unicodedata.normalize("NFC", label.decode() if isinstance(label, bytes) else str(label))
-
-
-def _class_names(argument: str, classes: Any) -> tuple[str, ...]:
-    if isinstance(classes, str | Mapping) or not isinstance(classes, Iterable):
-        raise TypeError(f"{argument}: expected a list of names, got {classes!r}")
-    names = tuple(map(_name, classes))
-    if len(set(names)) != len(names) or not names:
-        raise ValueError(f"{argument}: expected distinct names, got {list(names)}")
-    return names
-
-
-def _class_numbers(labels: np.ndarray, names: tuple[str, ...], place: Callable[[int], str]) -> np.ndarray:
-    """Each label's place among `names`. Numbers are found by value, and stay as they are if no name is a number."""
-    is_text = labels.dtype.kind in "OSU"
-    if is_text:
-        numbers: dict[Any, int] = {name: number for number, name in enumerate(names)}
-    else:
-        values = [numerals.parse(name, ".") if any(map(str.isdecimal, name)) else None for name in names]
-        numbers = {_as_label(value, labels.dtype): number for number, value in enumerate(values) if value is not None}
-        if not numbers or labels.size != len(labels):
-            return labels
-    found = {}
-    for label in dict.fromkeys(labels.flat):
-        if (number := numbers.get(_name(label) if is_text else label)) is None:
-            name = _name(label)
-            where = place(next(index[0] for index, other in np.ndenumerate(labels) if _name(other) == name))
-            raise ValueError(
-                f"{where}: {name!r} is not one of the classes {listed(names)}.{checks.suggestion(name, names)}"
-            )
-        found[label] = number
-    return np.fromiter(map(found.get, labels.flat), np.int32, labels.size).reshape(labels.shape)
-
-
-def _as_label(value: float, dtype: np.dtype) -> Any:
-    """The value as a label of this type would hold it: 0.1 is another number in 32 bits."""
-    return dtype.type(value) if dtype.kind == "f" else value

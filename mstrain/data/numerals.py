@@ -53,6 +53,10 @@ def is_number(text: str) -> bool:
     return parse(text, ".") is not None or parse(text, ",") is not None
 
 
+def is_word(text: str) -> bool:
+    return not is_missing(text) and not is_number(text)
+
+
 def decimal_mark(cells: Iterable[tuple[str, str]], delimiter: str) -> str:
     """The decimal mark that the first telling cell uses.
 

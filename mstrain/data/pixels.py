@@ -27,6 +27,7 @@ _SMALLEST_CROP = 0.5
 _DEFAULT_SIZE = (224, 224)
 _LARGEST_SIDE = 16384
 _CHANNELS = (1, 3)
+_JUDGED_IMAGES, _BEYOND_NOISE = 4, 4
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,20 @@ class ImageOptions:
         if rng is None or not self.random_crop:
             return flips, [None] * count
         return flips, [tuple(crop) for crop in rng.uniform((_SMALLEST_CROP, 0, 0), 1, (count, 3)).tolist()]
+
+
+def refuse_unscaled_pixels(source: str, values: np.ndarray, metadata: Mapping[str, Any]) -> None:
+    """Refuse values from 0 to 255, in another type than uint8, for a model that records a normalisation."""
+    normalize = _recorded(metadata).normalize
+    if normalize is None:
+        return
+    mean, std = NORMALIZATIONS[normalize] if isinstance(normalize, str) else normalize
+    brightest, first = (1 - min(mean)) / min(std), values[:_JUDGED_IMAGES]
+    if first.min() >= 0 and first.max() > _BEYOND_NOISE * max(brightest, 1):
+        raise ValueError(
+            f"{source}: the model was trained with normalize={normalize!r}, which gives at most {brightest:.3g}, but these "
+            f"values reach {first.max():g}. Give pixels as uint8, to have them normalised as the model records."
+        )
 
 
 def _geometry(

@@ -4,71 +4,77 @@ import codecs
 import csv
 import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterator
 
-from mstrain.data import numerals
+from mstrain.data.labels import key
+from mstrain.data.numerals import is_number, is_word, parse
 
 Row = tuple[int, list[str]]
 
 _DELIMITERS = "\t;|, "
-_SAMPLE_ROWS = 100
-_SAMPLE_CELLS = 50
-_LONGEST_LINE = 1 << 26
-_TOTALS = ("total", "totals", "grand total", "sum")
-
-
-def key(name: str) -> str:
-    """A column's name apart from letter case and spacing."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+_SAMPLE_ROWS, _SAMPLE_CELLS, _LONGEST_LINE = 100, 50, 1 << 26
+_FEWEST_IDENTIFIERS = 10
+_TOTALS = re.compile(r"\0(?:(?:grand )?totals?|sum):? *\0")
+_REMARKS = re.compile(r"(?:remark|comment|note|description)s?")
+_UNIT = re.compile(r"[(\[].*[)\]]|\S*[/%°²³]\S*|[kMcmµμun]?(?:[mgslLVAWJN]|Pa|Hz)|K|h|min|deg|in|ft|lbs?|years?")
 
 
 class Table:
     """The header and rows of a CSV file, whatever its delimiter and whatever stands above the header.
 
-    Args:
-        hints: Keys of names that mark the header, if it has one of them.
-
     Attributes:
         names: The name of each column that counts, by its position. Without a header, its number from 1.
+        text: The columns that hold no numbers, judged by the first rows.
+        remarks: Those of them that hold remarks, identifiers or dates, rather than classes.
     """
 
-    def __init__(self, path: str, encoding: str, hints: Collection[str]) -> None:
+    def __init__(self, path: str, encoding: str, hints: Collection[str], has_header: bool | None) -> None:
+        """`hints` are keys of names that mark the header, if it has one of them."""
         try:
             self.path, self._encoding = path, codecs.lookup(encoding).name
         except LookupError as error:
             raise ValueError(f"encoding: expected one such as 'utf-8' or 'cp1252', got {encoding!r}") from error
-        samples = {delimiter: self._sample(delimiter) for delimiter in _DELIMITERS}
+        samples = {mark: list(itertools.islice(self._read(mark, strict=False), _SAMPLE_ROWS)) for mark in _DELIMITERS}
         self.delimiter = _delimiter(samples)
-        self.sample = samples[self.delimiter]
-        header = _header(self.sample, hints)
-        numeric = [row for row in self.sample if _has_number(row[1]) and row is not header]
+        sample = [(number, [cell.strip() for cell in cells]) for number, cells in samples[self.delimiter]]
+        header = None if has_header is False else _header(path, sample, hints, bool(has_header))
+        numeric = [row for row in sample if _has_number(row[1]) and row is not header]
         if not numeric:
             raise ValueError(f"{path}: found no rows of numbers")
         self.has_header = header is not None
-        self._header = [] if header is None else header[1]
         self._start = numeric[0][0] if header is None else header[0] + 1
-        self.sample = [row for row in self.sample if row[0] >= self._start]
-        self.names = (
-            self._names(header)
-            if header
-            else {at: str(at + 1) for at in range(max(_extent(row[1]) for row in numeric))}
-        )
-        self._width = max(self.names) + 1
+        body = [cells for number, cells in sample if number >= self._start]
+        heading = [header[1]] if header else []
+        # The row under the header holds units if it has only words of its own, and dashes.
+        if header and body and set(body[0]) <= {"", "-", *_new_words(body[0], body[1:])}:
+            heading.append(body[0])
+        self._heading = [raw for (_, cells), (_, raw) in zip(sample, samples[self.delimiter]) if cells in heading]
+        width = max(_extent(cells) for _, cells in numeric)
+        self.names = self._names(header) if header else {position: str(position + 1) for position in range(width)}
+        self._sort_columns([cells for cells in body if cells not in heading])
         self._count = self._count_rows()
 
     def __len__(self) -> int:
         return self._count
 
+    def _sort_columns(self, sample: list[list[str]]) -> None:
+        self.text, self.remarks = set[int](), set[int]()
+        for position, name in self.names.items():
+            filled = [cells[position] for cells in sample if position < len(cells) and cells[position]]
+            numbers, is_named = sum(map(is_number, filled)), _REMARKS.fullmatch(key(name))
+            if not numbers or numbers < sum(map(is_word, filled)) or (is_named and numbers < len(sample)):
+                self.text.add(position)
+                if is_named or 2 * len(filled) < len(sample) or len(set(filled)) == len(filled) >= _FEWEST_IDENTIFIERS:
+                    self.remarks.add(position)
+
     def _count_rows(self) -> int:
-        """The number of rows, but for a last one of totals."""
+        """The number of rows, but for a last one of totals. A word that other rows have too is a label."""
         count, totals = 0, []
         for count, (_, cells) in enumerate(self._rows_and_totals(), 1):
-            if cells[0].strip().rstrip(":").lower() in _TOTALS:
+            if _TOTALS.search("\0".join(["", *cells, ""]).lower()):
                 totals.append(count)
-        return count - (totals == [count])
+        return count - 1 if totals == [count] else count
 
     def _names(self, header: Row) -> dict[int, str]:
         # np.savetxt writes "# " before the names.
@@ -82,47 +88,47 @@ class Table:
             raise ValueError(f"{self.path}, row {header[0]}: {count} columns are called {name!r}")
         return names
 
-    def _sample(self, delimiter: str) -> list[Row]:
-        with closing(self._read(delimiter, strict=False)) as rows:
-            return list(itertools.islice(rows, _SAMPLE_ROWS))
-
-    def _read(self, delimiter: str, *, strict: bool) -> Generator[Row, None, None]:
-        """The rows that are not blank, numbered from 1."""
+    def _read(self, delimiter: str, *, strict: bool) -> Iterator[Row]:
+        """The rows that are not blank, each with the line that it starts on."""
         with open(self.path, newline="", encoding=self._encoding) as file:
-            reader = csv.reader(
-                iter(lambda: file.readline(_LONGEST_LINE), ""), delimiter=delimiter, skipinitialspace=True
-            )
+            lines, number = iter(lambda: file.readline(_LONGEST_LINE), ""), 1
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             try:
-                yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+                for cells in reader:
+                    if strict and reader.line_num > number and _holds_rows(cells, delimiter):
+                        raise csv.Error("a cell runs on over the rows below")
+                    if any(map(str.strip, cells)):
+                        yield number, cells
+                    number = reader.line_num + 1
             except UnicodeError as error:
+                name = self._encoding.removesuffix("-sig")
                 raise ValueError(
-                    f"{self.path}: it is not {self._encoding.removesuffix('-sig')} text. "
-                    "Save it as UTF-8, or give its encoding."
+                    f"{self.path}: it is not {name} text. Save it as UTF-8, or give its encoding."
                 ) from error
             except csv.Error as error:
                 # With a wrong delimiter, a long row is one overlong cell.
                 if strict:
-                    raise ValueError(f"{self.path}, row {reader.line_num}: {error}") from error
+                    raise ValueError(f"{self.path}, row {number}: {error}. Is a quotation mark left open?") from error
 
     def rows(self) -> Iterator[Row]:
         """The rows of data, each with a cell for every column."""
         return itertools.islice(self._rows_and_totals(), self._count)
 
     def _rows_and_totals(self) -> Iterator[Row]:
+        width = max(self.names) + 1
         # A first column without a name is an index of rows.
-        unnamed = [position for position in range(1, self._width) if position not in self.names]
+        unnamed = [position for position in range(1, width) if position not in self.names]
         for number, cells in self._read(self.delimiter, strict=True):
-            if number < self._start or cells == self._header or (cells[0].startswith("#") and _extent(cells) == 1):
+            if number < self._start or cells in self._heading or (cells[0].startswith("#") and _extent(cells) == 1):
                 continue
-            if len(cells) != self._width and (len(cells) < self._width or _extent(cells) > self._width):
-                raise ValueError(f"{self.path}, row {number}: expected {self._width} cells, got {len(cells)}")
+            # Where there is no remark, its delimiter is often left out too.
+            if len(cells) == width - 1 and width - 1 in self.remarks:
+                cells.append("")
+            if len(cells) != width and (len(cells) < width or _extent(cells) > width):
+                raise ValueError(f"{self.path}, row {number}: expected {width} cells, got {len(cells)}")
             if stray := unnamed and [position for position in unnamed if cells[position].strip()]:
                 raise ValueError(f"{self.path}, row {number}: column {stray[0] + 1} has a value but no name")
             yield number, cells
-
-    def is_text(self, position: int) -> bool:
-        """Whether a column has no number in the first rows."""
-        return not any(numerals.is_number(cells[position]) for _, cells in self.sample if position < len(cells))
 
     def place(self, row: int, position: int) -> str:
         """Where a cell is, for a message."""
@@ -135,7 +141,12 @@ def _extent(cells: list[str]) -> int:
 
 
 def _has_number(cells: list[str]) -> bool:
-    return any(map(numerals.is_number, cells[:_SAMPLE_CELLS]))
+    return any(map(is_number, cells[:_SAMPLE_CELLS]))
+
+
+def _holds_rows(cells: list[str], delimiter: str) -> bool:
+    lines = (line.split(delimiter) for cell in cells for line in cell.splitlines()[1:])
+    return any(len(line) >= len(cells) and _has_number(line) for line in lines)
 
 
 def _delimiter(samples: dict[str, list[Row]]) -> str:
@@ -151,30 +162,44 @@ def _delimiter(samples: dict[str, list[Row]]) -> str:
     return next((delimiter for delimiter, fit in fits.items() if 3 * fit > max(fits.values())), ",")
 
 
-def _is_word(cell: str) -> bool:
-    return not numerals.is_missing(cell) and not numerals.is_number(cell)
+def _new_words(cells: list[str], below: list[list[str]]) -> list[str]:
+    """The row's words that their columns do not hold again. A repeated header does not count."""
+    columns = itertools.zip_longest(cells, *(other for other in below if other != cells), fillvalue="")
+    return [first for first, *others in columns if is_word(first) and first not in others]
 
 
-def _header(rows: list[Row], hints: Collection[str]) -> Row | None:
+def _header(path: str, rows: list[Row], hints: Collection[str], is_certain: bool) -> Row | None:
     """The row of column names. Titles and notes above it have fewer cells, or lack the hinted name."""
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    filled = [sum(map(bool, cells)) for _, cells in rows]
     width = Counter(count for count, (_, cells) in zip(filled[::-1], rows[::-1]) if _has_number(cells)).most_common(1)
-    full = [row for row, count in zip(rows, filled) if width and count + (not row[1][0].strip()) >= width[0][0]]
-    wordy, mixed = [], []
-    for row, (_, below) in itertools.pairwise(full):
-        cells = [cell.strip() for cell in row[1]]
-        names = [cell for cell in cells if cell]
-        over_number = any(_is_word(cell) and numerals.is_number(other) for cell, other in zip(cells, below))
-        hinted = [position for position, cell in enumerate(cells) if key(cell) in hints and _is_word(cell)]
-        # pandas names columns 0, 1, 2 and so on unless told otherwise.
-        counting = len(names) > 2 and names[:-1] == [str(number) for number in range(len(names) - 1)]
-        counting = counting and (names[-1] == str(len(names) - 1) or bool(hinted))
-        if hinted and (over_number or counting):
+    full = [row for row, count in zip(rows, filled) if width and count + (not row[1][0]) >= width[0][0]]
+    found = None
+    for position, row in enumerate(full[:-1]):
+        cells, below = row[1], [other for _, other in full[position + 1 :]]
+        over_numbers = [cell for cell, other in zip(cells, below[0]) if is_word(cell) and is_number(other)]
+        if any(key(word) in hints for word in _new_words(cells, below)):
             return row
         if not _has_number(cells):
-            wordy += [row] * all(map(_is_word, names))
-        elif over_number or counting:
-            mixed.append(row)
-        else:
+            is_units = found and over_numbers and all(map(_UNIT.fullmatch, over_numbers))
+            found = row if all(map(is_word, filter(None, cells))) and not is_units else found
+        elif found or over_numbers or is_certain or _has_numbers_for_names(f"{path}, row {row[0]}", cells, below):
+            return found or row
+        elif _has_number(below[0]) or not is_word(cells[0]):  # Unlike a note such as "Rate,100" above the header.
             break
-    return wordy[-1] if wordy else mixed[0] if mixed else None
+    return found
+
+
+def _has_numbers_for_names(place: str, cells: list[str], below: list[list[str]]) -> bool:
+    """pandas names columns 0, 1, 2 and so on. Other series, such as years, and a word above labels leave it in doubt."""
+    names = list(filter(None, cells))
+    if len(names) > 2 and names == list(map(str, range(len(names)))):
+        return True
+    first, second = ([value for cell in row if (value := parse(cell, ".")) is not None] for row in (cells, below[0]))
+    steps, next_steps = ({round(b - a, 6) for a, b in itertools.pairwise(row)} for row in (first, second))
+    is_series = len(steps) == 1 and steps not in ({0}, next_steps) and (len(first) > 4 or min(first) >= 1900)
+    # Labels recur, and identifiers do not.
+    columns = [column for column in zip(cells, *below) if is_word(column[0])]
+    are_names = all(column[0] not in column[1:] for column in columns)
+    if are_names and (is_series or any(len(set(column)) < len(column) - 1 for column in columns)):
+        raise ValueError(f"{place}: cannot tell whether it names the columns or is data. Give header=True or False.")
+    return False

@@ -8,6 +8,11 @@ CLEAN = "length,weight,kind\n5.1,1250.5,oak\n-4.9,980,elm\n0.25,15000,oak\n"
 X = np.array([[5.1, 1250.5], [-4.9, 980], [0.25, 15000]], np.float32)
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
+
+def remarked(*cells):
+    return "".join(f"{line},{cell}\n" for line, cell in zip(CLEAN.splitlines(), cells))
+
+
 SAME = {
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
@@ -31,6 +36,16 @@ SAME = {
     "index": "".join(f"{index},{line}\n" for index, line in zip(["", 0, 1, 2], CLEAN.splitlines())),
     "numbered columns": CLEAN.replace("length,weight", "0,1"),
     "totals": CLEAN + "Total,17230.5,\n",
+    "totals named among the labels": CLEAN + "0.45,17230.5,Total\n",
+    "units": CLEAN.replace("kind\n", "kind\ncm,kg,\n"),
+    "units with dashes": CLEAN.replace("kind\n", "kind\n-,-,-\n"),
+    "units for every column": CLEAN.replace("kind\n", "kind\n[cm],kg/m³,species\n"),
+    "group names": "Size,Size,Class of tree\n" + CLEAN,
+    "remarks": remarked("Remarks", "checked", "", '"split, 2 trunks"'),
+    "remarks that are numbers": remarked("Note", "", "12", ""),
+    "remarks on two lines": remarked("Comment", '"leans\nnorth, 5"', "ok", "ok"),
+    "rare remarks under another name": remarked("Bemerkung", "", "krank", ""),
+    "remarks without their delimiter": remarked("Remarks", "", "ill", "").replace(",\n", "\n"),
     "header twice": CLEAN.replace("elm\n", "elm\nlength,weight,kind\n"),
 }
 
@@ -45,9 +60,10 @@ def table(tmp_path):
     return write
 
 
+@pytest.mark.parametrize("label", ["kind", None])
 @pytest.mark.parametrize("form", SAME)
-def test_gives_the_clean_result(table, form):
-    data = table(SAME[form], "kind")
+def test_gives_the_clean_result(table, form, label):
+    data = table(SAME[form], label, header=True if form == "numbered columns" and not label else None)
     x, y = everything(data.bind(takes(2), {}))
     np.testing.assert_array_equal(x, X)
     assert (y.tolist(), data.classes) == ([1, 0, 1], ["elm", "oak"])
@@ -66,6 +82,10 @@ def test_gives_the_clean_result(table, form):
         ("980,", "", "row 3: expected 3 cells, got 2"),
         ("elm", "", "row 3, column 'kind': the label is missing"),
         ("elm", "Oak", "row 3, column 'kind': 'Oak' is nearly 'oak'"),
+        (",oak\n-", ',"oak\n-', "row 2: a cell runs on over the rows below. Is a quotation mark left open"),
+        ("1250.5", '"1250.5', "row 2: a cell runs on"),
+        ("oak\n-4.9,980,elm", '"oak\n-4.9,980,elm"', "row 2: a cell runs on"),
+        ("elm", "-", "row 3, column 'kind': the label is missing"),
         ("weight", "LENGTH", "row 1: 2 columns are called 'length'"),
         ("kind", "kinds", "no column 'kind'.*Did you mean 'kinds'"),
     ],
@@ -155,3 +175,55 @@ def test_fits_the_models_input(table):
         data.bind(takes(3), {})
     with pytest.raises(ValueError, match="whole numbers"):
         table(CLEAN).bind(takes(2, dtype=np.int32), {})
+
+
+@pytest.mark.parametrize("units", ["cm,kg,name", "(cm),%,-", "furlongs,stones,"])
+def test_units_are_not_taken_for_the_names(table, units):
+    data = table(CLEAN.replace("kind\n", f"kind\n{units}\n"))
+    assert (data.columns, data.label, len(data)) == (["length", "weight"], "kind", 3)
+
+
+@pytest.mark.parametrize(
+    ("first", "labels"),
+    [("2019,2020,2021,kind", "aba"), ("17,3,52,kind", "ababa"), ("2019,2020,2021,2022", "010")],
+)
+def test_a_first_row_of_numbers_that_may_be_names_must_be_settled(table, first, labels):
+    text = first + "".join(f"\n{row}.5,{row * row},7,{label}" for row, label in enumerate(labels))
+    with pytest.raises(ValueError, match=r"row 1: cannot tell .* header=True or False"):
+        table(text)
+    assert [len(table(text, header=header)) for header in (True, False)] == [len(labels), len(labels) + 1]
+
+
+def test_the_labels_name_settles_a_header_of_years(table):
+    assert table("2019,2020,kind\n1.5,2,a\n4.5,5,b\n", "kind").columns == ["2019", "2020"]
+
+
+def test_signs_are_part_of_a_label(table):
+    assert table("p,class\n1,+\n4,-\n").classes == ["+", "-"]
+    assert table("p,class\n1,BBB-\n4,BBB\n2,BBB+\n").classes == ["BBB", "BBB+", "BBB-"]
+    assert table("p,class\n4,-\n").bind(takes(1), {"classes": ["+", "-"]}).labels.tolist() == [1]
+
+
+def test_a_word_among_numbered_classes_is_a_slip_unless_it_is_named(table):
+    text = "p,label\n1,0\n2,1\n3,l\n5,0\n"
+    with pytest.raises(ValueError, match="row 4, column 'label': 'l' stands among labels that are numbers"):
+        table(text).bind(takes(1), {})
+    assert table(text, classes=[0, 1, "l"]).labels.tolist() == [0, 1, 2, 0]
+
+
+def test_total_is_a_class_where_several_rows_have_it(table):
+    assert table("p,eclipse\n1,total\n2,partial\n3,total\n").labels.tolist() == [1, 0, 1]
+
+
+def test_sums_under_any_name_are_no_example(table):
+    with pytest.raises(ValueError, match="row 6: it holds the sums of the rows above"):
+        table("day,p,y\nMo,1,2\nDi,5,1\nMi,2,8\nDo,4,3\nGesamt,12,14\n").bind(takes(1), {})
+
+
+def test_identifiers_are_not_taken_for_labels(table):
+    rows = "".join(f"t{row},2024-03-{row + 1:02},{row % 5},{'ab'[row % 2]}\n" for row in range(12))
+    assert table("id,date,p,kind\n" + rows).bind(takes(1), {}).classes == ["a", "b"]
+
+
+def test_a_note_with_a_number_may_be_as_wide_as_the_table(table):
+    assert table("Rate,100\nheight,label\n1.5,0\n2.5,1\n").columns == ["height"]

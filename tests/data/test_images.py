@@ -1,6 +1,8 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from mstrain.data import ImageFiles, ImageFolder
 from tests.data.loading import everything, takes
@@ -135,3 +137,57 @@ def test_32_bit_pixels_are_refused_rather_than_read_as_black(tmp_path):
     Image.fromarray(np.full((4, 4), 200, np.int32)).save(tmp_path / "class" / "wide.tiff")
     with pytest.raises(ValueError, match="expected 8 or 16 bits"):
         everything(ImageFolder(tmp_path).bind(takes(4, 4, 1), {}))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["train/cat", "train/dog", "test"],
+        ["seg_train/cat", "seg_test/cat", "seg_pred"],
+        ["TrainingSet/cat", "TestSet/cat"],
+        ["trainset/cat", "val2017/cat", "samples"],
+        ["train", "val", "test"],
+    ],
+)
+def test_splits_under_other_names_are_refused_too(folders, tmp_path):
+    with pytest.raises(ValueError, match="parts of a data set"):
+        ImageFolder(folder(tmp_path, *(f"{name}/a.png" for name in folders)))
+
+
+@pytest.mark.parametrize(
+    "folders", [["train/day", "bus/day"], ["valid/may", "invalid/may"], ["constrained/a", "test/a"]]
+)
+def test_classes_that_sound_like_splits_are_kept(folders, tmp_path):
+    assert len(ImageFolder(folder(tmp_path, *(f"{name}/a.png" for name in folders))).classes) == 2
+
+
+def test_a_folder_around_the_class_folders_is_no_class(tmp_path):
+    with pytest.raises(ValueError, match=r"would be the only class\. Give .*pets$"):
+        ImageFolder(folder(tmp_path, "pets/cat/a.png", "pets/dog/a.png")).bind(takes(6, 8, 3), {})
+
+
+def exif_block(*tags):
+    return (
+        b"Exif\0\0II*\0"
+        + struct.pack("<IH", 8, len(tags))
+        + b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
+        + bytes(4)
+    )
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["one.jpg", "one.png", "one.webp"])
+def test_a_photo_is_turned_though_another_tag_has_the_wrong_type(orientation, name, tmp_path):
+    turn, unit_as_text = (274, 3, 1, bytes([orientation])), (296, 2, 2, b"2")
+    Image.fromarray(PIXELS).save(tmp_path / name, exif=exif_block(turn))
+    with Image.open(tmp_path / name) as sound:
+        want = np.asarray(ImageOps.exif_transpose(sound))
+    got = read(Image.fromarray(PIXELS), tmp_path, want.shape, name, exif=exif_block(turn, unit_as_text))
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("block", [b"Exif\0\0junk", b"Exif\0\0II*\0\xff\xff\xff\x7f", exif_block((274, 3, 1, b"\x63"))])
+@pytest.mark.parametrize("name", ["one.jpg", "one.png"])
+def test_a_photo_is_read_as_stored_if_its_exif_block_says_nothing(block, name, tmp_path):
+    want = read(Image.fromarray(PIXELS), tmp_path, (6, 8, 3), name)
+    np.testing.assert_array_equal(read(Image.fromarray(PIXELS), tmp_path, (6, 8, 3), name, exif=block), want)

@@ -1,15 +1,16 @@
 """Turning the data arguments of `fit` and `evaluate` into batches."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.batches import Arrays, Batches, Indexed, Stream, as_tuple
-from mstrain.data.dataset import Dataset
+from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
+from mstrain.data.dataset import LABEL_NAMES, Dataset
+from mstrain.data.preprocessing import Preprocessor, Rows
+from mstrain.session.fitting.data_checks import check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import label_arrays
 from mstrain.session.objectives.label_forms import sample_weights
@@ -17,16 +18,25 @@ from mstrain.session.training.train_session import TrainSession
 
 DEFAULT_BATCH_SIZE = 32
 
-_CHECKED_AT_ONCE = 2**20
-
 
 def is_stream(x: Any) -> bool:
     """Whether `x` gives batches, rather than holds examples."""
+    if isinstance(x, Rows):
+        return is_stream(x.x)
     if isinstance(x, list | tuple):
-        return all(
-            isinstance(item, tuple | list) and len(item) in (2, 3) and not np.isscalar(item[0]) for item in x[:2]
-        )
+        return all(map(_is_batch, x[:2]))
     return isinstance(x, Iterable) and not isinstance(x, Mapping | str | bytes) and not hasattr(x, "__array__")
+
+
+def _is_batch(item: Any) -> bool:
+    if isinstance(item, tuple | list):
+        return len(item) in (2, 3) and not np.isscalar(item[0])
+    return isinstance(item, Mapping)
+
+
+def stream_of(network: Network, preprocessor: Preprocessor, name: str = "x") -> Stream:
+    """The preprocessor's data, which is a stream, as the model takes it."""
+    return Stream(preprocessor.data, name, network.inputs.names, network.graph.outputs, preprocessor.batch)
 
 
 def labelled_batches(
@@ -50,14 +60,14 @@ def labelled_batches(
     """
     if batch_size is not None:
         checks.integer("batch_size", batch_size, minimum=1)
+    network = session.network
+    preprocessor = Preprocessor(network.graph.inputs, metadata, x)
     dataset: Dataset
     if isinstance(x, Dataset):
         if y is not None:
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
-        dataset = x.bind(session.network.graph.inputs, metadata)
-    elif y is not None:
-        dataset = Arrays(session.network.inputs.arrange(x), label_arrays(y, session.network.graph.outputs))
-    elif is_stream(x):
+        dataset = x.bind(network.graph.inputs, metadata)
+    elif y is None and is_stream(x):
         refused = {
             "batch_size": batch_size is not None,
             "shuffle": shuffle,
@@ -67,18 +77,31 @@ def labelled_batches(
             raise ValueError(
                 f"{option}: {name} is a stream, which keeps its own order and batches. Pass arrays, or leave {option} out."
             )
-        return Stream(x, name)
+        return stream_of(network, preprocessor, name)
     else:
-        raise ValueError(f"y: expected labels for {name}, which is neither a loader nor an iterable of (x, y) batches")
+        dataset = _in_memory(network, preprocessor, y, name)
     if not len(dataset):
         raise ValueError(f"{name}: expected at least one example, got none")
     weights = None if sample_weight is None else sample_weights(sample_weight, len(dataset))
-    size = batch_size or usual_size or default_batch_size(session.network)
-    batches = Indexed(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
-    _refuse_time_major(session.network, name)
-    if isinstance(dataset, Arrays):
-        _check_arrays(session, dataset, min(size, len(dataset)))
-    return batches
+    size = batch_size or usual_size or default_batch_size(network)
+    _refuse_time_major(network, name)
+    check_examples(session, dataset, min(size, len(dataset)))
+    return Indexed(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+
+
+def _in_memory(network: Network, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
+    x, y, found = preprocessor.whole(y)
+    if y is None:
+        raise ValueError(f"y: expected labels for {name}, which is neither a loader nor an iterable of (x, y) batches")
+    labels = label_arrays(y, network.graph.outputs)
+    if isinstance(x, Dataset):
+        return Labelled(x, labels, found)
+    return Arrays(network.inputs.arrange(x), labels, example_axes(network), found)
+
+
+def example_axes(network: Network) -> tuple[int | None, ...]:
+    """The axis on which each input has the examples, or None if they share it."""
+    return network.inputs.example_axes(lambda: network.any_batch)
 
 
 def _refuse_time_major(network: Network, name: str) -> None:
@@ -150,7 +173,7 @@ class FitData:
             self.validation = self._validation_batches(validation_data, {**metadata, **self.metadata})
 
     def _validation_batches(self, data: Any, metadata: Mapping[str, Any]) -> Batches:
-        is_arrays = isinstance(data, tuple) or (isinstance(data, list) and not is_stream(data))
+        is_arrays = isinstance(data, tuple | list) and not self._is_stream(data)
         if is_arrays and len(data) not in (2, 3):
             raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
         x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
@@ -164,6 +187,15 @@ class FitData:
             if "validation_data" not in str(error):
                 error.args = (f"validation_data: {error}",)
             raise
+
+    def _is_stream(self, data: tuple[Any, ...] | list[Any]) -> bool:
+        """A tuple is `(x, y)`, unless it starts with a dict that holds its own labels."""
+        if isinstance(data, list):
+            # In `[x, y]`, both may be dicts too: by input and by output name.
+            by_output = len(data) == 2 and isinstance(data[1], Mapping)
+            return is_stream(data) and not (by_output and set(data[1]) <= set(self._session.network.graph.outputs))
+        labels = set(LABEL_NAMES).difference(self._session.network.inputs.names)
+        return bool(data) and isinstance(data[0], Mapping) and not labels.isdisjoint(data[0])
 
     @property
     def batch_size(self) -> int | None:
@@ -181,29 +213,17 @@ class FitData:
         for batches in (self.training, self.validation):
             if isinstance(batches, Indexed) and isinstance(batches.dataset, Arrays) and not batches.fill:
                 last = batches.count % batches.batch_size or batches.batch_size
-                network.at(tuple((last, *array.shape[1:]) for array in batches.dataset.x))
+                network.at(batches.dataset.shapes(last))
             if isinstance(batches, Stream) and batches.is_one_shot and epochs > 1:
                 raise ValueError(
                     f"{batches.name}: an iterator gives its batches once, "
                     f"which is not enough for {epochs} epochs. Pass a list or a re-iterable."
                 )
+        for batches in (self.training, self.validation):
+            if isinstance(batches, Indexed) and epochs > 0:
+                batches.dataset.verify()
 
 
 def default_batch_size(network: Network) -> int:
     declared = network.graph.inputs[0].shape[:1]
     return declared[0] if declared and isinstance(declared[0], int) and not network.any_batch else DEFAULT_BATCH_SIZE
-
-
-def _check_arrays(session: TrainSession, data: Arrays, batch_size: int) -> None:
-    """Refuse a wrong label or id anywhere in the arrays, before any step has changed a weight."""
-    network = session.network
-    network.inputs.check_shapes([array.shape for array in data.x])
-    outputs = network.at(tuple((batch_size, *array.shape[1:]) for array in data.x))[1]
-    in_full = [holds_ids or array.dtype.kind != "f" for holds_ids, array in zip(network.inputs.hold_ids, data.x)]
-    widest = max(array[0].size for array in (*as_tuple(data.y), *itertools.compress(data.x, in_full)))
-    rows = max(1, _CHECKED_AT_ONCE // max(widest, outputs[0].size // batch_size, 1))
-    for start in range(0, len(data), rows):
-        x, y = data.take(slice(start, start + rows))
-        network.inputs.convert([array if whole else array[:1] for whole, array in zip(in_full, x)])
-        kinds = [kind._replace(shape=(len(x[0]), *kind.shape[1:])) for kind in outputs]
-        session.setup.objective.labels(as_tuple(y), kinds)

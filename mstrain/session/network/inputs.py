@@ -1,6 +1,7 @@
 """Checking and converting the arrays that users give for a model's inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,10 @@ from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.evaluate import apply, blamed_on, resolved
 from mstrain.passes.analysis.endings import rearranges
+from mstrain.passes.rebatch import BATCH
+
+_SHORTEST_SIGNAL = 64
+"""An example with this many integers may be sound or an image; with fewer, it is a row of counts."""
 
 _Pick = tuple[Node, list[Any]]
 
@@ -17,6 +22,11 @@ _Pick = tuple[Node, list[Any]]
 def one_or_tuple(parts: Sequence[Any]) -> Any:
     """Outputs or labels as users see them: one alone, and several as a tuple."""
     return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def batch_axes(graph: Graph) -> tuple[int | None, ...]:
+    """The axis on which each input of a rebatched graph has the examples, or None if they share it."""
+    return tuple(spec.shape.index(BATCH) if BATCH in spec.shape else None for spec in graph.inputs)
 
 
 class _Lookup(NamedTuple):
@@ -43,6 +53,23 @@ class Inputs:
         self._dtypes = [narrow_dtype(spec.dtype) for spec in self.specs]
         self._lookups = [list(_lookups(graph, name)) for name in self.names]
         self.hold_ids = [bool(lookups) for lookups in self._lookups]
+        self._is_recurrent = any(node.op in ("RNN", "GRU", "LSTM") for node in graph.nodes)
+
+    def example_axes(self, any_batch: Callable[[], Graph | None]) -> tuple[int | None, ...]:
+        """The axis on which each input has the examples, or None if they share it.
+
+        Args:
+            any_batch: Gives the rebatched graph. That takes time, so it is called only where axis 0 is in doubt.
+        """
+        leading = [spec.shape[0] if spec.shape else 0 for spec in self.specs]
+        is_alike = len(set(leading)) == 1 or not any(isinstance(size, int) for size in leading)
+        if is_alike and not self._is_recurrent:
+            return (0,) * len(self.specs)
+        if graph := any_batch():
+            return batch_axes(graph)
+        named = [spec.shape.index(leading[0]) if leading[0] in spec.shape else 0 for spec in self.specs]
+        axes = named if isinstance(leading[0], str) else [0] * len(self.specs)
+        return tuple(axis if spec.shape else None for axis, spec in zip(axes, self.specs))
 
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
         """One array for each input, from an array, a sequence in input order or a dict by name."""
@@ -66,11 +93,11 @@ class Inputs:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""
         return tuple([_converted(*parts) for parts in zip(self.specs, self._dtypes, self._lookups, arrays)])
 
-    def check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
-        """Refuse shapes that differ from the declared ones on any axis but the first."""
-        for spec, shape in zip(self.specs, shapes):
-            if not fits(spec.shape[1:], shape[1:]) or len(shape) != len(spec.shape):
-                expected = ("batch", *spec.shape[1:]) if spec.shape else ()
+    def check_shapes(self, shapes: Sequence[tuple[int, ...]], axes: Sequence[int | None] | None = None) -> None:
+        """Refuse shapes that differ from the declared ones on any axis but that of the examples, by default the first."""
+        for spec, shape, axis in zip(self.specs, shapes, axes or [0] * len(self.specs)):
+            expected = tuple("batch" if position == axis else size for position, size in enumerate(spec.shape))
+            if not fits(expected, shape):
                 raise ValueError(
                     f"input {spec.name!r}: expected shape {checks.shape_text(expected)}, got {shape}.{_hint(spec, shape)}"
                 )
@@ -98,12 +125,29 @@ def _converted(spec: TensorSpec, dtype: np.dtype, lookups: Sequence[_Lookup], ar
         raise ValueError(
             f"{place}: expected floats, got uint8. Scale it as the model was trained, such as x.astype('float32') / 255."
         )
+    if dtype.kind == "f" and not lookups and _is_integer_signal(array):
+        raise ValueError(
+            f"{place}: expected floats, got {array.dtype.name}, as unscaled sound or pixels would be. Scale it as the model "
+            "was trained, such as x / 32768 for 16-bit sound. To keep the values, pass x.astype('float32')."
+        )
     if dtype.kind != "f" and array.dtype.kind in "fV":
         raise ValueError(f"{place}: expected {np.dtype(spec.dtype)}, got {array.dtype}")
     # An array of another shape is refused for that.
     for lookup in lookups if fits(spec.shape[1:], array.shape[1:]) else ():
         lookup.check(place, array)
     return convert(array, dtype, place)
+
+
+def _is_integer_signal(array: np.ndarray) -> bool:
+    """Whether `array` could be PCM samples or deep pixels, which a float input takes only when scaled."""
+    size = math.prod(array.shape[1:] or array.shape)
+    if array.dtype.kind not in "iu" or size < _SHORTEST_SIGNAL or not array.size:
+        return False
+    if array.dtype.itemsize == 2:
+        return True
+    # Other types also hold masks and counts, which do not swing both ways.
+    swing = 1 if array.dtype.itemsize == 1 else 127
+    return bool(array.min() < -swing and array.max() > swing)
 
 
 def _lookups(graph: Graph, name: str) -> Iterator[_Lookup]:

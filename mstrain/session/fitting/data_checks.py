@@ -1,0 +1,86 @@
+"""Refusing a wrong label or id anywhere in the data, before any step has changed a weight."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mstrain.data.batches import Arrays, Labelled, as_tuple
+from mstrain.data.dataset import Dataset
+from mstrain.data.labels import place_in_y, rarest_class
+from mstrain.data.loader import Loader
+from mstrain.graph import TensorType
+from mstrain.session.network.core import Network
+from mstrain.session.training.train_session import TrainSession
+
+_CHECKED_AT_ONCE = 2**20
+
+
+def check_examples(session: TrainSession, data: Dataset, batch_size: int) -> None:
+    """Check all that can be had without reading files: the values of arrays, and the labels of loaders too."""
+    network = session.network
+    if isinstance(data, Arrays):
+        network.inputs.check_shapes([array.shape for array in data.x], data.axes)
+        shapes = data.shapes(batch_size)
+        _check_values(network, data)
+        y, place = data.y, place_in_y
+    elif isinstance(data, Loader | Labelled):
+        if isinstance(data, Loader) and data.labels is None:
+            raise ValueError(f"y: found no labels in {data.source}. Say where they are with the loader's label option.")
+        first = np.arange(1)
+        example = network.inputs.arrange(data.fitted_to(first).take(first)[0])
+        shapes = tuple((batch_size, *array.shape[1:]) for array in example)
+        y, place = (data.labels, data.place) if isinstance(data, Loader) else (data.y, place_in_y)
+    else:
+        return
+    _check_labels(session, as_tuple(y), network.at(shapes)[1], place, data.metadata.get("classes"))
+
+
+def _check_values(network: Network, data: Arrays) -> None:
+    in_full = [holds_ids or array.dtype.kind != "f" for holds_ids, array in zip(network.inputs.hold_ids, data.x)]
+    if not any(in_full):
+        network.inputs.convert(data.take(slice(1))[0])
+        return
+    widest = max(array.size // len(data) for array, whole in zip(data.x, in_full) if whole)
+    rows = max(1, _CHECKED_AT_ONCE // max(widest, 1))
+    first = data.take(slice(1))[0]
+    for start in range(0, len(data), rows):
+        block = data.take(slice(start, start + rows))[0]
+        network.inputs.convert([array if whole else one for whole, array, one in zip(in_full, block, first)])
+
+
+def _check_labels(
+    session: TrainSession,
+    y: tuple[np.ndarray, ...],
+    outputs: Sequence[TensorType],
+    place: Callable[[int], str],
+    classes: list[str] | None,
+) -> None:
+    def fault(start: int, stop: int) -> ValueError | None:
+        labels = tuple(array[start:stop] for array in y)
+        kinds = [kind._replace(shape=(len(labels[0]), *kind.shape[1:])) for kind in outputs]
+        try:
+            session.setup.objective.labels(labels, kinds)
+        except ValueError as error:
+            return error
+        return None
+
+    widest = max(1, *(array[0].size for array in y), int(np.prod(outputs[0].shape[1:])))
+    rows, count = max(1, _CHECKED_AT_ONCE // widest), len(y[0])
+    for start in range(0, count, rows):
+        stop = min(start + rows, count)
+        if not (error := fault(start, stop)):
+            continue
+        # What is wrong with the first and the last alike, such as their shape, is no one example's fault.
+        if fault(0, 1) and fault(count - 1, count) and not classes:
+            raise error
+        while stop - start > 1:
+            middle = (start + stop) // 2
+            start, stop = (start, middle) if fault(start, middle) else (middle, stop)
+        reason = str(fault(start, stop) or error).rstrip(".")
+        are_numbered = classes and y[0].dtype.kind in "iu" and 0 <= y[0].min() <= y[0].max() < len(classes)
+        if classes and are_numbered and len(classes) > 2:
+            # Names are numbered in sorted order, so a stray one pushes the last out of range.
+            raise ValueError(
+                f"{reason}, as the data has {len(classes)} classes. {rarest_class(y[0], classes, place)}"
+            ) from error
+        raise ValueError(f"{reason}. See {place(start)}.") from error
