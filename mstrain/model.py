@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
 
 from mstrain import adapters, checks, formats
 from mstrain.callbacks import Callback, History
+from mstrain.data.preprocessing import Preprocessor
 from mstrain.files import PathLike
 from mstrain.formats.cutting import cut
 from mstrain.formats.model_file import ModelFile
@@ -27,6 +28,7 @@ from mstrain.session.network import joining
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.run import Run
+from mstrain.session.training.proximal import proximal_term
 from mstrain.session.training.start import Options, start_session
 from mstrain.session.training.train_session import Progress, TrainSession
 
@@ -268,22 +270,30 @@ class Model:
         return one_or_tuple(predicting.predict(self._network, x, batch_size, self.metadata))
 
     def __call__(self, *inputs: Any) -> Any:
-        """The outputs for exactly these arrays, with no batching."""
+        """The outputs for these inputs as one batch."""
         forks.require_usable_jax()
-        return one_or_tuple(self._network.run(self._network.inputs.arrange(inputs[0] if len(inputs) == 1 else inputs)))
+        x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
+        return one_or_tuple(self._network.run(self._network.inputs.arrange(x)))
 
     def train_step(self, x: Any, y: Any) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
         session = self._compiled("train_step")
-        outcome = session.train(session.check(x, y))
+        outcome = session.train(session.check(*self._preprocessor().batch(x, y)))
         if not outcome.accepted and outcome.weight:
             loop.warn_of_skipped_step(f"step {self._progress.steps - 1}")
         return outcome.loss
 
+    def proximal(self, mu: float) -> AbstractContextManager[None]:
+        """Within `with`, each update also minimises `mu / 2` times the squared distance from the weights as they are now.
+
+        This is FedProx's term, for any optimizer. Logs and `gradients` leave it out.
+        """
+        return proximal_term(self._compiled("proximal"), checks.number("mu", mu, minimum=0))
+
     def gradients(self, x: Any, y: Any) -> dict[str, np.ndarray]:
         """The gradient of the batch's loss for each trainable weight. Nothing changes."""
         session = self._compiled("gradients")
-        return session.gradients(session.check(x, y))
+        return session.gradients(session.check(*self._preprocessor().batch(x, y)))
 
     def apply_gradients(self, grads: Mapping[str, Any]) -> None:
         """Take one optimizer step from a dict such as `gradients` returns."""
@@ -413,6 +423,9 @@ class Model:
         elif outputs is not None:
             file = cut(file, checks.texts("outputs", outputs))
         return exporting.write(file, path, kind)
+
+    def _preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.inputs, self.metadata)
 
     def _compiled(self, caller: str) -> TrainSession:
         forks.require_usable_jax()
