@@ -78,6 +78,15 @@ class TransferSession:
         if self._cache and passes > 1 and not self._cache.hits:
             self._stop_caching()
 
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Within `with`, an example that comes back is no sign that the data repeats."""
+        cache = self._cache
+        hits = cache.hits if cache else 0
+        yield
+        if cache:
+            cache.hits = hits
+
     def split(self, recipe: Recipe, dropping: Collection[str]) -> tuple[Prefix | None, Recipe]:
         """The prefix of `recipe`, and the recipe of the rest; or None and `recipe`, where caching would not pay."""
         if not self.active or self._network.graph.variables <= set(self._changing):
