@@ -15,7 +15,7 @@ from mstrain import checks, files
 from mstrain.formats import coreml
 from mstrain.formats.coreml.preparation import Prepared
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, Node, Ref, TensorSpec, fits, narrow_dtype
+from mstrain.graph import Graph, Node, TensorSpec, fits
 from mstrain.model import Model
 from mstrain.ops import run
 from mstrain.passes.analysis.roles import dependents
@@ -92,7 +92,7 @@ class Plan:
         return list(paths)
 
     def _load(self, part: Part) -> Callable[[Arrays], Arrays]:
-        graph, types = part.graph, self._prepared.sample.types
+        graph, types = part.graph, self._prepared.sizes
         if not (part.on_coreml and self._runtime):
             return _on_cpu(graph)
         predict = self._runtime(coreml.encode(self._prepared, graph, {}))
@@ -128,7 +128,8 @@ def _apple_runtime(data: bytes) -> Callable[[Arrays], Arrays]:
 
 def _on_cpu(graph: Graph) -> Callable[[Arrays], Arrays]:
     # Weights are arguments, since XLA would spend long on folding them as constants.
-    weights = jax.device_put({name: graph.tensors[name] for name in graph.variables})
+    for_shapes = graph.ancestors(name for node in graph.nodes for name in node.refs)
+    weights = jax.device_put({name: tensor for name, tensor in graph.tensors.items() if name not in for_shapes})
 
     @jax.jit
     def compute(given: dict[str, ArrayLike]) -> dict[str, ArrayLike]:
@@ -172,11 +173,11 @@ def _shape_nodes(graph: Graph, node: Node, on_data: set[str]) -> set[Node]:
 def _part(prepared: Prepared, nodes: list[Node], outputs: Iterable[str]) -> Graph:
     stored, made = prepared.graph.tensors, {name for node in nodes for name in node.outputs}
     read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
-    types = prepared.sample.types
+    # Only a part on the CPU can take a value whose rank is not known, and it needs no more than the name.
     inputs = tuple(
-        TensorSpec(name, prepared.shapes[name], narrow_dtype(types[name].dtype)) for name in read if name not in stored
+        TensorSpec(name, prepared.shapes.get(name, ()), np.dtype(prepared.sizes[name].known_dtype))
+        for name in read
+        if name not in stored
     )
     tensors = {name: stored[name] for name in read if name in stored}
-    part = Graph(tuple(nodes), inputs, tuple(outputs), tensors)
-    refs = (value.name for node in nodes for value in node.attrs.values() if isinstance(value, Ref))
-    return part.replace(variables=frozenset(tensors) - part.ancestors(refs))
+    return Graph(tuple(nodes), inputs, tuple(outputs), tensors, prepared.graph.variables.intersection(tensors))

@@ -4,18 +4,14 @@ A reader cuts an outline of its file: a `Graph` whose nodes have the file's own 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-
-import numpy as np
 
 from mstrain import checks
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, Node, Ref, TensorSpec, TensorType
+from mstrain.graph import Graph, Node, Ref, TensorSpec
 from mstrain.passes.analysis.roles import dependents
-from mstrain.passes.analysis.trials import TRIAL_SIZES, common_shape, trials
-from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.analysis.sizes import infer_sizes, typed_example
 
 
 def require_computed(place: str, names: Sequence[str], graph: Graph) -> None:
@@ -34,19 +30,31 @@ def cut(model: ModelFile, outputs: Sequence[str]) -> ModelFile:
     require_computed("outputs", outputs, model.graph)
     graph = model.graph.cut(outputs)
     declared = {spec.name: spec for spec in model.outputs}
-    specs = tuple(declared.get(name) or describe(graph, name) for name in outputs)
-    return dataclasses.replace(model, graph=graph, outputs=specs, training=None)
+    specs = describe(graph, [name for name in outputs if name not in declared]) | declared
+    return dataclasses.replace(model, graph=graph, outputs=tuple(specs[name] for name in outputs), training=None)
 
 
-def describe(graph: Graph, name: str) -> TensorSpec:
-    """A value's type, with the axes that follow a dynamic input left open."""
+def describe(graph: Graph, names: Sequence[str]) -> dict[str, TensorSpec]:
+    """The types of some values. A size that is not proven constant is open, under an input's name for it if it has one."""
+    if not names:
+        return {}
+    sizes = infer_sizes(graph)
+    refuse("the model cannot run", sizes.faults)
+    named = {
+        size: label
+        for spec in graph.inputs
+        for size, label in zip(sizes[spec.name].shape, spec.shape)
+        if isinstance(label, str)
+    }
 
-    def at(batch: int, size: int) -> tuple[int, TensorType]:
-        return size, specialize(graph, example_shapes(graph, batch, size)).types[name]
+    def spec_of(name: str) -> TensorSpec:
+        kind = sizes[name]
+        if kind.dims is None or kind.known_dtype is None:
+            example = typed_example(graph).types[name]
+            return TensorSpec(name, (None,) * example.ndim, example.dtype)
+        return TensorSpec(name, tuple(x if isinstance(x, int) else named.get(x) for x in kind.dims), kind.dtype)
 
-    size, first = next(trials(functools.partial(at, 2)))
-    _, second = next(trials(functools.partial(at, 3), sorted(TRIAL_SIZES, key=size.__eq__)))
-    return TensorSpec(name, common_shape([first.shape, second.shape], name), np.dtype(first.dtype))
+    return {name: spec_of(name) for name in names}
 
 
 def shaped_by_data(graph: Graph) -> Iterator[tuple[Node, str]]:

@@ -157,6 +157,87 @@ SIZES = {
     ),
 }
 
+# Each of these is the same at all the small and round sizes that one would try first.
+SIZES |= {
+    "padded to 512": Case(
+        """(float[N, T] x) => (float[N] y) {
+            length = Shape <start = 1> (x)
+            over = Mod (length, block)
+            short = Sub (block, over)
+            missing = Mod (short, block)
+            pads = Concat <axis = 0> (none, missing)
+            padded = Pad (x, pads)
+            total = ReduceSum <keepdims = 0> (padded, one)
+            cells = Shape <start = 1> (padded)
+            count = Cast <to = 1> (cells)
+            y = Div (total, count) }""",
+        [(normal(2, 16),), (normal(1, 512),), (normal(1, 70_001),)],
+        {"block": [512], "none": [0] * 3, "one": [1]},
+    ),
+    "padded or cut to a length": Case(
+        """(float[N, T] x) => (float[N, S] y) {
+            length = Shape <start = 1> (x)
+            missing = Sub (wanted, length)
+            pads = Concat <axis = 0> (none, missing)
+            y = Pad (x, pads) }""",
+        [(normal(2, 16),), (normal(1, 100_003),)],
+        {"wanted": [100_000], "none": [0] * 3},
+    ),
+    "a branch for long inputs": Case(
+        """(float[N, T] x) => (float[N, S] y) {
+            length = Shape <start = 1> (x)
+            long = Greater (length, limit)
+            y = If (long) <
+                then_branch = halved () => (float[N, S] a) { a = Slice (x, zero, length, one, two) },
+                else_branch = whole () => (float[N, S] b) { b = Neg (x) }> }""",
+        [(normal(2, 16),), (normal(1, 100_003),)],
+        {"limit": [100_000], "zero": [0], "one": [1], "two": [2]},
+    ),
+    "resized to twice its size": Case(
+        """(float[N, 2, H, W] x) => (float[N, 2, A, B] y) {
+            shape = Shape (x)
+            sizes = Mul (shape, factors)
+            y = Resize <mode = "linear"> (x, , , sizes) }""",
+        [(normal(1, 2, 3, 5),), (normal(2, 2, 1, 301),)],
+        {"factors": [1, 1, 2, 2]},
+    ),
+    "indices for some of the rows": Case(
+        "(float[N, T] x, int32[M, 2] at) => (float[M, 2] y) { y = GatherElements <axis = 1> (x, at) }",
+        [(normal(5, 4), np.int32([[0, 3], [2, 2]])), (normal(1, 2), np.int32([[1, 0]]))],
+        {},
+    ),
+}
+
+BRANCHES = {
+    "a network for each rate": Case(
+        """(float[N, T] x, int32 rate) => (float[N, 1] y) {
+            high = Greater (rate, limit)
+            y = If (high) <
+                then_branch = high_rate () => (float[N, 1] a) { a = MatMul (x, wide) },
+                else_branch = low_rate () => (float[N, 1] b) { b = MatMul (x, narrow) }> }""",
+        [(normal(2, 8), np.array(16000, "i4")), (normal(3, 4), np.array(8000, "i4"))],
+        {"wide": normal(8, 1), "narrow": normal(4, 1), "limit": np.int32(12000)},
+    ),
+    "nested branches of other shapes": Case(
+        """(float[N, T] x, int32 rate) => (float[N, C] y, float[N, T] same) {
+            high = Greater (rate, limit)
+            y, same = If (high) <
+                then_branch = high_rate () => (float[N, C] a, float[N, T] negated) {
+                    negated = Neg (x)
+                    total = ReduceSum <keepdims = 0> (x)
+                    positive = Greater (total, zero)
+                    a = If (positive) <
+                        then_branch = first () => (float[N, 3] b) { b = MatMul (x, wide) },
+                        else_branch = second () => (float[N, 8] c) { c = Tanh (x) }> },
+                else_branch = low_rate () => (float[N, 2] d, float[N, T] kept) {
+                    kept = Identity (x)
+                    d = MatMul (x, narrow) }> }""",
+        [(sign * np.abs(normal(2, 8)), np.array(16000, "i4")) for sign in (1, -1)]
+        + [(normal(3, 4), np.array(0, "i4"))],
+        {"wide": normal(8, 3), "narrow": normal(4, 2), "limit": np.int32(12000), "zero": np.float32(0)},
+    ),
+}
+
 POWERS = {
     "whole powers": Case(
         "(int32[N] x, int32[N] e) => (int32[N] y) { y = Pow (x, e) }",
@@ -168,4 +249,4 @@ POWERS = {
     ),
 }
 
-CASES = WINDOWS | RECURRENT | SIZES | POWERS
+CASES = WINDOWS | RECURRENT | SIZES | BRANCHES | POWERS

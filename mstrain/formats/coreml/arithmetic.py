@@ -123,9 +123,16 @@ def _divide(net: Network, a: str, b: str) -> str:
 
 @writes("FloorDiv", "FloorMod", "Mod")
 def _floor_divide(net: Network, a: str, b: str) -> str:
-    quotient = net.binary("divide", a, b)
-    whole = _truncated(net, quotient) if net.node.op == "Mod" else net.add("floor", quotient)
-    return whole if net.node.op == "FloorDiv" else net.binary("subtract", a, net.binary("multiply", whole, b))
+    whole = _truncated(net, net.binary("divide", a, b))
+    # An infinite divisor leaves the dividend, where 0 times it would not be a number.
+    rest = net.binary("subtract", a, net.binary("multiply", whole, b))
+    rest = net.add("whereBroadcastable", net.add("equal", whole, alpha=0.0), a, rest)
+    if net.node.op == "Mod":
+        return rest
+    opposed = net.add("lessThan", net.binary("multiply", net.add("sign", rest), net.add("sign", b)), alpha=0.0)
+    if net.node.op == "FloorDiv":
+        return net.binary("subtract", whole, opposed)
+    return net.add("whereBroadcastable", opposed, net.binary("add", rest, b), rest)
 
 
 @writes("Round")
@@ -152,8 +159,13 @@ def _cast(net: Network, x: str, like: str = "") -> str:
 
 @writes("Clip")
 def _clip(net: Network, x: str, low: str = "", high: str = "") -> str:
-    x = net.binary("max", x, low) if low else x
-    return net.binary("min", x, high) if high else x
+    # Exporters spell an absent bound as the largest float32.
+    largest = float(np.finfo(np.float32).max)
+    if low and (net.scalar(low) or 0) > -largest:
+        x = net.binary("max", x, low)
+    if high and (net.scalar(high) or 0) < largest:
+        x = net.binary("min", x, high)
+    return x
 
 
 @writes("Quantize", "Dequantize", "FakeQuantize")
@@ -161,7 +173,7 @@ def _quantize(net: Network, x: str, scale: str, zero_point: str = "") -> str:
     require(not net.attrs["block"], "quantisation by blocks")
 
     def parameter(name: str) -> str:
-        return net.constant(spread(net.floats(name, "a scale"), net.sample_shape(x), net.attrs["axis"], 0))
+        return net.constant(spread(net.floats(name, "a scale"), (-1,) * len(net.shape(x)), net.attrs["axis"], 0))
 
     step, zero = parameter(scale), parameter(zero_point) if zero_point else 0.0
     if net.node.op != "Dequantize":

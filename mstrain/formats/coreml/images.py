@@ -1,4 +1,4 @@
-"""Layers for convolutions, pools, normalisations and resizing."""
+"""Layers for convolutions, pools and normalisations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,21 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.formats.coreml.arithmetic import times_matrix
-from mstrain.formats.coreml.network import Network, Weights, levels, require, with_bias, writes
+from mstrain.formats.coreml.float16.roots import scaled_root
+from mstrain.formats.coreml.network import (
+    HALF_MAX,
+    HALF_TINY,
+    Network,
+    Weights,
+    levels_and_gains,
+    require,
+    with_bias,
+    writes,
+)
 from mstrain.formats.coreml.preparation import Shape
 from mstrain.formats.coreml.shapes import border, sliced
-from mstrain.formats.decompositions.windows import LOWEST, path_of
-from mstrain.graph import Quantized, Ref, Stored
+from mstrain.formats.decompositions.windows import path_of
+from mstrain.graph import Quantized, Stored
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
-from mstrain.graph.windows import Geometry, Ints, filter_perm, image_perm, inverse
-from mstrain.ops import OPS
+from mstrain.graph.windows import Geometry, filter_perm, image_perm, inverse
 from mstrain.ops.images.convolution import transposed_pads
-from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, resize_targets
 
 _NO_PADS: dict[str, Any] = {"valid": {"paddingAmounts": border([(0, 0)] * 2)}}
-_LONGEST_RESIZE = 4096
-_SAMPLING = {Coordinates.ALIGN_CORNERS: "STRICT_ALIGN_ENDPOINTS_MODE", Coordinates.ASYMMETRIC: "UPSAMPLE_MODE"}
 
 
 def _on_planes(writer: Callable[..., str]) -> Callable[..., str]:
@@ -61,12 +66,11 @@ def _same(net: Network, sizes: Shape) -> dict[str, Any] | None:
     return {"same": {"asymmetryMode": "BOTTOM_RIGHT_HEAVY" if net.attrs["pads"] == Padding.SAME else "TOP_LEFT_HEAVY"}}
 
 
-def _padded(net: Network, x: str, pads: Sequence[Sequence[int]], value: float = 0.0) -> str:
+def _padded(net: Network, x: str, pads: Sequence[Sequence[int]], *, repeats: bool = False) -> str:
+    """`x` with zeros around it, or with `repeats` of its edges."""
     require(np.min(pads) >= 0, "negative pads")
-    amounts = border(_two(pads, (0, 0)))
-    return (
-        net.add("padding", x, suffix="_pad", constant={"value": value}, paddingAmounts=amounts) if np.any(pads) else x
-    )
+    how: dict[str, Any] = {"replication": {}} if repeats else {"constant": {"value": 0.0}}
+    return net.add("padding", x, suffix="_pad", paddingAmounts=border(_two(pads, (0, 0))), **how) if np.any(pads) else x
 
 
 def _per_channel(net: Network, values: Any, trailing: int = 2) -> str:
@@ -107,9 +111,11 @@ def _conv_transpose(net: Network, x: str, sizes: Shape, w: str, bias: str = "") 
         kernel = dense
     if isinstance(kernel, Quantized) and kernel.scale.size > 1:
         symmetric = kernel.scale.size == kernel.scale.shape[1] and not (kernel.zero_point.any() or kernel.offset.any())
-        gains, kernel = (
-            (np.tile(kernel.scale.ravel(), groups), levels(kernel)) if symmetric else (None, np.asarray(kernel))
-        )
+        if symmetric:
+            kernel, factors, _ = levels_and_gains(kernel)
+            gains = np.tile(factors.ravel(), groups)
+        else:
+            kernel = np.asarray(kernel)
     # The crops of SAME are the same at every size.
     crops = transposed_pads(pads, (1,) * rank, strides, [n + more for n, more in zip(kernel.shape[2:], extra)])
     edges = _two([(before, after - more) for (before, after), more in zip(crops, extra)], (0, 0))
@@ -147,10 +153,11 @@ def _pool(net: Network, x: str, sizes: Shape) -> str:
             all(after < n for (_, after), n in zip(path.reach, path.window)), "this rounding of a dynamic dimension"
         )
     if not padding:
-        # Pads that count, as zeros or as the lowest number, are a layer. The pool's own are left out of its average.
+        # Pads that count are a layer; the pool's own are left out of its average. A repeated edge changes no maximum.
         none, beyond = [(0, 0)] * len(sizes), [(0, cells) for cells in path.overhang]
         outer, own = (path.reach, none) if not averages else (path.pads, beyond) if counts_pads else (none, path.reach)
-        x = _padded(net, x, outer, 0.0 if averages else LOWEST)
+        require(averages or all(max(pair) < n for pair, n in zip(outer, path.window)), "a window that holds only pads")
+        x = _padded(net, x, outer, repeats=not averages)
         padding = {"valid": {"paddingAmounts": border(_two(own, (0, 0)))}}
     return net.add(
         "pooling",
@@ -187,6 +194,9 @@ def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: s
     beta = net.floats(offset, "an offset").ravel() if offset else np.zeros_like(means)
     epsilon, trailing = net.attrs["epsilon"], _axes_after_channels(net, x)
     if trailing == 2 and epsilon > 0:
+        if variances.max() > HALF_MAX or variances.min() < HALF_TINY:
+            # Float16 cannot hold such variances, but it holds the factors that follow from them.
+            gamma, variances, epsilon = gamma / np.sqrt(variances + epsilon), np.full_like(variances, 0.5), 0.5
         fields: dict[str, Any] = dict(
             zip(("gamma", "beta", "mean", "variance"), map(Weights, (gamma, beta, means, variances)))
         )
@@ -198,8 +208,8 @@ def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: s
 
 def _standardized(net: Network, x: str, axes: Sequence[int]) -> str:
     centred = net.binary("subtract", x, net.add("reduceMean", x, axes=axes, keepDims=True))
-    variance = net.add("reduceMean", net.binary("multiply", centred, centred), axes=axes, keepDims=True)
-    return net.binary("divide", centred, net.unary("SQRT", variance, shift=net.attrs["epsilon"]))
+    _, scaled, deviation = scaled_root(net, centred, "reduceMean", axes, net.attrs["epsilon"])
+    return net.binary("divide", scaled, deviation)
 
 
 @writes("LayerNorm")
@@ -221,58 +231,8 @@ def _group_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
     groups = net.fixed("groups")[0] or shape[1]
     require(groups, "a dynamic number of channels")
     rows = net.add("expandDims", net.add("flattenTo2D", first, axis=1), axes=[1])
-    y = _standardized(net, net.add("rankPreservingReshape", rows, targetShape=[0, groups, -1]), [2])
+    y = _standardized(net, net.reshape_keeping(rows, [0, groups, -1]), [2])
     y = net.reshape(y, shape, like=first)
     for kind, name in (("multiply", scale), ("add", offset)):
         y = net.binary(kind, y, net.reshape(name, (None, *(1,) * (rank - 2)))) if name else y
     return net.transpose(y, inverse(perm))
-
-
-@writes("Resize")
-def _resize(net: Network, x: str) -> str:
-    attrs, before, after = net.sample_attrs, net.shape(x), net.result_shape
-    rank, lengths = len(before), net.sample_shape(x)
-    require(
-        attrs["coordinates"] != Coordinates.TF_CROP_AND_RESIZE and net.dtype(x).kind == "f",
-        "crops, or resizing integers",
-    )
-    axes = [axis % rank for axis in attrs["axes"] or range(rank)]
-    targets = resize_targets([lengths[axis] for axis in axes], attrs["sizes"], attrs["scales"], attrs["aspect"])
-    scales = {axis: scale for axis, (size, scale) in zip(axes, targets) if (size, scale) != (lengths[axis], 1)}
-    # A size that the model gives for a dynamic dimension may match it by chance.
-    if attrs["sizes"] and not isinstance(net.attrs["sizes"], Ref):
-        scales |= {axis: 0.0 for axis in axes if before[axis] is None}
-    matrices = {axis: _resize_matrix(net, axis, scale) for axis, scale in scales.items() if scale}
-    planar = rank > 2 and min(scales, default=0) >= rank - 2 and not attrs["antialias"]
-    linear, factors = attrs["mode"] == Interpolation.LINEAR, [scales.get(axis, 1) for axis in (rank - 2, rank - 1)]
-    by_scale = not attrs["sizes"] or all(before[axis] for axis in scales)
-    if planar and by_scale and all(factor >= 1 and factor % 1 == 0 for factor in factors):
-        whole = [int(factor) for factor in factors]
-        if all(np.array_equal(m, np.eye(m.shape[1]).repeat(int(scales[axis]), 0)) for axis, m in matrices.items()):
-            return net.add("upsample", x, scalingFactor=whole, mode="NN")
-        if linear and attrs["coordinates"] in (Coordinates.HALF_PIXEL, Coordinates.PYTORCH_HALF_PIXEL):
-            return net.add(
-                "upsample", x, scalingFactor=whole, mode="BILINEAR", linearUpsampleMode="ALIGN_CORNERS_FALSE"
-            )
-    by_size = attrs["sizes"] and attrs["aspect"] == Aspect.STRETCH
-    sampling = (
-        _SAMPLING.get(attrs["coordinates"]) if by_size or attrs["coordinates"] == Coordinates.ALIGN_CORNERS else None
-    )
-    if planar and linear and sampling and None not in after[-2:]:
-        return net.add("resizeBilinear", x, targetSize=after[-2:], mode={"samplingMethod": sampling})
-    require(all(before[axis] and after[axis] for axis in scales), "this resizing of a dynamic dimension")
-    for axis, matrix in matrices.items():
-        perm: Ints = (*(other for other in range(rank) if other != axis), axis)
-        x = net.transpose(times_matrix(net, net.transpose(x, perm), matrix), inverse(perm))
-    return x
-
-
-def _resize_matrix(net: Network, axis: int, scale: float) -> np.ndarray:
-    """Resizing is linear along each axis: these are its weights, as [new length, old length]."""
-    length, size = (net.sample_shape(name)[axis] for name in (net.node.inputs[0], net.node.outputs[0]))
-    require(length * size <= _LONGEST_RESIZE**2, f"resizing axes of over {_LONGEST_RESIZE} cells")
-    attrs = net.sample_attrs
-    stretched = attrs["sizes"] and attrs["aspect"] == Aspect.STRETCH
-    require(stretched or not attrs["sizes"] or int(length * scale) == size, "this rounding of a size")
-    target = {"sizes": (size,), "scales": ()} if stretched else {"sizes": (), "scales": (scale,)}
-    return np.asarray(OPS["Resize"](np.eye(length, dtype=np.float32), **attrs | target | {"axes": (0,)})[0])

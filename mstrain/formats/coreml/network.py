@@ -1,18 +1,33 @@
 """A list of NeuralNetwork layers in the making."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mstrain.formats.coreml.preparation import Prepared, Shape
 from mstrain.formats.decompositions.loops import USUAL_GATES
-from mstrain.graph import Builder, Node, Quantized, Ref, Stored
-from mstrain.ops import attributes
-from mstrain.passes.analysis.trials import resolved_in
+from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
+from mstrain.graph.symbolic import Dim, Dims, UndecidedError
+from mstrain.ops import OPS, attributes
 
 MOST_AXES = 5
+HALF_WHOLE, HALF_MAX, HALF_TINY = 2048, 65504.0, 2.0**-14
+"""Of float16: the end of its exact whole numbers, its largest number, and its smallest normal one."""
+COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
+_MOVING = (
+    "Identity",
+    "Transpose",
+    "Slice",
+    "Split",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "Expand",
+    "Tile",
+    "Concat",
+)
 Writer = Callable[..., str | Sequence[str]]
 W = TypeVar("W", bound=Writer)
 WRITERS: dict[str, Writer] = {}
@@ -30,13 +45,33 @@ class Weights(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """`kind` and the keys of `params` are field names in NeuralNetwork.proto."""
+    """`kind` and the keys of `params` are field names in NeuralNetwork.proto.
+
+    Attributes:
+        rank: If not 0, the rank that the layer states for all its blobs.
+        branches: The layers of the two sides of a "branch". Its inputs and outputs are all that they read and give.
+    """
 
     name: str
     kind: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     params: dict[str, Any]
+    rank: int = 0
+    branches: tuple[Sequence["Layer"], ...] = ()
+
+    def renamed(self, blobs: Mapping[str, str], layers: Callable[[str], str] = str) -> "Layer":
+        inputs, outputs = (tuple(blobs.get(blob, blob) for blob in side) for side in (self.inputs, self.outputs))
+        branches = tuple([layer.renamed(blobs, layers) for layer in branch] for branch in self.branches)
+        return self._replace(name=layers(self.name), inputs=inputs, outputs=outputs, branches=branches)
+
+
+def all_layers(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """`layers`, and those in their branches."""
+    for layer in layers:
+        yield layer
+        for branch in layer.branches:
+            yield from all_layers(branch)
 
 
 def writes(*ops: str) -> Callable[[W], W]:
@@ -52,18 +87,31 @@ def require(holds: Any, what: str) -> None:
         raise DeclinedError(f"Core ML has no layer for {what}")
 
 
+def moves_elements(node: Node) -> bool:
+    """Whether the node's results hold elements of its first input, or of all a Concat's, with their values unchanged."""
+    if node.op in ("Cast", "CastLike"):
+        return "dtype" not in node.attrs or np.dtype(node.attrs["dtype"]).kind != "b"
+    return OPS[node.op].reshapes or node.op in _MOVING
+
+
 class Network:
     """Turns nodes into layers. A blob is known by the name of its value; a stored one is loaded when a layer reads it.
 
     Every blob is float32 of rank 1 to 5: a scalar has the shape [1], and a bool is 0 or 1.
+
+    Attributes:
+        graph: The prepared graph, or the part of it that this network serves.
+        hazards: What may go wrong in float16, whatever layers are chosen.
     """
 
-    def __init__(self, prepared: Prepared) -> None:
+    def __init__(self, prepared: Prepared, graph: Graph) -> None:
+        self.graph, self.sizes = graph, prepared.sizes
+        self.hazards: list[str] = []
         self.layers: list[Layer] = []
         self.tensors = dict(prepared.graph.tensors)
         self.node = Node("", (), ())
         self._prepared = prepared
-        self._blob_names, self._layer_names = Builder(prepared.shapes), Builder()
+        self._blob_names, self._layer_names = Builder(prepared.sizes), Builder()
         self._blobs: dict[str, str] = {}
 
     @property
@@ -71,14 +119,16 @@ class Network:
         """The node's attributes. A `Ref` among them names a blob."""
         return attributes(self.node)
 
-    @property
-    def sample_attrs(self) -> Any:
-        """The node's attributes at one size of the dynamic dimensions."""
-        return attributes(resolved_in(self._prepared.sample, self.node))
+    def numbers(self, key: str) -> Any:
+        """One of the node's attributes, with a `SymbolicSize` or None for each number in it that varies."""
+        try:
+            return self.sizes.attributes(self.node)[key]
+        except UndecidedError as error:
+            raise DeclinedError(f"Core ML has no layer for {key} of a length that varies") from error
 
-    def in_samples(self, key: str) -> list[Any]:
-        """One of the node's attributes, at each size that the dynamic dimensions were tried at."""
-        return [attributes(resolved_in(sample, self.node))[key] for sample in self._prepared.samples]
+    def is_at_least(self, number: Dim | None, least: int) -> bool:
+        """Whether that is proven for one of the `numbers`."""
+        return number is not None and self.sizes.constraints.lower_bound(number) >= least
 
     def fixed(self, *keys: str) -> list[Any]:
         """Attributes that must not follow a dynamic dimension."""
@@ -90,11 +140,16 @@ class Network:
     def shape(self, value: str) -> Shape:
         return self._prepared.shapes[value]
 
-    def sample_shape(self, value: str) -> tuple[int, ...]:
-        return self._prepared.sample.types[value].shape
+    def dims(self, value: str) -> Dims:
+        """A shape in which equal sizes are proven equal."""
+        return self.sizes[value].shape
 
     def dtype(self, value: str) -> np.dtype:
-        return self._prepared.sample.types[value].dtype
+        return self.sizes[value].dtype
+
+    def knows(self, node: Node) -> bool:
+        """Whether the ranks and types of all that `node` reads and writes are known."""
+        return all(name in self._prepared.shapes for name in (*node.reads, *node.outputs) if name)
 
     @property
     def result_shape(self) -> Shape:
@@ -117,20 +172,21 @@ class Network:
             float(np.ravel(self.tensors[value])[0]) if value in self.tensors and self.tensors[value].size == 1 else None
         )
 
-    def add_node(self, node: Node) -> None:
-        """Add the layers of `node`.
+    def add_node(self, node: Node, writer: Writer | None = None) -> None:
+        """Add the layers of `node`, by default with its op's writer.
 
         Raises:
             DeclinedError: With the reason. The network is then of no use but to try further nodes on.
         """
         require(node.op not in (*USUAL_GATES, "Scan"), "a loop whose length is dynamic, or too great to write out")
         require(node.op in WRITERS, "this op")
+        require(self.knows(node), "values whose rank varies with the input")
         shapes = [self.shape(name) for name in (*node.inputs, *node.outputs) if name]
         require(
             all(len(shape) <= MOST_AXES and 0 not in shape for shape in shapes), "empty tensors or more than 5 axes"
         )
         self.node, first = node, len(self.layers)
-        results = WRITERS[node.op](self, *node.inputs)
+        results = (writer or WRITERS[node.op])(self, *node.inputs)
         blobs = [results] if isinstance(results, str) else list(results)
         wanted = (name for name in node.outputs[len(blobs) :] if name)
         require(
@@ -139,21 +195,27 @@ class Network:
         )
         own = {blob for layer in self.layers[first:] if layer.kind != "loadConstantND" for blob in layer.outputs}
         names = {blob: name for blob, name in zip(blobs, node.outputs) if name and blob in own}
-        self.layers[first:] = [
-            layer._replace(inputs=_renamed(layer.inputs, names), outputs=_renamed(layer.outputs, names))
-            for layer in self.layers[first:]
-        ]
+        self.layers[first:] = [layer.renamed(names) for layer in self.layers[first:]]
         self._blobs.update(
             (name, self._blob(blob)) for blob, name in zip(blobs, node.outputs) if name and blob not in own
         )
 
-    def name_output(self, value: str) -> None:
-        """Make sure that a layer gives `value` under its own name."""
-        if (blob := self._blob(value)) != value:
-            linear = {"linear": {"alpha": 1.0}}
-            self.layers.append(
-                Layer(self._layer_names.fresh(f"CoreML_{value}"), "activation", (blob,), (value,), linear)
-            )
+    def finish(self) -> list[Layer]:
+        """The layers that the outputs need. Each output has its own name, and each input a reader, as Core ML demands."""
+        for name in dict.fromkeys(self.graph.outputs):
+            if (blob := self._blob(name)) != name:
+                self.layers.append(self._copy(blob, name))
+        needed, layers = set(self.graph.outputs), []
+        for layer in reversed(self.layers):
+            if not needed.isdisjoint(layer.outputs):
+                needed.update(layer.inputs)
+                layers.append(layer)
+        unread = [name for name in self.graph.input_names if name not in needed]
+        return [*reversed(layers), *(self._copy(name, self._blob_names.fresh(f"{name}_unused")) for name in unread)]
+
+    def _copy(self, blob: str, name: str) -> Layer:
+        linear = {"linear": {"alpha": 1.0}}
+        return Layer(self._layer_names.fresh(f"CoreML_{name}"), "activation", (blob,), (name,), linear)
 
     def add_many(self, kind: str, count: int, /, *inputs: str, suffix: str = "", **params: Any) -> tuple[str, ...]:
         blobs, place = tuple(map(self._blob, inputs)), self.node.name or self.node.output(0)
@@ -164,6 +226,28 @@ class Network:
     def add(self, kind: str, /, *inputs: str, suffix: str = "", **params: Any) -> str:
         """Add a layer with one output, and return that blob."""
         return self.add_many(kind, 1, *inputs, suffix=suffix, **params)[0]
+
+    def add_branch(self, condition: str, sides: Sequence[tuple["Network", Mapping[str, str]]]) -> tuple[str, ...]:
+        """Add a choice between two networks, each given with our value for each of its inputs."""
+        operands = dict.fromkeys(operand for _, outer in sides for operand in outer.values())
+        scalar = self.reshape(condition, ()) if len(self.shape(condition)) > 1 else condition
+        outputs = self.add_many("branch", len(self.node.outputs), scalar, *operands)
+        branches = []
+        for inner, outer in sides:
+            layers = inner.finish()
+            own = dict.fromkeys(blob for layer in all_layers(layers) for blob in layer.outputs)
+            names = {blob: self._blob_names.fresh(blob) for blob in own}
+            names |= {name: self._blob(operand) for name, operand in outer.items()}
+            layers = [layer.renamed(names, self._layer_names.fresh) for layer in layers]
+            # Only a copy may write a blob that another layer writes too.
+            for result, output in zip(inner.graph.outputs, outputs):
+                layers.append(
+                    Layer(self._layer_names.fresh(f"CoreML_{output}"), "copy", (names[result],), (output,), {})
+                )
+            branches.append(layers)
+            self.hazards += inner.hazards
+        self.layers[-1] = self.layers[-1]._replace(branches=tuple(branches))
+        return outputs
 
     def constant(self, values: Any) -> str:
         name = self._blob_names.fresh(f"{self.node.name or self.node.output(0)}_values")
@@ -194,6 +278,12 @@ class Network:
             return self.add("reshapeLike", x, like)
         return self.add("reshapeStatic", x, targetShape=[size or -1 for size in shape] or [1])
 
+    def reshape_keeping(self, x: str, sizes: Sequence[int]) -> str:
+        """`x` with as many axes as before. A size of 0 keeps that axis, and -1 takes the rest."""
+        y = self.add("rankPreservingReshape", x, targetShape=sizes)
+        self.layers[-1] = self.layers[-1]._replace(rank=len(sizes))
+        return y
+
     def with_rank(self, x: str, rank: int) -> str:
         """The value `x`, with axes of size 1 in front."""
         missing = rank - max(len(self.shape(x)), 1)
@@ -207,19 +297,20 @@ class Network:
     def _load(self, name: str, tensor: Stored) -> str:
         if isinstance(tensor, Quantized) and tensor.scale.size > 1:
             # A constant has one scale, so layers apply those of its channels.
-            scaled = self.binary("multiply", self.constant(levels(tensor)), self.constant(tensor.scale))
-            shift = tensor.offset - tensor.zero_point * tensor.scale
-            return self.binary("add", scaled, self.constant(shift)) if shift.any() else scaled
+            levels, gains, shifts = levels_and_gains(tensor)
+            scaled = self.binary("multiply", self.constant(levels), self.constant(gains))
+            return self.binary("add", scaled, self.constant(shifts)) if shifts.any() else scaled
         blob = self._blob_names.fresh(f"{name}_const") if name in self._prepared.graph.outputs else name
         params = {"shape": tensor.shape or (1,), "data": weights(tensor)}
         self.layers.append(Layer(self._layer_names.fresh(f"{name}_const"), "loadConstantND", (), (blob,), params))
         return blob
 
 
-def levels(tensor: Quantized) -> Quantized:
-    """The integers of a quantised tensor, as they are."""
-    one = np.ones((1,) * tensor.ndim, np.float32)
-    return Quantized(tensor.values, one, 0 * one, 0 * one)
+def levels_and_gains(tensor: Quantized) -> tuple[Quantized, np.ndarray, np.ndarray]:
+    """`levels * gains + shifts` is the tensor. The levels have one scale, which keeps all three within float16's range."""
+    step = np.full((1,) * tensor.ndim, 2.0 ** (1 - 8 * tensor.values.itemsize), np.float32)
+    shifts = np.asarray(tensor.offset - tensor.zero_point * tensor.scale, np.float32)
+    return Quantized(tensor.values, step, 0 * step, 0 * step), tensor.scale / step, shifts
 
 
 def weights(tensor: Stored) -> Weights:
@@ -237,7 +328,3 @@ def with_bias(matrix: Stored, bias: Stored | None) -> dict[str, Any]:
     dtype = np.float16 if matrix.dtype == bias.dtype == np.float16 else np.float32
     matrix = matrix if isinstance(matrix, Quantized) else matrix.astype(dtype, copy=False)
     return {"weights": weights(matrix), "hasBias": True, "bias": weights(np.asarray(bias, dtype))}
-
-
-def _renamed(blobs: Sequence[str], names: dict[str, str]) -> tuple[str, ...]:
-    return tuple(names.get(blob, blob) for blob in blobs)

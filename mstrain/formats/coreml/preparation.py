@@ -1,19 +1,20 @@
 """Bringing a graph into the form that Core ML's layers take: channels first, any batch size, constants computed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from mstrain.errors import ModelError
-from mstrain.formats.coreml.simplification import simplified
-from mstrain.graph import Graph, Node, Quantized, Ref, Stored, limits, narrow
+from mstrain.errors import ModelError, refuse
+from mstrain.formats.coreml.simplification import simplified, with_first_branches
+from mstrain.graph import Graph, Node, Quantized, Stored, limits, narrow
 from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.analysis.trials import common_contents, common_shape, resolved_in
-from mstrain.passes.analysis.varied_trials import has_fixed_examples, varied_trials
+from mstrain.passes.analysis.sizes import Sizes, infer_sizes, typed_example
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
 from mstrain.passes.rebatch import rebatch, rebatched_if_possible, takes_any_batch
@@ -27,21 +28,37 @@ class Prepared:
     """A graph whose only `Ref`s, and whose only nodes, are those that depend on the inputs or their shapes.
 
     Attributes:
-        shapes: The shape of each value, with None for a size that follows a dynamic dimension.
-        samples: The types and shape-derived contents of all values, at several sizes of the dynamic dimensions.
+        graph: Its variables are the weights, and what has been computed from them.
+        sizes: What holds for its values at every size of the dynamic dimensions.
+        analysed: The graph before its constants were computed, with stand-ins for the weights.
     """
 
     graph: Graph
-    shapes: Mapping[str, Shape]
-    samples: Sequence[Graph]
+    sizes: Sizes
+    analysed: Graph
 
-    @property
-    def sample(self) -> Graph:
-        return self.samples[0]
+    @cached_property
+    def shapes(self) -> Mapping[str, Shape]:
+        """The shape of each value whose rank and type are known, with None for a size that is not proven constant."""
+        known = (name for name, kind in self.sizes.items() if kind.dims is not None and kind.known_dtype is not None)
+        return {name: self.sizes.shape(name) for name in known}
+
+    def default_shape(self, name: str) -> Ints:
+        """The shape of a value for some inputs that the graph runs on, with one example if it can."""
+        shape = self.shapes[name]
+        return self._example.types[name].shape if None in shape else tuple(size or 0 for size in shape)
+
+    @cached_property
+    def _example(self) -> Graph:
+        return typed_example(with_first_branches(self.analysed), every_value=True)
 
 
-def prepare(source: Graph) -> Prepared:
-    """Stored tensors keep their precision: `Quantized`, float16 or 32 bits."""
+def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
+    """Stored tensors keep their precision: `Quantized`, float16 or 32 bits. A branch keeps its batch and layouts.
+
+    Raises:
+        ModelError: If the graph runs at no size.
+    """
     source = forward_only(source).pruned()
     stored = {
         name: tensor
@@ -49,22 +66,18 @@ def prepare(source: Graph) -> Prepared:
         if name in source.variables or isinstance(tensor, Quantized) or tensor.dtype == np.float16
     }
     stand_ins = {name: np.broadcast_to(narrow(np.zeros((), x.dtype)), x.shape) for name, x in stored.items()}
-    graph = _channels_first(
-        _any_batch(source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored)))
+    graph = source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored))
+    graph, sizes = simplified(graph if is_branch else _channels_first(_any_batch(graph)))
+    refuse("the model cannot run", sizes.faults)
+    tensors: dict[str, Stored] = {name: value for name in sizes if (value := sizes.constant(name)) is not None}
+    constants = set(tensors)
+    tensors |= stored
+    nodes = [_without_empty_parts(sizes.resolved(node), sizes) for node in graph.nodes]
+    nodes = [node for node in nodes if not _fold(node, sizes, tensors)]
+    weights = graph.descendants(stored).intersection(tensors) - constants
+    return Prepared(
+        graph.replace(nodes=tuple(nodes), tensors=tensors, variables=frozenset(weights)).pruned(), sizes, graph
     )
-    while True:
-        samples = varied_trials(graph)
-        contents = {name: common_contents(x.constant(name) for x in samples) for name in samples[0].tensors}
-        constants = {name: value for name, value in contents.items() if value is not None}
-        values = (*graph.input_names, *graph.tensors, *graph.producers)
-        shapes = {name: common_shape((x.types[name].shape for x in samples), name) for name in values}
-        if (plainer := simplified(graph, samples[0], constants, shapes)) is None:
-            break
-        graph = plainer
-    tensors = constants | stored
-    nodes = [node for node in graph.nodes if not _fold(node, samples[0], tensors)]
-    nodes = [_with_constant_attributes(_without_empty_parts(node, shapes), samples[0], constants) for node in nodes]
-    return Prepared(graph.replace(nodes=tuple(nodes), tensors=tensors).pruned(), shapes, samples)
 
 
 def _any_batch(graph: Graph) -> Graph:
@@ -75,44 +88,50 @@ def _any_batch(graph: Graph) -> Graph:
 def _channels_first(graph: Graph) -> Graph:
     """The graph after the layout pass, where that needs no dynamic dimension to be fixed for good."""
     last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
-    if not last or not has_fixed_examples(graph):
+    if not last or not all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]):
         return graph
     shapes = example_shapes(graph, 2)
-    moved = to_layout(specialize(graph, shapes), Layout.CHANNELS_FIRST, FilterLayout.OIS)
-    if all(spec.shape == shape for spec, shape in zip(graph.inputs, shapes)):
-        return moved
     try:
+        moved = to_layout(specialize(graph, shapes), Layout.CHANNELS_FIRST, FilterLayout.OIS)
+        if all(spec.shape == shape for spec, shape in zip(graph.inputs, shapes)):
+            return moved
+        # A batch of 2 stands for any other only where the examples are independent, and nothing counts them.
+        rebatch(graph)
         freed = rebatch(moved).graph
     except ModelError:
         return graph
     before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
-    return freed if before == after else graph
+    return freed if before == after and not _computes_with_sizes(graph) else graph
 
 
-def _without_empty_parts(node: Node, shapes: Mapping[str, Shape]) -> Node:
+def _computes_with_sizes(graph: Graph) -> bool:
+    """Whether a dynamic size goes into an output or a branch's condition as a number, rather than only into shapes."""
+    sizes, counted = infer_sizes(graph), set()
+    for node in graph.nodes:
+        if node.op == "If" and node.inputs[0] in counted:
+            return True
+        if node.op == "Shape" or (not OPS[node.op].shape_only and not counted.isdisjoint(node.inputs)):
+            counted.update(name for name in node.outputs if name and sizes.constant(name) is None)
+    return not counted.isdisjoint(graph.outputs)
+
+
+def _without_empty_parts(node: Node, sizes: Sizes) -> Node:
     """Core ML has no empty tensors, and a Concat needs none."""
-    parts = tuple(name for name in node.inputs if 0 not in shapes[name]) if node.op == "Concat" else ()
+    parts = tuple(name for name in node.inputs if 0 not in (sizes[name].dims or ())) if node.op == "Concat" else ()
     return node.replace(inputs=parts) if parts else node
 
 
-def _with_constant_attributes(node: Node, sample: Graph, constants: Mapping[str, Stored]) -> Node:
-    known = resolved_in(sample, node).attrs
-    fixed = {key: known[key] for key, value in node.attrs.items() if isinstance(value, Ref) and value.name in constants}
-    return node.replace(attrs={**node.attrs, **fixed}) if fixed else node
-
-
-def _fold(node: Node, sample: Graph, tensors: dict[str, Stored]) -> bool:
+def _fold(node: Node, sizes: Sizes, tensors: dict[str, Stored]) -> bool:
     """Add a node's results to `tensors` if they follow from those alone. Returns whether they are all there now."""
     outputs = [name for name in node.outputs if name]
     if all(name in tensors for name in outputs):
         return True
-    if not all(name in tensors for name in node.reads):
+    if node.refs or not all(name in tensors for name in node.reads) or not all(sizes[x].is_static for x in outputs):
         return False
     operands = [tensors.get(name) for name in node.inputs]
     room = max(limits.FOLDED_ELEMENTS, 2 * sum(x.size for x in operands if x is not None))
-    if sum(sample.types[name].size for name in outputs) > room:
+    if sum(int(sizes[name].size) for name in outputs) > room:  # type: ignore[arg-type]
         return False
-    node = resolved_in(sample, node)
     if node.op in ("Identity", "Transpose") and (x := operands[0]) is not None:
         tensors[outputs[0]] = x if node.op == "Identity" else x.transpose(transpose_perm(node.attrs, x.ndim))
         return True

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.formats.coreml.network import Layer, Weights
+from mstrain.formats.coreml.network import Layer, Weights, all_layers
 from mstrain.formats.coreml.preparation import Shape
 from mstrain.graph import Quantized, limits
 
@@ -49,24 +49,35 @@ def model_module() -> ModuleType:
 def serialize(
     layers: Sequence[Layer], inputs: Sequence[Feature], outputs: Sequence[Feature], metadata: Mapping[str, Any]
 ) -> bytes:
-    tensors = (value.tensor for layer in layers for value in layer.params.values() if isinstance(value, Weights))
+    tensors = (
+        value.tensor for layer in all_layers(layers) for value in layer.params.values() if isinstance(value, Weights)
+    )
     if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - _ROOM_FOR_LAYERS:
         raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
-    model = model_module().Model(specificationVersion=5 if any(map(_needs_ios_14, layers)) else 4)
+    model = model_module().Model(specificationVersion=5 if any(map(_needs_ios_14, all_layers(layers))) else 4)
     for feature in inputs:
         _describe(model.description.input.add(), feature)
     for feature in outputs:
         _describe(model.description.output.add(), feature)
     if metadata:
         model.description.metadata.userDefined[METADATA_KEY] = json.dumps(metadata)
-    _fill(
-        model.neuralNetwork,
-        {"arrayInputShapeMapping": "EXACT_ARRAY_MAPPING", "imageInputShapeMapping": "RANK4_IMAGE_MAPPING"},
-    )
-    for layer in layers:
-        message = model.neuralNetwork.layers.add(name=layer.name, input=layer.inputs, output=layer.outputs)
-        _fill(getattr(message, layer.kind), layer.params)
+    _fill_network(model.neuralNetwork, layers)
     return model.SerializeToString(deterministic=True)
+
+
+def _fill_network(network: Any, layers: Sequence[Layer]) -> None:
+    _fill(network, {"arrayInputShapeMapping": "EXACT_ARRAY_MAPPING", "imageInputShapeMapping": "RANK4_IMAGE_MAPPING"})
+    for layer in layers:
+        if layer.branches:
+            choice = network.layers.add(name=layer.name, input=layer.inputs[:1]).branch
+            _fill_network(choice.ifBranch, layer.branches[0])
+            _fill_network(choice.elseBranch, layer.branches[1])
+            continue
+        message = network.layers.add(name=layer.name, input=layer.inputs, output=layer.outputs)
+        _fill(getattr(message, layer.kind), layer.params)
+        if layer.rank:
+            rank = {"rank": layer.rank}
+            _fill(message, {"inputTensor": [rank] * len(layer.inputs), "outputTensor": [rank] * len(layer.outputs)})
 
 
 def _needs_ios_14(layer: Layer) -> bool:

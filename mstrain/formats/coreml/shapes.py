@@ -42,6 +42,15 @@ def _element(net: Network, vector: str, index: int) -> str:
     return sliced(net, vector, [slice(index, index + 1)])
 
 
+def _length(net: Network, x: str, axis: int) -> str:
+    return _element(net, net.add("getShape", x), axis)
+
+
+def _between(net: Network, x: str, axis: int, start: str, end: str, step: int = 1) -> str:
+    """A slice whose bounds are blobs, and lie within the axis."""
+    return net.add("gather", x, net.add("rangeDynamic", end, start, stepSizeValue=step), axis=axis)
+
+
 @writes("Shape")
 def _shape(net: Network, x: str) -> str:
     return net.add("getShape", x)
@@ -50,7 +59,7 @@ def _shape(net: Network, x: str) -> str:
 @writes("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _reshape(net: Network, x: str) -> str:
     op, shape = net.node.op, net.result_shape
-    if op == "Flatten" and net.shape(x):
+    if op == "Flatten" and net.shape(x) and net.fixed("axis")[0] < len(net.shape(x)):
         return net.add("flattenTo2D", x, axis=net.fixed("axis")[0])
     if op == "Unsqueeze" and net.shape(x):
         return net.add("expandDims", x, axes=as_ints(net.fixed("axes")[0]))
@@ -59,10 +68,10 @@ def _reshape(net: Network, x: str) -> str:
     if op == "Squeeze":
         units = [axis for axis, size in enumerate(net.shape(x)) if size == 1]
         return net.add("squeeze", x, axes=axes) if (axes := as_ints(net.fixed("axes")[0]) or units) else x
-    target, copied = _blob(net, "shape"), np.equal(net.sample_attrs["shape"], 0)
-    if copied.any():
-        own = net.add("gather", net.add("getShape", x), net.constant(copied * np.arange(len(shape))), axis=0)
-        target = net.add("whereBroadcastable", net.constant(copied), own, target)
+    target, rank = _blob(net, "shape"), len(net.shape(x))
+    if net.attrs["copy_zeros"] and not all(size == -1 or net.is_at_least(size, 1) for size in net.numbers("shape")):
+        own = net.add("gather", net.add("getShape", x), net.constant(np.arange(len(shape)).clip(max=rank - 1)), axis=0)
+        target = net.add("whereBroadcastable", net.add("equal", target, alpha=0.0), own, target)
     return net.add("reshapeDynamic", x, target)
 
 
@@ -79,9 +88,9 @@ def _concat(net: Network, *parts: str) -> str:
 
 @writes("Split")
 def _split(net: Network, x: str) -> str | Sequence[str]:
-    (axis,), sizes = net.fixed("axis"), net.sample_attrs["sizes"]
+    axis, sizes = net.fixed("axis", "sizes")
     length = net.shape(x)[axis]
-    require(length and not isinstance(net.attrs["sizes"], Ref), "splitting a dynamic dimension")
+    require(length, "splitting a dynamic dimension")
     sizes = sizes or [len(part) for part in OPS["Split"](np.empty(length or 0), axis=0, count=net.attrs["count"])]
     require(all(sizes), "empty tensors")
     return net.add_many("splitND", len(sizes), x, axis=axis, numSplits=len(sizes), splitSizes=sizes) if sizes[1:] else x
@@ -90,7 +99,7 @@ def _split(net: Network, x: str) -> str | Sequence[str]:
 @writes("Slice")
 def _slice(net: Network, x: str) -> str:
     shape, (axes, steps) = net.shape(x), net.fixed("axes", "steps")
-    starts, ends = as_ints(net.sample_attrs["starts"]), as_ints(net.sample_attrs["ends"])
+    starts, ends = as_ints(net.numbers("starts")), as_ints(net.numbers("ends"))
     varies = any(isinstance(net.attrs[key], Ref) for key in ("starts", "ends"))
     slices = [slice(None)] * len(shape)
     for index, (axis, step) in enumerate(zip(as_ints(axes) or range(len(starts)), as_ints(steps) or [1] * len(starts))):
@@ -107,14 +116,17 @@ def _slice(net: Network, x: str) -> str:
 
 def _computed_slice(net: Network, x: str, axis: int, index: int, step: int) -> str:
     require(step > 0, "a backward slice whose bounds vary with the input")
-    length = _element(net, net.add("getShape", x), axis % len(net.result_shape))
+    length = _length(net, x, axis % len(net.result_shape))
 
     def bound(key: str) -> str:
+        number = as_ints(net.numbers(key))[index]
+        if isinstance(number, int) and number > FAR:
+            return length
         given = _element(net, _blob(net, key), index)
         counted = net.binary("add", given, net.binary("multiply", net.add("lessThan", given, alpha=0.0), length))
         return net.binary("min", net.binary("max", counted, 0.0), length)
 
-    return net.add("gather", x, net.add("rangeDynamic", bound("ends"), bound("starts"), stepSizeValue=step), axis=axis)
+    return _between(net, x, axis, bound("starts"), bound("ends"), step)
 
 
 @writes("Pad")
@@ -141,10 +153,21 @@ def _pad(net: Network, x: str, value: str = "") -> str:
 
 def _computed_pad(net: Network, x: str, value: str) -> str:
     rank, (axes, mode) = len(net.shape(x)), net.fixed("axes", "mode")
-    require(mode == PadMode.CONSTANT and np.min(net.in_samples("pads")) >= 0, "such pads that vary with the input")
+    require(mode == PadMode.CONSTANT, f"{mode} pads that vary with the input")
     pads = net.add("concatND", _blob(net, "pads"), net.constant([0]), axis=0)
     amounts = net.add("gather", pads, net.constant(np.ravel(pad_places(axes, rank))), axis=0)
-    return net.add("constantPad", x, amounts, value=_fill_value(net, value))
+    widths = (*net.numbers("pads"), 0)
+    sides = enumerate(pad_places(axes, rank))
+    cropped = [axis for axis, places in sides if not all(net.is_at_least(widths[place], 0) for place in places)]
+    y = net.add(
+        "constantPad", x, net.binary("max", amounts, 0.0) if cropped else amounts, value=_fill_value(net, value)
+    )
+    for axis in cropped:
+        before, after = (net.binary("min", _element(net, amounts, 2 * axis + side), 0.0) for side in (0, 1))
+        y = _between(
+            net, y, axis, net.binary("multiply", before, -1.0), net.binary("add", _length(net, y, axis), after)
+        )
+    return y
 
 
 def _fill_value(net: Network, value: str) -> float:
@@ -167,8 +190,7 @@ def _tile(net: Network, x: str) -> str:
     rank, repeats = len(net.result_shape), net.attrs["repeats"]
     if not isinstance(repeats, Ref):
         return net.add("tile", net.with_rank(x, rank), reps=as_ints(repeats))
-    pairs = zip(net.shape(x)[::-1], net.result_shape[::-1], net.sample_attrs["repeats"][::-1])
-    if all(size == 1 or (count == 1 and size == result) for size, result, count in pairs):
+    if all(1 in pair for pair in zip(net.shape(x)[::-1], net.numbers("repeats")[::-1])):
         return _spread(net, x, repeats.name)
     return net.add("tile", net.with_rank(x, rank), repeats.name)
 
@@ -188,15 +210,18 @@ def _gather(net: Network, table: str, indices: str) -> str:
 @writes("GatherElements")
 def _gather_elements(net: Network, x: str, indices: str) -> str:
     axis = net.attrs["axis"] % len(net.shape(x))
-    others = zip(net.sample_shape(x), net.sample_shape(indices))
-    require(all(a == b or place == axis for place, (a, b) in enumerate(others)), "indices that cover part of a tensor")
+    # The indices may cover only a part of the other axes, which Core ML does not allow.
+    for other, (size, covered) in enumerate(zip(net.dims(x), net.dims(indices))):
+        if other != axis and size != covered:
+            x = _between(net, x, other, net.constant(0), _length(net, indices, other))
     return net.add("gatherAlongAxis", x, indices, axis=axis)
 
 
 @writes("GatherND")
 def _gather_nd(net: Network, x: str, indices: str) -> str:
     require(not net.attrs["batch_dims"] and net.result_shape, "gathering with batch axes, or of one element")
-    sizes = sliced(net, net.add("getShape", x), [slice(None, net.sample_shape(indices)[-1])])
+    require(net.shape(indices)[-1], "indices of a length that varies")
+    sizes = sliced(net, net.add("getShape", x), [slice(None, net.shape(indices)[-1])])
     wrapped = net.binary("add", indices, net.binary("multiply", net.add("lessThan", indices, alpha=0.0), sizes))
     return net.add("gatherND", x, wrapped)
 

@@ -3,8 +3,8 @@
 Inside a written graph floats are float32 and every int32 is an int64, the type that ONNX's shapes and indices have.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ from mstrain.formats.onnx.hints import BOOL, FLOAT, INT, Hint, output_hints
 from mstrain.formats.onnx.names import NAME_TAIL, without_absent_tail
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
 from mstrain.graph.enums import Layout
+from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import image_perm
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
-from mstrain.passes.analysis.trials import common_shape, resolved_in
-from mstrain.passes.analysis.varied_trials import varied_trials
+from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Path = tuple[tuple[Node, str], ...]
+"""The way into a subgraph: each node that holds one, with the key of that attribute."""
 
 WRITERS: dict[str, Callable[..., Any]] = {}
 
@@ -77,7 +79,8 @@ class Emitter:
         self.opset = USUAL_OPSET
         self.node = Node("", (), ("",))
         self._stored: dict[str, Stored] = {}
-        self._origins: dict[str, str] = {}
+        self._path: _Path = ()
+        self._origins: dict[str, tuple[_Path, str]] = {}
         self._channels_first: dict[str, str] = {}
 
     def need(self, opset: int) -> None:
@@ -160,28 +163,33 @@ class Emitter:
         """The sizes of a value, with None for those that follow the inputs' dynamic ones."""
         if name in self._stored:
             return self._stored[name].shape
-        shapes = [
-            trial.types[origin].shape
-            for trial in self._trials
-            if (origin := self._origins.get(name, "")) in trial.types
-        ]
-        if not shapes:
+        kind = self._analysed(name)
+        if kind.dims is None:
             raise ValueError("ONNX needs the shape of one of its inputs, which is not known")
-        return common_shape(shapes, self._origins[name])
+        return tuple(size if isinstance(size, int) else None for size in kind.dims)
 
     def settled(self, value: Any) -> Any:
         """An attribute that ONNX cannot take as an input, provided that it is the same for all shapes."""
         if not isinstance(value, Ref):
             return value
-        reader = Node("", (), (), {"value": Ref(self._origins.get(value.name, ""))})
-        found = {resolved_in(trial, reader).attrs["value"] for trial in self._trials}
-        if len(found) != 1:
+        if (contents := self._analysed(value.name).constant) is None:
             raise ValueError("ONNX needs one of its attributes to be constant, but it follows from dynamic shapes")
-        return found.pop()
+        return resolved(Node("", (), (), {"value": value}), {value.name: contents}).attrs["value"]
 
-    @cached_property
-    def _trials(self) -> list[Graph]:
-        return varied_trials(self.source)
+    def _analysed(self, name: str) -> SymbolicType:
+        """What holds at every size for the value of ours that `name` stands for."""
+        if name not in self._origins:
+            return SymbolicType()
+        path, origin = self._origins[name]
+        try:
+            return functools.reduce(lambda sizes, step: sizes.inside(*step), path, self._sizes)[origin]
+        except KeyError:
+            # The analysis does not enter every subgraph.
+            return SymbolicType()
+
+    @functools.cached_property
+    def _sizes(self) -> Sizes:
+        return infer_sizes(self.source)
 
     def store(self, name: str, tensor: Stored) -> str:
         """Store `tensor` under `name`, and return the value that holds it in a graph's type."""
@@ -211,12 +219,14 @@ class Emitter:
 
     def emit(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         """Write the nodes of `graph` in place, and return its outputs. After a fault, some of them are ""."""
-        is_main, outer = graph is self.source, self.node
+        is_main, outer, outer_path = graph is self.source, self.node, self._path
+        self._path += tuple((outer, key) for key, value in outer.attrs.items() if value is graph)[:1]
         values = dict(zip(graph.input_names, arguments, strict=True))
         for name, tensor in graph.tensors.items():
             self.node = Node("", (), (name,))
             values[name] = self.store(name if is_main else self.names.fresh(name), tensor)
-        self._origins.update((value, name) for name, value in values.items() if is_main)
+        for name, value in values.items():
+            self._origins.setdefault(value, (self._path, name))
         for node in graph.nodes:
             self.node = node
             try:
@@ -227,10 +237,12 @@ class Emitter:
                         values.update(zip(node.outputs, self._write(node.renamed(values))))
             except ModelError as error:
                 self.faults.append(str(error))
-            for name in node.outputs if is_main else ():
+            for name in node.outputs:
                 if name in values and name and values[name] not in self._origins:
-                    self._origins[values[name]] = self.titles[values[name]] = name
-        self.node = outer
+                    self._origins[values[name]] = self._path, name
+                    if is_main:
+                        self.titles[values[name]] = name
+        self.node, self._path = outer, outer_path
         return [values.get(name, "") for name in graph.outputs]
 
     def subgraph(self, hints: Sequence[Hint], build: Callable[..., Sequence[str]]) -> Subgraph:

@@ -59,9 +59,8 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     # Some exporters write every weight as a Constant node.
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
-    specs = tuple(
-        spec if spec.name in declared else spec._replace(shape=describe(graph, spec.name).shape) for spec in specs
-    )
+    found = describe(graph, [spec.name for spec in specs if spec.name not in declared])
+    specs = tuple(spec._replace(shape=found.get(spec.name, spec).shape) for spec in specs)
     file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY))
     return provenance.described(file, proto.graph, model.constants if has_weights else set()).with_facts(properties)
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +115,9 @@ def _given_out(out: Emitter, results: Sequence[str], specs: Sequence[TensorSpec]
     for result, spec in zip(results, specs, strict=True):
         out.node, hint = Node("", (), (spec.name,)), out.hints[result]
         if hint.rank != len(spec.shape) and (hint.rank is not None or not spec.shape):
-            spec = spec._replace(shape=out.shape(result))
+            # Where the rank varies, the declared one is as good as any.
+            with suppress(ValueError):
+                spec = spec._replace(shape=out.shape(result))
         if spec.name in found or spec.name in out.source.input_names:
             found.setdefault(spec.name, (spec.name, spec))
             continue

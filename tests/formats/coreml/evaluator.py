@@ -1,6 +1,9 @@
 """A NumPy runtime for Core ML's NeuralNetwork, written from the comments in Apple's NeuralNetwork.proto.
 
-It shares no code with the writer, and holds a file to the rules that Apple's validator has.
+It shares no code with the writer, and holds a file to `rules`.
+
+With `halves` it stands for float16 hardware: a layer's inputs, weights and results are rounded, and subnormal numbers are
+zero. Only what follows from shapes stays exact, and what is merely moved on its way to an `embeddingND`.
 """
 
 import functools
@@ -11,38 +14,75 @@ import warnings
 import numpy as np
 from scipy import special
 
+from tests.formats.coreml import rules
+
 with warnings.catch_warnings():
     # coremltools imports every framework that is installed.
     warnings.simplefilter("ignore")
     from coremltools.proto import Model_pb2
 
 FLOAT32, INT32 = 65568, 131104
-BORN_IN_VERSION_5 = {"cumSum"}
+MOVING = {"expandDims", "squeeze", "transpose", "sliceStatic", "splitND", "gather", "flattenTo2D", "tile", "copy"}
+MOVING |= {"reshapeStatic", "reshapeDynamic", "broadcastToStatic", "embeddingND"}
 
 
 def parse(data):
     return Model_pb2.Model.FromString(data)
 
 
-def load(data):
+def load(data, halves=False):
     """The function from a model's inputs to its outputs, by name."""
-    return functools.partial(predict, parse(data))
+    return functools.partial(predict, parse(data), halves=halves)
 
 
-def predict(model, inputs):
-    network = model.neuralNetwork
-    assert model.specificationVersion in (4, 5) and network.arrayInputShapeMapping == 1 and network.layers
-    assert len({layer.name for layer in network.layers}) == len(network.layers)
-    assert set(inputs) == {feature.name for feature in model.description.input}
-    blobs = {feature.name: _checked(feature, inputs[feature.name]) for feature in model.description.input}
+def half(values):
+    with np.errstate(over="ignore"):
+        rounded = np.asarray(values, np.float32).astype(np.float16).astype(np.float32)
+    return np.where(np.abs(rounded) < 2.0**-14, 0, rounded)
+
+
+def _in_halves(params):
+    """A copy of a layer's parameters, with its weights and the numbers that it computes with rounded."""
+    rounded = type(params)()
+    rounded.CopyFrom(params)
+    for field, value in rounded.ListFields():
+        if field.name in ("alpha", "value", "shift"):
+            setattr(rounded, field.name, float(half(value)))
+        elif field.name != "data" and getattr(value, "floatValue", None):
+            value.floatValue[:] = half(value.floatValue).tolist()
+    return rounded
+
+
+def _run(network, blobs, halves, constants, from_shapes):
+    """`constants` and `from_shapes` gain the blobs that follow from no input, and from the inputs' shapes alone."""
     for layer in network.layers:
         kind = layer.WhichOneof("layer")
-        assert kind not in BORN_IN_VERSION_5 or model.specificationVersion == 5
+        params, inputs = getattr(layer, kind), [blobs[name] for name in layer.input]
+        if kind == "branch":
+            side = params.ifBranch if abs(inputs[0].item()) > 1e-6 else params.elseBranch
+            _run(side, blobs, halves, constants, from_shapes)
+            continue
+        others = set(layer.input) - constants
+        is_exact = kind == "getShape" or (bool(others) and others <= from_shapes)
+        if is_exact or not others:
+            (from_shapes if is_exact else constants).update(layer.output)
+        if halves and not is_exact:
+            kept = [name in from_shapes or (kind in MOVING and not i) for i, name in enumerate(layer.input)]
+            params, inputs = _in_halves(params), [x if keeps else half(x) for x, keeps in zip(inputs, kept)]
         with np.errstate(all="ignore"):
-            results = LAYERS[kind](getattr(layer, kind), *(blobs[name] for name in layer.input))
-        for name, result in zip(layer.output, results if isinstance(results, list) else [results], strict=True):
-            assert name not in blobs and 1 <= np.ndim(result) <= 5 and np.size(result), layer.name
-            blobs[name] = np.asarray(result, np.float32)
+            results = LAYERS[kind](params, *inputs)
+        results = [np.asarray(x, np.float32) for x in (results if isinstance(results, list) else [results])]
+        rules.check_ranks(layer, inputs, results)
+        if halves and not is_exact and kind not in (*MOVING, "loadConstantND", "argMax", "argMin"):
+            results[0] = half(results[0])
+        blobs.update(zip(layer.output, results, strict=True))
+
+
+def predict(model, inputs, halves=False):
+    rules.check_model(model)
+    assert set(inputs) == {feature.name for feature in model.description.input}
+    blobs = {feature.name: _checked(feature, inputs[feature.name]) for feature in model.description.input}
+    _run(model.neuralNetwork, blobs, halves, set(), set())
     outputs = {}
     for feature in model.description.output:
         array = feature.type.multiArrayType
@@ -193,6 +233,11 @@ def batched_matmul(p, a, b=None):
     return a @ weights(p.weights, columns, rows, channels=columns).T + _bias(p, columns)
 
 
+def embedding(p, ids):
+    assert ids.shape[-1] == 1 and not p.hasBias and 0 <= ids.min() <= ids.max() < p.vocabSize
+    return weights(p.weights, p.embeddingSize, p.vocabSize, channels=p.embeddingSize).T[ints(ids[..., 0])]
+
+
 def _bilinear(x, grids):
     assert x.ndim >= 3
     for axis, grid in zip((-2, -1), grids):
@@ -280,6 +325,8 @@ LAYERS = {
     **{f"reduce{name.title()}": _reduction(getattr(np, name)) for name in ("sum", "mean", "max", "min", "prod")},
     **{f"reduceL{n}": _reduction(functools.partial(np.linalg.vector_norm, ord=n)) for n in (1, 2)},
     **{f.__name__: f for f in (convolution, pooling, padding, activation, gelu, unary, batchnorm, lrn, upsample)},
+    "embeddingND": embedding,
+    "copy": lambda p, x: x,
     "layerNormalization": layer_normalization,
     "batchedMatmul": batched_matmul,
     "resizeBilinear": resize_bilinear,
@@ -319,11 +366,11 @@ LAYERS = {
 }
 
 
-def run_file(path, *inputs):
+def run_file(path, *inputs, halves=False):
     """The outputs in order, for the inputs in order."""
     model = parse(path.read_bytes())
     kinds = [np.float32 if x.dtype.kind == "f" else np.int32 for x in inputs]
     given = {
         feature.name: np.atleast_1d(x).astype(kind) for feature, x, kind in zip(model.description.input, inputs, kinds)
     }
-    return list(predict(model, given).values())
+    return list(predict(model, given, halves).values())

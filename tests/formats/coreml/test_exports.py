@@ -1,12 +1,16 @@
 """Whole exports, against ONNX Runtime. The extended tests have every case."""
 
+import numpy as np
 import pytest
 
 import mstrain
+from mstrain.formats import coreml
+from mstrain.formats.model_file import ModelFile
 from tests.formats.coreml import evaluator
-from tests.formats.export_cases import CASES
+from tests.formats.export_cases import BRANCHES, CASES
 from tests.formats.ms.models import from_text
-from tests.formats.onnx.files import assert_near
+from tests.formats.onnx.files import assert_near, normal
+from tests.passes.random_graphs import Net
 
 
 def assert_exports(case, path):
@@ -16,7 +20,7 @@ def assert_exports(case, path):
             assert_near(found, expected)
 
 
-@pytest.mark.parametrize("name", ["conv 3d", "padded to a multiple", "last steps"])
+@pytest.mark.parametrize("name", ["conv 3d", "padded to 512", "last steps", "a branch for long inputs", *BRANCHES])
 def test_cases(name, tmp_path):
     assert_exports(CASES[name], tmp_path / "model.mlmodel")
 
@@ -25,3 +29,20 @@ def test_an_empty_output_is_refused(tmp_path):
     model = from_text("(float[2, 3] x) => (int64[0] y) { y = Shape <start = 2> (x) }")
     with pytest.raises(mstrain.ModelError, match="the output 'y' is empty"):
         model.export(tmp_path / "model.mlmodel")
+
+
+def test_an_unused_input_stays_and_is_read(tmp_path):
+    model = from_text("(float[n, 4] x, float[n, 4] mask) => (float[n, 4] y) { y = MatMul(x, w) }", w=normal(4, 4))
+    model.export(tmp_path / "model.mlmodel")
+    assert_near(
+        evaluator.run_file(tmp_path / "model.mlmodel", normal(3, 4), normal(3, 4))[0], normal(3, 4) @ normal(4, 4)
+    )
+
+
+@pytest.mark.parametrize(("op", "judge"), [("Mod", np.fmod), ("FloorMod", np.remainder), ("FloorDiv", np.floor_divide)])
+def test_dividing_by_infinities(op, judge, tmp_path):
+    a = np.float32([1.5, -1.5, 1.5, -1.5, 0, 7, -7, 7, 6])
+    b = np.float32([np.inf, np.inf, -np.inf, -np.inf, np.inf, 2, 2, -2, -2])
+    graph = Net(a=a.shape, b=b.shape)
+    coreml.write(ModelFile(graph.done(graph.add(op, "a", "b")), ()), tmp_path / "model.mlmodel")
+    np.testing.assert_array_equal(evaluator.run_file(tmp_path / "model.mlmodel", a, b)[0], judge(a, b))

@@ -89,7 +89,7 @@ def products(net):
 
 def shapes(net):
     yield from (net.add("Flatten", "x", axis=3), net.add("Shape", "x"), net.add("Transpose", "x"))
-    yield net.add("Squeeze", net.add("Unsqueeze", "x", axes=(-2,)))
+    yield net.add("Squeeze", net.add("Unsqueeze", "x", axes=(-2,)), axes=(3,))
     yield net.add("Reshape", "x", shape=(0, 2, -1), copy_zeros=True)
     yield net.add("Reshape", "x", shape=Ref(net.add("Concat", size(net, 2), net.constant([-1, 5]), axis=0)))
     yield from net.add_many("Split", 2, net.add("Concat", "x", "x", axis=-1), axis=3, sizes=(3, 7))
@@ -224,7 +224,7 @@ def test_loops_and_branches_are_written_out(tmp_path):
 
 
 def test_every_op_with_layers_is_tested():
-    assert {node.op for family in FAMILIES for node in family_graph(family).nodes} == set(WRITERS) <= set(OPS)
+    assert {node.op for family in FAMILIES for node in family_graph(family).nodes} | {"If"} == set(WRITERS) <= set(OPS)
 
 
 @pytest.mark.parametrize("seed", range(3))
