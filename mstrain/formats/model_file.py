@@ -8,7 +8,7 @@ from typing import Any
 from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
 from mstrain.graph import Graph, TensorSpec
-from mstrain.passes.analysis.roles import Role, TensorRole, with_role
+from mstrain.passes.analysis.roles import Origin, Role, TensorRole, with_role
 
 _ALIASES, _ROLES = "mstrain.aliases", "mstrain.roles"
 FACT_KEYS = (_ALIASES, _ROLES)
@@ -42,6 +42,7 @@ class ModelFile:
         outputs: The outputs as the source declares them, with its own dtypes.
         aliases: A layer's name for each weight whose own name does not tell it.
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
+        origins: What the source tells of those others.
     """
 
     graph: Graph
@@ -50,6 +51,7 @@ class ModelFile:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
+    origins: Mapping[str, Origin] = field(default_factory=dict)
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -71,11 +73,13 @@ class ModelFile:
         facts = {key: json_object(texts.get(key, "{}"), f"the metadata under {key!r}") for key in FACT_KEYS}
         stored = self.graph.tensors
         aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
-        roles = {name: role for name, role in _parsed_roles(facts[_ROLES]).items() if name in stored}
+        roles = {name: role for name, role in stated_roles(texts).items() if name in stored}
         return replace(self, aliases={**self.aliases, **aliases}, roles={**self.roles, **roles})
 
 
-def _parsed_roles(written: Mapping[str, Any]) -> dict[str, TensorRole]:
+def stated_roles(texts: Mapping[str, str] | Mapping[str, bytes]) -> dict[str, TensorRole]:
+    """The roles among the `facts` of an export."""
+    written = json_object(texts.get(_ROLES, "{}"), f"the metadata under {_ROLES!r}")
     try:
         return {
             name: TensorRole(Role(role), reason)

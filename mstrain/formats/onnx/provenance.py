@@ -1,30 +1,90 @@
-"""What an exporter's names tell about stored tensors: which layer they belong to, and which were never parameters."""
+"""What a file tells about its stored tensors: which layer they belong to, and which were never parameters."""
 
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import onnx
 
-from mstrain.formats.model_file import ModelFile
-from mstrain.formats.onnx.protos import text
+from mstrain.formats.model_file import ModelFile, stated_roles
+from mstrain.formats.onnx.pytorch_marks import QUANTIZED_SUFFIX, PyTorchMarks, is_anonymous, slot_name
+from mstrain.formats.onnx.restoring import spells_group_norm, unmerged, with_dropped_biases, with_single_copies
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
-from mstrain.passes.analysis.roles import Role, TensorRole, running_statistics
+from mstrain.passes.analysis.roles import Origin, Role, TensorRole, running_statistics, with_role
 
-_PLACEHOLDER = re.compile(r"(onnx::\w+|val)_\d+")
-# A counter, or the name of the op whose result the exporter has folded.
-_ANONYMOUS = re.compile(r"([\w:]+_)?\d+|permute|transpose|t|cat|unsqueeze|view|mul|embedding")
-_SUFFIX = "_quantized"
-_RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "peepholes"}
+_PLACEHOLDER = re.compile(r"(onnx::\w+|val(_0)?)_\d+")
 _NORMALIZATIONS = ("LayerNorm", "GroupNorm", "BatchNorm")
 _QUANTIZERS = ("Quantize", "Dequantize", "FakeQuantize")
 
 
-def _is_anonymous(name: str) -> bool:
-    return bool(_ANONYMOUS.fullmatch(name.removesuffix(_SUFFIX)))
+class Provenance:
+    """Reads the marks that the program which wrote a file has left on its tensors.
+
+    Args:
+        constants: The stored tensors that are not initialisers, in a file whose weights are.
+        properties: The file's metadata.
+    """
+
+    def __init__(self, source: onnx.GraphProto, constants: set[str], properties: Mapping[str, str]) -> None:
+        self._marks, self._constants, self._properties = PyTorchMarks(source), constants, properties
+        self._stated = stated_roles(properties)
+
+    def restored(self, graph: Graph) -> Graph:
+        """`graph` with one stored tensor for each weight, where an optimiser has merged or repeated them."""
+        if self._stated:
+            return graph
+        graph = with_dropped_biases(unmerged(graph, self._marks), self._marks)
+        return with_single_copies(graph, self._marks, self._literals(graph))
+
+    def learnt_numbers(self, graph: Graph) -> frozenset[str]:
+        """The single numbers that may be weights, and so must not be taken for the coefficients of a formula."""
+        numbers = frozenset(name for name, tensor in graph.tensors.items() if tensor.size == 1)
+        if self._stated:
+            return numbers.intersection(with_role(self._stated, Role.WEIGHT, Role.FROZEN))
+        return frozenset(self._origins(graph, numbers))
+
+    def described(self, model: ModelFile) -> ModelFile:
+        """`model` with the roles, origins and aliases that the file tells."""
+        graph = model.graph
+        literals = self._literals(graph)
+        statistics = running_statistics(graph) if literals else set()
+        return dataclasses.replace(
+            model,
+            aliases=_aliases(graph, self._marks, literals),
+            roles={name: TensorRole(Role.CONSTANT, why) for name, why in literals.items() if name not in statistics},
+            origins=self._origins(graph, graph.tensors),
+        ).with_facts(self._properties)
+
+    def _origins(self, graph: Graph, names: Collection[str]) -> dict[str, Origin]:
+        initializers = (name for name in names if name not in self._constants and graph.tensors[name].dtype.kind == "f")
+        return {name: origin for name in initializers if (origin := self._marks.origin(name))}
+
+    def _literals(self, graph: Graph) -> dict[str, str]:
+        """The stored tensors that the file shows never to have been parameters, with the reason."""
+        marks, in_weight_slots, found = self._marks, set(), {}
+        for owner, node, position, name in _slots(graph):
+            if node.op in _QUANTIZERS and position and name in graph.tensors:
+                found[name] = "a quantiser's scale"
+            elif position in OPS[node.op].weights and name in graph.tensors:
+                in_weight_slots.add(name)
+                # PyTorch fills with ones and zeros the slots that its own layer does not have.
+                unnamed = node.op in _NORMALIZATIONS and (name in self._constants or _PLACEHOLDER.fullmatch(name))
+                unnamed = unnamed or (spells_group_norm(owner, node) and is_anonymous(name))
+                if unnamed and np.all(np.asarray(graph.tensors[name]) == 2 - position):
+                    found[name] = "stands for a scale or offset that the norm lacks"
+        named_as_literals = set(filter(marks.is_literal, graph.tensors))
+        # A frozen TorchScript module has its weights as literals.
+        if all(name in named_as_literals or name in self._constants for name in in_weight_slots):
+            named_as_literals -= in_weight_slots
+        for name in graph.tensors.keys() - found.keys():
+            if marks.is_without_parameters(name):
+                found[name] = "a buffer of the module" if name in marks.signature else "computed from no parameter"
+            elif (name in self._constants and name not in in_weight_slots) or name in named_as_literals:
+                found[name] = "a literal of the code"
+        return {name: found[name] for name in graph.tensors if name in found}
 
 
 def _slots(graph: Graph) -> Iterator[tuple[Graph, Node, int, str]]:
@@ -36,46 +96,25 @@ def _slots(graph: Graph) -> Iterator[tuple[Graph, Node, int, str]]:
             yield from ((graph, node, position, name) for position, name in enumerate(node.inputs))
 
 
-def described(model: ModelFile, source: onnx.GraphProto, constants: set[str]) -> ModelFile:
-    """`model` with the roles and aliases that `source` tells, given the `constants` that are not initialisers."""
-    never_trained = literals(model.graph, constants) - running_statistics(model.graph)
-    roles = dict.fromkeys(never_trained, TensorRole(Role.CONSTANT, "a literal of the file"))
-    return dataclasses.replace(model, aliases=aliases(model.graph, source, never_trained), roles=roles)
-
-
-def literals(graph: Graph, constants: set[str]) -> frozenset[str]:
-    """The stored tensors that never train, given the `constants` that are not initialisers."""
-    in_weight_slots, placeholders = set(), set()
-    for _, node, position, name in _slots(graph):
-        if node.op in _QUANTIZERS and position:
-            placeholders.add(name)
-        elif position in OPS[node.op].weights and name in graph.tensors:
-            in_weight_slots.add(name)
-            # PyTorch fills with ones and zeros the slots that its own layer does not have.
-            unnamed = node.op in _NORMALIZATIONS and (name in constants or _PLACEHOLDER.fullmatch(name))
-            if unnamed and np.all(np.asarray(graph.tensors[name]) == 2 - position):
-                placeholders.add(name)
-    return frozenset((placeholders | (constants - in_weight_slots)).intersection(graph.tensors))
-
-
-def aliases(graph: Graph, source: onnx.GraphProto, never_trained: frozenset[str]) -> dict[str, str]:
+def _aliases(graph: Graph, marks: PyTorchMarks, never_trained: Collection[str]) -> dict[str, str]:
     """A name such as "encoder.layer.0.query.weight" for each weight that the exporter has renamed."""
-    weights = {n for n, t in graph.tensors.items() if t.size > 1 and t.dtype.kind == "f" and n not in never_trained}
-    anonymous = set(filter(_is_anonymous, weights))
-    found = {name: name.removesuffix(_SUFFIX) for name in weights - anonymous if name.endswith(_SUFFIX)}
-    layers = dict(_layers(source)) if anonymous else {}
+    floats = {n for n, t in graph.tensors.items() if t.dtype.kind == "f" and n not in never_trained}
+    parameters = {name: [source for source in marks.sources(name) if marks.signature[source]] for name in floats}
+    weights = {name for name in floats if graph.tensors[name].size > 1}
+    anonymous = set(filter(is_anonymous, weights))
+    found = {n: n.removesuffix(QUANTIZED_SUFFIX) for n in weights - anonymous if n.endswith(QUANTIZED_SUFFIX)}
     counts = Counter([*graph.tensors, *found.values()])
     for owner, node, position, name in _slots(graph):
-        if name in anonymous and name not in found and (layer := _layer_of_bias(owner, node) or layers.get(node.name)):
-            if node.op in ("LSTM", "GRU", "RNN"):
-                role = _RECURRENT.get(position, "state")
-            elif node.op == "BatchNorm" and position > 2:
-                role = "running_mean" if position == 3 else "running_var"
-            else:
-                role = "bias" if position == 2 or node.op == "Add" else "weight"
-            alias = f"{layer}.{role}"
-            found[name] = f"{alias}_{counts[alias]}" if counts[alias] else alias
-            counts[alias] += 1
+        if name not in floats or name in found or name in marks.signature:
+            continue
+        if len(parameters[name]) == 1:
+            alias = parameters[name][0]
+        elif name in anonymous and (layer := _layer_of_bias(owner, node) or marks.modules.get(node.name)):
+            alias = f"{layer}.{slot_name(node.op, position)}"
+        else:
+            continue
+        found[name] = f"{alias}_{counts[alias]}" if counts[alias] else alias
+        counts[alias] += 1
     return found
 
 
@@ -85,19 +124,9 @@ def _layer_of_bias(graph: Graph, node: Node) -> str:
     added = follower.inputs if follower and follower.op == "Add" else ()
     # A bias that the exporter has merged with an equal one tells nothing.
     own = (name for name in (node.input(2), *added) if node.op in ("MatMul", "Conv") and graph.sole_reader(name))
-    names = (name.removesuffix(_SUFFIX) for name in own)
+    names = (name.removesuffix(QUANTIZED_SUFFIX) for name in own)
     return next((name.removesuffix(".bias") for name in names if name.endswith(".bias")), "")
 
 
-def _layers(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
-    """The module of each node, by the node's name."""
-    for node in graph.node:
-        for attribute in node.attribute:
-            yield from _layers(attribute.g) if attribute.HasField("g") else ()
-        scopes = next((text(p.value) for p in node.metadata_props if p.key == "pkg.torch.onnx.name_scopes"), "")
-        # The newer exporter writes "['', 'body', 'body.0', 'conv2d']", and the older one names the node "/body/body.0/Conv".
-        modules = re.findall(r"'([^']*)'", scopes)[-2:-1]
-        if not modules:
-            for part in filter(None, text(node.name).split("/")[:-1]):
-                modules[len(modules) - bool(modules and part.startswith(modules[-1] + ".")) :] = [part]
-        yield text(node.name), ".".join(modules)
+def described(model: ModelFile, source: onnx.GraphProto, constants: set[str]) -> ModelFile:
+    return Provenance(source, constants, {}).described(model)

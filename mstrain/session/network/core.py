@@ -43,7 +43,8 @@ class Network:
     def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
         stored = file.training and StoredOptimizer(file.training)
         optimized = set(stored.nodes if stored else ())
-        roles = find_roles(file.graph, {**file.roles, **dict.fromkeys(optimized, TensorRole(Role.WEIGHT))})
+        stated = {**file.roles, **dict.fromkeys(optimized, TensorRole(Role.WEIGHT))}
+        roles = find_roles(file.graph, stated, file.origins)
         self.weights = with_role(roles, Role.WEIGHT, Role.FROZEN)
         self.statistics = with_role(roles, Role.STATISTIC)
         self.head = frozenset(head)
