@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mstrain.errors import ModelError
-from mstrain.formats.torch.interception import DETACHING, owner_of, written_by
+from mstrain.formats.torch.interception import DETACHING, asks_for_gradient, owner_of, written_by
 from mstrain.formats.torch.runs import Runner
 
 
@@ -44,6 +44,8 @@ class _Guard(TorchFunctionMode):
                 "forward changes a tensor in place through .data, detach() or no_grad. "
                 "Compute a new one, as in x + (y - x).detach()."
             )
+        if asks_for_gradient(func, args) and args[0].requires_grad:
+            return args[0] if func is Tensor.requires_grad_ else None
         result = func(*args, **kwargs)
         if func in DETACHING and (args[0].requires_grad or args[0] in self._aliases):
             self._aliases[result] = True

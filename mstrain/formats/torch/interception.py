@@ -17,6 +17,8 @@ _SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _BELOW, _ABOVE = ("lt", "le", "__lt__", "__le__"), ("gt", "ge", "__gt__", "__ge__")
 # These tell something about a tensor without computing from its values.
 _INSPECTIONS = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__")
+_READS = ("__bool__", "item", "tolist")
+_IF_FINITE = {"isfinite": True, "isinf": False, "isnan": False}
 _UPDATES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
 
@@ -27,6 +29,12 @@ def written_by(name: str, args: Any, kwargs: Any) -> Tensor | None:
     return target if isinstance(target, Tensor) else None
 
 
+def asks_for_gradient(func: Callable, args: Any) -> bool:
+    """Whether a call sets a tensor's `requires_grad`, as checkpointing wants for its inputs. That changes no gradient."""
+    setters = Tensor.requires_grad.__set__, Tensor.requires_grad_  # type: ignore[attr-defined]
+    return func in setters and all(args[1:])
+
+
 def owner_of(view: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
@@ -34,13 +42,21 @@ def owner_of(view: Tensor) -> Tensor:
 class Interception(TorchFunctionMode):
     """While it is entered, a module computes what it does in inference, and marks what it would do in training.
 
+    Args:
+        assumes_finite: Answer checks for overflow with no. Some layers make them in training alone, where a step that is
+            not finite is skipped anyway.
+
     Attributes:
+        checks_finiteness: Whether the module branched on such a check.
         moving: The running statistics that BatchNorm would have moved.
-        effects: How often it used random numbers in another way than as a mask, or changed a tensor through an alias.
+        effects: How often it used random numbers other than as a mask, read a value, or wrote through an alias.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, assumes_finite: bool = False) -> None:
         super().__init__()
+        self._assumes_finite, self.checks_finiteness = assumes_finite, False
+        # For the result of a check such as `isnan(x).any()`, what it is for finite values.
+        self._if_finite = WeakIdKeyDictionary()
         self.moving: list[Tensor] = []
         self.effects = 0
         # For a tensor that stands for uniform random numbers, what has been added to them. None once they are used.
@@ -54,10 +70,14 @@ class Interception(TorchFunctionMode):
             return self._detach(args[0])
         if name in _INSPECTIONS and func not in (Tensor.T.__get__, Tensor.mT.__get__):  # type: ignore[attr-defined]
             return func(*args, **kwargs)
+        if asks_for_gradient(func, args):
+            return args[0] if func is Tensor.requires_grad_ else None
         if func is Tensor.detach_:
             return args[0].copy_(layers.stopped(args[0]))
         if (drawn := self._random(name, args, kwargs)) is not None:
             return drawn
+        if name in _READS:
+            return self._read(func, args[0])
         written = written_by(name, args, kwargs)
         if written is not None and self._detached.get(owner_of(written)):
             self.effects += 1  # A mark is a copy, so the tensor that was detached misses this change.
@@ -81,7 +101,21 @@ class Interception(TorchFunctionMode):
         result = layers.REPLACEMENTS.get(func, func)(*args, **kwargs)
         if isinstance(result, Tensor):
             symbols.require_simple_shape(result)
+            name = getattr(func, "__name__", "")
+            if name in _IF_FINITE:
+                self._if_finite[result] = _IF_FINITE[name]
+            elif name in ("any", "all") and args and args[0] in self._if_finite:
+                self._if_finite[result] = self._if_finite[args[0]]
         return result
+
+    def _read(self, func: Callable, x: Tensor) -> Any:
+        """Python takes a tensor's value, which a trace cannot follow."""
+        if x in self._if_finite:
+            self.checks_finiteness = True
+            if self._assumes_finite:
+                return self._if_finite[x]
+        self.effects += 1
+        return func(x)
 
     def _detach(self, x: Tensor) -> Tensor:
         if x in self._detached or not x.is_floating_point():

@@ -110,7 +110,9 @@ def _recurrent(kind: str, x: Tensor, start: Any, weights: Any, *options: Any) ->
 def _adaptive_average(pool: Callable, rank: int, input: Tensor, output_size: Any) -> Tensor:
     """The exporter would take the windows from the example's sizes. Here a matrix of shares follows from each size."""
     sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * rank
-    if all(isinstance(size, int) and size == 1 for size in sizes) or all(isinstance(size, int) for size in input.shape[-rank:]):
+    if all(isinstance(size, int) and size == 1 for size in sizes) or all(
+        isinstance(size, int) for size in input.shape[-rank:]
+    ):
         return pool(input, output_size)
     for axis, count in zip(range(-rank, 0), sizes):
         if count is not None:

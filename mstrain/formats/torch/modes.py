@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
     Attributes:
         goal: The layer that it calls, if any.
         values: Samples of what it passes or returns.
-        has_effects: Whether it drew random numbers other than masks, or changed its buffers.
+        has_effects: Whether it drew random numbers other than masks, read a tensor's value, or changed its buffers.
     """
 
     layer: nn.Module
@@ -57,7 +57,7 @@ class _Stretch(NamedTuple):
 class _Recording:
     """The course of one run."""
 
-    interception: Interception = field(default_factory=Interception)
+    interception: Interception
     stretches: list[_Stretch] = field(default_factory=list)
     running: list[nn.Module] = field(default_factory=list)
     error: Exception | None = None
@@ -89,7 +89,7 @@ class _Recording:
 
 
 def _record(runner: Runner) -> _Recording:
-    recording = _Recording()
+    recording = _Recording(runner.interception())
     with runner.prepared():
         for layer in runner.module.modules():
             layer.register_forward_pre_hook(recording.enter, prepend=True)
@@ -135,6 +135,7 @@ def settle_modes(runner: Runner, flags: dict[nn.Module, bool]) -> Modes:
         place = describe(reference.running[-1], names) if reference.running else "the module"
         raise ModelError(f"{place}: {reference.error}") from reference.error
     _require_repeatable(runner)
+    runner.assumes_finite = not reference.interception.checks_finiteness
     norms = [layer for layer in names if isinstance(layer, _BatchNorm) and flags[layer]]
     refuse("the module cannot be taken over", _cumulative_norms(norms, names))
     modes = runner.modes = without_norms(flags)

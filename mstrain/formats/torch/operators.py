@@ -48,7 +48,9 @@ def _recurrent_types(x: Tensor, states: list[Tensor], weights: list[Tensor], kin
 
 def _mark_in_onnx(x: Any, kind: str, value: float) -> Any:
     y = onnx_op.Identity(x)
-    y.producer().metadata_props[MARK_PROPERTY] = marks.marked_name("", kind, value)
+    # The mark of a padding row follows the Gather that it is about.
+    node = x.producer() if kind == marks.PADDING_ROW else y.producer()
+    node.metadata_props[MARK_PROPERTY] = marks.marked_name("", kind, value)
     return y
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from mstrain import checks
-from mstrain.errors import refuse
+from mstrain.errors import ModelError, refuse
 from mstrain.formats import onnx
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.torch import custom_functions, exporter, modes, sizes

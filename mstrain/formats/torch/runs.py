@@ -36,12 +36,14 @@ class Runner:
 
     Attributes:
         modes: The `training` flag that each layer gets. One that is not listed is in evaluation mode.
+        assumes_finite: As for `Interception`.
         parameters: The copies, under every name that each has.
     """
 
     def __init__(self, module: nn.Module, interface: Interface) -> None:
         self.module, self.interface = module, interface
         self.modes: Mapping[nn.Module, bool] = {}
+        self.assumes_finite = False
         self._copies = {id(x): nn.Parameter(widened(x), requires_grad=False) for x in module.parameters()}
         self.parameters = {name: self._copies[id(x)] for name, x in module.named_parameters(remove_duplicate=False)}
 
@@ -64,9 +66,12 @@ class Runner:
                             table[key] = own(value)
             yield
 
+    def interception(self) -> Interception:
+        return Interception(assumes_finite=self.assumes_finite)
+
     def call(self, inputs: Sequence[Tensor], interception: Interception | None = None) -> dict[str, Tensor]:
         """The outputs of the module, which must be `prepared`."""
-        with interception or Interception():
+        with interception or self.interception():
             return self.interface.call(self.module, inputs)
 
     def run(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:

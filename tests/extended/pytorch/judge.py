@@ -11,8 +11,9 @@ from mstrain import Model
 from tests.extended.published_architectures import tensors_of
 
 
-def call(module, inputs, dtype=torch.float32):
+def call(module, inputs, dtype=torch.float32, *, evaluating=False):
     """The module's outputs, for NumPy inputs in a tuple or by name."""
+    module = copy.deepcopy(module).eval() if evaluating else module
 
     def converted(array):
         tensor = torch.tensor(array)
@@ -25,7 +26,7 @@ def call(module, inputs, dtype=torch.float32):
 
 def assert_predicts_alike(model, module, inputs):
     found = model(*(inputs.values() if isinstance(inputs, dict) else inputs))
-    expected = call(copy.deepcopy(module).eval(), inputs)
+    expected = call(module, inputs, evaluating=True)
     for ours, theirs in zip(found if isinstance(found, tuple) else (found,), expected, strict=True):
         theirs = theirs.detach().numpy()
         assert ours.shape == theirs.shape
@@ -67,7 +68,7 @@ def gradients_of(model, inputs, targets):
 
 def targets_for(module, inputs):
     generator = np.random.default_rng(0)
-    return [generator.normal(size=y.shape).astype(np.float32) for y in call(copy.deepcopy(module).eval(), inputs)]
+    return [generator.normal(size=y.shape).astype(np.float32) for y in call(module, inputs, evaluating=True)]
 
 
 def assert_trains_alike(model, module, inputs):
@@ -84,3 +85,38 @@ def assert_trains_alike(model, module, inputs):
         if not (error := np.abs(found[name] - gradient).max()) <= allowed:
             misses[name] = float(error / allowed)
     assert not misses, f"{len(misses)} of {len(exact)} gradients miss by these factors: {misses}"
+
+
+def momenta(model):
+    norms = (node for node in model.to_file().graph.nodes if node.op == "BatchNorm")
+    return {
+        node.inputs[3]: round(node.attrs["momentum"], 6) for node in norms if node.inputs[3] in model.statistic_names
+    }
+
+
+def assert_exports_train_alike(model, module, inputs, paths):
+    """After an export to each of `paths` in turn, the model has the same weights, gradients, dropout and statistics."""
+    reloaded = model
+    for path in paths:
+        reloaded.export(path)
+        reloaded = Model.load(path)
+    assert set(reloaded.trainable_names) == set(model.trainable_names)
+    assert reloaded.get_weights().keys() == model.get_weights().keys()
+    assert sorted(dropout_rates(reloaded)) == sorted(dropout_rates(model))
+
+    arrays, targets = tuple(inputs.values() if isinstance(inputs, dict) else inputs), targets_for(module, inputs)
+    # A .ms file has its images channels-last, and its weights in Lite's order.
+    is_moved = [ours.shape != theirs.shape for ours, theirs in zip(reloaded.inputs, model.inputs)]
+    moved = tuple(
+        x.transpose(0, 2, 3, 1) if x.ndim == 4 and flag and paths[-1].suffix == ".ms" else x
+        for x, flag in zip(arrays, is_moved)
+    )
+    pair = without_dropout(model), without_dropout(reloaded)
+    expected, found = (gradients_of(each, x, targets) for each, x in zip(pair, (arrays, moved)))
+    assert momenta(pair[1]) == momenta(pair[0])
+    weights, noise = [each.get_weights() for each in pair], 1e-5 * max(np.abs(x).max() for x in expected.values())
+    for name, gradient in expected.items():
+        # Equal values tell which element went where. Sorting by gradient settles the ties.
+        sides = zip(weights, (gradient, found[name]))
+        theirs, ours = (x.ravel()[np.lexsort((x.ravel(), values[name].ravel()))] for values, x in sides)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max() + noise, err_msg=name)

@@ -61,7 +61,7 @@ def _register_activation(op_type: str, form: names.ActivationForm) -> None:
 
 
 for _op_type, _defaults in names.SAME_ATTRIBUTES.items():
-    if _op_type != "ScatterND":  # It has a reader of its own among the shapes.
+    if _op_type not in ("Gather", "ScatterND"):  # They have readers of their own among the shapes.
         _register_same_attributes(_op_type, _defaults)
 for _op_type, _form in names.ACTIVATIONS.items():
     _register_activation(_op_type, _form)

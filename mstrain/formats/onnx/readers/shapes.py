@@ -42,12 +42,21 @@ def constant(
     return at.store_output(arrays[0], constant=True)
 
 
+def _unmarked(at: Site, op: str, *inputs: str, **attrs: Any) -> str:
+    node = marks.unmarked(Node(op, inputs, (), attrs, at.name))
+    at.name = node.name
+    return at.add(node.op, *inputs, **node.attrs)
+
+
+@reader("Gather")
+def gather(at: Site, table: str, indices: str, *, axis: int = 0) -> str:
+    return _unmarked(at, "Gather", table, indices, axis=axis)
+
+
 @reader("Identity")
 def identity(at: Site, x: str) -> str:
     if marks.is_marked(at.name):
-        node = marks.unmarked(Node("Mark", (x,), (), name=at.name), at.model.producers)
-        at.name = at.label = node.name
-        return at.add(node.op, *node.inputs, **node.attrs)
+        return _unmarked(at, "Identity", x)
     # PyTorch's newer exporter names its nodes so, and writes an Identity only where a module clones or aliases a value.
     if at.model.producer == "pytorch" and at.name.startswith("node_"):
         return x

@@ -10,6 +10,7 @@ from mstrain.formats.ms.schema import FLOAT32, dtype_of
 from mstrain.formats.ms.table import PAD_MODES
 from mstrain.graph import Node
 from mstrain.graph.enums import Reduction
+from mstrain.passes import marks
 
 
 @reads("Squeeze", "Unsqueeze")
@@ -21,8 +22,17 @@ def _unit_axes(r: Reading, lite: Node) -> None:
 @reads("Reshape")
 def _reshape(r: Reading, lite: Node) -> None:
     node = counterpart(r, lite)
-    shape = node.attrs["shape"]
+    shape, x = node.attrs["shape"], lite.inputs[0]
+    if marks.is_marked(lite.name) and isinstance(shape, tuple) and not any(shape):
+        # The writer may have put an Unsqueeze before it.
+        x = x if len(r.shape(x)) == len(shape) else r.producers[x].inputs[0]
+        return r.append(marks.unmarked(Node("Identity", (x,), lite.outputs, name=lite.name)))
     r.append(node.replace(attrs={"shape": shape}) if isinstance(shape, tuple) and 0 not in shape else node)
+
+
+@reads("Gather")
+def _gather(r: Reading, lite: Node) -> None:
+    r.append(marks.unmarked(counterpart(r, lite)))
 
 
 @reads("Stack")
