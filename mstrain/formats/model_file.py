@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
 from mstrain.graph import Graph, TensorSpec
+from mstrain.passes.analysis.outputs import ACTIVATIONS, StatedOutput
 from mstrain.passes.analysis.roles import Origin, Role, TensorRole, with_role
 
-_ALIASES, _ROLES = "mstrain.aliases", "mstrain.roles"
-FACT_KEYS = (_ALIASES, _ROLES)
+_ALIASES, _ROLES, _OUTPUTS = "mstrain.aliases", "mstrain.roles", "mstrain.outputs"
+FACT_KEYS = (_ALIASES, _ROLES, _OUTPUTS)
 """The keys under which an export holds what its graph cannot say."""
 
 
@@ -43,6 +45,7 @@ class ModelFile:
         aliases: A layer's name for each weight whose own name does not tell it.
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
         origins: What the source tells of those others.
+        stated_outputs: What a user has said of outputs, by their names.
     """
 
     graph: Graph
@@ -52,6 +55,7 @@ class ModelFile:
     aliases: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
+    stated_outputs: Mapping[str, StatedOutput] = field(default_factory=dict)
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -65,7 +69,8 @@ class ModelFile:
             if name in self.graph.tensors:
                 roles.setdefault(role, {}).setdefault(reason, []).append(name)
         aliases = {name: alias for name, alias in self.aliases.items() if name in self.graph.tensors}
-        facts = {_ALIASES: aliases, _ROLES: roles}
+        outputs = {name: stated._asdict() for name, stated in self.stated_outputs.items() if name in self.graph.outputs}
+        facts = {_ALIASES: aliases, _ROLES: roles, _OUTPUTS: outputs}
         return {key: json.dumps(value, separators=(",", ":")) for key, value in facts.items() if value}
 
     def with_facts(self, texts: Mapping[str, str] | Mapping[str, bytes]) -> "ModelFile":
@@ -74,7 +79,19 @@ class ModelFile:
         stored = self.graph.tensors
         aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
         roles = {name: role for name, role in stated_roles(texts).items() if name in stored}
-        return replace(self, aliases={**self.aliases, **aliases}, roles={**self.roles, **roles})
+        outputs = {name: _parsed_output(each) for name, each in facts[_OUTPUTS].items() if name in self.graph.outputs}
+        return replace(self, aliases={**self.aliases, **aliases}, roles={**self.roles, **roles}, stated_outputs=outputs)
+
+
+def _parsed_output(written: Any) -> StatedOutput:
+    try:
+        activation, class_axis = StatedOutput(**written)
+        return StatedOutput(
+            None if activation is None else checks.choice("activation", activation, ACTIVATIONS),
+            None if class_axis is None else checks.integer("class_axis", class_axis),
+        )
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"the metadata under {_OUTPUTS!r}: {error}") from error
 
 
 def stated_roles(texts: Mapping[str, str] | Mapping[str, bytes]) -> dict[str, TensorRole]:
