@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from mstrain import checks
+from mstrain.passes.analysis.outputs import OutputMeaning, Scale
+from mstrain.session.meters import OutputForm
 
 Tally = Callable[[Any, Any], Any]
 
@@ -89,8 +91,7 @@ def _is_plain(value: Any) -> bool:
 class BuiltinMetric(Metric):
     """A metric that knows the form of the model's output, and is computed from sums over batches where it can be."""
 
-    _probabilities = False
-    _class_axis = -1
+    _form = OutputForm()
     _totals: np.ndarray | None = None
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -98,9 +99,18 @@ class BuiltinMetric(Metric):
             self.name = checks.instance("name", name, str, "a string")
 
     def configure(self, *, probabilities: bool, class_axis: int) -> None:
-        """Say whether predictions are probabilities or logits, and where their classes lie. `compile` calls this."""
-        self._probabilities = checks.flag("probabilities", probabilities)
-        self._class_axis = checks.integer("class_axis", class_axis)
+        """For use outside a model: say whether predictions are probabilities or logits, and where their classes lie."""
+        scale = Scale.PROBABILITIES if checks.flag("probabilities", probabilities) else Scale.LOGITS
+        self._form = OutputForm(OutputMeaning(scale, None, (checks.integer("class_axis", class_axis),)))
+
+    def follow(self, form: OutputForm) -> None:
+        """Read predictions and labels as the model's loss does. `compile` calls this."""
+        if not form.aligned:
+            raise ValueError(
+                f"metrics: {self.name!r} needs a label for each place of the output, which CTC's labels are not. "
+                "Subclass Metric to decode the output."
+            )
+        self._form = form
 
     @property
     def tally(self) -> Tally | None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.metrics.base import BuiltinMetric, Tally, ratio
-from mstrain.metrics.labels import Rows, as_rows, log_softmax, refuse_invalid
+from mstrain.metrics.labels import Rows, as_rows, refuse_invalid
+from mstrain.session.meters import OutputForm
 
 _MOST_MATRIX_CLASSES = 10_000
 
@@ -18,11 +19,10 @@ _MOST_MATRIX_CLASSES = 10_000
 class _ClassTally(ABC):
     """Gives the counts of invalid, multi-label and counted rows, then a metric's own sums."""
 
-    probabilities: bool
-    class_axis: int
+    form: OutputForm
 
     def __call__(self, y_pred: Any, y: Any) -> Any:
-        rows = as_rows(y_pred, y, probabilities=self.probabilities, class_axis=self.class_axis)
+        rows = as_rows(y_pred, y, self.form)
         parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
 
@@ -75,10 +75,7 @@ class _Pairs(_ClassTally):
 
 class _Surprise(_ClassTally):
     def sums(self, rows: Rows) -> list[Any]:
-        xp, scores = rows.xp, rows.scores
-        if scores.shape[1] == 1:
-            scores = xp.concatenate([1 - scores if self.probabilities else xp.zeros_like(scores), scores], axis=1)
-        logs = xp.log(xp.maximum(scores, np.finfo(np.float32).tiny)) if self.probabilities else log_softmax(xp, scores)
+        xp, logs = rows.xp, rows.log_probabilities()
         if rows.dense is None:
             own = xp.take_along_axis(logs, rows.labels[:, None], axis=1)[:, 0]
         else:
@@ -91,7 +88,7 @@ class _ClassMetric(BuiltinMetric):
     _takes_multi_label: ClassVar[bool] = False
 
     def _tally(self) -> Tally:
-        return self._tally_class(self._probabilities, self._class_axis)
+        return self._tally_class(self._form)
 
     def add(self, totals: np.ndarray) -> None:
         refuse_invalid(self.name, totals[0])
@@ -128,7 +125,7 @@ class TopKAccuracy(_ClassMetric):
         super().__init__(name=f"top_{self.k}_accuracy" if name is None else name)
 
     def _tally(self) -> Tally:
-        return _TopHits(self._probabilities, self._class_axis, self.k)
+        return _TopHits(self._form, self.k)
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
         return ratio(sums[0], count)

@@ -1,5 +1,6 @@
 """Lining labels up with predictions, in NumPy or in JAX."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +8,21 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.ops.training.losses import IGNORED_LABEL
+from mstrain.passes.analysis.outputs import OutputMeaning, Scale
+from mstrain.session.meters import OutputForm
+
+_THRESHOLDS = {Scale.LOGITS: 0.0, Scale.LOG_PROBABILITIES: math.log(0.5), Scale.PROBABILITIES: 0.5}
 
 
-def namespace(y_pred: Any, y: Any) -> Any:
-    """The array library of the predictions."""
+def scored_output(y_pred: Any, y: Any, form: OutputForm) -> Any:
+    """The array of predictions that the labels `y` describe."""
+    if isinstance(y_pred, tuple) and form.position is not None:
+        y_pred = y_pred[form.position]
     if isinstance(y_pred, tuple | list | dict) or isinstance(y, tuple | list | dict):
         raise ValueError(
             "metrics: built-in metrics take one output and one array of labels. Subclass Metric for several."
         )
-    return y_pred.__array_namespace__()
+    return y_pred
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Rows:
         labels: (rows,) classes, 0 where the row does not count.
         counted: (rows,) whether the label is a class, rather than ignored or invalid.
         dense: (rows, outputs) labels, if they came with one value for each of several outputs.
-        threshold: The score above which a lone output says yes.
+        meaning: What the scores are.
         invalid: How many labels name no class.
     """
 
@@ -37,8 +44,13 @@ class Rows:
     labels: Any
     counted: Any
     dense: Any
-    threshold: float
+    meaning: OutputMeaning
     invalid: Any
+
+    @property
+    def threshold(self) -> float:
+        """The score above which a lone output says yes."""
+        return _THRESHOLDS[self.meaning.require_scale("metrics")]
 
     @property
     def classes(self) -> int:
@@ -59,17 +71,34 @@ class Rows:
         """For dense labels, where each output says yes and where it should. Ignored labels are no on both sides."""
         return (self.scores > self.threshold) & (self.dense != IGNORED_LABEL), self.dense > 0.5
 
+    def log_probabilities(self) -> Any:
+        """(rows, classes), with both classes of a lone output."""
+        xp, scores, scale = self.xp, self.scores, self.meaning.require_scale("metrics")
+        is_lone = scores.shape[1] == 1
+        if scale == Scale.LOGITS:
+            return log_softmax(xp, xp.concatenate([xp.zeros_like(scores), scores], axis=1) if is_lone else scores)
+        if scale == Scale.LOG_PROBABILITIES:
+            if not is_lone:
+                return scores
+            scores = xp.exp(scores)
+        scores = xp.concatenate([1 - scores, scores], axis=1) if is_lone else scores
+        return xp.log(xp.maximum(scores, np.finfo(np.float32).tiny))
+
     def histogram(self, bins: Any, length: int, where: Any = True) -> Any:
         """How many counted rows fall in each bin."""
         size = {"minlength" if self.xp is np else "length": length}
         return self.xp.bincount(bins, weights=(self.counted & where).astype(np.float32), **size)
 
 
-def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Rows:
+def as_rows(y_pred: Any, y: Any, form: OutputForm) -> Rows:
     """Flatten a batch whose labels are class numbers, with or without an axis of length 1, or one value per class."""
-    xp, given = namespace(y_pred, y), y_pred.shape
-    if y_pred.ndim == 1:
-        y_pred, class_axis = y_pred[:, None], -1
+    y_pred = scored_output(y_pred, y, form)
+    xp, given = y_pred.__array_namespace__(), y_pred.shape
+    class_axis = form.meaning.class_axis(given, y.shape, exclusive=form.exclusive)
+    if class_axis is None:
+        y_pred, class_axis = y_pred[..., None], -1
+    if form.ignored != IGNORED_LABEL:
+        y = xp.where(y.astype(np.float32) == form.ignored, np.float32(IGNORED_LABEL), y.astype(np.float32))
     scores = xp.moveaxis(y_pred, class_axis, -1).astype(np.float32)
     positions, outputs = scores.shape[:-1], scores.shape[-1]
     dense = None
@@ -91,8 +120,7 @@ def as_rows(y_pred: Any, y: Any, *, probabilities: bool, class_axis: int) -> Row
             f"metrics: expected labels of shape {positions} or {given} for predictions {given}, got {y.shape}"
         )
     labels = xp.where(valid, labels, xp.zeros_like(labels)).astype(np.int32)
-    threshold = 0.5 if probabilities else 0.0
-    return Rows(xp, scores.reshape(-1, outputs), labels, valid, dense, threshold, (~valid & ~ignored).sum())
+    return Rows(xp, scores.reshape(-1, outputs), labels, valid, dense, form.meaning, (~valid & ~ignored).sum())
 
 
 def refuse_invalid(name: str, count: float) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from mstrain.metrics.base import BuiltinMetric, as_array, ratio
 from mstrain.metrics.labels import as_rows, log_softmax, refuse_invalid
 from mstrain.ops.training.losses import IGNORED_LABEL
+from mstrain.passes.analysis.outputs import Scale
 
 
 class AUC(BuiltinMetric):
@@ -27,7 +28,7 @@ class AUC(BuiltinMetric):
         self._multi_label = False
 
     def update(self, y_pred: Any, y: Any) -> None:
-        rows = as_rows(as_array(y_pred), as_array(y), probabilities=self._probabilities, class_axis=self._class_axis)
+        rows = as_rows(as_array(y_pred), as_array(y), self._form)
         refuse_invalid(self.name, rows.invalid)
         if rows.dense is None:
             truths = rows.labels[:, None] == np.arange(rows.classes)[-rows.scores.shape[1] :]
@@ -45,7 +46,8 @@ class AUC(BuiltinMetric):
         if np.isnan(scores).any():
             return math.nan
         if scores.shape[1] > 1 and not self._multi_label:
-            scores = scores if self._probabilities else log_softmax(np, scores)
+            if self._form.meaning.require_scale("metrics") == Scale.LOGITS:
+                scores = log_softmax(np, scores)
             if scores.shape[1] == 2:
                 scores, truths = scores[:, 1:], truths[:, 1:]
         sides = [(column[truth == 1], column[truth == 0]) for column, truth in zip(scores.T, truths.T)]

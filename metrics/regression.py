@@ -8,26 +8,32 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.metrics.base import BuiltinMetric, Tally, ratio
-from mstrain.metrics.labels import namespace
+from mstrain.metrics.labels import scored_output
+from mstrain.session.meters import OutputForm
 
 
 @dataclass(frozen=True)
 class _Errors:
     power: int
+    form: OutputForm
 
     def __call__(self, y_pred: Any, y: Any) -> Any:
-        xp = namespace(y_pred, y)
+        y_pred = scored_output(y_pred, y, self.form)
+        xp = y_pred.__array_namespace__()
         if not checks.same_but_for_ones(y.shape, y_pred.shape):
             raise ValueError(f"metrics: expected targets of the predictions' shape {y_pred.shape}, got {y.shape}")
         errors = abs(y_pred.astype(np.float32) - y.reshape(y_pred.shape).astype(np.float32)) ** self.power
-        return xp.stack([errors.sum(), np.float32(errors.size)])
+        if not self.form.masks_elements:
+            return xp.stack([errors.sum(), np.float32(errors.size)])
+        counted = y.reshape(y_pred.shape).astype(np.float32) != self.form.ignored
+        return xp.stack([xp.where(counted, errors, 0).sum(), counted.sum().astype(np.float32)])
 
 
 class _MeanError(BuiltinMetric):
     _power: ClassVar[int]
 
     def _tally(self) -> Tally:
-        return _Errors(self._power)
+        return _Errors(self._power, self._form)
 
     def eval(self) -> float:
         return math.nan if self._totals is None else ratio(*self._totals)

@@ -1,16 +1,14 @@
 """Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from mstrain import checks, metrics
 from mstrain.callbacks import History, ProgressBar
 from mstrain.callbacks.base import Callback, active_hooks
-from mstrain.graph import Graph
 from mstrain.metrics.base import BuiltinMetric, Metric
-from mstrain.passes.analysis.endings import class_axis, find_ending
 from mstrain.session.hooks import Hook
-from mstrain.session.meters import Meter
+from mstrain.session.meters import Meter, OutputForm
 
 
 def _listed(items: Any, single: type | tuple[type, ...]) -> list[Any]:
@@ -34,17 +32,17 @@ def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -
 class _HostMeter(Meter):
     """A metric that is updated on the host, with NumPy arrays."""
 
-    def __init__(self, metric: Metric, output_form: Mapping[str, Any]) -> None:
-        self.metric, self.name, self._output_form = metric, metric.name, output_form
-        self._configure()
+    def __init__(self, metric: Metric) -> None:
+        self.metric, self.name, self._form = metric, metric.name, OutputForm()
 
-    def _configure(self) -> None:
+    def follow(self, form: OutputForm) -> None:
+        self._form = form
         if isinstance(self.metric, BuiltinMetric):
-            self.metric.configure(**self._output_form)
+            self.metric.follow(form)
 
     def clear(self) -> None:
         # Another model may share the metric.
-        self._configure()
+        self.follow(self._form)
         self.metric.clear()
 
     def take(self, *batch: Any) -> None:
@@ -65,25 +63,19 @@ class _TallyMeter(_HostMeter):
 
     metric: BuiltinMetric
 
-    def __init__(self, metric: BuiltinMetric, output_form: Mapping[str, Any]) -> None:
-        super().__init__(metric, output_form)
-        self.tally = metric.tally
+    def follow(self, form: OutputForm) -> None:
+        super().follow(form)
+        self.tally = self.metric.tally
 
     def take(self, *batch: Any) -> None:
         self.metric.add(*batch)
 
 
-def to_meters(given: Any, graph: Graph) -> list[Meter]:
-    """Meters for the names and `Metric`s in `given`, set up for the outputs of `graph`."""
+def to_meters(given: Any, graph: Any = None) -> list[Meter]:
+    """Meters for the names and `Metric`s in `given`."""
     meters: list[Meter] = []
-    output = graph.outputs[0]
-    form = {"probabilities": find_ending(graph, output) is not None, "class_axis": class_axis(graph, output)}
     for metric in map(metrics.get, _listed(given, str)):
         if metric.name in ("loss", *(meter.name for meter in meters)):
             raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
-        meters.append(
-            _TallyMeter(metric, form)
-            if isinstance(metric, BuiltinMetric) and metric.tally
-            else _HostMeter(metric, form)
-        )
+        meters.append(_TallyMeter(metric) if isinstance(metric, BuiltinMetric) and metric.tally else _HostMeter(metric))
     return meters

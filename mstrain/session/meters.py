@@ -3,9 +3,32 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mstrain import checks
+from mstrain.ops.training.losses import IGNORED_LABEL
+from mstrain.passes.analysis.outputs import OutputMeaning
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """How the loss reads an output and its labels, which metrics follow.
+
+    Attributes:
+        position: The output's place among the model's, or None if labels may describe several.
+        exclusive: Each example, token or pixel has one class, as under a cross-entropy.
+        ignored: The label that does not count.
+        masks_elements: It may stand for single elements of the output. In a regression it is a value like any other.
+        aligned: Labels have a place in the output, which those of CTC have not.
+    """
+
+    meaning: OutputMeaning = field(default_factory=OutputMeaning)
+    position: int | None = None
+    exclusive: bool = False
+    ignored: int = IGNORED_LABEL
+    masks_elements: bool = False
+    aligned: bool = True
 
 
 class Meter(ABC):
@@ -17,6 +40,10 @@ class Meter(ABC):
 
     name: str
     tally: Callable[[Any, Any], Any] | None = None
+
+    @abstractmethod
+    def follow(self, form: OutputForm) -> None:
+        """Take on the form of the output. It is called before the meter is used."""
 
     @abstractmethod
     def clear(self) -> None: ...

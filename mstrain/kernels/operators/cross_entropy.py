@@ -27,6 +27,8 @@ def cross_entropy(
     *,
     ignored: int,
     slope: float | None,
+    smoothing: float = 0.0,
+    normalised: bool = False,
 ) -> list[jax.Array]:
     """Return the weighted mean loss of `logits` [rows, classes] and the sum of the weights.
 
@@ -37,6 +39,8 @@ def cross_entropy(
         weights: One for each of equally long runs of rows.
         ignored: The integer label of a row that has no weight.
         slope: If given, a third result is the gradient of `slope` times the mean.
+        smoothing: The share of each label that is spread evenly over the classes.
+        normalised: The scores are log-probabilities, which get no softmax.
     """
     k, (rows, classes) = Kernel("cross_entropy", target), logits.shape
     is_dense = labels.dtype == np.float32
@@ -67,14 +71,17 @@ def cross_entropy(
     def _(c: Code, task: Int) -> None:
         with c.loop(*c.share(task, tasks, rows)) as row:
             x, weight = c[scores] + row * classes, c.broadcast(c[row_weights] + row)
-            highest = Maximum(c)
-            for column, lanes in c.blocks(classes, c.width):
-                highest.add(c.load(x + column, lanes), lanes)
-            top = highest.overall()
-            for column, lanes in c.blocks(classes, c.width):
-                c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
-            power_sum = _total(c, c[powers], round_up(classes, c.width))
-            logarithm = functions.log_of_sum(power_sum)
+            if normalised:
+                top = logarithm = c.vector(0.0)
+            else:
+                highest = Maximum(c)
+                for column, lanes in c.blocks(classes, c.width):
+                    highest.add(c.load(x + column, lanes), lanes)
+                top = highest.overall()
+                for column, lanes in c.blocks(classes, c.width):
+                    c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
+                power_sum = _total(c, c[powers], round_up(classes, c.width))
+                logarithm = functions.log_of_sum(power_sum)
 
             def share(column: Index, lanes: int) -> Vector:
                 """Return the labels of some classes as shares."""
@@ -96,11 +103,17 @@ def cross_entropy(
                 exists = (label >= 0) & (label < classes)
                 loss = (logarithm - (c.broadcast(x + c.select(exists, label, c.int(0))) - top)).where(exists)
                 mass = c.vector(1.0).where(exists)
+            if smoothing:
+                evenly = logarithm - (_total(c, x, classes) * (1 / classes) - top)
+                loss, mass = loss * (1 - smoothing) + evenly * smoothing, mass * (1 - smoothing) + smoothing
             c.store(c[losses] + row, (weight * loss).where(weight > 0.0), 1)
             if gradient and slope is not None:
-                factor, ratio = weight.where(weight > 0.0) * slope / divisor(c), mass / power_sum
+                factor = weight.where(weight > 0.0) * slope / divisor(c)
+                ratio = None if normalised else mass / power_sum
                 for column, lanes in c.blocks(classes, c.width):
-                    value = c.fma(c.load(c[powers] + column), ratio, -share(column, lanes))
+                    y = share(column, lanes)
+                    y = y * (1 - smoothing) + smoothing / classes if smoothing else y
+                    value = -y if ratio is None else c.fma(c.load(c[powers] + column), ratio, -y)
                     c.store(c[gradient] + (row * classes + column), value * factor, lanes)
 
     @k.phase()

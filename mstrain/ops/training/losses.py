@@ -14,15 +14,15 @@ from mstrain.ops.training.lite_losses import sigmoid_cross_entropy, smooth_l1
 
 IGNORED_LABEL = -100
 
-
 _ELEMENTWISE: dict[str, Callable[[Array, Array], Array]] = {
-    "binary_cross_entropy": sigmoid_cross_entropy,
     "mse": lambda y_pred, y: jnp.square(y_pred - y),
     # The sign gives an exact hit no gradient, where `abs` would give it 1.
     "l1": lambda y_pred, y: (y_pred - y) * jnp.sign(y_pred - y),
     "smooth_l1": functools.partial(smooth_l1, beta=1.0),
 }
-LOSSES = ("cross_entropy", *_ELEMENTWISE)
+_INFEASIBLE = -1e5
+"""The logarithm that stands for a probability of 0 in CTC."""
+_DICE_SMOOTHING = 1e-5
 
 
 def _weighted_mean(losses: Array, weights: Array | None, counted: Array | bool = True) -> tuple[Array, Array]:
@@ -37,20 +37,78 @@ def _weighted_mean(losses: Array, weights: Array | None, counted: Array | bool =
 
 @op("Loss")
 def loss(
-    y_pred: Array, y: Array, weights: Array | None = None, *, kind: str, class_axis: int = -1
+    y_pred: Array,
+    y: Array,
+    weights: Array | None = None,
+    *,
+    kind: str,
+    class_axis: int = -1,
+    ignored: int = IGNORED_LABEL,
+    smoothing: float = 0.0,
+    normalised: bool = False,
 ) -> tuple[Array, Array]:
-    """A batch's weighted mean loss, and its weight among batches. Both cross-entropies take logits.
+    """A batch's weighted mean loss, and its weight among batches. The cross-entropies and "kl" take logits.
 
     Labels have the shape of `y_pred`; for "cross_entropy" they may be integers without the class axis.
+
+    Args:
+        ignored: The label that has no weight in a cross-entropy.
+        smoothing: The share of each label that is spread evenly over the classes.
+        normalised: `y_pred` holds log-probabilities, which get no softmax.
     """
-    if kind != "cross_entropy":
+    if kind == "binary_cross_entropy":
+        smoothed = y * (1 - smoothing) + smoothing / 2 if smoothing else y
+        mean, total = _weighted_mean(sigmoid_cross_entropy(y_pred, smoothed), weights, y != ignored)
+        return mean, total / (y_pred.size // len(y_pred))
+    if kind in _ELEMENTWISE:
         mean, total = _weighted_mean(_ELEMENTWISE[kind](y_pred, y), weights)
         return mean, total / (y_pred.size // len(y_pred))
-    log_probabilities = jax.nn.log_softmax(y_pred, class_axis)
+    logarithms = y_pred if normalised else jax.nn.log_softmax(y_pred, class_axis)
+    if kind == "kl":
+        terms = y * (jnp.log(jnp.where(y > 0, y, 1)) - logarithms)
+        return _weighted_mean(jnp.where(y > 0, terms, 0).sum(class_axis), weights)
+    counted: Array | bool = True
     if jnp.issubdtype(y.dtype, jnp.floating):
-        return _weighted_mean(-jnp.where(y > 0, y * log_probabilities, 0).sum(class_axis), weights)
-    chosen = jax.nn.one_hot(y, y_pred.shape[class_axis], dtype=bool, axis=class_axis)
-    return _weighted_mean(-jnp.where(chosen, log_probabilities, 0).sum(class_axis), weights, y != IGNORED_LABEL)
+        losses = -jnp.where(y > 0, y * logarithms, 0).sum(class_axis)
+    else:
+        chosen = jax.nn.one_hot(y, y_pred.shape[class_axis], dtype=bool, axis=class_axis)
+        losses, counted = -jnp.where(chosen, logarithms, 0).sum(class_axis), y != ignored
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * logarithms.mean(class_axis)
+    return _weighted_mean(losses, weights, counted)
+
+
+@op("DiceLosses")
+def dice_losses(p: Array, y: Array, *, class_axis: int | None, ignored: int = IGNORED_LABEL) -> Array:
+    """`1 - (2 sum(p y) + 1e-5) / (sum(p) + sum(y) + 1e-5)` for each example and class, with sums over positions.
+
+    Labels have the shape of the probabilities `p`, or are integers without the class axis.
+    """
+    counted = y != ignored
+    if class_axis is not None and y.ndim < p.ndim:
+        counted = jnp.expand_dims(counted, class_axis)
+        y = jax.nn.one_hot(y, p.shape[class_axis], dtype=p.dtype, axis=class_axis)
+    p, y = jnp.where(counted, p, 0), jnp.where(counted, y, 0)
+    positions = tuple(axis for axis in range(1, p.ndim) if axis != class_axis) or tuple(range(1, p.ndim))
+    overlap, total = (p * y).sum(positions), (p + y).sum(positions)
+    return 1 - (2 * overlap + _DICE_SMOOTHING) / (total + _DICE_SMOOTHING)
+
+
+@op("CTCLosses")
+def ctc_losses(logits: Array, labels: Array, frames: Array | None = None) -> Array:
+    """Each example's CTC loss, divided by its count of labels. It is infinite where they need more frames than it has.
+
+    Args:
+        logits: [examples, frames, classes], with the blank as class 0.
+        labels: [examples, most labels], padded at the end with 0.
+        frames: [examples, frames], 0 at padding.
+    """
+    import optax  # It takes longer to import than a small model takes to train.
+
+    padded_frames = jnp.zeros(logits.shape[:2], logits.dtype) if frames is None else 1 - frames
+    padded_labels = (labels == 0).astype(logits.dtype)
+    losses = optax.ctc_loss(logits, padded_frames, labels, padded_labels, log_epsilon=_INFEASIBLE)
+    return jnp.where(losses < -_INFEASIBLE, losses, jnp.inf) / jnp.maximum((1 - padded_labels).sum(1), 1)
 
 
 @op("MeanLoss")

@@ -25,28 +25,39 @@ def targets(y: np.ndarray, shape: Ints) -> np.ndarray:
     return convert(y.reshape(shape), _FLOAT, "y")
 
 
-def probabilities(y: np.ndarray, shape: Ints) -> np.ndarray:
+def probabilities(y: np.ndarray, shape: Ints, ignored: int | None = None) -> np.ndarray:
+    """Labels from 0 to 1, or `ignored`, for each element of an output of `shape`."""
     y = targets(y, shape)
     if y.min() < 0 or y.max() > 1:
-        raise ValueError(f"y: expected labels from 0 to 1, got {y[(y < 0) | (y > 1)].flat[0]}")
+        wrong = y[((y < 0) | (y > 1)) & (y != ignored)]
+        if wrong.size:
+            raise ValueError(f"y: expected labels from 0 to 1, got {wrong[0]}")
     return y
 
 
-def class_labels(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
+def _classes(y: np.ndarray, count: int, ignored: int) -> np.ndarray:
+    if y.dtype.kind == "f" or y.min() < 0 or y.max() >= count:
+        wrong = y[((y < 0) | (y >= count) | (y != np.floor(y))) & (y != ignored)]
+        if wrong.size:
+            hint = " To leave a label out, compile with mstrain.Loss(name, ignore_label=...)." * (wrong[0] in (-1, 255))
+            raise ValueError(f"y: expected classes from 0 to {count - 1}, got {wrong[0]}{'.' * bool(hint)}{hint}")
+    return y.astype(np.int32, copy=False)
+
+
+def class_labels(y: np.ndarray, shape: Ints, axis: int, ignored: int = IGNORED_LABEL) -> np.ndarray:
     """Int32 classes without the class axis, or float32 rows of probabilities, whichever `y` holds."""
-    positions, classes = without_axis(shape, axis), shape[axis]
-    if len(shape) < 2 or classes < 2:
-        raise ValueError(
-            f"loss: cross-entropy needs two or more classes, but the output has shape {shape}. Use 'binary_cross_entropy'."
-        )
+    positions = without_axis(shape, axis)
     if checks.same_but_for_ones(y.shape, positions):
-        if y.dtype.kind == "f" or y.min() < 0 or y.max() >= classes:
-            wrong = ((y < 0) | (y >= classes) | (y != np.floor(y))) & (y != IGNORED_LABEL)
-            if wrong.any():
-                raise ValueError(f"y: expected classes from 0 to {classes - 1}, got {y[wrong].flat[0]}")
-        return y.reshape(positions).astype(np.int32, copy=False)
+        return _classes(y, shape[axis], ignored).reshape(positions)
     if not checks.same_but_for_ones(y.shape, shape):
         raise ValueError(f"y: expected classes of shape {positions} or one-hot labels of shape {shape}, got {y.shape}")
+    if ignored != IGNORED_LABEL:
+        raise ValueError(f"y: ignore_label needs classes of shape {positions}, got one-hot labels of shape {y.shape}")
+    return distributions(y, shape, axis)
+
+
+def distributions(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
+    """Float32 probabilities in the output's shape, which sum to 1 along `axis`."""
     y = probabilities(y, shape)
     sums = y.sum(axis)
     if np.abs(sums - 1).max() > 0.01:
@@ -56,6 +67,22 @@ def class_labels(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
             "Use 'binary_cross_entropy' for several labels at once."
         )
     return y
+
+
+def transcripts(y: np.ndarray, classes: int, frames: int | None, ignored: int) -> np.ndarray:
+    """A row of int32 labels for each example, which CTC can align with `frames`, padded with the blank."""
+    if y.ndim != 2 or not y.size:
+        raise ValueError(f"y: expected a row of labels for each example, padded with {ignored}, got shape {y.shape}")
+    labels = np.where(y == ignored, 0, _classes(y, classes, ignored))
+    if (misplaced := ((labels[:, :-1] == 0) & (labels[:, 1:] != 0)).any(1)).any():
+        raise ValueError(
+            f"y: expected labels from 1, then padding, as class 0 is CTC's blank; got {y[misplaced][0].tolist()}"
+        )
+    # A blank must part equal neighbours.
+    needed = ((labels != 0).sum(1) + ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != 0)).sum(1)).max()
+    if frames is not None and needed > frames:
+        raise ValueError(f"y: a row of labels needs {needed} frames, and the model's output has {frames}")
+    return labels
 
 
 def one_hot(classes: np.ndarray, count: int, axis: int) -> np.ndarray:
@@ -93,7 +120,7 @@ def class_weight_table(class_weight: Any, classes: int) -> np.ndarray:
 
 def class_weights(labels: np.ndarray, table: np.ndarray, axis: int) -> np.ndarray:
     """The weight of each label that `class_labels` returned."""
-    return np.moveaxis(labels, axis, -1) @ table if labels.dtype.kind == "f" else table[np.maximum(labels, 0)]
+    return np.moveaxis(labels, axis, -1) @ table if labels.dtype.kind == "f" else table.take(labels, mode="clip")
 
 
 def combined(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:

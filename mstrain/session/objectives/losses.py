@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.training.losses import IGNORED_LABEL
-from mstrain.passes.analysis.endings import find_ending
+from mstrain.passes.analysis.outputs import OutputMeaning
+from mstrain.session.meters import OutputForm
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives import label_forms
 
@@ -24,9 +25,36 @@ Types = Sequence[TensorType]
 _UNUSUAL_COUNT = 7919  # of examples, so that an axis of this length is surely theirs
 
 
+class LossOperands(NamedTuple):
+    """The names of a step's labels and of its weights, if it has any, and the types that its loss will read."""
+
+    labels: Sequence[str]
+    weights: str
+    output_types: Types
+    label_types: Types
+
+
 @dataclass(frozen=True)
 class Objective(ABC):
-    class_axis: int
+    """A loss on a model.
+
+    Attributes:
+        meaning: That of the output which labels describe.
+        position: That output's place among the model's, or None if there are several that labels may describe.
+    """
+
+    meaning: OutputMeaning
+    position: int | None
+
+    @property
+    def form(self) -> OutputForm:
+        """How metrics are to read the output and the labels."""
+        return OutputForm(self.meaning, self.position)
+
+    @property
+    def class_axis(self) -> int:
+        """The likeliest one, before any labels are seen."""
+        return (self.meaning.class_axes or (-1,))[-1]
 
     @property
     @abstractmethod
@@ -38,7 +66,7 @@ class Objective(ABC):
         """`y` in the form that the loss's nodes read."""
 
     @abstractmethod
-    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
+    def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         """Add the loss of the outputs of `graph`, and return it with the batch's weight."""
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
@@ -49,44 +77,6 @@ class Objective(ABC):
         return label_forms.class_weights(
             label_forms.class_labels(labels[0], shape, -1), label_forms.class_weight_table(class_weight, shape[1]), -1
         )
-
-
-def _single(y: Arrays) -> np.ndarray:
-    if len(y) != 1:
-        raise ValueError(f"y: expected one array of labels, got {len(y)}")
-    return y[0]
-
-
-@dataclass(frozen=True)
-class NamedLoss(Objective):
-    kind: str
-
-    @property
-    def label(self) -> str:
-        return self.kind
-
-    def labels(self, y: Arrays, outputs: Types) -> Arrays:
-        if self.kind == "cross_entropy":
-            return (label_forms.class_labels(_single(y), outputs[0].shape, self.class_axis),)
-        form = label_forms.probabilities if self.kind == "binary_cross_entropy" else label_forms.targets
-        return (form(_single(y), outputs[0].shape),)
-
-    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
-        y_pred = graph.outputs[0]
-        if self.kind.endswith("cross_entropy") and (ending := find_ending(graph, y_pred)):
-            y_pred = ending.logits(builder, binary=self.kind == "binary_cross_entropy")
-        return builder.add_many(
-            "Loss", 2, y_pred, *labels, weights, name="loss", kind=self.kind, class_axis=self.class_axis
-        )
-
-    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
-        if self.kind == "cross_entropy":
-            table = label_forms.class_weight_table(class_weight, outputs[0].shape[self.class_axis])
-            return label_forms.class_weights(labels[0], table, self.class_axis)
-        if self.kind == "binary_cross_entropy":
-            negative, positive = label_forms.class_weight_table(class_weight, 2)
-            return labels[0] * positive + (1 - labels[0]) * negative
-        return super().class_weights(labels, outputs, class_weight)
 
 
 @dataclass(frozen=True)
@@ -138,8 +128,8 @@ class CustomLoss(Objective):
                 f"{labels[0].shape}, pairing every example with every label. Give both one shape."
             )
 
-    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
-        count = len(graph.outputs)
+    def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        count, labels, weights = len(graph.outputs), operands.labels, operands.weights
 
         def losses(*values: Any) -> Any:
             return self._call(values[:count], values[count:]).astype(jnp.float32)
@@ -172,11 +162,18 @@ class FileLoss(Objective):
         )
 
     @cached_property
-    def _ignores_labels(self) -> bool:
-        """Whether the loss masks ignored labels itself, as our own training exports do."""
+    def _ignored(self) -> int | None:
+        """The label that the loss masks itself, as our own training exports do."""
         loss = self.training.loss
-        compared = (loss.constant(node.inputs[1]) for node in loss.nodes if node.op == "NotEqual")
-        return any(value is not None and value.tolist() == IGNORED_LABEL for value in compared)
+        labels = loss.descendants(spec.name for spec in self._specs if spec.dtype.kind != "f")
+        tests = (node for node in loss.nodes if node.op == "NotEqual" and node.inputs[0] in labels)
+        compared = (loss.constant(node.inputs[1]) for node in tests)
+        return next((int(value.item()) for value in compared if value is not None and value.size == 1), None)
+
+    @property
+    def form(self) -> OutputForm:
+        ignored = IGNORED_LABEL if self._ignored is None else self._ignored
+        return OutputForm(self.meaning, self.position, self._categorical, ignored)
 
     def labels(self, y: Arrays, outputs: Types) -> Arrays:
         if len(y) != len(self._specs):
@@ -188,27 +185,30 @@ class FileLoss(Objective):
     def _label(self, y: np.ndarray, spec: TensorSpec, output: TensorType) -> np.ndarray:
         shape: Any = (len(y), *spec.shape[1:])
         dtype, dense = narrow_dtype(spec.dtype), shape == output.shape
-        if self._categorical and (dense or np.prod(shape) * output.shape[self.class_axis] == output.size):
-            # A stored loss may have been written for rows that are no distribution.
-            y = y if dense and y.shape == shape else label_forms.class_labels(y, output.shape, self.class_axis)
-            if y.shape != output.shape and y.min() == IGNORED_LABEL and not self._ignores_labels:
+        axis = None
+        # A stored loss may have been written for rows that are no distribution.
+        if self._categorical and not (dense and y.shape == shape):
+            axis = self.meaning.class_axis(output.shape, y.shape if dense else shape)
+        if axis is not None and (dense or np.prod(shape) * output.shape[axis] == output.size):
+            y = label_forms.class_labels(y, output.shape, axis, self.form.ignored)
+            if y.shape != output.shape and y.min() == IGNORED_LABEL and self._ignored is None:
                 raise ValueError(
                     f"y: the file's loss cannot ignore the label {IGNORED_LABEL}. Compile with loss='cross_entropy'."
                 )
             if dense and y.shape != shape:
-                y = label_forms.one_hot(y, output.shape[self.class_axis], self.class_axis)
+                y = label_forms.one_hot(y, output.shape[axis], axis)
             elif not dense and y.shape == output.shape:
-                if y.max(self.class_axis).min() < 1:
+                if y.max(axis).min() < 1:
                     raise ValueError(
                         "y: the file's loss takes classes, not probabilities. Compile with loss='cross_entropy'."
                     )
-                y = y.argmax(self.class_axis)
+                y = y.argmax(axis)
         elif dtype.kind != "f" and y.dtype.kind == "f":
             raise ValueError(f"y: expected {dtype} labels for the input {spec.name!r}, got {y.dtype}")
         return convert(y if y.shape == shape else label_forms.targets(y, shape), dtype, "y")
 
-    def attach(self, builder: Builder, graph: Graph, labels: Sequence[str], weights: str) -> tuple[str, ...]:
-        loss = self.training.loss
+    def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        loss, labels, weights = self.training.loss, operands.labels, operands.weights
         penalised = sorted(loss.variables)
         builder.tensors.update((name, loss.tensors[name]) for name in penalised)
         closed = loss.replace(
@@ -216,15 +216,15 @@ class FileLoss(Objective):
             tensors={name: tensor for name, tensor in loss.tensors.items() if name not in penalised},
             variables=frozenset(),
         )
-        operands = (*graph.outputs, *labels)
-        each = builder.add("ExampleLosses", *operands, *penalised, name="loss", loss=closed, batched=len(operands))
+        batched = (*graph.outputs, *labels)
+        each = builder.add("ExampleLosses", *batched, *penalised, name="loss", loss=closed, batched=len(batched))
         if counts := self.label_counts(builder, labels):
             weights = builder.add("Mul", counts, weights, name="loss") if weights else counts
         return builder.add_many("MeanLoss", 2, each, weights, name="loss")
 
     def label_counts(self, builder: Builder, labels: Sequence[str]) -> str | None:
         """If the loss ignores labels, add the nodes that count each example's other ones, which are its weight."""
-        if not self._ignores_labels:
+        if self._ignored is None:
             return None
-        counted = builder.add("NotEqual", builder.add("Flatten", labels[0]), builder.constant(np.int32(IGNORED_LABEL)))
+        counted = builder.add("NotEqual", builder.add("Flatten", labels[0]), builder.constant(np.int32(self._ignored)))
         return builder.add("Reduce", builder.add("Cast", counted, dtype=np.dtype(np.float32)), kind="sum", axes=(1,))

@@ -15,7 +15,7 @@ from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import BatchTypes
-from mstrain.session.objectives.losses import CustomLoss, FileLoss
+from mstrain.session.objectives.losses import CustomLoss, FileLoss, LossOperands
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.recipe import REPORT_HEAD, Goal, Recipe
 from mstrain.session.training.setup import Setup
@@ -125,7 +125,8 @@ class Recipes:
         if isinstance(objective, CustomLoss):
             objective.check(outputs, types.labels)
         builder = Builder.extending(graph)
-        loss = objective.attach(builder, graph, self.label_names(types), _WEIGHTS if types.weights else "")
+        operands = LossOperands(self.label_names(types), _WEIGHTS if types.weights else "", outputs, types.labels)
+        loss = objective.attach(builder, graph, operands)
         added = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)][
             len(graph.inputs) :
         ]

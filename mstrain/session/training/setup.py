@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstrain import checks
-from mstrain.ops.training.losses import LOSSES
-from mstrain.passes.analysis.endings import class_axis
 from mstrain.session.network.core import Network
-from mstrain.session.objectives.losses import CustomLoss, FileLoss, NamedLoss, Objective
+from mstrain.session.objectives.losses import Objective
 from mstrain.session.optimizers.base import Optimizer
 from mstrain.session.optimizers.named import NAMES, NamedOptimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
@@ -34,29 +32,6 @@ class Setup:
     precision: str = "float32"
     memory_budget: int | None = None
     stored: bool = False
-
-
-def choose_objective(network: Network, loss: Any) -> Objective:
-    graph = network.graph
-    axis = class_axis(graph, graph.outputs[0])
-    if loss is None:
-        if not network.file.training:
-            raise ValueError(
-                f"loss: this model stores none, so compile needs one of {', '.join(LOSSES)}, or a function"
-            )
-        return FileLoss(axis, network.file.training)
-    if callable(loss):
-        return CustomLoss(axis, loss)
-    kind = checks.choice("loss", loss, LOSSES)
-    if len(graph.outputs) != 1:
-        raise ValueError(
-            f"loss: a model with the outputs {list(graph.outputs)} needs a function (y_pred, y), got {loss!r}"
-        )
-    if network.file.outputs[0].dtype.kind in "biu":
-        raise ValueError(
-            f"loss: the output {graph.outputs[0]!r} is {network.file.outputs[0].dtype}, which has no gradient"
-        )
-    return NamedLoss(axis, kind)
 
 
 def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> Optimizer:

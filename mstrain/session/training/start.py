@@ -11,9 +11,10 @@ from mstrain.passes.precision import PRECISIONS
 from mstrain.session.meters import Meter
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
+from mstrain.session.objectives.choice import choose_objective, remember_stated
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.optimizer_state import check_rate
-from mstrain.session.training.setup import Setup, checked_rate, choose_objective, choose_optimizer
+from mstrain.session.training.setup import Setup, checked_rate, choose_optimizer
 from mstrain.session.training.train_session import Progress, TrainSession
 from mstrain.session.training.trainable import choose_trainable
 
@@ -51,6 +52,9 @@ def start_session(
             current if current and current.lora == options.lora else Adaptation.plan(network, options.lora, current)
         )
     setup = _checked_setup(network, options, adaptation, current)
+    for meter in meters:
+        meter.follow(setup.objective.form)
+    remember_stated(network, options.loss)
     if former:
         former.close()
     if adaptation is not current:

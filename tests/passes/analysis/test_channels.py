@@ -1,6 +1,7 @@
 import pytest
 
 from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
+from mstrain.passes.analysis.context import GraphContext
 from tests.passes.random_graphs import NCHW, Net
 
 
@@ -20,9 +21,9 @@ AFTER_A_CONVOLUTION = {
     "space to depth": (lambda net, x: shuffled(net, x, (8, 2, 2, 2, 2), (0, 3, 5, 1, 2, 4), (32, 2, 2)), 1),
     "channel shuffle": (lambda net, x: shuffled(net, x, (2, 4, 4, 4), (0, 2, 1, 3, 4), (8, 4, 4)), 1),
     "tokens as an image": (lambda net, x: shuffled(net, x, (8, 16), (0, 2, 1), (4, 4, 8)), -1),
-    "anchors": (lambda net, x: shuffled(net, x, (2, 4, 4, 4), (0, 3, 4, 1, 2), (32, 4)), None),
+    "anchors": (lambda net, x: shuffled(net, x, (2, 4, 4, 4), (0, 3, 4, 1, 2), (32, 4)), -1),
     "flat": (lambda net, x: net.reshape(x, (2, -1)), None),
-    "dense": (lambda net, x: net.add("MatMul", x, net.values(4, 4)), None),
+    "dense": (lambda net, x: net.add("MatMul", x, net.values(4, 4)), -1),
 }
 
 
@@ -30,7 +31,7 @@ AFTER_A_CONVOLUTION = {
 def test_channel_axis(tail, axis):
     net = Net(x=(2, 3, 4, 4))
     y = net.relu(tail(net, net.conv("x", 8)))
-    assert channel_axis(net.done(y), y) == axis
+    assert channel_axis(GraphContext(net.done(y)), y) == axis
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_lites_transfer_pair_matches(tmp_path):
         )
 
 
-def test_a_new_head_keeps_the_ending_and_leaves_the_source_alone():
+def test_a_new_head_keeps_the_output_activation_and_leaves_the_source_alone():
     source = linear(ending="softmax")
     before, (x, y) = source.get_weights(), examples(classes=5)
     model = compiled(source.replace_head(5))
@@ -45,8 +45,8 @@ def test_a_new_head_keeps_the_ending_and_leaves_the_source_alone():
 
 def test_a_model_that_does_not_end_in_a_dense_layer_points_to_transfer():
     s = Sketch(x=(2, 6, 6))
-    source = s.model(s.conv("x", "conv", 2, 4))
-    with pytest.raises(ModelError, match=r"ends in node 'conv' \(Conv\). Use Model.transfer"):
+    source = s.model(s.act(s.conv("x", "conv", 2, 4), "relu"))
+    with pytest.raises(ModelError, match=r"ends in node 'Activation' \(Activation\). Use Model.transfer"):
         source.replace_head(2)
     model = Model.transfer(source, 2)
     np.testing.assert_allclose(
@@ -97,7 +97,7 @@ def test_two_tensors_of_one_shape_are_never_guessed_between():
     np.testing.assert_allclose(model.predict(x), mlp().predict(backbone.predict(x)[1]), atol=1e-6)
 
 
-def test_a_head_on_named_features_keeps_the_ending_and_one_output_gets_a_sigmoid():
+def test_a_head_on_named_features_keeps_the_output_activation_and_one_output_gets_a_sigmoid():
     s = Sketch(x=(4,))
     hidden = s.dense("x", "fc1", 4, 8)
     source = s.model(s.add("Softmax", s.dense(hidden, "fc2", 8, 3)))

@@ -1,0 +1,47 @@
+"""What a transfer model keeps of the model that it is built on."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mstrain.formats.cutting import require_computed
+from mstrain.formats.model_file import ModelFile
+from mstrain.graph import Graph, TensorSpec, validate
+from mstrain.passes.rebatch import rebatched_if_possible, takes_any_batch
+
+
+class Joined(NamedTuple):
+    """A transfer model.
+
+    Attributes:
+        head: The names of the head's stored tensors and values.
+    """
+
+    file: ModelFile
+    head: frozenset[str]
+
+
+def for_any_batch(graph: Graph) -> Graph:
+    """The graph without a batch size that it has built in. One that has none may read its batch's size, and stays."""
+    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
+
+
+def cut_backbone(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
+    graph = backbone.graph
+    if features is not None:
+        require_computed("features", features, graph)
+    # The inputs stay, so that the new model takes the data that the old one took.
+    return for_any_batch(graph.replace(outputs=tuple(features or graph.outputs)).pruned())
+
+
+def derived_file(
+    backbone: ModelFile, moved: Mapping[str, str], graph: Graph, outputs: Sequence[TensorSpec]
+) -> ModelFile:
+    """`graph` with what still holds of the backbone's file, whose tensors were renamed as in `moved`."""
+    return ModelFile(
+        validate(graph.pruned()),
+        tuple(outputs),
+        # The backbone's class names do not describe the new head's outputs.
+        metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
+        aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
+        roles={moved.get(name, name): role for name, role in backbone.roles.items()},
+    )

@@ -1,0 +1,18 @@
+"""What the outputs of a model file mean."""
+
+from mstrain.formats.model_file import ModelFile
+from mstrain.passes.analysis.context import GraphContext
+from mstrain.passes.analysis.outputs import OutputMeaning, find_meaning
+
+
+def float_outputs(file: ModelFile) -> list[int]:
+    """The positions of the outputs that can have a gradient, which a classifier's label has not."""
+    return [position for position, spec in enumerate(file.outputs) if spec.dtype.kind not in "biu"]
+
+
+def output_meaning(file: ModelFile, position: int | None = None) -> OutputMeaning:
+    """The meaning of an output; by default, of the first that holds floats."""
+    if position is None:
+        position = next(iter(float_outputs(file)), 0)
+    name = file.graph.outputs[position]
+    return find_meaning(GraphContext(file.graph), name, file.stated_outputs.get(name))

@@ -1,0 +1,185 @@
+"""The named losses."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mstrain.graph import Builder, Graph
+from mstrain.graph.windows import Ints
+from mstrain.ops import OPS
+from mstrain.passes.analysis.context import GraphContext
+from mstrain.passes.analysis.masks import add_masks, find_masks
+from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX
+from mstrain.passes.logits import LogitWriter
+from mstrain.session.meters import OutputForm
+from mstrain.session.objectives import label_forms
+from mstrain.session.objectives.losses import Arrays, LossOperands, Objective, Types
+from mstrain.session.objectives.options import Loss
+
+
+@dataclass(frozen=True)
+class NamedLoss(Objective):
+    """A loss of one output and one array of labels."""
+
+    position: int
+    options: Loss
+
+    @property
+    def label(self) -> str:
+        return str(self.options)
+
+    def labels(self, y: Arrays, outputs: Types) -> Arrays:
+        if len(y) != 1:
+            raise ValueError(f"y: expected one array of labels, got {len(y)}")
+        return (self._labels(y[0], outputs[self.position].shape),)
+
+    def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        loss, batch_weight = self._attach(builder, graph, operands)
+        if self.options.weight != 1:
+            loss = builder.add("Mul", loss, builder.constant(np.float32(self.options.weight)), name="loss")
+        return loss, batch_weight
+
+    @abstractmethod
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray: ...
+
+    @abstractmethod
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]: ...
+
+    def _logits(self, builder: Builder, graph: Graph) -> LogitWriter:
+        return LogitWriter(builder, graph, graph.outputs[self.position], self.meaning)
+
+    def _shapes(self, operands: LossOperands) -> tuple[Ints, Ints]:
+        """Those of the output and of the labels."""
+        return operands.output_types[self.position].shape, operands.label_types[0].shape
+
+    def _loss_node(self, builder: Builder, y_pred: str, operands: LossOperands, **attrs: Any) -> tuple[str, ...]:
+        attrs |= {"ignored": self.options.ignore_label, "smoothing": self.options.label_smoothing}
+        changed = {key: value for key, value in attrs.items() if value != OPS["Loss"].defaults[key]}
+        inputs = y_pred, *operands.labels, operands.weights
+        return builder.add_many("Loss", 2, *inputs, name="loss", kind=self.options.name, **changed)
+
+    def _class_axis(self, shape: Ints, labels: Ints | None) -> int:
+        axis = self.meaning.class_axis(shape, labels)
+        if axis is None:
+            raise ValueError(
+                f"loss: {self.options.name} needs two or more classes, but the output has shape {shape}. "
+                "Use 'binary_cross_entropy'."
+            )
+        return axis
+
+
+class RegressionLoss(NamedLoss):
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
+        return label_forms.targets(y, shape)
+
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        return self._loss_node(builder, graph.outputs[self.position], operands)
+
+
+class CrossEntropyLoss(NamedLoss):
+    """The cross-entropy, and the KL divergence, which is that less the labels' entropy."""
+
+    @property
+    def form(self) -> OutputForm:
+        return OutputForm(self.meaning, self.position, exclusive=True, ignored=self.options.ignore_label)
+
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
+        axis = self._class_axis(shape, y.shape)
+        if self.options.name == "kl":
+            return label_forms.distributions(y, shape, axis)
+        return label_forms.class_labels(y, shape, axis, self.options.ignore_label)
+
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        shape, labels = self._shapes(operands)
+        axis = self._class_axis(shape, labels)
+        scores, normalised = self._logits(builder, graph).class_scores(shape, axis)
+        axis = -1 if axis == len(shape) - 1 else axis
+        return self._loss_node(builder, scores, operands, class_axis=axis, normalised=normalised)
+
+    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
+        shape = outputs[self.position].shape
+        axis = self._class_axis(shape, labels[0].shape)
+        return label_forms.class_weights(labels[0], label_forms.class_weight_table(class_weight, shape[axis]), axis)
+
+
+class BinaryCrossEntropyLoss(NamedLoss):
+    @property
+    def form(self) -> OutputForm:
+        return OutputForm(self.meaning, self.position, ignored=self.options.ignore_label, masks_elements=True)
+
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
+        return label_forms.probabilities(y, shape, self.options.ignore_label)
+
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        return self._loss_node(builder, self._logits(builder, graph).binary_logits(), operands)
+
+    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
+        negative, positive = label_forms.class_weight_table(class_weight, 2)
+        shares = labels[0].clip(0, 1)
+        return shares * positive + (1 - shares) * negative
+
+
+class DiceLoss(NamedLoss):
+    """Logits get a softmax over their classes, or a sigmoid if there is one score for each position."""
+
+    @property
+    def form(self) -> OutputForm:
+        return OutputForm(self.meaning, self.position, ignored=self.options.ignore_label, masks_elements=True)
+
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
+        axis, ignored = self.meaning.class_axis(shape, y.shape, exclusive=False), self.options.ignore_label
+        if axis is not None and (self.meaning.activation != SIGMOID or y.size != np.prod(shape)):
+            return label_forms.class_labels(y, shape, axis, ignored)
+        if ignored in (0, 1):
+            raise ValueError(f"ignore_label: expected a value that is no binary label, got {ignored}")
+        return label_forms.probabilities(y, shape, ignored)
+
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        axis = self.meaning.class_axis(*self._shapes(operands), exclusive=False)
+        shares = self._logits(builder, graph).probabilities(SIGMOID if axis is None else SOFTMAX, axis or -1)
+        attrs = {"class_axis": axis, "ignored": self.options.ignore_label}
+        each = builder.add("DiceLosses", shares, *operands.labels, name="loss", **attrs)
+        return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
+
+    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
+        raise ValueError("class_weight: dice gives every class the same weight. Use sample_weight.")
+
+
+@dataclass(frozen=True)
+class CTCLoss(NamedLoss):
+    """Frames that the model's own mask marks as padding are left out.
+
+    Attributes:
+        batch_axis: 1 for an output that has its frames first.
+    """
+
+    batch_axis: int = 0
+
+    @property
+    def form(self) -> OutputForm:
+        return OutputForm(self.meaning, self.position, aligned=False)
+
+    def _axes(self, shape: Ints) -> tuple[int, int, int]:
+        """Those of the examples, the frames and the classes."""
+        if len(shape) != 3:
+            raise ValueError(f"loss: ctc needs an output of examples, frames and classes, got shape {shape}")
+        classes = 2 if self.batch_axis else self._class_axis(shape, None)
+        return self.batch_axis, 3 - self.batch_axis - classes, classes
+
+    def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
+        _, frames, classes = (shape[axis] for axis in self._axes(shape))
+        # Labels are also checked ahead of a fit, against a shape whose first size is only their own count.
+        return label_forms.transcripts(y, classes, None if self.batch_axis else frames, self.options.ignore_label)
+
+    def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
+        shape = self._shapes(operands)[0]
+        axes = self._axes(shape)
+        scores, _ = self._logits(builder, graph).class_scores(shape, axes[2])
+        scores = builder.add("Transpose", scores, name="loss", perm=axes)
+        context = GraphContext(graph)
+        masks, in_doubt = find_masks(context, graph.outputs[self.position], axes[1], axes[0])
+        frames = add_masks(builder, context, masks) if masks and not in_doubt else ""
+        each = builder.add("CTCLosses", scores, *operands.labels, frames, name="loss")
+        return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
