@@ -28,6 +28,7 @@ class Recipes:
     """Writes the recipe for any goal and any types of batch.
 
     Attributes:
+        optimizer: What makes the updates: the setup's, or one that wraps it.
         moving: The running statistics that steps move.
         changing: Those and the trainable weights.
         stored_batch_size: The one batch size of the stored step, if that is what trains.
@@ -35,6 +36,7 @@ class Recipes:
 
     def __init__(self, network: Network, setup: Setup, meters: Sequence[Meter]) -> None:
         self.network, self.setup, self.meters = network, setup, meters
+        self.optimizer = setup.optimizer
         graph, training = network.graph, network.file.training
         norms = [] if setup.freeze_batch_norm else moving_batch_norms(graph, setup.trainable, network.head)
         moving = {name for node in norms for name in node.inputs[3:5]}
@@ -94,7 +96,7 @@ class Recipes:
             differentiated=as_stored,
             moving=frozenset(self.moving),
             dropping=self.dropping,
-            optimizer=self.setup.optimizer if goal == Goal.TRAIN else None,
+            optimizer=self.optimizer if goal == Goal.TRAIN else None,
             precision=self.setup.precision,
         )
 
@@ -103,7 +105,7 @@ class Recipes:
         store, trainable = self.network.store, self.setup.trainable
         shapes = tuple(store.values[name].shape for name in trainable)
         return Recipe(
-            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.setup.optimizer
+            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer
         )
 
     def _stored(self, types: BatchTypes) -> Graph:
