@@ -14,10 +14,10 @@ import mindspore_lite as mslite
 import numpy as np
 
 
-def predict(model_path, inputs_path, outputs_path):
+def predict(model_path, inputs_path, outputs_path, threads):
     context = mslite.Context()
     context.target = ["cpu"]
-    context.cpu.thread_num = 1
+    context.cpu.thread_num = int(threads)
     model = mslite.Model()
     model.build_from_file(model_path, mslite.ModelType.MINDIR_LITE, context)
     arrays = [np.ascontiguousarray(array) for array in np.load(inputs_path).values()]

@@ -47,7 +47,9 @@ class SharingModule(RandomModule):
         kind, channels = self.pick(["image"] * 5 + ["signal"] * 2 + ["sequence", "tokens"]), self.pick(CHANNELS)
         space = {"image": (2, 3), "signal": (2,)}.get(kind, (1,))
         self.dynamic = self.pick([(), (0,), (0,), (0, *space), (0, *space), (0, *space), (0, space[-1])])
-        shape = {"image": [2, channels, 0, 0], "signal": [2, channels, 0], "sequence": [2, 0, channels]}.get(kind, [2, 0])
+        shape = {"image": [2, channels, 0, 0], "signal": [2, channels, 0], "sequence": [2, 0, channels]}.get(
+            kind, [2, 0]
+        )
         for axis in space:
             shape[axis] = self.between(6, 14)
         shapes = [shape]
@@ -67,7 +69,9 @@ class SharingModule(RandomModule):
                 results = [step(values[-1], values) for values in runs] if step else []
         except (RuntimeError, ValueError, IndexError, AssertionError, TypeError):
             results = []
-        if results and all(2 <= y.ndim <= 5 and 2 <= y[0].numel() <= MOST_ELEMENTS and y.isfinite().all() for y in results):
+        if results and all(
+            2 <= y.ndim <= 5 and 2 <= y[0].numel() <= MOST_ELEMENTS and y.isfinite().all() for y in results
+        ):
             self.steps.append(step)
             self.names.append(f"{name.removeprefix('step_')} {tuple(results[0].shape[1:])}")
             for values, y in zip(runs, results):
@@ -123,7 +127,10 @@ class SharingModule(RandomModule):
             groups, window = self.groups(x), self.each_space_axis(x, 1, self.pick([4, 7]))
             weight = self.weight(x.shape[1], self.pick(CHANNELS if groups == 1 else [1, 1, 2]), *window)
             bias, (strides, pads, dilations) = self.tensor(groups * weight.shape[1]), self.path(x, window)
-            extra, conv = [self.between(0, stride - 1) for stride in strides], getattr(F, f"conv_transpose{x.ndim - 2}d")
+            extra, conv = (
+                [self.between(0, stride - 1) for stride in strides],
+                getattr(F, f"conv_transpose{x.ndim - 2}d"),
+            )
             return lambda x, _: conv(x, weight, bias, strides, pads, extra, groups, dilations)
 
     def step_again(self, x):
@@ -171,11 +178,15 @@ class SharingModule(RandomModule):
 
     def step_instance_norm(self, x):
         if x.ndim in (3, 4) and x.shape[2:].numel() > 8:
-            return self.layer(self.randomised((nn.InstanceNorm1d, nn.InstanceNorm2d)[x.ndim - 3](x.shape[1], affine=True)))
+            return self.layer(
+                self.randomised((nn.InstanceNorm1d, nn.InstanceNorm2d)[x.ndim - 3](x.shape[1], affine=True))
+            )
 
     def step_global_pool(self, x):
         if x.ndim == 4:
-            return self.pick([lambda x, _: F.adaptive_avg_pool2d(x, 1), lambda x, _: x * x.amax((2, 3), True).sigmoid()])
+            return self.pick(
+                [lambda x, _: F.adaptive_avg_pool2d(x, 1), lambda x, _: x * x.amax((2, 3), True).sigmoid()]
+            )
 
     def step_as_sequence(self, x):
         if x.ndim > 2 and x.shape[2:].numel() < 200:
@@ -202,7 +213,9 @@ class SharingModule(RandomModule):
 
     def step_resize(self, x):
         if x.ndim in (3, 4):
-            options = self.pick([{"scale_factor": self.pick([2.0, 2.0, 3.0, 0.5, 1.5])}, {"size": self.each_space_axis(x, 2, 9)}])
+            options = self.pick(
+                [{"scale_factor": self.pick([2.0, 2.0, 3.0, 0.5, 1.5])}, {"size": self.each_space_axis(x, 2, 9)}]
+            )
             mode = self.pick(["nearest", "linear"] if x.ndim == 3 else ["nearest", "bilinear", "bilinear", "bicubic"])
             options |= {} if mode == "nearest" else {"align_corners": self.pick([True, False, False])}
             return lambda x, _: F.interpolate(x, mode=mode, **options)
@@ -242,7 +255,10 @@ class SharingModule(RandomModule):
             self.float()
         if not all(y.numel() and y.isfinite().all() for y in exact):
             return None
-        allowed = [max(1e-3 * y.abs().max().item(), 100 * (y - near).abs().max().item(), 1e-5) for y, near in zip(exact, rounded)]
+        allowed = [
+            max(1e-3 * y.abs().max().item(), 100 * (y - near).abs().max().item(), 1e-5)
+            for y, near in zip(exact, rounded)
+        ]
         return [y.numpy() for y in exact], allowed
 
 

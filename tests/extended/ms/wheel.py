@@ -1,6 +1,7 @@
 """The tests' end of `lite_server`."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,11 @@ class Wheel:
     def __init__(self, python, folder, seconds=60):
         self.folder, self.seconds = Path(folder), seconds
         command = [python, str(Path(__file__).with_name("lite_server.py"))]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        # With this glibc fills fresh and freed memory, so that a kernel which reads either gives wrong results.
+        environment = {**os.environ, "MALLOC_PERTURB_": "165"}
+        self.process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
 
     def _call(self, *request):
         log = self.folder / "log"
@@ -24,9 +29,9 @@ class Wheel:
             lines = [line for line in log.read_text(errors="replace").splitlines() if "libnuma" not in line]
             raise LiteError("\n".join([f"status {status}", *lines[:8]]))
 
-    def predict(self, path, *inputs):
+    def predict(self, path, *inputs, threads=1):
         np.savez(self.folder / "inputs.npz", *inputs)
-        self._call("predict", path, self.folder / "inputs.npz", self.folder / "outputs.npz")
+        self._call("predict", path, self.folder / "inputs.npz", self.folder / "outputs.npz", threads)
         with np.load(self.folder / "outputs.npz") as outputs:
             return list(outputs.values())
 

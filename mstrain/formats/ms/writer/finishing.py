@@ -60,7 +60,9 @@ def fused(w: Writing, graph: Graph) -> Graph:
             if not before or not graph.sole_reader(name) or "activation_type" in before.attrs:
                 continue
             if node.op == "Activation" and node.attrs["activation_type"] in ("RELU", "RELU6"):
-                if before.op in _TAKE_ACTIVATIONS and w.dtype(name).kind == "f":
+                # Without SIMD, Lite's Winograd kernel for this window forgets a ReLU6.
+                is_lost = node.attrs["activation_type"] == "RELU6" and before.attrs.get("kernel_size") == (7, 7)
+                if before.op in _TAKE_ACTIVATIONS and w.dtype(name).kind == "f" and not is_lost:
                     attrs = {**before.attrs, "activation_type": node.attrs["activation_type"]}
                     node = nodes.pop(name).replace(outputs=node.outputs, attrs=attrs)
                     break

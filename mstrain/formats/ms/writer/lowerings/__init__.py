@@ -11,6 +11,7 @@ from mstrain.formats.ms.writer.lowerings import (
     losses,
     norms,
     optimizers,
+    pools,
     resizing,
     shapes,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "lower",
     "norms",
     "optimizers",
+    "pools",
     "resizing",
     "shapes",
 ]

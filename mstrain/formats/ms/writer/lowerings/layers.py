@@ -1,18 +1,19 @@
-"""Convolutions, products and pools."""
+"""Convolutions and products."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mstrain.formats.decompositions.windows import LOWEST, conv_by_planes, path_of, pool_by_slices
-from mstrain.formats.ms.conventions import MOST_POOL_PADS
+from mstrain.formats.decompositions.windows import conv_by_planes, path_of
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.formats.ms.writer.lowerings.registry import in_floats, lowers, put
 from mstrain.formats.ms.writer.lowerings.traced import traced
+from mstrain.formats.ms.writer.lowerings.windows import computed_same_pads, decomposed, flat_pads, same_pads_vary
 from mstrain.graph import Node, Ref
-from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
+from mstrain.graph.enums import FilterLayout, Layout, Padding
 from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.images.convolution import transposed_pads
@@ -61,12 +62,6 @@ def in_lite_layout(w: Writing, node: Node) -> list[str] | None:
     return outputs
 
 
-def _decomposed(result: str | None) -> str:
-    if result is None:
-        raise Unwritable("Lite lacks it, and its window is too long for slices or its pads follow a dynamic size")
-    return result
-
-
 def _without_bias(w: Writing, node: Node, channels: int | None) -> Values:
     """Lower a layer whose bias Lite's op cannot take. Its training runtime updates only a bias of its own."""
     bias = node.input(2)
@@ -83,7 +78,7 @@ def _convolution(w: Writing, node: Node) -> Values:
     if w.rank(x) > 5:
         raise Unwritable(f"Lite has it for up to three space axes, not for {w.rank(x) - 2}")
     if w.rank(x) == 5:
-        return in_floats(w, node) or _decomposed(conv_by_planes(w, node, w.shape(x), w.sizes(weight)))
+        return in_floats(w, node) or decomposed(conv_by_planes(w, node, w.shape(x), w.sizes(weight)))
     shape, groups, channels = w.sizes(weight), attrs["groups"], w.sizes(node.outputs[0], [3])[0]
     if values := in_floats(w, node) or _without_bias(w, node, channels):
         return values
@@ -99,25 +94,42 @@ def _convolution(w: Writing, node: Node) -> Values:
 def _plainer_conv(w: Writing, node: Node) -> Values:
     """Lower a Conv whose pads Lite lacks, or gets wrong."""
     (x, weight), attrs = node.inputs[:2], attributes(node)
-    pads, window, dilations = attrs["pads"], w.sizes(weight, [1, 2]), attrs["dilations"] or (1, 1)
-    if pads == Padding.SAME_LOWER or (
-        pads == Padding.SAME and max(dilations) > 1 and not all(size % 2 for size in window)
-    ):
-        sizes = w.sizes(x, [1, 2]) if max(attrs["strides"], default=1) > 1 else (1, 1)
-        return w.again(node, pads=path_of(sizes, window, attrs).pads)
-    if not isinstance(pads, str) and not all(map(_always_meets_image, w.shape(x)[1:3], window, dilations, pads)):
-        padded = w("Pad", x, pads=_flat(pads), axes=(1, 2))
-        return w.again(node, padded, *node.inputs[1:], pads=Padding.VALID)
-    return None
+    pads, window = attrs["pads"], w.sizes(weight, [1, 2])
+    strides, dilations = attrs["strides"] or (1, 1), attrs["dilations"] or (1, 1)
+    if pads == Padding.VALID:
+        return None
+    if isinstance(pads, str):
+        # Lite's own SAME is sound where one window at most starts in the pads.
+        if pads == Padding.SAME and max(dilations) == 1 and all((n - 1) // 2 <= s for n, s in zip(window, strides)):
+            return None
+        if not same_pads_vary(w, x, strides):
+            return w.again(node, pads=path_of(w.shape(x)[1:3], window, attrs).pads)
+        widths: Ints | Ref = computed_same_pads(w, node, window)
+    else:
+        sizes, counts = _least_sizes(w, x), _least_sizes(w, node.outputs[0])
+        meets_image = all(map(_always_meets_image, sizes, window, dilations, pads))
+        if meets_image and _has_room_for_border(counts, strides, pads):
+            return None
+        widths = flat_pads(pads)
+    return w.again(node, w("Pad", x, pads=widths, axes=(1, 2)), *node.inputs[1:], pads=Padding.VALID)
 
 
-def _always_meets_image(size: int | None, taps: int, dilation: int, pads: tuple[int, int]) -> bool:
+def _least_sizes(w: Writing, image: str) -> list[float]:
+    return [max(w.types.constraints.lower_bound(size), 1) for size in w.types[image].shape[1:3]]
+
+
+def _always_meets_image(size: float, taps: int, dilation: int, pads: tuple[int, int]) -> bool:
     """Whether every window has a tap inside the image, along one axis. Lite computes garbage for one that has none."""
     reach = (taps - 1) * dilation
     if min(pads) < 0 or max(pads) > reach:
         return False
     # An image that is narrower than the dilation can fall between two taps, unless one of them follows it.
-    return (size or 1) >= dilation or (pads[0] % dilation == 0 and sum(pads) <= reach)
+    return size >= dilation or (pads[0] % dilation == 0 and sum(pads) <= reach)
+
+
+def _has_room_for_border(counts: Sequence[float], strides: Ints, pads: Pads) -> bool:
+    """Lite's sliding kernels compute every window that could start in the pads, and write past a result with fewer."""
+    return all(before <= count * stride for count, stride, (before, _) in zip(counts, strides, pads))
 
 
 def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
@@ -137,15 +149,17 @@ def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
         return w.again(node, pads=transposed_pads(pads, (1, 1), attrs["strides"] or (1, 1), uncropped))
     if not isinstance(pads, str) and np.min(pads) < 0:
         y = w.again(node, x, weight, pads=tuple((max(before, 0), max(after, 0)) for before, after in pads))[0]
-        y = w("Pad", y, pads=tuple(max(-cells, 0) for cells in _flat(pads)), axes=(1, 2))
+        y = w("Pad", y, pads=tuple(max(-cells, 0) for cells in flat_pads(pads)), axes=(1, 2))
         return w("BiasAdd", y, node.inputs[2]) if node.input(2) else y
+    if (
+        inner == 1
+        and not isinstance(pads, str)
+        and not _has_room_for_border(_least_sizes(w, x), attrs["strides"] or (1, 1), pads)
+    ):
+        return w(
+            "Pad", w.again(node, pads=Padding.VALID)[0], pads=tuple(-cells for cells in flat_pads(pads)), axes=(1, 2)
+        )
     return None
-
-
-def _flat(pads: Pads) -> Ints:
-    """A window's pads in the order of a Pad."""
-    before, after = zip(*pads)
-    return before + after
 
 
 def _by_groups(w: Writing, node: Node) -> Values:
@@ -214,37 +228,3 @@ def _einsum(w: Writing, node: Node) -> Values:
     leading = [w("Maximum", a, b) for a, b in zip(sizes(0, shared), sizes(1, shared))]
     product = w("Reshape", product, shape=Ref(w("Concat", *leading, *sizes(0, rows), *sizes(1, columns), axis=0)))
     return w("Transpose", product, perm=tuple((shared + rows + columns).index(c) for c in result))
-
-
-@lowers("MaxPool", "AvgPool")
-def _pool(w: Writing, node: Node) -> Values:
-    x, attrs = node.inputs[0], attributes(node)
-    window, strides, pads = attrs["window"], attrs["strides"] or (1, 1), attrs["pads"]
-    if values := in_floats(w, node):
-        return values
-    if w.rank(x) > 4 or max(attrs["dilations"], default=1) > 1:
-        return _decomposed(pool_by_slices(w, node, w.shape(x)))
-    if isinstance(pads, str):
-        if pads == Padding.SAME and not attrs.get("count_pads"):
-            return put(w, node.replace(attrs={**attrs, "rounding": Rounding.FLOOR}), format="NHWC")
-        sizes = w.sizes(x, [1, 2]) if pads != Padding.VALID and max(strides) > 1 else window
-        return w.again(node, pads=path_of(sizes, window, attrs).pads)
-    flat, rounding = _flat(pads), attrs["rounding"]
-    if rounding == Rounding.CEIL and any(
-        after + stride > size for (_, after), stride, size in zip(pads, strides, window)
-    ):
-        # A last window could start in the pads, and Lite would keep it.
-        path = path_of(w.sizes(x, [1, 2]), window, attrs)
-        if node.op == "MaxPool" or not attrs["count_pads"]:
-            return w.again(node, pads=path.reach, rounding=Rounding.FLOOR)
-        overhang = tuple((0, cells) for cells in path.overhang)
-        return w.again(
-            node, w("Pad", x, pads=flat, axes=(1, 2)), pads=overhang, rounding=Rounding.FLOOR, count_pads=False
-        )
-    rounding = Rounding.FLOOR if rounding == Rounding.FLOOR else Rounding.CEIL_ALL
-    if any(flat) and (attrs.get("count_pads") or max(flat) > MOST_POOL_PADS):
-        if node.op == "AvgPool" and not attrs["count_pads"]:
-            raise Unwritable(f"Lite's pools take at most {MOST_POOL_PADS} cells of padding")
-        padded = w("Pad", x, 0 if node.op == "AvgPool" else LOWEST, pads=flat, axes=(1, 2))
-        return w.again(node, padded, pads=Padding.VALID, rounding=rounding)
-    return put(w, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")
