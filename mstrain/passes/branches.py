@@ -5,9 +5,12 @@ So a model such as one with a network for each sample rate is compiled once for 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
 
 from mstrain.errors import ModelError, refuse
-from mstrain.graph import Graph, Node
+from mstrain.graph import Builder, Graph, Node
 from mstrain.ops.registry import contents_read
 from mstrain.passes.specialize import Folder, with_input_types
 
@@ -19,11 +22,11 @@ Decide = Callable[[Graph], bool | None]
 
 
 def branches_on_inputs(graph: Graph) -> bool:
-    """Whether the contents of the inputs or weights may decide an If, outside loops."""
+    """Whether the contents of the inputs or weights may decide an If."""
     varying = {*graph.input_names, *graph.variables}
     for node in graph.nodes:
         if not varying.isdisjoint(contents_read(node)):
-            if node.op == "If" and (node.input(0) in varying or any(map(branches_on_inputs, node.subgraphs))):
+            if (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs)):
                 return True
             varying.update(node.outputs)
     return False
@@ -34,9 +37,9 @@ def take_branches(graph: Graph, shapes: Iterable[Sequence[int]], decide: Decide)
 
         If(Equal(rate, 16000), wide(x), narrow(x))  ->  wide(x)
 
-    An If stays if weights or Dropout lead to its condition, which a training step must then compute for itself, unless
-    it cannot be compiled whole. Where `decide` does not know, the first branch that suits the shapes is taken. The
-    result keeps all the variables, read or not.
+    An If stays if it is in a loop, or if weights or Dropout lead to its condition, which a training step must then compute
+    for itself. Even those go if they cannot be compiled whole, provided that all rounds of the loop take the same branch.
+    Where `decide` does not know, the first branch that suits the shapes is taken. All variables stay, read or not.
 
     Raises:
         ModelError: Listing every node on the way that cannot run on these shapes.
@@ -50,6 +53,17 @@ def take_branches(graph: Graph, shapes: Iterable[Sequence[int]], decide: Decide)
     return taken.replace(tensors={**taken.tensors, **variables}, variables=graph.variables)
 
 
+def _with_condition(loop: Node, name: str, truth: bool) -> Node:
+    """The loop with a constant for the condition `name` of the Ifs in its body."""
+    body = loop.attrs["body"]
+    builder = Builder.rewriting(body)
+    constant = builder.constant(np.array(truth))
+    for node in body.nodes:
+        is_decided = node.op == "If" and node.input(0) == name
+        builder.append(node.replace(inputs=(constant, *node.inputs[1:])) if is_decided else node)
+    return loop.replace(attrs={**loop.attrs, "body": builder.graph(body.inputs, body.outputs)})
+
+
 class _BranchFolder(Folder):
     def __init__(self, source: Graph, decide: Decide) -> None:
         super().__init__(source)
@@ -58,19 +72,38 @@ class _BranchFolder(Folder):
 
     def truth(self, node: Node) -> bool | None:
         name = node.input(0)
-        if (constant := super().truth(node)) is not None:
-            return constant
-        if name not in self._truths:
-            condition = self.finish(outputs=(name,)).cut([name])
+        if self.constant_value(name) is None and name not in self._truths:
+            condition = self._graph_of(name)
             learnt = condition.variables or any(step.op == "Dropout" or step.subgraphs for step in condition.nodes)
             if learnt and self._runs(node):
                 return None
-            truth = self._decide(condition)
-            if truth is None:
-                then_only = node.replace(attrs={**node.attrs, "else_branch": node.attrs["then_branch"]})
-                truth = self._runs(then_only)
-            self._truths[name] = truth
+        return self._answer(name, lambda: node.replace(attrs={**node.attrs, "else_branch": node.attrs["then_branch"]}))
+
+    def adapted(self, node: Node) -> Node:
+        if node.op not in ("Scan", "While") or not branches_on_inputs(node.attrs["body"]) or self._runs(node):
+            return node
+        body, changing = node.attrs["body"], node.attrs["carried"] + node.attrs.get("sequences", 0)
+        varying = body.descendants(body.input_names[:changing])
+        for name in dict.fromkeys(step.input(0) for step in body.nodes if step.op == "If"):
+            if name not in varying:
+                (condition,) = self.inline(body.replace(outputs=(name,)).pruned(), node.inputs)
+                if (condition := self.alias(condition)) in self.types:
+                    node = _with_condition(
+                        node, name, self._answer(condition, partial(_with_condition, node, name, True))
+                    )
+        return node
+
+    def _answer(self, name: str, if_true: Callable[[], Node]) -> bool:
+        """The truth of a condition. If nothing tells it, whether the node that a true one leads to can run."""
+        if (constant := self.constant_value(name)) is not None:
+            return bool(constant.any())
+        if name not in self._truths:
+            truth = self._decide(self._graph_of(name))
+            self._truths[name] = self._runs(if_true()) if truth is None else truth
         return self._truths[name]
+
+    def _graph_of(self, name: str) -> Graph:
+        return self.finish(outputs=(name,)).cut([name])
 
     def _runs(self, node: Node) -> bool:
         try:

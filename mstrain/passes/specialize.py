@@ -73,9 +73,18 @@ class Folder(Rewriter):
         condition = self.constant_value(node.input(0))
         return None if condition is None else bool(condition.any())
 
+    def adapted(self, node: Node) -> Node:
+        """A subclass's chance to change a node whose attributes are known, before it is folded."""
+        return node
+
+    def alias(self, name: str) -> str:
+        """The value that stands for `name`, which differs if an Identity gave that."""
+        return self._same.get(name, name)
+
     def _fold(self, node: Node) -> None:
         with blamed_on(node):
             node = resolved(node, {name: self.constant_value(name) for name in node.refs})
+        node = self.adapted(node)
         if node.op == "If" and (truth := self.truth(node)) is not None:
             taken = node.attrs["then_branch" if truth else "else_branch"]
             for name, value in zip(node.outputs, self.inline(taken, node.inputs[1:])):

@@ -202,8 +202,8 @@ SIZES |= {
         {"factors": [1, 1, 2, 2]},
     ),
     "indices for some of the rows": Case(
-        "(float[N, T] x, int32[M, 2] at) => (float[M, 2] y) { y = GatherElements <axis = 1> (x, at) }",
-        [(normal(5, 4), np.int32([[0, 3], [2, 2]])), (normal(1, 2), np.int32([[1, 0]]))],
+        "(float[N, T, 4] x, int32[N, S, 2] at) => (float[N, S, 2] y) { y = GatherElements <axis = 2> (x, at) }",
+        [(normal(1, 5, 4), np.int32([[[0, 3], [2, 2]]])), (normal(1, 1, 4), np.int32([[[1, 0]]]))],
         {},
     ),
 }

@@ -181,11 +181,18 @@ class Emitter:
         if name not in self._origins:
             return SymbolicType()
         path, origin = self._origins[name]
+        return self._sizes_in(path).get(origin, SymbolicType())
+
+    def never_runs(self, key: str) -> bool:
+        """Whether the subgraph in an attribute of the node is proven to suit no inputs."""
+        return bool(self._sizes_in((*self._path, (self.node, key))).faults)
+
+    def _sizes_in(self, path: _Path) -> Sizes:
         try:
-            return functools.reduce(lambda sizes, step: sizes.inside(*step), path, self._sizes)[origin]
+            return functools.reduce(lambda sizes, step: sizes.inside(*step), path, self._sizes)
         except KeyError:
             # The analysis does not enter every subgraph.
-            return SymbolicType()
+            return Sizes()
 
     @functools.cached_property
     def _sizes(self) -> Sizes:

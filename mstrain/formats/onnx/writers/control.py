@@ -30,6 +30,9 @@ def _results(out: Emitter, outputs: Sequence[str], carried: Sequence[str]) -> li
 
 @writer("If")
 def branch(out: Emitter, condition: str, *operands: str, then_branch: Graph, else_branch: Graph) -> list[str]:
+    # ONNX's checker and its runtimes refuse a file with a branch whose shapes cannot agree.
+    if out.never_runs("then_branch") != out.never_runs("else_branch"):
+        return out.emit(else_branch if out.never_runs("then_branch") else then_branch, operands)
     yes = out.subgraph((), lambda: out.emit(then_branch, operands))
     no = out.subgraph((), lambda: out.emit(else_branch, operands))
     hints = [out.hints[a].either(out.hints[b]) for a, b in zip(yes.outputs, no.outputs, strict=True)]
