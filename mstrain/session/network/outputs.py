@@ -2,7 +2,7 @@
 
 from mstrain.formats.model_file import ModelFile
 from mstrain.passes.analysis.context import GraphContext
-from mstrain.passes.analysis.outputs import OutputMeaning, find_meaning
+from mstrain.passes.analysis.outputs import OutputMeaning, StatedOutput, find_meaning
 
 
 def float_outputs(file: ModelFile) -> list[int]:
@@ -16,3 +16,12 @@ def output_meaning(file: ModelFile, position: int | None = None) -> OutputMeanin
         position = next(iter(float_outputs(file)), 0)
     name = file.graph.outputs[position]
     return find_meaning(GraphContext(file.graph), name, file.stated_outputs.get(name))
+
+
+def describe_output(file: ModelFile, position: int) -> str:
+    """A phrase for a summary: what a float output holds, and what of that a user has set."""
+    if position not in float_outputs(file):
+        return ""
+    activation, class_axis = file.stated_outputs.get(file.graph.outputs[position], StatedOutput())
+    options = [name for name, value in (("from_logits", activation), ("class_axis", class_axis)) if value is not None]
+    return f"{output_meaning(file, position)}" + (f" (set by {' and '.join(options)})" if options else "")
