@@ -18,15 +18,17 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import TensorSpec
 from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
-from mstrain.passes.analysis.endings import find_ending
+from mstrain.passes.analysis.outputs import Scale
 from mstrain.passes.lora import LoRA
 from mstrain.session import copying, drawing, forks, summary, training_export, weight_files
 from mstrain.session import export as exporting
 from mstrain.session.fitting import feeding, loop, predicting
 from mstrain.session.fitting.resume import resumable
-from mstrain.session.network import joining
+from mstrain.session.network import heads, joining
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
+from mstrain.session.network.outputs import output_meaning
+from mstrain.session.objectives.options import Loss
 from mstrain.session.run import Run
 from mstrain.session.training.proximal import proximal_term
 from mstrain.session.training.start import Options, start_session
@@ -108,31 +110,47 @@ class Model:
 
     @classmethod
     def transfer(
-        cls, backbone: "Model", head: "Model | int", *, features: str | Sequence[str] | None = None
+        cls,
+        backbone: "Model",
+        head: "Model | int",
+        *,
+        features: str | Sequence[str] | None = None,
+        mask: str | bool | None = None,
     ) -> "Model":
         """A frozen copy of `backbone` under a trainable head.
 
         Args:
             head: A model, or the number of outputs of a new dense layer.
             features: The backbone's tensors to join, in the order of the head's inputs. By default its outputs.
+            mask: The input or tensor that is 0 at the tokens which a new dense layer's mean leaves out, or False for
+                none. By default it is found by what the backbone does with it.
         """
         source = checks.instance("backbone", backbone, Model, "a Model").to_file()
         names = None if features is None else checks.texts("features", features)
         if not isinstance(head, Model):
-            return cls(*joining.with_new_head(source, checks.integer("head", head, minimum=1), names))
+            return cls(*heads.on_features(source, checks.integer("head", head, minimum=1), names, mask))
+        if mask is not None:
+            raise ValueError("mask: it applies to a new dense layer; a model as the head does its own pooling")
         file = dataclasses.replace(head.to_file(), training=training_export.stored_training(head._network))
         model = cls(*joining.with_head(source, file, names))
         model._stored_head = file if file.training else None
         return model
 
     def replace_head(self, outputs: int) -> "Model":
-        """A transfer model: a frozen copy of this one up to its last dense layer, under a new dense layer."""
-        return type(self)(*joining.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
+        """A transfer model: a frozen copy of this one, with a new last layer for `outputs` classes.
+
+        The output keeps its name and its other axes, and what followed the old layer follows the new one.
+        """
+        return type(self)(*heads.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
+
+    def add_classes(self, names: str | Sequence[str]) -> "Model":
+        """A transfer model whose head has the old classes' rows, then new ones. `metadata["classes"]` grows."""
+        return type(self)(*heads.add_classes(self.to_file(), names))
 
     def compile(
         self,
         optimizer: Any = None,
-        loss: str | Callable[[Any, Any], Any] | None = None,
+        loss: str | Loss | Callable[[Any, Any], Any] | None = None,
         *,
         learning_rate: float | Callable[[Any], Any] | None = None,
         metrics: Iterable[str | Metric] = (),
@@ -147,8 +165,8 @@ class Model:
 
         Args:
             optimizer: "sgd", "momentum", "adam", "adamw" or an optax transformation. By default the file's, or "adam".
-            loss: "cross_entropy", "binary_cross_entropy", "mse", "l1", "smooth_l1", or a JAX function `(y_pred, y)` that
-                gives one loss for each example. By default the file's.
+            loss: The name of a `Loss`, a `Loss` with options, or a JAX function `(y_pred, y)` that gives one loss for
+                each example. By default the file's.
             learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
             trainable: Glob patterns over weight names. By default every weight, or a transfer model's head.
             freeze_batch_norm: Use stored statistics everywhere, while scales and offsets still train.
@@ -165,7 +183,7 @@ class Model:
         options = Options(
             optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate, precision, memory_budget
         )
-        meters = adapters.to_meters(metrics, self._network.graph)
+        meters = adapters.to_meters(metrics)
         self._session = start_session(self._network, options, meters, self._progress, self._session)
 
     def fit(
@@ -352,9 +370,15 @@ class Model:
 
     @property
     def output_activation(self) -> str | None:
-        """Either "softmax" or "sigmoid" if the first output holds probabilities, else None."""
-        ending = find_ending(self._network.graph, self._network.graph.outputs[0])
-        return ending and ("softmax" if ending.node.op == "Softmax" else "sigmoid")
+        """Either "softmax" or "sigmoid" if the first float output holds probabilities, else None."""
+        meaning = output_meaning(self._network.file)
+        return meaning.activation if meaning.scale == Scale.PROBABILITIES else None
+
+    @property
+    def output_scale(self) -> str | None:
+        """What that output holds: "logits", "log-probabilities" or "probabilities". None if the graph leaves it open."""
+        scale = output_meaning(self._network.file).scale
+        return scale and scale.value
 
     @property
     def has_stored_loss(self) -> bool:
