@@ -25,6 +25,7 @@ class Writing(Generalizer):
     """A builder whose `nodes` are Lite's: each has a primitive's name as its op, and that table's fields as attributes.
 
     Ordinary nodes may be appended too, and are lowered at once. Those that read only fixed weights are computed here.
+    With `keeps_weights`, a float weight is at most rearranged, so that it can be trained again from the file.
 
     Attributes:
         training: The graph is a training step.
@@ -37,7 +38,7 @@ class Writing(Generalizer):
         in_place: The values that Lite writes over a variable, with that variable.
     """
 
-    def __init__(self, source: Graph, lower: Lowering) -> None:
+    def __init__(self, source: Graph, lower: Lowering, *, keeps_weights: bool = False) -> None:
         super().__init__(source)
         self.training = bool(source.updates)
         self.producers: dict[str, Node] = {}
@@ -48,7 +49,7 @@ class Writing(Generalizer):
         self.epsilons: dict[tuple[str, str], str] = {}
         self.tracing: set[str] = set()
         self.node_name = ""
-        self._lower = lower
+        self._lower, self._keeps_weights = lower, keeps_weights
         self._changing = {*source.updates, *(name for node in source.nodes if node.op in SLOTS for name in node.inputs)}
         self._literals: dict[tuple[Any, ...], str] = {}
         self._folded: dict[tuple[Any, ...], tuple[str, ...]] = {}
@@ -62,9 +63,16 @@ class Writing(Generalizer):
     def is_fixed(self, name: str) -> bool:
         return name in self.tensors and name not in self._changing
 
+    def _would_lose_weight(self, node: Node) -> bool:
+        if not self._keeps_weights or OPS[node.op].reshapes or node.op == "Transpose":
+            return False
+        return any(name in self.origins and not isinstance(self.tensors.get(name), Quantized) for name in node.inputs)
+
     def _fold(self, node: Node) -> bool:
         if (
             node.subgraphs
+            or node.op == "Mark"
+            or self._would_lose_weight(node)
             or not all(map(self.is_fixed, node.reads))
             or any(isinstance(v, Ref) for v in node.attrs.values())
         ):

@@ -279,3 +279,12 @@ def _dynamic_range(w: Writing, node: Node) -> Values:
     span = w("Sub", w("Maximum", w("Reduce", node.inputs[0], kind=Reduction.MAX), 0), low)
     scale = w("Add", w("Div", span, 255), w.cast(w("Equal", span, 0)))
     return scale, w.cast(w("Clip", w("Round", w("Div", w("Neg", low), scale)), 0, 255), np.int32)
+
+
+@lowers("Mark")
+def _mark(w: Writing, node: Node) -> Values:
+    """A Reshape that keeps every size, and has the mark in its name."""
+    x = node.inputs[0]
+    if not w.rank(x):
+        return w.reshape(w.again(node, w.reshape(x, (1,)))[0], ())
+    return w.emit("Reshape", [x, w.ints((0,) * w.rank(x))], node.outputs)
