@@ -15,6 +15,7 @@ from mstrain.graph.symbolic.expressions import (
     SymbolicSize,
     factors_of,
     from_terms,
+    is_unknown,
     lower_bound,
     substituted,
     terms_of,
@@ -77,7 +78,7 @@ class Constraints:
     def require_equal(self, first: Dim, second: Dim, subject: str = "sizes") -> Dim:
         """Returns the simpler of the two."""
         difference = _without_common_factors(self.simplified(first) - self.simplified(second))
-        if lower_bound(difference, 0) > 0 or lower_bound(-difference, 0) > 0:
+        if lower_bound(difference) > 0 or lower_bound(-difference) > 0:
             raise ValueError(f"expected equal {subject}, got {first} and {second}")
         if difference != 0:
             self._one_is_zero.add((difference,))
@@ -90,10 +91,7 @@ class Constraints:
         lone.sort(key=lambda factor: (factor.kind == FactorKind.INPUT, factor.kind != FactorKind.UNKNOWN, factor))
         for factor in lone:
             value = from_terms({(factor,): 1}) - zero * terms_of(zero)[factor,]
-            others = factors_of(value)
-            if factor in others:
-                continue
-            if factor.kind != FactorKind.UNKNOWN and any(other.kind == FactorKind.UNKNOWN for other in others):
+            if factor in factors_of(value) or (factor.kind != FactorKind.UNKNOWN and is_unknown(value)):
                 continue
             self._solved = {known: substituted(dim, {factor: value}) for known, dim in self._solved.items()}
             self._solved[factor] = value

@@ -133,6 +133,11 @@ def factors_of(dim: Dim) -> frozenset[Factor]:
     return dim.factors if isinstance(dim, SymbolicSize) else frozenset()
 
 
+def is_unknown(dim: Dim) -> bool:
+    """Whether `dim` depends on more than the sizes of the inputs."""
+    return any(factor.kind == FactorKind.UNKNOWN for factor in factors_of(dim))
+
+
 def from_terms(terms: Terms) -> Dim:
     kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     return SymbolicSize(kept) if any(kept) else kept.get((), 0)

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
-from mstrain.passes.analysis.trials import TRIAL_SIZES, trials
-from mstrain.passes.rebatch.proof import Place, Proof, Setting
+from mstrain.graph.symbolic import Dim, UndecidedError, is_unknown, value_at
+from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+from mstrain.passes.rebatch.proof import Place, Proof, Setting, with_explicit_axes
 from mstrain.passes.rebatch.scopes import Places, Scope
-from mstrain.passes.specialize import example_shapes, specialize
 
 __all__ = ["BATCH", "Rebatched", "rebatch", "rebatched_if_possible", "takes_any_batch"]
 
@@ -20,6 +20,10 @@ BATCH = "batch"
 """The name of the dynamic dimension."""
 
 _MOST_GUESSES = 3
+_RECURRENT = ("RNN", "GRU", "LSTM")
+
+Axes = list[int | None]
+"""The axis on which each input has the batch, if it has it."""
 
 
 class Rebatched(NamedTuple):
@@ -35,19 +39,22 @@ def rebatch(graph: Graph) -> Rebatched:
         x[1, 8, 16] -> Reshape(shape=(8, 16)) -> MatMul -> Reshape(shape=(1, 8, 4))
         x[batch, 8, 16] -> Reshape(shape=(-1, 16)) -> MatMul -> Reshape(shape=(-1, 8, 4))
 
-    The batch is axis 0 of the first input, and of each other input that has the same size there. It is followed through
-    every node to prove that an example's result is what the file gives for it, whatever the other examples are. Values
-    keep their names and layouts, and other dynamic dimensions stay dynamic.
+    The batch is axis 0 of the first input, and of each other input that has the same size there. A recurrent layer's
+    state, or an input that names the batch elsewhere, has it on another axis. It is followed through every node to prove
+    that an example's result is what the file gives for it, whatever the other examples and the other dynamic sizes are.
+    Values keep their names and layouts.
 
     Raises:
         ModelError: Naming the node that mixes examples, tells them apart, or is not known to do neither.
     """
     errors = []
-    for batch, batched in _readings(graph):
+    for batch, axes in _readings(graph):
         try:
-            return _rebatch(graph, batch, batched)
+            return _rebatch(graph, batch, axes)
         except ModelError as error:
             errors.append(error)
+        except UndecidedError as error:
+            errors.append(ModelError(str(error)))
     raise errors[0] if errors else ModelError("the model has no input with a batch axis")
 
 
@@ -60,28 +67,52 @@ def rebatched_if_possible(graph: Graph) -> Graph:
 
 
 def takes_any_batch(graph: Graph) -> bool:
-    """Whether the graph as it is declares a dynamic batch, and has no size built in: all its outputs follow the batch."""
+    """Whether the graph declares a dynamic batch, and nothing shows a size built in. If so it is best left as it is."""
     if isinstance(next((spec.shape[0] for spec in graph.inputs if spec.shape), 0), int):
         return False
-    try:
-        size, two = next(trials(lambda size: (size, specialize(graph, example_shapes(graph, 2, size)))))
-        three = specialize(graph, example_shapes(graph, 3, size))
-    except ModelError:
+    shapes = [
+        _with_size(spec, 0, BATCH).shape if spec.shape and not isinstance(spec.shape[0], int) else spec.shape
+        for spec in graph.inputs
+    ]
+    sizes = infer_sizes(graph, shapes)
+    if sizes.faults or any(sizes.constraints.refute({BATCH: batch}) for batch in (2, 3)):
         return False
-    return all(two.types[name] != three.types[name] and 2 in two.types[name].shape for name in graph.outputs)
+
+    def may_be_batch(dim: Dim) -> bool:
+        return is_unknown(dim) or all(value_at(dim, {BATCH: batch}) == batch for batch in (2, 3))
+
+    return all(dims is None or any(map(may_be_batch, dims)) for dims in (sizes[name].dims for name in graph.outputs))
 
 
-def _readings(graph: Graph) -> Iterator[tuple[int, list[bool]]]:
-    """What the file's batch size and the inputs that have it may be, likeliest first."""
+def _readings(graph: Graph) -> Iterator[tuple[int, Axes]]:
+    """What the file's batch size and the axes that have it may be, likeliest first."""
     first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)
     for batch in [first] if isinstance(first, int) else itertools.islice(_baked_sizes(graph), _MOST_GUESSES):
-        batched = [bool(spec.shape) and _is_batch(spec.shape[0], first, batch) for spec in graph.inputs]
-        if batch > 0:
-            yield batch, batched
-            # A vector of that length may be a setting for the whole batch.
-            fewer = [has_batch and len(spec.shape) > 1 for has_batch, spec in zip(batched, graph.inputs)]
-            if any(fewer) and fewer != batched:
-                yield batch, fewer
+        leading = [0 if spec.shape and _is_batch(spec.shape[0], first, batch) else None for spec in graph.inputs]
+        # A vector of that length may be a setting for the whole batch.
+        fewer = [axis if len(spec.shape) > 1 else None for axis, spec in zip(leading, graph.inputs)]
+        readings = [_with_inner_axes(graph, leading, first, batch), leading, fewer]
+        for index, axes in enumerate(readings):
+            if batch > 0 and 0 in axes and axes not in readings[:index]:
+                yield batch, axes
+
+
+def _with_inner_axes(graph: Graph, leading: Axes, first: int | str | None, batch: int) -> Axes:
+    """`leading`, but for later inputs that name the batch on another axis, or may be states of [layers, batch, units]."""
+    axes, is_recurrent = list(leading), _has_recurrent_layer(graph)
+    for index, (_, shape, _) in enumerate(graph.inputs):
+        if 0 not in leading[:index]:
+            continue
+        may_be_state = len(shape) == 3 and isinstance(shape[0], int) and _is_batch(shape[1], first, batch)
+        if isinstance(first, str) and first in shape:
+            axes[index] = shape.index(first)
+        elif may_be_state and (is_recurrent or not isinstance(shape[1], int)):
+            axes[index] = 1
+    return axes
+
+
+def _has_recurrent_layer(graph: Graph) -> bool:
+    return any(node.op in _RECURRENT or any(map(_has_recurrent_layer, node.subgraphs)) for node in graph.nodes)
 
 
 def _is_batch(size: int | str | None, first: int | str | None, batch: int) -> bool:
@@ -98,27 +129,37 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
     return iter(dict.fromkeys([1, *[2] * squeezes, *(size for size in leading if size > 0)]))
 
 
-def _rebatch(graph: Graph, batch: int, batched: list[bool]) -> Rebatched:
-    declared = [(batch, *spec.shape[1:]) if has_batch else spec.shape for spec, has_batch in zip(graph.inputs, batched)]
-    declares_any = not any(isinstance(spec.shape[0], int) for spec in itertools.compress(graph.inputs, batched))
-    setting = Setting(batch, all(isinstance(size, int) for shape in declared for size in shape), declares_any)
-    places, results = [Place(0) if has_batch else None for has_batch in batched], []
-    for scope in itertools.islice(_scopes(graph, declared, setting), 2):
-        proof = scope.prove(places, Proof.is_whole_axis)
-        # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.
-        if batch == 1 and (undecided := [name for name in graph.outputs if len(proof.options.get(name, ())) > 1]):
-            with contextlib.suppress(ModelError):
-                if declares_any:
-                    return _rebatch(graph, 2, batched)
-            with contextlib.suppress(ModelError):
-                proof = _with_batch_first(scope, places, {x for x in undecided if Place(0) in proof.options[x]})
-        axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
-        results.append(Rebatched(scope.rewritten(proof), axes))
-    # What holds at one size of a dynamic dimension may be a coincidence.
-    if _outline(results[0].graph) != _outline(results[-1].graph):
-        raise ModelError("where its values have the batch depends on the size of a dynamic dimension")
-    inputs = (_dynamic(spec) if has_batch else spec for spec, has_batch in zip(graph.inputs, batched))
-    return results[0]._replace(graph=results[0].graph.replace(inputs=tuple(inputs), types={}))
+def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
+    pairs = list(zip(graph.inputs, axes))
+    declares_any = not any(isinstance(spec.shape[axis], int) for spec, axis in pairs if axis is not None)
+    spelt, sizes = _with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
+    scope = Scope(spelt, sizes, Setting(batch, declares_any))
+    places = [None if axis is None else Place(axis) for axis in axes]
+    proof = scope.prove(places, Proof.is_whole_axis)
+    # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.
+    if batch == 1 and (undecided := [name for name in graph.outputs if len(proof.options.get(name, ())) > 1]):
+        with contextlib.suppress(ModelError):
+            if declares_any:
+                return _rebatch(graph, 2, axes)
+        with contextlib.suppress(ModelError):
+            proof = _with_batch_first(scope, places, {x for x in undecided if Place(0) in proof.options[x]})
+    inputs = tuple(_with_size(_as_proven(spec, sizes), axis, BATCH) for spec, axis in pairs)
+    output_axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
+    return Rebatched(scope.rewritten(proof).replace(inputs=inputs, types={}), output_axes)
+
+
+def _with_squeezed_axes(graph: Graph, shapes: list[tuple]) -> tuple[Graph, Sizes]:
+    """The graph in which a Squeeze without axes spares the dynamic ones, whatever their size, and its analysis."""
+    while True:
+        sizes, spelt = infer_sizes(graph, shapes), {}
+        for node in graph.nodes:
+            if node.op == "Squeeze" and not node.attrs.get("axes"):
+                before, after = sizes[node.inputs[0]].dims, sizes[node.outputs[0]].dims
+                if before is not None and after is None:
+                    spelt[node] = with_explicit_axes(node, before)
+        if not spelt:
+            return graph, sizes
+        graph = graph.replace(nodes=tuple(spelt.get(node, node) for node in graph.nodes))
 
 
 def _with_batch_first(scope: Scope, inputs: Places, outputs: set[str]) -> Proof:
@@ -128,21 +169,11 @@ def _with_batch_first(scope: Scope, inputs: Places, outputs: set[str]) -> Proof:
     return scope.prove(inputs, accepts)
 
 
-def _scopes(graph: Graph, declared: list[tuple], setting: Setting) -> Iterator[Scope]:
-    """The graph at each trial size that it can run at."""
-
-    def scope(size: int) -> Scope:
-        return Scope(graph, [[dim if isinstance(dim, int) else size for dim in shape] for shape in declared], setting)
-
-    return trials(scope, TRIAL_SIZES[: 1 if setting.static else None])
+def _with_size(spec: TensorSpec, axis: int | None, size: int | str) -> TensorSpec:
+    return spec if axis is None else spec._replace(shape=(*spec.shape[:axis], size, *spec.shape[axis + 1 :]))
 
 
-def _outline(graph: Graph) -> list[Any]:
-    return [
-        (node.op, node.inputs, {key: _outline(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
-        for node in graph.nodes
-    ]
-
-
-def _dynamic(spec: TensorSpec) -> TensorSpec:
-    return spec._replace(shape=(BATCH, *spec.shape[1:]))
+def _as_proven(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
+    """An input with each size fixed that the file demands. A Reshape for any batch would no longer demand it."""
+    proven = zip(sizes.shape(spec.name), spec.shape)
+    return spec._replace(shape=tuple(declared if size is None else size for size, declared in proven))

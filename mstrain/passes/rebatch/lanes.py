@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mstrain.graph import Node, TensorType
+from mstrain.graph import Node
+from mstrain.graph.symbolic import Dims, SymbolicType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.images.resize import Aspect, Coordinates
@@ -30,8 +31,8 @@ class Use(NamedTuple):
     """A node's attributes, and the shapes of its inputs and outputs."""
 
     attrs: Mapping[str, Any]
-    inputs: list[Ints]
-    outputs: list[Ints]
+    inputs: list[Dims]
+    outputs: list[Dims]
 
     @property
     def rank(self) -> int:
@@ -49,8 +50,8 @@ _RULES: dict[str, Rule] = {}
 _IMAGE_OPS_ACROSS_EXAMPLES = ("BatchNormTraining", "BatchNormGrad", "MaxPoolIndices", "RoiAlign")
 
 
-def lanes(node: Node, types: Mapping[str, TensorType]) -> list[Lane]:
-    """The lanes of a node whose attributes are all known. An op that no rule describes has none."""
+def lanes(node: Node, types: Mapping[str, SymbolicType]) -> list[Lane]:
+    """The lanes of a node whose attributes hold sizes in place of `Ref`s. An op that no rule describes has none."""
     definition = OPS[node.op]
     inputs, outputs = ([types[name].shape if name else () for name in side] for side in (node.inputs, node.outputs))
     if node.op in _RULES:
@@ -72,7 +73,7 @@ def _rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _aligned(shapes: Sequence[Ints], from_end: int) -> list[int | None]:
+def _aligned(shapes: Sequence[Dims], from_end: int) -> list[int | None]:
     return [len(shape) - from_end if len(shape) >= from_end else None for shape in shapes]
 
 
@@ -133,7 +134,7 @@ def _slice(use: Use) -> Iterator[Lane]:
 @_rule("Pad")
 def _pad(use: Use) -> Iterator[Lane]:
     axes = use.axes(use.attrs["axes"]) or tuple(range(use.rank))
-    return _same_axis(use, use.others(tuple(axis for axis, count in zip(axes * 2, use.attrs["pads"]) if count)))
+    return _same_axis(use, use.others(tuple(axis for axis, count in zip(axes * 2, use.attrs["pads"]) if count != 0)))
 
 
 @_rule("Expand", "Tile")
@@ -170,6 +171,8 @@ def _gather(use: Use) -> Iterator[Lane]:
 @_rule("GatherND")
 def _gather_nd(use: Use) -> Iterator[Lane]:
     shared, (*outer, depth) = use.attrs["batch_dims"], use.inputs[1]
+    if not isinstance(depth, int):
+        return
     yield from _same_axis(use, range(shared), 2)
     yield from (Lane([None, axis], [axis]) for axis in range(shared, len(outer)))
     yield from (Lane([axis], [axis - shared - depth + len(outer)]) for axis in range(shared + depth, use.rank))

@@ -8,10 +8,12 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node
+from mstrain.graph.symbolic import Dim, Dims, exact_quotient
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import inputs_read
 from mstrain.ops.shapes import as_ints
+from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.rebatch.lanes import lanes
 
 _MOST_PLACES = 16
@@ -21,7 +23,7 @@ class Place(NamedTuple):
     """Where a value has the batch: `axis` is the merge of `outer` slices, the examples, and whatever is left."""
 
     axis: int
-    outer: int = 1
+    outer: Dim = 1
 
 
 class Plan(NamedTuple):
@@ -40,24 +42,34 @@ class Plan(NamedTuple):
     picks: bool = False
 
 
-def reshaped_places(before: Ints, after: Ints, place: Place, batch: int) -> list[Place]:
+def reshaped_places(before: Dims, after: Dims, place: Place, batch: int) -> list[Place]:
     """Where a Reshape leaves the batch, likeliest first. Only at batch 1 can that be more than one place."""
     ahead = math.prod(before[: place.axis]) * place.outer
+    from_batch_on = exact_quotient(math.prod(before[place.axis :]), place.outer)
     found = []
     for axis, size in enumerate(after if math.prod(after) else ()):
-        outer, rest = divmod(ahead, math.prod(after[:axis]))
-        if not rest and size % (outer * batch) == 0:
+        outer = exact_quotient(ahead, math.prod(after[:axis]))
+        if outer is None and from_batch_on is not None:
+            # The sizes on one side may be equal only because the Reshape demands it, as `n` and `2 * (n // 2)` are.
+            outer = exact_quotient(math.prod(after[axis:]), from_batch_on)
+        if outer is not None and exact_quotient(size, outer * batch) is not None:
             found.append(Place(axis, outer))
     return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
 
 
-def squeezed_axes(node: Node, shape: Ints) -> Ints:
+def squeezed_axes(node: Node, shape: Dims) -> Ints:
     """The axes that a Squeeze takes from an operand of `shape`."""
     named = tuple(axis % len(shape) for axis in as_ints(attributes(node)["axes"]))
     return named or tuple(axis for axis, size in enumerate(shape) if size == 1)
 
 
-def named_place(node: Node, before: Ints, after: Ints, place: Place) -> Place | None:
+def with_explicit_axes(squeeze: Node, shape: Dims) -> Node:
+    """A Squeeze that takes from any operand the axes that `squeeze` is sure to take from one of `shape`."""
+    axes = squeezed_axes(squeeze, shape)
+    return squeeze.replace(attrs={"axes": axes}) if axes else squeeze.replace(op="Identity", attrs={})
+
+
+def named_place(node: Node, before: Dims, after: Dims, place: Place) -> Place | None:
     """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
     attrs = attributes(node)
     if node.op == "Flatten":
@@ -78,13 +90,11 @@ class Setting(NamedTuple):
 
     Attributes:
         batch: The file's batch size, or the one that it may have been traced at.
-        static: All other dimensions are fixed.
         declares_any: The file says that it takes any batch size.
         depth: How many subgraphs deep the work is.
     """
 
     batch: int
-    static: bool
     declares_any: bool
     depth: int = 0
 
@@ -96,18 +106,26 @@ class Proof:
     collects the places that each value could have, a sweep back drops those that no reader takes, and a third chooses.
     """
 
-    def __init__(self, graph: Graph, setting: Setting, plan_control: Callable[["Proof", Node], Plan]) -> None:
-        """`graph` has a type for every value and no `Ref`."""
-        self.graph, self.batch, self.static = graph, setting.batch, setting.static
-        self.declares_any = setting.declares_any
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        setting: Setting,
+        plan_control: Callable[["Proof", Node], Plan],
+        *,
+        static: bool,
+    ) -> None:
+        """`graph` has sizes in place of its `Ref`s. If it is `static`, they are all numbers, as are those of its values."""
+        self.graph, self.sizes, self.static = graph, sizes, static
+        self.batch, self.declares_any = setting.batch, setting.declares_any
         self.options: dict[str, list[Place]] = {}
         self.places: dict[str, Place] = {}
         self.plans: dict[Node, Plan] = {}
         self._plan_control = plan_control
         self._uniform: dict[tuple[str, Place], bool] = {}
 
-    def shape(self, name: str) -> Ints:
-        return self.graph.types[name].shape
+    def shape(self, name: str) -> Dims:
+        return self.sizes[name].shape
 
     def is_whole_axis(self, name: str, place: Place) -> bool:
         return self.shape(name)[place.axis] == self.batch
@@ -170,7 +188,7 @@ class Proof:
             yield from (Plan((place,), (result,)) for result in self._reshape_results(node, place))
             return
         size = self.shape(node.inputs[position])[place.axis]
-        for lane in lanes(node, self.graph.types):
+        for lane in lanes(node, self.sizes):
             axes = [*lane.inputs, *[None] * len(node.inputs)]
             sizes = {self.shape(name)[axis] for name, axis in zip(node.inputs, axes) if name and axis is not None}
             if axes[position] == place.axis and sizes <= {size, 1}:
@@ -183,10 +201,10 @@ class Proof:
         if self.batch == 1 and place.outer == 1 and self._picks_from_example(node, position, place):
             yield Plan((place, *[Place(0)] * len(node.inputs[1:])), (place,), picks=True)
 
-    def _input_place(self, name: str, axis: int | None, size: int, place: Place, broadcasts: bool) -> Place | None:
+    def _input_place(self, name: str, axis: int | None, size: Dim, place: Place, broadcasts: bool) -> Place | None:
         if not name or axis is None:
             return None
-        if broadcasts and self.shape(name)[axis] == 1 and (size > 1 or name not in self.options):
+        if broadcasts and self.shape(name)[axis] == 1 and (size != 1 or name not in self.options):
             return None
         return Place(axis, place.outer)
 
@@ -196,7 +214,7 @@ class Proof:
             return False
         shape, indices = self.shape(node.inputs[0]), self.shape(node.inputs[1])
         if node.op == "Gather":
-            return position == 0 and attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] > 1
+            return position == 0 and attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] != 1
         return place.axis == 0 and shape[0] == 1 and len(indices) > 1 and not node.attrs.get("batch_dims")
 
     def _reshape_results(self, node: Node, place: Place) -> list[Place]:
@@ -233,8 +251,8 @@ class Proof:
     def _grounds(self, name: str, place: Place) -> list[tuple[str, Place]] | None:
         """The values that must be alike for all examples, if this one is to be. None if it is not."""
         shape, node = self.shape(name), self.graph.producers.get(name)
-        if (value := self.graph.constant(name)) is not None:
-            slices = value.reshape(math.prod(shape[: place.axis]) * place.outer, self.batch, -1)
+        if (value := self.sizes.constant(name)) is not None and isinstance(place.outer, int):
+            slices = value.reshape(math.prod(value.shape[: place.axis]) * place.outer, self.batch, -1)
             return [] if np.array_equal(slices[:, 1:], slices[:, :-1]) else None
         if node is None:
             return None
@@ -247,8 +265,8 @@ class Proof:
             and ((1,) * len(shape) + self.shape(node.inputs[0]))[place.axis - len(shape)] == 1
         ):
             return []
-        for lane in lanes(node, self.graph.types):
+        for lane in lanes(node, self.sizes):
             if lane.outputs[node.outputs.index(name)] == place.axis:
                 read = [(x, axis) for x, axis in zip(node.inputs, lane.inputs) if x and axis is not None]
-                return [(x, Place(axis, place.outer)) for x, axis in read if self.shape(x)[axis] > 1]
+                return [(x, Place(axis, place.outer)) for x, axis in read if self.shape(x)[axis] != 1]
         return None

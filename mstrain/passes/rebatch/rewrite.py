@@ -1,17 +1,19 @@
 """Rewriting the nodes that have the batch size baked in."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, Ref
+from mstrain.graph.symbolic import Dim, Dims
 from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
-from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places, squeezed_axes
+from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places, with_explicit_axes
 
 _TO_THE_END = np.iinfo(np.int32).max
 _AS_GOOD_AS_THE_END = 999_999  # exporters write all kinds of large numbers for an open end
@@ -30,7 +32,7 @@ class BatchWriter(Builder):
         self._made: dict[tuple, str] = {}
 
     def write(self, node: Node, known: Node | None) -> None:
-        """Append `node`. `known` is the same with its attributes resolved, or None if it was folded."""
+        """Append `node`. `known` is the same with sizes in place of its `Ref`s, or None if it gives constants."""
         plan = self.proof.plans.get(known) if known else None
         if OPS[node.op].shape_only and node.inputs[0] in self.proof.places:
             self._file_shape(node)
@@ -59,7 +61,7 @@ class BatchWriter(Builder):
         if (name, place) not in self._made:
             shape = self.proof.shape(name)
             axis, value, grouped = place.axis, name, None
-            if place.outer > 1 or (self.proof.batch > 1 and shape[axis] > self.proof.batch):
+            if place.outer != 1 or (self.proof.batch > 1 and shape[axis] != self.proof.batch):
                 grouped = (math.prod(shape[:axis]) * place.outer, self.proof.batch, -1)
                 axis, value = 1, self.add("Reshape", name, shape=grouped)
             if self.proof.batch > 1:
@@ -80,7 +82,7 @@ class BatchWriter(Builder):
             given = [(name, self.proof.places[name]) for name in self.source.input_names if name in self.proof.places]
             name, place = max(given, key=lambda pair: self.proof.is_whole_axis(*pair))
             size = self._size(name, place.axis)
-            if (merged := self.proof.shape(name)[place.axis] // self.proof.batch) > 1:
+            if (merged := self.proof.shape(name)[place.axis] // self.proof.batch) != 1:
                 if not self.proof.static:
                     raise ModelError(f"the subgraph's input {name!r} has the batch merged with a dynamic dimension")
                 size = self.add("Div", size, self._ints(merged))
@@ -105,7 +107,7 @@ class BatchWriter(Builder):
     def _file_shape(self, node: Node) -> None:
         name, output = node.inputs[0], node.outputs[0]
         if self.proof.static:
-            self.store(output, self.proof.graph.tensors[output])
+            self.store(output, self.proof.sizes.constant(output))
         elif node.op == "Shape":
             where = len(self.proof.shape(name)), self.proof.places[name].axis
             sizes = self.add("Div", self.add("Shape", name), self._factors(*where))
@@ -125,8 +127,7 @@ class BatchWriter(Builder):
             if node.op != "Squeeze" or as_ints(attributes(known)["axes"]):
                 return node
             # Without axes it would take a batch of 1 too.
-            axes = squeezed_axes(known, before)
-            return node.replace(attrs={"axes": axes}) if axes else node.replace(op="Identity", attrs={})
+            return with_explicit_axes(node.replace(attrs=known.attrs), before)
         if end not in reshaped_places(before, after, start, self.proof.batch):
             into, out_of = (
                 (axis, *(i for i in range(len(x)) if i != axis))
@@ -141,8 +142,10 @@ class BatchWriter(Builder):
         copied = {axis for axis, size in enumerate(sizes) if size == 0}
         if copied & {start.axis, end.axis} and start.axis != end.axis:
             raise ModelError(f"{node}: it copies the batch size to another axis")
-        if sizes[end.axis] <= 0:
+        if sizes[end.axis] in (0, -1):
             return node
+        if sizes[end.axis] != after[end.axis] or None in sizes[start.axis : start.axis + 1]:
+            raise ModelError(f"{node}: it is not known how its target follows from the batch size")
         if isinstance(target, Ref) or -1 in sizes:
             return _with(node, shape=self._scaled(target, len(sizes), end.axis))
         return _with(node, shape=_free(sizes, end.axis))
@@ -159,10 +162,11 @@ class BatchWriter(Builder):
         (place,) = filter(None, plan.inputs)
         on_batch = np.equal(sliced_axes(attributes(known), len(self.proof.shape(node.inputs[0]))), place.axis)
         bounds: dict[str, Any] = {}
-        size = self.proof.shape(node.inputs[0])[place.axis]
-        reaches = np.abs(np.array([known.attrs["starts"], known.attrs["ends"]], np.int64)[:, on_batch])
-        if self.proof.declares_any and ((reaches > size) & (reaches < _AS_GOOD_AS_THE_END)).any():
-            raise ModelError(f"{node}: it drops examples from a large batch")
+        size: Any = self.proof.shape(node.inputs[0])[place.axis]
+        for key in ("starts", "ends") if self.proof.declares_any and isinstance(size, int) else ():
+            reaches = itertools.compress(as_ints(known.attrs[key]), on_batch)
+            if any(not isinstance(reach, int) or size < abs(reach) < _AS_GOOD_AS_THE_END for reach in reaches):
+                raise ModelError(f"{node}: it drops examples from a large batch")
         for key, whole in (("starts", 0), ("ends", _TO_THE_END)) if on_batch.any() else ():
             if isinstance(bound := self._attribute(node, known, key), Ref):
                 bounds[key] = Ref(self.add("Where", self.constant(on_batch), self._ints(whole), bound.name))
@@ -189,7 +193,7 @@ class BatchWriter(Builder):
         examples = self.add("Range", start=0, limit=Ref(self._batch()), delta=1)
         examples = self.add("Reshape", examples, shape=(-1, *(1,) * (len(shape) - 1)))
         if node.op != "Gather":
-            first = self.constant(np.arange(shape[-1]) == 0)
+            first = self.constant([index == 0 for index in range(cast(int, shape[-1]))])
             return node.replace(inputs=(table, self.add("Where", first, examples, indices), *updates))
         (place,) = filter(None, plan.outputs)
         size = self.add("Div", self._size(table, place.axis), self._batch())
@@ -202,6 +206,6 @@ def _with(node: Node, **attrs: Any) -> Node:
     return node.replace(attrs={**node.attrs, **attrs}) if attrs else node
 
 
-def _free(shape: Sequence[int], axis: int) -> Ints:
+def _free(shape: Sequence[Dim], axis: int) -> Dims:
     """`shape` as a Reshape's target that leaves `axis` to follow from the operand."""
     return (*shape[:axis], -1, *shape[axis + 1 :])

@@ -1,14 +1,13 @@
-"""Rebatching one graph at known shapes, and the branches and loops inside it."""
+"""Rebatching one graph, and the branches and loops inside it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from mstrain.errors import ModelError
-from mstrain.graph import Graph, Node, TensorType
+from mstrain.errors import ModelError, refuse
+from mstrain.graph import Graph, Node
+from mstrain.graph.symbolic import UndecidedError
 from mstrain.ops import attributes
-from mstrain.passes.analysis.trials import resolved_in, with_every_value
+from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.rebatch.proof import Place, Plan, Proof, Setting
 from mstrain.passes.rebatch.rewrite import BatchWriter
 
@@ -19,20 +18,33 @@ _DEEPEST = 3
 
 
 class Scope:
-    """A graph, with the type of each of its values for inputs of the given shapes."""
+    """A graph, with the sizes of its values at the file's batch size."""
 
-    def __init__(self, graph: Graph, shapes: Sequence[Sequence[int]], setting: Setting) -> None:
-        self.graph, self.setting = graph, setting
-        live = graph.pruned()
-        typed = with_every_value(live, shapes)
-        self._known = {
-            node: None if all(name in typed.tensors for name in node.outputs if name) else resolved_in(typed, node)
-            for node in live.nodes
-        }
-        self.typed = typed.replace(nodes=tuple(filter(None, self._known.values())), outputs=graph.outputs)
+    def __init__(self, graph: Graph, sizes: Sizes, setting: Setting) -> None:
+        refuse("the model cannot run", sizes.faults)
+        self.graph, self.sizes, self.setting = graph, sizes, setting
+        self._known = {node: self._with_sizes(node) for node in graph.pruned().nodes}
+        self._unfolded = graph.replace(nodes=tuple(filter(None, self._known.values())))
+        values = (*graph.input_names, *(name for node in self._known for name in node.outputs if name))
+        has_refs = any(sizes.constant(name) is None for node in self._known for name in node.refs)
+        self._static = not has_refs and all(sizes[name].is_static for name in values)
+
+    def _with_sizes(self, node: Node) -> Node | None:
+        """`node` with what is known of its attributes in place of its `Ref`s; None if it gives constants."""
+        outputs = [self.sizes[name] for name in node.outputs if name]
+        if all(kind.constant is not None for kind in outputs):
+            return None
+        try:
+            if any(kind.dims is None for kind in outputs):
+                raise UndecidedError("its rank depends on the size of a dynamic dimension, or on a branch")
+            attrs = self.sizes.attributes(node) if node.refs else node.attrs
+        except UndecidedError as error:
+            raise ModelError(f"{node}: {error}") from error
+        return node.replace(attrs={key: attrs[key] for key in node.attrs})
 
     def prove(self, inputs: Places, accepts: Callable[[Proof, str, Place], bool]) -> Proof:
-        proof = Proof(self.typed, self.setting, functools.partial(_plan_control, self.setting))
+        plan_control = functools.partial(_plan_control, self.setting)
+        proof = Proof(self._unfolded, self.sizes, self.setting, plan_control, static=self._static)
         given = {name: place for name, place in zip(self.graph.input_names, inputs) if place}
         proof.solve(given, functools.partial(accepts, proof))
         return proof
@@ -53,26 +65,17 @@ class Scope:
 
 
 class _Subgraph:
-    """A subgraph on operands of given types. The constant ones are folded into it, since its shapes may need them."""
+    """The subgraph in the attribute `key` of a node."""
 
-    def __init__(
-        self, graph: Graph, kinds: Sequence[TensorType], constants: Mapping[int, np.ndarray], setting: Setting
-    ) -> None:
-        self._inputs = graph.inputs
-        self._open = [position for position in range(len(kinds)) if position not in constants]
-        self._folded = {graph.input_names[position]: value for position, value in constants.items()}
-        specs = tuple(graph.inputs[position]._replace(dtype=kinds[position].dtype) for position in self._open)
-        closed = graph.replace(inputs=specs, tensors={**graph.tensors, **self._folded})
-        self._scope = Scope(closed, [kinds[position].shape for position in self._open], setting)
+    def __init__(self, proof: Proof, node: Node, key: str, setting: Setting) -> None:
+        self._scope = Scope(node.attrs[key], proof.sizes.inside(node, key), setting)
 
     def prove(self, inputs: Places, outputs: Places = ()) -> list[Place | None]:
         """The place of each output, which for a batched one is that in `outputs` if it has one there."""
         names = self._scope.graph.outputs
         wanted = {name: place for name, place in zip(names, outputs) if place}
         self._places = inputs
-        self._proof = self._scope.prove(
-            [inputs[i] for i in self._open], lambda _, x, place: wanted.get(x, place) == place
-        )
+        self._proof = self._scope.prove(inputs, lambda _, x, place: wanted.get(x, place) == place)
         return [self._proof.places.get(name) for name in names]
 
     def rewritten(self, outputs: Places = ()) -> Graph:
@@ -81,9 +84,9 @@ class _Subgraph:
         graph = self._scope.rewritten(self._proof, outputs)
         specs = tuple(
             spec._replace(shape=(None,) * len(spec.shape)) if place else spec
-            for spec, place in zip(self._inputs, self._places)
+            for spec, place in zip(graph.inputs, self._places)
         )
-        return graph.replace(inputs=specs, tensors={k: v for k, v in graph.tensors.items() if k not in self._folded})
+        return graph.replace(inputs=specs)
 
 
 def _plan_control(setting: Setting, proof: Proof, node: Node) -> Plan:
@@ -97,21 +100,14 @@ def _plan_control(setting: Setting, proof: Proof, node: Node) -> Plan:
         raise ModelError(f"{node}: {error}") from error
 
 
-def _constants(proof: Proof, names: Sequence[str], start: int = 0) -> dict[int, np.ndarray]:
-    return {
-        i: value for i, name in enumerate(names) if i >= start and (value := proof.graph.constant(name)) is not None
-    }
-
-
 def _plan_branch(node: Node, proof: Proof, places: list[Place | None], setting: Setting) -> Plan:
     if places[0]:
         raise ModelError("its condition depends on the examples")
     keys = ["then_branch", "else_branch"]
     taken = keys
-    if setting.static and (condition := proof.graph.constant(node.inputs[0])) is not None:
+    if (condition := proof.sizes.constant(node.inputs[0])) is not None:
         taken = [keys[not condition.any()]]
-    kinds, constants = [proof.graph.types[name] for name in node.inputs[1:]], _constants(proof, node.inputs[1:])
-    branches = [_Subgraph(node.attrs[key], kinds, constants, setting) for key in taken]
+    branches = [_Subgraph(proof, node, key, setting) for key in taken]
     outputs = [next(filter(None, found), None) for found in zip(*(branch.prove(places[1:]) for branch in branches))]
     graphs = [branch.rewritten(outputs) for branch in branches]
     return Plan(tuple(places), tuple(outputs), dict(zip(keys, graphs * 2)))
@@ -119,9 +115,8 @@ def _plan_branch(node: Node, proof: Proof, places: list[Place | None], setting: 
 
 def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Setting) -> Plan:
     carried, sequences = attributes(node)["carried"], attributes(node).get("sequences", 0)
-    kinds, inner = [proof.graph.types[name] for name in node.inputs], list(places)
+    inner = list(places)
     for position in range(carried, carried + sequences):
-        kinds[position] = kinds[position]._replace(shape=kinds[position].shape[1:])
         if place := places[position]:
             if place.axis == 0:
                 raise ModelError("it loops over the examples")
@@ -130,8 +125,7 @@ def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Se
         # Inside the body, nothing shows that a state of zeros has one row for each of the file's examples.
         rows = (Place(axis) for axis, size in enumerate(proof.shape(name)) if size == setting.batch)
         inner[position] = places[position] or next((row for row in rows if proof.can_repeat(name, row)), None)
-    constants = _constants(proof, node.inputs, carried + sequences)
-    body = _Subgraph(node.attrs["body"], kinds, constants, setting)
+    body = _Subgraph(proof, node, "body", setting)
     # A state that starts the same for all examples may come to depend on them.
     while True:
         found = body.prove(inner, inner[:carried])
@@ -141,7 +135,7 @@ def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Se
         inner[:carried] = state
     subgraphs = {"body": body.rewritten(state)}
     if node.op == "While":
-        condition = _Subgraph(node.attrs["condition"], kinds, constants, setting)
+        condition = _Subgraph(proof, node, "condition", setting)
         if any(condition.prove(inner)):
             raise ModelError("its condition depends on the examples")
         subgraphs["condition"] = condition.rewritten()

@@ -1,37 +1,36 @@
 """The builder into which Lite's nodes are translated."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.formats.ms.examples import Example, Shapes
 from mstrain.formats.ms.wire import Record
 from mstrain.graph import Builder, Graph, Node, Ref, limits
+from mstrain.graph.symbolic import Dim, Dims, is_static
+from mstrain.passes.analysis.sizes import Sizes
 
 _LARGEST_LITERAL = 16
 
 
 class Reading(Builder):
-    """A builder that knows each value's type for example inputs.
+    """A builder that knows each value's symbolic type.
 
-    A translation may rely on ranks and channel counts. Other sizes can be dynamic, and must not end up in a node.
+    A size that depends on a dynamic dimension is a `SymbolicSize`. A node that needs it as a number is refused.
 
     Attributes:
         records: The file's record of each tensor.
         lstm_inputs: The inputs of the packed LSTM that gave each sequence. Some of its gradient ops name only that.
         training: The file holds a training step.
         foreign: The file was converted from a framework other than MindSpore.
-        is_static: No input has a dynamic dimension, so that every size is a fact.
-        stretch: The cells of padding that were added so that pools' windows fit their inputs.
     """
 
     def __init__(
         self,
         names: Iterable[str],
         source: Graph,
-        shapes: Shapes,
         records: Mapping[str, Record],
         *,
         training: bool,
@@ -46,17 +45,20 @@ class Reading(Builder):
         self.lstm_inputs: dict[str, tuple[str, ...]] = {}
         self.node_name = ""
         self.is_static = not any(None in spec.shape for spec in source.inputs)
-        self.stretch = 0
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables
         self._count = 0
         weights = {name for name, x in source.tensors.items() if x.dtype.kind == "f" and x.size > _LARGEST_LITERAL}
-        self._example = Example(source.replace(variables=source.variables | weights), shapes)
-        self.types = self._example.types
+        self._variables = source.variables | weights
+        self.types = Sizes()
+        self.types.declare_inputs(source.inputs)
+        for name, tensor in source.tensors.items():
+            self.types.store(name, tensor, is_variable=name in self._variables)
 
     def store(self, name: str, values: Any) -> str:
-        self._example.store(name, values)
-        return super().store(name, values)
+        super().store(name, values)
+        self.types.store(name, self.tensors[name], is_variable=name in self._variables)
+        return name
 
     def append(self, node: Node) -> None:
         self._count += 1
@@ -65,8 +67,9 @@ class Reading(Builder):
         if unknown := [name for name in node.reads if name not in self.types]:
             raise ValueError(f"nothing defines its input {unknown[0]!r}")
         node = node if node.name else node.replace(name=self.node_name)
+        _require_numbers(tuple(node.attrs.values()))
         try:
-            self._example.follow(node)
+            self.types.add(node)
         except ModelError as error:
             raise ValueError(str(error).removeprefix(f"{node}: ")) from error
         self.producers.update((name, node) for name in node.outputs if name)
@@ -80,16 +83,20 @@ class Reading(Builder):
     def readers(self, name: str) -> list[Node]:
         return self._readers.get(name, [])
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def shape(self, name: str) -> Dims:
         return self.types[name].shape
+
+    def sizes(self, name: str, axes: slice = slice(None)) -> tuple[int, ...]:
+        """The sizes of those axes of a value that must be fixed."""
+        return _require_numbers(self.shape(name)[axes])
+
+    def count(self, name: str) -> int:
+        """The number of elements of a value whose sizes must be fixed."""
+        return math.prod(self.sizes(name))
 
     def literal(self, name: str) -> np.ndarray | None:
         """The contents of a stored value that the file never changes."""
         return np.asarray(self.tensors[name]) if name in self.tensors and name not in self._written else None
-
-    def example(self, name: str) -> np.ndarray | None:
-        """The contents of a value that follows from literals and the example inputs' shapes."""
-        return self._example.constant_value(name)
 
     def numbers(self, name: str) -> tuple[Any, ...]:
         """The elements of a literal."""
@@ -100,17 +107,20 @@ class Reading(Builder):
     def attribute(self, name: str, *, scalar: bool = False) -> Any:
         """The value `name` as an attribute: a tuple or with `scalar` a number, or a `Ref` to one."""
         if self.literal(name) is None:
-            return Ref(self.reshaped(name, () if scalar else (self.types[name].size,)))
+            return Ref(self.reshaped(name, () if scalar else (self.count(name),)))
         if scalar and self.types[name].size != 1:
             raise ValueError(f"expected one number in {name!r}, got shape {self.shape(name)}")
         return self.numbers(name)[0] if scalar else self.numbers(name)
 
-    def reshaped(self, name: str, shape: Sequence[int]) -> str:
+    def reshaped(self, name: str, shape: Sequence[Dim]) -> str:
         """`name` in the given shape, through a Reshape only if it has another."""
-        return name if self.shape(name) == tuple(shape) else self.add("Reshape", name, shape=tuple(shape))
+        if self.shape(name) == tuple(shape):
+            return name
+        target = tuple(size if isinstance(size, int) else -1 for size in shape)
+        return self.add("Reshape", name, shape=target if target.count(-1) < 2 else tuple(shape))
 
     def ints(self, values: Any) -> str:
-        return self.constant(np.array(values, np.int32), f"{self.node_name}/sizes")
+        return self.constant(np.array(_require_numbers(values), np.int32), f"{self.node_name}/sizes")
 
     def length(self, name: str, axis: int) -> str:
         """The size of one axis of a value, as a vector of one element that follows a dynamic dimension."""
@@ -122,7 +132,10 @@ class Reading(Builder):
     def folded(self, op: str, /, *inputs: str, **attrs: Any) -> str:
         """Like `add`, but for literal inputs the result is a literal."""
         name = self.add(op, *inputs, **attrs)
-        if all(self.literal(value) is not None for value in inputs) and (result := self.example(name)) is not None:
+        if (
+            all(self.literal(value) is not None for value in inputs)
+            and (result := self.types.constant(name)) is not None
+        ):
             self.nodes.pop()
             self.store(name, result)
         return name
@@ -136,3 +149,13 @@ class Reading(Builder):
         if self.types[value].dtype != self.types[variable].dtype:
             raise ValueError(f"it writes {self.types[value].dtype} to {variable!r} of {self.types[variable].dtype}")
         self.updates[variable] = self.reshaped(value, self.shape(variable))
+
+
+def _require_numbers(values: Any) -> Any:
+    """Return `values`, a number or nested sequences of them, unless a dynamic size is among them."""
+    if isinstance(values, tuple | list):
+        for value in values:
+            _require_numbers(value)
+    elif not is_static(values):
+        raise ValueError("it needs a fixed size where the model's inputs leave a dynamic one")
+    return values

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from mstrain.errors import ModelError
 from mstrain.formats.ms.open_graphs import detach, free_values
 from mstrain.formats.ms.reader.builder import Reading
@@ -178,7 +176,7 @@ class Walker:
         return bool(self._path(sorted(self._jumps[block]), block, loops))
 
     def _known(self, condition: str) -> bool | None:
-        value = self.r.example(condition) if self.r.is_static else self.r.literal(condition)
+        value = self.r.types.constant(condition)
         return None if value is None else bool(value.any())
 
     def _branch(self, choice: _Choice, stop: int, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:
@@ -191,8 +189,9 @@ class Walker:
         name = r.node_name
         for side in (choice.if_true, choice.if_false):
             mark = len(r.nodes)
-            results = self._region(side, join, loops, depth + 1)
-            sides.append(detach(r, mark, self._like(results, sides[0].outputs) if sides else results))
+            with r.types.conditionally():
+                results = self._region(side, join, loops, depth + 1)
+                sides.append(detach(r, mark, self._like(results, sides[0].outputs) if sides else results))
         operands = self._free(sides)
         then_branch, else_branch = (self._closed(side, operands) for side in sides)
         count = len(then_branch.outputs)
@@ -225,11 +224,13 @@ class Walker:
         del r.nodes[mark:]
         name = r.node_name
         carried = tuple(r.fresh(argument) for argument in entry.arguments)
-        r.types.update((parameter, r.types[argument]) for parameter, argument in zip(carried, entry.arguments))
+        for parameter, argument in zip(carried, entry.arguments):
+            r.types[parameter] = r.types[argument].with_shape(r.shape(argument))
         condition, goes_on, body, _ = test(carried)
         condition = condition if goes_on else r.add("Not", condition)
         asks = Graph(tuple(r.nodes[mark:]), (), (condition,)).pruned()
-        repeats = detach(r, mark, self._like(self._region(body, header, loops | {header}, depth + 1), carried))
+        with r.types.conditionally():
+            repeats = detach(r, mark, self._like(self._region(body, header, loops | {header}, depth + 1), carried))
         fixed = [value for value in self._free([asks, repeats]) if value not in carried]
         asks, repeats = (self._closed(graph, [*carried, *fixed]) for graph in (asks, repeats))
         operands = (*entry.arguments, *fixed)
@@ -262,5 +263,5 @@ class Walker:
     def _closed(self, graph: Graph, inputs: Sequence[str]) -> Graph:
         types = self.r.types
         return graph.replace(
-            inputs=tuple(TensorSpec(n, (None,) * types[n].ndim, np.dtype(types[n].dtype)) for n in inputs)
+            inputs=tuple(TensorSpec(n, (None,) * len(types[n].dims or ()), types[n].dtype) for n in inputs)
         )

@@ -25,7 +25,7 @@ def split_step(r: Reading, graph: Graph) -> tuple[StoredTraining, Graph]:
     state = (name for node in graph.nodes if node.op in SLOTS for name in node.inputs[2:])
     variables = {*graph.updates, *(name for name in state if name in graph.tensors)}
     step = graph.replace(outputs=(loss, *roles.predictions), variables=frozenset(variables))
-    given = tuple(TensorSpec(name, *r.types[name]) for name in roles.predictions)
+    given = tuple(TensorSpec(name, r.types.shape(name), r.types[name].dtype) for name in roles.predictions)
     given += tuple(spec for spec in step.inputs if spec.name in roles.labels)
     nodes = tuple(node for node in step.nodes if set(roles.predictions).isdisjoint(node.outputs))
     loss_graph = Graph(nodes, given, (loss,), step.tensors, step.variables).pruned()

@@ -24,21 +24,20 @@ _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
 
 class Translation:
-    """One attempt at a file, with `batch` and `size` as examples for its dynamic dimensions."""
+    """The reading of one file."""
 
-    def __init__(self, source: Source, batch: int, size: int) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
         writers = (node for node in source.nodes if node.op in IN_PLACE)
         written = frozenset(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None])
         graph = Graph((), (*source.inputs, _KEY), (), source.tensors, written)
-        shapes = example_shapes(graph, batch, size)
-        for spec, shape in zip(source.inputs, shapes):
+        for spec, shape in zip(source.inputs, example_shapes(graph)):
             if TensorType(shape, spec.dtype).nbytes > limits.TENSOR_BYTES:
                 raise ModelError(
                     f"input {spec.name!r}: its shape {shape} is past the limit of {limits.TENSOR_BYTES} bytes"
                 )
         names = [*source.names, RANDOM_KEY]
-        self.r = Reading(names, graph, shapes, source.records, training=source.training, foreign=source.foreign)
+        self.r = Reading(names, graph, source.records, training=source.training, foreign=source.foreign)
         self.faults: list[str] = []
         self._failed: set[str] = set()
         self._used: set[str] = set()
@@ -145,7 +144,7 @@ class Translation:
         kind, source = self.r.types[name], self.source
         declared = source.records.get(name, {}).get("dataType", 0)
         dtype = DTYPES[declared] if declared in DTYPES and not source.training else kind.dtype
-        return TensorSpec(name, kind.shape, dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
+        return TensorSpec(name, self.r.types.shape(name), dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
 
     def _metadata(self) -> dict[str, Any]:
         if METADATA not in self.source.tensors:

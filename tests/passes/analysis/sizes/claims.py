@@ -38,8 +38,3 @@ def claims_hold(graph, sizes, example):
         if claim.contents is not None and claim.contents.size <= 64:
             assert all(map(agrees, claim.contents.astype(object).flat, typed.constant(name).ravel().tolist())), context
     return True
-
-
-def is_exact(kind):
-    """Whether each size of a value is an expression in the inputs' sizes."""
-    return kind.dims is not None and "?" not in str(kind.dims)

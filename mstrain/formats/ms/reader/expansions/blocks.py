@@ -6,6 +6,8 @@ from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions.registry import finish, reads
 from mstrain.graph import Node, Ref
 
+_CHANNELS = slice(3, 4)
+
 
 def _reshape(r: Reading, x: str, *sizes: str | int, **options: Any) -> str:
     parts = (size if isinstance(size, str) else r.ints([size]) for size in sizes)
@@ -20,7 +22,7 @@ def _scaled_length(r: Reading, x: str, axis: int, op: str, factor: int) -> str:
 @reads("DepthToSpace")
 def _depth_to_space(r: Reading, lite: Node) -> None:
     x, block = lite.inputs[0], lite.attrs["block_size"]
-    channels, by_channel = r.shape(x)[3] // block**2, lite.attrs["mode"] == "CRD"
+    channels, by_channel = r.sizes(x, _CHANNELS)[0] // block**2, lite.attrs["mode"] == "CRD"
     parts = (channels, block, block) if by_channel else (block, block, channels)
     cells = r.add("Reshape", x, shape=(0, 0, 0, *parts), copy_zeros=True)
     cells = r.add("Transpose", cells, perm=(0, 1, 4, 2, 5, 3) if by_channel else (0, 1, 3, 2, 4, 5))
@@ -37,7 +39,7 @@ def _from_space(r: Reading, lite: Node) -> None:
     height, width, channels = (
         _scaled_length(r, x, 1, "Div", down),
         _scaled_length(r, x, 2, "Div", across),
-        r.shape(x)[3],
+        r.sizes(x, _CHANNELS)[0],
     )
     cells = _reshape(r, x, -1, height, down, width, across, channels)
     to_depth = lite.op == "SpaceToDepth"
@@ -48,10 +50,10 @@ def _from_space(r: Reading, lite: Node) -> None:
 @reads("BatchToSpace", "BatchToSpaceND")
 def _batch_to_space(r: Reading, lite: Node) -> None:
     x, ((down, across), crops) = lite.inputs[0], _blocks(r, lite, "crops")
-    cells = _reshape(r, x, down, across, -1, r.length(x, 1), r.length(x, 2), r.shape(x)[3])
+    cells = _reshape(r, x, down, across, -1, r.length(x, 1), r.length(x, 2), r.length(x, 3))
     cells = r.add("Transpose", cells, perm=(2, 3, 0, 4, 1, 5))
     whole = _reshape(
-        r, cells, -1, _scaled_length(r, x, 1, "Mul", down), _scaled_length(r, x, 2, "Mul", across), r.shape(x)[3]
+        r, cells, -1, _scaled_length(r, x, 1, "Mul", down), _scaled_length(r, x, 2, "Mul", across), r.length(x, 3)
     )
     finish(r, lite, "Pad", whole, pads=tuple(-crop for crop in crops), axes=(1, 2))
 

@@ -91,7 +91,6 @@ def _layer_norm_grad(r: Reading, lite: Node) -> None:
     dy, x, scale, *moments = node.inputs
     shape, axis = r.shape(x), node.attrs["axis"]
     kept = shape[:axis] + (1,) * len(shape[axis:])
-    kept = kept if r.is_static else (-1, *kept[1:])
     scale = r.reshaped(scale, shape[lite.attrs["begin_params_axis"] :])
     r.append(node.replace(inputs=(dy, x, scale, *(r.reshaped(moment, kept) for moment in moments))))
 

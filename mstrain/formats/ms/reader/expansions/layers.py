@@ -24,7 +24,7 @@ def _dropout(r: Reading, lite: Node) -> None:
 
 @reads("Conv2DFusion", "Conv2dTransposeFusion")
 def _conv(r: Reading, lite: Node) -> None:
-    shape = r.shape(lite.inputs[1])
+    shape = r.sizes(lite.inputs[1])
     if len(shape) != 4 or lite.attrs["kernel_size"] not in ((), shape[1:3]):
         raise ValueError(f"its kernel_size {lite.attrs['kernel_size'][:8]} does not match its weight of shape {shape}")
     node = counterpart(r, lite, groups=lite.attrs["group"] or shape[0])
@@ -51,10 +51,12 @@ def _pool(r: Reading, lite: Node) -> None:
     if not isinstance(node.attrs["pads"], str):
         if max(lite.attrs["pad"], default=0) > MOST_POOL_PADS:
             raise ValueError(f"its pads {lite.attrs['pad']} are past Lite's limit of {MOST_POOL_PADS}")
-        # Lite gives one result even where the window is larger than the input.
+        # Lite gives one result even where the window is larger than the input. A dynamic size is refused there.
         axes = zip(node.attrs["pads"], node.attrs["window"], r.shape(x)[1:3], strict=True)
-        pads = tuple((before, max(after, window - size - before)) for (before, after), window, size in axes)
-        r.stretch += sum(map(sum, pads)) - sum(lite.attrs["pad"])
+        pads = tuple(
+            (before, max(after, window - size - before) if isinstance(size, int) else after)
+            for (before, after), window, size in axes
+        )
         node = node.replace(attrs={**node.attrs, "pads": pads})
     r.append(node)
 

@@ -60,8 +60,8 @@ def _optimizer(r: Reading, lite: Node) -> None:
         if not isinstance(r.tensors.get(name), np.ndarray) or r.types[name].dtype != np.float32:
             raise ValueError(f"it updates {name!r}, which is not a stored float tensor")
         # A filter's slots keep another order of dimensions, but pair with it element by element.
-        if name != node.input(5) or r.types[name].size > 1:
-            r.store(name, np.asarray(r.tensors[name]).reshape(r.shape(weight)))
+        if name != node.input(5) or r.count(name) > 1:
+            r.store(name, np.asarray(r.tensors[name]).reshape(r.sizes(weight)))
     outputs = tuple(r.fresh(f"{name}/next") for name in written)
     r.append(node.replace(inputs=(weight, gradient, *state), outputs=outputs))
     for name, value in zip(written, outputs):

@@ -1,9 +1,12 @@
 """LSTM and its gradient ops."""
 
+from typing import cast
+
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions.gradients import gradient_of
 from mstrain.formats.ms.reader.expansions.registry import counterpart, finish, reads
 from mstrain.graph import Node
+from mstrain.graph.windows import Ints
 from mstrain.ops.lite import unpacked_lstm
 
 
@@ -14,7 +17,7 @@ def _lstm(r: Reading, lite: Node) -> None:
         raise ValueError("it is supported for one layer, without zoneout or projection")
     if len(lite.inputs) == 6:
         return r.append(counterpart(r, lite))
-    x, h, _, w = map(r.shape, lite.inputs)
+    x, h, _, w = (cast(Ints, r.shape(name)) for name in lite.inputs)
     if h[0] != 1 + lite.attrs["bidirectional"]:
         raise ValueError(f"its state of shape {h} does not match bidirectional={lite.attrs['bidirectional']}")
     r.lstm_inputs[lite.outputs[0]] = lite.inputs

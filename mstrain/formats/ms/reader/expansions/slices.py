@@ -42,7 +42,7 @@ def masked_slice(
     Returns:
         The attributes of a Slice, the axes to squeeze after it, and the axes to add after that.
     """
-    count = r.types[starts].size
+    count = r.count(starts)
     steps = np.array(r.numbers(strides) if strides else (1,) * count)
     whole_start, whole_end, ellipsis, new, shrink = (
         np.array([lite.attrs[f"{name}_mask"] >> entry & 1 for entry in range(count)], bool)
