@@ -12,8 +12,8 @@ from mstrain.graph import Graph, TensorSpec
 from mstrain.passes.analysis.outputs import ACTIVATIONS, StatedOutput
 from mstrain.passes.analysis.roles import Origin, Role, TensorRole, with_role
 
-_ALIASES, _ROLES, _OUTPUTS = "mstrain.aliases", "mstrain.roles", "mstrain.outputs"
-FACT_KEYS = (_ALIASES, _ROLES, _OUTPUTS)
+_ALIASES, _ROLES, _OUTPUTS, _EXPORTS = "mstrain.aliases", "mstrain.roles", "mstrain.outputs", "mstrain.exports"
+FACT_KEYS = (_ALIASES, _ROLES, _OUTPUTS, _EXPORTS)
 """The keys under which an export holds what its graph cannot say."""
 
 
@@ -46,6 +46,7 @@ class ModelFile:
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
         origins: What the source tells of those others.
         stated_outputs: What a user has said of outputs, by their names.
+        keeps_layers: Exports keep dropout, and fold no weight into another, so that they train as this model does.
     """
 
     graph: Graph
@@ -56,6 +57,7 @@ class ModelFile:
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
     stated_outputs: Mapping[str, StatedOutput] = field(default_factory=dict)
+    keeps_layers: bool = False
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -70,7 +72,8 @@ class ModelFile:
                 roles.setdefault(role, {}).setdefault(reason, []).append(name)
         aliases = {name: alias for name, alias in self.aliases.items() if name in self.graph.tensors}
         outputs = {name: stated._asdict() for name, stated in self.stated_outputs.items() if name in self.graph.outputs}
-        facts = {_ALIASES: aliases, _ROLES: roles, _OUTPUTS: outputs}
+        exports = {"keep layers": True} if self.keeps_layers else {}
+        facts = {_ALIASES: aliases, _ROLES: roles, _OUTPUTS: outputs, _EXPORTS: exports}
         return {key: json.dumps(value, separators=(",", ":")) for key, value in facts.items() if value}
 
     def with_facts(self, texts: Mapping[str, str] | Mapping[str, bytes]) -> "ModelFile":
@@ -80,7 +83,13 @@ class ModelFile:
         aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
         roles = {name: role for name, role in stated_roles(texts).items() if name in stored}
         outputs = {name: _parsed_output(each) for name, each in facts[_OUTPUTS].items() if name in self.graph.outputs}
-        return replace(self, aliases={**self.aliases, **aliases}, roles={**self.roles, **roles}, stated_outputs=outputs)
+        return replace(
+            self,
+            aliases={**self.aliases, **aliases},
+            roles={**self.roles, **roles},
+            stated_outputs=outputs,
+            keeps_layers=self.keeps_layers or bool(facts[_EXPORTS].get("keep layers")),
+        )
 
 
 def _parsed_output(written: Any) -> StatedOutput:

@@ -1,11 +1,16 @@
 """A model as a table of text."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
 from mstrain import checks
+from mstrain.graph import Node, TensorType
+from mstrain.passes.analysis.roles import Role, TensorRole
+from mstrain.passes.analysis.roles.naming import is_given_name
+from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.specialize import example_shapes
 from mstrain.session.fitting.feeding import default_batch_size
 from mstrain.session.network.core import Network
@@ -34,44 +39,77 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def summarize(network: Network, session: TrainSession | None) -> Summary:
-    graph, types = network.graph, network.example().types
+    graph = network.graph
     trainable = session.setup.trainable if session else network.default_trainable
-    roles = (
-        dict.fromkeys(network.weights, "frozen")
-        | dict.fromkeys(network.statistics, "statistic")
-        | dict.fromkeys(trainable, "trains")
-    )
-    rows, listed = [("Layer", "Op", "Output", "Tensor", "Shape", "Role")], set()
-    for node in graph.nodes:
-        stored = [name for name in node.inputs if name in graph.tensors and graph.tensors[name].dtype.kind == "f"]
-        stored = [
-            name
-            for name in dict.fromkeys(stored)
-            if name not in listed and (name in roles or graph.tensors[name].size > 1)
-        ]
-        listed.update(stored)
-        layer = (
-            node.name or node.output(0),
-            node.op,
-            checks.shape_text(types[node.output(0)].shape) if node.output(0) in types else "",
-        )
-        for name in stored:
-            label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
-            role = roles.get(name, "constant") + " int" * (name in roles and network.store.is_quantized(name))
-            rows.append((*layer, label, checks.shape_text(graph.tensors[name].shape), role))
-            layer = ("", "", "")
-    ports = [("Input", spec) for spec in graph.inputs] + [("Output", spec) for spec in network.file.outputs]
     weights, training = (sum(graph.tensors[name].size for name in names) for names in (network.weights, trainable))
     held = sum(graph.tensors[name].nbytes for name in graph.variables)
     lines = [
-        *_table([(side, spec.name, checks.shape_text(spec.shape), str(spec.dtype)) for side, spec in ports]),
+        *_interface(network),
         "",
-        *_table(rows),
+        *_tensors(network, set(trainable)),
         "",
         f"{len(graph.nodes):,} nodes; {weights:,} parameters, of which {training:,} train",
+        f"Memory: {checks.size_text(held)} for the weights",
     ]
-    lines.append(f"Memory: {checks.size_text(held)} for the weights")
     return Summary("\n".join([*lines, *(_training(session) if session else ())]))
+
+
+def _interface(network: Network) -> Iterator[str]:
+    """The inputs and outputs, and the sizes that they may have."""
+    sizes = infer_sizes(network.graph)
+    rows = []
+    for spec in network.graph.inputs:
+        # The first axis has a line of its own.
+        fixed = [
+            f"axis {axis} runs only at {found}"
+            for axis, (declared, found) in enumerate(zip(spec.shape, sizes[spec.name].dims or ()))
+            if axis and isinstance(found, int) and not isinstance(declared, int)
+        ]
+        rows.append(("Input", spec.name, checks.shape_text(spec.shape), str(spec.dtype), ", ".join(fixed)))
+    for spec in network.file.outputs:
+        rows.append(("Output", spec.name, checks.shape_text(spec.shape), str(spec.dtype), ""))
+    yield from _table(rows)
+    if reason := network.why_one_batch_size:
+        yield _printable(f"Batch: only as declared, since {' '.join(reason.split())}")
+    else:
+        yield "Batch: any size, since the examples are proven independent"
+
+
+def _tensors(network: Network, trainable: Set[str]) -> Iterator[str]:
+    """A row for each stored float tensor, beside the first layer that reads it. Unnamed numbers are only counted."""
+    graph, types = network.graph, network.example().types
+    roles = {**dict.fromkeys(network.weights, TensorRole(Role.WEIGHT)), **network.file.roles}
+    rows, numbers = [("Layer", "Op", "Output", "Tensor", "Shape", "Role")], Counter[str]()
+    for node in (*graph.nodes, None):
+        layer = _layer(node, types) if node else ("(unused)", "", "")
+        for name in node.reads if node else list(roles):
+            if name not in roles or name not in graph.tensors:
+                continue
+            role, reason = roles.pop(name)
+            if role == Role.CONSTANT and graph.tensors[name].size <= 1 and not is_given_name(name):
+                numbers[reason] += 1
+                continue
+            if role in (Role.WEIGHT, Role.FROZEN):
+                text, reason = ("trains", "") if name in trainable else ("frozen", reason)
+            else:
+                text = str(role)
+            if name in graph.variables and network.store.is_quantized(name):
+                text += " int"
+            label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
+            rows.append(
+                (*layer, label, checks.shape_text(graph.tensors[name].shape), f"{text}: {reason}" if reason else text)
+            )
+            layer = ("", "", "")
+    yield from _table(rows)
+    if numbers:
+        yield _printable(
+            "Constant numbers: " + ", ".join(f"{count} ({reason})" for reason, count in numbers.most_common())
+        )
+
+
+def _layer(node: Node, types: Mapping[str, TensorType]) -> tuple[str, str, str]:
+    output = node.output(0)
+    return node.name or output, node.op, checks.shape_text(types[output].shape) if output in types else ""
 
 
 def _training(session: TrainSession) -> Iterator[str]:

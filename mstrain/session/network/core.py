@@ -9,16 +9,17 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.cutting import shaped_by_data
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Graph, Ref, Stored, TensorType, fits
+from mstrain.graph import Graph, Stored, TensorType, fits
 from mstrain.graph.tensors import convert
 from mstrain.graph.windows import Ints
-from mstrain.passes.analysis.roles import Role, TensorRole, dependents, find_roles, with_role
-from mstrain.passes.analysis.trials import trials
+from mstrain.passes.analysis.roles import Role, TensorRole, find_roles, size_sources, with_role
+from mstrain.passes.analysis.sizes import typed_example
 from mstrain.passes.branches import Choices, Decide, branches_on_inputs, take_branches
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
-from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.specialize import example_shapes
 from mstrain.session.network.conditions import Conditions
 from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
@@ -79,16 +80,7 @@ class Network:
 
     def _check_runs(self) -> None:
         graph = self.graph
-        varying = dependents(graph, graph.input_names)
-        refuse(
-            "the model cannot run",
-            (
-                f"{node}: its {key} ({value.name!r}) depends on the data, but must follow from constants and shapes"
-                for node in graph.nodes
-                for key, value in node.attrs.items()
-                if isinstance(value, Ref) and value.name in varying
-            ),
-        )
+        refuse("the model cannot run", (reason for _, reason in shaped_by_data(graph)))
         # With other dynamic axes than the batch, no shape is sure to be valid.
         if all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]):
             self.at(tuple(example_shapes(graph)))
@@ -109,6 +101,11 @@ class Network:
     def any_batch(self) -> Graph | None:
         """The graph for any batch size, if its examples are proven independent."""
         return None if isinstance(self._rebatched, str) else self._rebatched[0]
+
+    @property
+    def why_one_batch_size(self) -> str:
+        """Why the examples are not proven independent, or "" if they are."""
+        return self._rebatched if isinstance(self._rebatched, str) else ""
 
     @property
     def batched_inputs(self) -> list[bool]:
@@ -181,7 +178,7 @@ class Network:
     def example(self) -> Graph:
         """The graph at a batch of 1 and some size for other dynamic axes, or as it is if it does not take those."""
         try:
-            return next(trials(lambda size: specialize(self.graph, example_shapes(self.graph, size=size))))
+            return typed_example(self.graph)
         except ModelError:
             return self.graph
 
@@ -224,10 +221,12 @@ class Network:
             raise ValueError(f"{place}: the model has no {', '.join(map(repr, unknown[:10]))}.{hint}")
         result = {}
         for name, values in arrays.items():
-            label = f"{place}[{name!r}]"
-            result[name] = convert(checks.numeric(label, values), np.dtype(self.store.values[name].dtype), label)
-            if result[name].shape != self.store.shape(name):
-                raise ValueError(f"{label}: expected shape {self.store.shape(name)}, got {result[name].shape}")
+            label, held = f"{place}[{name!r}]", name in self.store.values
+            current = self.store.values[name] if held else self.graph.tensors[name]
+            shape = self.store.shape(name) if held else current.shape
+            result[name] = convert(checks.numeric(label, values), np.dtype(current.dtype), label)
+            if result[name].shape != shape:
+                raise ValueError(f"{label}: expected shape {shape}, got {result[name].shape}")
         return result
 
     @property
@@ -236,27 +235,43 @@ class Network:
         return tuple(name for name in self.weights if name not in frozen and (name in self.head or not self.head))
 
     @property
+    def settable_constants(self) -> tuple[str, ...]:
+        """The constants that could be variables, since no size follows from them."""
+        sizes = size_sources(self.graph)
+        return tuple(name for name in with_role(self.file.roles, Role.CONSTANT) if name not in sizes)
+
+    @property
     def variances(self) -> tuple[str, ...]:
         found = {node.input(4) for node in self.graph.nodes if node.op == "BatchNorm"}
         return tuple(name for name in self.statistics if name in found)
 
     def set_weights(self, weights: Mapping[str, Any]) -> bool:
-        """Set all of `weights` or none. Returns whether that changed the graph, by expanding a quantised weight."""
-        arrays = self.checked("weights", weights, {*self.weights, *self.statistics})
+        """Set all of `weights` or none. A constant that gets other values becomes a frozen weight.
+
+        Returns:
+            Whether that changed the graph, as it also does by expanding a quantised weight.
+        """
+        names_others = isinstance(weights, Mapping) and not weights.keys() <= self.store.values.keys()
+        constants = set(self.settable_constants if names_others else ())
+        arrays = self.checked("weights", weights, {*self.weights, *self.statistics, *constants})
+        for name in constants.intersection(arrays):
+            if np.array_equal(arrays[name], self.graph.tensors[name]):
+                del arrays[name]
         variances = set(self.variances)
         for name, array in arrays.items():
             if not np.isfinite(array).all():
                 raise ValueError(f"weights[{name!r}]: expected finite values, got {array[~np.isfinite(array)].flat[0]}")
             if name in variances and array.min() < 0:
                 raise ValueError(f"weights[{name!r}]: expected variances of at least 0, got {array.min()}")
-        quantized = [name for name in arrays if self.store.is_quantized(name)]
+        quantized = [name for name in arrays if name not in constants and self.store.is_quantized(name)]
         for name in quantized:
             if np.array_equal(arrays[name], self.store.read(name)):
                 del arrays[name]
         self.store.write(arrays)
-        if expanded := any(name in arrays for name in quantized):
-            self.use(self.file)
-        return expanded
+        promoted = [name for name in arrays if name in constants]
+        if changed := bool(promoted) or any(name in arrays for name in quantized):
+            self._promote(promoted, TensorRole(Role.FROZEN, "a constant that was given new values"))
+        return changed
 
     def make_trainable(self, names: Collection[str]) -> None:
         """Hold `names` as float variables, whether they were constants or quantised."""
@@ -267,9 +282,12 @@ class Network:
         }
         if changes:
             self.store.write(changes)
-            self.weights = (*self.weights, *promoted)
-            roles = {**self.file.roles, **dict.fromkeys(promoted, TensorRole(Role.WEIGHT))}
-            self.use(dataclasses.replace(self.file, roles=roles))
+            self._promote(promoted, TensorRole(Role.WEIGHT))
+
+    def _promote(self, constants: Sequence[str], role: TensorRole) -> None:
+        """Count `constants`, which the store now holds, among the weights."""
+        self.weights = (*self.weights, *constants)
+        self.use(dataclasses.replace(self.file, roles={**self.file.roles, **dict.fromkeys(constants, role)}))
 
     def with_values(self, graph: Graph) -> Graph:
         """`graph` with copies of the current values in place of stand-ins."""

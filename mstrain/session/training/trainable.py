@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from mstrain import checks
-from mstrain.passes.analysis.roles import Role, with_role
+from mstrain.passes.analysis.roles import Role, running_statistics, size_sources, with_role
 from mstrain.session.network.core import Network
 from mstrain.session.network.names import matches, matching
 
@@ -49,4 +49,19 @@ def _included(network: Network, weights: Sequence[str], patterns: Sequence[str])
                 f"({roles[found[0]].reason}). A constant trains only if its exact name is given."
             )
     promoted = [by_spelling[pattern] for pattern in patterns if pattern in by_spelling]
+    _refuse_untrainable(network, [*promoted, *(pattern for pattern in globs if pattern in network.statistics)])
     return [*matching("trainable", globs, weights, aliases), *promoted]
+
+
+def _refuse_untrainable(network: Network, names: Sequence[str]) -> None:
+    if not names:
+        return
+    statistics, sizes = running_statistics(network.graph), size_sources(network.graph)
+    for name in names:
+        if name in statistics:
+            raise ValueError(
+                f"trainable: {name!r} matches no weight, but a running statistic. "
+                "It has no gradient, and moves when its BatchNorm's scale or offset trains."
+            )
+        if name in sizes:
+            raise ValueError(f"trainable: {name!r} cannot train, since a size follows from it")

@@ -73,9 +73,8 @@ def test_weights_are_told_from_preprocessing_masks_and_scalars():
         y = s.add(op, y, s.store(name, np.array(values, np.float32)))
     model = s.model(y)
     assert list(model.get_weights()) == ["fc.weight", "fc.bias", "layer_scale"]
-    assert [line.split()[-3:] for line in model.summary().splitlines() if " mean " in line] == [
-        ["mean", "(4,)", "constant"]
-    ]
+    (row,) = (line for line in model.summary().splitlines() if " mean " in line)
+    assert " ".join(row.split()).endswith("mean (4,) constant: a stored statistic, by its name")
     model.compile("sgd", "mse", trainable=["gain", "mean"])
     assert all(gradient.any() for gradient in model.gradients(examples()[0], np.zeros((10, 4))).values())
     assert model.trainable_names == ("gain", "mean")

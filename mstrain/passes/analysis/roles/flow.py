@@ -37,6 +37,11 @@ def running_statistics(graph: Graph) -> set[str]:
     return Flow(graph).statistics.intersection(graph.tensors)
 
 
+def size_sources(graph: Graph) -> set[str]:
+    """The values from which a shape or another attribute is computed."""
+    return Flow(graph).sizes
+
+
 def _opened(graph: Graph, prefix: str = "") -> Iterator[Node]:
     """The nodes of `graph` and of its subgraphs as one list, in which a subgraph reads its node's inputs."""
     for index, node in enumerate(graph.nodes):

@@ -31,6 +31,11 @@ def is_module_path(name: str) -> bool:
     return bool(_MODULE_PATH.fullmatch(name))
 
 
+def is_given_name(name: str) -> bool:
+    """Whether a person chose a name, rather than a program that numbers its values."""
+    return is_module_path(name) or (name.isidentifier() and not re.search(r"(_\d+|^constant|_default)$", name))
+
+
 def names_a_layer_weight(name: str) -> bool:
     """Whether a name is that of a layer's weight or bias, which may well start as a formula."""
     return not _LAYER_WORDS.isdisjoint(_words(name)) or bool(_STARTS_AS_FORMULA.search(name))
