@@ -13,7 +13,6 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import (
     parts,
     protos,
-    provenance,
     readers,  # noqa: F401  (it fills the table of readers)
     wire,
 )
@@ -21,6 +20,7 @@ from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import METADATA_KEY
 from mstrain.formats.onnx.narrowing import narrowed
 from mstrain.formats.onnx.protos import domain_of, opsets_of, text
+from mstrain.formats.onnx.provenance import Provenance
 from mstrain.formats.onnx.scope import Scope, Translation
 from mstrain.formats.onnx.walk import translate
 from mstrain.graph import Builder, Graph, Node, TensorSpec, limits, validate
@@ -51,18 +51,20 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     graph = Graph(tuple(scope.nodes), inputs, tuple(spec.name for spec in specs), model.stored).pruned()
     if model.unsupported or model.faults or any(shaped_by_data(graph)):
         parts.refuse_faults(scope, proto.graph, graph)
-    graph = validate(narrowed(graph))
-    graph = recognize(graph, {name: hint.rank for name, hint in model.hints.items()})
-    live = {*graph.input_names, *graph.tensors, *graph.producers}
-    free = {wanted: name for name, wanted in model.preferred.items() if name in live and wanted not in live}
-    graph = graph.renamed_throughout({name: wanted for wanted, name in free.items()})
     properties = {text(entry.key): text(entry.value) for entry in proto.metadata_props}
     # Some exporters write every weight as a Constant node.
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
+    provenance = Provenance(proto.graph, model.constants if has_weights else set(), properties)
+    graph = provenance.restored(validate(narrowed(graph)))
+    ranks = {name: hint.rank for name, hint in model.hints.items()}
+    graph = recognize(graph.replace(variables=provenance.learnt_numbers(graph)), ranks).replace(variables=frozenset())
+    live = {*graph.input_names, *graph.tensors, *graph.producers}
+    free = {wanted: name for name, wanted in model.preferred.items() if name in live and wanted not in live}
+    graph = graph.renamed_throughout({name: wanted for wanted, name in free.items()})
     found = describe(graph, [spec.name for spec in specs if spec.name not in declared])
     specs = tuple(spec._replace(shape=found.get(spec.name, spec).shape) for spec in specs)
     file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY))
-    return provenance.described(file, proto.graph, model.constants if has_weights else set()).with_facts(properties)
+    return provenance.described(file)
 
 
 def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
