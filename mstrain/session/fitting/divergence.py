@@ -91,7 +91,8 @@ class DivergenceGuard:
             # The loss may leave outputs out. Minus infinity is how masked scores and vanished log-probabilities look.
             return all((output < np.inf).all() for output in self._network.run(batch.inputs))
         # This step is validation's, stays within the memory budget, and starts from cached features.
-        loss = self._session.evaluate(batch).loss
+        with self._session.steps.transfer.uncounted():
+            loss = self._session.evaluate(batch).loss
         return math.isfinite(loss) or all(np.isfinite(output).all() for output in self._network.run(batch.inputs))
 
     def _mends(self, batch: Batch, names: Collection[str], *, keep: bool) -> bool:

@@ -174,8 +174,8 @@ class _Keeper:
 
     def _save(self, position: Position) -> None:
         session = self.session
-        if self.fit.guard.last_step_failed:
-            # If the weights are the cause, the checkpoint from before they failed must stay.
+        if self.fit.guard.last_step_failed or session.progress.steps == self._saved_at:
+            # No step has vouched for the last checkpoint's weights, and this one would displace the one before it.
             self.fit.require_finite()
         progress = session.progress
         self.folder.save(

@@ -1,4 +1,4 @@
-"""A run with everything that a checkpoint must restore. As a script: FOLDER EPOCHS [STEP AT WHICH TO GET SIGTERM]."""
+"""A run with everything that a checkpoint must restore. As a script: FOLDER EPOCHS STEP_OF_SIGTERM."""
 
 import signal
 import sys
@@ -50,7 +50,5 @@ def at_step(number, action):
 
 
 if __name__ == "__main__":
-    folder, epochs, *rest = sys.argv[1:]
-    extra = [at_step(int(step), lambda run: signal.raise_signal(signal.SIGTERM)) for step in rest]
-    started = LambdaCallback(on_train_step_end=lambda run: print(flush=True))
-    train(folder, int(epochs), extra=[*extra, started], every=None if rest else 1)
+    folder, epochs, step = sys.argv[1:]
+    train(folder, int(epochs), extra=[at_step(int(step), lambda run: signal.raise_signal(signal.SIGTERM))], every=None)

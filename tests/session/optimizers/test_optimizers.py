@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -114,3 +115,33 @@ def test_compile_starts_afresh_and_a_refusal_changes_nothing():
     model.compile("adam", "cross_entropy")
     assert not model.get_optimizer_state()["optimizer/m/fc.bias"].any()
     assert_same(model, weights)
+
+
+def _mean_of_examples():
+    return optax.stateless(lambda grads, params: jax.tree.map(lambda each: each.mean(0), grads))
+
+
+def _private():
+    return optax.contrib.dpsgd(0.5, 1e6, 0.0, 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _private,
+        lambda: optax.MultiSteps(optax.chain(_private(), optax.adam(0.1)), 2),
+        lambda: optax.masked(_private(), {"fc.weight": True, "fc.bias": False}),
+        lambda: optax.chain(_mean_of_examples(), optax.adam(0.1)),
+        lambda: optax.masked(_mean_of_examples(), {"fc.weight": True, "fc.bias": False}),
+    ],
+)
+def test_a_transformation_that_wants_each_examples_gradient_is_refused(make):
+    with pytest.raises(ValueError, match=r"optimizer: .* each example's gradient"):
+        compiled(linear(), make())
+
+
+@pytest.mark.parametrize(
+    "name", ["adafactor", "adagrad", "fromage", "lamb", "lars", "lion", "novograd", "rprop", "sign_sgd", "sm3"]
+)
+def test_a_transformation_with_norms_or_factors_is_not_taken_for_one(name):
+    assert compiled(linear(), getattr(optax, name)(0.1)).trainable_names == ("fc.weight", "fc.bias")

@@ -117,18 +117,20 @@ def test_a_torn_entry_is_rebuilt(builds, folder, damage):
     assert len(builds) == 2
 
 
-def test_an_entry_that_does_not_load_is_rebuilt(builds, folder):
+def test_an_entry_that_does_not_load_is_rebuilt(builds, folder, caplog):
     first = losses()
     disk_cache.save(next(folder.iterdir()).name, b"no pickle")
     assert losses() == losses() == first
+    assert "does not load, so it is compiled again: UnpicklingError" in caplog.text
     assert len(builds) == 2
 
 
-def test_training_works_where_nothing_can_be_written(tmp_path, monkeypatch):
+def test_training_works_where_nothing_can_be_written(tmp_path, monkeypatch, caplog):
     first = losses()
     (tmp_path / "file").touch()
     monkeypatch.setenv("MSTRAIN_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert losses() == first
+    assert losses() == losses() == first
+    assert caplog.text.count("cannot be written: Not a directory") == 1
 
 
 def test_only_private_entries_under_their_own_name_are_read(folder, monkeypatch):
