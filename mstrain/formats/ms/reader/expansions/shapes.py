@@ -16,6 +16,11 @@ from mstrain.passes import marks
 @reads("Squeeze", "Unsqueeze")
 def _unit_axes(r: Reading, lite: Node) -> None:
     axes = r.numbers(lite.inputs[1]) if lite.input(1) else lite.attrs["axis"]
+    if not axes and not r.types[lite.inputs[0]].is_static:
+        # A dynamic axis stays at the size 1 too, so that the result has one rank.
+        axes = tuple(axis for axis, size in enumerate(r.shape(lite.inputs[0])) if size == 1)
+        if not axes:
+            return finish(r, lite, "Identity", lite.inputs[0])
     r.append(counterpart(r, lite.replace(inputs=lite.inputs[:1]), axes=axes))
 
 
@@ -57,7 +62,7 @@ def _split(r: Reading, lite: Node) -> None:
     sizes = sizes if any(sizes) else ()
     if -1 in sizes:
         x, axis, others = lite.inputs[0], lite.attrs["axis"], sum(sizes) + 1
-        length = r.ints([r.shape(x)[axis]]) if r.is_static else r.length(x, axis)
+        length = r.ints([r.shape(x)[axis]]) if isinstance(r.shape(x)[axis], int) else r.length(x, axis)
         rest = r.folded("Sub", length, r.ints(others))
         sizes = r.attribute(r.folded("Concat", *(rest if size == -1 else r.ints([size]) for size in sizes), axis=0))
     r.append(counterpart(r, lite.replace(inputs=lite.inputs[:1]), sizes=sizes, count=len(lite.outputs)))
@@ -65,15 +70,14 @@ def _split(r: Reading, lite: Node) -> None:
 
 @reads("TileFusion")
 def _tile(r: Reading, lite: Node) -> None:
-    x, axes = lite.inputs[0], lite.attrs["dims"] or tuple(range(r.types[lite.inputs[1]].size))
+    x, axes = lite.inputs[0], lite.attrs["dims"] or tuple(range(r.count(lite.inputs[1])))
     rank = len(r.shape(x))
     if len(axes) <= rank and axes != tuple(range(rank)):
         given = dict(zip((axis % rank for axis in axes), r.numbers(lite.inputs[1]), strict=True))
         return finish(r, lite, "Tile", x, repeats=tuple(given.get(axis, 1) for axis in range(rank)))
     node = counterpart(r, lite)
     repeats = node.attrs["repeats"]
-    is_fixed = isinstance(repeats, tuple) and (r.is_static or x in r.tensors)
-    if is_fixed and len(repeats) == rank and all(1 in pair for pair in zip(repeats, r.shape(x))):
+    if isinstance(repeats, tuple) and len(repeats) == rank and all(1 in pair for pair in zip(repeats, r.shape(x))):
         # Kernels broadcast where they would have to copy a tile.
         node = node.replace(op="Expand", attrs={"shape": repeats})
     r.append(node)
@@ -92,7 +96,7 @@ def _pad(r: Reading, lite: Node) -> None:
     pairs = lite.input(1) or r.ints([row["data"] for row in lite.attrs["paddings"]["data"]])
     pads = r.folded("Transpose", r.folded("Reshape", pairs, shape=(-1, 2)))
     value = lite.input(2) or (r.scalar(lite.attrs["constant_value"]) if lite.attrs["constant_value"] else "")
-    axes = tuple(range(len(r.shape(x))))[-r.shape(pads)[1] :]
+    axes = tuple(range(len(r.shape(x))))[-r.sizes(pads)[1] :]
     finish(r, lite, "Pad", x, value, pads=r.attribute(pads), axes=axes, mode=PAD_MODES[lite.attrs["padding_mode"]])
 
 
