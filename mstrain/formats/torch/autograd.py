@@ -66,7 +66,9 @@ def functions_used(runner: Runner) -> list[type[Function]]:
         if not runner.modes:
             raise
         return []  # In training mode it may want labels, say. Such layers are then traced as in inference.
-    return list(dict.fromkeys(node._forward_cls for node in nodes if hasattr(node, "_forward_cls")))
+    functions = dict.fromkeys(node._forward_cls for node in nodes if hasattr(node, "_forward_cls"))
+    # A library's operator, such as torchvision's roi_align, becomes the ONNX op of that meaning or is refused.
+    return [function for function in functions if not function.__name__.startswith("GeneratedBackwardFor_")]
 
 
 def parameters_reached(runner: Runner, inputs: Sequence[Tensor]) -> set[str]:

@@ -66,7 +66,7 @@ def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | No
     aliases = {first: name for name, first in first_names.items() if name != first and first in roles}
     for note in _notes(settled, verdict):
         warnings.warn(note, stacklevel=3)
-    return dataclasses.replace(file, graph=graph, roles=roles, aliases=aliases)
+    return dataclasses.replace(file, graph=graph, roles=roles, aliases=aliases, keeps_layers=True)
 
 
 def _obstacles(module: nn.Module) -> Iterator[str]:
