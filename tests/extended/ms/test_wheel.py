@@ -8,6 +8,7 @@ from mstrain.formats import ms
 from tests.formats.export_cases import CASES
 from tests.formats.ms.cases import FORWARD, normal
 from tests.formats.ms.models import MODELS, assert_exports, assert_same_outputs, export, from_text
+from tests.formats.ms.rule_cases import RULE_CASES
 from tests.formats.ms.test_goldens import INFERENCE, TRAINING
 from tests.helpers import LITE
 
@@ -37,9 +38,18 @@ def test_control_flow_and_dynamic_sizes(wheel, name, path):
     assert_agrees(wheel, model, path, batches)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | RULE_CASES)
 def test_against_onnx_runtime(wheel, name, path):
-    assert_exports(CASES[name], path, wheel.predict)
+    assert_exports((CASES | RULE_CASES)[name], path, wheel.predict)
+
+
+@pytest.mark.parametrize(("fmod", "function"), [(0, np.remainder), (1, np.fmod)])
+def test_remainders_of_infinite_and_large_numbers(wheel, fmod, function, path):
+    values = np.float32([-np.inf, -1e9, -7.5, -2, 0, 0.3, 2, 3e7, np.inf, np.nan])
+    a, b = (grid.reshape(1, -1) for grid in np.meshgrid(values, values))
+    export(from_text(f"(float[N, T] a, float[N, T] b) => (float[N, T] y) {{ y = Mod <fmod = {fmod}> (a, b) }}"), path)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(wheel.predict(path, a, b)[0], function(a, b), rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", OURS)

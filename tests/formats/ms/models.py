@@ -8,6 +8,7 @@ import numpy as np
 
 import mstrain
 from tests.formats.ms.cases import normal
+from tests.formats.ms.runtime_rules import broken_rules
 from tests.formats.onnx.files import model_of
 
 A, B = 0.5 * normal(4, 4), normal(4, 4, seed=1)
@@ -110,9 +111,10 @@ MODELS = {
 
 
 def export(model, path, **options):
-    """Export, and give a function that makes the file's inputs from the model's."""
+    """Export by the rules of Lite's runtimes, and give a function that makes the file's inputs from the model's."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         notes = model.export(path, **options).notes
+    assert broken_rules(path) == {}
     turned = [any(f"{spec.name!r} is NHWC" in note for note in notes) for spec in model.inputs]
 
     def adapted(*arrays):

@@ -1,12 +1,11 @@
 """Judging a training export."""
 
-from collections import deque
-
 import numpy as np
 
 import mstrain
 from mstrain.formats.ms import wire
 from tests.formats.ms.models import assert_same_outputs, export
+from tests.formats.ms.runtime_rules import op_of
 
 # The ops with a kernel in Lite 2.7's fp32_grad folder and an attribute reader, and the forward ops that we write.
 RUNTIME_OPS = """
@@ -20,38 +19,14 @@ LogicalOr LogSoftmax MatMulFusion Maximum MaxPoolFusion Minimum MulFusion Neg No
 ReduceFusion Reshape Resize Rsqrt Select Softmax Split Sqrt Square Squeeze StridedSlice SubFusion TensorScatterAdd
 TileFusion Transpose Unsqueeze
 """
-WRITTEN_INPUTS = {"Adam": (0, 1, 2), "ApplyMomentum": (0, 1), "SGD": (0, 3, 5), "Assign": (0,)}
-
-
-def op_of(node):
-    return wire.primitive_name(node["primitive"]["value_type"])
-
-
-def lites_order(nodes):
-    """Breadth first: a node joins the queue when the last node that it waits for has run."""
-    waiting = [set(node["inputIndex"]) for node in nodes]
-    made = {index for node in nodes for index in node["outputIndex"]}
-    waiting = [indices & made for indices in waiting]
-    queue = deque(position for position, indices in enumerate(waiting) if not indices)
-    while queue:
-        yield (node := nodes[queue.popleft()])
-        for position, indices in enumerate(waiting):
-            if not indices.isdisjoint(node["outputIndex"]):
-                indices.difference_update(node["outputIndex"])
-                queue.extend([position] * (not indices))
 
 
 def assert_fits_lites_runtime(path, predictions):
-    """Its ops exist, no node reads a variable after its update, and the node names lead Lite to the predictions."""
+    """Its ops exist, and the node names lead Lite to the predictions."""
     model = wire.decode(path.read_bytes())
     nodes, names = model["nodes"], [tensor["name"] for tensor in model["allTensors"]]
     assert {op_of(node) for node in nodes} <= set(RUNTIME_OPS.split())
     assert (len(set(names)), len({node["name"] for node in nodes})) == (len(names), len(nodes))
-    written = set()
-    for node in lites_order(nodes):
-        own = {node["inputIndex"][position] for position in WRITTEN_INPUTS.get(op_of(node), ())}
-        assert written.isdisjoint(set(node["inputIndex"]) - own), node["name"]
-        written |= own
     outside = {i for node in nodes if "_loss_fn" not in node["name"] for i in node["outputIndex"]}
     read = {names[i] for node in nodes if "_loss_fn" in node["name"] for i in node["inputIndex"] if i in outside}
     assert read == set(predictions)
