@@ -6,7 +6,8 @@ except ImportError as error:
     raise ImportError("Federated training needs Flower: pip install 'mstrain[flower]'") from error
 
 from mstrain.federated.client import Client, client_app
+from mstrain.federated.privacy import Privacy
 from mstrain.federated.screening import Screened
 from mstrain.federated.weights import get_arrays, set_arrays
 
-__all__ = ["Client", "Screened", "client_app", "get_arrays", "set_arrays"]
+__all__ = ["Client", "Privacy", "Screened", "client_app", "get_arrays", "set_arrays"]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
@@ -11,10 +11,13 @@ from flwr.common.constant import ErrorCode
 
 from mstrain import Model, checks
 from mstrain.callbacks.base import scalars
-from mstrain.data import Dataset
-from mstrain.data.batches import Stream
-from mstrain.federated.proximal import Proximal
-from mstrain.federated.weights import as_record, checked, shared_weights
+from mstrain.data import Dataset, Rows
+from mstrain.data.batches import Batches, Indexed, as_tuple
+from mstrain.federated.mods import Mods
+from mstrain.federated.privacy import Privacy, noisy_logs
+from mstrain.federated.weights import as_record, checked, shared_weights, with_positive_variances
+from mstrain.session.fitting import feeding
+from mstrain.session.objectives.batch import label_arrays
 
 EXAMPLE_COUNT = "num-examples"
 _STATISTICS = "mstrain-statistics"
@@ -37,6 +40,8 @@ class Client:
         x: With `y`, the training data as `fit` takes it.
         validation_data: What evaluation rounds use: `(x, y)`, a loader or batches. By default the training data.
         local_statistics: Keep BatchNorm's running statistics on this device, from round to round.
+        privacy: A `Privacy`, or True for the usual one, to send no exact loss, metric or count; False to send them.
+            By default the mods of `client_app` decide.
         **options: Further arguments of `fit`, such as `epochs` and `batch_size`.
     """
 
@@ -48,10 +53,13 @@ class Client:
         *,
         validation_data: Any = None,
         local_statistics: bool = False,
+        privacy: Privacy | bool | None = None,
         **options: Any,
     ) -> None:
         self.model = checks.instance("model", model, Model, "a Model")
         self.local_statistics = checks.flag("local_statistics", local_statistics)
+        checks.instance("privacy", privacy, (Privacy, bool, type(None)), "a federated.Privacy, True or False")
+        self.privacy = Privacy() if privacy is True else privacy
         for name in sorted(options.keys() & _NOT_PER_ROUND):
             raise TypeError(f"{name}: a federated round does not take it. {_NOT_PER_ROUND[name]}")
         if validation_data is None:
@@ -63,22 +71,44 @@ class Client:
                 f"validation_data: expected (x, y), a loader or batches, got {len(self._validation)} items"
             )
         for name, data in (("x", x), ("validation_data", self._validation[0])):
-            if isinstance(data, Iterator):
+            if isinstance(data.x if isinstance(data, Rows) else data, Iterator):
                 raise ValueError(
                     f"{name}: a round also counts the batches, which an iterator gives once. Pass a re-iterable."
                 )
-        if isinstance(x, Dataset):
-            _adopt_preprocessing(model, x)
+        if isinstance(batches := self._batches(x, y), Indexed):
+            _adopt_preprocessing(model, batches.dataset)
 
     def train(self, message: Message, context: Context) -> Message:
         """Train from the message's weights, and reply with the new ones, the last epoch's logs and the example count."""
-        return _answer(message, partial(self._train, message.content, context))
+        return _answer(message, lambda: self._train(message, context, Mods(())), discreet=bool(self.privacy))
 
     def evaluate(self, message: Message, context: Context) -> Message:
         """Evaluate the message's weights, and reply with the loss, the metrics and the example count."""
-        return _answer(message, partial(self._evaluate, message.content, context))
+        return _answer(message, lambda: self._evaluate(message, context, Mods(())), discreet=bool(self.privacy))
 
-    def _train(self, content: RecordDict, context: Context) -> RecordDict:
+    def _train(self, message: Message, context: Context, mods: Mods) -> Message:
+        logged: list[str] = []
+        made: list[dict[str, bytes]] = []
+
+        def update(message: Message, context: Context) -> Message:
+            content = self._fit(message.content, context, noisy=mods.may_protect or bool(self.privacy))
+            logged.extend(content.metric_records["metrics"])
+            made.extend(_array_bytes(content))
+            return Message(content, reply_to=message)
+
+        reply = mods.around(update)(message, context)
+        if reply.has_error():
+            return reply
+        # A mod of the user's own shows what it is for by changing the weights.
+        is_protected = bool(mods.privacy) or _array_bytes(reply.content) != made
+        if is_protected:
+            for key, arrays in list(reply.content.array_records.items()):
+                reply.content[key] = with_positive_variances(arrays, self.model.variance_names)
+        if self.privacy or (self.privacy is None and is_protected):
+            _withhold(reply.content, logged)
+        return reply
+
+    def _fit(self, content: RecordDict, context: Context, *, noisy: bool) -> RecordDict:
         config = {name: value for record in content.config_records.values() for name, value in record.items()}
         options = {"verbose": False, **self._options}
         try:
@@ -89,51 +119,67 @@ class Client:
             options["seed"] = options.get("seed", 0) + checks.integer(
                 "server-round", config.get("server-round", 0), minimum=0
             )
-            pull = checks.number("proximal-mu", config.get("proximal-mu", 0), minimum=0)
+            mu = checks.number("proximal-mu", config.get("proximal-mu", 0), minimum=0)
             rate = checks.number("lr", config["lr"], minimum=0) if "lr" in config else None
+            if rate is not None and self.model.learning_rate is None:
+                raise ValueError("lr: the optax optimizer owns its rate. Build it with optax.inject_hyperparams.")
         except (TypeError, ValueError) as error:
             raise _Refusal(error) from error
-        key, received = self._receive(content, context)
+        key, received = self._receive(content, context, noisy=noisy)
         if rate is not None:
             self.model.learning_rate = rate
-        if pull:
-            options["callbacks"] = [*options.get("callbacks", ()), Proximal(pull)]
-        history = self.model.fit(*self._training, **options)
+        with self.model.proximal(mu) if mu else nullcontext():
+            history = self.model.fit(*self._training, **options)
+        logs = {name: values[-1] for name, values in history.items()}
         weights = self.model.get_weights()
         if self.local_statistics:
             context.state[_STATISTICS] = as_record({name: weights[name] for name in self.model.statistic_names})
-        logs = {name: values[-1] for name, values in history.items()}
         # Some strategies pair arrays by position, so the server's order is kept.
         arrays = as_record({name: weights[name] for name in received})
         return RecordDict({key: arrays, "metrics": _metrics("train", logs, self._count(*self._training))})
 
-    def _evaluate(self, content: RecordDict, context: Context) -> RecordDict:
-        self._receive(content, context)
-        logs = self.model.evaluate(*self._validation, batch_size=self._evaluation_batch_size(), verbose=False)
-        return RecordDict({"metrics": _metrics("eval", logs, self._count(*self._validation))})
-
-    def _evaluation_batch_size(self) -> int | None:
+    def _evaluate(self, message: Message, context: Context, mods: Mods) -> Message:
+        self._receive(message.content, context, noisy=mods.may_protect or bool(self.privacy))
+        privacy = mods.privacy if self.privacy is None else self.privacy
+        if privacy is None and mods.may_protect:
+            _logger.warning("A mod may be for privacy, so evaluation has noise. Client(privacy=...) says if it is.")
+            privacy = Privacy()
         x, y = self._validation
-        return self._options.get("batch_size") if y is not None or isinstance(x, Dataset) else None
+        is_stream = y is None and feeding.is_stream(x)
+        if not privacy:
+            logs = self.model.evaluate(
+                x, y, batch_size=None if is_stream else self._options.get("batch_size"), verbose=False
+            )
+        elif self.local_statistics and self.model.statistic_names:
+            logs = {}  # Through the statistics, one example sways the losses of all.
+        else:
+            session = self.model._compiled("evaluate")
+            singly = not is_stream and session.network.any_batch
+            logs = noisy_logs(session, self._batches(x, y, 1 if singly else None), privacy)
+        metrics = _metrics("eval", logs, 1 if privacy else self._count(x, y))
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    def _batches(self, x: Any, y: Any, batch_size: int | None = None) -> Batches:
+        session = self.model._compiled("Client")
+        return feeding.labelled_batches(session, x, y, metadata=self.model.metadata, batch_size=batch_size)
 
     def _count(self, x: Any, y: Any) -> int:
         """The number of examples."""
-        if y is None:
-            return (
-                len(x) if isinstance(x, Dataset) else sum(self._count(batch.x, batch.y) for batch in Stream(x).epoch())
-            )
-        if isinstance(x, Mapping):
-            return len(next(iter(x.values())))
-        return len(x[0] if isinstance(x, tuple) or len(self.model.inputs) > 1 else x)
+        if isinstance(x, Dataset):
+            return len(x)
+        if isinstance(batches := self._batches(x, y), Indexed):
+            return batches.count
+        outputs = [spec.name for spec in self.model.outputs]
+        return sum(len(as_tuple(label_arrays(batch.y, outputs))[0]) for batch in batches.epoch())
 
-    def _receive(self, content: RecordDict, context: Context) -> tuple[str, list[str]]:
+    def _receive(self, content: RecordDict, context: Context, *, noisy: bool) -> tuple[str, list[str]]:
         """Take the message's weights, and return their record's key and their names."""
         if len(content.array_records) != 1:
             raise _Refusal(f"message: expected one ArrayRecord, got {len(content.array_records)}")
         [(key, arrays)] = content.array_records.items()
         like = shared_weights(self.model, self.local_statistics)
         try:
-            weights = checked(arrays, like, self.model.variance_names)
+            weights = checked(arrays, like, self.model.variance_names, noisy=noisy)
         except ValueError as error:
             raise _Refusal(error) from error
         own = context.state.array_records.get(_STATISTICS, ArrayRecord())
@@ -148,48 +194,71 @@ def client_app(make_client: Callable[[Context], Client], *, mods: list[Any] | No
         >>> app = client_app(lambda context: Client(load_model(), ImageFolder(context.node_config["photos"])))
 
     Args:
-        mods: Flower's mods, such as those for differential privacy.
+        mods: Flower's mods, such as those for differential privacy. They wrap training alone.
+
+    Raises:
+        ValueError: For the mods of secure aggregation, which is not supported, and others of Flower's old API.
     """
-    app = ClientApp(mods=mods)
+    app, chain = ClientApp(), Mods(mods or ())
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        return _answer(message, lambda: make_client(context)._train(message.content, context))
+        return _answer(
+            message, lambda: make_client(context)._train(message, context, chain), discreet=chain.may_protect
+        )
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
-        return _answer(message, lambda: make_client(context)._evaluate(message.content, context))
+        return _answer(
+            message, lambda: make_client(context)._evaluate(message, context, chain), discreet=chain.may_protect
+        )
 
     return app
 
 
 def _adopt_preprocessing(model: Model, data: Dataset) -> None:
-    """Record the loader's preprocessing as `fit` does, since an evaluation round's process never fits."""
-    bound = data.bind(model.inputs, model.metadata)
-    if "classes" in bound.metadata and "classes" not in model.metadata:
+    """Record the bound data's preprocessing as `fit` does, since an evaluation round's process never fits."""
+    if "classes" in data.metadata and "classes" not in model.metadata:
         raise ValueError(
             "classes: each device would number its own. Set model.metadata['classes'] to the federation's."
         )
-    if bound.fitted_to().metadata != bound.metadata:
+    if data.fitted_to().metadata != data.metadata:
         raise ValueError(
             "standardize: each device would find its own scales. "
             "Set 'mean' and 'std' in model.metadata['table'] to the federation's."
         )
-    model.metadata.update(bound.metadata)
+    if "columns" in data.metadata.get("table", {}) and "columns" not in model.metadata.get("table", {}):
+        _logger.warning(
+            "Columns go by their order here. To match them by name, set model.metadata['table']['columns']."
+        )
+    model.metadata.update(data.metadata)
 
 
-def _answer(message: Message, work: Callable[[], RecordDict]) -> Message:
+def _answer(message: Message, work: Callable[[], Message], *, discreet: bool) -> Message:
+    """The reply of `work`, or an error. A `discreet` one does not even name the exception's type."""
     try:
-        return Message(work(), reply_to=message)
+        return work()
     except _Refusal as refusal:
         _logger.error("Refused the server's message: %s", refusal)
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(refusal)), reply_to=message)
     except Exception as error:
         # Flower would send the error's text, which may quote the names and contents of private files.
         _logger.exception("The task failed")
-        reason = f"{type(error).__name__}; the device's log has the details"
+        reason = f"{'The task failed' if discreet else type(error).__name__}; the device's log has the details"
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
 def _metrics(prefix: str, logs: Mapping[str, Any], count: int) -> MetricRecord:
     return MetricRecord({**{f"{prefix}_{name}": value for name, value in scalars(logs).items()}, EXAMPLE_COUNT: count})
+
+
+def _array_bytes(content: RecordDict) -> list[dict[str, bytes]]:
+    return [{name: array.data for name, array in record.items()} for record in content.array_records.values()]
+
+
+def _withhold(content: RecordDict, names: list[str]) -> None:
+    """Take the logs out of a reply, and give it the weight 1. What a mod has added, such as its norm bit, stays."""
+    for record in content.metric_records.values():
+        for name in names:
+            record.pop(name, None)
+        record[EXAMPLE_COUNT] = 1

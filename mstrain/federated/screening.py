@@ -7,11 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from flwr.serverapp import strategy as strategies
 from flwr.serverapp.strategy import Strategy
 
 from mstrain import Model, checks
 from mstrain.federated.client import EXAMPLE_COUNT
-from mstrain.federated.weights import checked
+from mstrain.federated.weights import checked, with_positive_variances
+
+_ADDING_NOISE = (
+    strategies.DifferentialPrivacyClientSideAdaptiveClipping,
+    strategies.DifferentialPrivacyClientSideFixedClipping,
+    strategies.DifferentialPrivacyServerSideAdaptiveClipping,
+    strategies.DifferentialPrivacyServerSideFixedClipping,
+)
 
 _logger = logging.getLogger(__name__)
 
@@ -43,6 +51,8 @@ class Screened(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         arrays, metrics = self.strategy.aggregate_train(server_round, self._screen(replies, array_records=1))
+        if arrays is not None and _adds_noise(self.strategy):
+            arrays = with_positive_variances(arrays, self._variances)
         try:
             if arrays is not None:
                 checked(arrays, self._sent, self._variances)
@@ -81,6 +91,11 @@ class Screened(Strategy):
         checks.number(EXAMPLE_COUNT, metrics[0].get(EXAMPLE_COUNT), minimum=1, maximum=2**53)
         for record in arrays:
             checked(record, self._sent, self._variances)
+
+
+def _adds_noise(strategy: object) -> bool:
+    """Whether the strategy, or one that it wraps, adds noise to its result."""
+    return isinstance(strategy, _ADDING_NOISE) or (hasattr(strategy, "strategy") and _adds_noise(strategy.strategy))
 
 
 def _form(content: RecordDict) -> frozenset[object]:

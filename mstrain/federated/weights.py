@@ -1,5 +1,6 @@
 """The weights that travel, and the checks on those that arrive."""
 
+import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +11,9 @@ from mstrain import Model, checks
 _HEADER_BYTES = 4096
 _WIDEST_FLOAT_BYTES = 8
 _MOST_NAMES, _LONGEST_NAME = 5, 200
+_BEYOND_CHANCE = 16
+
+_logger = logging.getLogger(__name__)
 
 
 def shared_weights(model: Model, local_statistics: bool) -> dict[str, np.ndarray]:
@@ -24,8 +28,14 @@ def as_record(weights: Mapping[str, np.ndarray]) -> ArrayRecord:
     return ArrayRecord({name: Array(values) for name, values in weights.items()})
 
 
-def checked(arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """The contents of `arrays`, if they have the names and shapes of `like` and values that a model can hold."""
+def checked(
+    arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tuple[str, ...], *, noisy: bool = False
+) -> dict[str, np.ndarray]:
+    """The contents of `arrays`, if they have the names and shapes of `like` and values that a model can hold.
+
+    Args:
+        noisy: Whether noise for privacy may have pushed variances below 0. They then come back by their size.
+    """
     if arrays.keys() != like.keys():
         missing, extra = (
             [name[:_LONGEST_NAME] for name in one if name not in other][:_MOST_NAMES]
@@ -34,11 +44,24 @@ def checked(arrays: ArrayRecord, like: Mapping[str, np.ndarray], variances: tupl
         raise ValueError(f"arrays: expected the weights that this model shares. Missing: {missing}. Unknown: {extra}.")
     weights = {name: _contents(name, array, like[name]) for name, array in arrays.items()}
     for name in variances:
-        if name in weights and (weights[name] < 0).any():
+        if name not in weights or not (negative := weights[name] < 0).any():
+            continue
+        # Noise has no favourite sign, so it cannot explain a whole layer of them.
+        if not noisy or (negative.all() and negative.size >= _BEYOND_CHANCE):
             raise ValueError(
-                f"arrays: the variance {name!r} is negative. With a strategy that does not average, keep statistics local."
+                f"arrays: the variance {name!r} is negative. With a strategy that does not average, keep statistics local. "
+                "With one that adds noise, wrap it in Screened."
             )
+        _logger.warning("Took the size of %d negative variances in %r", negative.sum(), name)
+        weights[name] = np.abs(weights[name])
     return weights
+
+
+def with_positive_variances(arrays: ArrayRecord, variances: tuple[str, ...]) -> ArrayRecord:
+    """Noisy `arrays` with each variance's size in its place. That looks at no data, so it costs no privacy."""
+    return ArrayRecord(
+        {name: Array(np.abs(array.numpy())) if name in variances else array for name, array in arrays.items()}
+    )
 
 
 def _contents(name: str, array: Array, like: np.ndarray) -> np.ndarray:
@@ -65,7 +88,9 @@ def get_arrays(model: Model, *, local_statistics: bool = False) -> ArrayRecord:
 def set_arrays(model: Model, arrays: ArrayRecord, *, local_statistics: bool = False) -> None:
     """Give a compiled model shared weights, such as a strategy's result.
 
+    A variance that noise made negative counts by its size.
+
     Raises:
         ValueError: If a name, shape or value is wrong. The model is then unchanged.
     """
-    model.set_weights(checked(arrays, shared_weights(model, local_statistics), model.variance_names))
+    model.set_weights(checked(arrays, shared_weights(model, local_statistics), model.variance_names, noisy=True))

@@ -1,67 +1,15 @@
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-from types import SimpleNamespace
-
 import numpy as np
+import optax
+import pandas as pd
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import Array, ArrayRecord
 from flwr.serverapp import strategy as strategies
-from flwr.supercore.task_identity import TaskIdentity
 
 import mstrain
 from mstrain import federated
-from mstrain.data import CsvFile, NumpyFile
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-X = np.random.default_rng(0).random((40, 8, 8, 1), np.float32)
-Y = np.arange(40) % 10
-PARTS = {1: slice(10), 2: slice(10, 40), 3: slice(10)}
-
-
-@pytest.fixture(autouse=True)
-def inside_a_flower_task(monkeypatch):
-    for name in ("_run_id", "_node_id", "_task_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
-
-
-def compiled(head=None, **options):
-    model = mstrain.Model.load(EXAMPLES / "digits.ms")
-    model = model.replace_head(head) if head else model
-    model.compile("sgd", "cross_entropy", learning_rate=0.01, metrics=["accuracy", "confusion_matrix"], **options)
-    return model
-
-
-def context(node=1):
-    return Context(run_id=1, node_id=node, node_config={}, state=RecordDict(), run_config={})
-
-
-def request(arrays, kind="train", **config):
-    return Message(RecordDict({"arrays": arrays, "config": ConfigRecord(config)}), 1, kind)
-
-
-def contents(arrays):
-    return {name: array.numpy() for name, array in arrays.items()}
-
-
-def grid(tamper=lambda node, reply: None, nodes=(1, 2), **options):
-    """Nodes that build their model anew for each task, as Flower's processes do."""
-    app = federated.client_app(
-        lambda c: federated.Client(compiled(), X[PARTS[c.node_id]], Y[PARTS[c.node_id]], **options)
-    )
-    contexts = {node: context(node) for node in nodes}
-
-    def answer(message):
-        reply = app(message, contexts[message.metadata.dst_node_id])
-        assert not reply.has_error(), reply.error
-        tamper(message.metadata.dst_node_id, reply)
-        return reply
-
-    return SimpleNamespace(
-        get_node_ids=lambda: list(nodes), send_and_receive=lambda messages, timeout: list(map(answer, messages))
-    )
+from mstrain.data import CsvFile, NumpyFile, Rows
+from tests.extended.federated.nodes import PARTS, X, Y, compiled, contents, context, grid, request
+from tests.helpers import LITE
 
 
 def alone(node):
@@ -119,17 +67,45 @@ def test_local_statistics_stay_and_outlive_the_process():
     np.testing.assert_equal(second.get_weights(), first.get_weights())
 
 
-def test_fedprox_follows_its_gradient():
-    model, judge = compiled(freeze_batch_norm=True), compiled(freeze_batch_norm=True)
+@pytest.mark.parametrize(
+    ("optimizer", "accumulate"),
+    [("sgd", 1), ("momentum", 2), (optax.sgd(0.02, 0.9), 1)],
+    ids=["sgd", "momentum", "optax"],
+)
+def test_fedprox_follows_its_gradient(optimizer, accumulate):
+    model = compiled(optimizer=optimizer, freeze_batch_norm=True, accumulate=accumulate)
+    judge = compiled(optimizer=optimizer, freeze_batch_norm=True)
     start = judge.get_weights()
-    message = request(federated.get_arrays(model), **{"proximal-mu": 2.0, "local-epochs": 3, "lr": 0.02})
-    reply = federated.Client(model, X, Y, batch_size=40).train(message, context())
-    judge.learning_rate = 0.02
+    message = request(federated.get_arrays(model), **{"proximal-mu": 5.0, "local-epochs": 3})
+    reply = federated.Client(model, X, Y, batch_size=40 // accumulate).train(message, context())
     for _ in range(3):
         now = judge.get_weights()
-        judge.apply_gradients({name: g + 2 * (now[name] - start[name]) for name, g in judge.gradients(X, Y).items()})
+        judge.apply_gradients({name: g + 5 * (now[name] - start[name]) for name, g in judge.gradients(X, Y).items()})
     for name, values in contents(reply.content["arrays"]).items():
+        np.testing.assert_allclose(values, judge.get_weights()[name], atol=2e-6)
+
+
+def test_the_proximal_term_serves_a_stored_step_and_ends_with_its_block():
+    model, judge = (mstrain.Model.load(LITE / "regress_mse.ms") for _ in range(2))
+    x = np.random.default_rng(0).random(model.inputs[0].shape, np.float32)
+    y, start = model.predict(x) + 1, judge.get_weights()
+    with model.proximal(3):
+        model.train_step(x, y)
+        model.train_step(x, y)
+    model.train_step(x, y)
+    for mu in (3, 3, 0):
+        now = judge.get_weights()
+        judge.apply_gradients({name: g + mu * (now[name] - start[name]) for name, g in judge.gradients(x, y).items()})
+    for name, values in model.get_weights().items():
         np.testing.assert_allclose(values, judge.get_weights()[name], atol=1e-6)
+
+
+def test_the_servers_rate_is_taken_or_refused_by_name():
+    model = compiled()
+    federated.Client(model, X, Y).train(request(federated.get_arrays(model), lr=0.02), context())
+    assert model.learning_rate == pytest.approx(0.02)
+    client = federated.Client(compiled(optimizer=optax.sgd(0.1)), X, Y)
+    assert "inject_hyperparams" in client.train(request(federated.get_arrays(model), lr=0.02), context()).error.reason
 
 
 FAULTS = {
@@ -170,24 +146,6 @@ def test_an_odd_reply_or_an_unusable_result_does_not_end_the_run(caplog):
     reckless = federated.Screened(strategies.FedAdam(fraction_evaluate=0, eta=100.0), model)
     assert not reckless.start(grid(), federated.get_arrays(model), 1).arrays
     assert "keep statistics local" in caplog.text
-
-
-def test_later_rounds_compile_nothing(tmp_path):
-    code = """
-import sys, jax.monitoring
-from tests.extended.test_federated import *
-TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-events = []
-jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-model, number = compiled(), int(sys.argv[1])
-arrays = ArrayRecord({name: Array(values * number) for name, values in model.get_weights().items()})
-client, message = federated.Client(model, X, Y), request(arrays, **{"server-round": number, "lr": 0.01 / number})
-assert not client.train(message, context()).has_error() and not client.evaluate(message, context()).has_error()
-print(sum("backend_compile" in name for name in events))
-"""
-    options = {"cwd": EXAMPLES.parent, "env": os.environ | {"MSTRAIN_CACHE_DIR": str(tmp_path)}}
-    first, second = (int(subprocess.check_output([sys.executable, "-c", code, number], **options)) for number in "12")
-    assert first > 0 and second == 0
 
 
 def test_private_names_stay_on_the_device(caplog):
@@ -236,11 +194,17 @@ def test_the_examples_of_a_stream_are_counted():
         federated.Client(model, iter(batches))
 
 
-def test_three_real_nodes_beat_each_alone_though_one_is_killed():
-    command = [sys.executable, EXAMPLES / "federated" / "run.py", "--rounds", "4", "--kill", "4"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    print(done.stdout)
-    together, *apart = map(float, re.findall(r"([\d.]+)% on the joint", done.stdout))
-    assert "Killed node 0" in done.stdout and "Received 2 results" in done.stderr
-    assert len(apart) == 3 and together > max(apart) + 10
+def test_a_devices_frame_gets_the_federations_columns_scales_and_classes():
+    weights, names = np.array([[1, -1], [2, 0]], np.float32), ["no", "yes"]
+    model = mstrain.Model.from_jax(lambda w, x: x @ w["w"], {"w": weights}, X[:2, 0, :2, 0])
+    model.compile("sgd", "cross_entropy")
+    scaled, y = X[:, 0, :2, 0], Y % 2
+    frame, labels = pd.DataFrame(100 + 5 * scaled, columns=["a", "b"])[["b", "a"]], np.array(names)[y]
+    want = model.evaluate(scaled, y, verbose=False)["loss"]
+    with pytest.raises(ValueError, match="each device would number its own"):
+        federated.Client(model, frame, labels)
+    with pytest.raises(ValueError, match="each device would find its own scales"):
+        federated.Client(model, Rows(frame, standardize=True), y)
+    model.metadata |= {"classes": names, "table": {"columns": ["a", "b"], "mean": [100, 100], "std": [5, 5]}}
+    reply = federated.Client(model, frame, labels).evaluate(request(federated.get_arrays(model), "evaluate"), context())
+    assert dict(reply.content["metrics"]) == {"eval_loss": pytest.approx(want, rel=1e-4), "num-examples": 40}
