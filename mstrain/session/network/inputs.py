@@ -10,7 +10,7 @@ from mstrain import checks
 from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.evaluate import apply, blamed_on, resolved
-from mstrain.passes.analysis.endings import rearranges
+from mstrain.passes.analysis.context import rearranges
 from mstrain.passes.rebatch import BATCH
 
 _SHORTEST_SIGNAL = 64
