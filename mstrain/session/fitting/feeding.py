@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -226,4 +226,5 @@ class FitData:
 
 def default_batch_size(network: Network) -> int:
     declared = network.graph.inputs[0].shape[:1]
-    return declared[0] if declared and isinstance(declared[0], int) and not network.any_batch else DEFAULT_BATCH_SIZE
+    is_fixed = declared and isinstance(declared[0], int) and not network.any_batch and example_axes(network)[0] == 0
+    return cast(int, declared[0]) if is_fixed else DEFAULT_BATCH_SIZE

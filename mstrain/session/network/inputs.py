@@ -67,8 +67,9 @@ class Inputs:
             return (0,) * len(self.specs)
         if graph := any_batch():
             return batch_axes(graph)
-        named = [spec.shape.index(leading[0]) if leading[0] in spec.shape else 0 for spec in self.specs]
-        axes = named if isinstance(leading[0], str) else [0] * len(self.specs)
+        # Without a proof, the name of a dynamic axis still tells where the examples are.
+        name = next((size for size in leading if isinstance(size, str)), "")
+        axes = [spec.shape.index(name) if name in spec.shape else 0 for spec in self.specs]
         return tuple(axis if spec.shape else None for axis, spec in zip(axes, self.specs))
 
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
