@@ -82,7 +82,11 @@ def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
 
 def _any_batch(graph: Graph) -> Graph:
     """The graph without a batch size that it has baked in, if that is proven right."""
-    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
+    if not takes_any_batch(graph):
+        return rebatched_if_possible(graph)
+    # A Squeeze without axes would take a batch of 1 away too. Rebatching spells out its axes.
+    squeezes = any(node.op == "Squeeze" and not node.attrs.get("axes") for node in graph.nodes)
+    return rebatched_if_possible(graph) if squeezes and not _computes_with_sizes(graph) else graph
 
 
 def _channels_first(graph: Graph) -> Graph:

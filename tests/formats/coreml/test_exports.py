@@ -6,6 +6,7 @@ import pytest
 import mstrain
 from mstrain.formats import coreml
 from mstrain.formats.model_file import ModelFile
+from mstrain.graph import Builder, TensorSpec
 from tests.formats.coreml import evaluator
 from tests.formats.export_cases import BRANCHES, CASES
 from tests.formats.ms.models import from_text
@@ -46,3 +47,20 @@ def test_dividing_by_infinities(op, judge, tmp_path):
     graph = Net(a=a.shape, b=b.shape)
     coreml.write(ModelFile(graph.done(graph.add(op, "a", "b")), ()), tmp_path / "model.mlmodel")
     np.testing.assert_array_equal(evaluator.run_file(tmp_path / "model.mlmodel", a, b)[0], judge(a, b))
+
+
+def test_a_squeeze_without_axes_keeps_a_batch_of_one(tmp_path):
+    model = from_text("(float[n, 4, 1] x) => (float[n, 4] y) { flat = Squeeze(x) y = Neg(flat) }")
+    model.export(tmp_path / "model.mlmodel")
+    for x in (normal(1, 4, 1), normal(3, 4, 1)):
+        assert_near(evaluator.run_file(tmp_path / "model.mlmodel", x)[0], -x[..., 0])
+
+
+def test_a_channels_last_model_that_counts_its_examples(tmp_path):
+    """The layout pass works at one batch size, which must not stay in the file."""
+    b = Builder(["x"])
+    count = b.add("Cast", b.add("Slice", b.add("Shape", "x"), starts=(0,), ends=(1,)), dtype=np.float32)
+    y = b.add("Div", b.add("MaxPool", "x", window=(2, 2), strides=(2, 2)), count)
+    coreml.write(ModelFile(b.graph([TensorSpec("x", ("n", 2, 2, 3), np.dtype("f4"))], [y]), ()), tmp_path / "m.mlmodel")
+    x = normal(7, 2, 2, 3)
+    assert_near(evaluator.run_file(tmp_path / "m.mlmodel", x)[0], x.max((1, 2), keepdims=True) / 7)
