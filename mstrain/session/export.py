@@ -16,6 +16,7 @@ from mstrain.files import PathLike
 from mstrain.formats.cutting import cut as cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.passes.forward_only import forward_only
+from mstrain.passes.marks import with_marks
 from mstrain.passes.quantize import quantize
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
@@ -56,11 +57,14 @@ def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[
 
 def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
-    error, model = 0.0, dataclasses.replace(model, graph=forward_only(model.graph))
+    target, graph = formats.format_of(path), model.graph
+    if target != "coreml":  # The other formats can be read again, and then train.
+        graph = with_marks(graph, dropout=target == "ms" and model.keeps_layers)
+    error, model = 0.0, dataclasses.replace(model, graph=forward_only(graph))
     if kind:
         graph, error = quantize(model.graph, kind, sorted(model.weights))
         model = dataclasses.replace(model, graph=graph)
-    elif formats.format_of(path) == "ms":
+    elif target == "ms":
         # Not every release of Lite loads quantised weights, so a file has them only on request.
         tensors = {name: np.asarray(tensor) for name, tensor in model.graph.tensors.items()}
         model = dataclasses.replace(model, graph=model.graph.replace(tensors=tensors))
