@@ -12,7 +12,7 @@ import xxhash
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, TensorType
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
-from mstrain.passes.rebatch import rebatch
+from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
 from mstrain.session.network.core import Network
 from mstrain.session.programs.program import Program
@@ -121,6 +121,8 @@ class TransferSession:
             return None
         kinds = {name: prefix.types[name] for name in (*prefix.input_names, *prefix.outputs)}
         if any(axis != 0 for axis in axes) or any(kind.shape[0] != count for kind in kinds.values()):
+            return None
+        if any(spec.shape[0] != BATCH for spec in graph.inputs):
             return None
         rows = {name: kind._replace(shape=kind.shape[1:]) for name, kind in kinds.items()}
         chunk = 1
