@@ -1,7 +1,7 @@
 """A file's records as named tensors and nodes, still in Lite's ops."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -42,15 +42,17 @@ class Source:
         self.nodes = [self._node(index, record) for index, record in enumerate(model["nodes"])]
         self.outputs = self._named(model["outputIndex"], "the model's outputs")
         inputs = self._named(model["inputIndex"], "the model's inputs")
-        can_cut = not any(node.op in CONTROL or node.op in OPTIMIZERS for node in self.nodes)
-        if outputs is not None and can_cut:
+        self._can_cut = not any(node.op in CONTROL or node.op in OPTIMIZERS for node in self.nodes)
+        if outputs is not None and self._can_cut:
             outline = self._outline()
             require_computed("outputs", outputs, outline)
             needed = outline.ancestors(outputs)
             self.nodes = [node for node in self.nodes if not needed.isdisjoint(node.outputs)]
             self.outputs, inputs = tuple(outputs), tuple(name for name in inputs if name in needed)
-        if unsupported := [node for node in self.nodes if node.op not in SUPPORTED]:
-            self._refuse(unsupported, inputs, can_cut)
+        self._input_names = inputs
+        unsupported = [node for node in self.nodes if node.op not in SUPPORTED]
+        failed = [name for node in unsupported for name in node.outputs]
+        self.refuse("the model has unsupported ops", list(_grouped(unsupported)), failed)
         self.inputs = tuple(map(self._input, inputs))
         self.is_static = not any(None in spec.shape for spec in self.inputs)
         self.blocks = list(self._blocks(model["subGraph"]))
@@ -61,12 +63,12 @@ class Source:
     def _outline(self) -> Graph:
         return Graph(in_running_order(self.nodes), (), self.outputs)
 
-    def _refuse(self, unsupported: Sequence[Node], inputs: Sequence[str], can_cut: bool) -> None:
-        headline, reasons = "the model has unsupported ops", list(_grouped(unsupported))
-        if not can_cut:
-            refuse(headline, reasons)
+    def refuse(self, headline: str, reasons: Sequence[str], failed: Collection[str]) -> None:
+        """Refuse the file for any `reasons`, with the `outputs` that would leave out the `failed` tensors."""
+        if not (reasons and self._can_cut):
+            return refuse(headline, reasons)
         outline = self._outline()
-        data = set(inputs)
+        data = set(self._input_names)
         for node in outline.nodes:
             if node.op != "Shape" and not data.isdisjoint(node.inputs):
                 data.update(node.outputs)
@@ -76,7 +78,7 @@ class Source:
             dtype = DTYPES.get(self.records[name]["dataType"], np.dtype(np.float32))
             return name in data and (dtype.kind == "f" or self.is_quantized(name))
 
-        refuse_with_cut(headline, reasons, outline, [name for node in unsupported for name in node.outputs], is_useful)
+        refuse_with_cut(headline, reasons, outline, failed, is_useful)
 
     def _named(self, indices: Sequence[int], place: object) -> tuple[str, ...]:
         if max(indices, default=-1) >= len(self.names):
