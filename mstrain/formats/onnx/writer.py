@@ -67,7 +67,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
         ir_version=helper.find_min_ir_version_for(opsets),
     )
     metadata = {METADATA_KEY: json.dumps(dict(model.metadata))} if model.metadata else {}
-    helper.set_model_props(proto, metadata | model.facts())
+    helper.set_model_props(proto, {**model.properties, **metadata, **model.facts()})
     for name in [name for name, array in arrays.items() if array.nbytes < _SMALL_BYTES]:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)
@@ -75,22 +75,20 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
 
 
 def _for_any_batch(model: ModelFile) -> ModelFile:
-    """The model with a dynamic batch, unless its examples are not independent. A size that has a name keeps it."""
+    """The model with a dynamic batch, unless its examples are not independent. A size that is dynamic keeps its name."""
     try:
         graph, axes = rebatch(model.graph)
     except ModelError:
         return model
-    inputs = tuple(
-        old if old.shape and isinstance(old.shape[0], str) else new
-        for old, new in zip(model.graph.inputs, graph.inputs)
-    )
-    batch = next(new.shape[0] for new, spec in zip(inputs, graph.inputs) if spec.shape[:1] == (BATCH,))
-    outputs = tuple(
-        spec._replace(
-            shape=tuple(batch if i == axis and not isinstance(n, str) else n for i, n in enumerate(spec.shape))
-        )
-        for spec, axis in zip(model.outputs, axes)
-    )
+    input_axes = [spec.shape.index(BATCH) if BATCH in spec.shape else None for spec in graph.inputs]
+    declared = (spec.shape[axis] for spec, axis in zip(model.graph.inputs, input_axes) if axis is not None)
+    batch = next((size for size in declared if not isinstance(size, int)), BATCH)
+
+    def freed(spec: TensorSpec, axis: int | None) -> TensorSpec:
+        is_fixed = axis is not None and axis < len(spec.shape) and isinstance(spec.shape[axis], int)
+        return spec._replace(shape=tuple(batch if is_fixed and i == axis else n for i, n in enumerate(spec.shape)))
+
+    inputs, outputs = tuple(map(freed, model.graph.inputs, input_axes)), tuple(map(freed, model.outputs, axes))
     # The rewritten graph goes on seeing one batch size, which is wrong for a file that computes with the true one.
     graph = model.graph if takes_any_batch(model.graph) else graph
     return dataclasses.replace(model, graph=graph.replace(inputs=inputs), outputs=outputs)

@@ -168,3 +168,12 @@ def test_an_attribute_that_shapes_decide_is_written_only_if_it_is_constant(path)
     assert_near(run_onnxruntime(path, normal(2, 2, 5))[0], run_onnxruntime(upsampler(5), normal(2, 2, 5))[0])
     with pytest.raises(ModelError, match=r"'up'.*dynamic shapes"):
         write(load(upsampler("T")), path)
+
+
+def test_the_source_s_metadata_and_open_sizes_stay(path):
+    source = model_of("(float[?, 3] x, float[2, ?, 3] h) => (float[2, ?, 3] y) { y = Add(x, h) }")
+    onnx.helper.set_model_props(source, {"names": "{0: 'cat'}", "stride": "32"})
+    Model.load(source.SerializeToString()).export(path)
+    written = onnx.load(path)
+    assert list(written.metadata_props)[:2] == list(source.metadata_props)
+    assert [*written.graph.input, *written.graph.output] == [*source.graph.input, *source.graph.output]
