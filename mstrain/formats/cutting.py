@@ -4,6 +4,7 @@ A reader cuts an outline of its file: a `Graph` whose nodes have the file's own 
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from mstrain import checks
@@ -12,6 +13,9 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node, Ref, TensorSpec
 from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import infer_sizes, typed_example
+
+_PICKING = ("Gather", "Slice", "Split", "SliceFusion", "StridedSlice")
+"""In ONNX's spelling and in Lite's."""
 
 
 def require_computed(place: str, names: Sequence[str], graph: Graph) -> None:
@@ -96,4 +100,17 @@ def _last_before(outline: Graph, lost: Collection[str], is_useful: Callable[[str
                 last.append(name)
             elif name in wanted:
                 wanted.update(node.reads)
-    return list(dict.fromkeys([*whole, *reversed(last)]))
+    return list(dict.fromkeys([*whole, *_rejoined(outline, last[::-1], is_useful)]))
+
+
+def _rejoined(outline: Graph, names: Sequence[str], is_useful: Callable[[str], bool]) -> list[str]:
+    """`names`, with one tensor in the place of several pieces of it, as a detector's scores are taken class by class."""
+
+    def whole_of(name: str) -> str:
+        node = outline.producers.get(name)
+        is_piece = node and node.op in _PICKING and node.inputs[0] in outline.producers and is_useful(node.inputs[0])
+        return node.inputs[0] if node and is_piece else name
+
+    wholes = [whole_of(name) for name in names]
+    counts = Counter(wholes)
+    return [whole if counts[whole] > 1 else name for name, whole in zip(names, wholes) if name in outline.producers]

@@ -43,6 +43,12 @@ ENDINGS = {
         scores = Compress <axis = 2> (raw_scores, flat)  kept = NonMaxSuppression(boxes, scores, most)""",
         ["raw_boxes", "raw_scores"],
     ),
+    "a threshold for each class": (
+        "int64[2, k] first, int64[3, j] second",
+        """dogs = Gather <axis = 2> (raw_boxes, two)  good = Greater(dogs, low)  first = NonZero(good)
+        cats = Gather <axis = 2> (raw_boxes, one)  fine = Greater(cats, low)  second = NonZero(fine)""",
+        ["raw_boxes"],
+    ),
     "a count that the caller gives": (
         "float[n, 1, k] y",
         "y, places = TopK(raw_scores, most)",
