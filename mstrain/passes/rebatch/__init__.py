@@ -11,6 +11,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import Dim, UndecidedError, is_unknown, value_at
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+from mstrain.passes.dead_ends import without_dead_ends
 from mstrain.passes.rebatch.proof import Place, Proof, Setting, with_explicit_axes
 from mstrain.passes.rebatch.scopes import Places, Scope
 
@@ -47,7 +48,7 @@ def rebatch(graph: Graph) -> Rebatched:
     Raises:
         ModelError: Naming the node that mixes examples, tells them apart, or is not known to do neither.
     """
-    errors = []
+    graph, errors = without_dead_ends(graph), []
     for batch, axes in _readings(graph):
         try:
             return _rebatch(graph, batch, axes)

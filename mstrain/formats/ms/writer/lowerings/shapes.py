@@ -120,19 +120,32 @@ def _slice(w: Writing, node: Node) -> Values:
     if min(steps) > 0:
         return w.emit("StridedSlice", [x, starts, ends, w.ints(axes), w.ints(steps)], node.outputs)
     index = steps.index(min(steps))
-    start, end = (w.value(w("Gather", bound, w.ints(index))) for bound in (starts, ends))
-    if start != -1 or steps[index] != -1 or end is None or end > -FAR:
-        raise Unwritable("Lite can step backwards through a dynamic axis only from end to end")
-    x = _reversed(w, x, axes[index])
+    start, end = (w("Gather", bound, w.literal(index, np.int32)) for bound in (starts, ends))
+    x = _backwards(w, x, axes[index], start, end, -steps[index])
     if not (others := [other for other in range(len(axes)) if other != index]):
         return x
     bounds = {key: Ref(w("Gather", bound, w.ints(others))) for key, bound in (("starts", starts), ("ends", ends))}
     return w("Slice", x, **bounds, axes=tuple(axes[i] for i in others), steps=tuple(steps[i] for i in others))
 
 
-def _reversed(w: Writing, x: str, axis: int) -> str:
-    length = w("Gather", w("Shape", x), w.literal(axis, np.int32))
-    return w("Gather", x, w("Sub", w("Sub", length, 1), w("Range", start=0, limit=Ref(length), delta=1)), axis=axis)
+def _length(w: Writing, x: str, axis: int) -> str:
+    return w("Gather", w("Shape", x), w.literal(axis, np.int32))
+
+
+def _backwards(w: Writing, x: str, axis: int, start: str, end: str, stride: int) -> str:
+    """`x[start:end:-stride]` along a dynamic axis."""
+    length = _length(w, x, axis)
+    last = w("Sub", length, 1)
+
+    def position(bound: str) -> str:
+        if (value := w.value(bound)) is not None and abs(int(value)) >= FAR:
+            return last if value > 0 else w.literal(-1, np.int32)
+        from_front = w("Add", bound, w("Mul", w.cast(w("Less", bound, 0), np.int32), length))
+        return w("Minimum", w("Maximum", from_front, -1), last)
+
+    first = position(start)
+    offsets = w("Range", start=0, limit=Ref(w("Sub", first, position(end))), delta=stride)
+    return w("Gather", x, w("Sub", first, offsets), axis=axis)
 
 
 @lowers("Pad")
@@ -146,23 +159,56 @@ def _pad(w: Writing, node: Node) -> Values:
         return w("Where", w.cast(inside, bool), w.again(node, x)[0], node.inputs[1])
     places = pad_places(w.fixed_attrs(node.replace(attrs={"axes": attrs["axes"]}))["axes"], rank)
     pairs = w("Gather", w("Concat", w.ints(attrs["pads"]), w.ints(0), axis=0), w.literal(places, np.int32))
+    lowest = w.types.constraints.lower_bound
+    counts = w.types.attributes(node)["pads"]
+    if any(count is None or lowest(count) < 0 for count in counts):
+        x = _cropped(w, x, pairs)
+        return _padded(w, node, x, w("Maximum", pairs, 0), value.item())
+    return _padded(w, node, x, pairs, value.item())
+
+
+def _cropped(w: Writing, x: str, pairs: str) -> str:
+    """`x` without the cells that the negative counts among its [axes, 2] pads take away, which Lite's Pad cannot."""
     if (widths := w.value(pairs)) is not None:
-        if widths.min() < 0:
-            ends = np.where(widths[:, 1] < 0, widths[:, 1], END).tolist()
-            x = w("Slice", x, starts=tuple(np.maximum(-widths[:, 0], 0).tolist()), ends=tuple(ends))
-            return w.again(node, x, *node.inputs[1:], pads=tuple(max(width, 0) for width in attrs["pads"]))
-        if not widths.any():
-            return x
-        long = any(size is not None and size <= pair.max() for size, pair in zip(w.shape(x), widths))
-        if attrs["mode"] not in PAD_MODES.values() or (attrs["mode"] != PadMode.CONSTANT and long):
-            for axis in np.flatnonzero(widths.any(1)).tolist():
-                cells = np.pad(np.arange(*w.sizes(x, [axis])), widths[axis], attrs["mode"].lower())
-                x = w("Gather", x, w.ints(cells), axis=axis)
-            return x
-    modes = {mode: name for name, mode in PAD_MODES.items()}
-    if attrs["mode"] not in modes:
-        raise Unwritable(f"Lite has no padding mode {attrs['mode']}")
-    return w.emit("PadFusion", [x, pairs], node.outputs, padding_mode=modes[attrs["mode"]], constant_value=value.item())
+        ends = np.where(widths[:, 1] < 0, widths[:, 1], END).tolist()
+        return w("Slice", x, starts=tuple(np.maximum(-widths[:, 0], 0).tolist()), ends=tuple(ends))
+    before, after = (w("Minimum", w("Gather", pairs, w.literal(side, np.int32), axis=1), 0) for side in (0, 1))
+    return w("Slice", x, starts=Ref(w("Neg", before)), ends=Ref(w("Add", w("Shape", x), after)))
+
+
+def _padded(w: Writing, node: Node, x: str, pairs: str, value: float) -> Values:
+    mode, widths = attributes(node)["mode"], w.value(pairs)
+    if widths is not None and not widths.any():
+        return x
+    modes = {ours: name for name, ours in PAD_MODES.items()}
+    lowest = w.types.constraints.lower_bound
+    # Lite mirrors an axis once at most.
+    fits = widths is not None and all(
+        lowest(size) > pair.max() or not pair.any() for size, pair in zip(w.types[x].shape, widths)
+    )
+    if mode == PadMode.CONSTANT or (mode in modes and fits):
+        return w.emit("PadFusion", [x, pairs], node.outputs, padding_mode=modes[mode], constant_value=value)
+    for axis in range(w.rank(x)):
+        before, after = (w("Gather", w.reshape(pairs, (-1,)), w.literal(2 * axis + side, np.int32)) for side in (0, 1))
+        if w.value(before) != 0 or w.value(after) != 0:
+            length = _length(w, x, axis)
+            places = w(
+                "Sub", w("Range", start=0, limit=Ref(w("Add", w("Add", before, length), after)), delta=1), before
+            )
+            x = w("Gather", x, _source_cells(w, places, length, mode), axis=axis)
+    return x
+
+
+def _source_cells(w: Writing, places: str, length: str, mode: str) -> str:
+    """The cell of an axis that fills each of `places`, which may lie outside it."""
+    last = w("Sub", length, 1)
+    if mode == PadMode.EDGE:
+        return w("Minimum", w("Maximum", places, 0), last)
+    if mode == PadMode.WRAP:
+        return w("FloorMod", places, length)
+    period = w("Mul", length, 2) if mode == PadMode.SYMMETRIC else w("Maximum", w("Mul", last, 2), 1)
+    cells = w("FloorMod", places, period)
+    return w("Minimum", cells, w("Sub", w("Sub", period, int(mode == PadMode.SYMMETRIC)), cells))
 
 
 @lowers("Expand", "Tile")

@@ -1,0 +1,74 @@
+"""Settling the branches on shapes of which only one side lets the model run."""
+
+from collections.abc import Iterator, Sequence
+
+from mstrain.graph import Builder, Graph, Node
+from mstrain.ops.registry import contents_read
+from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+
+_MOST_BRANCHES = 16
+
+Path = tuple[tuple[tuple[str, ...], str], ...]
+"""The way to a subgraph: the outputs of each node around it, and the attribute of that node to go into."""
+
+
+def without_dead_ends(graph: Graph) -> Graph:
+    """Replace an If on shapes by one of its branches, where the other gives a rank that later nodes cannot take.
+
+        If(Equal(frames, 1), Squeeze(x, axes=2), x) -> LSTM  ->  Squeeze(x, axes=2) -> LSTM
+
+    PyTorch writes such an If for `x.squeeze(2)` on a dynamic axis, and behind it no rank is known. The result is the
+    same for all inputs that the graph runs on. An If stays if the model may run either way.
+    """
+    tried = set()
+    while any(node.op == "If" for node in graph.nodes) and len(tried) < _MOST_BRANCHES:
+        open_ranks = _open_ranks(graph, infer_sizes(graph), ())
+        if not (place := next((place for place in open_ranks if place not in tried), None)):
+            break
+        tried.add(place)
+        variants = (_taking(graph, *place, key) for key in ("then_branch", "else_branch"))
+        possible = [variant for variant in variants if not _inside(variant, place[0]).faults]
+        if len(possible) == 1:
+            graph = possible[0]
+    return graph
+
+
+def _open_ranks(graph: Graph, sizes: Sizes, path: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Where each If lies that shapes alone decide, and that gives a value of no known rank."""
+    data = {*graph.input_names, *graph.variables}
+    for node in graph.nodes:
+        if node.op == "If" and all(sizes[name].known_dtype is not None for name in node.inputs):
+            for key in ("then_branch", "else_branch"):
+                yield from _open_ranks(node.attrs[key], sizes.inside(node, key), (*path, (node.outputs, key)))
+            if node.inputs[0] not in data and any(sizes[name].dims is None for name in node.outputs if name):
+                yield path, node.outputs
+        if not data.isdisjoint(contents_read(node)):
+            data.update(node.outputs)
+
+
+def _node_giving(graph: Graph, outputs: Sequence[str]) -> Node:
+    return graph.producers[next(filter(None, outputs))]
+
+
+def _inside(graph: Graph, path: Path) -> Sizes:
+    sizes = infer_sizes(graph)
+    for outputs, key in path:
+        node = _node_giving(graph, outputs)
+        graph, sizes = node.attrs[key], sizes.inside(node, key)
+    return sizes
+
+
+def _taking(graph: Graph, path: Path, outputs: tuple[str, ...], branch: str) -> Graph:
+    """`graph` with the If that gives `outputs`, in the subgraph at `path`, replaced by its `branch`."""
+    target, builder = _node_giving(graph, path[0][0] if path else outputs), Builder.rewriting(graph)
+    for node in graph.nodes:
+        if node is not target:
+            builder.append(node)
+        elif path:
+            key = path[0][1]
+            builder.append(node.replace(attrs={**node.attrs, key: _taking(node.attrs[key], path[1:], outputs, branch)}))
+        else:
+            for name, value in zip(node.outputs, builder.inline(node.attrs[branch], node.inputs[1:])):
+                if name:
+                    builder.add("Identity", value, output=name)
+    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
