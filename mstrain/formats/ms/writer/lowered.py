@@ -54,12 +54,21 @@ class Lowered:
         declared: The inputs as the model declares them. `graph` may take more sizes.
         images: The inputs to take channels-last.
         halves: The weights to store as float16.
+        keeps_weights: Fold no weight into another tensor.
 
     Attributes:
         pinned: The inputs with a dynamic dimension that the file fixes, since the graph runs at only one size of it.
     """
 
-    def __init__(self, graph: Graph, declared: Sequence[TensorSpec], images: Sequence[str], halves: set[str]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        declared: Sequence[TensorSpec],
+        images: Sequence[str],
+        halves: set[str],
+        *,
+        keeps_weights: bool = False,
+    ) -> None:
         self.halves = halves
         from_lite = arrangement.is_in_lite_layouts(graph) and not images
         # Errors name a node by its output if it has no name, and the passes rename outputs.
@@ -72,8 +81,8 @@ class Lowered:
         if not from_lite:
             if graph.updates:
                 graph = arrangement.with_lite_filters(specialize(graph, example_shapes(graph)))
-            graph = arrangement.arranged(graph, graph.variables - halves)
-        self.w = w = Writing(graph, lower)
+            graph = arrangement.arranged(graph, () if keeps_weights else graph.variables - halves)
+        self.w = w = Writing(graph, lower, keeps_weights=keeps_weights and not graph.updates)
         refuse("the model cannot be written as .ms", self._faults(graph))
         self.graph = self._step(graph) if w.training else self._named(self._outputs(graph))
 
