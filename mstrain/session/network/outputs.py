@@ -24,4 +24,7 @@ def describe_output(file: ModelFile, position: int) -> str:
         return ""
     activation, class_axis = file.stated_outputs.get(file.graph.outputs[position], StatedOutput())
     options = [name for name, value in (("from_logits", activation), ("class_axis", class_axis)) if value is not None]
-    return f"{output_meaning(file, position)}" + (f" (set by {' and '.join(options)})" if options else "")
+    meaning, rank = output_meaning(file, position), len(file.outputs[position].shape)
+    if meaning.class_axes and rank:
+        meaning = meaning._replace(class_axes=tuple(axis % rank for axis in meaning.class_axes))
+    return str(meaning) + (f" (set by {' and '.join(options)})" if options else "")

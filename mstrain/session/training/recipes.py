@@ -75,8 +75,10 @@ class Recipes:
         count = 2 + len(self.network.graph.outputs)
         loss, predictions, gradients = graph.outputs[:2], graph.outputs[2:count], graph.outputs[count:]
         builder, labels = Builder.extending(graph), self.label_names(types)
+        position = self.setup.objective.position
+        scored = predictions if position is None else (predictions[position],)
         tallies = [
-            builder.add("Apply", *predictions, *labels, name=meter.name, function=looped(meter.tally))
+            builder.add("Apply", *scored, *labels, name=meter.name, function=looped(meter.tally))
             for meter in self.meters
             if meter.tally
         ]
