@@ -14,12 +14,6 @@ from mstrain.data.table import Row, Table
 
 _MOST_NUMBERS_AS_NAMES = 20
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_BLOCK_CELLS = 1 << 14
-
-
-def block_rows(width: int) -> int:
-    """How many rows to work on at once."""
-    return max(1, _BLOCK_CELLS // max(1, width))
 
 
 class Cells:
@@ -41,7 +35,7 @@ class Cells:
     def numbers(self, positions: tuple[int, ...]) -> np.ndarray:
         """These columns as float64, converted once into a temporary file."""
         if positions not in self._converted:
-            rows, size = self._table.rows(), block_rows(len(self._table.names))
+            rows, size = self._table.rows(), mapping.block_rows(len(self._table.names))
             blocks = iter(lambda: list(itertools.islice(rows, size)), [])
             chunks = (self._convert(block, positions).tobytes() for block in blocks)
             self._converted[positions] = mapping.spooled(chunks, np.float64, (len(self._table), len(positions)))

@@ -61,7 +61,7 @@ class CsvFile(Loader):
         super().__init__(os.fspath(path), None, classes)
         self._wants_labels = True
         self._label_at = self._guess_label() if label is None else self._find("label", str(label))
-        self._features = self._choose_features(None)
+        self._features = tuple(at for at in self._choose_features(None) if columns or at not in self._table.remarks)
         self._format = RowFormat(self._source, bool(standardize))
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """Reading and resizing images with Pillow."""
 
 import math
+import struct
 import threading
 import warnings
 from typing import IO
@@ -10,13 +11,14 @@ import numpy as np
 from mstrain.data.pixels import ImageFormat, Numbers
 
 try:
-    from PIL import ExifTags, Image
+    from PIL import Image
 except ImportError as error:
     raise ImportError("Images need Pillow: pip install 'mstrain[images]'") from error
 
 # Pillow's other readers include ones that start programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 _FILTERS = threading.Lock()
+_ORIENTATION, _SHORT = 274, 3
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,12 +57,26 @@ def _opened(file: IO[bytes]) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Unlike `ImageOps.exif_transpose`, this does not write the other tags back, which fails if one has a wrong type."""
+    """`ImageOps.exif_transpose` would also write the other tags back, which fails if one has a wrong type."""
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TURNS.get(_exif_orientation(image.info.get("exif", b"")) or image.getexif().get(_ORIENTATION, 1))
     except Exception:
         turn = None  # An EXIF block that cannot be read says nothing, and viewers show such a photo as it is stored.
     return image if turn is None else image.transpose(turn)
+
+
+def _exif_orientation(block: bytes) -> int | None:
+    """The tag in the block's first directory. Pillow knows its other places, but gives up at a damaged tag before it."""
+    tiff = block.removeprefix(b"Exif\0\0")
+    if not (order := {b"II": "<", b"MM": ">"}.get(tiff[:2])):
+        return None
+    (start,) = struct.unpack_from(f"{order}I", tiff, 4)
+    (count,) = struct.unpack_from(f"{order}H", tiff, start)
+    for entry in range(count):
+        tag, kind, _, value = struct.unpack_from(f"{order}HHIH", tiff, start + 2 + 12 * entry)
+        if (tag, kind) == (_ORIENTATION, _SHORT):
+            return value
+    return None
 
 
 def resized(pixels: np.ndarray, form: ImageFormat, crop: Numbers | None) -> np.ndarray:

@@ -19,6 +19,12 @@ from mstrain import checks
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ZIP_ENTRY = struct.Struct("<26xHH")
 _CHUNK = 1 << 20
+_BLOCK_CELLS = 1 << 14
+
+
+def block_rows(width: int) -> int:
+    """How many rows to work on at once."""
+    return max(1, _BLOCK_CELLS // max(1, width))
 
 
 def spooled(chunks: Iterable[bytes], dtype: Any, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:

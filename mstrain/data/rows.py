@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.cells import block_rows
 from mstrain.data.labels import is_whole
 from mstrain.data.loader import agreed, element_count, example_shape
+from mstrain.data.mapping import block_rows
 from mstrain.data.pixels import refuse_unscaled_pixels
 from mstrain.data.scales import Scales
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain.data.cells import block_rows
+from mstrain.data.mapping import block_rows
 
 _ROUNDING = 1e-9
 """A column whose deviation is below this share of its mean is constant."""

@@ -15,7 +15,7 @@ Row = tuple[int, list[str]]
 _DELIMITERS = "\t;|, "
 _SAMPLE_ROWS, _SAMPLE_CELLS, _LONGEST_LINE = 100, 50, 1 << 26
 _FEWEST_IDENTIFIERS = 10
-_TOTALS = re.compile(r"\0(?:(?:grand )?totals?|sum):? *\0")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _REMARKS = re.compile(r"(?:remark|comment|note|description)s?")
 _UNIT = re.compile(r"[(\[].*[)\]]|\S*[/%°²³]\S*|[kMcmµμun]?(?:[mgslLVAWJN]|Pa|Hz)|K|h|min|deg|in|ft|lbs?|years?")
 
@@ -70,11 +70,10 @@ class Table:
 
     def _count_rows(self) -> int:
         """The number of rows, but for a last one of totals. A word that other rows have too is a label."""
-        count, totals = 0, []
-        for count, (_, cells) in enumerate(self._rows_and_totals(), 1):
-            if _TOTALS.search("\0".join(["", *cells, ""]).lower()):
-                totals.append(count)
-        return count - 1 if totals == [count] else count
+        count, (_, last) = max(enumerate(self._rows_and_totals(), 1), default=(0, (0, [])))
+        if _names_totals(last) and sum(_names_totals(cells) for _, cells in self._rows_and_totals()) == 1:
+            return count - 1
+        return count
 
     def _names(self, header: Row) -> dict[int, str]:
         # np.savetxt writes "# " before the names.
@@ -119,7 +118,7 @@ class Table:
         # A first column without a name is an index of rows.
         unnamed = [position for position in range(1, width) if position not in self.names]
         for number, cells in self._read(self.delimiter, strict=True):
-            if number < self._start or cells in self._heading or (cells[0].startswith("#") and _extent(cells) == 1):
+            if number < self._start or cells in self._heading or (cells[0][:1] in ("#", "`") and _extent(cells) == 1):
                 continue
             # Where there is no remark, its delimiter is often left out too.
             if len(cells) == width - 1 and width - 1 in self.remarks:
@@ -142,6 +141,10 @@ def _extent(cells: list[str]) -> int:
 
 def _has_number(cells: list[str]) -> bool:
     return any(map(is_number, cells[:_SAMPLE_CELLS]))
+
+
+def _names_totals(cells: list[str]) -> bool:
+    return any(cell.strip(" :").lower() in _TOTALS for cell in cells)
 
 
 def _holds_rows(cells: list[str], delimiter: str) -> bool:
@@ -177,7 +180,8 @@ def _header(path: str, rows: list[Row], hints: Collection[str], is_certain: bool
     for position, row in enumerate(full[:-1]):
         cells, below = row[1], [other for _, other in full[position + 1 :]]
         over_numbers = [cell for cell, other in zip(cells, below[0]) if is_word(cell) and is_number(other)]
-        if any(key(word) in hints for word in _new_words(cells, below)):
+        # A lone "y" may be a label itself, and names of groups repeat.
+        if len(set(cells)) == len(cells) and any(key(word) in hints for word in _new_words(cells, below) if word[1:]):
             return row
         if not _has_number(cells):
             is_units = found and over_numbers and all(map(_UNIT.fullmatch, over_numbers))

@@ -41,6 +41,8 @@ SAME = {
     "units with dashes": CLEAN.replace("kind\n", "kind\n-,-,-\n"),
     "units for every column": CLEAN.replace("kind\n", "kind\n[cm],kg/m³,species\n"),
     "group names": "Size,Size,Class of tree\n" + CLEAN,
+    "groups named as labels are": "Features,Features,Target\n" + CLEAN,
+    "code fence": f"```csv\n{CLEAN}```\n",
     "remarks": remarked("Remarks", "checked", "", '"split, 2 trunks"'),
     "remarks that are numbers": remarked("Note", "", "12", ""),
     "remarks on two lines": remarked("Comment", '"leans\nnorth, 5"', "ok", "ok"),
@@ -66,6 +68,7 @@ def test_gives_the_clean_result(table, form, label):
     data = table(SAME[form], label, header=True if form == "numbered columns" and not label else None)
     x, y = everything(data.bind(takes(2), {}))
     np.testing.assert_array_equal(x, X)
+    np.testing.assert_array_equal(everything(data)[0], X)
     assert (y.tolist(), data.classes) == ([1, 0, 1], ["elm", "oak"])
 
 

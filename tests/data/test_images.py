@@ -177,12 +177,13 @@ def exif_block(*tags):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("name", ["one.jpg", "one.png", "one.webp"])
-def test_a_photo_is_turned_though_another_tag_has_the_wrong_type(orientation, name, tmp_path):
+def test_a_photo_is_turned_though_its_other_tags_are_faulty(orientation, name, tmp_path):
     turn, unit_as_text = (274, 3, 1, bytes([orientation])), (296, 2, 2, b"2")
+    lost_maker = (271, 2, 20, b"\xff\xff")
     Image.fromarray(PIXELS).save(tmp_path / name, exif=exif_block(turn))
     with Image.open(tmp_path / name) as sound:
         want = np.asarray(ImageOps.exif_transpose(sound))
-    got = read(Image.fromarray(PIXELS), tmp_path, want.shape, name, exif=exif_block(turn, unit_as_text))
+    got = read(Image.fromarray(PIXELS), tmp_path, want.shape, name, exif=exif_block(lost_maker, turn, unit_as_text))
     np.testing.assert_array_equal(got, want)
 
 
