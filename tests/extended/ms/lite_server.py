@@ -14,20 +14,23 @@ import mindspore_lite as mslite
 import numpy as np
 
 
-def predict(model_path, inputs_path, outputs_path, threads):
+def predict(model_path, threads, *paths):
+    """Replace the inputs in each of the `paths` by their outputs."""
     context = mslite.Context()
     context.target = ["cpu"]
     context.cpu.thread_num = int(threads)
     model = mslite.Model()
     model.build_from_file(model_path, mslite.ModelType.MINDIR_LITE, context)
-    arrays = [np.ascontiguousarray(array) for array in np.load(inputs_path).values()]
-    shapes = [list(array.shape) for array in arrays]
-    if any(tensor.shape != shape and tensor.element_num != 1 for tensor, shape in zip(model.get_inputs(), shapes)):
-        model.resize(model.get_inputs(), shapes)
-    inputs = model.get_inputs()
-    for tensor, array in zip(inputs, arrays):
-        tensor.set_data_from_numpy(array)
-    np.savez(outputs_path, *(np.array(tensor.get_data_to_numpy()) for tensor in model.predict(inputs)))
+    for path in paths:
+        with np.load(path) as given:
+            arrays = [np.ascontiguousarray(array) for array in given.values()]
+        shapes = [list(array.shape) for array in arrays]
+        if any(tensor.shape != shape and tensor.element_num != 1 for tensor, shape in zip(model.get_inputs(), shapes)):
+            model.resize(model.get_inputs(), shapes)
+        inputs = model.get_inputs()
+        for tensor, array in zip(inputs, arrays):
+            tensor.set_data_from_numpy(array)
+        np.savez(path, *(np.array(tensor.get_data_to_numpy()) for tensor in model.predict(inputs)))
 
 
 def convert(onnx_path, stem):

@@ -4,6 +4,7 @@
 """
 
 import os
+import random
 
 import pytest
 
@@ -29,8 +30,11 @@ def test_random_networks_are_right_and_few_are_refused(wheel, path):
         except mstrain.ModelError as error:
             refused[seed] = str(error)
             continue
-        for index, (x, *answer) in enumerate(cases):
-            if found := list(misses(wheel.predict(path, *adapted(x), threads=1 + index % 3), *answer)):
+        # Lite picks its kernels for the first size.
+        random.Random(seed).shuffle(cases)
+        results = wheel.predict_each(path, [adapted(x) for x, *_ in cases], threads=1 + seed % 3)
+        for outputs, (x, *answer) in zip(results, cases):
+            if found := list(misses(outputs, *answer)):
                 wrong[seed] = module.names, x.shape, found
     assert wrong == {}
     assert len(refused) < 0.05 * len(SEEDS), refused

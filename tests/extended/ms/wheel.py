@@ -24,11 +24,20 @@ class Wheel:
             lines = [line for line in log.read_text(errors="replace").splitlines() if "libnuma" not in line]
             raise LiteError("\n".join([f"status {status}", *lines[:8]]))
 
-    def predict(self, path, *inputs, threads=1):
-        np.savez(self.folder / "inputs.npz", *inputs)
-        self._call("predict", path, self.folder / "inputs.npz", self.folder / "outputs.npz", threads)
-        with np.load(self.folder / "outputs.npz") as outputs:
-            return list(outputs.values())
+    def predict(self, path, *inputs):
+        return self.predict_each(path, [inputs])[0]
+
+    def predict_each(self, path, batches, threads=1):
+        """The outputs for each batch of inputs, from one model that is resized between them."""
+        files = [self.folder / f"arrays{index}.npz" for index in range(len(batches))]
+        for file, inputs in zip(files, batches):
+            np.savez(file, *inputs)
+        self._call("predict", path, threads, *files)
+        results = []
+        for file in files:
+            with np.load(file) as outputs:
+                results.append(list(outputs.values()))
+        return results
 
     def convert(self, onnx_path):
         """The path of the `.ms` file that Lite's own converter makes."""
