@@ -5,7 +5,7 @@ import pytest
 
 import mstrain
 from mstrain.formats import ms
-from tests.formats.export_cases import CASES
+from tests.formats.export_cases import CASES, Case
 from tests.formats.ms.cases import FORWARD, normal
 from tests.formats.ms.models import MODELS, assert_exports, assert_same_outputs, export, from_text
 from tests.formats.ms.rule_cases import RULE_CASES
@@ -41,6 +41,18 @@ def test_control_flow_and_dynamic_sizes(wheel, name, path):
 @pytest.mark.parametrize("name", CASES | RULE_CASES)
 def test_against_onnx_runtime(wheel, name, path):
     assert_exports((CASES | RULE_CASES)[name], path, wheel.predict)
+
+
+@pytest.mark.parametrize("width", [32, 192])
+@pytest.mark.parametrize("threads", [2, 7])
+def test_layer_norm_on_several_threads(wheel, width, threads, path):
+    text = f"(float[N, {width}] x) => (float[N, {width}] y) {{ y = LayerNormalization (x, scale, offset) }}"
+    case = Case(
+        text, [(normal(rows, width),) for rows in (2, 3, 6, 8)], {"scale": normal(width), "offset": normal(width)}
+    )
+    export(case.model(), path)
+    for found, arrays in zip(wheel.predict_each(path, case.batches, threads), case.batches):
+        assert_same_outputs(found, case.expected(arrays))
 
 
 @pytest.mark.parametrize(("fmod", "function"), [(0, np.remainder), (1, np.fmod)])

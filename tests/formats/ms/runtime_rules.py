@@ -127,6 +127,14 @@ class Records:
                 if max(fields["pad_list"][2 * axis : 2 * axis + 2]) > (taps - 1) * dilation:
                     yield node
 
+    def check_layer_norms_have_long_rows(self):
+        return (node for node in self.of("LayerNormFusion") if not self.trained and math.prod(self.dims(node, 1)) < 192)
+
+    def check_steps_have_no_transposed_depthwise_convolution(self):
+        for node in self.of("Conv2dTransposeFusion") if self.trained else ():
+            if self.dims(node, 1)[::3] == (node["primitive"]["value"]["group"], 1):
+                yield node
+
     def check_borders_fit_in_results(self):
         for node in self.of("Conv2DFusion"):
             fields, sizes = node["primitive"]["value"], self.tensors[node["outputIndex"][0]]["dims"][1:3]

@@ -73,6 +73,16 @@ def test_prelu_stays_one_op_where_lite_knows_its_channels(path):
     assert primitives(path.read_bytes()).count("PReLUFusion") == 1
 
 
+@pytest.mark.parametrize("width", [5, 192])
+def test_a_layer_norm_loads_as_one_op_however_it_is_written(width, path):
+    text = f"(float[N, T, {width}] x) => (float[N, T, {width}] y) {{ y = LayerNormalization (x, scale, offset) }}"
+    model, x = from_text(text, scale=normal(width), offset=normal(width, seed=1)), normal(2, 3, width)
+    export(model, path)
+    assert ("LayerNormFusion" in primitives(path.read_bytes())) == (width == 192)
+    assert op_types(ms.read(path.read_bytes()).graph) == ["LayerNorm"]
+    assert_same_outputs(predict_here(path, x), model(x))
+
+
 def test_relu6_is_not_fused_into_a_window_of_seven(path):
     text = "(float[1, 2, 9, 9] x) => (float[1, 2, 3, 3] y) { a = Conv (x, w) y = Clip (a, zero, six) }"
     export(from_text(text, w=weight(2, 2, 7, 7), zero=np.float32(0), six=np.float32(6)), path)
@@ -120,6 +130,10 @@ STEPS = {
     "layer scale and prelu": ("a = Conv (x, w) b = Mul (a, scale) f = PRelu (b, slope)", {}),
     "frozen norm": ("a = Conv (x, w) f = BatchNormalization (a, s, o, m, v)", {"freeze_batch_norm": True}),
     "weight norm": ("n = ReduceL2 (w) unit = Div (w, n) f = Conv (x, unit)", {}),
+    "transposed depthwise": (
+        "a = Conv (x, w) f = ConvTranspose <group = 8, strides = [2, 3], pads = [1, 0, 0, 2]> (a, thin)",
+        {},
+    ),
     "tied and transposed": ("a = Conv (x, w) b = Conv (a, u) f = ConvTranspose <strides = [2, 2]> (b, u)", {}),
 }
 
@@ -130,7 +144,9 @@ def test_a_step_loads_without_the_nodes_that_only_lite_needs(name, path):
     text = f"""(float[N, 3, 6, 6] x) => (float[N, 5] y) {{
         {body} t = Tanh (f) p = GlobalAveragePool (t) rows = Flatten (p) y = MatMul (rows, dense) }}"""
     tensors = {"w": weight(8, 3, 3, 3), "u": weight(8, 8, 3, 3), "grouped": weight(8, 2, 3, 3), "dense": weight(8, 5)}
-    model = from_text(text, **tensors, **STATISTICS, scale=normal(8, 1, 1), slope=normal(8, 1, 1, seed=1))
+    model = from_text(
+        text, **tensors, **STATISTICS, thin=weight(8, 1, 3, 2), scale=normal(8, 1, 1), slope=normal(8, 1, 1, seed=1)
+    )
     model.compile("momentum", "cross_entropy", learning_rate=0.1, **options)
     stored = assert_goes_on_training(model, [(normal(4, 3, 6, 6, seed=seed), np.arange(4)) for seed in range(3)], path)
     assert sorted(stored.trainable_names) == sorted(model.trainable_names)

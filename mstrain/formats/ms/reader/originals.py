@@ -10,7 +10,8 @@ from mstrain.formats.checking import json_object
 from mstrain.formats.ms.conventions import TIES
 from mstrain.formats.ms.quantized import compacted, spread_parts
 from mstrain.formats.ms.reader.builder import Reading
-from mstrain.graph import Node, Quantized, Stored
+from mstrain.graph import Graph, Node, Quantized, Stored
+from mstrain.passes.recognize import recognize
 
 
 def restore_weights(r: Reading, stored: Mapping[str, Stored]) -> None:
@@ -29,6 +30,17 @@ def restore_weights(r: Reading, stored: Mapping[str, Stored]) -> None:
     r.nodes += [node.renamed(same) for node in translated] if same else translated
     producers = {name: node for node in r.nodes for name in node.outputs}
     r.nodes[:] = [_grouped(node, producers) or node for node in r.nodes]
+
+
+def with_layer_norms(r: Reading, graph: Graph) -> Graph:
+    """An inference graph with whole ops for the LayerNorms that its file spells out."""
+    roots = [node for node in graph.nodes if node.op == "Rsqrt"]
+    ranks = {
+        name: len(dims)
+        for name in graph.ancestors(node.inputs[0] for node in roots)
+        if name in r.types and (dims := r.types[name].dims) is not None
+    }
+    return recognize(graph.pruned(), ranks) if roots else graph
 
 
 def _tied(r: Reading, parts: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, str]:

@@ -135,9 +135,12 @@ def _has_room_for_border(counts: Sequence[float], strides: Ints, pads: Pads) -> 
 def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
     """Lower a ConvTranspose whose pads or dilations Lite lacks."""
     (x, weight), attrs = node.inputs[:2], attributes(node)
-    (_, *window, inner), pads, dilations = w.sizes(weight), attrs["pads"], attrs["dilations"] or (1, 1)
+    (rows, *window, inner), pads, dilations = w.sizes(weight), attrs["pads"], attrs["dilations"] or (1, 1)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations)]
-    if inner == 1 and max(dilations) > 1:
+    is_depthwise = (rows, inner) == (attrs["groups"], 1)
+    if is_depthwise and w.training:
+        return _as_depthwise_conv(w, node, spans)
+    if is_depthwise and max(dilations) > 1:
         # Lite's depthwise form has no dilation, so the filter gets zeros between its taps.
         spread = w("Pad", weight, pads=(0, 0, 1, 1), axes=(1, 2))
         for axis, size, dilation, span in zip((1, 2), window, dilations, spans):
@@ -152,7 +155,7 @@ def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
         y = w("Pad", y, pads=tuple(max(-cells, 0) for cells in flat_pads(pads)), axes=(1, 2))
         return w("BiasAdd", y, node.inputs[2]) if node.input(2) else y
     if (
-        inner == 1
+        is_depthwise
         and not isinstance(pads, str)
         and not _has_room_for_border(_least_sizes(w, x), attrs["strides"] or (1, 1), pads)
     ):
@@ -160,6 +163,22 @@ def _plainer_conv_transpose(w: Writing, node: Node) -> Values:
             "Pad", w.again(node, pads=Padding.VALID)[0], pads=tuple(-cells for cells in flat_pads(pads)), axes=(1, 2)
         )
     return None
+
+
+def _as_depthwise_conv(w: Writing, node: Node, spans: Sequence[int]) -> Values:
+    """A depthwise ConvTranspose, which Lite's training runtime gets wrong, as a Conv over cells with zeros between them."""
+    (x, weight), attrs = node.inputs[:2], attributes(node)
+    strides, extras = attrs["strides"] or (1, 1), attrs["output_pads"] or (0, 0)
+    pads = transposed_pads(attrs["pads"], (1, 1), strides, [span + extra for span, extra in zip(spans, extras)])
+    spread = w("Pad", x, pads=(0, 0, 1, 1), axes=(1, 2))
+    for axis, stride, span, (before, _) in zip((1, 2), strides, spans, pads):
+        size, count, taps = (w.sizes(name)[axis] for name in (x, node.outputs[0], weight))
+        places = np.arange(1 - span, count) + before
+        cells = np.where((places % stride == 0) & (places >= 0) & (places < size * stride), places // stride, size)
+        spread = w("Gather", spread, w.ints(cells), axis=axis)
+        weight = w("Gather", weight, w.ints(range(taps)[::-1]), axis=axis)
+    kept = {key: attrs[key] for key in ("groups", "dilations", "layout", "filter_layout")}
+    return w("Conv", spread, weight, *node.inputs[2:], **kept)
 
 
 def _by_groups(w: Writing, node: Node) -> Values:

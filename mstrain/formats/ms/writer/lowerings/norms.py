@@ -1,5 +1,7 @@
 """Normalisations."""
 
+import math
+
 import numpy as np
 
 from mstrain.formats.ms.writer.builder import Values, Writing
@@ -8,6 +10,9 @@ from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
 from mstrain.graph.enums import Reduction
 from mstrain.ops import attributes
+
+_SHORTEST_ROW = 192
+"""For shorter rows of a LayerNorm, Lite 2.0 may start fewer threads than it has shared the rows among."""
 
 
 @lowers("BatchNorm")
@@ -43,10 +48,11 @@ def _layer_norm(w: Writing, node: Node) -> Values:
     fits = (
         shape and None not in shape and shape == w.shape(x)[-len(shape) :] and (not offset or w.shape(offset) == shape)
     )
+    is_short = math.prod(size or 1 for size in w.shape(x)[axis:]) < _SHORTEST_ROW
     # Only Lite's training runtime fills the mean and variance.
-    if not fits or (not w.training and any(node.outputs[1:])):
+    if not fits or (not w.training and (is_short or any(node.outputs[1:]))):
         y, *moments = _standardized(w, x, tuple(range(axis, w.rank(x))), node.attrs["epsilon"])
-        return w(node.op, *node.inputs, **node.attrs) if fits else _scaled(w, y, scale, offset), *moments
+        return _scaled(w, y, scale, offset), *moments
     sizes = w.sizes(x, slice(-len(shape), None))
     inputs = x, scale or w.literal(np.ones(sizes)), offset or w.literal(np.zeros(sizes))
     outputs = (node.output(0), node.output(1), node.output(2)) if w.training else node.outputs[:1]
