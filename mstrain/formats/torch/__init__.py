@@ -3,6 +3,7 @@
 | Module | Job |
 |---|---|
 | `reader` | The stages, from a module to a `ModelFile`. |
+| `reference` | Holding the finished model against the module. |
 | `tidying` | Removing the exporter's clutter from the graph. |
 | `exporter` | PyTorch's two exporters, and their ONNX under the module's names. |
 | `sizes` | Which axes of the inputs are free. |
@@ -15,6 +16,10 @@
 | `interface` | The names of inputs and outputs. |
 """
 
-from mstrain.formats.torch.reader import read
+from mstrain.formats.torch.reader import read_with_reference
 
-__all__ = ["read"]
+__all__ = ["read_with_reference"]
+
+
+def read(*arguments):  # type: ignore[no-untyped-def]
+    return read_with_reference(*arguments)[0]

@@ -9,7 +9,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mstrain.errors import ModelError
+from mstrain.errors import ModelError, refuse
 from mstrain.formats.torch.interception import DETACHING, asks_for_gradient, owner_of, written_by
 from mstrain.formats.torch.runs import Runner
 
@@ -67,13 +67,24 @@ def functions_used(runner: Runner) -> list[type[Function]]:
             raise
         return []  # In training mode it may want labels, say. Such layers are then traced as in inference.
     functions = dict.fromkeys(node._forward_cls for node in nodes if hasattr(node, "_forward_cls"))
-    # A library's operator, such as torchvision's roi_align, becomes the ONNX op of that meaning or is refused.
-    return [function for function in functions if not function.__name__.startswith("GeneratedBackwardFor_")]
+    if any(function.__module__.startswith("torch._higher_order_ops") for function in functions):
+        raise ModelError(
+            "the branches of torch.cond and its kin are compiled out of sight, where dropout and detach() would be lost. "
+            "Compute both sides, and choose with torch.where."
+        )
+    # An operator, such as torchvision's roi_align, becomes the ONNX op of that meaning or is refused.
+    return [x for x in functions if not x.__name__.startswith("GeneratedBackwardFor_")]
 
 
 def parameters_reached(runner: Runner, inputs: Sequence[Tensor]) -> set[str]:
-    """The names of the parameters that a backward pass would give a gradient, if they required one."""
+    """The names of the parameters that a backward pass would give a gradient, if they required one.
+
+    Raises:
+        ModelError: If the module holds a parameter in a place where the copy has not replaced it.
+    """
     leaves = {id(node.variable) for node in _backward_nodes(runner, inputs) if hasattr(node, "variable")}
+    hidden = (name for name, parameter in runner.module.named_parameters() if id(parameter) in leaves)
+    refuse("forward reads these parameters from a closure or a nested container, not as attributes", map(repr, hidden))
     return {name for name, parameter in runner.parameters.items() if id(parameter) in leaves}
 
 

@@ -58,7 +58,7 @@ def trace(runner: Runner, inputs: Sequence[Tensor], free: Sequence[FreeSize]) ->
             return torch.export.export(_Flat(runner), tuple(inputs), dynamic_shapes=(tuple(dynamic),), strict=False)
     except GuardOnDataDependentSymNode as error:
         raise ModelError(
-            f"the module's course or a shape depends on the data{_place(error)}. Use torch.where or torch.cond for a "
+            f"the module's course or a shape depends on the data{_place(error)}. Use torch.where for a "
             "branch, and leave steps such as non-maximum suppression out of forward."
         ) from error
     except Exception as error:
@@ -95,17 +95,25 @@ def to_onnx(program: ExportedProgram) -> tuple[ir.Model, ExportedProgram]:
     return result.model, result.exported_program
 
 
-def rename(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], first_names: Mapping[str, str]) -> None:
+def rename(
+    model: ir.Model,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    first_names: Mapping[str, str],
+    parameters: Mapping[str, Tensor],
+) -> None:
     """Name the inputs and outputs as given, the stored tensors as the module does, and other values after their layers.
 
     Args:
-        first_names: For each name of a parameter, the first one that it has. Tied ones become one tensor.
+        first_names: For each name of a tensor, the first one that it has. Tied ones become one tensor.
+        parameters: Those that were traced. The exporter takes one for a constant where it comes out of a plain list.
     """
     graph = model.graph
     stored: dict[str, ir.Value] = {}
+    by_memory = {_memory(tensor): name for name, tensor in parameters.items() if tensor.numel()}
     for name in list(graph.initializers):
         value = graph.initializers.pop(name)
-        name = name.removeprefix(_PREFIX)
+        name = by_memory.get(_memory(getattr(value.const_value, "raw", None)), name.removeprefix(_PREFIX))
         first = stored.setdefault(first_names.get(name, name), value)
         if first is not value:
             value.replace_all_uses_with(first, replace_graph_outputs=True)
@@ -132,6 +140,10 @@ def rename(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str], first
     for node in (*graph.all_nodes(), *(node for function in model.functions.values() for node in function)):
         node.name = (node.name or "") + node.metadata_props.get(operators.MARK_PROPERTY, "")
         node.metadata_props.clear()
+
+
+def _memory(tensor: object) -> object:
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if isinstance(tensor, Tensor) else None
 
 
 def _layer_of(node: ir.Node) -> str:

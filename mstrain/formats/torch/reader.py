@@ -19,17 +19,23 @@ from mstrain.formats.model_file import ModelFile
 from mstrain.formats.torch import custom_functions, exporter, modes, sizes
 from mstrain.formats.torch.autograd import gradient_hooks, parameters_reached
 from mstrain.formats.torch.interface import Interface
+from mstrain.formats.torch.reference import Reference
 from mstrain.formats.torch.runs import Runner
 from mstrain.formats.torch.tidying import tidied
 from mstrain.graph import Graph
 from mstrain.passes.analysis.roles import Role, TensorRole
 
 
-def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | None = None) -> ModelFile:
+def read_with_reference(
+    module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | None = None
+) -> tuple[ModelFile, Reference]:
     """Trace `module(*examples)`, and leave the module as it was.
 
     Args:
         outputs: The names of the outputs to keep, if not all.
+
+    Returns:
+        The model, and some of the module's results to hold it against.
 
     Raises:
         ModelError: If the module cannot be traced, or would train in a way that a graph cannot.
@@ -43,20 +49,11 @@ def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | No
             settled = modes.settle_modes(runner, flags)
             output_names = runner.interface.keep(list(runner.run(runner.interface.examples)), outputs)
             free = sizes.free_sizes(runner)
-            inputs = sizes.resized(runner.interface.examples, {size.axes: size.traced for size in free})
-            reached = parameters_reached(runner, inputs)
-            try:
-                model, program = exporter.to_onnx(exporter.trace(runner, inputs, free))
-            except ModelError:
-                # Code may work with numbers where it does not with PyTorch's symbols for them.
-                if all(size.name == sizes.BATCH for size in free):
-                    raise
-                free = [size for size in free if size.name == sizes.BATCH]
-                inputs = sizes.resized(runner.interface.examples, {size.axes: size.traced for size in free})
-                model, program = exporter.to_onnx(exporter.trace(runner, inputs, free))
-            verdict = sizes.judge_guards(runner, program, free, inputs)
+            reached = parameters_reached(runner, sizes.traced_inputs(runner, free))
+            model, verdict = _exported(runner, free)
+            reference = Reference(runner, free, verdict.dynamic)
     first_names = _first_names(module)
-    exporter.rename(model, runner.interface.names, output_names, first_names)
+    exporter.rename(model, runner.interface.names, output_names, first_names, runner.parameters)
     exporter.declare_sizes(model, runner.interface.examples, verdict.dynamic)
     roles = _roles(module, reached, settled.moving, model)
     file = _read_onnx(model, roles)
@@ -66,7 +63,26 @@ def read(module: nn.Module, examples: Sequence[Any], outputs: Sequence[str] | No
     aliases = {first: name for name, first in first_names.items() if name != first and first in roles}
     for note in _notes(settled, verdict):
         warnings.warn(note, stacklevel=3)
-    return dataclasses.replace(file, graph=graph, roles=roles, aliases=aliases, keeps_layers=True)
+    return dataclasses.replace(file, graph=graph, roles=roles, aliases=aliases, keeps_layers=True), reference
+
+
+def _exported(runner: Runner, free: Sequence[sizes.FreeSize]) -> tuple[ir.Model, sizes.Verdict]:
+    """The module as ONNX, with as many of the `free` sizes as a trace can follow."""
+    inputs = sizes.traced_inputs(runner, free)
+    try:
+        model, program = exporter.to_onnx(exporter.trace(runner, inputs, free))
+    except ModelError:
+        if not free:
+            raise
+        # Code may work with numbers where it does not with PyTorch's symbols for them. The batch is the last to go.
+        batch = [size for size in free if size.name == sizes.BATCH]
+        return _exported(runner, batch if len(batch) < len(free) else [])
+    verdict = sizes.judge_guards(runner, program, free, inputs)
+    # A size that turns out to be fixed must be the example's, which a 1 was not.
+    same_inputs = sizes.traced_inputs(runner, verdict.dynamic)
+    if [x.shape for x in same_inputs] != [x.shape for x in inputs]:
+        return _exported(runner, verdict.dynamic)
+    return model, verdict
 
 
 def _obstacles(module: nn.Module) -> Iterator[str]:

@@ -44,7 +44,11 @@ def resized(inputs: Sequence[Tensor], sizes: Mapping[Axes, int]) -> list[Tensor]
     return result
 
 
-def _outputs_or_none(runner: Runner, inputs: Sequence[Tensor]) -> dict[str, Tensor] | None:
+def traced_inputs(runner: Runner, free: Sequence[FreeSize]) -> list[Tensor]:
+    return resized(runner.interface.examples, {size.axes: size.traced for size in free})
+
+
+def outputs_or_none(runner: Runner, inputs: Sequence[Tensor]) -> dict[str, Tensor] | None:
     try:
         return runner.run(inputs)
     except Exception:
@@ -60,12 +64,12 @@ def free_sizes(runner: Runner) -> list[FreeSize]:
     def varies(axes: Axes) -> bool:
         size = lengths[axes[0]]
         others = [2 * size, size // 2] if size > 3 else [2 * size]
-        return any(_outputs_or_none(runner, resized(examples, {axes: other})) for other in others)
+        return any(outputs_or_none(runner, resized(examples, {axes: other})) for other in others)
 
     # First axes change together if they can, since an input of one row would also pass alone, by broadcasting.
     batch = tuple(axis for axis in lengths if axis[1] == 0 and lengths[axis] == next(iter(lengths.values())))
     batch = batch if batch and varies(batch) else ()
-    groups = _with_masks(examples, [axis for axis in lengths if axis not in batch])
+    groups = _with_masks(runner, [axis for axis in lengths if axis not in batch])
     free: list[Axes] = []
     for axes in groups:
         if any(axes[0] in found for found in free):
@@ -85,17 +89,30 @@ def _union(*groups: Axes) -> Axes:
     return tuple(sorted(set().union(*groups)))
 
 
-def _with_masks(examples: Sequence[Tensor], axes: Sequence[Axis]) -> list[Axes]:
+def _with_masks(runner: Runner, axes: Sequence[Axis]) -> list[Axes]:
     """Each axis alone, but a mask's with those of the input before it. Transformers would pad a mask of another length."""
-    groups: dict[Axis, list[Axis]] = {}
-    leaders = list(range(len(examples)))
-    for position, x in enumerate(examples[1:], start=1):
-        is_mask = not x.is_floating_point() and bool(((x == 0) | (x == 1)).all())
-        if is_mask and x.shape == examples[position - 1].shape and x.shape[-1:] != (1,):
+    leaders = list(range(len(runner.interface.examples)))
+    for position in leaders[1:]:
+        if _is_mask(runner, position):
             leaders[position] = leaders[position - 1]
+    groups: dict[Axis, list[Axis]] = {}
     for position, axis in axes:
         groups.setdefault((leaders[position], axis), []).append((position, axis))
     return [tuple(group) for group in groups.values()]
+
+
+def _is_mask(runner: Runner, position: int) -> bool:
+    """Whether an input is a mask for the one before it: by its name, or as 0s and 1s that no output's shape follows."""
+    examples = runner.interface.examples
+    before, x = examples[position - 1 : position + 1]
+    if x.shape != before.shape or x.ndim < 2:
+        return False
+    if "mask" in runner.interface.names[position]:
+        return True
+    if x.is_floating_point() or x.max() > 1 or x.min() < 0 or before.max() <= 1:
+        return False
+    longer = outputs_or_none(runner, resized(examples, {((position, x.ndim - 1),): 2 * x.shape[-1]}))
+    return longer is not None and [y.shape for y in longer.values()] == [y.shape for y in runner.run(examples).values()]
 
 
 class Verdict(NamedTuple):
@@ -180,7 +197,7 @@ def _holds(guard: Any, sizes: Mapping[Any, int]) -> bool:
 
 def _differs(runner: Runner, forward: Callable, inputs: list[Tensor]) -> bool:
     """Whether the trace gives other values than the module. Where either fails, nothing is silently wrong."""
-    if (expected := _outputs_or_none(runner, inputs)) is None:
+    if (expected := outputs_or_none(runner, inputs)) is None:
         return False
     try:
         found = forward(*(x.clone() for x in inputs))

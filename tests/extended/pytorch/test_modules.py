@@ -37,7 +37,8 @@ def assert_taken_over(module, *inputs):
 
 def test_parameters_train_and_buffers_do_not_whatever_they_look_like():
     def forward(m, x):
-        gated = x * m.gain * torch.sigmoid(m.beta * x * m.gain) + m.noise
+        x = x * m.gain + m.noise
+        gated = x * torch.sigmoid(m.beta * x)
         return m.frozen(gated.abs() ** m.power @ m.projection * m.linear)
 
     lookalikes = {"beta": torch.tensor(1.0), "power": torch.tensor(2.0), "gain": torch.tensor([0.0, 1, 1, 0, 1, 1])}
@@ -261,6 +262,8 @@ def clamped_in_place(m, x):
         (lambda m, x: m.layer(x), nn.LazyLinear(2), "'layer.weight' has no shape yet"),
         (lambda m, x: m.layer(x), nn.BatchNorm1d(6, momentum=None), "layer 'layer' .* momentum=None"),
         (lambda m, x: m.layer((x > 0).long()), nn.Embedding(2, 3, scale_grad_by_freq=True), "scale_grad_by_freq"),
+        (lambda m, x: m.layer(x) / len(x), None, "differs from the module"),
+        (lambda m, x: torch.cond(x.sum() > 0, m.layer, lambda x: -m.layer(x), (x,)), None, "choose with torch.where"),
         (lambda m, x: None, None, "returns no tensor"),
     ],
 )
@@ -331,6 +334,19 @@ def test_names_of_inputs_and_outputs():
     assert shapes(model.inputs) == {"image": ("batch", 6), "depth": ("batch", 6), "offset": ("batch", 2)}
     assert shapes(model.outputs) == dict.fromkeys(["scores", "box.low", "box.high"], ("batch", 2))
     assert {spec.dtype for spec in model.inputs} == {np.dtype(np.float32)}
+
+
+def test_code_that_needs_the_batch_as_a_number_takes_any_batch():
+    assert_taken_over(Net(lambda m, x: m.layer(x.view(len(x), -1)), layer=nn.Linear(6, 2)), normal(4, 2, 3))
+
+
+def test_a_parameter_in_a_plain_list_is_still_the_parameter():
+    module = Net(lambda m, x: x @ m.listed[0] + m.weight[0], weight=learned(6, 2))
+    module.listed = [module.weight]
+    assert_taken_over(module, X)
+    module.function = lambda m, x, weight=module.weight: x @ weight
+    with pytest.raises(ModelError, match=r"(?s)closure.*'weight'"):
+        Model.from_torch(module, X)
 
 
 def test_sizes_are_free_where_the_module_takes_others():
