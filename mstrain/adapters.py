@@ -71,7 +71,7 @@ class _TallyMeter(_HostMeter):
         self.metric.add(*batch)
 
 
-def to_meters(given: Any, graph: Any = None) -> list[Meter]:
+def to_meters(given: Any) -> list[Meter]:
     """Meters for the names and `Metric`s in `given`."""
     meters: list[Meter] = []
     for metric in map(metrics.get, _listed(given, str)):

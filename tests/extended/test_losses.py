@@ -103,7 +103,13 @@ CASES = {
         lambda p, y: F.kl_div(p.log(), y, reduction="none").sum(1).mean(),
     ),
     "dice": (segmenter, IMAGES, Loss("dice", ignore_label=255), VOID, lambda z, y: dice_of_classes(z.softmax(1), y)),
-    "dice of one mask": (lambda: segmenter(classes=1), IMAGES, "dice", PIXELS % 2, lambda z, y: dice(z.sigmoid(), y[:, None])),
+    "dice of one mask": (
+        lambda: segmenter(classes=1),
+        IMAGES,
+        "dice",
+        PIXELS % 2,
+        lambda z, y: dice(z.sigmoid(), y[:, None]),
+    ),
     "dice of several masks": (lambda: segmenter(torch.sigmoid), IMAGES, "dice", SHARES > 0.1, dice),
     "ctc": (tagger, TOKENS, "ctc", TRANSCRIPTS, lambda z, y: ctc(z.log_softmax(2).transpose(0, 1), y)),
     "ctc with the frames first": (

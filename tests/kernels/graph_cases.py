@@ -113,7 +113,8 @@ def cross_entropy_case(rng):
         s.given(pick(rng, labels, shares)),
         "" if weights is None else s.given(weights.astype(np.float32)),
     )
-    loss, total = s.add_many("Loss", 2, *operands, kind="cross_entropy")
+    options = pick(rng, {}, {"smoothing": 0.2}, {"normalised": True}, {"normalised": True, "smoothing": 0.1})
+    loss, total = s.add_many("Loss", 2, *operands, kind="cross_entropy", **options)
     graph = s.built(loss, total)
     return s.case(
         pick(rng, graph, differentiate(graph, loss, [logits])[0], differentiate(graph, loss, [logits])[0]),

@@ -23,7 +23,7 @@ from mstrain.passes.analysis.channels import Span
 from mstrain.passes.analysis.context import GraphContext, rearranges
 from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX
 from mstrain.passes.analysis.outputs.ranges import picks
-from mstrain.passes.analysis.outputs.spellings import OutputActivation, summed_axes
+from mstrain.passes.analysis.outputs.spellings import OutputActivation, normalisation, summed_axes
 from mstrain.passes.heads.finding import Head, LastLayer, is_pointwise, is_row_per_example, varies_by_class
 from mstrain.passes.heads.rows import (
     Rows,
@@ -244,6 +244,10 @@ class _HeadWriter:
             self.unsqueezed[result] = self.unsqueezed[operands[0]]
         if activation := head.activations.get(result):
             self.names[result] = self._activation(activation, after.axis if after else self.unsqueezed.get(result, -1))
+        elif self.classes == 1 and (shares := normalisation(self.context, node)):
+            self.names[result] = self.names[shares[0]]  # One class's share would always be 1.
+        elif node.op == "Gather" and self.classes == 1 and before and self.context.shape(operands[0])[before.axis] == 1:
+            self._append(node)
         elif node.op in ("FakeQuantize", "Quantize", "Dequantize") or _belongs_to_classes(head, node):
             self._skip(node, before, after)
         elif before and not after and OPS[node.op].reshapes and self.classes > 1:

@@ -44,4 +44,5 @@ def derived_file(
         metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
         aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
         roles={moved.get(name, name): role for name, role in backbone.roles.items()},
+        keeps_layers=backbone.keeps_layers,
     )

@@ -11,10 +11,7 @@ from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
 from mstrain.passes.analysis.context import GraphContext
-from mstrain.session.network import heads
 from mstrain.session.network.backbones import Joined, cut_backbone, derived_file, for_any_batch
-
-with_new_head, replace_head = heads.on_features, heads.replace_head
 
 
 def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | None) -> Joined:

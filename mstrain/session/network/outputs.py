@@ -28,3 +28,15 @@ def describe_output(file: ModelFile, position: int) -> str:
     if meaning.class_axes and rank:
         meaning = meaning._replace(class_axes=tuple(axis % rank for axis in meaning.class_axes))
     return str(meaning) + (f" (set by {' and '.join(options)})" if options else "")
+
+
+def class_axis_of(file: ModelFile) -> int | None:
+    """The one axis on which the first float output may have its classes, counted from 0."""
+    position = next(iter(float_outputs(file)), 0)
+    shape = GraphContext(file.graph).sizes[file.graph.outputs[position]].dims
+    named = output_meaning(file, position).class_axes
+    if shape is None or len(shape) < 2:
+        return None
+    axes = list(range(1, len(shape))) if named is None else [axis % len(shape) for axis in named]
+    axes = [axis for axis in axes if shape[axis] != 1] or axes[-1:]
+    return axes[0] if len(axes) == 1 else None

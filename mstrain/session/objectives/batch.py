@@ -84,7 +84,10 @@ def check_batch(
     inputs, y = network.inputs.convert(network.inputs.arrange(x)), label_arrays(y, network.graph.outputs)
     given = as_tuple(y)
     count = len(given[0])
-    for array in (inputs[0], *given):
+    # A recurrent state may come first, with its examples on axis 1.
+    is_state = inputs[0].shape[1:2] == (count,) and any(array.shape[:1] == (count,) for array in inputs[1:])
+    counted = () if is_state else inputs[:1]
+    for array in (*counted, *given):
         if not count or array.shape[:1] != (count,):
             shapes = ", ".join(str(part.shape) for part in given)
             raise ValueError(

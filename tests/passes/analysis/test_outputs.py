@@ -86,7 +86,9 @@ def test_logits_stay_logits(steps):
     assert Model.load(classifier(steps)).output_scale == "logits"
 
 
-@pytest.mark.parametrize("steps", ["y = LogSoftmax(z)", "p = Sigmoid(z) y = Log(p)", "n = Neg(z) s = Softplus(n) y = Neg(s)"])
+@pytest.mark.parametrize(
+    "steps", ["y = LogSoftmax(z)", "p = Sigmoid(z) y = Log(p)", "n = Neg(z) s = Softplus(n) y = Neg(s)"]
+)
 def test_log_probabilities_reach_a_binary_loss_and_its_metrics(steps):
     source = classifier(steps)
     model, p = Model.load(source), np.exp(in_runtime(source, X))
@@ -146,7 +148,10 @@ MOVED = {
     "as an image": ("t = Transpose<perm = [0, 2, 1]>(z) y = Reshape(t, image)", (-3,)),
     "as a channels-last image": ("y = Reshape(z, image)", (-1,)),
     "upsampled": ("t = Transpose<perm = [0, 2, 1]>(z) r = Reshape(t, image) y = Resize(r, , twice)", (-3,)),
-    "through rows": ("r = Reshape(z, rows) p = Softmax(r) i = Reshape(p, image) y = Transpose<perm = [0, 1, 3, 2]>(i)", (-2,)),
+    "through rows": (
+        "r = Reshape(z, rows) p = Softmax(r) i = Reshape(p, image) y = Transpose<perm = [0, 1, 3, 2]>(i)",
+        (-2,),
+    ),
     "a softmax over the tokens": ("y = Softmax<axis = 1>(z)", (1,)),
     "one class": ("y = Gather<axis = 2>(z, index)", ()),
 }
@@ -178,7 +183,9 @@ def test_a_mask_without_a_class_axis_is_scored_token_by_token():
 
 
 def test_a_label_beside_the_probabilities_needs_no_loss():
-    source = classifier("y = Softmax(z) label = ArgMax<axis = 1, keepdims = 0>(z)", outputs="int64[n] label, float[n, 3] y")
+    source = classifier(
+        "y = Softmax(z) label = ArgMax<axis = 1, keepdims = 0>(z)", outputs="int64[n] label, float[n, 3] y"
+    )
     model = Model.load(source)
     label, p = model.predict(X)
     assert model.output_activation == "softmax"

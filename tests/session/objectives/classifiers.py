@@ -23,7 +23,9 @@ def onnx_model(signature, steps, **tensors):
     constants = {name: np.float32(value) for name, value in _NUMBERS.items()}
     constants |= {name: np.int64(value) for name, value in _INTEGERS.items()}
     for name in used.intersection(constants):
-        proto.graph.node.insert(0, helper.make_node("Constant", [], [name], value=numpy_helper.from_array(constants[name])))
+        proto.graph.node.insert(
+            0, helper.make_node("Constant", [], [name], value=numpy_helper.from_array(constants[name]))
+        )
     for output in proto.graph.output:
         output.type.tensor_type.ClearField("shape")
     return proto.SerializeToString()

@@ -47,7 +47,8 @@ def output_activation(context: GraphContext, node: Node) -> OutputActivation | N
 def normalisation(context: GraphContext, node: Node) -> tuple[str, Node] | None:
     """If `node` divides a value by its own sum or L1 norm, that value and the node that sums it."""
     numerator, denominator = _fraction(context, node)
-    total = _producer(context, _broadcast_source(context, denominator))
+    numerator = _without_zero_test(context, numerator)
+    total = _producer(context, _broadcast_source(context, _without_zero_test(context, denominator)))
     is_sum = _is_reduction(total, Reduction.SUM) or (total.op == "Norm" and attributes(total)["order"] == 1)
     return (numerator, total) if is_sum and _same(context, total.input(0), numerator) else None
 
@@ -119,6 +120,17 @@ def _broadcast_source(context: GraphContext, name: str) -> str:
             if guard is None or guard > _NEGLIGIBLE or (node.op == "Add" and guard < 0):
                 break
         name = varying[0]
+    return name
+
+
+def _without_zero_test(context: GraphContext, name: str) -> str:
+    """`x`, if `name` is `x + k * (total == 0)`, by which converters of scikit-learn models avoid 0 / 0."""
+    node = _producer(context, name)
+    for term, guard in (node.inputs, node.inputs[::-1]) if node.op == "Add" else ():
+        test = _producer(context, guard)
+        factors = [factor for factor in test.inputs if factor in context.data]
+        if (_producer(context, factors[0]) if test.op == "Mul" and len(factors) == 1 else test).op in ("Not", "Equal"):
+            return term
     return name
 
 
