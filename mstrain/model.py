@@ -27,7 +27,7 @@ from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import heads, joining
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
-from mstrain.session.network.outputs import output_meaning
+from mstrain.session.network.outputs import class_axis_of, output_meaning
 from mstrain.session.objectives.options import Loss
 from mstrain.session.run import Run
 from mstrain.session.training.proximal import proximal_term
@@ -379,6 +379,11 @@ class Model:
         """What that output holds: "logits", "log-probabilities" or "probabilities". None if the graph leaves it open."""
         scale = output_meaning(self._network.file).scale
         return scale and scale.value
+
+    @property
+    def output_class_axis(self) -> int | None:
+        """The axis, counted from 0, on which that output has its classes. None if it has none, or several may be."""
+        return class_axis_of(self._network.file)
 
     @property
     def has_stored_loss(self) -> bool:
