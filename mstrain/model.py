@@ -106,7 +106,12 @@ class Model:
         from mstrain.formats import torch
 
         forks.require_usable_jax()
-        return cls(torch.read(module, example_inputs, None if outputs is None else checks.texts("outputs", outputs)))
+        names = None if outputs is None else checks.texts("outputs", outputs)
+        file, reference = torch.read_with_reference(module, example_inputs, names)
+        model = cls(file)
+        reference.require_agreement(file, model._network.run)
+        model._network.release()
+        return model
 
     @classmethod
     def transfer(
