@@ -54,7 +54,6 @@ class Source:
         failed = [name for node in unsupported for name in node.outputs]
         self.refuse("the model has unsupported ops", list(_grouped(unsupported)), failed)
         self.inputs = tuple(map(self._input, inputs))
-        self.is_static = not any(None in spec.shape for spec in self.inputs)
         self.blocks = list(self._blocks(model["subGraph"]))
         self.training = any(node.op in OPTIMIZERS for node in self.nodes)
         self._storage = storage
