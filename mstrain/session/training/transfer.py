@@ -11,6 +11,7 @@ import xxhash
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, TensorType
+from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
@@ -101,6 +102,8 @@ class TransferSession:
         if (
             not prefix.variables
             or operations(prefix) < OPERATIONS_PER_BYTE * moved
+            # Such features would differ between a full batch and a short one.
+            or reads_batch_size(recipe.graph.cut(name for name in prefix.outputs if name in recipe.graph.producers))
             or not (compiled := self._compile(prefix))
         ):
             return None, recipe
