@@ -14,6 +14,7 @@ from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.specialize import example_shapes
 from mstrain.session.fitting.feeding import default_batch_size
 from mstrain.session.network.core import Network
+from mstrain.session.network.outputs import describe_output
 from mstrain.session.objectives.batch import BatchTypes
 from mstrain.session.objectives.label_forms import without_axis
 from mstrain.session.objectives.losses import CustomLoss
@@ -55,7 +56,7 @@ def summarize(network: Network, session: TrainSession | None) -> Summary:
 
 
 def _interface(network: Network) -> Iterator[str]:
-    """The inputs and outputs, and the sizes that they may have."""
+    """The inputs and outputs, the sizes that they may have, and what the outputs mean."""
     sizes = infer_sizes(network.graph)
     rows = []
     for spec in network.graph.inputs:
@@ -66,8 +67,9 @@ def _interface(network: Network) -> Iterator[str]:
             if axis and isinstance(found, int) and not isinstance(declared, int)
         ]
         rows.append(("Input", spec.name, checks.shape_text(spec.shape), str(spec.dtype), ", ".join(fixed)))
-    for spec in network.file.outputs:
-        rows.append(("Output", spec.name, checks.shape_text(spec.shape), str(spec.dtype), ""))
+    for position, spec in enumerate(network.file.outputs):
+        meaning = describe_output(network.file, position)
+        rows.append(("Output", spec.name, checks.shape_text(spec.shape), str(spec.dtype), meaning))
     yield from _table(rows)
     if reason := network.why_one_batch_size:
         yield _printable(f"Batch: only as declared, since {' '.join(reason.split())}")

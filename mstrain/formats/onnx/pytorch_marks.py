@@ -78,9 +78,9 @@ class PyTorchMarks:
         """Whether literals are still Constant nodes, as the TorchScript exporter writes them."""
         names = (text(tensor.name) for tensor in self._graph.initializer)
         return (
-            any(node.op_type == "Constant" for node in self._graph.node)
+            (self._has_scoped_names or any(node.op_type == "Constant" for node in self._graph.node))
             and not any(text(node.name).startswith("node_") for node in self._graph.node)
-            and not any("Constant" in name or name.startswith(("val_", "_v_", "ortshared_")) for name in names)
+            and not any("Constant" in name or name.startswith(("/", "val_", "_v_", "ortshared_")) for name in names)
         )
 
     def is_literal(self, name: str) -> bool:

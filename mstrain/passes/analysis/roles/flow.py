@@ -190,6 +190,26 @@ class Flow:
         return self._reaching((node.input(0) for node in self._fixed_roots), ops={"Add"})
 
     @cached_property
+    def under_logarithms(self) -> set[str]:
+        """Values whose logarithm is taken, such as the classes' prior probabilities."""
+        return self._reaching((node.input(0) for node in self._nodes("Log")), ops={"Add"})
+
+    @cached_property
+    def standardizing(self) -> set[str]:
+        """The mean and the deviation of `(x - mean) / deviation`, where no distance is taken."""
+        found = []
+        for node in self._nodes("Div"):
+            centring = self._maker(node.input(0))
+            if centring and centring.op == "Sub" and self._beside_data(centring)[0] == centring.input(0):
+                found += [centring.input(1), node.input(1)] if node.input(1) not in self.data else []
+        return self._reaching(found) - self.centres
+
+    @cached_property
+    def in_arithmetic(self) -> set[str]:
+        """What is added to, subtracted from, multiplies or divides values that depend on an input."""
+        return self._reaching((self._beside_data(node)[1] for node in self._nodes(*_ARITHMETIC)), ops=_ARITHMETIC)
+
+    @cached_property
     def epsilons(self) -> set[str]:
         """What is added to a value just before its root or logarithm is taken."""
         users = (node for node in self.graph.nodes if self._is_root(node) or node.op == "Log")
@@ -264,8 +284,8 @@ class Flow:
 
     @cached_property
     def reparametrized(self) -> set[str]:
-        """What passes an exponential or a gate before it meets data, as a temperature does and no literal would."""
-        gates = (node for node in self._nodes("Exp", "Activation") if node.input(0) not in self.data)
+        """What passes an exponential, Abs or a gate before it meets data, as a temperature does and no literal would."""
+        gates = (node for node in self._nodes("Exp", "Abs", "Activation") if node.input(0) not in self.data)
 
         def through(node: Node) -> Iterable[str]:
             return node.inputs[:1] if node.op in ("Clip", "Minimum", "Neg") else self._unarranged(node)
@@ -325,7 +345,7 @@ class Flow:
 
     @cached_property
     def centres(self) -> set[str]:
-        """What is subtracted from a value to take a distance, as the centres of a radial basis are."""
+        """What is subtracted from a value to take a distance, and scales it: the centres and widths of a radial basis."""
         measures = [*self._nodes("Square", "Pow", "Abs", "Norm")]
         measures += [node for node in self._nodes("Mul") if node.input(0) == node.input(1)]
 
@@ -333,7 +353,10 @@ class Flow:
             return self._beside_data(node)[:1] if node.op in ("Mul", "Div") else self._unarranged(node)
 
         measured = self._upstream((node.input(0) for node in measures), through)
-        return self._reaching(self._beside_data(node)[1] for node in self._nodes("Sub") if node.output(0) in measured)
+        differences = {node.output(0) for node in self._nodes("Sub") if all(self._beside_data(node))} & measured
+        pairs = (self._beside_data(node) for node in self._nodes("Mul", "Div"))
+        widths = [width for x, width in pairs if x in differences]
+        return self._reaching([*widths, *(self._beside_data(self.graph.producers[name])[1] for name in differences)])
 
     def preprocessing(self, weights: Iterable[str]) -> tuple[set[str], set[str]]:
         """What meets an input, element by element, before any of `weights` or a norm does.

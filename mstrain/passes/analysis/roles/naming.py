@@ -8,10 +8,8 @@ _LEARNT_WORDS = _LAYER_WORDS | {
     *("embed", "embedding", "embeddings", "emb", "pos", "token", "tokens", "query", "queries"),
 }
 _STATISTIC_WORDS = {"mean", "means", "std", "stds", "stddev", "istd", "var", "variance"}
-_FIXED_WORDS = {
-    *("mask", "window", "grid", "anchor", "anchors", "stride", "strides"),
-    *("eps", "epsilon", "zeros", "ones", "full"),
-}
+_DETECTOR_WORDS = {"anchor", "anchors", "stride", "strides"}
+_FIXED_WORDS = _DETECTOR_WORDS | {"mask", "window", "grid", "eps", "epsilon", "zeros", "ones", "full"}
 _FIXED_PAIRS = (["inv", "freq"], ["embed", "scale"], ["lifted", "tensor"])
 # Parameters of published models that start as formulas: the decays of S4 and Mamba, and the mixes of RWKV.
 _STARTS_AS_FORMULA = re.compile(r"(^|[./])(a_log|log_a\w*|time_(mix|maa|decay|first)\w*)$", re.IGNORECASE)
@@ -57,6 +55,11 @@ def names_a_statistic(name: str) -> bool:
     """A mean or a deviation. One that is learnt is held as its logarithm."""
     words = _words(name)
     return bool(words) and words[-1] in _STATISTIC_WORDS and "log" not in words
+
+
+def names_a_detector_table(name: str) -> bool:
+    words = _words(name.removesuffix("_grid"))
+    return bool(words) and words[-1] in _DETECTOR_WORDS
 
 
 def names_something_fixed(name: str) -> bool:

@@ -71,7 +71,8 @@ class _Evidence:
         if name in flow.in_affine_slots or name in self._in_biased_layers or contents.fill is not None:
             return ""
         if name in flow.before_logarithms and contents.is_nonnegative():
-            return "a filter bank before a logarithm"
+            is_learnt = self.origins.get(name) == Origin.PARAMETER and not contents.is_sparse()
+            return "" if is_learnt else "a filter bank before a logarithm"
         if name in flow.frequencies and contents.is_nonnegative() and contents.is_monotonic(2):
             return "the frequencies of a sine"
         if name in flow.after_softmax and contents.is_ramp():
@@ -98,11 +99,19 @@ class _Evidence:
 
     def _statistic(self, name: str, contents: Contents) -> str:
         flow = self.flow
-        if name in flow.under_roots or (name in flow.epsilons and contents.size == 1):
-            return "goes under a root or a logarithm" if contents.size == 1 else "a variance: its root is taken"
+        if contents.size == 1 and name in flow.epsilons:
+            return "a single number under a root or a logarithm"
+        if naming.is_module_path(name) and naming.names_a_layer_weight(name):
+            return ""
+        if name in flow.under_roots:
+            return "a variance: its root is taken"
+        if name in flow.under_logarithms:
+            return "its logarithm is taken"
         if name in flow.means:
             return "the mean of a norm with stored statistics"
-        if naming.names_a_statistic(name) and name not in flow.in_weight_slots and name not in flow.centres:
+        if name in flow.standardizing and contents.size > 1:
+            return "standardises: (x - mean) / deviation"
+        if naming.names_a_statistic(name) and name in flow.in_arithmetic and name not in flow.centres:
             return "a stored statistic, by its name"
         return ""
 
@@ -110,6 +119,8 @@ class _Evidence:
         if contents.size == 1:
             return "" if self._is_learnt_number(name, contents) else "a single number"
         if name in self.flow.in_affine_slots or name in self._in_biased_layers or naming.names_a_layer_weight(name):
+            return ""
+        if name in self.origins and name in self.flow.reparametrized:
             return ""
         return self._formula(name, contents) if contents.fill is None else self._filled(name, contents.fill)
 
@@ -138,10 +149,13 @@ class _Evidence:
     def _formula(self, name: str, contents: Contents) -> str:
         if name in self.flow.in_weight_slots and name not in self.origins and contents.size <= _HAND_WRITTEN:
             return ""
-        in_product = name in self.flow.in_products
-        # A matrix of -1, 0 and 1 may be a binarised layer, and an identity the start of any.
-        if contents.is_round() and not (in_product and (contents.is_identity() or not contents.is_nonnegative())):
-            return "a table of whole numbers or halves"
+        if naming.names_a_detector_table(name) and contents.is_nonnegative():
+            return "a fixed table, by its name"
+        if contents.is_round():
+            # An exporter may have folded the signs of a binarised layer, and any layer may start as an identity.
+            is_binarized = not contents.is_nonnegative() and not (name in self.origins and naming.is_given_name(name))
+            is_layer = name in self.flow.in_products and (is_binarized or contents.is_identity())
+            return "" if is_layer else "a table of whole numbers or halves"
         if contents.is_progression() or contents.is_monotonic(10):
             return "a progression"
         if contents.is_sparse() and not contents.is_identity():
