@@ -126,7 +126,3 @@ def _layer_of_bias(graph: Graph, node: Node) -> str:
     own = (name for name in (node.input(2), *added) if node.op in ("MatMul", "Conv") and graph.sole_reader(name))
     names = (name.removesuffix(QUANTIZED_SUFFIX) for name in own)
     return next((name.removesuffix(".bias") for name in names if name.endswith(".bias")), "")
-
-
-def described(model: ModelFile, source: onnx.GraphProto, constants: set[str]) -> ModelFile:
-    return Provenance(source, constants, {}).described(model)

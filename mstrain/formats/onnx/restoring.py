@@ -90,7 +90,7 @@ def with_dropped_biases(graph: Graph, marks: PyTorchMarks) -> Graph:
         weight = node.input(1)
         bias = weight.removesuffix("weight") + "bias"
         is_bare = node.op in ("Conv", "ConvTranspose", "MatMul") and weight in graph.tensors and not node.input(2)
-        if is_bare and bias in dropped and marks.modules.get(node.name) == bias.rpartition(".")[0]:
+        if is_bare and bias in dropped and bias.startswith(marks.modules.get(node.name, "")):
             shape, adder = graph.tensors[weight].shape, graph.sole_reader(node.output(0))
             has_added_bias = adder and adder.op == "Add" and not graph.tensors.keys().isdisjoint(adder.inputs)
             if not has_added_bias and (axis := output_axis(node, 1, len(shape))) is not None:
@@ -119,8 +119,12 @@ def with_single_copies(graph: Graph, marks: PyTorchMarks, literals: Collection[s
     builder, expanded = Builder.rewriting(graph), {}
     for name, tensor in graph.tensors.items():
         is_folded = name not in marks.signature and not is_module_path(name) and name not in literals
-        if is_folded and name not in graph.outputs and _has_a_copy_for_each(graph, name, batch):
-            one = np.asarray(tensor)[: tensor.shape[0] // batch]
+        if not is_folded or name in graph.outputs or not isinstance(tensor, np.ndarray) or tensor.dtype.kind != "f":
+            continue
+        if marks.origin(name) and _is_repeated_state(graph, name, batch):
+            expanded[name] = builder.add("Expand", builder.store(name, tensor[:, :1]), shape=tensor.shape)
+        elif _has_a_copy_for_each(graph, name, batch):
+            one = tensor[: len(tensor) // batch]
             builder.store(name, one)
             if len(one) == 1:
                 expanded[name] = builder.add("Expand", name, shape=tensor.shape)
@@ -133,9 +137,18 @@ def with_single_copies(graph: Graph, marks: PyTorchMarks, literals: Collection[s
     return builder.graph(graph.inputs, graph.outputs)
 
 
+def _is_repeated_state(graph: Graph, name: str, batch: int) -> bool:
+    """Whether a tensor is the first state of recurrent layers, which has the examples on its second axis."""
+    slots = ((node.op, node.inputs.index(name)) for node in graph.readers(name) if name in node.inputs)
+    if not all(op in ("LSTM", "GRU", "RNN") and position not in (0, *OPS[op].weights) for op, position in slots):
+        return False
+    state = np.asarray(graph.tensors[name])
+    return state.ndim == 3 and state.shape[1] == batch and bool((state == state[:, :1]).all())
+
+
 def _has_a_copy_for_each(graph: Graph, name: str, batch: int) -> bool:
     tensor, readers = graph.tensors[name], graph.readers(name)
-    if not isinstance(tensor, np.ndarray) or tensor.dtype.kind != "f" or tensor.ndim < 2 or not tensor.size:
+    if tensor.ndim < 2 or not tensor.size:
         return False
     # A matrix or a filter whose rows repeat has no batch axis.
     if any(OPS[node.op].filters or (tensor.ndim == 2 and OPS[node.op].weights) for node in readers):
@@ -145,4 +158,4 @@ def _has_a_copy_for_each(graph: Graph, name: str, batch: int) -> bool:
         return contents.repeats_for_each_of(batch)
     # Equal elements show no copies, but what is joined to a batch along another axis has the batch's size.
     joins = (node.op == "Concat" and node.attrs["axis"] % tensor.ndim for node in readers)
-    return len(tensor) == batch and all(joins) and any(name in graph.producers for name in readers[0].inputs)
+    return tensor.shape[0] == batch and all(joins) and any(name in graph.producers for name in readers[0].inputs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Contents:
         positions = (np.arange(_SAMPLE) * 0.6180339887 % 1 * self.size).astype(np.int64)
         return self._at(np.unravel_index(positions, self._tensor.shape))
 
-    def _at(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
+    def _at(self, index: tuple[Any, ...]) -> np.ndarray:
         if isinstance(self._tensor, Quantized):
             return Quantized(
                 *(np.broadcast_to(part, self._tensor.shape)[index] for part in self._tensor.parts)
@@ -153,7 +154,16 @@ class Contents:
 
     def is_progression(self) -> bool:
         """Whether it runs along an axis as a line, a geometric series or a sinusoid does."""
-        return bool(self._recurrences) or self.is_ramp()
+        return bool(self._recurrences) or self.is_ramp() or self._measures_distances()
+
+    def _measures_distances(self) -> bool:
+        """Whether each matrix is constant along its diagonals and falls away in equal steps, as ALiBi's biases do."""
+        if self.ndim < 2 or min(self._tensor.shape[-2:]) < 4:
+            return False
+        steps = np.diff(self._at((..., np.arange(4), np.zeros(4, int))), axis=-1)
+        if not steps.all() or not np.allclose(steps, steps[..., :1], rtol=_TOLERANCE, atol=0):
+            return False
+        return np.array_equal(self.values[..., 1:, 1:], self.values[..., :-1, :-1])
 
     @cached_property
     def _recurrences(self) -> list[np.ndarray]:
