@@ -46,6 +46,7 @@ class ModelFile:
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
         origins: What the source tells of those others.
         stated_outputs: What a user has said of outputs, by their names.
+        properties: An ONNX file's metadata under other programs' keys, which its exports to ONNX keep.
         keeps_layers: Exports keep dropout, and fold no weight into another, so that they train as this model does.
     """
 
@@ -57,6 +58,7 @@ class ModelFile:
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
     stated_outputs: Mapping[str, StatedOutput] = field(default_factory=dict)
+    properties: Mapping[str, str] = field(default_factory=dict)
     keeps_layers: bool = False
 
     @property

@@ -141,8 +141,9 @@ class Network:
         def with_types(graph: Graph) -> tuple[Graph, Graph]:
             return graph, take_branches(graph, shapes, decide)
 
-        self.inputs.check_shapes(shapes)
         declared = [spec.shape for spec in self.graph.inputs]
+        if not all(map(fits, declared, shapes)):
+            self.inputs.check_shapes(shapes, self.inputs.example_axes(lambda: self.any_batch))
         if declared == list(shapes):
             return with_types(self.graph)
         self.require_one_count(shapes)
