@@ -1,5 +1,6 @@
 """At least one use of each op. ONNX Runtime judges a row that has no reference of its own."""
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -231,6 +232,14 @@ ROW_MOMENTS, ROOTS = (Y.mean(1, keepdims=True), Y.var(1, keepdims=True)), np.sqr
 ODDS, CLASS_WEIGHTS, HOT = positive(3, 4) / 2.5, positive(4), np.eye(4, dtype=np.float32)[LABELS]
 MEAN = {"reduction": "mean"}
 
+def ctc(logits, labels):
+    """The sum over every path that collapses to the labels, for one example."""
+    p, wanted = np.exp(log_softmax(logits[0])), [label for label in labels[0] if label]
+    paths = itertools.product(range(p.shape[1]), repeat=len(p))
+    fitting = [path for path in paths if [label for label, _ in itertools.groupby(path) if label] == wanted]
+    return -np.log([sum(p[np.arange(len(p)), path].prod() for path in fitting)]) / len(wanted)
+
+
 TRAINING = [
     row("Gradient", X, DX, of="Sin", attrs=(), arity=1, wrt=(0,), reference=lambda x, dy: dy * np.cos(x)),
     row("ActivationGrad", DX, X, kind="gelu", reference=adjoint("Activation", [X], [0], DX, kind="gelu")),
@@ -280,6 +289,9 @@ TRAINING = [
         reference=adjoint("NegativeLogLikelihood", [Y, LABELS, CLASS_WEIGHTS], [0], ONE, **MEAN),
     ),
     row("Loss", Y, DY, kind="mse", reference=lambda x, y: np.square(x - y).mean()),
+    row("DiceLosses", ODDS, HOT, class_axis=1,
+        reference=lambda p, y: 1 - (2 * (p * y).sum(1) + 1e-5) / ((p + y).sum(1) + 1e-5)),
+    row("CTCLosses", Y[None], np.int32([[1, 2, 0]]), reference=ctc),
     row("MeanLoss", GAIN, CLASS_WEIGHTS, reference=lambda losses, w: (losses * w).sum() / w.sum()),
     row("LogOdds", Y, axis=1, reference=lambda x: log_softmax(x) - np.log1p(-np.exp(log_softmax(x)))),
     row("Apply", X, function=jax.numpy.cos, reference=np.cos),
