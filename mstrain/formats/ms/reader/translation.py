@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.errors import ModelError, refuse
+from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import FACT_KEYS, ModelFile
 from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, ZERO
@@ -73,7 +73,7 @@ class Translation:
         try:
             results = Walker(r, source.blocks, self._translate).run(arguments)
         finally:
-            refuse("the model cannot run", self.faults)
+            source.refuse("the model cannot run", self.faults, self._failed)
         if len(results) != len(source.outputs):
             raise ModelError(f"the model has {len(source.outputs)} outputs, but its subgraphs give {len(results)}")
         unfilled = {name for node in source.nodes if node.op in IN_PLACE for name in node.outputs}
@@ -122,7 +122,7 @@ class Translation:
                         values[name] = self._on_grid("FakeQuantize", value, name)
         except ModelError as error:
             self.faults.append(str(error))
-            self._failed.update(outputs)
+            self._failed.update(outputs, lite.outputs)
         else:
             # A weight that is cast to float16 is still the weight.
             if lite.op == "Cast" and inputs[0] in r.tensors and r.producers[outputs[0]].op == "Identity":
