@@ -44,6 +44,12 @@ def sliced_axes(attrs: Mapping[str, Any], rank: int) -> Ints:
     return tuple(axis % rank for axis in as_ints(attrs.get("axes", ())) or range(len(as_ints(attrs["starts"]))))
 
 
+def squeezed_axes(attrs: Mapping[str, Any], shape: Dims) -> Ints:
+    """The axes that a Squeeze is sure to take from an operand of `shape`, with no negative one."""
+    named = tuple(range(len(shape))[axis] for axis in as_ints(attrs.get("axes", ())))
+    return named or tuple(axis for axis, size in enumerate(shape) if size == 1)
+
+
 @op("Shape", host=True, shape_only=True)
 def shape_of(x: Array) -> np.ndarray:
     return np.array(x.shape, np.int32)
@@ -99,11 +105,9 @@ def squeeze(x: Array, *, axes: Ints = ()) -> Array:
 
 @shape_rule("Squeeze")
 def _squeeze_type(constraints: Constraints, x: SymbolicType, *, axes: Ints) -> SymbolicType:
-    gone = {range(x.ndim)[axis] for axis in as_ints(axes)}
-    if not gone:
-        if any(isinstance(size, SymbolicSize) and constraints.lower_bound(size) < 2 for size in x.shape):
-            raise UndecidedError("it takes away a dynamic axis whenever that has the size 1")
-        gone = {axis for axis, size in enumerate(x.shape) if size == 1}
+    if axes == () and any(isinstance(size, SymbolicSize) and constraints.lower_bound(size) < 2 for size in x.shape):
+        raise UndecidedError("it takes away a dynamic axis whenever that has the size 1")
+    gone = squeezed_axes({"axes": axes}, x.shape)
     for axis in gone:
         constraints.require_equal(x.shape[axis], 1, "sizes to squeeze")
     return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in gone)

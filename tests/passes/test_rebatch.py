@@ -207,3 +207,32 @@ def test_a_dynamic_file_keeps_its_own_axis_among_unit_axes(axis):
     builder = Builder(["x"])
     y = builder.add("Reshape", "x", shape=(1, -1, 4) if axis else (-1, 1, 4))
     assert_per_example(builder.graph([TensorSpec("x", ("n", 4), FLOAT)], [y]), (axis,), batch=3)
+
+
+def test_a_slice_that_cuts_only_long_inputs_across_the_examples_is_refused():
+    """Up to 80,000 tokens it keeps every row, but past that its rows would come from the first examples alone."""
+    builder = Builder(["x"])
+    rows = builder.add("Slice", builder.add("Reshape", "x", shape=(-1, 4)), starts=(0,), ends=(80000,), name="cut")
+    y = builder.add("Reshape", rows, shape=(1, -1, 4))
+    with pytest.raises(ModelError, match="'cut'"):
+        rebatch(builder.graph([TensorSpec("x", (1, "tokens", 4), FLOAT)], [y]))
+
+
+def test_a_length_that_only_the_baked_batch_demanded_is_fixed():
+    builder = Builder(["x"])
+    graph = builder.graph([TensorSpec("x", (1, "tokens", 4), FLOAT)], [builder.add("Reshape", "x", shape=(1, 12))])
+    assert assert_per_example(graph).inputs[0].shape == ("batch", 3, 4)
+
+
+@pytest.mark.parametrize(("batch", "state_batch"), [(1, 1), ("n", "n"), (None, None)])
+def test_a_recurrent_state_has_the_batch_on_its_second_axis(batch, state_batch):
+    builder, rng = Builder(["x", "h"]), np.random.default_rng(0)
+    weights = [builder.constant(rng.normal(size=(1, 5, size))) for size in (4, 5)]
+    _, last = builder.add_many("RNN", 2, builder.add("Transpose", "x", perm=(1, 0, 2)), *weights, "", "", "h")
+    specs = [TensorSpec("x", (batch, 3, 4), FLOAT), TensorSpec("h", (1, state_batch, 5), FLOAT)]
+    graph = builder.graph(specs, [last])
+    after, axes = rebatch(graph)
+    assert [spec.shape for spec in after.inputs] == [("batch", 3, 4), (1, "batch", 5)] and axes == (1,)
+    x, h = rng.normal(size=(2, 3, 4)).astype(FLOAT), rng.normal(size=(1, 2, 5)).astype(FLOAT)
+    (alone,) = results(graph, {"x": x[1:], "h": h[:, 1:]})[0]
+    np.testing.assert_allclose(results(after, {"x": x, "h": h})[0][0][:, 1:], alone, rtol=1e-5, atol=1e-5)

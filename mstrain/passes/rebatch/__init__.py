@@ -11,8 +11,8 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import Dim, UndecidedError, is_unknown, value_at
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
-from mstrain.passes.dead_ends import without_dead_ends
-from mstrain.passes.rebatch.proof import Place, Proof, Setting, with_explicit_axes
+from mstrain.passes.ranks import with_squeezed_axes, without_dead_ends
+from mstrain.passes.rebatch.proof import Place, Proof, Setting
 from mstrain.passes.rebatch.scopes import Places, Scope
 
 __all__ = ["BATCH", "Rebatched", "rebatch", "rebatched_if_possible", "takes_any_batch"]
@@ -133,7 +133,7 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
 def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
     pairs = list(zip(graph.inputs, axes))
     declares_any = not any(isinstance(spec.shape[axis], int) for spec, axis in pairs if axis is not None)
-    spelt, sizes = _with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
+    spelt, sizes = with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
     scope = Scope(spelt, sizes, Setting(batch, declares_any))
     places = [None if axis is None else Place(axis) for axis in axes]
     proof = scope.prove(places, Proof.is_whole_axis)
@@ -147,20 +147,6 @@ def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
     inputs = tuple(_with_size(_as_proven(spec, sizes), axis, BATCH) for spec, axis in pairs)
     output_axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
     return Rebatched(scope.rewritten(proof).replace(inputs=inputs, types={}), output_axes)
-
-
-def _with_squeezed_axes(graph: Graph, shapes: list[tuple]) -> tuple[Graph, Sizes]:
-    """The graph in which a Squeeze without axes spares the dynamic ones, whatever their size, and its analysis."""
-    while True:
-        sizes, spelt = infer_sizes(graph, shapes), {}
-        for node in graph.nodes:
-            if node.op == "Squeeze" and not node.attrs.get("axes"):
-                before, after = sizes[node.inputs[0]].dims, sizes[node.outputs[0]].dims
-                if before is not None and after is None:
-                    spelt[node] = with_explicit_axes(node, before)
-        if not spelt:
-            return graph, sizes
-        graph = graph.replace(nodes=tuple(spelt.get(node, node) for node in graph.nodes))
 
 
 def _with_batch_first(scope: Scope, inputs: Places, outputs: set[str]) -> Proof:

@@ -9,10 +9,9 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import Dim, Dims, exact_quotient
-from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import inputs_read
-from mstrain.ops.shapes import as_ints
+from mstrain.ops.shapes import as_ints, squeezed_axes
 from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.rebatch.lanes import lanes
 
@@ -57,18 +56,6 @@ def reshaped_places(before: Dims, after: Dims, place: Place, batch: int) -> list
     return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
 
 
-def squeezed_axes(node: Node, shape: Dims) -> Ints:
-    """The axes that a Squeeze takes from an operand of `shape`."""
-    named = tuple(axis % len(shape) for axis in as_ints(attributes(node)["axes"]))
-    return named or tuple(axis for axis, size in enumerate(shape) if size == 1)
-
-
-def with_explicit_axes(squeeze: Node, shape: Dims) -> Node:
-    """A Squeeze that takes from any operand the axes that `squeeze` is sure to take from one of `shape`."""
-    axes = squeezed_axes(squeeze, shape)
-    return squeeze.replace(attrs={"axes": axes}) if axes else squeeze.replace(op="Identity", attrs={})
-
-
 def named_place(node: Node, before: Dims, after: Dims, place: Place) -> Place | None:
     """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
     attrs = attributes(node)
@@ -80,7 +67,7 @@ def named_place(node: Node, before: Dims, after: Dims, place: Place) -> Place | 
         added = {axis % len(after) for axis in as_ints(attrs["axes"])}
         return place._replace(axis=[axis for axis in range(len(after)) if axis not in added][place.axis])
     if node.op == "Squeeze":
-        gone = squeezed_axes(node, before)
+        gone = squeezed_axes(node.attrs, before)
         return None if place.axis in gone else place._replace(axis=place.axis - sum(axis < place.axis for axis in gone))
     return None
 

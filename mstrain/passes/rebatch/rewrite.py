@@ -13,7 +13,8 @@ from mstrain.graph.symbolic import Dim, Dims
 from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
-from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places, with_explicit_axes
+from mstrain.passes.ranks import with_explicit_axes
+from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
 
 _TO_THE_END = np.iinfo(np.int32).max
 _AS_GOOD_AS_THE_END = 999_999  # exporters write all kinds of large numbers for an open end

@@ -6,12 +6,13 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, TensorType
+from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import inverse
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.training.optimizers import SLOTS
 
 
-def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph:
+def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType | SymbolicType]) -> Graph:
     """Reconnect each trained weight that Lite's converter has folded out of the forward pass.
 
         constant  ->  Gather(weight, ids)
@@ -47,7 +48,9 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType]) -> Graph
     return step.replace(nodes=(*builder.nodes, *step.nodes), tensors=tensors).pruned()
 
 
-def _undone(step: Graph, types: Mapping[str, TensorType], gradient: Node | None, value: str) -> Node | None:
+def _undone(
+    step: Graph, types: Mapping[str, TensorType | SymbolicType], gradient: Node | None, value: str
+) -> Node | None:
     """The forward node, applied to `value`, whose gradient is the given node."""
     match gradient:
         case Node(op="SegmentSum") if gradient.inputs[1] in step.tensors:

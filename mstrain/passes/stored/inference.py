@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from mstrain.graph import RANDOM_KEY, Builder, Graph, Node, TensorType
+from mstrain.graph.symbolic import SymbolicType
 from mstrain.ops.lite import unpacked_lstm
 from mstrain.passes.stored.loss_inputs import LossInputs
 
@@ -17,7 +18,7 @@ def _inference_form(node: Node) -> Node:
     return node
 
 
-def inference_graph(step: Graph, roles: LossInputs, types: Mapping[str, TensorType]) -> Graph:
+def inference_graph(step: Graph, roles: LossInputs, types: Mapping[str, TensorType | SymbolicType]) -> Graph:
     """The part of `step` that predicts, with the same names."""
     # A BatchNorm that runs twice reads the statistics that its first run has moved.
     stored: dict[str, str] = {}

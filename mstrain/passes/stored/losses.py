@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorType
+from mstrain.graph.symbolic import SymbolicType
 from mstrain.ops.training.gradient_nodes import gradient_node
 
 
-def with_compiled_losses(step: Graph, types: Mapping[str, TensorType]) -> Graph:
+def with_compiled_losses(step: Graph, types: Mapping[str, TensorType | SymbolicType]) -> Graph:
     """Spell a cross-entropy on integer labels as `compile` does.
 
         SparseCrossEntropy(x, y); SparseCrossEntropyGrad(x, y)  ->  Loss(x, y); Gradient(x, y, of="Loss")

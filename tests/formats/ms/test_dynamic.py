@@ -1,4 +1,4 @@
-"""No example size for a dynamic dimension ends up in a graph that is read."""
+"""No size of a dynamic dimension ends up in a graph that is read or written."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,9 @@ import pytest
 import mstrain
 from mstrain.formats import ms
 from tests.formats.ms.cases import normal, standardized
+from tests.formats.ms.dynamic_cases import DYNAMIC
 from tests.formats.ms.files import File
+from tests.formats.ms.models import assert_exports, predict_here
 from tests.formats.ms.test_ops import assert_gives
 
 
@@ -53,3 +55,8 @@ def test_a_node_that_needs_a_fixed_size_is_refused():
     y = file.node("SpaceToDepth", file.input((1, 4, 4, -1)), block_size=2, name="focus")
     with pytest.raises(mstrain.ModelError, match=r"'focus'.*needs a fixed size"):
         ms.read(file.bytes(y))
+
+
+@pytest.mark.parametrize("name", [name for name in DYNAMIC if "512" in name or "audio" in name or "branches" in name])
+def test_an_export_is_right_at_lengths_far_apart(name, tmp_path):
+    assert_exports(DYNAMIC[name], tmp_path / "model.ms", predict_here)

@@ -44,7 +44,6 @@ class Reading(Builder):
         self.producers: dict[str, Node] = {}
         self.lstm_inputs: dict[str, tuple[str, ...]] = {}
         self.node_name = ""
-        self.is_static = not any(None in spec.shape for spec in source.inputs)
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables
         self._count = 0

@@ -16,7 +16,7 @@ from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import UndecidedError, value_at
 from mstrain.passes.analysis.sizes import infer_sizes
-from mstrain.passes.dead_ends import without_dead_ends
+from mstrain.passes.ranks import with_known_ranks
 from mstrain.passes.specialize import example_shapes, specialize
 
 
@@ -74,7 +74,7 @@ class Lowered:
         # Errors name a node by its output if it has no name, and the passes rename outputs.
         graph = graph.replace(nodes=tuple(node.replace(name=node.name or node.output(0)) for node in graph.nodes))
         graph = arrangement.with_nhwc_inputs(graph, images)
-        graph = _with_fixed_sizes(without_dead_ends(graph))
+        graph = _with_fixed_sizes(with_known_ranks(graph))
         declared = arrangement.with_nhwc_inputs(Graph((), tuple(declared), ()), images).inputs
         self.inputs = tuple(_with_sizes(spec, own.shape) for spec, own in zip(declared, graph.inputs))
         self.pinned = [spec for spec, given in zip(self.inputs, declared) if spec.shape[1:] != given.shape[1:]]

@@ -1,15 +1,49 @@
-"""Settling the branches on shapes of which only one side lets the model run."""
+"""Giving one rank to values whose rank seems to depend on a dynamic size."""
 
 from collections.abc import Iterator, Sequence
 
 from mstrain.graph import Builder, Graph, Node
+from mstrain.graph.symbolic import Dims
 from mstrain.ops.registry import contents_read
+from mstrain.ops.shapes import squeezed_axes
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 
 _MOST_BRANCHES = 16
 
 Path = tuple[tuple[tuple[str, ...], str], ...]
 """The way to a subgraph: the outputs of each node around it, and the attribute of that node to go into."""
+
+
+def with_known_ranks(graph: Graph) -> Graph:
+    """The graph after both of the passes here, for a writer that needs the rank of every value."""
+    graph = without_dead_ends(graph)
+    return with_squeezed_axes(graph)[0] if any(map(_squeezes_any_axis, graph.nodes)) else graph
+
+
+def with_squeezed_axes(graph: Graph, shapes: Sequence[Sequence[int | str | None]] | None = None) -> tuple[Graph, Sizes]:
+    """The graph in which a Squeeze without axes spares the dynamic ones, even at the size 1, and its analysis.
+
+    x[batch, tokens, 1] -> Squeeze()  ->  x[batch, tokens, 1] -> Squeeze(axes=2)
+    """
+    while True:
+        sizes, explicit = infer_sizes(graph, shapes), {}
+        for node in filter(_squeezes_any_axis, graph.nodes):
+            before, after = sizes[node.inputs[0]].dims, sizes[node.outputs[0]].dims
+            if before is not None and after is None:
+                explicit[node] = with_explicit_axes(node, before)
+        if not explicit:
+            return graph, sizes
+        graph = graph.replace(nodes=tuple(explicit.get(node, node) for node in graph.nodes))
+
+
+def _squeezes_any_axis(node: Node) -> bool:
+    return node.op == "Squeeze" and node.attrs.get("axes", ()) == ()
+
+
+def with_explicit_axes(squeeze: Node, shape: Dims) -> Node:
+    """A Squeeze that takes from any operand the axes that `squeeze` is sure to take from one of `shape`."""
+    axes = squeezed_axes(squeeze.attrs, shape)
+    return squeeze.replace(attrs={"axes": axes}) if axes else squeeze.replace(op="Identity", attrs={})
 
 
 def without_dead_ends(graph: Graph) -> Graph:
