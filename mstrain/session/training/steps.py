@@ -105,7 +105,7 @@ class Steps:
             and independent
             and not isinstance(self._setup.objective, CustomLoss)
             and all(kind.shape[:1] == (types.size,) for kind in types.flat)
-            and self._network.any_batch
+            and all(self._network.batched_inputs)
             and not any(self._network.batch_axes)
         )
         if not can_split:
