@@ -7,6 +7,7 @@ from mstrain.ops import (
     control,
     elementwise,
     indexing,
+    kinks,
     linear,
     lite,
     normalization,

@@ -10,9 +10,11 @@ from tests.ops.rows import ROWS, TRAINING
 
 # These wrap a graph or stand in for a node, so the tests of what makes them run them.
 TESTED_IN_USE = {
+    "AtanOfRatio": "tests/passes/test_stable_forms.py",
     "CustomDerivative": "tests/formats/jaxpr",
     "ExampleLosses": "tests/session",
     "Float16Product": "tests/passes/test_precision.py",
+    "LogAddExp": "tests/passes/test_stable_forms.py",
     "Opaque": "tests/formats/ms",
     "PackedLSTM": "tests/formats/ms",
 }

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.graph import Node
+from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse, permuted
 from mstrain.ops import OPS, attributes
@@ -173,7 +173,22 @@ def _activation(back: Backward) -> Gradients:
 
 @_rule("Softmax")
 def _softmax(back: Backward) -> Gradients:
-    return {0: back.add("SoftmaxGrad", back.dy, back.node.outputs[0], **back.node.attrs)}
+    y = _without_masked_rows(back.builder.source, back.node.outputs[0])
+    return {0: back.add("SoftmaxGrad", back.dy, y, **back.node.attrs)}
+
+
+def _without_masked_rows(graph: Graph, y: str) -> str:
+    """`Where(IsNaN(y), 0, y)` if nothing else reads `y`, and else `y`.
+
+    Attention zeroes a wholly masked row that way. Its gradient is then 0, which the row's NaN would spoil.
+    """
+    readers = {node.op: node for node in graph.readers(y)}
+    if len(graph.readers(y)) != 2 or readers.keys() != {"IsNaN", "Where"} or y in graph.results:
+        return y
+    condition, filler, kept = readers["Where"].inputs
+    fill, cleaned = graph.constant(filler), readers["Where"].outputs[0]
+    is_zeroed = (condition, kept) == (readers["IsNaN"].outputs[0], y) and fill is not None and not fill.any()
+    return cleaned if is_zeroed and graph.types[cleaned] == graph.types[y] else y
 
 
 @_rule("DropoutTraining")

@@ -38,6 +38,12 @@ def _power_slope(dy: Formula, x: Formula, exponent: Formula) -> Formula | None:
     return None if lower is None else term("Mul", dy, term("Mul", exponent, lower))
 
 
+def _root_slope(dy: Formula, x: Formula) -> Formula:
+    """It is 0 at zero, as the op defines it. A negative `x` must still give NaN."""
+    root = term("Sqrt", x)
+    return term("Mul", dy, term("Where", x, term("Div", 0.5, root), root))
+
+
 def _clipped(x: Formula, low: Any, high: Any, between: Formula, below: Formula, above: Formula) -> Formula:
     """One of three values, by where `x` lies. A bound may be None."""
     if low is not None:
@@ -77,7 +83,7 @@ _SLOPES: dict[tuple[str, int], Callable[..., Formula | None]] = {
     ("Neg", 0): lambda dy, x: term("Neg", dy),
     ("Exp", 0): lambda dy, x: term("Mul", dy, term("Exp", x)),
     ("Log", 0): lambda dy, x: term("Div", dy, x),
-    ("Sqrt", 0): lambda dy, x: term("Mul", dy, term("Div", 0.5, term("Sqrt", x))),
+    ("Sqrt", 0): _root_slope,
     ("Square", 0): lambda dy, x: _power_slope(dy, x, 2.0),
     ("Pow", 0): _power_slope,
     ("Reciprocal", 0): lambda dy, x: term("Neg", term("Div", dy, term("Mul", x, x))),

@@ -16,6 +16,7 @@ from mstrain.passes.precision import compute_in_halves
 from mstrain.passes.rematerialize import rematerialize
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
+from mstrain.passes.stable_forms import stable_forms
 from mstrain.passes.training_forms import training_forms
 from mstrain.session.programs.recipe import TOTAL_WEIGHT, Goal, Recipe, accumulator, given_gradient
 from mstrain.session.step_builder import StepBuilder
@@ -51,6 +52,7 @@ def forward_and_backward(
     observe("specialize", graph := specialize(recipe.graph, recipe.shapes))
     if needs_gradients:
         observe("training_forms", graph := training_forms(graph, recipe.moving, recipe.dropping))
+    observe("stable_forms", graph := stable_forms(graph))
     observe("merge_dense_layers", graph := merge_dense_layers(graph))
     observe("merge_group_norms", graph := merge_group_norms(graph))
     graph = _in_kept_layouts(graph, recipe.perms, recipe.trainable if recipe.differentiated else ())
