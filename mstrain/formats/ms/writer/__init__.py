@@ -42,7 +42,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     failures = []
     for candidate, note in _candidates(graph):
         try:
-            lowered = Lowered(candidate, graph.inputs, images, halves)
+            lowered = Lowered(candidate, graph.inputs, images, halves, keeps_weights=model.keeps_layers)
         except ModelError as error:
             failures.append(error)
             continue
