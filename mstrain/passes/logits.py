@@ -21,10 +21,16 @@ _SMALLEST = np.float32(1e-37)
 
 
 class LogitWriter:
-    """Adds to `builder` the forms of an output of `graph` that losses take."""
+    """Adds to `builder` the forms of an output of `graph` that losses take.
 
-    def __init__(self, builder: Builder, graph: Graph, output: str, meaning: OutputMeaning) -> None:
-        self._builder, self._output, self._meaning = builder, output, meaning
+    Args:
+        from_output: Start from the output itself. A stored training step predicts whatever its loss reads.
+    """
+
+    def __init__(
+        self, builder: Builder, graph: Graph, output: str, meaning: OutputMeaning, *, from_output: bool = False
+    ) -> None:
+        self._builder, self._output, self._meaning, self._from_output = builder, output, meaning, from_output
         self._activations: dict[str, OutputActivation] = {}
         self._steps: list[Node] = []
         self._reached: set[str] = set()
@@ -53,6 +59,8 @@ class LogitWriter:
             return self.binary_logits(), False
         if not self._only_picks():
             return self._logarithms(), True
+        if self._from_output:
+            return self._logarithms(), not self._keeps_rows_whole(shape, class_axis)
         if self._keeps_rows_whole(shape, class_axis):
             return self._replayed(self._logits, picked=True), False
         return self._replayed(lambda found: self._along("LogSoftmax", found), picked=True), True
@@ -61,9 +69,9 @@ class LogitWriter:
         """The value whose sigmoid is each element's probability."""
         if self._meaning.scale == Scale.LOGITS:
             return self._output
-        if self._only_picks():
+        if self._only_picks() and not self._from_output:
             return self._replayed(self._log_odds, picked=True)
-        if self._only_averages():
+        if self._only_averages() and not self._from_output:
             # Near 1, float32 has lost what the complement of a probability needs.
             complement = self._replayed(lambda found: self._sigmoid(self._add("Neg", self._logits(found))))
         else:
@@ -72,10 +80,9 @@ class LogitWriter:
 
     def probabilities(self, activation: str, class_axis: int) -> str:
         """The output as probabilities, without its rounding. Logits get `activation`."""
-        if self._meaning.scale == Scale.LOGITS:
-            is_softmax = activation == SOFTMAX
-            return self._add("Softmax", self._output, axis=class_axis) if is_softmax else self._sigmoid(self._output)
         value = self._unrounded()
+        if self._meaning.scale == Scale.LOGITS:
+            return self._add("Softmax", value, axis=class_axis) if activation == SOFTMAX else self._sigmoid(value)
         return self._add("Exp", value) if self._meaning.scale == Scale.LOG_PROBABILITIES else value
 
     def _add(self, op: str, *inputs: str, **attrs: object) -> str:
@@ -164,6 +171,8 @@ class LogitWriter:
         )
 
     def _unrounded(self) -> str:
+        if self._from_output:
+            return self._add("Prediction", self._output)
         return self._replayed(None) if any(node.op in ROUNDS for node in self._steps) else self._output
 
     def _replayed(self, start: Callable[[OutputActivation], str] | None, *, picked: bool = False) -> str:

@@ -137,6 +137,12 @@ def apply_function(*operands: Array, function: Callable[..., Any]) -> Any:
     return function(*operands)
 
 
+@op("Prediction")
+def prediction(x: Array) -> Array:
+    """`x`. No pass looks through it, so what reads it reads the model's very output."""
+    return x
+
+
 @op("Report")
 def report(*values: Array) -> Array:
     """Everything that the loop reads after a step, as one vector, so that it costs one transfer."""

@@ -1,10 +1,13 @@
 """Whether a graph computes with the size of its batch."""
 
+from collections.abc import Set
+
 from mstrain.graph import Graph
 from mstrain.graph.symbolic import SymbolicSize
 from mstrain.ops import OPS
 from mstrain.ops.registry import inputs_read
 from mstrain.passes.analysis.context import GraphContext
+from mstrain.passes.analysis.sizes.contents import Ratio
 
 
 def reads_batch_size(graph: Graph) -> bool:
@@ -24,9 +27,11 @@ def reads_batch_size(graph: Graph) -> bool:
             return True
         for name in filter(None, node.outputs) if reads_count or OPS[node.op].shape_only else ():
             contents = context.sizes[name].contents
-            dims = [None] if contents is None else contents.ravel().tolist()
-            if any(
-                dim is None or (isinstance(dim, SymbolicSize) and not batch.isdisjoint(dim.factors)) for dim in dims
-            ):
+            if contents is None or any(_may_follow(number, batch) for number in contents.flat):
                 counts.add(name)
     return False
+
+
+def _may_follow(number: object, batch: Set[str]) -> bool:
+    number = number.numerator if isinstance(number, Ratio) else number
+    return number is None or (isinstance(number, SymbolicSize) and not batch.isdisjoint(number.factors))

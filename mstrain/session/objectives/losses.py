@@ -26,12 +26,17 @@ _UNUSUAL_COUNT = 7919  # of examples, so that an axis of this length is surely t
 
 
 class LossOperands(NamedTuple):
-    """The names of a step's labels and of its weights, if it has any, and the types that its loss will read."""
+    """The names of a step's labels and of its weights, if it has any, and the types that its loss will read.
+
+    Attributes:
+        exported: The step is to be stored in a file, whose predictions must be what its loss reads.
+    """
 
     labels: Sequence[str]
     weights: str
     output_types: Types
     label_types: Types
+    exported: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ class NamedLoss(Objective):
     @abstractmethod
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]: ...
 
-    def _logits(self, builder: Builder, graph: Graph) -> LogitWriter:
-        return LogitWriter(builder, graph, graph.outputs[self.position], self.meaning)
+    def _logits(self, builder: Builder, graph: Graph, operands: LossOperands) -> LogitWriter:
+        return LogitWriter(builder, graph, graph.outputs[self.position], self.meaning, from_output=operands.exported)
 
     def _shapes(self, operands: LossOperands) -> tuple[Ints, Ints]:
         """Those of the output and of the labels."""
@@ -94,7 +94,7 @@ class CrossEntropyLoss(NamedLoss):
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         shape, labels = self._shapes(operands)
         axis = self._class_axis(shape, labels)
-        scores, normalised = self._logits(builder, graph).class_scores(shape, axis)
+        scores, normalised = self._logits(builder, graph, operands).class_scores(shape, axis)
         axis = -1 if axis == len(shape) - 1 else axis
         return self._loss_node(builder, scores, operands, class_axis=axis, normalised=normalised)
 
@@ -113,7 +113,7 @@ class BinaryCrossEntropyLoss(NamedLoss):
         return label_forms.probabilities(y, shape, self.options.ignore_label)
 
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
-        return self._loss_node(builder, self._logits(builder, graph).binary_logits(), operands)
+        return self._loss_node(builder, self._logits(builder, graph, operands).binary_logits(), operands)
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         negative, positive = label_forms.class_weight_table(class_weight, 2)
@@ -138,7 +138,7 @@ class DiceLoss(NamedLoss):
 
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         axis = self.meaning.class_axis(*self._shapes(operands), exclusive=False)
-        shares = self._logits(builder, graph).probabilities(SIGMOID if axis is None else SOFTMAX, axis or -1)
+        shares = self._logits(builder, graph, operands).probabilities(SIGMOID if axis is None else SOFTMAX, axis or -1)
         attrs = {"class_axis": axis, "ignored": self.options.ignore_label}
         each = builder.add("DiceLosses", shares, *operands.labels, name="loss", **attrs)
         return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
@@ -176,7 +176,7 @@ class CTCLoss(NamedLoss):
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         shape = self._shapes(operands)[0]
         axes = self._axes(shape)
-        scores, _ = self._logits(builder, graph).class_scores(shape, axes[2])
+        scores, _ = self._logits(builder, graph, operands).class_scores(shape, axes[2])
         scores = builder.add("Transpose", scores, name="loss", perm=axes)
         context = GraphContext(graph)
         masks, in_doubt = find_masks(context, graph.outputs[self.position], axes[1], axes[0])

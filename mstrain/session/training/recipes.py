@@ -71,7 +71,7 @@ class Recipes:
     def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> Recipe:
         """The predictions are outputs only if they are asked for, or a metric on the host needs them."""
         as_stored = goal != Goal.EVALUATE and not types.weights and types.size == self.stored_batch_size
-        graph = self._stored(types) if as_stored else self._with_loss(types)
+        graph = self._stored(types) if as_stored else self._with_loss(types, with_predictions)
         count = 2 + len(self.network.graph.outputs)
         loss, predictions, gradients = graph.outputs[:2], graph.outputs[2:count], graph.outputs[count:]
         builder, labels = Builder.extending(graph), self.label_names(types)
@@ -106,9 +106,7 @@ class Recipes:
         """The optimizer's step alone."""
         store, trainable = self.network.store, self.setup.trainable
         shapes = tuple(store.values[name].shape for name in trainable)
-        return Recipe(
-            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer
-        )
+        return Recipe(goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer)
 
     def _stored(self, types: BatchTypes) -> Graph:
         """The file's step without its optimizer: loss, weight, predictions, gradients."""
@@ -122,14 +120,16 @@ class Recipes:
             graph.inputs, (*loss, *graph.outputs[1:]), variables=graph.variables, updates=graph.updates
         )
 
-    def _with_loss(self, types: BatchTypes) -> Graph:
+    def _with_loss(self, types: BatchTypes, exported: bool) -> Graph:
         """The model with its loss: loss, weight, predictions."""
         graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)
         objective = self.setup.objective
         if isinstance(objective, CustomLoss):
             objective.check(outputs, types.labels)
         builder = Builder.extending(graph)
-        operands = LossOperands(self.label_names(types), _WEIGHTS if types.weights else "", outputs, types.labels)
+        operands = LossOperands(
+            self.label_names(types), _WEIGHTS if types.weights else "", outputs, types.labels, exported
+        )
         loss = objective.attach(builder, graph, operands)
         added = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)][
             len(graph.inputs) :
