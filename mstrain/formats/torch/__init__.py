@@ -19,7 +19,3 @@
 from mstrain.formats.torch.reader import read_with_reference
 
 __all__ = ["read_with_reference"]
-
-
-def read(*arguments):  # type: ignore[no-untyped-def]
-    return read_with_reference(*arguments)[0]

@@ -87,7 +87,12 @@ def to_onnx(program: ExportedProgram) -> tuple[ir.Model, ExportedProgram]:
     """
     try:
         result = torch.onnx.export(
-            program, dynamo=True, optimize=False, verbose=False, custom_translation_table=operators.TRANSLATIONS
+            program,
+            opset_version=operators.OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            custom_translation_table=operators.TRANSLATIONS,
         )
     except torch.onnx.OnnxExporterError as error:
         raise ModelError(f"PyTorch cannot write the module as ONNX: {_gist(error)}") from error

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from onnxscript import opset18 as onnx_op
+from onnxscript import opset21
 from torch import Tensor
 
 from mstrain.passes import marks
 
+OPSET = 21
 MARK_PROPERTY = "mstrain.mark"
 
 # ONNX's op and attributes, and the place in PyTorch's weights of each of ONNX's gates.
@@ -80,8 +82,19 @@ def _copy_in_onnx(self: Any, src: Any, non_blocking: bool = False) -> Any:
     return onnx_op.Identity(src) if same_shape else onnx_op.Expand(src, onnx_op.Shape(self))
 
 
+def _group_norm_in_onnx(
+    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
+) -> Any:
+    """As the one op of `OPSET`, which a kernel serves. The exporter would go by way of InstanceNormalization."""
+    channels = onnx_op.Shape(input, start=1, end=2)
+    scale = onnx_op.Expand(onnx_op.Constant(value_float=1.0), channels) if weight is None else weight
+    offset = onnx_op.Expand(onnx_op.Constant(value_float=0.0), channels) if bias is None else bias
+    return opset21.GroupNormalization(input, scale, offset, num_groups=num_groups, epsilon=eps)
+
+
 TRANSLATIONS: dict[Callable, Callable] = {
     torch.ops.mstrain.mark.default: _mark_in_onnx,
     torch.ops.mstrain.recurrent.default: _recurrent_in_onnx,
     torch.ops.aten.copy.default: _copy_in_onnx,
+    torch.ops.aten.group_norm.default: _group_norm_in_onnx,
 }
