@@ -1,5 +1,6 @@
 """The `mstrain` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    # A pipe on Windows has a code page such as cp1252, which lacks most letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parser().parse_args(arguments)
     try:
         # The commands import JAX, which --help must not wait for.

@@ -11,7 +11,7 @@ POSITIONAL = frozenset({"command", "model", "data"})
 _MODEL = "a .ms or .onnx file"
 _DATA = "a folder with one subfolder of images per class, or a .csv, .npz, .npy or IDX file"
 _OUT = "the file to write: .ms, .onnx or .mlmodel"
-_LOSSES = ("cross_entropy", "binary_cross_entropy", "mse", "l1", "smooth_l1")
+_LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl", "ctc", "mse", "l1", "smooth_l1")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,6 +29,12 @@ def parser() -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         one.add_argument("model", metavar="MODEL", help=_MODEL)
         one.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
+        one.add_argument(
+            "--outputs",
+            action="append",
+            metavar="NAME",
+            help="keep only what computes this tensor of the model; repeatable",
+        )
         return one
 
     inspect = command("inspect", "show a model's inputs, outputs, layers and metadata")
@@ -67,7 +73,7 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         "--trainable",
         action="append",
         metavar="PATTERN",
-        help="train the weights that match, such as 'layer4.*'; repeatable",
+        help="train the weights that match, such as 'layer4.*', or leave them out, as '!*.bias' does; repeatable",
     )
     add("--epochs", type=int, metavar="N", help=f"default: {EPOCHS}, or {HEAD_EPOCHS} for a new head alone")
     add(
@@ -88,7 +94,6 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="of the split, the order and dropout; default: 0")
     add("--flip", action="store_true", help="mirror images at random")
     add("--random-crop", action="store_true", help="crop images at random")
-    add("--standardize", action="store_true", help="scale a table's columns to mean 0 and deviation 1")
 
 
 def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> None:
@@ -119,6 +124,14 @@ def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> No
             metavar="NAME",
             help=f"{', '.join(_LOSSES)}; default: the file's, else by the labels",
         )
+        add("--ignore-label", type=int, metavar="N", help="the label that does not count, such as a mask's 255")
+    add("--scores", choices=("logits", "probabilities"), help="what the output holds, where the model does not tell")
+    add("--class-axis", type=int, metavar="N", help="the output's axis of classes, where the model does not tell")
+    add(
+        "--standardize",
+        action=argparse.BooleanOptionalAction,
+        help="scale columns to mean 0 and deviation 1, or take them as they are",
+    )
     add("--image-size", type=int, metavar="N", help="for a model that takes any size; default: 224")
     add(
         "--normalize",
@@ -132,4 +145,5 @@ def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> No
         metavar="MARK",
         help="a table's decimal mark, where its numbers do not tell",
     )
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a table's first row of numbers holds names")
     add("--encoding", metavar="NAME", help="a table's encoding; default: UTF-8")

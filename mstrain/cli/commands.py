@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mstrain import Model
+from mstrain import Loss, Model
 from mstrain.callbacks import LambdaCallback
 from mstrain.cli import answers, sources, task
 from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE
@@ -24,7 +24,7 @@ _MOST_LISTED = 20
 
 
 def inspect(options: Namespace) -> Result:
-    model = Model.load(options.model)
+    model = _load(options)
     if options.dot:
         if os.path.exists(options.dot) and os.path.samefile(options.dot, options.model):
             raise ValueError(f"--dot: the drawing would replace the model {options.model}")
@@ -42,23 +42,24 @@ def inspect(options: Namespace) -> Result:
 
 
 def convert(options: Namespace) -> Result:
-    report = Model.load(options.model).export(options.out, quantize=options.quantize)
+    report = _load(options).export(options.out, quantize=options.quantize)
     result = {"out": report.path, "bytes": report.size, "weight_error": report.weight_error}
     return result, [f"Wrote {printable(dataclasses.replace(report, notes=()))}"]
 
 
 def train(options: Namespace) -> Result:
-    model, data = Model.load(options.model), sources.open_data(options.data, options)
+    model, data = _load(options), sources.open_data(options.data, options)
     trainable = options.trainable
     if options.new_head:
         # Binding settles which column of a table holds the labels.
         kept = {key: value for key, value in model.metadata.items() if key != "classes"}
-        job = task.for_new_head(data.bind(model.inputs, kept), options.loss)
+        job = task.for_new_head(model, data.bind(model.inputs, kept), options.loss, _ignored(options))
         model = model.replace_head(job.outputs)
-        trainable = trainable and [*trainable, "head.weight", "head.bias"]
+        # Patterns that only exclude subtract from the head.
+        head_alone = all(pattern.startswith("!") for pattern in trainable or ())
+        trainable = trainable if head_alone else [*model.trainable_names, *trainable]
     else:
-        job = task.for_model(model, data, options.loss)
-    head_alone = options.new_head and not trainable
+        job, head_alone = task.for_model(model, data, options.loss, _ignored(options)), False
     rate = HEAD_RATE if head_alone and options.learning_rate is None else options.learning_rate
     _compile(model, job, options, learning_rate=rate, trainable=trainable, memory_budget=options.memory_budget)
     _try_export(model, options.out)
@@ -76,7 +77,7 @@ def train(options: Namespace) -> Result:
         seed=options.seed,
     )
     model.metadata.pop("regression", None)
-    if job.metric != "accuracy":
+    if job.is_regression:
         model.metadata["regression"] = True
     model.export(options.out)
     metadata = job.data.bind(model.inputs, model.metadata).metadata
@@ -91,8 +92,8 @@ def train(options: Namespace) -> Result:
 
 
 def evaluate(options: Namespace) -> Result:
-    model = Model.load(options.model)
-    job = task.for_model(model, sources.open_data(options.data, options), options.loss)
+    model = _load(options)
+    job = task.for_model(model, sources.open_data(options.data, options), options.loss, _ignored(options))
     _compile(model, job, options)
     note(f"Evaluating on {len(job.data)} examples of {job.data.source}")
     _note_guesses(model, job.data)
@@ -101,7 +102,7 @@ def evaluate(options: Namespace) -> Result:
 
 
 def predict(options: Namespace) -> Result:
-    model = Model.load(options.model)
+    model = _load(options)
     images = list(filter(sources.is_images, options.data))
     loaders: list[tuple[str, Loader]] = [(images[0], sources.open_images(images, options))] if images else []
     loaders += [(path, sources.open_data(path, options)) for path in options.data if not sources.is_images(path)]
@@ -119,10 +120,32 @@ def _records(model: Model, path: str, data: Loader, batch_size: int | None) -> I
     return ({"file": path, "example": number} | answer for number, answer in enumerate(found, 1))
 
 
+def _load(options: Namespace) -> Model:
+    """The model, which knows what the options say of its output."""
+    model = Model.load(options.model, outputs=options.outputs)
+    if stated := _stated(options):
+        is_single = model.outputs[task.scored_output(model) or 0].shape[1:] in ((), (1,))
+        name = getattr(options, "loss", None) or ("binary_cross_entropy" if is_single else "cross_entropy")
+        # A model remembers what a loss states.
+        model.compile(loss=Loss(name, **stated))
+    return model
+
+
+def _stated(options: Namespace) -> dict[str, Any]:
+    scores, axis = getattr(options, "scores", None), getattr(options, "class_axis", None)
+    stated = {"from_logits": scores and scores == "logits", "class_axis": axis}
+    return {name: value for name, value in stated.items() if value is not None}
+
+
+def _ignored(options: Namespace) -> int:
+    return Loss("cross_entropy").ignore_label if options.ignore_label is None else options.ignore_label
+
+
 def _compile(model: Model, job: task.Task, options: Namespace, **settings: Any) -> None:
-    loss = options.loss if model.has_stored_loss else job.loss
+    keeps_own = model.has_stored_loss and options.loss is None and options.ignore_label is None and not _stated(options)
+    loss = None if keeps_own else Loss(job.loss, ignore_label=_ignored(options))
     model.compile(
-        loss=loss, metrics=[job.metric], **{name: value for name, value in settings.items() if value is not None}
+        loss=loss, metrics=job.metrics, **{name: value for name, value in settings.items() if value is not None}
     )
 
 
@@ -145,7 +168,8 @@ def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:
     if image := metadata.get("image"):
         yield "Images: {} by {}, normalisation: {normalize}".format(*image["size"], **image)
     if table := metadata.get("table"):
-        yield f"Label column: {table['label']}, normalisation: {'standardized' if 'mean' in table else 'none'}"
+        label = f"Label column: {table['label']}, " if table.get("label") else "Columns' "
+        yield f"{label}normalisation: {'standardized' if 'mean' in table else 'none'}"
 
 
 def _note_guesses(model: Model, data: Loader) -> None:

@@ -15,10 +15,18 @@ _OPTIONS = {
     "Name the label column": "Name the label column with --label",
     "Choose the features with columns": "Name each feature with --column",
     "name both in classes": "name both with --class",
+    "name it in classes": "name it with --class",
+    "name them in classes": "name them with --class",
+    "header=True or False": "--header or --no-header",
+    "standardize=True": "--standardize",
+    "standardize=False": "--no-standardize",
+    "by compiling with loss=mstrain.Loss(name, from_logits=True or False)": "with --scores",
+    "by compiling with loss=mstrain.Loss(name, class_axis=...)": "with --class-axis",
+    "To keep the values, pass x.astype('float32')": "To keep the values, give --normalize none",
     ", or edit model.metadata": "",
     "path's suffix:": "the suffix of the file to write:",
 }
-_RENAMED = {"size": "image_size", "columns": "column", "classes": "class"}
+_RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from_logits": "scores"}
 
 
 def printable(text: object) -> str:

@@ -15,7 +15,10 @@ _IMAGE_OPTIONS = {
     "flip": "flip",
     "random_crop": "random_crop",
 }
-_TABLE_OPTIONS = {"column": "columns"} | {name: name for name in ("label", "standardize", "decimal", "encoding")}
+_TABLE_OPTIONS = {"column": "columns"} | {
+    name: name for name in ("label", "standardize", "header", "decimal", "encoding")
+}
+_SWITCHES = ("flip", "random_crop")
 
 
 def is_images(path: str) -> bool:
@@ -37,7 +40,8 @@ def open_data(path: str, options: Namespace) -> Loader:
     if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
         return CsvFile(path, **_table_arguments(path, options))
     if suffix in (".npz", ".npy"):
-        return NumpyFile(path, held_out=options.command != "train", **_arguments(path, options, array_options))
+        arguments = _arguments(path, options, array_options | {"standardize": "standardize"})
+        return NumpyFile(path, held_out=options.command != "train", **arguments)
     if re.search(r"[-.](idx\d?|ubyte)\b", Path(path).name.lower()):
         return IdxFile(path, **_arguments(path, options, array_options))
     images = (
@@ -47,14 +51,14 @@ def open_data(path: str, options: Namespace) -> Loader:
 
 
 def _table_arguments(path: str, options: Namespace) -> dict[str, Any]:
-    if options.normalize != "none" or getattr(options, "standardize", False):
+    if options.normalize != "none" or options.standardize:
         return _arguments(path, options, _TABLE_OPTIONS)
     return _arguments(path, options, _TABLE_OPTIONS | {"normalize": "standardize"}) | {"standardize": False}
 
 
 def _arguments(path: str, options: Namespace, accepted: dict[str, str]) -> dict[str, Any]:
     values = {name: getattr(options, name, None) for name in _IMAGE_OPTIONS | _TABLE_OPTIONS}
-    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    given = {name: value for name, value in values.items() if (value if name in _SWITCHES else value is not None)}
     for name in sorted(given.keys() - accepted):
         raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}")
     return {"classes": options.classes, **{accepted[name]: value for name, value in given.items()}}

@@ -1,16 +1,15 @@
 """Telling from the labels and the model's output what is to be learnt."""
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mstrain import Model
 from mstrain.data import CsvFile, ImageFiles, Loader
 
-_CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy")
+_CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl")
 _MOST_NUMBERED_CLASSES = 20
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -22,22 +21,52 @@ class Task:
     loss: str
 
     @property
-    def metric(self) -> str:
-        return "accuracy" if self.loss in _CLASS_LOSSES else "mae"
+    def is_regression(self) -> bool:
+        return self.loss not in (*_CLASS_LOSSES, "ctc")
+
+    @property
+    def metrics(self) -> list[str]:
+        if self.is_regression:
+            return ["mae"]
+        return ["accuracy"] if self.loss in _CLASS_LOSSES else []
 
 
-def _output_count(model: Model) -> int:
-    """The number of values that the model gives for an example; 0 unless it has one output of a fixed size."""
-    sizes = [size if isinstance(size, int) else 0 for size in model.outputs[0].shape[1:]]
-    return math.prod(sizes) if len(model.outputs) == 1 else 0
+def scored_output(model: Model) -> int | None:
+    """The position of the model's one output of floats. A classifier may give its label beside that."""
+    floats = [position for position, spec in enumerate(model.outputs) if spec.dtype.kind not in "biu"]
+    return floats[0] if len(floats) == 1 else None
 
 
-def for_new_head(data: Loader, loss: str | None) -> Task:
-    """The task of a head that is yet to be made."""
+def _layout(model: Model) -> tuple[int, int, int]:
+    """The output's class axis, its count of classes (0 if unknown), and how many axes of pixels or tokens it has."""
+    position = scored_output(model)
+    shape: tuple[Any, ...] = () if position is None else model.outputs[position].shape
+    wide = [axis for axis in range(1, len(shape)) if shape[axis] != 1]
+    axis = model.output_class_axis
+    if not wide:
+        return -1, 1 if shape else 0, 0
+    if axis is None:
+        axis = wide[-1]
+    return axis, shape[axis] if isinstance(shape[axis], int) else 0, len(set(wide) - {axis})
+
+
+def _label_axes(labels: np.ndarray) -> int:
+    return sum(size != 1 for size in labels.shape[1:])
+
+
+def for_new_head(model: Model, data: Loader, loss: str | None, ignored: int) -> Task:
+    """The task of a head that is yet to be made for `model`."""
     labels = _labels(data)
     if labels.size > len(labels):
-        return Task(data, labels.shape[-1], loss or _dense_loss(labels))
-    if "classes" not in data.metadata:
+        axis, _, positions = _layout(model.replace_head(2))
+        if loss != "ctc" and _label_axes(labels) > positions:
+            axis = axis if positions else -1
+            return Task(data, labels.shape[axis], loss or _dense_loss(labels, axis))
+        if not data.has_whole_labels or loss not in (None, "ctc", *_CLASS_LOSSES):
+            return Task(data, 1, loss or "mse")
+        if "classes" not in data.metadata:
+            data = data.with_classes(range(_count_of_classes(labels, ignored)))
+    elif "classes" not in data.metadata:
         distinct = np.unique(labels)
         few = len(distinct) <= _MOST_NUMBERED_CLASSES or (distinct == np.arange(len(distinct))).all()
         if not (loss in _CLASS_LOSSES if loss else isinstance(data, ImageFiles) or (data.has_whole_labels and few)):
@@ -51,24 +80,42 @@ def for_new_head(data: Loader, loss: str | None) -> Task:
     return Task(data, 1 if loss == "binary_cross_entropy" else count, loss or "cross_entropy")
 
 
-def for_model(model: Model, data: Loader, loss: str | None) -> Task:
+def _count_of_classes(labels: np.ndarray, ignored: int) -> int:
+    """The classes that labels for each pixel or token are numbered from. Masks often mark what to leave out by 255."""
+    distinct = np.setdiff1d(labels, [ignored])
+    count = int(distinct.max(initial=0)) + 1
+    if count > max(2 * len(distinct), _MOST_NUMBERED_CLASSES):
+        raise ValueError(
+            f"the labels have only {len(distinct)} values, of which the largest is {count - 1}. Number the classes from 0, "
+            f"name them all with --class, or give --ignore-label {count - 1}."
+        )
+    return count
+
+
+def for_model(model: Model, data: Loader, loss: str | None, ignored: int) -> Task:
     """The task of the model as it is."""
     data = data.bind(model.inputs, model.metadata)
-    labels, outputs = _labels(data), _output_count(model)
+    labels, (axis, outputs, positions) = _labels(data), _layout(model)
     loss = loss or ("mse" if model.metadata.get("regression") else None)
     if labels.size > len(labels):
-        dense = labels[0].size == outputs or not data.has_whole_labels
-        return Task(data, outputs, loss or (_dense_loss(labels) if dense else "cross_entropy"))
+        if data.has_whole_labels and _label_axes(labels) <= positions and outputs != 1:
+            return Task(data, outputs, loss or "cross_entropy")
+        if outputs == 1:
+            is_binary = np.isin(labels, (0, 1, ignored)).all()
+            return Task(data, outputs, loss or ("binary_cross_entropy" if is_binary else "mse"))
+        return Task(data, outputs, loss or _dense_loss(labels, axis if axis < labels.ndim else -1))
     classes, distinct = max(outputs, 2), np.unique(labels)
     if "classes" in data.metadata:
-        if outputs and len(data.metadata["classes"]) != classes:
+        count = len(data.metadata["classes"])
+        if outputs and count != classes:
+            rarest = f" {data.rarest_class()}" if count > classes else ""
             raise ValueError(
-                f"the data has {len(data.metadata['classes'])} classes and the model {outputs} outputs. "
-                "Train with --new-head, or name the model's classes with --class."
+                f"the data has {count} classes and the model {outputs} outputs. "
+                f"Train with --new-head, or name the model's classes with --class.{rarest}"
             )
     elif (loss and loss not in _CLASS_LOSSES) or not data.has_whole_labels:
         return Task(data, outputs, loss or ("binary_cross_entropy" if model.output_activation == "sigmoid" else "mse"))
-    elif not set(distinct.tolist()) <= {_IGNORED_LABEL, *range(classes)}:
+    elif not set(distinct.tolist()) <= {ignored, *range(classes)}:
         if len(distinct) == classes:
             data = data.with_classes(distinct)
         elif outputs == 1:
@@ -83,8 +130,8 @@ def _labels(data: Loader) -> np.ndarray:
     return data.labels
 
 
-def _dense_loss(labels: np.ndarray) -> str:
+def _dense_loss(labels: np.ndarray, axis: int) -> str:
     """The loss for labels that have a value for each output."""
     if not np.isin(labels, (0, 1)).all():
         return "mse"
-    return "cross_entropy" if (labels.sum(axis=-1) == 1).all() else "binary_cross_entropy"
+    return "cross_entropy" if (labels.sum(axis) == 1).all() else "binary_cross_entropy"

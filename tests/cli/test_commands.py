@@ -1,4 +1,5 @@
 import ast
+import io
 import json
 import shutil
 import subprocess
@@ -183,3 +184,80 @@ def test_a_wrong_argument_is_one_line(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["train", "model.ms"])
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def parsed(graph, **tensors):
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {graph}')
+    proto.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(value), name) for name, value in tensors.items()
+    )
+    onnx.save(proto, "model.onnx")
+    return "model.onnx"
+
+
+def test_a_windows_pipe_takes_any_class_name(monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", pipe)
+    np.save("x.npy", np.zeros((1, 2), np.float32))
+    assert main(["predict", dense(2), "x.npy", "--class", "\u732b \xe9", "--class", "dog"]) == 0
+    assert pipe.buffer.getvalue().split(b"\t")[1] == b"\\u732b \xe9"
+
+
+@pytest.mark.parametrize(
+    ("ending", "options"),
+    [
+        ("y = LogSoftmax(z)", []),
+        ("p = Softmax(z) y = Clip(p, low, high)", []),
+        ("p = Softmax(z) y = Det(p)", ["--outputs", "p"]),
+    ],
+)
+def test_probabilities_are_those_of_the_logits(run, ending, options):
+    model = parsed(f"g (float[n,2] x) => (float[n,2] y) {{ z = MatMul(x, w) {ending} }}", w=np.eye(2), low=1e-7, high=1)
+    np.save("x.npy", np.log(np.float32([[1, 3]])))
+    assert run("predict", model, "x.npy", *options).split() == ["x.npy:1", "1", "0.750"]
+
+
+def test_an_output_in_doubt_asks_what_it_holds(run):
+    graph = "g (float[n,2] x) => (float[n,2] y) { z = MatMul(x, w) y = Clip(z, low, high) }"
+    model = parsed(graph, w=np.eye(2), low=0, high=1)
+    np.savez("d.npz", x=np.float32([[0.6, 0.8]]), y=[1])
+    assert run("predict", model, "d.npz").split()[1:] == ["1", "?"]
+    assert run("predict", model, "d.npz", "--scores", "probabilities").split()[1:] == ["1", "0.800"]
+    assert "--scores" in run("evaluate", model, "d.npz", status=1)
+    loss = run("evaluate", model, "d.npz", "--scores", "logits", "--json")["loss"]
+    assert loss == pytest.approx(np.logaddexp(0.6, 0.8) - 0.8, rel=1e-4)
+
+
+def test_a_new_head_learns_a_class_for_each_pixel(run):
+    graph = "g (float[n,3,h,w] x) => (float[n,5,h,w] y) { f = Conv(x, body) y = Conv(f, last, bias) }"
+    model = parsed(graph, body=2 * np.eye(3)[..., None, None], last=np.ones((5, 3, 1, 1)), bias=np.zeros(5))
+    masks = np.random.default_rng(0).integers(3, size=(8, 4, 6))
+    x = np.float32(np.moveaxis(np.eye(3)[masks], -1, 1))
+    np.savez("masks.npz", x=x, y=np.where(np.arange(6) == 0, 255, masks))
+    command = ["train", model, "masks.npz", "--new-head", "--learning-rate", 0.3, "--out", "mine.onnx", "--json"]
+    assert "--ignore-label 255" in run(*command, status=1)
+    assert run(*command, "--ignore-label", 255, "--trainable", "!*.bias")["val_accuracy"] == 1
+    trained = mstrain.Model.load("mine.onnx").get_weights()
+    assert (trained["body"][..., 0, 0] == 2 * np.eye(3)).all()
+    answer = run("predict", "mine.onnx", "masks.npz", "--json")[0]
+    assert answer["classes"] == masks[0].astype(str).tolist()
+    assert f"\t1 {(masks[0] == 1).mean():.1%}" in run("predict", "mine.onnx", "masks.npz").splitlines()[0]
+
+
+def test_a_tables_doubts_are_settled_by_options(run):
+    Path("rows.csv").write_text("2019,2020,kind\n1.5,7,a\n4.5,2,b\n3,3,a\n2,9,b\n7,1,c\n")
+    assert "--header or --no-header" in run("evaluate", dense(2), "rows.csv", status=1)
+    assert "rarest is 'c', with 1 of the labels: see rows.csv, row 6" in run(
+        "evaluate", dense(2), "rows.csv", "--header", status=1
+    )
+
+
+def test_recorded_scales_reach_a_file_of_arrays(run):
+    x = np.random.default_rng(0).normal(500, 20, (32, 2))
+    np.savez("rows.npz", x=x, y=x[:, 0] > 500)
+    run("train", dense(2), "rows.npz", "--standardize", "--validation-split", 0, "--epochs", 1, "--out", "mine.onnx")
+    np.save("scaled.npy", (x - x.mean(0)) / x.std(0))
+    raw, scaled = (
+        run("predict", "mine.onnx", *data, "--json") for data in (["rows.npz"], ["scaled.npy", "--no-standardize"])
+    )
+    np.testing.assert_allclose([row["output"] for row in raw], [row["output"] for row in scaled], atol=1e-7)
