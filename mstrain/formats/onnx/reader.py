@@ -63,7 +63,8 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     graph = graph.renamed_throughout({name: wanted for wanted, name in free.items()})
     found = describe(graph, [spec.name for spec in specs if spec.name not in declared])
     specs = tuple(spec._replace(shape=found.get(spec.name, spec).shape) for spec in specs)
-    file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY))
+    foreign = {key: value for key, value in properties.items() if key.partition(".")[0] != METADATA_KEY}
+    file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY), properties=foreign)
     return provenance.described(file)
 
 

@@ -67,7 +67,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
         ir_version=helper.find_min_ir_version_for(opsets),
     )
     metadata = {METADATA_KEY: json.dumps(dict(model.metadata))} if model.metadata else {}
-    helper.set_model_props(proto, {**metadata, **model.facts()})
+    helper.set_model_props(proto, {**model.properties, **metadata, **model.facts()})
     for name in [name for name, array in arrays.items() if array.nbytes < _SMALL_BYTES]:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)

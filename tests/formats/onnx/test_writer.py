@@ -175,4 +175,5 @@ def test_the_source_s_metadata_and_open_sizes_stay(path):
     onnx.helper.set_model_props(source, {"names": "{0: 'cat'}", "stride": "32"})
     Model.load(source.SerializeToString()).export(path)
     written = onnx.load(path)
+    assert list(written.metadata_props)[:2] == list(source.metadata_props)
     assert [*written.graph.input, *written.graph.output] == [*source.graph.input, *source.graph.output]

@@ -104,9 +104,10 @@ def linear_classifier(
         raise ValueError(f"expected at least 2 classes, got {count}")
     scores = _scores(at, x, coefficients, intercepts, count)
     if classlabels_strings:
-        return at.withheld(_STRING_CLASSES), _transformed(at, scores, post_transform)
-    labels = at.add("Gather", at.constant(classlabels_ints), at.add("ArgMax", scores, axis=-1, keepdims=False))
-    rows = np.reshape(coefficients, (len(classlabels_ints), -1))
+        labels = at.withheld(_STRING_CLASSES)
+    else:
+        labels = at.add("Gather", at.constant(classlabels_ints), at.add("ArgMax", scores, axis=-1, keepdims=False))
+    rows = np.reshape(coefficients, (count, -1))
     if post_transform == "LOGISTIC" and len(rows) == 2 and not rows.sum(0).any() and not sum(intercepts):
         # A binary model has the scores -z and z. Their sigmoids are one distribution, as a loss must know.
         return labels, at.add("Softmax", at.add("Mul", scores, at.constant(0.5)), axis=-1)
