@@ -13,6 +13,7 @@ from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, resize
 
 _LONGEST_RESIZE = 4096
 _SAMPLING = {Coordinates.ALIGN_CORNERS: "STRICT_ALIGN_ENDPOINTS_MODE", Coordinates.ASYMMETRIC: "UPSAMPLE_MODE"}
+_HALF_PIXELS = (Coordinates.HALF_PIXEL, Coordinates.PYTORCH_HALF_PIXEL)
 _SOME_CELLS = 3
 """With a whole factor, all inner cells are resized alike, unless corners are aligned. So this many stand for any length."""
 
@@ -27,15 +28,15 @@ def _resize(net: Network, x: str) -> str:
     rank, scales = len(before), _scales(net, x)
     planar = rank > 2 and min(scales, default=0) >= rank - 2 and not attrs["antialias"]
     linear, factors = attrs["mode"] == Interpolation.LINEAR, [scales.get(axis, 1) for axis in (rank - 2, rank - 1)]
+    aligned = attrs["coordinates"] == Coordinates.ALIGN_CORNERS
     if planar and all(factor and factor >= 1 and factor % 1 == 0 for factor in factors):
         whole = [int(factor or 0) for factor in factors]
         if all(_repeats_cells(net, before[axis], factor) for axis, factor in zip((-2, -1), whole)):
             return net.add("upsample", x, scalingFactor=whole, mode="NN")
-        if linear and attrs["coordinates"] in (Coordinates.HALF_PIXEL, Coordinates.PYTORCH_HALF_PIXEL):
-            return net.add(
-                "upsample", x, scalingFactor=whole, mode="BILINEAR", linearUpsampleMode="ALIGN_CORNERS_FALSE"
-            )
-    aligned = attrs["coordinates"] == Coordinates.ALIGN_CORNERS
+        # Aligned corners on a fixed size have a layer in an older specification.
+        if linear and (attrs["coordinates"] in _HALF_PIXELS or (aligned and None in after[-2:])):
+            corners = "ALIGN_CORNERS_TRUE" if aligned else "ALIGN_CORNERS_FALSE"
+            return net.add("upsample", x, scalingFactor=whole, mode="BILINEAR", linearUpsampleMode=corners)
     sampling = _SAMPLING.get(attrs["coordinates"]) if _is_stretched(net) or aligned else None
     if planar and linear and sampling and None not in after[-2:]:
         return net.add("resizeBilinear", x, targetSize=after[-2:], mode={"samplingMethod": sampling})

@@ -20,7 +20,9 @@ def batches(model, count):
     if "state" not in names:
         return [(normal(count, 576) / 10, normal(1, 1, 128) / 10, normal(1, 1, 128, seed=1) / 10)]
     rates = FRAMES if any("8k" in name or "else_branch" in name for name in model.trainable_names) else [16000]
-    return [(normal(count, FRAMES[rate]) / 10, normal(2, count, 128) / 10, np.array(rate))[: len(names)] for rate in rates]
+    return [
+        (normal(count, FRAMES[rate]) / 10, normal(2, count, 128) / 10, np.array(rate))[: len(names)] for rate in rates
+    ]
 
 
 def squared_error(outputs, y):

@@ -250,6 +250,8 @@ def _bilinear(x, grids):
 def upsample(p, x):
     if p.mode == p.NN:
         return x.repeat(p.scalingFactor[0], -2).repeat(p.scalingFactor[1], -1)
+    if p.linearUpsampleMode == p.ALIGN_CORNERS_TRUE:
+        return _bilinear(x, [np.linspace(0, n - 1, n * k) for n, k in zip(x.shape[-2:], p.scalingFactor)])
     assert p.linearUpsampleMode == p.ALIGN_CORNERS_FALSE
     return _bilinear(x, [(np.arange(n * k) + 0.5) / k - 0.5 for n, k in zip(x.shape[-2:], p.scalingFactor)])
 

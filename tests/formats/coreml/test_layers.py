@@ -159,7 +159,7 @@ def norms(net):
 
 
 def resizing(net):
-    for mode, coordinates in (("nearest", "asymmetric"), ("linear", "half_pixel")):
+    for mode, coordinates in (("nearest", "asymmetric"), ("linear", "half_pixel"), ("linear", "align_corners")):
         yield net.add("Resize", "x", scales=(1, 1, 2, 3), mode=mode, coordinates=coordinates, nearest="floor")
     for coordinates in ("align_corners", "asymmetric"):
         yield net.add("Resize", "x", sizes=(9, 3), axes=(2, 3), mode="linear", coordinates=coordinates)
