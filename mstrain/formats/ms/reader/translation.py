@@ -10,7 +10,7 @@ from mstrain.formats.model_file import FACT_KEYS, ModelFile
 from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, ZERO
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions import translate
-from mstrain.formats.ms.reader.originals import restore_weights
+from mstrain.formats.ms.reader.originals import restore_weights, with_layer_norms
 from mstrain.formats.ms.reader.source import Source
 from mstrain.formats.ms.reader.subgraphs import Walker
 from mstrain.formats.ms.reader.training import split_step
@@ -53,6 +53,8 @@ class Translation:
             training, graph = split_step(r, graph)
         elif len(source.blocks) > 1:
             graph = self._with_output_names(graph)
+        else:
+            graph = with_layer_norms(r, graph)
         graph = graph.pruned()
         if training:
             # A weight that only the loss reads is one of the model's all the same.
