@@ -54,7 +54,7 @@ def without_dead_ends(graph: Graph) -> Graph:
     PyTorch writes such an If for `x.squeeze(2)` on a dynamic axis, and behind it no rank is known. The result is the
     same for all inputs that the graph runs on. An If stays if the model may run either way.
     """
-    tried = set()
+    tried: set[tuple[Path, tuple[str, ...]]] = set()
     while any(node.op == "If" for node in graph.nodes) and len(tried) < _MOST_BRANCHES:
         open_ranks = _open_ranks(graph, infer_sizes(graph), ())
         if not (place := next((place for place in open_ranks if place not in tried), None)):

@@ -109,7 +109,7 @@ class SymbolicSize:
         for monomial, coefficient in sorted(self.terms.items(), key=lambda term: (-len(term[0]), term[0])):
             number = [] if monomial and abs(coefficient) == 1 else [str(abs(coefficient))]
             parts += ["-" if coefficient < 0 else "+", "*".join([*number, *monomial])]
-        return " ".join(parts).removeprefix("+ ")
+        return parts[0].removeprefix("+") + " ".join(parts[1:])
 
     def __repr__(self) -> str:
         return self._text

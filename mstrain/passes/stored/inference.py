@@ -28,7 +28,7 @@ def inference_graph(step: Graph, roles: LossInputs, types: Mapping[str, TensorTy
     builder = Builder.rewriting(step)
     for node in step.cut(roles.predictions).nodes:
         if node.op == "PackedLSTM":
-            x, h, _, w = (types[name].shape for name in node.inputs)
+            x, h, _, w = (TensorType.of(types[name]).shape for name in node.inputs)
             for name, value in zip(node.outputs, builder.inline(unpacked_lstm(w, x[2], h[2], h[0]), node.inputs)):
                 builder.add("Identity", value, output=name, name=node.name)
         else:

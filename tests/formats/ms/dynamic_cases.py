@@ -75,6 +75,15 @@ DYNAMIC = {
             "limit": np.float32(12000),
         },
     ),
+    "a causal mask of bytes": Case(
+        """(float[T, T] x) => (float[T, T] y) {
+            ends = Shape (x)
+            corner = Slice (mask, zeros, ends)
+            seen = Cast <to = 1> (corner)
+            y = Mul (x, seen) }""",
+        [(normal(3, 3),), (normal(70, 70),)],
+        {"mask": np.tri(100, dtype=np.uint8), "zeros": [0, 0]},
+    ),
     "a dynamic axis that is sometimes broadcast": Case(
         """(float[N, T] x, float[N, S] other) => (float[N, U] y) {
             shape = Shape (other)

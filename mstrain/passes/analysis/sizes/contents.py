@@ -237,8 +237,9 @@ def _of_ratios(
     if op == "Mul":
         return Ratio(a.numerator * b.numerator, a.denominator * b.denominator)
     if op == "Div":
-        is_positive = isinstance(b.numerator, int) and b.numerator > 0
-        return Ratio(a.numerator * b.denominator, a.denominator * b.numerator) if is_positive else None  # type: ignore[arg-type]
+        if not isinstance(b.numerator, int) or b.numerator <= 0:
+            return None
+        return Ratio(a.numerator * b.denominator, a.denominator * b.numerator)
     result = _of_integers(constraints, op, dtype, a.numerator * b.denominator, b.numerator * a.denominator)
     if op in ("Add", "Sub", "Maximum", "Minimum"):
         return None if result is None else Ratio(result, a.denominator * b.denominator)

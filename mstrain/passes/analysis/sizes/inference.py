@@ -11,7 +11,7 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorSpec, TensorType, limits, narrow_dtype
-from mstrain.graph.symbolic import Constraints, Dim, SymbolicSize, SymbolicType, symbol
+from mstrain.graph.symbolic import Constraints, Dim, SymbolicSize, SymbolicType, UndecidedError, symbol
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on, resolved
 from mstrain.ops.registry import contents_read
@@ -169,7 +169,10 @@ class Sizes(Mapping[str, SymbolicType]):
             ModelError: If it can run at no size.
         """
         with blamed_on(node):
-            results = self._infer(node)
+            try:
+                results = self._infer(node)
+            except UndecidedError:
+                results = [SymbolicType()] * len(node.outputs)
             if any(node.outputs[len(results) :]):
                 raise ValueError(f"expected at most {len(results)} outputs, got {len(node.outputs)}")
             self._types.update((name, self._bounded(kind)) for name, kind in zip(node.outputs, results) if name)
@@ -218,7 +221,7 @@ class Sizes(Mapping[str, SymbolicType]):
             return False
         if any(self.constant(name) is None for name in contents_read(node)):
             return False
-        return sum(int(kind.size) for kind in results) <= limits.FOLDED_ELEMENTS  # type: ignore[arg-type]
+        return sum(TensorType.of(kind).size for kind in results) <= limits.FOLDED_ELEMENTS
 
     def _through_subgraphs(self, node: Node, operands: list[SymbolicType]) -> Sequence[SymbolicType]:
         if node.op == "If":

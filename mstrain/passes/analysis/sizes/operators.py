@@ -76,7 +76,7 @@ def _signature(inputs: Inputs, names: dict[Dim, str]) -> Signature:
     def shape(kind: SymbolicType) -> tuple[int | str, ...] | None:
         return None if kind.dims is None else _named(kind.dims, names)
 
-    return tuple(kind and (shape(kind), kind.dtype) for kind in inputs)
+    return tuple((shape(kind), kind.dtype) if kind else None for kind in inputs)
 
 
 def _named(value: Any, names: dict[Dim, str]) -> Any:

@@ -123,8 +123,8 @@ def _strided_slice_grad(r: Reading, lite: Node) -> None:
 def _resize_grad(r: Reading, lite: Node) -> None:
     """Input 1 is the image that was resized, or its two sizes."""
     dy, like = lite.inputs[:2]
-    batch, height, width, channels = r.shape(dy)
-    sizes = r.shape(like)[1:3] if len(r.shape(like)) == 4 else r.numbers(like)[-2:]
+    batch, height, width, channels = r.sizes(dy)
+    sizes = r.sizes(like, slice(1, 3)) if len(r.shape(like)) == 4 else r.numbers(like)[-2:]
     mode = "ALIGN_CORNERS" if lite.attrs["align_corners"] else "ASYMMETRIC"
     x = _zeros(r, (batch, *sizes, channels))
     fields = {"method": "NEAREST" if lite.attrs["method"] == "NEAREST" else "LINEAR", "coordinate_transform_mode": mode}

@@ -103,6 +103,9 @@ def _slice(w: Writing, node: Node) -> Values:
         return x
     if w.dtype(x).kind == "b":
         return w.cast(w.again(node, w.cast(x))[0], bool)
+    if w.dtype(x) not in (np.float32, np.int32):
+        # Lite converts to no narrower type. The readers of the slice are lowered with the type that they find.
+        return w.again(node, w.cast(x, np.int32))
     first, last, shape = w.value(starts), w.value(ends), w.shape(x)
     if first is not None and last is not None and all(shape[axis] for axis in axes):
         spans = {axis: range(w.sizes(x, [axis])[0])[slice(*bounds)] for axis, *bounds in zip(axes, first, last, steps)}
