@@ -85,12 +85,17 @@ class ModelFile:
         aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
         roles = {name: role for name, role in stated_roles(texts).items() if name in stored}
         outputs = {name: _parsed_output(each) for name, each in facts[_OUTPUTS].items() if name in self.graph.outputs}
+        keeps_layers = bool(facts[_EXPORTS].get("keep layers"))
+        if keeps_layers:
+            # Such an export has every weight under its own name, so whatever else it stores is the writer's.
+            floats = (name for name, tensor in stored.items() if tensor.dtype.kind == "f")
+            roles = dict.fromkeys(floats, TensorRole(Role.CONSTANT, "made by the export")) | roles
         return replace(
             self,
             aliases={**self.aliases, **aliases},
             roles={**self.roles, **roles},
             stated_outputs=outputs,
-            keeps_layers=self.keeps_layers or bool(facts[_EXPORTS].get("keep layers")),
+            keeps_layers=self.keeps_layers or keeps_layers,
         )
 
 

@@ -1,10 +1,9 @@
-"""Finding the weights and tensors that users name."""
+"""Finding the weights that users name."""
 
 import fnmatch
 from collections.abc import Collection, Mapping, Sequence
 
 from mstrain import checks
-from mstrain.graph import Graph
 
 
 def matches(pattern: str, names: Collection[str], aliases: Mapping[str, str]) -> list[str]:
@@ -29,14 +28,3 @@ def matching(place: str, patterns: Sequence[str], names: Collection[str], aliase
             raise ValueError(f"{place}: the pattern {pattern!r} matches no weight.{hint}")
         found.update(matched)
     return [name for name in names if name in found]
-
-
-def require_computed(place: str, names: Sequence[str], graph: Graph) -> None:
-    """Refuse anything but one or more tensors that `graph` computes."""
-    if not names:
-        raise ValueError(f"{place}: expected at least one name, got none")
-    for name in names:
-        if name not in graph.producers:
-            raise ValueError(
-                f"{place}: the model computes no tensor {name!r}.{checks.suggestion(name, graph.producers)}"
-            )
