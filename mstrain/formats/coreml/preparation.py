@@ -14,9 +14,12 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.analysis.sizes import Sizes, infer_sizes, typed_example
+from mstrain.passes.analysis.batch_size import reads_batch_size
+from mstrain.passes.analysis.roles import dependents
+from mstrain.passes.analysis.sizes import Sizes, typed_example
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
+from mstrain.passes.ranks import with_known_ranks
 from mstrain.passes.rebatch import rebatch, rebatched_if_possible, takes_any_batch
 from mstrain.passes.specialize import example_shapes, specialize
 
@@ -67,7 +70,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
     }
     stand_ins = {name: np.broadcast_to(narrow(np.zeros((), x.dtype)), x.shape) for name, x in stored.items()}
     graph = source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored))
-    graph, sizes = simplified(graph if is_branch else _channels_first(_any_batch(graph)))
+    graph, sizes = simplified(graph if is_branch else _channels_first(with_known_ranks(_any_batch(graph))))
     refuse("the model cannot run", sizes.faults)
     tensors: dict[str, Stored] = {name: value for name in sizes if (value := sizes.constant(name)) is not None}
     constants = set(tensors)
@@ -82,11 +85,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
 
 def _any_batch(graph: Graph) -> Graph:
     """The graph without a batch size that it has baked in, if that is proven right."""
-    if not takes_any_batch(graph):
-        return rebatched_if_possible(graph)
-    # A Squeeze without axes would take a batch of 1 away too. Rebatching spells out its axes.
-    squeezes = any(node.op == "Squeeze" and not node.attrs.get("axes") for node in graph.nodes)
-    return rebatched_if_possible(graph) if squeezes and not _computes_with_sizes(graph) else graph
+    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
 
 
 def _channels_first(graph: Graph) -> Graph:
@@ -105,18 +104,12 @@ def _channels_first(graph: Graph) -> Graph:
     except ModelError:
         return graph
     before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
-    return freed if before == after and not _computes_with_sizes(graph) else graph
+    return freed if before == after and not _counts_examples(graph) else graph
 
 
-def _computes_with_sizes(graph: Graph) -> bool:
-    """Whether a dynamic size goes into an output or a branch's condition as a number, rather than only into shapes."""
-    sizes, counted = infer_sizes(graph), set()
-    for node in graph.nodes:
-        if node.op == "If" and node.inputs[0] in counted:
-            return True
-        if node.op == "Shape" or (not OPS[node.op].shape_only and not counted.isdisjoint(node.inputs)):
-            counted.update(name for name in node.outputs if name and sizes.constant(name) is None)
-    return not counted.isdisjoint(graph.outputs)
+def _counts_examples(graph: Graph) -> bool:
+    """Whether a dynamic batch size meets the data as a number, or is an output."""
+    return reads_batch_size(graph) or not dependents(graph, graph.input_names).issuperset(graph.outputs)
 
 
 def _without_empty_parts(node: Node, sizes: Sizes) -> Node:
