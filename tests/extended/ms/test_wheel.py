@@ -43,6 +43,13 @@ def test_against_onnx_runtime(wheel, name, path):
     assert_exports((CASES | RULE_CASES)[name], path, wheel.predict)
 
 
+def test_a_view_of_the_input_survives_resizing(wheel, path):
+    case = RULE_CASES["view of the input with two readers"]
+    export(case.model(), path)
+    for found, arrays in zip(wheel.predict_each(path, case.batches * 2), case.batches * 2):
+        assert_same_outputs(found, case.expected(arrays))
+
+
 @pytest.mark.parametrize("width", [32, 192])
 @pytest.mark.parametrize("threads", [2, 7])
 def test_layer_norm_on_several_threads(wheel, width, threads, path):

@@ -103,6 +103,17 @@ OTHERS = {
         > (x)""",
         *ANY_IMAGE,
     ),
+    "view of the input with two readers": images(
+        "flat = Reshape (x, rows) mean = ReduceMean (flat, last) y = Sub (flat, mean)",
+        *ANY_IMAGE,
+        rows=[0, 2, 2, -1],
+        last=[3],
+    ),
+    "mask of bytes": images(
+        "a = Mul (x, large) whole = Cast <to = 7> (a) mask = Cast <to = 2> (whole) y = Cast <to = 1> (mask)",
+        *ANY_IMAGE,
+        large=np.float32(200),
+    ),
     "cubic resize": resize('mode = "cubic"', scales=np.float32([1.5, 0.7])),
     "cubic resize within the image": resize('mode = "cubic", exclude_outside = 1', sizes=[9, 4]),
     "nearest resize": resize('mode = "nearest"', scales=np.float32([0.5, 2.5])),

@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mstrain.formats.ms.conventions import GRADIENT_SCOPE, IN_PLACE, LOSS_NAMES, LOSS_SCOPE, PRODUCTS
+from mstrain.formats.ms.conventions import GRADIENT_SCOPE, IN_PLACE, LOSS_NAMES, LOSS_SCOPE, PRODUCTS, ZERO
 from mstrain.formats.ms.open_graphs import detach, free_values
 from mstrain.formats.ms.writer.builder import Writing
 from mstrain.graph import Graph, Node
 
 _TAKE_ACTIVATIONS = (*PRODUCTS, "AddFusion", "MulFusion")
 """SubFusion has the field too, but the 2.0 runtime ignores it."""
+_VIEWS = re.compile("Reshape|Flatten|Squeeze|Unsqueeze|Transpose|ReduceFusion|StridedSlice|Select|ScatterNdUpdate")
+"""The ops whose result may be the memory of an input, if they move nothing."""
 _NEED_NHWC = re.compile("Conv2|Pool|Resize|LRN|BatchNorm|PReLU")
 _PERMS_TO_NCHW = ([0, 3, 1, 2], [0, 2, 1])
 _PERM_TO_NHWC = [0, 2, 3, 1]
@@ -31,7 +33,26 @@ def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
 def for_inference(w: Writing, graph: Graph) -> Graph:
     """A lowered inference graph, as Lite loads it and runs it fastest."""
     graph = _with_loadable_prelus(w, fused(w, graph))
-    return guarded(w, labelled(w, graph)).replace(tensors=w.tensors).pruned()
+    return _with_copied_inputs(w, guarded(w, labelled(w, graph))).replace(tensors=w.tensors).pruned()
+
+
+def _with_copied_inputs(w: Writing, graph: Graph) -> Graph:
+    """Copy each input that has a view with several readers, or as an output. Lite 2.0 would free the caller's memory."""
+
+    def has_shared_view(name: str) -> bool:
+        views = (node.outputs[0] for node in graph.readers(name) if _VIEWS.fullmatch(node.op))
+        return any(
+            not (reader := graph.sole_reader(view)) or reader.subgraphs or has_shared_view(view) for view in views
+        )
+
+    inputs = [name for name in graph.input_names if w.dtype(name) in (np.float32, np.int32) and has_shared_view(name)]
+    copies = {name: w.like(name) for name in inputs}
+    sums = (
+        Node("AddFusion", (name, w.constant(np.zeros((), w.dtype(name)), ZERO)), (copy,), {}, f"{name}/copy")
+        for name, copy in copies.items()
+    )
+    nodes = graph.replace(inputs=()).renamed_throughout(copies).nodes
+    return graph.replace(nodes=(*sums, *nodes))
 
 
 def _with_loadable_prelus(w: Writing, graph: Graph, *, nested: bool = False) -> Graph:

@@ -114,10 +114,18 @@ def _cast(w: Writing, node: Node) -> Values:
     if dtype.kind == "b":
         return w("NotEqual", x, 0)
     if (w.dtype(x).name, dtype.name) not in _CASTS:
+        if dtype == np.uint8 and _is_only_converted(w, node.outputs[0]):
+            # Lite converts to no narrower type, and these readers take the same numbers as int32.
+            return w("FloorMod", w.cast(x, np.int32), 256)
         if (w.dtype(x).name, "float32") in _CASTS and ("float32", dtype.name) in _CASTS:
             return w.cast(w.cast(x), dtype)
         raise Unwritable(f"Lite cannot convert {w.dtype(x)} to {dtype}")
     return put(w, node.replace(attrs={"dtype": dtype}))
+
+
+def _is_only_converted(w: Writing, name: str) -> bool:
+    readers = w.source.readers(name)
+    return bool(readers) and name not in w.source.results and all(reader.op == "Cast" for reader in readers)
 
 
 @lowers("AddN")
