@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mstrain.graph import narrow_dtype
+from mstrain.ops import kinks
 from mstrain.ops.registry import Array, namespace, namespace_for, op
 
 _UNARY = {
@@ -66,10 +67,11 @@ _BINARY = {
 
 def _register_numpy_functions(name: str, function: str) -> None:
     def unary(x: Array) -> Array:
-        return getattr(namespace(x), function)(x)
+        return kinks.call(namespace(x), function, x)
 
     def binary(a: Array, b: Array) -> Array:
-        return getattr(namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b), function)(a, b)
+        library = namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b)
+        return kinks.call(library, function, a, b)
 
     op(name, host=True, elementwise=True)(unary if name in _UNARY else binary)
 
@@ -110,7 +112,7 @@ def divide(a: Array, b: Array) -> Array:
 
 @op("Pow", host=True, elementwise=True)
 def power(base: Array, exponent: Array) -> Array:
-    return namespace(base, exponent).power(base, exponent).astype(base.dtype)
+    return kinks.call(namespace(base, exponent), "power", base, exponent).astype(base.dtype)
 
 
 @op("Rsqrt", elementwise=True)
