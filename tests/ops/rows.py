@@ -295,6 +295,7 @@ TRAINING = [
     row("MeanLoss", GAIN, CLASS_WEIGHTS, reference=lambda losses, w: (losses * w).sum() / w.sum()),
     row("LogOdds", Y, axis=1, reference=lambda x: log_softmax(x) - np.log1p(-np.exp(log_softmax(x)))),
     row("Apply", X, function=jax.numpy.cos, reference=np.cos),
+    row("Prediction", Y, reference=lambda x: x),
     row("Report", ONE, SCALE, reference=lambda *values: np.stack(values)),
     row("SGD", Y, DY, SCALE, reference=lambda w, g, rate: w - rate * g),
     row("Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE, reference=adam),
