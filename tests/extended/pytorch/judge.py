@@ -120,3 +120,19 @@ def assert_exports_train_alike(model, module, inputs, paths):
         sides = zip(weights, (gradient, found[name]))
         theirs, ours = (x.ravel()[np.lexsort((x.ravel(), values[name].ravel()))] for values, x in sides)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-3 * np.abs(theirs).max() + noise, err_msg=name)
+
+
+def learned(*shape):
+    return torch.nn.Parameter(torch.randn(*shape))
+
+
+def shapes(specs):
+    return {spec.name: spec.shape for spec in specs}
+
+
+def assert_taken_over(module, *inputs):
+    """From an example of one row, the model predicts and trains as the module does on all of them."""
+    model = Model.from_torch(module, *(x[:1] for x in inputs))
+    assert_predicts_alike(model, module, inputs)
+    assert_trains_alike(model, module, inputs)
+    return model
