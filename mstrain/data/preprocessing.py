@@ -60,7 +60,8 @@ class Preprocessor:
     """
 
     def __init__(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any], x: Any = None) -> None:
-        self.data, self._standardize = (x.x, x.standardize) if isinstance(x, Rows) else (x, None)
+        self.data = x.x if isinstance(x, Rows) else x
+        self._standardize: bool | None = x.standardize if isinstance(x, Rows) else None
         self._inputs, self._metadata = inputs, metadata
         self._table = recorded_table(metadata)
 
