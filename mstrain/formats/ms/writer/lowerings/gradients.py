@@ -9,7 +9,7 @@ from mstrain.formats.decompositions.windows import LOWEST, path_of
 from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.table import row_for
 from mstrain.formats.ms.writer.builder import Values, Writing
-from mstrain.formats.ms.writer.lowerings.losses import loss_and_gradient
+from mstrain.formats.ms.writer.lowerings.losses import is_plain_loss, loss_and_gradient
 from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
@@ -176,7 +176,7 @@ def _lstm_fields(w: Writing, node: Node) -> dict[str, Any]:
 def _gradient(w: Writing, node: Node) -> Values:
     forward, incoming, wrt = forward_node(node), incoming_gradients(node), node.attrs["wrt"]
     inputs = forward.inputs
-    if forward.op == "Loss" and wrt == (0,) and not any(incoming[1:]):
+    if is_plain_loss(forward) and wrt == (0,) and not any(incoming[1:]):
         gradient = loss_and_gradient(w, forward)[2]
         return gradient if w.value(incoming[0]) == 1 else w("Mul", gradient, incoming[0])
     if forward.op == "PackedLSTM":

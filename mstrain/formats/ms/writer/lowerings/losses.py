@@ -4,8 +4,9 @@ import math
 
 from mstrain.formats.ms.writer.builder import Values, Writing
 from mstrain.formats.ms.writer.lowerings.registry import lowers
+from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
-from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import inverse
 from mstrain.ops import attributes
 from mstrain.ops.training.losses import IGNORED_LABEL
@@ -13,7 +14,12 @@ from mstrain.ops.training.losses import IGNORED_LABEL
 
 @lowers("Loss")
 def _loss(w: Writing, node: Node) -> Values:
-    return loss_and_gradient(w, node)[:2]
+    return loss_and_gradient(w, node)[:2] if is_plain_loss(node) else traced(w, node)
+
+
+def is_plain_loss(node: Node) -> bool:
+    """Whether a node is a Loss that Lite's own loss ops compute. With options it is written as arithmetic."""
+    return node.op == "Loss" and node.attrs["kind"] != "kl" and set(node.attrs) <= {"kind", "class_axis"}
 
 
 def loss_and_gradient(w: Writing, node: Node) -> tuple[str, str, str]:
@@ -22,20 +28,6 @@ def loss_and_gradient(w: Writing, node: Node) -> tuple[str, str, str]:
     if key not in w.losses:
         w.losses[key] = (_cross_entropy if node.attrs["kind"] == "cross_entropy" else _elementwise_loss)(w, node)
     return w.losses[key]
-
-
-def _visible_logits(w: Writing, logits: str) -> str:
-    """Lite predicts whatever its loss reads, so the logits under a final Softmax or Sigmoid are taken from its result."""
-    for prediction in w.source.outputs[1:]:
-        prediction = w.same.get(prediction, prediction)
-        if (ending := w.producers.get(prediction)) and ending.inputs == (logits,):
-            if ending.op == "LogSoftmax":
-                return prediction
-            if ending.op == "Softmax":
-                return w("Log", w("Maximum", prediction, 1e-37))
-            if ending.op == "Activation" and ending.attrs["kind"] == Activation.SIGMOID:
-                return w("Sub", *(w("Log", w("Maximum", p, 1e-37)) for p in (prediction, w("Sub", 1, prediction))))
-    return logits
 
 
 def _shares(w: Writing, node: Node, shape: tuple[int, ...], counted: str = "") -> tuple[str, str]:
@@ -50,7 +42,7 @@ def _shares(w: Writing, node: Node, shape: tuple[int, ...], counted: str = "") -
 
 
 def _cross_entropy(w: Writing, node: Node) -> tuple[str, str, str]:
-    logits, labels = _visible_logits(w, node.inputs[0]), node.inputs[1]
+    logits, labels = node.inputs[:2]
     rank, sparse = w.rank(logits), w.dtype(labels).kind != "f"
     if rank == 2 and sparse and not node.input(2) and attributes(node)["class_axis"] % 2:
         return (
@@ -80,10 +72,9 @@ def _elementwise_loss(w: Writing, node: Node) -> tuple[str, str, str]:
     shares, total = _shares(w, node, shape)
     spread = w("Expand", shares, shape=shape)
     if kind == "binary_cross_entropy":
-        logits = _visible_logits(w, predictions)
         losses, gradient = (
-            w("SigmoidCrossEntropy", logits, labels),
-            w("SigmoidCrossEntropyGrad", logits, labels, spread),
+            w("SigmoidCrossEntropy", predictions, labels),
+            w("SigmoidCrossEntropyGrad", predictions, labels, spread),
         )
     elif kind == "smooth_l1":
         losses, gradient = (
