@@ -56,7 +56,10 @@ class LogitWriter:
         if self._meaning.scale == Scale.LOGITS:
             return self._output, False
         if self._meaning.activation == SIGMOID and self._activations:
-            return self.binary_logits(), False
+            if len(self._activations) == 1 and self._only_picks():
+                return self.binary_logits(), False
+            # Each gets its share of their sum, which is exact for `[1 - p, p]`.
+            return self._logarithms(), False
         if not self._only_picks():
             return self._logarithms(), True
         if self._from_output:

@@ -9,6 +9,7 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
+from mstrain.ops.registry import image_channel_axis
 from mstrain.passes.analysis.weight_axes import has_one_output
 from mstrain.passes.rewriter import with_producers
 
@@ -53,9 +54,10 @@ def _with_softmaxes(graph: Graph, logits: Mapping[Node, str]) -> Graph:
     types = dict(graph.types)
     for node in graph.nodes:
         if node in logits:
-            both = builder.add("Pad", logits[node], name=node.name, pads=(1, 0), axes=(-1,))
+            axis = node.attrs["axis"]
+            both = builder.add("Pad", logits[node], name=node.name, pads=(1, 0), axes=(axis,))
             types |= {both: types[node.outputs[0]]} if types else {}
-            node = Node("Softmax", (both,), node.outputs, {"axis": -1}, node.name)
+            node = Node("Softmax", (both,), node.outputs, {"axis": axis}, node.name)
         builder.append(node)
     return graph.replace(nodes=tuple(builder.nodes), types=types).pruned()
 
@@ -90,19 +92,23 @@ class _Matcher:
             yield from self._softmaxes(node)
 
     def binary_logit(self, concat: Node) -> str:
-        """The one output `z` of a dense layer, if `concat` joins `1 - sigmoid(z)` and `sigmoid(z)` on the last axis."""
+        """The one output `z` of a layer, if `concat` joins `1 - sigmoid(z)` and `sigmoid(z)` on its channel axis."""
         gate = self.graph.producers.get(concat.inputs[-1])
         if len(concat.inputs) != 2 or not gate or gate.op != "Activation" or gate.attrs["kind"] != Activation.SIGMOID:
             return ""
         logit, complement = gate.inputs[0], self._expand(concat.inputs[0], gate.outputs[0], "")
-        on_last_axis = concat.attrs["axis"] in (-1, (self.ranks.get(logit) or 0) - 1)
-        if not on_last_axis or not _equal(complement, {(0, 0): 1, (1, 0): -1}):
+        if not _equal(complement, {(0, 0): 1, (1, 0): -1}):
             return ""
         terms = self._inputs(logit, "Add") or (logit,)
         stored = self.graph.tensors
         layers = [self.graph.producers.get(name) for name in terms if name not in stored or stored[name].size > 1]
-        are_dense = (layer and layer.op == "MatMul" and has_one_output(self.graph, layer) for layer in layers)
-        return logit if layers and all(are_dense) else ""
+        axis = -1 if concat.attrs["axis"] == (self.ranks.get(logit) or 0) - 1 else concat.attrs["axis"]
+        for layer in layers:
+            if not layer or not has_one_output(self.graph, layer):
+                return ""
+            if axis != (-1 if layer.op == "MatMul" else image_channel_axis(layer)):
+                return ""
+        return logit if layers else ""
 
     def _scalar(self, name: str, x: str) -> float | None:
         """The value of a constant that leaves the shape of `x` as it is when they meet."""

@@ -88,6 +88,13 @@ CASES = {
         integers(3, 3, 1, 10, 10),
         lambda p, y: F.binary_cross_entropy(p[y != 2], y[y != 2] * 0.8 + 0.1),
     ),
+    "a mask beside its complement": (
+        lambda: segmenter(lambda z: torch.cat([1 - (p := z.sigmoid()), p], 1), 1),
+        IMAGES,
+        "cross_entropy",
+        PIXELS % 2,
+        lambda p, y: F.nll_loss(p.log(), y),
+    ),
     "kl": (
         lambda: tagger(lambda z: z.mean(1)),
         TOKENS,

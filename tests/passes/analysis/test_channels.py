@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
+from mstrain.passes.analysis.channels import channel_axis, find_channels, input_channel_axis, whole_axes
 from mstrain.passes.analysis.context import GraphContext
 from tests.passes.random_graphs import NCHW, Net
 
@@ -46,3 +47,18 @@ def test_channel_axis(tail, axis):
 def test_input_channel_axis(start, axis):
     net = Net(x=(2, 3, 4, 5))
     assert input_channel_axis(net.done(start(net)), "x") == axis
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_channels_are_where_numbered_elements_say(seed):
+    """Random reshapes and transposes: an axis is found if and only if only the channel changes along it."""
+    rng, net = np.random.default_rng(seed), Net(x=(2, 3, 4, 4))
+    y = net.conv("x", 4)
+    cells = np.arange(128).reshape(2, 4, 4, 4)
+    for _ in range(3):
+        cuts = np.diff([0, *sorted(rng.choice(np.arange(1, 6), rng.integers(1, 4), replace=False)), 6])
+        shape, perm = (2, *(2 ** int(cut) for cut in cuts)), (0, *map(int, 1 + rng.permutation(len(cuts))))
+        y, cells = net.add("Transpose", net.reshape(y, shape), perm=perm), cells.reshape(shape).transpose(perm)
+    places = cells - cells // 16 % 4 * 16
+    expected = tuple(axis for axis in range(1 - cells.ndim, 0) if not np.diff(places, axis=axis).any())
+    assert whole_axes(find_channels(GraphContext(net.done(y)), y)) == (expected or None)

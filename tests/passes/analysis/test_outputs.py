@@ -1,5 +1,7 @@
 """What outputs mean, judged by the loss and accuracy that ONNX Runtime's results imply."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import expit, log_softmax
@@ -25,9 +27,12 @@ SOFTMAXES = {
         c = Concat<axis = 1>(a, b) d = Mul(c, shares) y = ReduceSum<keepdims = 0>(d, second)""",
     "the Mean op": "p = Softmax(z) q = Softmax(other) y = Mean(p, q, p)",
     "normalised sigmoids": f"p = Sigmoid(z) s = {SUM}(p, last) y = Div(p, s)",
+    "normalised as by skl2onnx": f"""p = Sigmoid(z) s = {SUM}(p, last) b = Cast<to = 9>(s) none = Not(b)
+        f = Cast<to = 1>(none) g = Mul(f, half) top = Add(p, f) total = Add(s, g) y = Div(top, total)""",
     "some of the classes": "c = Concat<axis = 1>(z, other) p = Softmax(c) y = Slice(p, start, three, last)",
     "in both branches": """s = ReduceSum<keepdims = 0>(z) c = Greater(s, half)
-        y = If(c) <then_branch = a () => (float p) {p = Softmax(z)}, else_branch = b () => (float q) {q = Softmax(other)}>""",
+        y = If(c) <then_branch = a () => (float p) {p = Softmax(z)},
+                   else_branch = b () => (float q) {q = Softmax(other)}>""",
 }
 SIGMOIDS = {
     "clipped": "p = Sigmoid(z) y = Clip(p, small, large)",
@@ -49,11 +54,13 @@ LOGITS = {
 }
 OPEN = {
     "halved": "p = Softmax(z) y = Mul(p, half)",
+    "a root": "p = Softmax(z) y = Sqrt(p)",
     "a sum of two": "p = Softmax(z) q = Softmax(other) y = Add(p, q)",
     "scores clipped to a unit": "y = Clip(z, zero, one)",
     "beside logits": "p = Sigmoid(z) c = Concat<axis = 1>(p, other) y = Slice(c, start, three, last)",
     "in one branch": """s = ReduceSum<keepdims = 0>(z) c = Greater(s, half)
-        y = If(c) <then_branch = a () => (float p) {p = Softmax(z)}, else_branch = b () => (float q) {q = Neg(z)}>""",
+        y = If(c) <then_branch = a () => (float p) {p = Softmax(z)},
+                   else_branch = b () => (float q) {q = Neg(z)}>""",
 }
 CLASSES = np.arange(len(X)) % 3
 BITS = np.arange(3 * len(X)).reshape(-1, 3) % 2
@@ -190,3 +197,25 @@ def test_a_label_beside_the_probabilities_needs_no_loss():
     label, p = model.predict(X)
     assert model.output_activation == "softmax"
     assert scores(model, "cross_entropy", X, label) == pytest.approx({"loss": -np.log(p.max(1)).mean(), "accuracy": 1})
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "p = Sigmoid(z) q = Sub(one, p) y = Concat<axis = 1>(q, p)",
+        "p = Sigmoid(z) q = Sub(one, p) y = Concat<axis = 1>(p, q)",
+        "p = Sigmoid(z) n = Neg(z) q = Sigmoid(n) y = Concat<axis = 1>(q, p)",
+    ],
+)
+def test_a_sigmoid_beside_its_complement_is_one_distribution(steps):
+    source = classifier(steps, classes=1)
+    expected = -np.log(in_runtime(source, X)[np.arange(len(X)), CLASSES % 2]).mean()
+    assert scores(Model.load(source), "cross_entropy", X, CLASSES % 2)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_floor_under_probabilities_stays_in_a_traced_function():
+    model = Model.from_jax(
+        lambda w, x: jnp.log(jnp.clip(jax.nn.softmax(x @ w), 1e-7)), 500 * np.eye(4, dtype=np.float32), X
+    )
+    assert model.output_scale == "log-probabilities"
+    assert model.predict(X).min() == pytest.approx(np.log(1e-7))

@@ -70,6 +70,9 @@ def _identified(curve: np.ndarray) -> dict[str, object] | None:
         guesses.append((Activation.ELU, floor, 0.0) if gain == 1 else (Activation.SELU, floor / gain, gain))
     for kind, alpha, beta in guesses:
         expected = _curve(kind, alpha, beta)
+        # A floor such as 1e-7, which keeps a logarithm or a division finite, is no ReLU.
+        if kind in (Activation.RELU, Activation.RELU6) and curve[expected == 0].any():
+            continue
         with np.errstate(over="ignore"):
             if (np.abs(curve - expected) <= 1e-6 * (1 + np.abs(expected))).all():
                 return {"kind": kind, "alpha": alpha, "beta": beta} if alpha else {"kind": kind}

@@ -261,7 +261,9 @@ class Ranges:
             return self._rescaled(node, found)
         if found.activated:
             is_root = node.op == "Sqrt" or (node.op == "Pow" and (self.context.number(node.input(1)) or 0) > 0)
-            return found if found.is_unit and (is_root or kind == Activation.RELU) else self._unknown(node)
+            # Detectors take the root of a product of sigmoids. That of a softmax no longer sums to 1.
+            keeps = kind == Activation.RELU or (is_root and found.activation == SIGMOID)
+            return found if found.is_unit and keeps else self._unknown(node)
         if kind == Activation.HARD_SIGMOID:
             return Range(0, 1, SIGMOID, True)
         if kind == Activation.TANH:
