@@ -87,10 +87,10 @@ def with_dropped_biases(graph: Graph, marks: PyTorchMarks) -> Graph:
         return graph
     builder = Builder.rewriting(graph)
     for node in graph.nodes:
-        weight = node.input(1)
-        bias = weight.removesuffix("weight") + "bias"
+        weight, module = node.input(1), marks.modules.get(node.name, "")
+        bias = weight.removesuffix("weight") + "bias" if weight in marks.signature else f"{module}.bias"
         is_bare = node.op in ("Conv", "ConvTranspose", "MatMul") and weight in graph.tensors and not node.input(2)
-        if is_bare and bias in dropped and bias.startswith(marks.modules.get(node.name, "")):
+        if is_bare and bias in dropped and bias.startswith(module):
             shape, adder = graph.tensors[weight].shape, graph.sole_reader(node.output(0))
             has_added_bias = adder and adder.op == "Add" and not graph.tensors.keys().isdisjoint(adder.inputs)
             if not has_added_bias and (axis := output_axis(node, 1, len(shape))) is not None:
@@ -158,4 +158,4 @@ def _has_a_copy_for_each(graph: Graph, name: str, batch: int) -> bool:
         return contents.repeats_for_each_of(batch)
     # Equal elements show no copies, but what is joined to a batch along another axis has the batch's size.
     joins = (node.op == "Concat" and node.attrs["axis"] % tensor.ndim for node in readers)
-    return tensor.shape[0] == batch and all(joins) and any(name in graph.producers for name in readers[0].inputs)
+    return tensor.shape[0] == batch and all(joins) and not graph.tensors.keys() >= set(readers[0].inputs)
