@@ -46,12 +46,14 @@ class SharingModule(RandomModule):
         """The example, then inputs that are much larger, that have another batch, and that are small."""
         kind, channels = self.pick(["image"] * 5 + ["signal"] * 2 + ["sequence", "tokens"]), self.pick(CHANNELS)
         space = {"image": (2, 3), "signal": (2,)}.get(kind, (1,))
-        self.dynamic = self.pick([(), (0,), (0,), (0, *space), (0, *space), (0, *space), (0, space[-1])])
+        self.dynamic = self.pick([(), (), (0,), (0,), (0, *space), (0, *space), (0, *space), (0, space[-1])])
         shape = {"image": [2, channels, 0, 0], "signal": [2, channels, 0], "sequence": [2, 0, channels]}.get(
             kind, [2, 0]
         )
+        # Lite has other kernels for sizes that are fixed and large.
+        sizes = (6, 14) if len(self.dynamic) > 1 else self.pick([(6, 14), (45, 56)])
         for axis in space:
-            shape[axis] = self.between(6, 14)
+            shape[axis] = self.between(*sizes)
         shapes = [shape]
         large = (40, 75) if kind == "image" else (130, 600)
         for batch, sizes in ((1, large), (5, (15, 33)), (3, (1, 5))):
@@ -187,6 +189,35 @@ class SharingModule(RandomModule):
             return self.pick(
                 [lambda x, _: F.adaptive_avg_pool2d(x, 1), lambda x, _: x * x.amax((2, 3), True).sigmoid()]
             )
+
+    def step_wide_pool(self, x):
+        if x.ndim in (3, 4):
+            window, strides = self.each_space_axis(x, 1, 5), self.each_space_axis(x, 1, 3)
+            path = window, strides, [self.between(0, taps // 2) for taps in window]
+            largest, mean = (getattr(F, f"{kind}_pool{x.ndim - 2}d") for kind in ("max", "avg"))
+            dilation, rounds_up, counts_pads = self.pick([1, 1, 2]), self.pick([True, False]), self.pick([True, False])
+            return self.pick(
+                [
+                    lambda x, _: largest(x, *path, dilation, rounds_up),
+                    lambda x, _: mean(x, *path, rounds_up, counts_pads),
+                ]
+            )
+
+    def step_stacked_lstm(self, x):
+        if x.ndim == 3 and x.shape[-1] <= 64:
+            units, both = self.pick([8, 16, 24, 5]), self.pick([True, False])
+            self.layers.append(lstm := nn.LSTM(x.shape[-1], units, 2, batch_first=True, bidirectional=both))
+            return self.pick([lambda x, _: lstm(x)[0], lambda x, _: lstm(x)[1][0].transpose(0, 1)])
+
+    def step_masked(self, x):
+        axis = self.axis(x)
+        return self.pick(
+            [
+                lambda x, _: torch.where(x > x.mean(axis, keepdim=True) + 0.01, x, x.mean(axis, keepdim=True) + 0.01),
+                lambda x, _: x * torch.rsqrt(x.square().mean(axis, keepdim=True) + 0.1),
+                lambda x, _: x - x.amin(axis, keepdim=True),
+            ]
+        )
 
     def step_as_sequence(self, x):
         if x.ndim > 2 and x.shape[2:].numel() < 200:

@@ -43,8 +43,9 @@ def test_against_onnx_runtime(wheel, name, path):
     assert_exports((CASES | RULE_CASES)[name], path, wheel.predict)
 
 
-def test_a_view_of_the_input_survives_resizing(wheel, path):
-    case = RULE_CASES["view of the input with two readers"]
+@pytest.mark.parametrize("name", ["view of the input with two readers", "unwanted result"])
+def test_a_loaded_model_is_resized(wheel, name, path):
+    case = RULE_CASES[name]
     export(case.model(), path)
     for found, arrays in zip(wheel.predict_each(path, case.batches * 2), case.batches * 2):
         assert_same_outputs(found, case.expected(arrays))

@@ -109,10 +109,19 @@ OTHERS = {
         rows=[0, 2, 2, -1],
         last=[3],
     ),
+    "unwanted result": images(
+        "unwanted, a = Split <axis = 1, num_outputs = 2> (x) sizes = Shape (a) floats = Cast <to = 1> (sizes) total = ReduceSum (floats) y = Mul (a, total)",
+        *ANY_IMAGE,
+    ),
     "mask of bytes": images(
         "a = Mul (x, large) whole = Cast <to = 7> (a) mask = Cast <to = 2> (whole) y = Cast <to = 1> (mask)",
         *ANY_IMAGE,
         large=np.float32(200),
+    ),
+    "buckets of distances": Case(
+        "(float[N, T] x) => (int32[N, T] y) { a = Log (x) b = Div (a, base) c = Mul (b, count) y = Cast <to = 6> (c) }",
+        [(np.arange(8, 136, dtype=np.float32)[None] / 8,)],
+        {"base": np.float32(np.log(16)), "count": np.float32(8)},
     ),
     "cubic resize": resize('mode = "cubic"', scales=np.float32([1.5, 0.7])),
     "cubic resize within the image": resize('mode = "cubic", exclude_outside = 1', sizes=[9, 4]),

@@ -132,10 +132,10 @@ class Writing(Generalizer):
         self.types[name] = self.types[other].with_shape(self.types[other].shape)
         return name
 
-    def spare(self, shape: Sequence[int] = (1,)) -> str:
+    def spare(self, shape: Sequence[int] = (1,), dtype: Any = np.float32) -> str:
         """A fresh name for an output that Lite's op has and ours lacks."""
         name = self.fresh(f"{self.node_name}/unused")
-        self.types[name] = SymbolicType(tuple(shape), np.dtype(np.float32))
+        self.types[name] = SymbolicType(tuple(shape), np.dtype(dtype))
         return name
 
     def rank(self, name: str) -> int:

@@ -33,7 +33,19 @@ def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
 def for_inference(w: Writing, graph: Graph) -> Graph:
     """A lowered inference graph, as Lite loads it and runs it fastest."""
     graph = _with_loadable_prelus(w, fused(w, graph))
-    return _with_copied_inputs(w, guarded(w, labelled(w, graph))).replace(tensors=w.tensors).pruned()
+    graph = _with_copied_inputs(w, guarded(w, labelled(w, graph))).replace(tensors=w.tensors).pruned()
+    return _with_every_result_read(w, graph)
+
+
+def _with_every_result_read(w: Writing, graph: Graph) -> Graph:
+    """Take the Shape of each unwanted result that can grow. Lite 2.0 would keep its memory, at its first size."""
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node)
+        for name in () if node.subgraphs else node.outputs:
+            if None in w.shape(name) and not graph.readers(name) and name not in graph.results:
+                nodes.append(Node("Shape", (name,), (w.spare((w.rank(name),), np.int32),), {}, f"{node.name}/unused"))
+    return graph.replace(nodes=tuple(nodes))
 
 
 def _with_copied_inputs(w: Writing, graph: Graph) -> Graph:

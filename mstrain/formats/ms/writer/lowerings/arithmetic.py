@@ -113,6 +113,9 @@ def _cast(w: Writing, node: Node) -> Values:
         return x
     if dtype.kind == "b":
         return w("NotEqual", x, 0)
+    if dtype.kind == "i" and _is_scaled_logarithm(w, x):
+        # Lite's logarithm falls just short at exact powers, which would move T5's positions to other buckets.
+        return w.cast(w("Add", x, w("Mul", x, 2**-20)), dtype)
     if (w.dtype(x).name, dtype.name) not in _CASTS:
         if dtype == np.uint8 and _is_only_converted(w, node.outputs[0]):
             # Lite converts to no narrower type, and these readers take the same numbers as int32.
@@ -121,6 +124,13 @@ def _cast(w: Writing, node: Node) -> Values:
             return w.cast(w.cast(x), dtype)
         raise Unwritable(f"Lite cannot convert {w.dtype(x)} to {dtype}")
     return put(w, node.replace(attrs={"dtype": dtype}))
+
+
+def _is_scaled_logarithm(w: Writing, name: str) -> bool:
+    node = w.producers.get(name)
+    while node and node.op in ("Mul", "Div"):
+        node = w.producers.get(node.inputs[0]) or w.producers.get(node.inputs[1])
+    return node is not None and node.op == "Log"
 
 
 def _is_only_converted(w: Writing, name: str) -> bool:
