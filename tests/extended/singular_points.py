@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.extended.modules import normal
+
 POINTS = np.float32(
     [
         [0, 0, 0, 0, 0, 0],
@@ -169,6 +171,9 @@ FUNCTIONS = {
     "kl_div": lambda x: F.kl_div(x.log_softmax(1), MASK.float(), reduction="none"),
 }
 
+AMBIGUOUS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "max", "det"}
+"""At ties and singular matrices, where functions that share an ONNX op, or releases of PyTorch, choose differently."""
+
 
 class AtPoints(nn.Module):
     """Applies each named function to a parameter of its own that holds `POINTS`, and joins the results in one row."""
@@ -182,3 +187,20 @@ class AtPoints(nn.Module):
         # The input is zero, and keeps exporters from folding the functions.
         parts = [FUNCTIONS[name](points + x[0, 0]) for name, points in zip(self.names, self.points, strict=True)]
         return torch.cat([part.reshape(1, -1) for part in parts], 1)
+
+
+def assert_pytorchs_gradients(names, read):
+    """Wherever PyTorch's gradient is finite, that of the model `read(module, x)` equals it."""
+    module, x = AtPoints(names), np.zeros((1, 1), np.float32)
+    model, results = read(module, x), module(torch.tensor(x))
+    factors = normal(*results.shape)
+    (results * torch.tensor(factors)).sum().backward()
+    parameters = dict(module.named_parameters())
+    model.compile("sgd", lambda y_pred, y: (y_pred * y).sum(1), trainable=list(parameters))
+    gradients = model.gradients(x, factors)
+    for name, (key, parameter) in zip(names, parameters.items(), strict=True):
+        is_finite = parameter.grad.isfinite().numpy()
+        found, expected = gradients[key][is_finite], parameter.grad.numpy()[is_finite]
+        assert np.isfinite(found).all(), name
+        if name not in AMBIGUOUS:
+            np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-4, err_msg=name)
