@@ -45,7 +45,7 @@ def every_use_raises(model, folder):
     }
     public = {name for name in dir(Model) if not name.startswith("_") and callable(getattr(Model, name))}
     for name in public | {"__call__"}:
-        with pytest.raises(RuntimeError, match=r"forked .* 'spawn'"):
+        with pytest.raises(RuntimeError, match=r"forked .*'spawn'"):
             getattr(model, name)(*calls[name])
     assert model.inputs[0].name == "x"
 
