@@ -62,11 +62,14 @@ class PyTorchMarks:
             return Origin.PARAMETER if any(self.signature[source] for source in self.sources(name)) else None
         if text(self._graph.name) not in _GRAPH_NAMES:
             return None
+        if name.startswith("onnx::") or name.isdigit():
+            # Releases that did not yet name nodes after modules stored folded literals under such names too.
+            return Origin.STATE if self._has_scoped_names else None
         if self._keeps_literals_apart or is_module_path(name):
             return Origin.STATE
         if name.isidentifier() and not is_anonymous(name):
             return Origin.STATE if self._has_scoped_names or names_something_learnt(name) else None
-        return Origin.STATE if name.startswith("onnx::") and self._has_scoped_names else None
+        return None
 
     @cached_property
     def _has_scoped_names(self) -> bool:

@@ -97,12 +97,20 @@ class Contents:
         steps = np.diff(self.values.reshape(-1))
         return bool(steps[0] and np.ptp(steps) <= _TOLERANCE * abs(steps[0]))
 
-    def is_monotonic(self, shortest: int) -> bool:
-        """A vector, of at least that length, that strictly rises or falls."""
-        if self.long_axes != 1 or self.size < shortest:
+    def is_monotonic(self) -> bool:
+        """A vector that strictly rises or falls."""
+        if self.long_axes != 1:
             return False
         steps = np.diff(self.values.reshape(-1))
         return bool((steps > 0).all() or (steps < 0).all())
+
+    def _is_smooth_curve(self) -> bool:
+        """A monotonic vector that hardly ever changes the way in which it bends, as a noise schedule does."""
+        if self.size < 10 or not self.is_monotonic():
+            return False
+        # In a long curve, neighbours bend by less than they are rounded.
+        bends = np.diff(self.values.reshape(-1)[:: max(1, self.size // 24)], 2)
+        return np.count_nonzero(np.diff(np.sign(bends))) <= 1
 
     def is_symmetric(self) -> bool:
         """Whether it mirrors itself along an axis, up to signs, as windows and smoothing or edge filters do."""
@@ -153,8 +161,8 @@ class Contents:
         return any(np.mean(np.abs(np.mean(self.values**2, axis) - 0.5) < 5e-4) >= 0.75 for axis in axes)
 
     def is_progression(self) -> bool:
-        """Whether it runs along an axis as a line, a geometric series or a sinusoid does."""
-        return bool(self._recurrences) or self.is_ramp() or self._measures_distances()
+        """Whether it runs along an axis as a line, a geometric series, a sinusoid or another smooth curve does."""
+        return bool(self._recurrences) or self.is_ramp() or self._is_smooth_curve() or self._measures_distances()
 
     def _measures_distances(self) -> bool:
         """Whether each matrix is constant along its diagonals and falls away in equal steps, as ALiBi's biases do."""

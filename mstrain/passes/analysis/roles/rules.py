@@ -73,7 +73,7 @@ class _Evidence:
         if name in flow.before_logarithms and contents.is_nonnegative():
             is_learnt = self.origins.get(name) == Origin.PARAMETER and not contents.is_sparse()
             return "" if is_learnt else "a filter bank before a logarithm"
-        if name in flow.frequencies and contents.is_nonnegative() and contents.is_monotonic(2):
+        if name in flow.frequencies and contents.is_nonnegative() and contents.is_monotonic():
             return "the frequencies of a sine"
         if name in flow.after_softmax and contents.is_ramp():
             return "takes an expectation"
@@ -156,7 +156,7 @@ class _Evidence:
             is_binarized = not contents.is_nonnegative() and not (name in self.origins and naming.is_given_name(name))
             is_layer = name in self.flow.in_products and (is_binarized or contents.is_identity())
             return "" if is_layer else "a table of whole numbers or halves"
-        if contents.is_progression() or contents.is_monotonic(10):
+        if contents.is_progression():
             return "a progression"
         if contents.is_sparse() and not contents.is_identity():
             return "a sparse table without negative values"

@@ -35,7 +35,15 @@ def test_sinusoids_that_have_trained_are_not():
 
 
 @pytest.mark.parametrize(
-    "values", [np.linspace(0.1, 0.7, 4), 0.9 ** np.arange(8), np.hamming(400), tables.alibi(3, 5)], ids=np.shape
+    "values",
+    [
+        np.linspace(0.1, 0.7, 4),
+        0.9 ** np.arange(8),
+        np.hamming(400),
+        np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)),
+        tables.alibi(3, 5),
+    ],
+    ids=np.shape,
 )
 def test_progressions(values):
     assert Contents(values.astype(np.float32)).is_progression()
