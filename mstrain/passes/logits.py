@@ -6,6 +6,7 @@ A loss that takes them keeps its gradient where probabilities saturate, or where
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class LogitWriter:
             return self._add("Softmax", value, axis=class_axis) if activation == SOFTMAX else self._sigmoid(value)
         return self._add("Exp", value) if self._meaning.scale == Scale.LOG_PROBABILITIES else value
 
-    def _add(self, op: str, *inputs: str, **attrs: object) -> str:
+    def _add(self, op: str, *inputs: str, **attrs: Any) -> str:
         return self._builder.add(op, *inputs, name="loss", **attrs)
 
     def _sigmoid(self, name: str) -> str:

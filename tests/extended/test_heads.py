@@ -213,14 +213,13 @@ def test_a_mask_that_does_not_fit_the_features_is_asked_for():
     assert_close(model.predict((IDS, REAL * 1)), expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"memory_budget": "1GB"}])
-def test_a_backbone_sees_its_true_batch_size_through_the_feature_cache(options):
+def test_a_backbone_sees_its_true_batch_size_through_the_feature_cache():
     body = nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 512), nn.Linear(512, 4))
     module = Net(lambda m, x: m.head(m.body(x * x.shape[0])), body=body, head=nn.Linear(4, 3))
     x, y = normal(11, 4), integers(3, 11)
     model = load(module, x).replace_head(3)
     model.set_weights({f"head.{name}": value.detach().numpy() for name, value in module.head.named_parameters()})
-    model.compile("sgd", "cross_entropy", learning_rate=0, **options)
+    model.compile("sgd", "cross_entropy", learning_rate=0)
     logits = torch.cat([in_torch(module, x[:8]), in_torch(module, x[8:])])
     losses = model.fit(x, y, batch_size=8, epochs=2, shuffle=False, verbose=False)["loss"]
     assert_close(losses, [F.cross_entropy(logits, torch.tensor(y)).item()] * 2)

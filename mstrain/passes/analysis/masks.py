@@ -1,7 +1,7 @@
 """Finding which tokens are padding, by what a graph does with its mask."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class TokenMask(NamedTuple):
         """Add the nodes that give (examples, tokens) floats: 1 for a real token and 0 for padding."""
         node, rank, zero = self.node, len(context.shape(self.value)), builder.constant(np.float32(0))
 
-        def add(op: str, *inputs: str, **attrs: object) -> str:
+        def add(op: str, *inputs: str, **attrs: Any) -> str:
             return builder.add(op, *inputs, name="mask", **attrs)
 
         if node.op in ("RNN", "GRU", "LSTM"):
@@ -117,7 +117,7 @@ def _agree(first: Dim, second: Dim) -> bool:
     """
     if first == second or isinstance(first, int) or isinstance(second, int):
         return first == second
-    example = {factor: _LONG for factor in first.factors | second.factors if not factor.operands}
+    example: dict[str, int] = {factor: _LONG for factor in first.factors | second.factors if not factor.operands}
     return value_at(first, example) == value_at(second, example)
 
 

@@ -144,7 +144,7 @@ class _HeadWriter:
 
     def finish(self) -> NewLayers:
         if self.pooling:
-            self._add_pooled_layer(self.head.layers[0], self.pooling[-1].output(0))
+            self._add_pooled_layer(self.head.layers[0])
         else:
             for layer in self.head.layers:
                 self._add_layer(layer)
@@ -221,17 +221,21 @@ class _HeadWriter:
         shape = self.context.shape(node.input(0))
         return attributes(node)["window"] == (shape[2:] if image_channel_axis(node) == 1 else shape[1:-1])
 
-    def _add_pooled_layer(self, layer: LastLayer, result: str) -> None:
+    def _add_pooled_layer(self, layer: LastLayer) -> None:
         rank, weight = len(self.context.shape(layer.node.input(0))), self.rows[layer].weight
         space = tuple(axis for axis in range(1, rank) if axis - rank != layer.axis)
         vector = self.builder.add("Reduce", layer.node.input(0), name="head", kind=Reduction.MEAN, axes=space)
         stored = self._stored(layer, weight.reshape(len(weight), -1))
         scores = self.builder.add("MatMul", vector, *stored, name="head", transpose_b=True)
-        shape = [-1] + [1] * (len(self.context.shape(result)) - 1)
-        if len(shape) > 2:
-            shape[self.head.class_span(result).axis] = self.classes  # type: ignore[union-attr]
-            scores = self.builder.add("Reshape", scores, name="head", shape=tuple(shape))
-        self.names[result] = scores
+        # A later Reshape may ask for the shape of any of these.
+        for name in (layer.node.output(0), *(node.output(0) for node in self.pooling)):
+            if (span := self.head.class_span(name)) and is_row_per_example(self.head, name):
+                shape = [-1] + [1] * (len(self.context.shape(name)) - 1)
+                shape[span.axis] = self.classes
+                is_flat = len(shape) == 2
+                self.names[name] = (
+                    scores if is_flat else self.builder.add("Reshape", scores, name="head", shape=tuple(shape))
+                )
 
     def _add_step(self, node: Node) -> None:
         head, result = self.head, node.output(0)

@@ -206,7 +206,7 @@ def _joined(
     backbone: ModelFile, graph: Graph, layers: Sequence[tuple[str, str]], outputs: Sequence[TensorSpec]
 ) -> Joined:
     """Name the new layers "head", "head.2" and so on. What the backbone calls so gains a prefix."""
-    names = {}
+    names: dict[str, str] = {}
     for number, (weight, bias) in enumerate(layers, 1):
         layer = "head" if number == 1 else f"head.{number}"
         names |= {weight: f"{layer}.weight", bias: f"{layer}.bias"}

@@ -139,7 +139,7 @@ class DiceLoss(NamedLoss):
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         axis = self.meaning.class_axis(*self._shapes(operands), exclusive=False)
         shares = self._logits(builder, graph, operands).probabilities(SIGMOID if axis is None else SOFTMAX, axis or -1)
-        attrs = {"class_axis": axis, "ignored": self.options.ignore_label}
+        attrs: dict[str, Any] = {"class_axis": axis, "ignored": self.options.ignore_label}
         each = builder.add("DiceLosses", shares, *operands.labels, name="loss", **attrs)
         return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
 

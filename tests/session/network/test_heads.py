@@ -5,6 +5,7 @@ import pytest
 from scipy.special import softmax
 
 from mstrain import Loss, Model, ModelError
+from tests.formats.onnx.files import model_of
 from tests.helpers import LITE
 from tests.models import Sketch, compiled, examples, linear
 from tests.session.objectives.classifiers import FEATURES, X, classifier, in_runtime, onnx_model, weights
@@ -106,3 +107,13 @@ def test_a_backbone_keeps_reading_its_batch_size():
     count = s.add("Cast", s.add("Gather", s.add("Shape", "x"), s.constant(np.int32(0))), dtype=np.dtype(np.float32))
     model = s.model(s.dense(s.add("Mul", "x", count), "fc", 4, 3)).replace_head(2)
     np.testing.assert_allclose(model(X), len(X) * X @ model.get_weights()["head.weight"].T, atol=1e-5)
+
+
+def test_a_softmax_of_an_old_opset_keeps_no_trace_of_the_old_layer():
+    text = """(float[n, 4, 2, 2] x) => (float[n, 7, 1, 1] y)
+        { c = Conv(x, w) r = Relu(c) p = GlobalAveragePool(r) y = Softmax(p) }"""
+    model = Model.load(model_of(text, 9, **weights(w=(7, 4, 1, 1))).SerializeToString()).replace_head(3)
+    x, new = examples(2, (4, 2, 2))[0], model.get_weights()
+    assert list(new) == ["head.weight", "head.bias"]
+    expected = softmax(x.mean((2, 3)) @ new["head.weight"].T, 1)
+    np.testing.assert_allclose(model.predict(x), expected[..., None, None], atol=1e-6)
