@@ -110,7 +110,11 @@ OTHERS = {
         last=[3],
     ),
     "unwanted result": images(
-        "unwanted, a = Split <axis = 1, num_outputs = 2> (x) sizes = Shape (a) floats = Cast <to = 1> (sizes) total = ReduceSum (floats) y = Mul (a, total)",
+        """unwanted, a = Split <axis = 1, num_outputs = 2> (x)
+        sizes = Shape (a)
+        floats = Cast <to = 1> (sizes)
+        total = ReduceSum (floats)
+        y = Mul (a, total)""",
         *ANY_IMAGE,
     ),
     "mask of bytes": images(
