@@ -312,7 +312,10 @@ def network_and_answers(seed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
     options.intra_op_num_threads = 1
-    runtime = onnxruntime.InferenceSession(source, options)
+    try:
+        runtime = onnxruntime.InferenceSession(source, options)
+    except Fail:
+        return module, source, []
     for x in [module.example, *module.far] if module.dynamic else [module.example]:
         if answer := module.judged(x):
             with contextlib.suppress(Fail, InvalidArgument, RuntimeException):

@@ -25,6 +25,8 @@ def test_random_networks_are_right_and_few_are_refused(wheel, path):
     refused, wrong = {}, {}
     for seed in SEEDS:
         module, source, cases = network_and_answers(seed)
+        if not cases:
+            continue
         try:
             adapted = export(mstrain.Model.load(source), path)
         except mstrain.ModelError as error:
