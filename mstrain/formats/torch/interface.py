@@ -126,7 +126,8 @@ def _arguments(
         kwargs = dict(args.pop())
     if _is_transformers_model(module):
         # Some decoders have their cache between the ids and the mask.
-        names = [name for name, each in parameters.items() if each.kind in _POSITIONAL and name not in _CACHES]
+        caches = (*_CACHES, "cache")
+        names = [name for name, each in parameters.items() if each.kind in _POSITIONAL and name not in caches]
         if len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]):
             return (), dict(zip(names, args)) | kwargs
     return args, kwargs

@@ -12,6 +12,7 @@ from mstrain import Model
 from tests.extended.modules import Net, assert_close, integers, normal
 from tests.extended.ms.conftest import wheel  # noqa: F401
 from tests.extended.pytorch.judge import assert_exports_train_alike, call
+from tests.formats.ms.models import assert_same_outputs
 from tests.formats.onnx.files import run_onnxruntime
 
 
@@ -88,4 +89,4 @@ def test_lite_runs_the_export(build, wheel, tmp_path):  # noqa: F811
     model, module, x = taken_over(build)
     model.export(tmp_path / "model.ms")
     found = wheel.predict(tmp_path / "model.ms", x.transpose(0, 2, 3, 1) if x.ndim == 4 else x.astype(np.int32))
-    assert_close(found[0], call(module, (x,), evaluating=True)[0], 1e-4)
+    assert_same_outputs(found, call(module, (x,), evaluating=True)[0].detach().numpy())
