@@ -102,7 +102,7 @@ def test_an_encoder_has_no_head_to_replace():
         x = x + m.first(x)
         return x + m.second(x)
 
-    with pytest.raises(ModelError, match="Use Model.transfer"):
+    with pytest.raises(ModelError, match=r"Use Model\.transfer"):
         load(Net(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4)), TOKENS).replace_head(2)
 
 

@@ -24,9 +24,10 @@ def describe_output(file: ModelFile, position: int) -> str:
         return ""
     activation, class_axis = file.stated_outputs.get(file.graph.outputs[position], StatedOutput())
     options = [name for name, value in (("from_logits", activation), ("class_axis", class_axis)) if value is not None]
-    meaning, rank = output_meaning(file, position), len(file.outputs[position].shape)
-    if meaning.class_axes and rank:
-        meaning = meaning._replace(class_axes=tuple(axis % rank for axis in meaning.class_axes))
+    meaning, shape = output_meaning(file, position), file.outputs[position].shape
+    if meaning.class_axes and shape:
+        axes = tuple(axis % len(shape) for axis in meaning.class_axes)
+        meaning = meaning._replace(class_axes=tuple(axis for axis in axes if shape[axis] != 1) or axes[-1:])
     return str(meaning) + (f" (set by {' and '.join(options)})" if options else "")
 
 

@@ -46,6 +46,7 @@ SIGMOIDS = {
 }
 LOGITS = {
     "gated": "g = Sigmoid(other) y = Mul(z, g)",
+    "a cell's state": "g = Sigmoid(other) t = Tanh(z) y = Mul(t, g)",
     "capped": "t = Tanh(z) y = Div(t, small)",
     "rectified": "y = Relu(z)",
     "a layer on probabilities": "p = Softmax(z) y = MatMul(p, square)",

@@ -221,7 +221,7 @@ class Ranges:
         if node.op == "Div" and terms[1].activation == SOFTMAX and not terms[1].activated:
             return Range(math.nan, math.nan, SOFTMAX, True)  # a share of a sum of exponentials
         features = [term for name, term in zip(node.inputs, terms) if name in context.data and name in context.learnt]
-        if any(not term.is_bounded and not term.activated for term in features):
+        if any(not term.activated and (term.low < 0 or not term.is_bounded) for term in features):
             # A gate on a layer's results leaves them scores.
             terms = [term._replace(activated=False) for term in terms]
         result = _origin(terms)
