@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRA ?= architectures
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-extended lint benchmark
@@ -8,10 +9,10 @@ demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 # Needs PyTorch and model downloads; see docs/contributing.md.
-test-extended: $(VENV)/has-extended
+test-extended: $(VENV)/has-$(EXTRA)
 	$(BIN)/python -m pytest $(or $(TESTS),tests/extended)
 
 lint: $(VENV)/has-test $(VENV)/has-lint

@@ -1,9 +1,10 @@
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -11,7 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(("name", "least"), [("personalise_images", 80), ("text_with_lora", 70)])
 def test_notebook_runs_plots_and_learns(name, least):
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": EXAMPLES}}).execute()
+    nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": EXAMPLES}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 1
     assert any("\rEpoch 1/" in output.get("text", "") for output in outputs)
