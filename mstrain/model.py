@@ -173,7 +173,8 @@ class Model:
             loss: The name of a `Loss`, a `Loss` with options, or a JAX function `(y_pred, y)` that gives one loss for
                 each example. By default the file's.
             learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
-            trainable: Glob patterns over weight names. By default every weight, or a transfer model's head.
+            trainable: Glob patterns over weight names, of which those that start with "!" exclude, and exact names of
+                constants. By default every weight that is not frozen, or a transfer model's head.
             freeze_batch_norm: Use stored statistics everywhere, while scales and offsets still train.
             lora: Adapters to add. Then only they, a new head and what `trainable` names train.
             accumulate: How many batches make one update.
