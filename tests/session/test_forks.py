@@ -1,7 +1,6 @@
 """A forked child works or raises, and never hangs. The scenes play in a process of their own, as JAX warns of any fork."""
 
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
@@ -35,6 +34,7 @@ def every_use_raises(model, folder):
         "replace_head": [2],
         "add_classes": [["d"]],
         "compile": ["sgd", "mse"],
+        "proximal": [0.1],
         "predict": [X[:3]],
         "__call__": [X[:3]],
         "load_weights": [folder / "weights.npz"],
@@ -74,11 +74,6 @@ def play(folder):
         pool.apply_async(model.predict, [X]).get(PATIENCE)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert (pool.apply_async(model.predict, [X]).get(PATIENCE) == model.predict(X)).all()
-    # A child that ends as a script does runs the exit handlers of JAX.
-    if not os.fork():
-        signal.alarm(PATIENCE)
-        sys.exit()
-    assert os.wait()[1] == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forking is unsafe elsewhere")

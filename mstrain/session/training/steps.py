@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.specialize import specialize
 from mstrain.session.objectives.batch import Batch, BatchTypes
@@ -97,8 +98,9 @@ class Steps:
         values, recipes = self._network.store.values, self._recipes
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
         # A batch is copied once: by shuffling, into memory that the step reads in place, or else for the step.
+        # `fit` keeps one more, on which it checks the model at the end.
         held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
-        held += sum(kind.nbytes for kind in types.flat)
+        held += 2 * sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not recipes.moving and not recipes.dropping)
         can_split = bool(
             self._setup.memory_budget
@@ -107,6 +109,7 @@ class Steps:
             and all(kind.shape[:1] == (types.size,) for kind in types.flat)
             and all(self._network.batched_inputs)
             and not any(self._network.batch_axes)
+            and not reads_batch_size(self._network.graph)
         )
         if not can_split:
             return Workload(types.size, held, gradients, 0.0, False)
