@@ -15,6 +15,7 @@ from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
+from mstrain.ops.registry import inputs_read
 from mstrain.ops.training.optimizers import SLOTS
 
 Values = str | Sequence[str] | None
@@ -31,6 +32,7 @@ class Writing(Generalizer):
         training: The graph is a training step.
         producers: The ordinary node that gave each value.
         origins: For a tensor that was computed here, the weight that it stands for.
+        ingredients: For such a tensor, all the weights that went into it.
         channels_first: Stored shapes that list the channels before the space axes, which Lite reads from their label.
         losses: What has been written for each loss, which its gradient shares.
         epsilons: The same for the epsilon that all Adam nodes share.
@@ -43,6 +45,7 @@ class Writing(Generalizer):
         self.training = bool(source.updates)
         self.producers: dict[str, Node] = {}
         self.origins = {name: name for name in source.variables}
+        self.ingredients = {name: {name} for name in source.variables}
         self.channels_first: set[str] = set()
         self.in_place: dict[str, str] = {}
         self.losses: dict[tuple[Any, ...], tuple[str, str, str]] = {}
@@ -94,6 +97,9 @@ class Writing(Generalizer):
             if name:
                 # The analysis of sizes need not look at weights.
                 self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
+                self.ingredients[name] = {
+                    weight for read in inputs_read(node) for weight in self.ingredients.get(read, ())
+                }
         if OPS[node.op].reshapes or node.op in ("Transpose", "Add", "Sub", "Mul", "Expand", "Tile"):
             alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
             if origin := next((self.origins[name] for name in alike if name in self.origins), None):
