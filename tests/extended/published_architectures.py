@@ -219,7 +219,7 @@ PUBLISHED = {
     "gpt2": from_transformers("decoder", "GPT2LMHeadModel", tokens, **TEXT, n_embd=WIDTH, n_layer=2, n_head=2, n_positions=64),
     "llama": from_transformers("decoder", "LlamaForCausalLM", tokens, **DECODER),
     "qwen3": from_transformers("decoder", "Qwen3ForCausalLM", tokens, **DECODER, head_dim=8, tie_word_embeddings=True),
-    "gemma2": from_transformers("decoder", "Gemma2ForCausalLM", tokens, **DECODER, head_dim=8, sliding_window=4),
+    "gemma2": from_transformers("decoder", "Gemma2ForCausalLM", tokens, **DECODER, head_dim=8, sliding_window=6),
     "bloom": from_transformers("decoder", "BloomForCausalLM", tokens, **TEXT, hidden_size=WIDTH, n_layer=2, n_head=2),
     "t5": from_transformers("seq2seq", "T5ForConditionalGeneration", with_decoder(tokens), **TEXT, d_model=WIDTH, d_kv=8, d_ff=2 * WIDTH, num_layers=1, num_heads=2),
     "bart": from_transformers("seq2seq", "BartForConditionalGeneration", with_decoder(tokens), **SEQ2SEQ, **TEXT, max_position_embeddings=64),
