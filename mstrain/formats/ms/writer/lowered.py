@@ -1,6 +1,6 @@
 """The stages from an ordinary graph to one of Lite's nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from mstrain.formats.ms.writer.lowerings import lower
 from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import UndecidedError, value_at
+from mstrain.passes.analysis.roles import Role, TensorRole
 from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.ranks import with_known_ranks
 from mstrain.passes.specialize import example_shapes, specialize
@@ -160,6 +161,19 @@ class Lowered:
     @property
     def output_dtypes(self) -> list[np.dtype]:
         return [self.w.dtype(self._sources.get(name, name)) for name in self.graph.outputs]
+
+    def roles(self, stated: Mapping[str, TensorRole]) -> dict[str, TensorRole]:
+        """The role of each stored float tensor of the file, given those of the model's own."""
+        found = {}
+        for name in (name for name, tensor in self.graph.tensors.items() if tensor.dtype.kind == "f"):
+            ingredients = sorted(self.w.ingredients.get(self._sources.get(name, name), ()))
+            # A variable without a role is a weight that a pass has made.
+            roles = [stated.get(each, TensorRole(Role.WEIGHT)) for each in ingredients]
+            inherited = [
+                each for role in (Role.WEIGHT, Role.FROZEN, Role.STATISTIC) for each in roles if each.role == role
+            ]
+            found[name] = stated.get(name) or next(iter(inherited), TensorRole(Role.CONSTANT, "made by the export"))
+        return found
 
     def assembler(self) -> Assembler:
         declared = {spec.name: spec for spec in self.inputs}
