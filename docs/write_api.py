@@ -38,7 +38,7 @@ def prose(thing):
 
 
 def entries(name, thing):
-    is_made_by_users = thing not in (mstrain.Model, mstrain.ModelError, callbacks.History)
+    is_made_by_users = thing not in (mstrain.Model, mstrain.ModelError, callbacks.History, callbacks.Run)
     yield f"### `{name}{call(thing) if is_made_by_users else ''}`\n\n{prose(thing)}"
     for member_name, member in vars(thing).items() if thing in WITH_MEMBERS else ():
         bound = getattr(thing, member_name)
