@@ -27,7 +27,7 @@ def float16_product(*operands: Array | None, of: str, attrs: tuple[tuple[str, An
         primitive = equation.primitive
         inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in equation.invars]
         if primitive.name in ("dot_general", "conv_general_dilated"):
-            results = _product(primitive, *inputs, equation.params)
+            results = _product(primitive, inputs[0], inputs[1], equation.params)
         else:
             results = primitive.bind(*inputs, **equation.params)
         values.update(zip(equation.outvars, results if primitive.multiple_results else [results]))

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from mstrain.data.batches import Batches
+from mstrain.data.batches import Batches, Stream
 from mstrain.session.fitting.divergence import DivergenceGuard
 from mstrain.session.hooks import Hook, at_point
 from mstrain.session.meters import Totals
@@ -84,10 +84,6 @@ class Fit:
                 session.steps.transfer.review(progress.epochs - first)
         finally:
             session.fitting = False
-        if run.resumed and not self.guard.has_seen_a_batch:
-            # The run may have ended in this check before.
-            with closing(self.batches.epoch()) as batches:  # type: ignore[type-var]
-                self.guard.note_unproven(session.check(*next(batches)))
         # These hooks may put back better weights.
         at_point(self.hooks, "on_train_end")(run)
         self.require_finite()
@@ -96,6 +92,11 @@ class Fit:
 
     def require_finite(self) -> None:
         """Raise if training has left the model unable to predict finite values."""
+        can_look = not (isinstance(self.batches, Stream) and self.batches.is_one_shot)
+        if self.run.resumed and can_look and not self.guard.has_seen_a_batch:
+            # The run may have ended in this check before.
+            with closing(self.batches.epoch()) as batches:  # type: ignore[type-var]
+                self.guard.note_unproven(self.session.check(*next(batches)))
         if cause := self.guard.cause():
             raise FloatingPointError(f"epoch {self.run.epoch}: {cause}")
 

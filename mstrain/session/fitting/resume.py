@@ -63,6 +63,7 @@ class _Keeper:
             self._require_same_run(self.saved)
             self._start = self.saved.get("start", self._start)
             self._restore_session(self.saved)
+            self._saved_at = self.session.progress.steps
             fit.run.resumed, fit.run.epoch = True, self.session.progress.epochs
         fit.resume, fit.at_rest = self._restore_hooks, self._at_rest
         fit.hooks = [*fit.hooks, Hook("", {"on_eval_step_end": self._while_validating}, dict, lambda state: None)]
