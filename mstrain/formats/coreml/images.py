@@ -228,7 +228,7 @@ def _group_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
     rank = len(net.shape(x))
     perm = image_perm(rank, net.attrs["layout"], Layout.CHANNELS_FIRST)
     first, shape = net.transpose(x, perm), tuple(net.shape(x)[axis] for axis in perm)
-    groups = net.fixed("groups")[0] or shape[1]
+    groups: int = net.fixed("groups")[0] or shape[1] or 0
     require(groups, "a dynamic number of channels")
     rows = net.add("expandDims", net.add("flattenTo2D", first, axis=1), axes=[1])
     y = _standardized(net, net.reshape_keeping(rows, [0, groups, -1]), [2])

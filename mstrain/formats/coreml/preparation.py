@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.coreml.simplification import simplified, with_first_branches
-from mstrain.graph import Graph, Node, Quantized, Stored, limits, narrow
+from mstrain.graph import Graph, Node, Quantized, Stored, TensorType, limits, narrow
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
@@ -127,7 +127,7 @@ def _fold(node: Node, sizes: Sizes, tensors: dict[str, Stored]) -> bool:
         return False
     operands = [tensors.get(name) for name in node.inputs]
     room = max(limits.FOLDED_ELEMENTS, 2 * sum(x.size for x in operands if x is not None))
-    if sum(int(sizes[name].size) for name in outputs) > room:  # type: ignore[arg-type]
+    if sum(TensorType.of(sizes[name]).size for name in outputs) > room:
         return False
     if node.op in ("Identity", "Transpose") and (x := operands[0]) is not None:
         tensors[outputs[0]] = x if node.op == "Identity" else x.transpose(transpose_perm(node.attrs, x.ndim))

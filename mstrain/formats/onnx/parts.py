@@ -32,7 +32,7 @@ def cut_to(graph: onnx.GraphProto, outputs: Sequence[str]) -> set[str]:
         "output": [declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs],
     }
     for field, messages in kept.items():
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(messages)
     return needed
 
