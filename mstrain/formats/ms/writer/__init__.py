@@ -1,5 +1,6 @@
 """Writing a `.ms` file."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Sequence
 
@@ -37,8 +38,6 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
     images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
     notes += [f"input {name!r} is NHWC in the file: transpose images with {arrangement.TO_NHWC}" for name in images]
-    texts = model.facts() | ({METADATA: json.dumps(dict(model.metadata))} if model.metadata else {})
-    unread = {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
     failures = []
     for candidate, note in _candidates(graph):
         try:
@@ -46,7 +45,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
         except ModelError as error:
             failures.append(error)
             continue
-        files.write_bytes(path, encoded(lowered.assembler().model(unread)))
+        files.write_bytes(path, encoded(lowered.assembler().model(_unread(model, lowered))))
         notes += _type_notes("output", () if model.training else model.outputs, lowered.output_dtypes)
         for name, shape, _ in lowered.pinned:
             notes.append(f"input {name!r} has the shape {shape} in the file: the model runs at no other size")
@@ -54,6 +53,15 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
             notes.append(f"{note}: {str(failures[-1]).splitlines()[-1].strip()}")
         return notes
     raise failures[-1]
+
+
+def _unread(model: ModelFile, lowered: Lowered) -> dict[str, np.ndarray]:
+    """The model's metadata and facts, as tensors that no node reads."""
+    if model.roles and not model.training:
+        graph = model.graph.replace(tensors=lowered.graph.tensors)
+        model = dataclasses.replace(model, graph=graph, roles=lowered.roles(model.roles))
+    texts = model.facts() | ({METADATA: json.dumps(dict(model.metadata))} if model.metadata else {})
+    return {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
 
 
 def _type_notes(side: str, specs: Sequence[TensorSpec], written: Sequence[np.dtype]) -> Iterator[str]:
