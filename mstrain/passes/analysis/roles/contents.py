@@ -110,7 +110,7 @@ class Contents:
             return False
         # In a long curve, neighbours bend by less than they are rounded.
         bends = np.diff(self.values.reshape(-1)[:: max(1, self.size // 24)], 2)
-        return np.count_nonzero(np.diff(np.sign(bends))) <= 1
+        return bool(np.count_nonzero(np.diff(np.sign(bends))) <= 1)
 
     def is_symmetric(self) -> bool:
         """Whether it mirrors itself along an axis, up to signs, as windows and smoothing or edge filters do."""

@@ -99,10 +99,10 @@ class _Evidence:
 
     def _statistic(self, name: str, contents: Contents) -> str:
         flow = self.flow
-        if contents.size == 1 and name in flow.epsilons:
-            return "a single number under a root or a logarithm"
         if naming.is_module_path(name) and naming.names_a_layer_weight(name):
             return ""
+        if contents.size == 1 and name in flow.epsilons:
+            return "a single number under a root or a logarithm"
         if name in flow.under_roots:
             return "a variance: its root is taken"
         if name in flow.under_logarithms:
@@ -126,7 +126,9 @@ class _Evidence:
 
     def _is_learnt_number(self, name: str, contents: Contents) -> bool:
         flow = self.flow
-        if contents.ndim and (name in flow.in_weight_slots or name in flow.lone_biases or name in flow.norm_affines):
+        is_placed = name in flow.in_weight_slots or name in flow.lone_biases or name in flow.norm_affines
+        fills_a_tensor = any(node.op in ("Expand", "Tile") for node in flow.graph.readers(name))
+        if contents.ndim and is_placed and not fills_a_tensor:
             return True
         if name in self.origins or name in flow.reparametrized:
             return not naming.names_something_fixed(name)
