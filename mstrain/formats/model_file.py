@@ -45,6 +45,7 @@ class ModelFile:
         aliases: A layer's name for each weight whose own name does not tell it.
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
         origins: What the source tells of those others.
+        split_from: For each tensor that the reader has given a layer of its own, the one that the file merged it with.
         stated_outputs: What a user has said of outputs, by their names.
         properties: An ONNX file's metadata under other programs' keys, which its exports to ONNX keep.
         keeps_layers: Exports keep dropout, and fold no weight into another, so that they train as this model does.
@@ -57,6 +58,7 @@ class ModelFile:
     aliases: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, TensorRole] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
+    split_from: Mapping[str, str] = field(default_factory=dict)
     stated_outputs: Mapping[str, StatedOutput] = field(default_factory=dict)
     properties: Mapping[str, str] = field(default_factory=dict)
     keeps_layers: bool = False

@@ -31,12 +31,17 @@ class Provenance:
     def __init__(self, source: onnx.GraphProto, constants: set[str], properties: Mapping[str, str]) -> None:
         self._marks, self._constants, self._properties = PyTorchMarks(source), constants, properties
         self._stated = stated_roles(properties)
+        self._split_from: dict[str, str] = {}
 
     def restored(self, graph: Graph) -> Graph:
         """`graph` with one stored tensor for each weight, where an optimiser has merged or repeated them."""
         if self._stated:
             return graph
-        graph = with_dropped_biases(unmerged(graph, self._marks), self._marks)
+        apart = unmerged(graph, self._marks)
+        if apart is not graph:
+            pairs = (zip(node.inputs, graph.producers[next(filter(None, node.outputs))].inputs) for node in apart.nodes)
+            self._split_from = {copy: merged for each in pairs for copy, merged in each if copy != merged}
+        graph = with_dropped_biases(apart, self._marks)
         return with_single_copies(graph, self._marks, self._literals(graph))
 
     def learnt_numbers(self, graph: Graph) -> frozenset[str]:
@@ -56,6 +61,7 @@ class Provenance:
             aliases=_aliases(graph, self._marks, literals),
             roles={name: TensorRole(Role.CONSTANT, why) for name, why in literals.items() if name not in statistics},
             origins=self._origins(graph, graph.tensors),
+            split_from=self._split_from,
         ).with_facts(self._properties)
 
     def _origins(self, graph: Graph, names: Collection[str]) -> dict[str, Origin]:

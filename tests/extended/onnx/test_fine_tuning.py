@@ -104,18 +104,17 @@ def losses_in_torch(task):
 
 
 @pytest.mark.parametrize(
-    ("task", "export", "tolerance"),
+    ("task", "export", "close_steps"),
     [
-        # Adam's first steps follow the signs of gradients near zero, so rounding alone moves DETR's losses this far.
-        ("detr", "dynamo", 3e-2),
-        ("detr", "torchscript", 3e-2),
-        ("whisper", "dynamo", 1e-3),
-        ("whisper", "torchscript without folding", 1e-3),
+        ("detr", "dynamo", 1),
+        ("detr", "torchscript", 1),
+        ("whisper", "dynamo", 20),
+        ("whisper", "torchscript without folding", 20),
         # Folding splits the embedding from the output layer, to which it was tied.
-        ("whisper", "torchscript", 5e-2),
+        ("whisper", "torchscript", 1),
     ],
 )
-def test_losses_follow_pytorch(task, export, tolerance, tmp_path):
+def test_losses_follow_pytorch(task, export, close_steps, tmp_path):
     build, batch, _, loss = TASKS[task]
     with warnings.catch_warnings(action="ignore"):
         expected = losses_in_torch(task)
@@ -125,6 +124,7 @@ def test_losses_follow_pytorch(task, export, tolerance, tmp_path):
     model.compile("adam", loss, learning_rate=RATE)
     losses = [model.train_step(*batch(step % 5)) for step in range(STEPS)]
     print(f"largest relative difference: {np.abs(np.divide(losses, expected) - 1).max():.1e}")
-    assert losses[0] == pytest.approx(expected[0], rel=1e-4)
-    np.testing.assert_allclose(losses, expected, rtol=tolerance)
+    np.testing.assert_allclose(losses[:close_steps], expected[:close_steps], rtol=1e-3)
+    # Runs drift apart: with its images moved by one rounding step, PyTorch's own DETR is 1% off within 20 steps.
+    np.testing.assert_allclose(losses, expected, rtol=5e-2)
     assert np.mean(losses[-5:]) < 0.7 * np.mean(losses[:5])

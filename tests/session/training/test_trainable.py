@@ -122,3 +122,15 @@ def test_weights_that_hold_a_constant_load_whole():
     np.testing.assert_allclose(fresh(x), tuned(x), rtol=1e-5)
     assert fresh.train_step(x, y) == pytest.approx(tuned.train_step(x, y), rel=1e-5)
     assert fresh.trainable_names == WEIGHTS
+
+
+def test_what_an_ms_export_folds_keeps_its_role(tmp_path):
+    s = Sketch(x=(4,))
+    y = s.add("MatMul", "x", s.add("Abs", s.weight("projection", 4, 5)))
+    y = s.add("Mul", s.dense(y, "fc", 5, 3), s.add("Exp", s.store("logit_scale", 0.5)))
+    file = s.model(y).to_file()
+    Model(dataclasses.replace(file, roles={"projection": TensorRole(Role.CONSTANT, "a buffer")})).export(
+        tmp_path / "m.ms"
+    )
+    weights = Model.load(tmp_path / "m.ms").get_weights()
+    assert sorted(value.size for value in weights.values()) == [1, 3, 15]
