@@ -44,5 +44,6 @@ def derived_file(
         metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
         aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
         roles={moved.get(name, name): role for name, role in backbone.roles.items()},
+        split_from={moved.get(copy, copy): moved.get(name, name) for copy, name in backbone.split_from.items()},
         keeps_layers=backbone.keeps_layers,
     )
