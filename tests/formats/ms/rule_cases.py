@@ -117,6 +117,7 @@ OTHERS = {
         y = Mul (a, total)""",
         *ANY_IMAGE,
     ),
+    "short layer norm": images("y = LayerNormalization (x, scale)", "N, T, 5", (3, 200, 5), scale=normal(5)),
     "mask of bytes": images(
         "a = Mul (x, large) whole = Cast <to = 7> (a) mask = Cast <to = 2> (whole) y = Cast <to = 1> (mask)",
         *ANY_IMAGE,

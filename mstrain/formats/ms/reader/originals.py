@@ -34,7 +34,7 @@ def restore_weights(r: Reading, stored: Mapping[str, Stored]) -> None:
 
 def with_layer_norms(r: Reading, graph: Graph) -> Graph:
     """An inference graph with whole ops for the LayerNorms that its file spells out."""
-    roots = [node for node in graph.nodes if node.op == "Rsqrt"]
+    roots = [node for node in graph.nodes if node.op == "Reciprocal"]
     ranks = {
         name: len(dims)
         for name in graph.ancestors(node.inputs[0] for node in roots)

@@ -106,6 +106,12 @@ def _unary(w: Writing, node: Node) -> Values:
     return put(w, node)
 
 
+@lowers("Rsqrt")
+def _inverse_root(w: Writing, node: Node) -> Values:
+    """The 2.0 runtime's own has only 12 bits."""
+    return put(w, node) if w.training else w("Reciprocal", w("Sqrt", node.inputs[0]))
+
+
 @lowers("Cast")
 def _cast(w: Writing, node: Node) -> Values:
     x, dtype = node.inputs[0], narrow_dtype(node.attrs["dtype"])
