@@ -1,6 +1,7 @@
 """Silero VAD's published files, from `pip install --no-deps silero-vad`. One holds a network for each sample rate."""
 
 import importlib.metadata
+import importlib.util
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 
 from mstrain import Model
 from tests.formats.onnx.files import assert_near, normal, run_onnxruntime
+
+if not importlib.util.find_spec("silero_vad"):
+    pytest.skip("needs pip install --no-deps silero-vad", allow_module_level=True)
 
 FILES = {file.name: file.locate() for file in importlib.metadata.files("silero-vad") or () if file.suffix == ".onnx"}
 FRAMES = {16000: 576, 8000: 288}
