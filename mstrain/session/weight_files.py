@@ -16,6 +16,8 @@ from mstrain.session.network.core import Network
 from mstrain.session.training.train_session import TrainSession
 
 _ALPHA = "lora_alpha"
+_APART = "merged_tensors_apart"
+"""Marks the files of a model whose ONNX file has merged tensors. Release 0.1.0 trained and saved those as one."""
 
 Contents = tuple[dict[str, np.ndarray], dict[str, str]]
 """A file's arrays, and its metadata."""
@@ -25,11 +27,11 @@ def save(path: PathLike, network: Network, session: TrainSession | None, names: 
     """Write the variables `names`, or else all weights and statistics, in the format that the suffix names."""
     arrays = network.store.read_all((*network.weights, *network.statistics) if names is None else names)
     alpha = _alpha_of(session)
-    metadata = None if alpha is None else {_ALPHA: repr(alpha)}
+    metadata = ({} if alpha is None else {_ALPHA: repr(alpha)}) | ({_APART: "true"} if network.file.split_from else {})
     if Path(path).suffix.lower() == ".safetensors":
         import safetensors.numpy
 
-        files.write_bytes(path, safetensors.numpy.save(arrays, metadata))
+        files.write_bytes(path, safetensors.numpy.save(arrays, metadata or None))
     else:
         write_arrays(path, arrays, json.dumps(metadata).encode() if metadata else b"")
 
@@ -51,7 +53,31 @@ def load(path: PathLike, network: Network, session: TrainSession | None) -> dict
                 f"{'no adapters' if ours is None else f'alpha={ours:g}'}. "
                 f"Compile with the same lora=LoRA(rank={len(downs[0])}, alpha={theirs!r}) first."
             )
-    return arrays
+    return _with_single_copies(arrays if _APART in metadata else _taken_apart(arrays, network), network)
+
+
+def _taken_apart(arrays: dict[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:
+    """`arrays` with the values of a merged tensor for each one that was split from it, unless they name those too."""
+    split_from, stored = network.file.split_from, network.graph.tensors
+    if not arrays.keys().isdisjoint(split_from):
+        return arrays
+    copies = {copy: arrays[merged] for copy, merged in split_from.items() if merged in arrays and copy in stored}
+    gone = set(split_from.values()).difference(stored)
+    return {name: array for name, array in arrays.items() if name not in gone} | copies
+
+
+def _with_single_copies(arrays: dict[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:
+    """`arrays` with one copy of what 0.1.0 saved for each example of a batch. Copies that differ keep their wrong shape."""
+    found = dict(arrays)
+    for name in arrays.keys() & network.store.values.keys():
+        array, shape = arrays[name], network.store.shape(name)
+        is_expanded = all(node.op == "Expand" for node in network.graph.readers(name))
+        if is_expanded and array.shape != shape and array.ndim == len(shape):
+            first = array[tuple(map(slice, shape))]
+            repeats = [have // want for have, want in zip(array.shape, shape)]
+            if np.array_equal(np.tile(first, repeats), array):
+                found[name] = first
+    return found
 
 
 def _alpha_of(session: TrainSession | None) -> float | None:
@@ -83,7 +109,7 @@ def _read_npz(path: PathLike, most_bytes: int) -> Contents:
     with zipfile.ZipFile(path) as archive:
         comment = archive.comment
     # Any program may leave a comment in a zip file.
-    if _ALPHA.encode() not in comment:
+    if _ALPHA.encode() not in comment and _APART.encode() not in comment:
         return arrays, {}
     try:
         return arrays, dict(json.loads(comment))

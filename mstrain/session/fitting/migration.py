@@ -19,6 +19,12 @@ def upgraded(checkpoint: Checkpoint, session: TrainSession, current: Mapping[str
     network, changing = session.network, session.recipes.changing
     identity, variables = dict(checkpoint.state["identity"]), checkpoint.state["variables"]
 
+    if merged := sorted(set(network.file.split_from.values()).intersection(identity["trainable"])):
+        raise ValueError(
+            f"checkpoint: release 0.1.0 trained {merged[0]!r} as one tensor for several layers, which now have their own. "
+            "Finish that run with 0.1.0 and save its weights, which load_weights takes. The folder was left as it is."
+        )
+
     # It has one digest for all frozen weights, some of which may count as constants now, and stores them too.
     frozen = identity["weights"].keys() - changing
     if _joint_digest(network, frozen) == identity["frozen weights"]:
