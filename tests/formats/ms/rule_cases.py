@@ -118,6 +118,7 @@ OTHERS = {
         *ANY_IMAGE,
     ),
     "short layer norm": images("y = LayerNormalization (x, scale)", "N, T, 5", (3, 200, 5), scale=normal(5)),
+    "cosine": images("a = Mul (x, three) y = Cos (a)", "N, T", (3, 200), three=np.float32(3)),
     "mask of bytes": images(
         "a = Mul (x, large) whole = Cast <to = 7> (a) mask = Cast <to = 2> (whole) y = Cast <to = 1> (mask)",
         *ANY_IMAGE,

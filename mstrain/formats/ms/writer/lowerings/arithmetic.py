@@ -20,6 +20,8 @@ _CASTS = {("float32", "int32"), ("bool", "int32"), *((name, "float32") for name 
 _FORMULAS: dict[str, Callable[..., str]] = {
     "StopGradient": lambda w, x: x,
     "Sign": lambda w, x: w("Sub", *(w.cast(w(op, x, 0), w.dtype(x)) for op in ("Greater", "Less"))),
+    # The 2.0 runtime's own is off by 0.002 near pi.
+    "Cos": lambda w, x: w("Sub", 1, w("Mul", w("Square", w("Sin", w("Mul", x, 0.5))), 2)),
     "Tan": lambda w, x: w("Div", w("Sin", x), w("Cos", x)),
     "Sinh": lambda w, x: w("Mul", w("Sub", w("Exp", x), w("Exp", w("Neg", x))), 0.5),
     "Cosh": lambda w, x: w("Mul", w("Add", w("Exp", x), w("Exp", w("Neg", x))), 0.5),
