@@ -39,7 +39,7 @@ class _Guard(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "register_hook":
             raise ModelError("forward puts a hook on a tensor's gradient, which cannot be taken over")
-        if func == Tensor.data.__set__ or self._is_hidden(written_by(name, args, kwargs)):  # type: ignore[attr-defined]
+        if func == Tensor.data.__set__ or self._is_hidden(written_by(name, args, kwargs)):  # type: ignore[attr-defined, unused-ignore]
             raise ModelError(
                 "forward changes a tensor in place through .data, detach() or no_grad. "
                 "Compute a new one, as in x + (y - x).detach()."

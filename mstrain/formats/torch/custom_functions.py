@@ -104,7 +104,7 @@ def _gradients(function: Callable, args: Sequence[Any], scale: float) -> list[Te
     generator = torch.Generator().manual_seed(0)
     terms = [(y * torch.randn(y.shape, generator=generator) * scale).sum() for y in results if _is_float(y)]
     floats = list(filter(_is_float, leaves))
-    total = sum(terms) + sum(0 * x.nan_to_num().sum() for x in floats)
+    total: Any = sum(terms) + sum(0 * x.nan_to_num().sum() for x in floats)
     return list(torch.autograd.grad(total, floats))
 
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mstrain.formats.torch import layers, symbols
 
-DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined, unused-ignore]
 _SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _BELOW, _ABOVE = ("lt", "le", "__lt__", "__le__"), ("gt", "ge", "__gt__", "__ge__")
 # These tell something about a tensor without computing from its values.
@@ -31,7 +31,7 @@ def written_by(name: str, args: Any, kwargs: Any) -> Tensor | None:
 
 def asks_for_gradient(func: Callable, args: Any) -> bool:
     """Whether a call sets a tensor's `requires_grad`, as checkpointing wants for its inputs. That changes no gradient."""
-    setters = Tensor.requires_grad.__set__, Tensor.requires_grad_  # type: ignore[attr-defined]
+    setters = Tensor.requires_grad.__set__, Tensor.requires_grad_  # type: ignore[attr-defined, unused-ignore]
     return func in setters and all(args[1:])
 
 
@@ -68,7 +68,7 @@ class Interception(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in DETACHING:
             return self._detach(args[0])
-        if name in _INSPECTIONS and func not in (Tensor.T.__get__, Tensor.mT.__get__):  # type: ignore[attr-defined]
+        if name in _INSPECTIONS and func not in (Tensor.T.__get__, Tensor.mT.__get__):  # type: ignore[attr-defined, unused-ignore]
             return func(*args, **kwargs)
         if asks_for_gradient(func, args):
             return args[0] if func is Tensor.requires_grad_ else None

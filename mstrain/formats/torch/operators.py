@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import opset18 as onnx_op
 from onnxscript import opset21
 from torch import Tensor
 
 from mstrain.passes import marks
 
 OPSET = 21
+# Its annotations do not allow the plain numbers and lists that it takes.
+onnx_op: Any = opset21
 MARK_PROPERTY = "mstrain.mark"
 
 # ONNX's op and attributes, and the place in PyTorch's weights of each of ONNX's gates.
@@ -89,7 +90,7 @@ def _group_norm_in_onnx(
     channels = onnx_op.Shape(input, start=1, end=2)
     scale = onnx_op.Expand(onnx_op.Constant(value_float=1.0), channels) if weight is None else weight
     offset = onnx_op.Expand(onnx_op.Constant(value_float=0.0), channels) if bias is None else bias
-    return opset21.GroupNormalization(input, scale, offset, num_groups=num_groups, epsilon=eps)
+    return onnx_op.GroupNormalization(input, scale, offset, num_groups=num_groups, epsilon=eps)
 
 
 TRANSLATIONS: dict[Callable, Callable] = {

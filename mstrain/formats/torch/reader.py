@@ -114,7 +114,7 @@ def _roles(module: nn.Module, reached: Set[str], moving: Set[str], model: ir.Mod
     """The roles of the module's own tensors."""
     roles = {name: TensorRole(Role.CONSTANT, "a buffer") for name, _ in module.named_buffers()}
     for node in model.graph.all_nodes():
-        for name in (x.name for x in node.inputs[3:5] if x and node.op_type == "BatchNormalization"):
+        for name in (str(x.name) for x in node.inputs[3:5] if x and node.op_type == "BatchNormalization"):
             if name in moving:
                 roles[name] = TensorRole(Role.STATISTIC)
             elif name in roles:

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +61,8 @@ class Runner:
         with restored(self.module), torch.inference_mode(False), torch.enable_grad():
             for layer in self.module.modules():
                 layer.training = self.modes.get(layer, False)
-                for table in [vars(layer), *(x for x in vars(layer).values() if isinstance(x, dict | list))]:
+                tables: list[Any] = [vars(layer), *(x for x in vars(layer).values() if isinstance(x, dict | list))]
+                for table in tables:
                     for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
                         if isinstance(value, Tensor):
                             table[key] = own(value)

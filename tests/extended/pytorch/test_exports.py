@@ -90,5 +90,6 @@ def test_lite_runs_the_export(build, wheel, tmp_path):  # noqa: F811
     found = wheel.predict(tmp_path / "model.ms", x.transpose(0, 2, 3, 1) if x.ndim == 4 else x.astype(np.int32))
     expected = call(module, (x,), evaluating=True)[0].detach().numpy()
     # The wheel's LayerNorm scales each row by a factor that is off by up to about 1.5e-4, however exact its input.
-    norms = sum(isinstance(layer, nn.LayerNorm) for layer in module.modules())
+    # GroupNorm, which takes a reciprocal root too, gets the same allowance.
+    norms = sum(isinstance(layer, nn.LayerNorm | nn.GroupNorm) for layer in module.modules())
     np.testing.assert_allclose(found[0], expected, rtol=0, atol=(1e-4 + 1.5e-4 * norms) * np.abs(expected).max())
