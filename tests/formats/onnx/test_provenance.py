@@ -1,9 +1,12 @@
 """The marks that PyTorch's exporters leave, in files that are built as those write them."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
 from mstrain import Model
+from mstrain.session.fitting import migration
+from mstrain.session.fitting.checkpoints import Checkpoint
 from tests.formats.onnx.files import assert_near, model_of, normal, run_onnxruntime
 
 ONES, ZEROS = np.ones(4, np.float32), np.zeros(4, np.float32)
@@ -87,3 +90,45 @@ def test_the_older_exporter_keeps_literals_apart_even_when_simplified():
     for index, node in enumerate(proto.graph.node):
         node.name = f"/{node.op_type}_{index}"
     assert loaded(proto, normal(2, 4)).trainable_names == ("fc.weight", "tau")
+
+
+def test_weights_that_were_saved_with_merged_tensors_load_whole(tmp_path):
+    text = """(float[N, 4] x) => (float[N, 4] y) {
+        a = LayerNormalization(x, "first.weight")  y = LayerNormalization(a, "first.weight") }"""
+    proto, trained = (
+        exported(text, ["first", "second"], ["first.weight", "second.weight"], **{"first.weight": scale})
+        for scale in (ONES, normal(4))
+    )
+    model, x = Model.load(proto.SerializeToString()), normal(2, 4)
+    np.savez(tmp_path / "old.npz", **{"first.weight": normal(4)})
+    model.load_weights(tmp_path / "old.npz")
+    assert_near(model(x), run_onnxruntime(trained, x)[0])
+
+    model.compile("sgd", "mse", trainable="first.*")
+    model.save_weights(tmp_path / "new.npz", trainable_only=True)
+    fresh = Model.load(proto.SerializeToString())
+    fresh.load_weights(tmp_path / "new.npz")
+    np.testing.assert_array_equal(fresh.get_weights()["second.weight"], ONES)
+
+
+def test_a_token_that_was_saved_for_each_example_loads_if_the_copies_agree(tmp_path):
+    text = "(float[3, 2, 4] x) => (float[3, 3, 4] y) { y = Concat <axis = 1> (expand, x) }"
+    proto = exported(text, [""], ["token"], folded={"expand": ["token"]}, expand=np.zeros((3, 1, 4), np.float32))
+    model = Model.load(proto.SerializeToString())
+    np.savez(tmp_path / "same.npz", expand=normal(1, 1, 4).repeat(3, 0))
+    model.load_weights(tmp_path / "same.npz")
+    np.testing.assert_array_equal(model.get_weights()["expand"], normal(1, 1, 4))
+    np.savez(tmp_path / "apart.npz", expand=normal(3, 1, 4))
+    with pytest.raises(ValueError, match="expected shape"):
+        model.load_weights(tmp_path / "apart.npz")
+
+
+def test_a_first_version_checkpoint_that_trained_a_merged_tensor_is_refused():
+    text = """(float[N, 4] x) => (float[N, 4] y) {
+        a = LayerNormalization(x, "first.weight")  y = LayerNormalization(a, "first.weight") }"""
+    proto = exported(text, ["first", "second"], ["first.weight", "second.weight"], **{"first.weight": ONES})
+    model = Model.load(proto.SerializeToString())
+    model.compile("sgd", "mse", trainable="first.weight")
+    state = {"identity": {"trainable": ["first.weight"]}, "variables": {"first.weight": normal(4)}}
+    with pytest.raises(ValueError, match="one tensor for several layers"):
+        migration.upgraded(Checkpoint(version=1, state=state), model._session, {})
