@@ -232,6 +232,7 @@ ROW_MOMENTS, ROOTS = (Y.mean(1, keepdims=True), Y.var(1, keepdims=True)), np.sqr
 ODDS, CLASS_WEIGHTS, HOT = positive(3, 4) / 2.5, positive(4), np.eye(4, dtype=np.float32)[LABELS]
 MEAN = {"reduction": "mean"}
 
+
 def ctc(logits, labels):
     """The sum over every path that collapses to the labels, for one example."""
     p, wanted = np.exp(log_softmax(logits[0])), [label for label in labels[0] if label]

@@ -30,6 +30,12 @@ def choose_trainable(
             chosen += head
     stored = dict.fromkeys([*weights, *adapters, *network.file.roles])
     excluded = set(matching("trainable", excluding, stored, network.file.aliases))
+    for pattern in excluding:
+        if set(matches(pattern, stored, network.file.aliases)) <= set(network.statistics):
+            raise ValueError(
+                f"trainable: '!{pattern}' matches only running statistics, which move whenever their BatchNorm's scale or "
+                "offset trains. Exclude those, or pass freeze_batch_norm=True."
+            )
     trainable = tuple(name for name in dict.fromkeys([*chosen, *adapters]) if name not in excluded)
     if not trainable:
         raise ValueError("trainable: nothing would train" if weights else "compile: the model has no weights to train")

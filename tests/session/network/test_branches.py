@@ -47,7 +47,7 @@ def test_a_condition_that_weights_lead_to():
 
 
 def test_a_model_of_fixed_shapes_with_a_branch_that_never_suits(tmp_path):
-    source, model = loaded(f"(float[2, 8] x, bool high) => (float[2, 1] y) {{ {CHOICE} }}", **WEIGHTS)
+    _, model = loaded(f"(float[2, 8] x, bool high) => (float[2, 1] y) {{ {CHOICE} }}", **WEIGHTS)
     arrays = normal(2, 8), np.array(True)
     model.export(tmp_path / "out.onnx")
     for found in (model(*arrays), run_onnxruntime(tmp_path / "out.onnx", *arrays)[0]):

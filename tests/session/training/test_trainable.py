@@ -52,6 +52,7 @@ def test_patterns(patterns, expected):
         ("!*", "nothing would train"),
         ("*.taper", r"only constants such as 'fc1.taper' \(a progression\)"),
         ("bn.var", "a running statistic"),
+        ("!bn.var", "freeze_batch_norm=True"),
     ],
 )
 def test_patterns_that_are_refused(patterns, message):
