@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
+from mstrain.errors import ModelError
+
 _MOST_TERMS = 256
 _PROOF_DEPTH = 6
 
 
-class UndecidedError(Exception):
-    """The answer cannot be given for all sizes at once."""
+class UndecidedError(ModelError):
+    """The answer cannot be given for all sizes at once. Where no caller can do without it, that refuses the model."""
 
 
 class FactorKind(Enum):

@@ -9,7 +9,7 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
-from mstrain.graph.symbolic import Dim, UndecidedError, is_unknown, value_at
+from mstrain.graph.symbolic import Dim, is_unknown, value_at
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 from mstrain.passes.ranks import with_squeezed_axes, without_dead_ends
 from mstrain.passes.rebatch.proof import Place, Proof, Setting
@@ -54,8 +54,6 @@ def rebatch(graph: Graph) -> Rebatched:
             return _rebatch(graph, batch, axes)
         except ModelError as error:
             errors.append(error)
-        except UndecidedError as error:
-            errors.append(ModelError(str(error)))
     raise errors[0] if errors else ModelError("the model has no input with a batch axis")
 
 

@@ -144,6 +144,8 @@ class Translation:
 
     def _output(self, name: str) -> TensorSpec:
         kind, source = self.r.types[name], self.source
+        if kind.known_dtype is None:
+            raise ModelError(f"the type of the output {name!r} depends on a dynamic size or on the data")
         declared = source.records.get(name, {}).get("dataType", 0)
         dtype = DTYPES[declared] if declared in DTYPES and not source.training else kind.dtype
         return TensorSpec(name, self.r.types.shape(name), dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
