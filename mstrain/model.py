@@ -103,9 +103,9 @@ class Model:
         Raises:
             ModelError: If the module cannot be traced, or trains in a way that a graph cannot.
         """
+        forks.require_usable_jax()
         from mstrain.formats import torch
 
-        forks.require_usable_jax()
         names = None if outputs is None else checks.texts("outputs", outputs)
         file, reference = torch.read_with_reference(module, example_inputs, names)
         model = cls(file)
