@@ -29,5 +29,5 @@ $(BIN)/python:
 # A mark for each extra that is installed.
 .PRECIOUS: $(VENV)/has-%
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -16,6 +16,12 @@
 | `interface` | The names of inputs and outputs. |
 """
 
+try:
+    import onnxscript  # noqa: F401
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError("from_torch needs PyTorch and its ONNX exporter: pip install 'mstrain[torch]'") from error
+
 from mstrain.formats.torch.reader import read_with_reference
 
 __all__ = ["read_with_reference"]
