@@ -135,6 +135,7 @@ def _private():
         lambda: optax.masked(_mean_of_examples(), {"fc.weight": True, "fc.bias": False}),
     ],
 )
+@pytest.mark.filterwarnings('ignore:"seed" is deprecated')  # optax 0.2.5 passes it itself
 def test_a_transformation_that_wants_each_examples_gradient_is_refused(make):
     with pytest.raises(ValueError, match=r"optimizer: .* each example's gradient"):
         compiled(linear(), make())
