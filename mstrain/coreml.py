@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from mstrain import checks, files
 from mstrain.formats import coreml
-from mstrain.formats.coreml.preparation import Prepared
+from mstrain.formats.coreml.preparation import FoldedGraph
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node, TensorSpec, fits
 from mstrain.model import Model
@@ -139,7 +139,7 @@ def _on_cpu(graph: Graph) -> Callable[[Arrays], Arrays]:
     return lambda inputs: compute({**weights, **inputs})
 
 
-def _split(prepared: Prepared) -> tuple[Part, ...]:
+def _split(prepared: FoldedGraph) -> tuple[Part, ...]:
     graph, reasons = prepared.graph, coreml.declined(prepared)
     # Shape arithmetic belongs to no run: each part that needs some has a copy.
     on_data = dependents(graph, graph.input_names).union(graph.outputs)
@@ -170,7 +170,7 @@ def _shape_nodes(graph: Graph, node: Node, on_data: set[str]) -> set[Node]:
     return found
 
 
-def _part(prepared: Prepared, nodes: list[Node], outputs: Iterable[str]) -> Graph:
+def _part(prepared: FoldedGraph, nodes: list[Node], outputs: Iterable[str]) -> Graph:
     stored, made = prepared.graph.tensors, {name for node in nodes for name in node.outputs}
     read = dict.fromkeys(name for node in nodes for name in node.reads if name not in made)
     # Only a part on the CPU can take a value whose rank is not known, and it needs no more than the name.

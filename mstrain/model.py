@@ -404,7 +404,7 @@ class Model:
     @property
     def statistic_names(self) -> tuple[str, ...]:
         """The running statistics that training moves."""
-        return self._session.recipes.moving if self._session else ()
+        return self._session.specs.moving if self._session else ()
 
     @property
     def variance_names(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from mstrain.data.rows import RowFormat, doubt, recorded_table
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class TabularInput:
     """An array, a frame or a stream of batches, with the word on whether its columns are to be standardised.
 
     Example:
@@ -35,11 +35,11 @@ class Rows:
 
     def __post_init__(self) -> None:
         checks.flag("standardize", self.standardize)
-        if isinstance(self.x, Dataset | Rows):
+        if isinstance(self.x, Dataset | TabularInput):
             raise TypeError(f"x: expected an array, a frame or a stream, got {self.x!r}, which has its own options")
 
 
-class Prepared(NamedTuple):
+class PreprocessedData(NamedTuple):
     """Examples and labels for a model.
 
     Attributes:
@@ -56,12 +56,12 @@ class Preprocessor:
     """Prepares the data of one call for a model. Over a stream, the first batch settles whether rows are scaled.
 
     Attributes:
-        data: The `x` of the call, without its `Rows`.
+        data: The `x` of the call, without its `TabularInput`.
     """
 
     def __init__(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any], x: Any = None) -> None:
-        self.data = x.x if isinstance(x, Rows) else x
-        self._standardize: bool | None = x.standardize if isinstance(x, Rows) else None
+        self.data = x.x if isinstance(x, TabularInput) else x
+        self._standardize: bool | None = x.standardize if isinstance(x, TabularInput) else None
         self._inputs, self._metadata = inputs, metadata
         self._table = recorded_table(metadata)
 
@@ -69,11 +69,11 @@ class Preprocessor:
         """`x` for the model, or a bound loader of it. Labels among a frame's columns are passed over."""
         return self._prepared(x)[0]
 
-    def whole(self, y: Any) -> Prepared:
+    def whole(self, y: Any) -> PreprocessedData:
         """All of `data`, with the labels `y` or those among a frame's columns."""
         x, found = self._prepared(self.data)
         y, names = self._labels(self.data, y)
-        return Prepared(x, y, found if names is None else found | {"classes": list(names)})
+        return PreprocessedData(x, y, found if names is None else found | {"classes": list(names)})
 
     def batch_inputs(self, x: Any) -> Any:
         """The model's input for one batch."""
@@ -82,14 +82,14 @@ class Preprocessor:
 
     def batch(self, x: Any, y: Any) -> tuple[Any, Any]:
         """One batch with its labels, which cannot tell which classes there are."""
-        y, names = self._labels(x.x if isinstance(x, Rows) else x, y)
+        y, names = self._labels(x.x if isinstance(x, TabularInput) else x, y)
         if names and self._metadata.get("classes") is None:
             raise ValueError("y: a batch's labels are text. Set model.metadata['classes'] to the name of each output.")
         return self.batch_inputs(x), y
 
     def _prepared(self, x: Any) -> tuple[Any, dict[str, Any]]:
         """The examples, and the metadata that names their columns."""
-        x, standardize = (x.x, x.standardize) if isinstance(x, Rows) else (x, self._standardize)
+        x, standardize = (x.x, x.standardize) if isinstance(x, TabularInput) else (x, self._standardize)
         if len(self._inputs) != 1:
             if standardize:
                 raise ValueError(f"standardize: expected a model with one input, but this one has {len(self._inputs)}")

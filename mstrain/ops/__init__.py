@@ -1,7 +1,7 @@
 """Op definitions by family, and the function that evaluates a graph."""
 
 # ruff: noqa: F401
-# Importing a family puts its ops into `OPS`. The fusion pass imports `served`, the ops that kernels serve.
+# Importing a family puts its ops into `OPS`. The fusion pass imports `kernel_ops`, which call the CPU kernels.
 from mstrain.ops import (
     activations,
     control,

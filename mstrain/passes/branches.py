@@ -12,7 +12,7 @@ import numpy as np
 from mstrain.errors import ModelError, refuse
 from mstrain.graph import Builder, Graph, Node
 from mstrain.ops.registry import contents_read
-from mstrain.passes.specialize import Folder, with_input_types
+from mstrain.passes.specialize import ConstantFolder, with_input_types
 
 Choices = tuple[tuple[str, bool], ...]
 """The name and the truth of each condition that decides the way through a graph."""
@@ -64,7 +64,7 @@ def _with_condition(loop: Node, name: str, truth: bool) -> Node:
     return loop.replace(attrs={**loop.attrs, "body": builder.graph(body.inputs, body.outputs)})
 
 
-class _BranchFolder(Folder):
+class _BranchFolder(ConstantFolder):
     def __init__(self, source: Graph, decide: Decide) -> None:
         super().__init__(source)
         self._decide = decide

@@ -8,7 +8,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 _PRODUCTS = ("Conv", "ConvInputGrad", "ConvWeightGrad", "MatMul")
 
 
-def compute_in_halves(graph: Graph, dtype: str) -> Graph:
+def compute_in_half_precision(graph: Graph, dtype: str) -> Graph:
     """Run convolutions and matrix products, forward and backward, on 16-bit operands. This is for XLA.
 
     bfloat16:  MatMul(x, w, b)  ->  Cast(MatMul(Halve(x), Halve(w), Halve(b)))

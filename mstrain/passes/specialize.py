@@ -24,7 +24,7 @@ def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
     Raises:
         ModelError: Listing every node that cannot run on these shapes.
     """
-    folder = Folder(with_input_types(graph, shapes))
+    folder = ConstantFolder(with_input_types(graph, shapes))
     for node in graph.pruned().nodes:
         folder.append(node)
     refuse("the model cannot run", folder.faults)
@@ -51,7 +51,7 @@ def _type_of(spec: TensorSpec) -> TensorType:
     return TensorType(tuple(int(dim or 0) for dim in spec.shape), narrow_dtype(spec.dtype))
 
 
-class Folder(Rewriter):
+class ConstantFolder(Rewriter):
     """A rewriter that folds nodes as they are appended, and notes in `faults` those that cannot run."""
 
     def __init__(self, source: Graph) -> None:

@@ -92,7 +92,7 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
     """
     builder = Rewriter(graph)
     builder.types[RANDOM_KEY] = TensorType((2,), KEY_SPEC.dtype)
-    updates, dropouts = dict(graph.updates), _Dropouts(dropping)
+    updates, dropouts = dict(graph.updates), _DropoutSwitch(dropping)
 
     def with_outputs(node: Node, count: int) -> tuple[str, ...]:
         return tuple(node.output(position) or builder.fresh(node.output(0)) for position in range(count))
@@ -117,7 +117,7 @@ def training_forms(graph: Graph, moving: Collection[str], dropping: Collection[s
     return builder.finish(inputs=(*graph.inputs, KEY_SPEC) if needs_key else graph.inputs, updates=updates)
 
 
-class _Dropouts:
+class _DropoutSwitch:
     """Switches Dropout nodes on, each with its own stream. A branch takes the key last, and a loop carries it first."""
 
     def __init__(self, dropping: Collection[str]) -> None:

@@ -24,4 +24,4 @@ def draw_passes(network: Network, path: PathLike) -> None:
         draw(graph, path.with_stem(f"{path.stem}-{len(drawn):02}-{name}"))
 
     shapes = [tuple(spec.shape) for spec in network.example().inputs]
-    lower(network.recipe(tuple(shapes)), observe)  # type: ignore[arg-type]
+    lower(network.spec(tuple(shapes)), observe)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from mstrain.session.network.core import Network
 from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 from mstrain.session.programs.lowering import forward_and_backward
-from mstrain.session.programs.recipe import Goal
+from mstrain.session.programs.spec import Goal
 from mstrain.session.step_builder import StepBuilder
 from mstrain.session.training.train_session import TrainSession
 
@@ -65,17 +65,17 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     setup, network = session.setup, session.network
     last: Any = session.last_step
     # The file keeps its branches, whichever of them the last batch took.
-    recipe = session.recipes.for_batch(Goal.TRAIN, last.types._replace(weights=(), choices=()), with_predictions=True)
-    source = recipe.graph
-    predictions = source.outputs[recipe.reported :]
-    recipe = dataclasses.replace(
-        recipe, graph=source.replace(outputs=(source.outputs[0], *predictions)), perms={}, frozen=frozenset()
+    spec = session.specs.for_batch(Goal.TRAIN, last.types._replace(weights=(), choices=()), with_predictions=True)
+    source = spec.graph
+    predictions = source.outputs[spec.reported :]
+    spec = dataclasses.replace(
+        spec, graph=source.replace(outputs=(source.outputs[0], *predictions)), perms={}, frozen=frozenset()
     )
-    graph, gradients = forward_and_backward(recipe)
+    graph, gradients = forward_and_backward(spec)
     builder = StepBuilder(graph)
     updates = {**graph.updates, **setup.optimizer.update(builder, gradients, {})}
     step = network.with_values(builder.finish_step(graph.outputs[: 1 + len(predictions)], updates))
-    labels = session.recipes.label_names(last.types)
+    labels = session.specs.label_names(last.types)
     return StoredTraining(step, labels, _loss_part(step, labels))
 
 

@@ -102,7 +102,7 @@ class Emulator:
 
         addresses = [put(array) for array in (*inputs, *outputs)]
         buffers = [put([48, 0, 11, address]) for address in addresses]
-        words = program.Program.of(kernel).encode()
+        words = program.KernelProgram.of(kernel).encode()
         operands, results = (
             [40, 0, len(inputs), 0, put(buffers[: len(inputs)])],
             [40, 0, len(outputs), 0, put(buffers[len(inputs) :])],

@@ -24,7 +24,7 @@ RELU = ("relu", 0.0, 0.0)
 
 
 class Case(NamedTuple):
-    served: Callable  # (target, *arrays) -> arrays
+    by_kernels: Callable  # (target, *arrays) -> arrays
     defined: Callable  # (*arrays) -> arrays
     arrays: list
     label: str
@@ -87,7 +87,7 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
     inputs, outputs = depth * groups, columns * groups
     shapes = (batch, *sizes, inputs), (*window, depth, outputs), (batch, *path.out_sizes, outputs)
 
-    def served(target, x, w, dy, a, b, bias):
+    def by_kernels(target, x, w, dy, a, b, bias):
         source, gradient = rectified(x, a, b, fused), Source(dy, (Step(Do.BIAS, (bias,)),) if fused else ())
         forward = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.MOMENTS))
         backward = (Step(Do.ADD, (x,)), *STORE, Step(Do.CENTRED_SUMS, (x, b)))
@@ -105,7 +105,7 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
         dw = define("ConvWeightGrad", dy, source, window=window, **attrs)
         return [y, *moments(y), dw, dx + x, *centred_sums(dx + x, x, b), dx, dw]
 
-    return Case(served, defined, normal(rng, *shapes, inputs, inputs, outputs), label)
+    return Case(by_kernels, defined, normal(rng, *shapes, inputs, inputs, outputs), label)
 
 
 def matmul_case(rng):
@@ -117,7 +117,7 @@ def matmul_case(rng):
     b = (*stack, columns, depth) if transpose_b else (*stack, depth, columns)
     flags = {"transpose_b": transpose_b} | ({"transpose_a": transpose_a} if stack else {})
 
-    def served(target, a, b, bias):
+    def by_kernels(target, a, b, bias):
         steps = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.SUM))
         if stack:
             return matmul.batched_matmul(target, a, b, steps, **flags)
@@ -128,7 +128,7 @@ def matmul_case(rng):
         y = define("MatMul", a, b, bias, **flags)
         return [y, define("BiasGrad", y), *([] if stack else [a.T @ y])]
 
-    return Case(served, defined, normal(rng, a, b, columns), f"{a} {b} {flags}")
+    return Case(by_kernels, defined, normal(rng, a, b, columns), f"{a} {b} {flags}")
 
 
 def pool_case(rng):
@@ -143,7 +143,7 @@ def pool_case(rng):
     axes, divisors = axes_of(sizes, path), [n.tolist() for n in cell_counts(sizes, path, count_pads)]
     x, dy = normal(rng, (batch, *sizes, channels), (batch, *path.out_sizes, channels))
 
-    def served(target, x, dy):
+    def by_kernels(target, x, dy):
         return [
             *pooling.pool(target, Source(x), dy.shape, axes),
             *pooling.max_pool_gradient(target, Source(dy), Source(x), axes),
@@ -159,7 +159,7 @@ def pool_case(rng):
             define("AvgPoolGrad", dy, sizes=sizes, count_pads=count_pads, **attrs),
         ]
 
-    return Case(served, defined, [x.round(), dy], f"{x.shape} {attrs} {count_pads}")  # rounding makes ties
+    return Case(by_kernels, defined, [x.round(), dy], f"{x.shape} {attrs} {count_pads}")  # rounding makes ties
 
 
 def activation_case(rng, kind=None):
@@ -168,7 +168,7 @@ def activation_case(rng, kind=None):
     attrs = {"kind": kind, "alpha": 0.2, "beta": 0.5}
     x, dy = normal(rng, shape, shape)
 
-    def served(target, x, dy):
+    def by_kernels(target, x, dy):
         forward, slope = Step(Do.ACTIVATE, (), (kind, 0.2, 0.5)), Step(Do.SLOPE, (x,), (kind, 0.2, 0.5))
         return [
             *stream(target, Source(x), (forward, *STORE)),
@@ -179,7 +179,7 @@ def activation_case(rng, kind=None):
         dx = define("ActivationGrad", dy, x, **attrs)
         return [define("Activation", x, **attrs), dx, dx.sum(0)]
 
-    return Case(served, defined, [4 * x, dy], f"{kind} {shape}")
+    return Case(by_kernels, defined, [4 * x, dy], f"{kind} {shape}")
 
 
 FAMILIES = {

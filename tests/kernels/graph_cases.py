@@ -7,7 +7,7 @@ import numpy as np
 from mstrain.graph import Builder, TensorSpec
 from mstrain.graph.enums import PadMode
 from mstrain.ops import OPS, run
-from mstrain.ops.served import PREFIX
+from mstrain.ops.kernel_ops import PREFIX
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.unfolding import unfold
@@ -54,12 +54,12 @@ class Sketch(Builder):
             values = run(of, dict(zip(self.arrays, arrays)))
             return [values[name] for name in (*of.outputs, *of.updates.values())]
 
-        def served(target, *arrays):
-            with mock.patch("mstrain.ops.served.calls.current_target", lambda: target):
+        def by_kernels(target, *arrays):
+            with mock.patch("mstrain.ops.kernel_ops.calls.current_target", lambda: target):
                 return results(fused, arrays)
 
         label = "; ".join(f"{node.op}{[graph.types[name].shape for name in node.reads]}" for node in graph.nodes)
-        return Case(served, lambda *arrays: results(graph, arrays), list(self.arrays.values()), label)
+        return Case(by_kernels, lambda *arrays: results(graph, arrays), list(self.arrays.values()), label)
 
 
 def left_to_xla(graph):

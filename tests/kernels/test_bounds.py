@@ -15,7 +15,7 @@ def check_bounds(monkeypatch, family, seed):
     rng = np.random.default_rng(seed)
     case = FAMILIES[family](rng)
     run_with(monkeypatch, between_guard_pages)
-    assert_close(case.served(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+    assert_close(case.by_kernels(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
 
 @pytest.mark.parametrize("seed", range(100, 104))

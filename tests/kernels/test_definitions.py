@@ -22,8 +22,8 @@ pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on
 
 
 def check(case, rng):
-    served = jax.jit(kernels.merge_calls(functools.partial(case.served, some_target(rng))))
-    assert_close(served(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+    by_kernels = jax.jit(kernels.merge_calls(functools.partial(case.by_kernels, some_target(rng))))
+    assert_close(by_kernels(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -81,8 +81,8 @@ def test_depthwise_filter_gradient_of_ones(channels):
 def test_negative_pads_crop():
     x, w = normal(np.random.default_rng(0), (2, 9, 9, 5), (3, 3, 5, 7))
     pads = ((-2, 1), (1, -3))
-    served = convolution.convolve(current_target(), Source(x), w, geometry((9, 9), (3, 3), pads=pads))
-    assert_close(served, [define("Conv", x, w, pads=pads)])
+    by_kernels = convolution.convolve(current_target(), Source(x), w, geometry((9, 9), (3, 3), pads=pads))
+    assert_close(by_kernels, [define("Conv", x, w, pads=pads)])
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_shapes_that_take_their_own_paths(batch, sizes, depth, columns, window, 
     case = convolution_of(
         np.random.default_rng(0), batch, sizes, depth, columns, window, strides, "same", dilations, fused=True
     )
-    served = functools.partial(case.served, replace(current_target(), threads=2, l2=32 << 10))
-    assert_close(jax.jit(served)(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+    by_kernels = functools.partial(case.by_kernels, replace(current_target(), threads=2, l2=32 << 10))
+    assert_close(jax.jit(by_kernels)(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)

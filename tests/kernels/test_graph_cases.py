@@ -25,7 +25,7 @@ def check_family(monkeypatch, family, seed):
     case = GRAPH_FAMILIES[family](rng)
     if seed % 2:
         run_with(monkeypatch, between_guard_pages)
-        assert_close(case.served(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+        assert_close(case.by_kernels(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
     else:
         check(case, rng)
 
@@ -39,7 +39,7 @@ def test_family(monkeypatch, family, seed):
 @pytest.mark.parametrize(("seed", "spoiled"), [(0, math.nan), (1, math.inf), (2, -math.inf)])
 def test_one_non_finite_gradient_stops_every_update(seed, spoiled):
     case = update_case(np.random.default_rng(seed), spoiled)
-    results = jax.jit(kernels.merge_calls(lambda *arrays: case.served(current_target(), *arrays)))(*case.arrays)
+    results = jax.jit(kernels.merge_calls(lambda *arrays: case.by_kernels(current_target(), *arrays)))(*case.arrays)
     assert results[0].tolist() == [0]
     for got, wanted in zip(results, case.defined(*case.arrays), strict=True):
         np.testing.assert_array_equal(got, wanted)
@@ -50,7 +50,7 @@ def test_a_non_finite_value_spoils_its_row_alone(op):
     s, x = Sketch(None), np.ones((4, 21), np.float32)
     x[0, 20], x[1, 0], x[2] = math.nan, math.inf, -math.inf
     y = s.add(op, s.given(x), **({"epsilon": 1e-5} if op == "LayerNorm" else {}))
-    (result,) = s.case(s.built(y), [op]).served(current_target(), x)
+    (result,) = s.case(s.built(y), [op]).by_kernels(current_target(), x)
     assert np.isnan(result).sum(1).tolist() == [21, 21, 21, 0]
 
 
@@ -73,14 +73,14 @@ def test_a_long_chain_is_cut_into_short_formulas():
 
 def test_log_softmax_keeps_the_digits_of_a_probability_near_one():
     s, x = Sketch(None), np.float32([[0, -30, -31], [0, -9, -20], [4, 4, -math.inf]])
-    (result,) = s.case(s.built(s.add("LogSoftmax", s.given(x))), ["LogSoftmax"]).served(current_target(), x)
+    (result,) = s.case(s.built(s.add("LogSoftmax", s.given(x))), ["LogSoftmax"]).by_kernels(current_target(), x)
     np.testing.assert_allclose(result[:, 0], -np.log1p(np.exp(np.float64(x - x[:, :1])[:, 1:]).sum(1)), rtol=1e-6)
 
 
 def test_an_id_out_of_range_gives_nan():
     s = Sketch(np.random.default_rng(0))
     case = s.case(s.built(s.add("Gather", s.random(3, 20), s.given(np.int32([3, -3, -4, 2**31 - 1])))), ["Gather"])
-    assert np.isnan(case.served(current_target(), *case.arrays)[0]).sum(1).tolist() == [20, 0, 20, 20]
+    assert np.isnan(case.by_kernels(current_target(), *case.arrays)[0]).sum(1).tolist() == [20, 0, 20, 20]
 
 
 def test_nothing_between_two_kernels_is_left_to_xla():

@@ -4,7 +4,7 @@ import pytest
 
 from mstrain.formats.onnx import read, write
 from mstrain.ops import OPS, evaluate
-from mstrain.ops.served import PREFIX
+from mstrain.ops.kernel_ops import PREFIX
 from tests.formats.onnx.files import assert_near, run_onnxruntime
 from tests.ops.rows import ROWS, TRAINING
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mstrain.passes.precision import compute_in_halves
+from mstrain.passes.precision import compute_in_half_precision
 from tests.helpers import op_types, run_graph
 from tests.passes.random_graphs import FLOAT, Net, seeded_inputs
 
@@ -11,7 +11,7 @@ def test_only_products_of_floats_are_rounded(dtype, rounding):
     net = Net(x=(4, 4))
     counts = net.constant(np.full((2, 2), 1001))
     before = net.done(net.relu(net.add("MatMul", "x", "x")), net.add("MatMul", counts, counts))
-    after, x = compute_in_halves(before, dtype), seeded_inputs(before)["x"]
+    after, x = compute_in_half_precision(before, dtype), seeded_inputs(before)["x"]
     product = ["Float16Product"] if dtype == "float16" else ["Halve", "MatMul", "Cast"]
     assert op_types(after) == [*product, "Activation", "MatMul"]
     y, total = run_graph(after, x)
@@ -26,4 +26,4 @@ def test_a_float16_product_keeps_rows_of_any_size(sizes):
     before = net.done(net.add("MatMul", "x", "w"))
     x, w = (np.abs(seeded_inputs(before)[name]) for name in "xw")
     x *= np.float32(sizes)[:, None]
-    np.testing.assert_allclose(run_graph(compute_in_halves(before, "float16"), x, w)[0], x @ w, rtol=2**-10)
+    np.testing.assert_allclose(run_graph(compute_in_half_precision(before, "float16"), x, w)[0], x @ w, rtol=2**-10)

@@ -7,13 +7,13 @@ from mstrain import files
 from mstrain.errors import refuse
 from mstrain.formats.coreml import arithmetic, images, resizing, shapes
 from mstrain.formats.coreml.assembly import add_nodes
-from mstrain.formats.coreml.network import MOST_AXES, Network
-from mstrain.formats.coreml.preparation import Prepared, prepare
+from mstrain.formats.coreml.network import MOST_AXES, LayerWriter
+from mstrain.formats.coreml.preparation import FoldedGraph, prepare
 from mstrain.formats.coreml.protos import Feature, serialize
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node
 
-__all__ = ["Prepared", "arithmetic", "declined", "encode", "images", "prepare", "resizing", "shapes", "write"]
+__all__ = ["FoldedGraph", "arithmetic", "declined", "encode", "images", "prepare", "resizing", "shapes", "write"]
 
 
 def write(model: ModelFile, path: files.PathLike) -> list[str]:
@@ -23,24 +23,24 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
         ModelError: Naming every node that Core ML's layers cannot express. No file is written.
     """
     prepared = prepare(model.graph)
-    network = Network(prepared, prepared.graph)
+    network = LayerWriter(prepared, prepared.graph)
     files.write_bytes(path, _encoded(prepared, network, model.metadata))
     first, *others = network.hazards or [""]
     more = f", and so do {len(others)} more" if others else ""
     return [f"{first}{more}. Core ML's results are right only on the CPU (MLComputeUnits.cpuOnly)"] if first else []
 
 
-def declined(prepared: Prepared) -> dict[Node, str]:
+def declined(prepared: FoldedGraph) -> dict[Node, str]:
     """The nodes that have no layers, each with the reason."""
-    return add_nodes(Network(prepared, prepared.graph))
+    return add_nodes(LayerWriter(prepared, prepared.graph))
 
 
-def encode(prepared: Prepared, part: Graph, metadata: Mapping[str, Any]) -> bytes:
+def encode(prepared: FoldedGraph, part: Graph, metadata: Mapping[str, Any]) -> bytes:
     """The bytes of an `.mlmodel` for the prepared graph, or for a part of it."""
-    return _encoded(prepared, Network(prepared, part), metadata)
+    return _encoded(prepared, LayerWriter(prepared, part), metadata)
 
 
-def _encoded(prepared: Prepared, network: Network, metadata: Mapping[str, Any]) -> bytes:
+def _encoded(prepared: FoldedGraph, network: LayerWriter, metadata: Mapping[str, Any]) -> bytes:
     part = network.graph
     reasons = [f"{node}: {reason}" for node, reason in add_nodes(network).items()]
     reasons += [f"the output {name!r} is an input" for name in part.outputs if name in part.input_names]

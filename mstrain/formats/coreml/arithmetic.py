@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mstrain.formats.coreml.network import MOST_AXES, Network, require, with_bias, writes
+from mstrain.formats.coreml.network import MOST_AXES, LayerWriter, require, with_bias, writes
 from mstrain.graph import Quantized, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops.linear import einsum_labels
@@ -42,17 +42,17 @@ _REDUCTIONS = {Reduction.ALL: "reduceMin", Reduction.ANY: "reduceMax"}
 
 
 @writes("Identity", "Dropout")
-def _identity(net: Network, x: str) -> str:
+def _identity(net: LayerWriter, x: str) -> str:
     return x
 
 
 @writes(*_OWN_LAYER)
-def _own_layer(net: Network, *inputs: str) -> str:
+def _own_layer(net: LayerWriter, *inputs: str) -> str:
     return net.add(_OWN_LAYER[net.node.op], *inputs)
 
 
 @writes(*_BROADCASTING)
-def _broadcasting(net: Network, *inputs: str) -> str:
+def _broadcasting(net: LayerWriter, *inputs: str) -> str:
     kind, rank = _BROADCASTING[net.node.op], len(net.result_shape)
     for x, other in (inputs, inputs[::-1]) if net.node.op in ("Add", "Mul") else ():
         if (number := net.scalar(other)) is not None and len(net.shape(x)) == rank:
@@ -61,68 +61,68 @@ def _broadcasting(net: Network, *inputs: str) -> str:
 
 
 @writes("Abs", "Sqrt", "Exp", "Log")
-def _unary(net: Network, x: str) -> str:
+def _unary(net: LayerWriter, x: str) -> str:
     return net.unary(net.node.op.upper(), x)
 
 
 @writes("Neg")
-def _negative(net: Network, x: str) -> str:
+def _negative(net: LayerWriter, x: str) -> str:
     return net.binary("multiply", x, -1.0)
 
 
 @writes("Square")
-def _square(net: Network, x: str) -> str:
+def _square(net: LayerWriter, x: str) -> str:
     return net.binary("multiply", x, x)
 
 
 @writes("Reciprocal", "Rsqrt")
-def _reciprocal(net: Network, x: str) -> str:
+def _reciprocal(net: LayerWriter, x: str) -> str:
     return net.binary("divide", 1.0, net.unary("SQRT", x) if net.node.op == "Rsqrt" else x)
 
 
 @writes("Log1p")
-def _log1p(net: Network, x: str) -> str:
+def _log1p(net: LayerWriter, x: str) -> str:
     return net.unary("LOG", x, shift=1.0)
 
 
 @writes("Expm1")
-def _expm1(net: Network, x: str) -> str:
+def _expm1(net: LayerWriter, x: str) -> str:
     return net.binary("add", net.unary("EXP", x), -1.0)
 
 
 @writes("IsNaN")
-def _is_nan(net: Network, x: str) -> str:
+def _is_nan(net: LayerWriter, x: str) -> str:
     return net.add("notEqual", x, x)
 
 
 @writes("IsFinite")
-def _is_finite(net: Network, x: str) -> str:
+def _is_finite(net: LayerWriter, x: str) -> str:
     return net.add("lessThan", net.unary("ABS", x), alpha=math.inf)
 
 
 @writes("Pow")
-def _power(net: Network, base: str, exponent: str) -> str:
+def _power(net: LayerWriter, base: str, exponent: str) -> str:
     power = net.binary("pow", base, exponent)
     # A power of integers may come out just below its whole number.
     is_whole = "f" not in (net.dtype(base).kind, net.dtype(exponent).kind)
     return _round(net, power) if is_whole else _as_result_type(net, power)
 
 
-def _truncated(net: Network, x: str) -> str:
+def _truncated(net: LayerWriter, x: str) -> str:
     return net.binary("multiply", net.add("sign", x), net.add("floor", net.unary("ABS", x)))
 
 
-def _as_result_type(net: Network, x: str) -> str:
+def _as_result_type(net: LayerWriter, x: str) -> str:
     return x if net.dtype(net.node.output(0)).kind == "f" else _truncated(net, x)
 
 
 @writes("Div")
-def _divide(net: Network, a: str, b: str) -> str:
+def _divide(net: LayerWriter, a: str, b: str) -> str:
     return _as_result_type(net, net.binary("divide", a, b))
 
 
 @writes("FloorDiv", "FloorMod", "Mod")
-def _floor_divide(net: Network, a: str, b: str) -> str:
+def _floor_divide(net: LayerWriter, a: str, b: str) -> str:
     whole = _truncated(net, net.binary("divide", a, b))
     # An infinite divisor leaves the dividend, where 0 times it would not be a number.
     rest = net.binary("subtract", a, net.binary("multiply", whole, b))
@@ -136,7 +136,7 @@ def _floor_divide(net: Network, a: str, b: str) -> str:
 
 
 @writes("Round")
-def _round(net: Network, x: str) -> str:
+def _round(net: LayerWriter, x: str) -> str:
     """Core ML's own layer does not say where a half goes; here it goes to the even side."""
     below = net.add("floor", x)
     fraction, half = net.binary("subtract", x, below), net.binary("multiply", below, 0.5)
@@ -147,7 +147,7 @@ def _round(net: Network, x: str) -> str:
 
 
 @writes("Cast", "CastLike")
-def _cast(net: Network, x: str, like: str = "") -> str:
+def _cast(net: LayerWriter, x: str, like: str = "") -> str:
     source, target = net.dtype(x), narrow_dtype(net.dtype(net.node.output(0)))
     if source == target or source.kind == "b" or target.kind == "f":
         return x
@@ -158,7 +158,7 @@ def _cast(net: Network, x: str, like: str = "") -> str:
 
 
 @writes("Clip")
-def _clip(net: Network, x: str, low: str = "", high: str = "") -> str:
+def _clip(net: LayerWriter, x: str, low: str = "", high: str = "") -> str:
     # Exporters spell an absent bound as the largest float32.
     largest = float(np.finfo(np.float32).max)
     if low and (net.scalar(low) or 0) > -largest:
@@ -169,7 +169,7 @@ def _clip(net: Network, x: str, low: str = "", high: str = "") -> str:
 
 
 @writes("Quantize", "Dequantize", "FakeQuantize")
-def _quantize(net: Network, x: str, scale: str, zero_point: str = "") -> str:
+def _quantize(net: LayerWriter, x: str, scale: str, zero_point: str = "") -> str:
     require(not net.attrs["block"], "quantisation by blocks")
 
     def parameter(name: str) -> str:
@@ -183,7 +183,7 @@ def _quantize(net: Network, x: str, scale: str, zero_point: str = "") -> str:
 
 
 @writes("Activation")
-def _activation(net: Network, x: str) -> str:
+def _activation(net: LayerWriter, x: str) -> str:
     kind, alpha, beta = net.fixed("kind", "alpha", "beta")
     match kind:
         case Activation.RELU6:
@@ -206,16 +206,16 @@ def _activation(net: Network, x: str) -> str:
 
 
 @writes("PRelu")
-def _prelu(net: Network, x: str, slope: str) -> str:
+def _prelu(net: LayerWriter, x: str, slope: str) -> str:
     return net.binary("add", net.activation("ReLU", x), net.binary("multiply", net.binary("min", x, 0.0), slope))
 
 
 @writes("Softmax")
-def _softmax(net: Network, x: str) -> str:
+def _softmax(net: LayerWriter, x: str) -> str:
     return net.add("softmaxND", x, axis=net.fixed("axis")[0])
 
 
-def _log_sum_exp(net: Network, x: str, axes: Sequence[int]) -> tuple[str, str]:
+def _log_sum_exp(net: LayerWriter, x: str, axes: Sequence[int]) -> tuple[str, str]:
     """The maximum, and `log(sum(exp(x - maximum)))`, with the axes kept."""
     top = net.add("reduceMax", x, axes=axes, keepDims=True)
     total = net.add("reduceSum", net.unary("EXP", net.binary("subtract", x, top)), axes=axes, keepDims=True)
@@ -223,19 +223,19 @@ def _log_sum_exp(net: Network, x: str, axes: Sequence[int]) -> tuple[str, str]:
 
 
 @writes("LogSoftmax")
-def _log_softmax(net: Network, x: str) -> str:
+def _log_softmax(net: LayerWriter, x: str) -> str:
     top, rest = _log_sum_exp(net, x, net.fixed("axis"))
     return net.binary("subtract", net.binary("subtract", x, top), rest)
 
 
-def _without_axes(net: Network, y: str, axes: Sequence[int]) -> str:
+def _without_axes(net: LayerWriter, y: str, axes: Sequence[int]) -> str:
     if net.attrs["keepdims"]:
         return y
     return net.add("squeeze", y, axes=axes) if net.result_shape else net.reshape(y, ())
 
 
 @writes("Reduce", "Norm", "LogSumExp")
-def _reduce(net: Network, x: str) -> str:
+def _reduce(net: LayerWriter, x: str) -> str:
     rank = max(len(net.shape(x)), 1)
     axes = [axis % rank for axis in as_ints(net.fixed("axes")[0]) or range(rank)]
     if net.node.op == "LogSumExp":
@@ -252,32 +252,34 @@ def _reduce(net: Network, x: str) -> str:
 
 
 @writes("ArgMax", "ArgMin")
-def _arg_extreme(net: Network, x: str) -> str:
+def _arg_extreme(net: LayerWriter, x: str) -> str:
     kind = "argMax" if net.node.op == "ArgMax" else "argMin"
     return net.add(kind, x, axis=net.fixed("axis")[0], removeDim=not net.attrs["keepdims"])
 
 
 @writes("TopK")
-def _top_k(net: Network, x: str) -> Sequence[str]:
+def _top_k(net: LayerWriter, x: str) -> Sequence[str]:
     count, axis = net.fixed("count", "axis")
     return net.add_many("topK", 2, x, K=count, axis=axis, useBottomK=not net.attrs["largest"])
 
 
 @writes("Accumulate")
-def _accumulate(net: Network, x: str) -> str:
+def _accumulate(net: LayerWriter, x: str) -> str:
     kind, axis, exclusive, reverse = net.fixed("kind", "axis", "exclusive", "reverse")
     require(kind == Reduction.SUM, "running products")
     return net.add("cumSum", x, axis=axis, excludeFinalSum=exclusive, reverse=reverse)
 
 
-def times_matrix(net: Network, x: str, rows: np.ndarray | Quantized, bias: np.ndarray | Quantized | None = None) -> str:
+def times_matrix(
+    net: LayerWriter, x: str, rows: np.ndarray | Quantized, bias: np.ndarray | Quantized | None = None
+) -> str:
     """`x @ rows.T + bias`. Core ML keeps a matrix in that order."""
     (outputs, inputs), fields = rows.shape, with_bias(rows, bias)
     return net.add("batchedMatmul", x, weightMatrixFirstDimension=inputs, weightMatrixSecondDimension=outputs, **fields)
 
 
 @writes("MatMul")
-def _matmul(net: Network, a: str, b: str, bias: str = "") -> str:
+def _matmul(net: LayerWriter, a: str, b: str, bias: str = "") -> str:
     flip_a, flip_b = net.attrs["transpose_a"], net.attrs["transpose_b"]
     ranks = len(net.shape(a)), len(net.shape(b))
     if b in net.tensors and ranks[1] == 2 and not flip_a and not net.is_shared(b):
@@ -295,7 +297,7 @@ def _matmul(net: Network, a: str, b: str, bias: str = "") -> str:
 
 
 @writes("Einsum")
-def _einsum(net: Network, *operands: str) -> str:
+def _einsum(net: LayerWriter, *operands: str) -> str:
     """A product over one label is a matrix product. All other labels but a row's and a column's broadcast."""
     terms, result = einsum_labels(net.attrs["equation"], [len(net.shape(x)) for x in operands], len(net.result_shape))
     summed = list(dict.fromkeys(label for term in terms for label in term if label not in result))

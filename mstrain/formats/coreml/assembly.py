@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from mstrain.errors import ModelError
 from mstrain.formats.coreml import float16
-from mstrain.formats.coreml.network import DeclinedError, Network, writes
+from mstrain.formats.coreml.network import DeclinedError, LayerWriter, writes
 from mstrain.formats.coreml.preparation import prepare
 from mstrain.formats.coreml.simplification import BRANCHES
 from mstrain.graph import Builder, Graph, Node, TensorSpec
 from mstrain.graph.symbolic import Dim
 
 
-def add_nodes(network: Network) -> dict[Node, str]:
+def add_nodes(network: LayerWriter) -> dict[Node, str]:
     """Add the layers of the network's graph, and return the nodes that have none, each with the reason."""
     reasons, careful = {}, float16.careful_writers(network)
     for node in network.graph.nodes:
@@ -24,7 +24,7 @@ def add_nodes(network: Network) -> dict[Node, str]:
 
 
 @writes("If")
-def _branch(net: Network, condition: str, *operands: str) -> Sequence[str]:
+def _branch(net: LayerWriter, condition: str, *operands: str) -> Sequence[str]:
     networks = []
     for key in BRANCHES:
         graph, outer = _alone(net, net.attrs[key], operands)
@@ -32,14 +32,14 @@ def _branch(net: Network, condition: str, *operands: str) -> Sequence[str]:
             prepared = prepare(graph, is_branch=True)
         except ModelError as error:
             raise DeclinedError(f"in its {key}, {error}") from error
-        inner = Network(prepared, prepared.graph)
+        inner = LayerWriter(prepared, prepared.graph)
         if reasons := add_nodes(inner):
             raise DeclinedError(f"in its {key}, " + "; ".join(f"{node}: {why}" for node, why in reasons.items()))
         networks.append((inner, outer))
     return net.add_branch(condition, networks)
 
 
-def _alone(net: Network, branch: Graph, operands: Sequence[str]) -> tuple[Graph, dict[str, str]]:
+def _alone(net: LayerWriter, branch: Graph, operands: Sequence[str]) -> tuple[Graph, dict[str, str]]:
     """A branch as a graph that holds its own weights, and the outer value that each of its inputs stands for."""
     b, symbols = Builder.extending(branch), dict[Dim, str]()
     variables, inputs = set(), []

@@ -10,8 +10,8 @@ from mstrain.formats.coreml.float16.roots import scaled_root
 from mstrain.formats.coreml.network import (
     HALF_MAX,
     HALF_TINY,
-    Network,
-    Weights,
+    LayerWriter,
+    WeightParams,
     levels_and_gains,
     require,
     with_bias,
@@ -32,7 +32,7 @@ def _on_planes(writer: Callable[..., str]) -> Callable[..., str]:
     """Let a writer see its image as [N, C, H, W]. It also gets the sizes of the image's own one or two space axes."""
 
     @functools.wraps(writer)
-    def write(net: Network, x: str, *others: str) -> str:
+    def write(net: LayerWriter, x: str, *others: str) -> str:
         shape = net.shape(x)
         require(len(shape) in (3, 4), "this window over more than two axes")
         perm = image_perm(len(shape), net.attrs["layout"], Layout.CHANNELS_FIRST)
@@ -49,37 +49,37 @@ def _two(values: Sequence[Any], filler: Any = 1) -> list[Any]:
     return [filler, filler, *values][-2:]
 
 
-def _filter(net: Network, w: str) -> Stored:
+def _filter(net: LayerWriter, w: str) -> Stored:
     tensor = net.stored(w, "a filter")
     return tensor.transpose(filter_perm(tensor.ndim, net.attrs["filter_layout"], FilterLayout.OIS))
 
 
-def _path(net: Network, sizes: Shape, window: Sequence[int]) -> Geometry:
+def _path(net: LayerWriter, sizes: Shape, window: Sequence[int]) -> Geometry:
     net.fixed("strides", "pads", "dilations")
     return path_of(sizes, window, net.attrs)
 
 
-def _same(net: Network, sizes: Shape) -> dict[str, Any] | None:
+def _same(net: LayerWriter, sizes: Shape) -> dict[str, Any] | None:
     """The field for SAME padding, where the pads depend on a dynamic dimension."""
     if None not in sizes or net.attrs["pads"] not in (Padding.SAME, Padding.SAME_LOWER):
         return None
     return {"same": {"asymmetryMode": "BOTTOM_RIGHT_HEAVY" if net.attrs["pads"] == Padding.SAME else "TOP_LEFT_HEAVY"}}
 
 
-def _padded(net: Network, x: str, pads: Sequence[Sequence[int]], *, repeats: bool = False) -> str:
+def _padded(net: LayerWriter, x: str, pads: Sequence[Sequence[int]], *, repeats: bool = False) -> str:
     """`x` with zeros around it, or with `repeats` of its edges."""
     require(np.min(pads) >= 0, "negative pads")
     how: dict[str, Any] = {"replication": {}} if repeats else {"constant": {"value": 0.0}}
     return net.add("padding", x, suffix="_pad", paddingAmounts=border(_two(pads, (0, 0))), **how) if np.any(pads) else x
 
 
-def _per_channel(net: Network, values: Any, trailing: int = 2) -> str:
+def _per_channel(net: LayerWriter, values: Any, trailing: int = 2) -> str:
     return net.constant(np.reshape(np.asarray(values, np.float32), (-1, *(1,) * trailing)))
 
 
 @writes("Conv")
 @_on_planes
-def _conv(net: Network, x: str, sizes: Shape, w: str, bias: str = "") -> str:
+def _conv(net: LayerWriter, x: str, sizes: Shape, w: str, bias: str = "") -> str:
     kernel = _filter(net, w)
     path, same = _path(net, sizes, kernel.shape[2:]), _same(net, sizes)
     return net.add(
@@ -98,7 +98,7 @@ def _conv(net: Network, x: str, sizes: Shape, w: str, bias: str = "") -> str:
 
 @writes("ConvTranspose")
 @_on_planes
-def _conv_transpose(net: Network, x: str, sizes: Shape, w: str, bias: str = "") -> str:
+def _conv_transpose(net: LayerWriter, x: str, sizes: Shape, w: str, bias: str = "") -> str:
     kernel, rank, gains = _filter(net, w), len(sizes), None
     strides, dilations, extra, pads, groups = net.fixed("strides", "dilations", "output_pads", "pads", "groups")
     strides, extra = strides or (1,) * rank, extra or (0,) * rank
@@ -142,7 +142,7 @@ def _conv_transpose(net: Network, x: str, sizes: Shape, w: str, bias: str = "") 
 
 @writes("MaxPool", "AvgPool")
 @_on_planes
-def _pool(net: Network, x: str, sizes: Shape) -> str:
+def _pool(net: LayerWriter, x: str, sizes: Shape) -> str:
     path, padding = _path(net, sizes, net.fixed("window")[0]), _same(net, sizes)
     require(max(path.dilations) == 1, "this dilated pool")
     averages, counts_pads = net.node.op == "AvgPool", net.attrs.get("count_pads", False)
@@ -172,23 +172,23 @@ def _pool(net: Network, x: str, sizes: Shape) -> str:
 
 @writes("LRN")
 @_on_planes
-def _local_response(net: Network, x: str, sizes: Shape) -> str:
+def _local_response(net: LayerWriter, x: str, sizes: Shape) -> str:
     size, alpha, beta, bias = net.fixed("size", "alpha", "beta", "bias")
     require(size % 2 and bias > 0, "an even window, or a bias that is not positive")
     return net.add("lrn", x, localSize=size, alpha=alpha, beta=beta, k=bias)
 
 
-def _axes_after_channels(net: Network, x: str) -> int:
+def _axes_after_channels(net: LayerWriter, x: str) -> int:
     return max(len(net.shape(x)) - 2, 0) if net.attrs["layout"] == Layout.CHANNELS_FIRST else 0
 
 
 @writes("BiasAdd")
-def _bias_add(net: Network, x: str, bias: str) -> str:
+def _bias_add(net: LayerWriter, x: str, bias: str) -> str:
     return net.binary("add", x, net.reshape(bias, (None, *(1,) * _axes_after_channels(net, x))))
 
 
 @writes("BatchNorm")
-def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: str) -> str:
+def _batch_norm(net: LayerWriter, x: str, scale: str, offset: str, mean: str, var: str) -> str:
     means, variances = (net.floats(name, "statistics").ravel() for name in (mean, var))
     gamma = net.floats(scale, "a scale").ravel() if scale else np.ones_like(means)
     beta = net.floats(offset, "an offset").ravel() if offset else np.zeros_like(means)
@@ -198,7 +198,7 @@ def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: s
             # Float16 cannot hold such variances, but it holds the factors that follow from them.
             gamma, variances, epsilon = gamma / np.sqrt(variances + epsilon), np.full_like(variances, 0.5), 0.5
         fields: dict[str, Any] = dict(
-            zip(("gamma", "beta", "mean", "variance"), map(Weights, (gamma, beta, means, variances)))
+            zip(("gamma", "beta", "mean", "variance"), map(WeightParams, (gamma, beta, means, variances)))
         )
         return net.add("batchnorm", x, channels=means.size, epsilon=epsilon, **fields)
     centred = net.binary("subtract", x, _per_channel(net, means, trailing))
@@ -206,17 +206,17 @@ def _batch_norm(net: Network, x: str, scale: str, offset: str, mean: str, var: s
     return net.binary("add", scaled, _per_channel(net, beta, trailing))
 
 
-def _standardized(net: Network, x: str, axes: Sequence[int]) -> str:
+def _standardized(net: LayerWriter, x: str, axes: Sequence[int]) -> str:
     centred = net.binary("subtract", x, net.add("reduceMean", x, axes=axes, keepDims=True))
     _, scaled, deviation = scaled_root(net, centred, "reduceMean", axes, net.attrs["epsilon"])
     return net.binary("divide", scaled, deviation)
 
 
 @writes("LayerNorm")
-def _layer_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
+def _layer_norm(net: LayerWriter, x: str, scale: str = "", offset: str = "") -> str:
     shape = net.shape(x)[net.attrs["axis"] :]
     if None not in shape and all(name in net.tensors and net.shape(name) == shape for name in (scale, offset)):
-        gamma, beta = (Weights(net.floats(name, "a scale")) for name in (scale, offset))
+        gamma, beta = (WeightParams(net.floats(name, "a scale")) for name in (scale, offset))
         return net.add("layerNormalization", x, normalizedShape=shape, eps=net.attrs["epsilon"], gamma=gamma, beta=beta)
     y = _standardized(net, x, range(-len(shape), 0))
     y = net.binary("multiply", y, scale) if scale else y
@@ -224,7 +224,7 @@ def _layer_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
 
 
 @writes("GroupNorm")
-def _group_norm(net: Network, x: str, scale: str = "", offset: str = "") -> str:
+def _group_norm(net: LayerWriter, x: str, scale: str = "", offset: str = "") -> str:
     rank = len(net.shape(x))
     perm = image_perm(rank, net.attrs["layout"], Layout.CHANNELS_FIRST)
     first, shape = net.transpose(x, perm), tuple(net.shape(x)[axis] for axis in perm)

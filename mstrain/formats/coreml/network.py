@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mstrain.formats.coreml.preparation import Prepared, Shape
+from mstrain.formats.coreml.preparation import FoldedGraph, Shape
 from mstrain.formats.decompositions.loops import USUAL_GATES
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError
@@ -38,7 +38,7 @@ class DeclinedError(Exception):
     """Core ML's layers cannot express a node."""
 
 
-class Weights(NamedTuple):
+class WeightParams(NamedTuple):
     """The contents of a `WeightParams`. A `Quantized` has 8-bit values, and varies along axis 0 at most."""
 
     tensor: Stored
@@ -94,7 +94,7 @@ def moves_elements(node: Node) -> bool:
     return OPS[node.op].reshapes or node.op in _MOVING
 
 
-class Network:
+class LayerWriter:
     """Turns nodes into layers. A blob is known by the name of its value; a stored one is loaded when a layer reads it.
 
     Every blob is float32 of rank 1 to 5: a scalar has the shape [1], and a bool is 0 or 1.
@@ -104,7 +104,7 @@ class Network:
         hazards: What may go wrong in float16, whatever layers are chosen.
     """
 
-    def __init__(self, prepared: Prepared, graph: Graph) -> None:
+    def __init__(self, prepared: FoldedGraph, graph: Graph) -> None:
         self.graph, self.sizes = graph, prepared.sizes
         self.hazards: list[str] = []
         self.layers: list[Layer] = []
@@ -227,7 +227,7 @@ class Network:
         """Add a layer with one output, and return that blob."""
         return self.add_many(kind, 1, *inputs, suffix=suffix, **params)[0]
 
-    def add_branch(self, condition: str, sides: Sequence[tuple["Network", Mapping[str, str]]]) -> tuple[str, ...]:
+    def add_branch(self, condition: str, sides: Sequence[tuple["LayerWriter", Mapping[str, str]]]) -> tuple[str, ...]:
         """Add a choice between two networks, each given with our value for each of its inputs."""
         operands = dict.fromkeys(operand for _, outer in sides for operand in outer.values())
         scalar = self.reshape(condition, ()) if len(self.shape(condition)) > 1 else condition
@@ -313,12 +313,12 @@ def levels_and_gains(tensor: Quantized) -> tuple[Quantized, np.ndarray, np.ndarr
     return Quantized(tensor.values, step, 0 * step, 0 * step), tensor.scale / step, shifts
 
 
-def weights(tensor: Stored) -> Weights:
+def weights(tensor: Stored) -> WeightParams:
     """`tensor` at the precision that it is stored in, if Core ML has that."""
     if isinstance(tensor, Quantized):
         fits = tensor.values.itemsize == 1 and math.prod(tensor.scale.shape[1:]) == 1
-        return Weights(tensor if fits else np.asarray(tensor))
-    return Weights(tensor if tensor.dtype == np.float16 else np.asarray(tensor, np.float32))
+        return WeightParams(tensor if fits else np.asarray(tensor))
+    return WeightParams(tensor if tensor.dtype == np.float16 else np.asarray(tensor, np.float32))
 
 
 def with_bias(matrix: Stored, bias: Stored | None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
-class Prepared:
+class FoldedGraph:
     """A graph whose only `Ref`s, and whose only nodes, are those that depend on the inputs or their shapes.
 
     Attributes:
@@ -56,7 +56,7 @@ class Prepared:
         return typed_example(with_first_branches(self.analysed), every_value=True)
 
 
-def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
+def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     """Stored tensors keep their precision: `Quantized`, float16 or 32 bits. A branch keeps its batch and layouts.
 
     Raises:
@@ -78,7 +78,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> Prepared:
     nodes = [_without_empty_parts(sizes.resolved(node), sizes) for node in graph.nodes]
     nodes = [node for node in nodes if not _fold(node, sizes, tensors)]
     weights = graph.descendants(stored).intersection(tensors) - constants
-    return Prepared(
+    return FoldedGraph(
         graph.replace(nodes=tuple(nodes), tensors=tensors, variables=frozenset(weights)).pruned(), sizes, graph
     )
 

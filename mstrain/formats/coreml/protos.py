@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.formats.coreml.network import Layer, Weights, all_layers
+from mstrain.formats.coreml.network import Layer, WeightParams, all_layers
 from mstrain.formats.coreml.preparation import Shape
 from mstrain.graph import Quantized, limits
 
@@ -50,7 +50,10 @@ def serialize(
     layers: Sequence[Layer], inputs: Sequence[Feature], outputs: Sequence[Feature], metadata: Mapping[str, Any]
 ) -> bytes:
     tensors = (
-        value.tensor for layer in all_layers(layers) for value in layer.params.values() if isinstance(value, Weights)
+        value.tensor
+        for layer in all_layers(layers)
+        for value in layer.params.values()
+        if isinstance(value, WeightParams)
     )
     if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - _ROOM_FOR_LAYERS:
         raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
@@ -101,7 +104,7 @@ def _describe(description: Any, feature: Feature) -> None:
 def _fill(message: Any, fields: Mapping[str, Any]) -> None:
     message.SetInParent()
     for key, value in fields.items():
-        if isinstance(value, Weights):
+        if isinstance(value, WeightParams):
             _fill_weights(getattr(message, key), value)
         elif isinstance(value, Mapping):
             _fill(getattr(message, key), value)
@@ -116,7 +119,7 @@ def _fill(message: Any, fields: Mapping[str, Any]) -> None:
             setattr(message, key, value)
 
 
-def _fill_weights(message: Any, weights: Weights) -> None:
+def _fill_weights(message: Any, weights: WeightParams) -> None:
     tensor = weights.tensor
     if isinstance(tensor, Quantized):
         # Core ML reads the bytes as unsigned.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.coreml.arithmetic import times_matrix
-from mstrain.formats.coreml.network import Network, require, writes
+from mstrain.formats.coreml.network import LayerWriter, require, writes
 from mstrain.graph.symbolic import exact_quotient
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import OPS
@@ -19,7 +19,7 @@ _SOME_CELLS = 3
 
 
 @writes("Resize")
-def _resize(net: Network, x: str) -> str:
+def _resize(net: LayerWriter, x: str) -> str:
     attrs, before, after = net.attrs, net.shape(x), net.result_shape
     require(
         attrs["coordinates"] != Coordinates.TF_CROP_AND_RESIZE and net.dtype(x).kind == "f",
@@ -49,11 +49,11 @@ def _resize(net: Network, x: str) -> str:
     return x
 
 
-def _is_stretched(net: Network) -> bool:
+def _is_stretched(net: LayerWriter) -> bool:
     return bool(net.attrs["sizes"]) and net.attrs["aspect"] == Aspect.STRETCH
 
 
-def _scales(net: Network, x: str) -> dict[int, float | None]:
+def _scales(net: LayerWriter, x: str) -> dict[int, float | None]:
     """The scale of each axis that is not proven to stay as it is; None where it varies with the input."""
     before, after = net.dims(x), net.dims(net.node.output(0))
     axes = [axis % len(before) for axis in net.fixed("axes")[0] or range(len(before))]
@@ -71,7 +71,7 @@ def _scales(net: Network, x: str) -> dict[int, float | None]:
     return {axis: scale for axis, scale in zip(axes, scales) if scale != 1}
 
 
-def _repeats_cells(net: Network, length: int | None, factor: int) -> bool:
+def _repeats_cells(net: LayerWriter, length: int | None, factor: int) -> bool:
     """Whether resizing an axis by a whole factor only repeats each of its cells."""
     if factor == 1:
         return True
@@ -82,7 +82,7 @@ def _repeats_cells(net: Network, length: int | None, factor: int) -> bool:
     return np.array_equal(_resize_matrix(net, length, length * factor, factor), np.eye(length).repeat(factor, 0))
 
 
-def _resize_matrix(net: Network, length: int, size: int, scale: float) -> np.ndarray:
+def _resize_matrix(net: LayerWriter, length: int, size: int, scale: float) -> np.ndarray:
     """Resizing is linear along each axis: these are its weights, as [new length, old length]."""
     require(length * size <= _LONGEST_RESIZE**2, f"resizing axes of over {_LONGEST_RESIZE} cells")
     require(_is_stretched(net) or not net.attrs["sizes"] or int(length * scale) == size, "this rounding of a size")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.formats.coreml.network import Network, require, writes
+from mstrain.formats.coreml.network import LayerWriter, require, writes
 from mstrain.formats.decompositions.edges import FAR, pad_places
 from mstrain.graph import Ref
 from mstrain.graph.enums import PadMode
@@ -18,7 +18,7 @@ def border(pads: Sequence[Sequence[int]]) -> dict[str, Any]:
     return {"borderAmounts": [{"startEdgeSize": before, "endEdgeSize": after} for before, after in pads]}
 
 
-def sliced(net: Network, x: str, slices: Sequence[slice]) -> str:
+def sliced(net: LayerWriter, x: str, slices: Sequence[slice]) -> str:
     """`x[*slices]`, with a slice for each axis."""
     if all(part in (slice(None), slice(None, None, 1)) for part in slices):
         return x
@@ -33,31 +33,31 @@ def sliced(net: Network, x: str, slices: Sequence[slice]) -> str:
     )
 
 
-def _blob(net: Network, key: str) -> str:
+def _blob(net: LayerWriter, key: str) -> str:
     value = net.attrs[key]
     return value.name if isinstance(value, Ref) else net.constant(np.ravel(value))
 
 
-def _element(net: Network, vector: str, index: int) -> str:
+def _element(net: LayerWriter, vector: str, index: int) -> str:
     return sliced(net, vector, [slice(index, index + 1)])
 
 
-def _length(net: Network, x: str, axis: int) -> str:
+def _length(net: LayerWriter, x: str, axis: int) -> str:
     return _element(net, net.add("getShape", x), axis)
 
 
-def _between(net: Network, x: str, axis: int, start: str, end: str, step: int = 1) -> str:
+def _between(net: LayerWriter, x: str, axis: int, start: str, end: str, step: int = 1) -> str:
     """A slice whose bounds are blobs, and lie within the axis."""
     return net.add("gather", x, net.add("rangeDynamic", end, start, stepSizeValue=step), axis=axis)
 
 
 @writes("Shape")
-def _shape(net: Network, x: str) -> str:
+def _shape(net: LayerWriter, x: str) -> str:
     return net.add("getShape", x)
 
 
 @writes("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def _reshape(net: Network, x: str) -> str:
+def _reshape(net: LayerWriter, x: str) -> str:
     op, shape = net.node.op, net.result_shape
     if op == "Flatten" and net.shape(x) and net.fixed("axis")[0] < len(net.shape(x)):
         return net.add("flattenTo2D", x, axis=net.fixed("axis")[0])
@@ -76,18 +76,18 @@ def _reshape(net: Network, x: str) -> str:
 
 
 @writes("Transpose")
-def _transpose(net: Network, x: str) -> str:
+def _transpose(net: LayerWriter, x: str) -> str:
     net.fixed("perm")
     return net.transpose(x, transpose_perm(net.attrs, len(net.shape(x))))
 
 
 @writes("Concat")
-def _concat(net: Network, *parts: str) -> str:
+def _concat(net: LayerWriter, *parts: str) -> str:
     return net.add("concatND", *parts, axis=net.fixed("axis")[0]) if parts[1:] else parts[0]
 
 
 @writes("Split")
-def _split(net: Network, x: str) -> str | Sequence[str]:
+def _split(net: LayerWriter, x: str) -> str | Sequence[str]:
     axis, sizes = net.fixed("axis", "sizes")
     length = net.shape(x)[axis]
     require(length, "splitting a dynamic dimension")
@@ -97,7 +97,7 @@ def _split(net: Network, x: str) -> str | Sequence[str]:
 
 
 @writes("Slice")
-def _slice(net: Network, x: str) -> str:
+def _slice(net: LayerWriter, x: str) -> str:
     shape, (axes, steps) = net.shape(x), net.fixed("axes", "steps")
     starts, ends = as_ints(net.numbers("starts")), as_ints(net.numbers("ends"))
     varies = any(isinstance(net.attrs[key], Ref) for key in ("starts", "ends"))
@@ -114,7 +114,7 @@ def _slice(net: Network, x: str) -> str:
     return sliced(net, x, slices)
 
 
-def _computed_slice(net: Network, x: str, axis: int, index: int, step: int) -> str:
+def _computed_slice(net: LayerWriter, x: str, axis: int, index: int, step: int) -> str:
     require(step > 0, "a backward slice whose bounds vary with the input")
     length = _length(net, x, axis % len(net.result_shape))
 
@@ -130,7 +130,7 @@ def _computed_slice(net: Network, x: str, axis: int, index: int, step: int) -> s
 
 
 @writes("Pad")
-def _pad(net: Network, x: str, value: str = "") -> str:
+def _pad(net: LayerWriter, x: str, value: str = "") -> str:
     if isinstance(net.attrs["pads"], Ref):
         return _computed_pad(net, x, value)
     rank, (pads, axes, mode) = len(net.shape(x)), net.fixed("pads", "axes", "mode")
@@ -151,7 +151,7 @@ def _pad(net: Network, x: str, value: str = "") -> str:
     return y
 
 
-def _computed_pad(net: Network, x: str, value: str) -> str:
+def _computed_pad(net: LayerWriter, x: str, value: str) -> str:
     rank, (axes, mode) = len(net.shape(x)), net.fixed("axes", "mode")
     require(mode == PadMode.CONSTANT, f"{mode} pads that vary with the input")
     pads = net.add("concatND", _blob(net, "pads"), net.constant([0]), axis=0)
@@ -170,23 +170,23 @@ def _computed_pad(net: Network, x: str, value: str) -> str:
     return y
 
 
-def _fill_value(net: Network, value: str) -> float:
+def _fill_value(net: LayerWriter, value: str) -> float:
     return net.floats(value, "a fill value").item() if value else 0.0
 
 
-def _spread(net: Network, x: str, shape: str) -> str:
+def _spread(net: LayerWriter, x: str, shape: str) -> str:
     return net.binary("multiply", x, net.add("fillDynamic", shape, value=1.0))
 
 
 @writes("Expand")
-def _expand(net: Network, x: str) -> str:
+def _expand(net: LayerWriter, x: str) -> str:
     if None in net.result_shape or not net.result_shape:
         return _spread(net, x, _blob(net, "shape")) if net.result_shape else x
     return net.add("broadcastToStatic", x, targetShape=net.result_shape)
 
 
 @writes("Tile")
-def _tile(net: Network, x: str) -> str:
+def _tile(net: LayerWriter, x: str) -> str:
     rank, repeats = len(net.result_shape), net.attrs["repeats"]
     if not isinstance(repeats, Ref):
         return net.add("tile", net.with_rank(x, rank), reps=as_ints(repeats))
@@ -196,19 +196,19 @@ def _tile(net: Network, x: str) -> str:
 
 
 @writes("Range")
-def _range(net: Network) -> str:
+def _range(net: LayerWriter) -> str:
     return net.add("rangeDynamic", *(_blob(net, key) for key in ("limit", "start", "delta")))
 
 
 @writes("Gather")
-def _gather(net: Network, table: str, indices: str) -> str:
+def _gather(net: LayerWriter, table: str, indices: str) -> str:
     (axis,) = net.fixed("axis")
     y = net.add("gather", table, indices, axis=axis)
     return y if net.shape(indices) or not net.result_shape else net.add("squeeze", y, axes=[axis])
 
 
 @writes("GatherElements")
-def _gather_elements(net: Network, x: str, indices: str) -> str:
+def _gather_elements(net: LayerWriter, x: str, indices: str) -> str:
     axis = net.attrs["axis"] % len(net.shape(x))
     # The indices may cover only a part of the other axes, which Core ML does not allow.
     for other, (size, covered) in enumerate(zip(net.dims(x), net.dims(indices))):
@@ -218,7 +218,7 @@ def _gather_elements(net: Network, x: str, indices: str) -> str:
 
 
 @writes("GatherND")
-def _gather_nd(net: Network, x: str, indices: str) -> str:
+def _gather_nd(net: LayerWriter, x: str, indices: str) -> str:
     require(not net.attrs["batch_dims"] and net.result_shape, "gathering with batch axes, or of one element")
     require(net.shape(indices)[-1], "indices of a length that varies")
     sizes = sliced(net, net.add("getShape", x), [slice(None, net.shape(indices)[-1])])
@@ -227,7 +227,7 @@ def _gather_nd(net: Network, x: str, indices: str) -> str:
 
 
 @writes("OneHot")
-def _one_hot(net: Network, indices: str, off: str, on: str) -> str:
+def _one_hot(net: LayerWriter, indices: str, off: str, on: str) -> str:
     rank, (depth, axis) = len(net.result_shape), net.fixed("depth", "axis")
     classes = np.arange(depth).reshape(-1, *(1,) * (rank - 1 - axis % rank))
     spread = net.add("expandDims", indices, axes=[axis]) if rank > 1 else indices

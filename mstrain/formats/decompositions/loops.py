@@ -59,7 +59,7 @@ def recurrent_as_scans(b: Builder, node: Node, sizes: Sequence[int], unrolled_le
         peepholes = b.add_many("Split", 3, _row(b, node.input(7), side), axis=0, count=3) if node.input(7) else ()
         operands = (*state, *sequences, own_recurrent, recurrent_bias, *peepholes)
         options: dict[str, Any] = {
-            "body": _Cell(node, hidden, gates[side * count : (side + 1) * count]).body(),
+            "body": _CellBuilder(node, hidden, gates[side * count : (side + 1) * count]).body(),
             "carried": len(state),
             "sequences": len(sequences),
             "reverse": side == 1 or attrs["direction"] == Direction.REVERSE,
@@ -98,7 +98,7 @@ def _stack(b: Builder, names: Sequence[str], axis: int) -> str:
     return b.add("Concat", *(b.add("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
 
 
-class _Cell(Builder):
+class _CellBuilder(Builder):
     """One step of one direction. It reads "h", "c", "fed", "running", "r", "bias" and peepholes, as far as it has them."""
 
     def __init__(self, node: Node, hidden: int, gates: Gates) -> None:

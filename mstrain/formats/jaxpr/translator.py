@@ -10,7 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.derivatives import backward_of, has_rule_from_jax
-from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, Emitter, UnsupportedError, Value
+from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
 from mstrain.formats.jaxpr.recognition.activations import Curves
 from mstrain.formats.jaxpr.recognition.affine import absorb_scales_and_biases
@@ -21,13 +21,13 @@ from mstrain.formats.jaxpr.recognition.running import use_running_statistics
 from mstrain.formats.jaxpr.recognition.softmax import softmax
 from mstrain.graph import Graph, TensorSpec, narrow_dtype
 
-Body = Callable[["Translator", list[Value]], Sequence[Value]]
+Body = Callable[["Translator", list[TracedValue]], Sequence[TracedValue]]
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
 _RANDOM = "random numbers serve only as dropout masks; trace the model in its deterministic mode"
 
 
-class Translator(Emitter):
+class Translator(JaxprBuilder):
     """An emitter that takes whole jaxprs, and recognises the ops that JAX spells as arithmetic."""
 
     def __init__(self, taken: Sequence[str] = (), *, trains: bool = True) -> None:
@@ -36,21 +36,21 @@ class Translator(Emitter):
         self._trains = trains
         self._curves = Curves(self)
         self._dropouts = Dropouts(self)
-        self._closed_over: dict[int, tuple[Any, Value]] = {}
+        self._closed_over: dict[int, tuple[Any, TracedValue]] = {}
 
-    def whole(self, x: Value) -> Value:
+    def whole(self, x: TracedValue) -> TracedValue:
         if x.name not in self.producers:
             return x
         found = mean(self, x) or softmax(self, x) or normalization(self, x)
         return found or self._dropouts.dropout(x) or self._curves.activation(x)
 
-    def call(self, function: ClosedJaxpr | Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+    def call(self, function: ClosedJaxpr | Jaxpr, arguments: Sequence[TracedValue]) -> list[TracedValue]:
         """Append what `function` computes from `arguments`, and return its results."""
         jaxpr, consts = (function.jaxpr, function.consts) if isinstance(function, ClosedJaxpr) else (function, [])
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= {var: self._closure(const, var) for var, const in zip(jaxpr.constvars, consts, strict=True)}
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> TracedValue:
             return self._stored(atom.val, atom) if isinstance(atom, Literal) else values[atom]
 
         outer = self.layer
@@ -62,31 +62,33 @@ class Translator(Emitter):
         self.layer = outer
         return [read(atom) for atom in jaxpr.outvars]
 
-    def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[Value]) -> Graph:
+    def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[TracedValue]) -> Graph:
         use_running_statistics(self)
         graph = self.graph(inputs, [x.name for x in outputs]).pruned()
         return absorb_scales_and_biases(self, merge_dropouts(self, graph))
 
-    def _closure(self, const: Any, var: Any) -> Value:
+    def _closure(self, const: Any, var: Any) -> TracedValue:
         if id(const) not in self._closed_over:
             self._closed_over[id(const)] = const, self._stored(const, var)
         return self._closed_over[id(const)][1]
 
-    def _stored(self, const: Any, atom: Any) -> Value:
+    def _stored(self, const: Any, atom: Any) -> TracedValue:
         if is_key(atom.aval):
             return self._key(_kind(atom))
         if isinstance(const, jax.core.Tracer) or not _is_real(atom):
             return self._unsupported(f"a constant of type {atom.aval}", [], [_kind(atom)])[0]
         return self.literal(np.array(const, atom.aval.dtype))
 
-    def _key(self, kind: Value) -> Value:
+    def _key(self, kind: TracedValue) -> TracedValue:
         """Zeros in the place of random keys, which loops may carry. Dropout nodes draw from the training step's key."""
         return self.expand(self.literal(0, kind.dtype), kind.shape)
 
-    def _unsupported(self, reason: str, operands: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    def _unsupported(
+        self, reason: str, operands: Sequence[TracedValue], results: Sequence[TracedValue]
+    ) -> list[TracedValue]:
         return self.emit_many(UNSUPPORTED, operands, results, reason=reason)
 
-    def _equation(self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+    def _equation(self, jaxpr: Jaxpr, eqn: JaxprEqn, operands: list[TracedValue]) -> Sequence[TracedValue]:
         name = eqn.primitive.name
         eq = Equation(name, eqn.params, [_kind(var) for var in eqn.outvars])
         control = {"cond": self._cond, "while": self._while, "scan": self._scan}
@@ -114,20 +116,26 @@ class Translator(Emitter):
             if name not in LOWERINGS or not all(map(_is_real, (*eqn.invars, *eqn.outvars))):
                 raise UnsupportedError("it has no op" + (" for these types" if name in LOWERINGS else ""))
             results = LOWERINGS[name](self, eq, *operands)
-            return [results] if isinstance(results, Value) else results
+            return [results] if isinstance(results, TracedValue) else results
         except UnsupportedError as error:
             return self._unsupported(self._at_place(name, str(error)), operands, eq.results)
 
     def _at_place(self, primitive: str, reason: str) -> str:
         return f"{primitive} in {self.layer}: {reason}" if self.layer else f"{primitive}: {reason}"
 
-    def _is_uniform_draw(self, eq: Equation, operands: Sequence[Value]) -> bool:
+    def _is_uniform_draw(self, eq: Equation, operands: Sequence[TracedValue]) -> bool:
         """Whether it is `jax.random.uniform` from 0 to 1, on which `bernoulli` is built too."""
         return eq.params.get("name") == "_uniform" and [self.scalar(x) for x in operands[1:]] == [0, 1]
 
     def _control(
-        self, op: str, operands: list[Value], inner: list[Value], eq: Equation, bodies: dict[str, Body], **attrs: Any
-    ) -> list[Value]:
+        self,
+        op: str,
+        operands: list[TracedValue],
+        inner: list[TracedValue],
+        eq: Equation,
+        bodies: dict[str, Body],
+        **attrs: Any,
+    ) -> list[TracedValue]:
         """A node with a subgraph for each of `bodies`, which sees its inputs as `inner`."""
         extra = self._holder_for(inner)
         graphs = {key: self._subgraph(body, inner, extra) for key, body in bodies.items()}
@@ -139,12 +147,14 @@ class Translator(Emitter):
                 given[position] = self._key(given[position])
         return self.emit_many(op, given, eq.results, **graphs, **attrs)
 
-    def _holder_for(self, inputs: list[Value]) -> list[Value]:
+    def _holder_for(self, inputs: list[TracedValue]) -> list[TracedValue]:
         """One more operand, from which a subgraph can tell the batch size, if it has none."""
         has_batch = any(dims.is_batch(dim) for x in inputs for dim in x.shape)
         return [self.batch_holder] if self.batch_holder and not has_batch else []
 
-    def _subgraph(self, body: Body, inputs: list[Value], extra: list[Value], *, trains: bool = True) -> Graph:
+    def _subgraph(
+        self, body: Body, inputs: list[TracedValue], extra: list[TracedValue], *, trains: bool = True
+    ) -> Graph:
         inner = Translator(trains=trains and self._trains)
         given = [
             inner.input(inner.fresh("operand"), x.shape, x.dtype, data=not x.name or x.name in self.on_data)
@@ -153,7 +163,7 @@ class Translator(Emitter):
         specs = [TensorSpec(x.name, dims.declared(x.shape), x.dtype) for x in given]
         return inner.finish(specs, body(inner, given[: len(inputs)]))
 
-    def _cond(self, eq: Equation, operands: list[Value], first: int = 0) -> list[Value]:
+    def _cond(self, eq: Equation, operands: list[TracedValue], first: int = 0) -> list[TracedValue]:
         index, *arguments = operands
         branch, *others = eq.params["branches"][first:]
         if not others:
@@ -168,7 +178,7 @@ class Translator(Emitter):
         }
         return self._control("If", [self.elementwise("Equal", index, first, to=BOOL), *inner], inner, eq, bodies)
 
-    def _while(self, eq: Equation, operands: list[Value]) -> list[Value]:
+    def _while(self, eq: Equation, operands: list[TracedValue]) -> list[TracedValue]:
         carried, own = len(eq.results), eq.params["cond_nconsts"]
         fixed, state = operands[: len(operands) - carried], operands[len(operands) - carried :]
         bodies: dict[str, Body] = {
@@ -180,14 +190,14 @@ class Translator(Emitter):
         return self._control("While", state + fixed, _as_data(state) + fixed, eq, bodies, carried=carried)
 
     def _masked_while(
-        self, eq: Equation, state: list[Value], fixed: list[Value], bodies: dict[str, Body]
-    ) -> list[Value]:
+        self, eq: Equation, state: list[TracedValue], fixed: list[TracedValue], bodies: dict[str, Body]
+    ) -> list[TracedValue]:
         """A loop under `vmap`: it runs while any example's condition holds, and changes only those examples."""
 
-        def condition(at: Translator, values: list[Value]) -> list[Value]:
+        def condition(at: Translator, values: list[TracedValue]) -> list[TracedValue]:
             return [at.emit("Reduce", bodies["condition"](at, values), (), kind="any")]
 
-        def body(at: Translator, values: list[Value]) -> list[Value]:
+        def body(at: Translator, values: list[TracedValue]) -> list[TracedValue]:
             (running,) = bodies["condition"](at, values)
             return [
                 at.elementwise("Where", at.reshape(running, running.shape + (1,) * (old.ndim - running.ndim)), new, old)
@@ -197,7 +207,7 @@ class Translator(Emitter):
         masked: dict[str, Body] = {"condition": condition, "body": body}
         return self._control("While", state + fixed, _as_data(state) + fixed, eq, masked, carried=len(state))
 
-    def _scan(self, eq: Equation, operands: list[Value]) -> list[Value]:
+    def _scan(self, eq: Equation, operands: list[TracedValue]) -> list[TracedValue]:
         step = eq.params["jaxpr"]
         # What is walked over or stacked has one more axis outside the body than inside.
         carried = sum(x.ndim == aval.ndim for x, aval in zip(eq.results, step.out_avals))
@@ -210,7 +220,9 @@ class Translator(Emitter):
         attrs = {"carried": carried, "sequences": sequences, "length": length, "reverse": eq.params["reverse"]}
         return self._control("Scan", moving + fixed, inner, eq, bodies, **attrs)
 
-    def _custom_derivative(self, jaxpr: Jaxpr, eqn: JaxprEqn, eq: Equation, operands: list[Value]) -> list[Value]:
+    def _custom_derivative(
+        self, jaxpr: Jaxpr, eqn: JaxprEqn, eq: Equation, operands: list[TracedValue]
+    ) -> list[TracedValue]:
         function = eqn.params["call_jaxpr"]
         if has_rule_from_jax(eqn):
             results = self.call(function, operands)
@@ -243,11 +255,11 @@ def unsupported(graph: Graph) -> Iterator[str]:
             yield from unsupported(subgraph)
 
 
-def _called(function: ClosedJaxpr, at: Translator, arguments: list[Value]) -> list[Value]:
+def _called(function: ClosedJaxpr, at: Translator, arguments: list[TracedValue]) -> list[TracedValue]:
     return at.call(function, arguments)
 
 
-def _as_data(values: Sequence[Value]) -> list[Value]:
+def _as_data(values: Sequence[TracedValue]) -> list[TracedValue]:
     """Nameless stand-ins for a subgraph's inputs that depend on the data, or may come to."""
     return [x._replace(name="") for x in values]
 
@@ -261,6 +273,6 @@ def _is_real(atom: Any) -> bool:
     return isinstance(dtype, np.dtype) and narrow_dtype(dtype).kind in "biuf"
 
 
-def _kind(atom: Any) -> Value:
+def _kind(atom: Any) -> TracedValue:
     dtype = narrow_dtype(atom.aval.dtype) if _is_real(atom) else np.dtype(np.uint32)
-    return Value("", dims.normalized(getattr(atom.aval, "shape", ())), dtype)
+    return TracedValue("", dims.normalized(getattr(atom.aval, "shape", ())), dtype)

@@ -19,7 +19,7 @@ class Unwritable(Exception):
     """A node has no equivalent among Lite's ops. The message says why."""
 
 
-class Reader(Protocol):
+class AttributeReader(Protocol):
     """What a rule asks of the builder that a file is read into."""
 
     records: Mapping[str, Record]
@@ -37,7 +37,7 @@ class Writer(Protocol):
     def literal(self, values: Any, dtype: Any, *, channels_first: bool = False) -> str: ...
 
 
-class Rule(ABC):
+class AttributeRule(ABC):
     """One part of a mapping. `fields` are those of Lite's table, and `attrs` those of our node."""
 
     def fits_fields(self, fields: Attrs) -> bool:
@@ -47,7 +47,7 @@ class Rule(ABC):
         return True
 
     @abstractmethod
-    def read(self, r: Reader, lite: Node) -> Attrs: ...
+    def read(self, r: AttributeReader, lite: Node) -> Attrs: ...
 
     @abstractmethod
     def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
@@ -59,7 +59,7 @@ def _same(value: Any) -> Any:
 
 
 @dataclass
-class Field(Rule):
+class Field(AttributeRule):
     """An attribute that is a field, by default of the same name."""
 
     attribute: str
@@ -67,7 +67,7 @@ class Field(Rule):
     inward: Callable[[Any], Any] = _same
     outward: Callable[[Any], Any] = _same
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         return {self.attribute: self.inward(lite.attrs[self.field or self.attribute])}
 
     def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
@@ -75,7 +75,7 @@ class Field(Rule):
 
 
 @dataclass
-class Choice(Rule):
+class EnumField(AttributeRule):
     """An attribute that is an enum field, with our value for each of Lite's members."""
 
     attribute: str
@@ -88,7 +88,7 @@ class Choice(Rule):
     def fits_attrs(self, attrs: Attrs) -> bool:
         return attrs[self.attribute] in self.values.values()
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         return {self.attribute: self.values[lite.attrs[self.field]]}
 
     def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
@@ -96,7 +96,7 @@ class Choice(Rule):
 
 
 @dataclass
-class When(Rule):
+class When(AttributeRule):
     """These fields mean these attributes, and the row holds for no others."""
 
     fields: Attrs
@@ -108,7 +108,7 @@ class When(Rule):
     def fits_attrs(self, attrs: Attrs) -> bool:
         return all(_equal(attrs[key], value) for key, value in self.attrs.items())
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         return self.attrs
 
     def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
@@ -121,14 +121,14 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 @dataclass
-class Input(Rule):
+class Input(AttributeRule):
     """An attribute that Lite takes as an int32 input."""
 
     attribute: str
     position: int
     scalar: bool = False
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         name = lite.input(self.position)
         return {self.attribute: r.attribute(name, scalar=self.scalar)} if name else {}
 
@@ -137,10 +137,10 @@ class Input(Rule):
         return {}
 
 
-class TargetType(Rule):
+class TargetType(AttributeRule):
     """A dtype, whose code Lite takes as input 1."""
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         return {"dtype": dtype_of(r.numbers(lite.inputs[1])[0])}
 
     def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
@@ -149,12 +149,12 @@ class TargetType(Rule):
 
 
 @dataclass
-class Sizes(Rule):
+class SpaceSizes(AttributeRule):
     """Two space sizes, from the shape that a convolution's gradient takes as input 2. Its label tells their place."""
 
     attribute: str
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         shape = r.numbers(lite.inputs[2])
         first = r.records.get(lite.inputs[2], {}).get("format") not in ("NHWC", "KHWC")
         return {self.attribute: shape[2:] if first else shape[1:3]}
@@ -166,13 +166,13 @@ class Sizes(Rule):
 
 
 @dataclass
-class Pads2D(Rule):
+class Pads2D(AttributeRule):
     """Pads, from `pad_mode` and the field that lists them. Without a field there are none; without `same`, no mode."""
 
     field: str
     same: bool = True
 
-    def read(self, r: Reader, lite: Node) -> Attrs:
+    def read(self, r: AttributeReader, lite: Node) -> Attrs:
         if lite.attrs["pad_mode"] not in ("PAD", "SAME", "VALID"):
             raise ValueError(f"its pad_mode {lite.attrs['pad_mode']} is unknown")
         if self.same and lite.attrs["pad_mode"] == "SAME":
@@ -192,7 +192,7 @@ class Pads2D(Rule):
         return {"pad_mode": "PAD" if any(flat) else "VALID", **({self.field: flat} if self.field else {})}
 
 
-class Row:
+class OpMapping:
     """A Lite op and ours.
 
     Attributes:
@@ -200,11 +200,13 @@ class Row:
         outputs: The same for outputs.
     """
 
-    def __init__(self, lite: str, op: str, *rules: Rule, inputs: tuple[int, ...] = (), outputs: tuple[int, ...] = ()):
+    def __init__(
+        self, lite: str, op: str, *rules: AttributeRule, inputs: tuple[int, ...] = (), outputs: tuple[int, ...] = ()
+    ):
         self.lite, self.op, self.rules, self.inputs, self.outputs = lite, op, rules, inputs, outputs
         self._attribute_inputs = {rule.position for rule in rules if isinstance(rule, Input)}
 
-    def read(self, r: Reader, lite: Node) -> Node:
+    def read(self, r: AttributeReader, lite: Node) -> Node:
         attrs = {key: value for rule in self.rules for key, value in rule.read(r, lite).items()}
         positions = self.inputs or [i for i in range(len(lite.inputs)) if i not in self._attribute_inputs]
         outputs = tuple(map(lite.output, self.outputs)) or lite.outputs

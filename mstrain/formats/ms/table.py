@@ -5,7 +5,7 @@ Other ops are taken apart in `reader.expansions` on the way in, and in `writer.l
 
 from collections import defaultdict
 
-from mstrain.formats.ms.rules import Choice, Field, Input, Pads2D, Row, Sizes, TargetType, When
+from mstrain.formats.ms.rules import EnumField, Field, Input, OpMapping, Pads2D, SpaceSizes, TargetType, When
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, FilterLayout, PadMode, Reduction, Rounding
 from mstrain.ops import attributes
@@ -52,17 +52,17 @@ _WINDOW = (Field("window", "kernel_size", lambda k: k[-2:]), Field("strides", "s
 _POOL = (
     *_WINDOW,
     Pads2D("pad"),
-    Choice("rounding", "round_mode", {"FLOOR": Rounding.FLOOR, "CEIL": Rounding.CEIL_ALL}),
+    EnumField("rounding", "round_mode", {"FLOOR": Rounding.FLOOR, "CEIL": Rounding.CEIL_ALL}),
 )
 _AXIS, _EPSILON, _ALPHA = Field("axis"), Field("epsilon"), Field("alpha")
 _KEEP = Field("rate", "keep_prob", _complement, _complement)
-_REDUCTION = Choice("reduction", "reduction", {"REDUCTION_SUM": "sum", "MEAN": "mean", "NONE": "none"})
+_REDUCTION = EnumField("reduction", "reduction", {"REDUCTION_SUM": "sum", "MEAN": "mean", "NONE": "none"})
 _REDUCE_MODES = {f"Reduce{kind.title()}": kind for kind in Reduction if kind != Reduction.ANY}
 PAD_MODES = {"CONSTANT": PadMode.CONSTANT, "REFLECT": PadMode.REFLECT, "SYMMETRIC": PadMode.SYMMETRIC}
 
 
-def _kinds(**kinds: Activation) -> Choice:
-    return Choice("kind", "activation_type", kinds)
+def _kinds(**kinds: Activation) -> EnumField:
+    return EnumField("kind", "activation_type", kinds)
 
 
 _RELUS = _kinds(RELU=Activation.RELU, RELU6=Activation.RELU6, HSWISH=Activation.HARD_SWISH)
@@ -70,7 +70,7 @@ _SQUASHERS = _kinds(SIGMOID=Activation.SIGMOID, TANH=Activation.TANH)
 _SLOPED = _kinds(LEAKY_RELU=Activation.LEAKY_RELU, ELU=Activation.ELU)
 _HARD_SIGMOID = When({"activation_type": "HSIGMOID"}, {"kind": Activation.HARD_SIGMOID, "alpha": 1 / 6, "beta": 0.5})
 
-_DIRECTIONS = Choice("direction", "bidirectional", {False: Direction.FORWARD, True: Direction.BIDIRECTIONAL})
+_DIRECTIONS = EnumField("direction", "bidirectional", {False: Direction.FORWARD, True: Direction.BIDIRECTIONAL})
 _RESIZE = (Input("sizes", 1), When({}, {"axes": (1, 2)}))
 _PLACES = (Coordinates.ASYMMETRIC, Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL)
 """Lite moves a half-pixel place that lies before the first cell onto it, which changes only a cubic result."""
@@ -78,15 +78,15 @@ _ABSENT = 99
 """The position of an input that Lite's op does not have."""
 
 
-def _coordinates(*members: Coordinates) -> Choice:
-    return Choice("coordinates", "coordinate_transform_mode", {member.name: member for member in members})
+def _coordinates(*members: Coordinates) -> EnumField:
+    return EnumField("coordinates", "coordinate_transform_mode", {member.name: member for member in members})
 
 
-def _nearest(coordinates: Coordinates, nearest: Nearest) -> Row:
+def _nearest(coordinates: Coordinates, nearest: Nearest) -> OpMapping:
     """Lite's rounding follows from its coordinates, whatever `nearest_mode` says."""
     fields = {"method": "NEAREST", "coordinate_transform_mode": coordinates.name}
     attrs = {"mode": Interpolation.NEAREST, "coordinates": coordinates, "nearest": nearest}
-    return Row("Resize", "Resize", *_RESIZE, When(fields, attrs))
+    return OpMapping("Resize", "Resize", *_RESIZE, When(fields, attrs))
 
 
 _SAME_NAME = """
@@ -95,50 +95,50 @@ Mod Neg NotEqual Reciprocal Round Rsqrt Shape Sin Sqrt Square BiasAdd
 """
 
 ROWS = (
-    *(Row(name, name) for name in _SAME_NAME.split()),
-    *(Row(f"{name}Fusion", name) for name in ("Add", "Sub", "Mul", "Div")),
-    *(Row(f"Logical{name}", name) for name in ("And", "Or", "Not")),
-    Row("RealDiv", "Div"),
-    Row("ExpFusion", "Exp"),
-    Row("PowFusion", "Pow"),
-    Row("Select", "Where"),
-    Row("Where", "Where"),
-    Row("Cast", "Cast", TargetType(), inputs=(0,)),
+    *(OpMapping(name, name) for name in _SAME_NAME.split()),
+    *(OpMapping(f"{name}Fusion", name) for name in ("Add", "Sub", "Mul", "Div")),
+    *(OpMapping(f"Logical{name}", name) for name in ("And", "Or", "Not")),
+    OpMapping("RealDiv", "Div"),
+    OpMapping("ExpFusion", "Exp"),
+    OpMapping("PowFusion", "Pow"),
+    OpMapping("Select", "Where"),
+    OpMapping("Where", "Where"),
+    OpMapping("Cast", "Cast", TargetType(), inputs=(0,)),
     # Activations
-    Row("Activation", "Activation", _RELUS),
-    Row("Activation", "Activation", _SQUASHERS),
-    Row("Activation", "Activation", _SLOPED, _ALPHA),
-    Row("Activation", "Activation", _HARD_SIGMOID),
-    Row("Activation", "Activation", _kinds(SWISH=Activation.SWISH, SOFTPLUS=Activation.SOFTPLUS)),
-    Row("Activation", "Activation", _kinds(GELU=Activation.GELU), When({"approximate": False}, {})),
-    Row("Activation", "Activation", _kinds(GELU=Activation.GELU_TANH), When({"approximate": True}, {})),
-    Row("LeakyRelu", "Activation", When({}, {"kind": Activation.LEAKY_RELU}), Field("alpha", "negative_slope")),
-    Row("Elu", "Activation", When({}, {"kind": Activation.ELU}), _ALPHA),
-    Row("PReLUFusion", "PRelu"),
-    Row("Softmax", "Softmax", Field("axis", "axis", _single, as_ints)),
-    Row("LogSoftmax", "LogSoftmax", _AXIS),
-    Row("Dropout", "Dropout", _KEEP, outputs=(0,)),
+    OpMapping("Activation", "Activation", _RELUS),
+    OpMapping("Activation", "Activation", _SQUASHERS),
+    OpMapping("Activation", "Activation", _SLOPED, _ALPHA),
+    OpMapping("Activation", "Activation", _HARD_SIGMOID),
+    OpMapping("Activation", "Activation", _kinds(SWISH=Activation.SWISH, SOFTPLUS=Activation.SOFTPLUS)),
+    OpMapping("Activation", "Activation", _kinds(GELU=Activation.GELU), When({"approximate": False}, {})),
+    OpMapping("Activation", "Activation", _kinds(GELU=Activation.GELU_TANH), When({"approximate": True}, {})),
+    OpMapping("LeakyRelu", "Activation", When({}, {"kind": Activation.LEAKY_RELU}), Field("alpha", "negative_slope")),
+    OpMapping("Elu", "Activation", When({}, {"kind": Activation.ELU}), _ALPHA),
+    OpMapping("PReLUFusion", "PRelu"),
+    OpMapping("Softmax", "Softmax", Field("axis", "axis", _single, as_ints)),
+    OpMapping("LogSoftmax", "LogSoftmax", _AXIS),
+    OpMapping("Dropout", "Dropout", _KEEP, outputs=(0,)),
     # Layers
-    Row("Conv2DFusion", "Conv", *_CONV, Pads2D("pad_list")),
-    Row(
+    OpMapping("Conv2DFusion", "Conv", *_CONV, Pads2D("pad_list")),
+    OpMapping(
         "Conv2dTransposeFusion",
         "ConvTranspose",
         *_CONV,
         Pads2D("pad_list"),
         Field("output_pads", "output_paddings", outward=lambda pads: pads or (0, 0)),
     ),
-    Row("MatMulFusion", "MatMul", Field("transpose_a"), Field("transpose_b")),
-    Row("MaxPoolFusion", "MaxPool", *_POOL),
-    Row("AvgPoolFusion", "AvgPool", *_POOL),
-    Row("FusedBatchNorm", "BatchNorm", _EPSILON, Field("momentum"), inputs=(0, 1, 2, 3, 4), outputs=(0,)),
-    Row("LayerNormFusion", "LayerNorm", Field("axis", "begin_norm_axis"), _EPSILON),
-    Row("Gather", "Gather", Input("axis", 2, scalar=True)),
-    Row("LSTM", "LSTM", _DIRECTIONS, inputs=(0, 1, 2, 3, _ABSENT, 4, 5)),
-    Row("GRU", "GRU", _DIRECTIONS, inputs=(0, 1, 2, 3, 5, 4)),
-    Row(
+    OpMapping("MatMulFusion", "MatMul", Field("transpose_a"), Field("transpose_b")),
+    OpMapping("MaxPoolFusion", "MaxPool", *_POOL),
+    OpMapping("AvgPoolFusion", "AvgPool", *_POOL),
+    OpMapping("FusedBatchNorm", "BatchNorm", _EPSILON, Field("momentum"), inputs=(0, 1, 2, 3, 4), outputs=(0,)),
+    OpMapping("LayerNormFusion", "LayerNorm", Field("axis", "begin_norm_axis"), _EPSILON),
+    OpMapping("Gather", "Gather", Input("axis", 2, scalar=True)),
+    OpMapping("LSTM", "LSTM", _DIRECTIONS, inputs=(0, 1, 2, 3, _ABSENT, 4, 5)),
+    OpMapping("GRU", "GRU", _DIRECTIONS, inputs=(0, 1, 2, 3, 5, 4)),
+    OpMapping(
         "Resize", "Resize", *_RESIZE, When({"method": "LINEAR"}, {"mode": Interpolation.LINEAR}), _coordinates(*_PLACES)
     ),
-    Row(
+    OpMapping(
         "Resize",
         "Resize",
         *_RESIZE,
@@ -150,13 +150,13 @@ ROWS = (
     _nearest(Coordinates.HALF_PIXEL, Nearest.FLOOR),
     _nearest(Coordinates.ALIGN_CORNERS, Nearest.ROUND_PREFER_CEIL),
     # Indexing
-    Row("GatherNd", "GatherND"),
-    Row("GatherD", "GatherElements", Input("axis", 1, scalar=True)),
-    Row("ScatterNdUpdate", "ScatterND", When({}, {"reduction": "none"})),
-    Row("TensorScatterAdd", "ScatterND", When({}, {"reduction": "add"})),
-    Row("ScatterElements", "ScatterElements", _AXIS, When({}, {"reduction": "none"})),
-    Row("TopKFusion", "TopK", Input("count", 1, scalar=True), _AXIS, When({}, {"largest": True})),
-    Row(
+    OpMapping("GatherNd", "GatherND"),
+    OpMapping("GatherD", "GatherElements", Input("axis", 1, scalar=True)),
+    OpMapping("ScatterNdUpdate", "ScatterND", When({}, {"reduction": "none"})),
+    OpMapping("TensorScatterAdd", "ScatterND", When({}, {"reduction": "add"})),
+    OpMapping("ScatterElements", "ScatterElements", _AXIS, When({}, {"reduction": "none"})),
+    OpMapping("TopKFusion", "TopK", Input("count", 1, scalar=True), _AXIS, When({}, {"largest": True})),
+    OpMapping(
         "CumSum",
         "Accumulate",
         Input("axis", 1, scalar=True),
@@ -164,83 +164,83 @@ ROWS = (
         Field("reverse"),
         When({}, {"kind": Reduction.SUM}),
     ),
-    Row("ReverseSequence", "ReverseSequence", Field("time_axis", "seq_dim"), Field("batch_axis", "batch_dim")),
+    OpMapping("ReverseSequence", "ReverseSequence", Field("time_axis", "seq_dim"), Field("batch_axis", "batch_dim")),
     # Reductions and shapes
-    Row(
+    OpMapping(
         "ReduceFusion",
         "Reduce",
-        Choice("kind", "mode", _REDUCE_MODES),
+        EnumField("kind", "mode", _REDUCE_MODES),
         Field("keepdims", "keep_dims"),
         Input("axes", 1),
     ),
     *(
-        Row(
+        OpMapping(
             f"{name}Fusion", name, _AXIS, Field("keepdims", "keep_dims"), When({"top_k": 1, "out_max_value": False}, {})
         )
         for name in ("ArgMax", "ArgMin")
     ),
-    Row("Reshape", "Reshape", Input("shape", 1), When({}, {"copy_zeros": True})),
-    Row("Flatten", "Flatten", _AXIS),
-    Row("Squeeze", "Squeeze", Field("axes", "axis", outward=as_ints)),
-    Row("Unsqueeze", "Unsqueeze", Field("axes", "axis", outward=as_ints)),
-    Row("ExpandDims", "Unsqueeze", Input("axes", 1)),
-    Row("Transpose", "Transpose", Input("perm", 1)),
-    Row("Concat", "Concat", _AXIS),
-    Row("Split", "Split", _AXIS, Field("sizes", "size_splits"), Field("count", "output_num")),
-    Row("TileFusion", "Tile", Input("repeats", 1)),
+    OpMapping("Reshape", "Reshape", Input("shape", 1), When({}, {"copy_zeros": True})),
+    OpMapping("Flatten", "Flatten", _AXIS),
+    OpMapping("Squeeze", "Squeeze", Field("axes", "axis", outward=as_ints)),
+    OpMapping("Unsqueeze", "Unsqueeze", Field("axes", "axis", outward=as_ints)),
+    OpMapping("ExpandDims", "Unsqueeze", Input("axes", 1)),
+    OpMapping("Transpose", "Transpose", Input("perm", 1)),
+    OpMapping("Concat", "Concat", _AXIS),
+    OpMapping("Split", "Split", _AXIS, Field("sizes", "size_splits"), Field("count", "output_num")),
+    OpMapping("TileFusion", "Tile", Input("repeats", 1)),
     # Gradients
-    Row("Conv2DBackpropInputFusion", "ConvInputGrad", *_CONV_GRAD, Sizes("sizes"), inputs=(0, 1)),
-    Row("Conv2DBackpropFilterFusion", "ConvWeightGrad", *_CONV_GRAD, Sizes("window"), inputs=(0, 1)),
-    Row("ActivationGrad", "ActivationGrad", _RELUS, inputs=(0, 1)),
-    Row("ActivationGrad", "ActivationGrad", _SQUASHERS, inputs=(1, 0)),
-    Row("ActivationGrad", "ActivationGrad", _SLOPED, _ALPHA, inputs=(0, 1)),
-    Row("ActivationGrad", "ActivationGrad", _HARD_SIGMOID, inputs=(0, 1)),
-    Row("ActivationGrad", "ActivationGrad", _kinds(GELU=Activation.GELU), inputs=(0, 1)),
-    Row("BiasAddGrad", "BiasGrad"),
-    Row("MaxPoolGrad", "MaxPoolGrad", *_WINDOW, Pads2D(""), inputs=(2, 0)),
-    Row("AvgPoolGrad", "AvgPoolGrad", *_WINDOW, Pads2D(""), inputs=(2,)),
-    Row("BatchNormGrad", "BatchNormGrad", _EPSILON, Field("training", "is_training"), inputs=(0, 1, 2, 3, 4)),
-    Row(
+    OpMapping("Conv2DBackpropInputFusion", "ConvInputGrad", *_CONV_GRAD, SpaceSizes("sizes"), inputs=(0, 1)),
+    OpMapping("Conv2DBackpropFilterFusion", "ConvWeightGrad", *_CONV_GRAD, SpaceSizes("window"), inputs=(0, 1)),
+    OpMapping("ActivationGrad", "ActivationGrad", _RELUS, inputs=(0, 1)),
+    OpMapping("ActivationGrad", "ActivationGrad", _SQUASHERS, inputs=(1, 0)),
+    OpMapping("ActivationGrad", "ActivationGrad", _SLOPED, _ALPHA, inputs=(0, 1)),
+    OpMapping("ActivationGrad", "ActivationGrad", _HARD_SIGMOID, inputs=(0, 1)),
+    OpMapping("ActivationGrad", "ActivationGrad", _kinds(GELU=Activation.GELU), inputs=(0, 1)),
+    OpMapping("BiasAddGrad", "BiasGrad"),
+    OpMapping("MaxPoolGrad", "MaxPoolGrad", *_WINDOW, Pads2D(""), inputs=(2, 0)),
+    OpMapping("AvgPoolGrad", "AvgPoolGrad", *_WINDOW, Pads2D(""), inputs=(2,)),
+    OpMapping("BatchNormGrad", "BatchNormGrad", _EPSILON, Field("training", "is_training"), inputs=(0, 1, 2, 3, 4)),
+    OpMapping(
         "LayerNormGrad",
         "LayerNormGrad",
         Field("axis", "begin_norm_axis"),
         When({}, {"epsilon": 1e-12}),
         inputs=(1, 0, 4, 3, 2),
     ),
-    Row("DropoutGrad", "DropoutGrad", _KEEP),
-    Row("UnsortedSegmentSum", "SegmentSum", Input("count", 2, scalar=True)),
-    *(Row(name, name, inputs=(1, 0)) for name in ("AbsGrad", "SqrtGrad", "RsqrtGrad")),
-    *(Row(name, name, inputs=(2, 0, 1)) for name in ("MaximumGrad", "MinimumGrad")),
-    Row("LogGrad", "Div"),
-    Row("NegGrad", "Neg", inputs=(0,)),
-    Row("FlattenGrad", "Reshape", Input("shape", 1)),
+    OpMapping("DropoutGrad", "DropoutGrad", _KEEP),
+    OpMapping("UnsortedSegmentSum", "SegmentSum", Input("count", 2, scalar=True)),
+    *(OpMapping(name, name, inputs=(1, 0)) for name in ("AbsGrad", "SqrtGrad", "RsqrtGrad")),
+    *(OpMapping(name, name, inputs=(2, 0, 1)) for name in ("MaximumGrad", "MinimumGrad")),
+    OpMapping("LogGrad", "Div"),
+    OpMapping("NegGrad", "Neg", inputs=(0,)),
+    OpMapping("FlattenGrad", "Reshape", Input("shape", 1)),
     # Losses
-    Row("SoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropy"),
-    Row("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropy", When({"is_grad": False}, {})),
-    Row("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropyGrad", When({"is_grad": True}, {})),
-    Row("SigmoidCrossEntropyWithLogits", "SigmoidCrossEntropy"),
-    Row("SigmoidCrossEntropyWithLogitsGrad", "SigmoidCrossEntropyGrad"),
-    Row("SmoothL1Loss", "SmoothL1", Field("beta")),
-    Row("SmoothL1LossGrad", "SmoothL1Grad", Field("beta")),
-    Row("BinaryCrossEntropy", "BinaryCrossEntropy", _REDUCTION),
-    Row("BinaryCrossEntropyGrad", "BinaryCrossEntropyGrad", _REDUCTION),
-    Row("NLLLoss", "NegativeLogLikelihood", _REDUCTION),
-    Row("NLLLossGrad", "NegativeLogLikelihoodGrad", _REDUCTION),
+    OpMapping("SoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropy"),
+    OpMapping("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropy", When({"is_grad": False}, {})),
+    OpMapping("SparseSoftmaxCrossEntropyWithLogits", "SparseCrossEntropyGrad", When({"is_grad": True}, {})),
+    OpMapping("SigmoidCrossEntropyWithLogits", "SigmoidCrossEntropy"),
+    OpMapping("SigmoidCrossEntropyWithLogitsGrad", "SigmoidCrossEntropyGrad"),
+    OpMapping("SmoothL1Loss", "SmoothL1", Field("beta")),
+    OpMapping("SmoothL1LossGrad", "SmoothL1Grad", Field("beta")),
+    OpMapping("BinaryCrossEntropy", "BinaryCrossEntropy", _REDUCTION),
+    OpMapping("BinaryCrossEntropyGrad", "BinaryCrossEntropyGrad", _REDUCTION),
+    OpMapping("NLLLoss", "NegativeLogLikelihood", _REDUCTION),
+    OpMapping("NLLLossGrad", "NegativeLogLikelihoodGrad", _REDUCTION),
     # Optimizers
-    Row("SGD", "SGD", Field("nesterov"), Field("dampening"), Field("weight_decay"), inputs=(0, 1, 2, 3, 4, 5)),
-    Row("ApplyMomentum", "SGD", Field("nesterov", "use_nesterov"), inputs=(0, 3, 2, 1, 4)),
-    Row("Adam", "Adam", Field("nesterov", "use_nesterov"), inputs=(0, 9, 5, 1, 2, 6, 7, 8, 3, 4)),
-    Row("AdamWeightDecay", "Adam", inputs=(0, 8, 3, 1, 2, 4, 5, 6, _ABSENT, _ABSENT, 7)),
+    OpMapping("SGD", "SGD", Field("nesterov"), Field("dampening"), Field("weight_decay"), inputs=(0, 1, 2, 3, 4, 5)),
+    OpMapping("ApplyMomentum", "SGD", Field("nesterov", "use_nesterov"), inputs=(0, 3, 2, 1, 4)),
+    OpMapping("Adam", "Adam", Field("nesterov", "use_nesterov"), inputs=(0, 9, 5, 1, 2, 6, 7, 8, 3, 4)),
+    OpMapping("AdamWeightDecay", "Adam", inputs=(0, 8, 3, 1, 2, 4, 5, 6, _ABSENT, _ABSENT, 7)),
 )
 
-BY_PRIMITIVE: dict[str, list[Row]] = defaultdict(list)
-BY_OP: dict[str, list[Row]] = defaultdict(list)
+BY_PRIMITIVE: dict[str, list[OpMapping]] = defaultdict(list)
+BY_OP: dict[str, list[OpMapping]] = defaultdict(list)
 for _row in ROWS:
     BY_PRIMITIVE[_row.lite].append(_row)
     BY_OP[_row.op].append(_row)
 
 
-def row_for(node: Node, primitive: str = "") -> Row | None:
+def row_for(node: Node, primitive: str = "") -> OpMapping | None:
     """The first row that can write `node`, as the given `primitive` if there is one."""
     attrs = attributes(node)
     rows = (row for row in BY_OP.get(node.op, ()) if primitive in ("", row.lite))

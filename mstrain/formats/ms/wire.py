@@ -30,7 +30,7 @@ _OFFSET = number_types.UOffsetTFlags
 _ALIGNMENT = 64
 
 
-class _Field(NamedTuple):
+class _SchemaField(NamedTuple):
     name: str
     kind: str
     scalar: Any
@@ -39,7 +39,7 @@ class _Field(NamedTuple):
 
 
 @functools.cache
-def _fields(table: str) -> tuple[_Field, ...]:
+def _fields(table: str) -> tuple[_SchemaField, ...]:
     found = []
     for text in schema.TABLES.get(table, "").split():
         name, _, rest = text.partition(":")
@@ -49,7 +49,7 @@ def _fields(table: str) -> tuple[_Field, ...]:
         value: Any = () if kind.startswith("[") else "" if kind == "text" else None
         if scalar:
             value = members[int(default or 0)] if members else scalar.py_type(float(default or 0))
-        found.append(_Field(name, kind, scalar, tuple(members), value))
+        found.append(_SchemaField(name, kind, scalar, tuple(members), value))
     return tuple(found)
 
 

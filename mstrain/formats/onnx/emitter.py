@@ -33,7 +33,7 @@ _LOGIC = ("And", "Or", "Xor", "Not")
 
 
 def writer(*ops: str) -> Callable[[F], F]:
-    """Register a function that takes an `Emitter`, the inputs' names and all attributes, and returns the outputs' names."""
+    """Register a function that takes the builder, the inputs' names and all attributes, and returns the outputs' names."""
 
     def register(function: F) -> F:
         WRITERS.update(dict.fromkeys(ops, function))
@@ -58,7 +58,7 @@ class Subgraph(NamedTuple):
     outputs: Sequence[str]
 
 
-class Emitter:
+class OnnxBuilder:
     """Collects ONNX nodes, held as `Node`s, and tensors.
 
     Attributes:

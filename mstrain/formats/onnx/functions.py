@@ -12,7 +12,7 @@ from mstrain.formats.onnx.site import Site
 _NOT_EXPANDED = {"Bernoulli", "SequenceMap"}
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     body: onnx.FunctionProto
     arguments: Mapping[str, AttributeProto]
 
@@ -26,7 +26,7 @@ def defining_schema(op_type: str, opset: int) -> defs.OpSchema | None:
     return next((s for s in schemas if s.has_function or s.has_context_dependent_function), None)  # type: ignore[attr-defined]
 
 
-def standard_function(at: Site, inputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> Call | None:
+def standard_function(at: Site, inputs: Sequence[str], attributes: Mapping[str, AttributeProto]) -> FunctionCall | None:
     """The function of the node's op. An op that has none is noted as unsupported."""
     schema = defining_schema(at.op_type, at.opset)
     if schema is None:
@@ -49,7 +49,7 @@ def standard_function(at: Site, inputs: Sequence[str], attributes: Mapping[str, 
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": schema.since_version}
     if not schema.deprecated:
         onnx.checker.check_node(node, context)
-    return Call(_body(at, schema, node, inputs), arguments)
+    return FunctionCall(_body(at, schema, node, inputs), arguments)
 
 
 def _body(at: Site, schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[str]) -> onnx.FunctionProto:

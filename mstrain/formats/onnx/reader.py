@@ -21,7 +21,7 @@ from mstrain.formats.onnx.names import METADATA_KEY
 from mstrain.formats.onnx.narrowing import narrowed
 from mstrain.formats.onnx.protos import domain_of, opsets_of, text
 from mstrain.formats.onnx.provenance import Provenance
-from mstrain.formats.onnx.scope import Scope, Translation
+from mstrain.formats.onnx.scope import ModelContext, Scope
 from mstrain.formats.onnx.walk import translate
 from mstrain.graph import Builder, Graph, Node, TensorSpec, limits, validate
 from mstrain.passes.recognize import recognize
@@ -91,7 +91,7 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
         for value in (*graph.value_info, *graph.output)
         if value.type.tensor_type.shape.dim
     }
-    model = Translation(protos.TensorDecoder(folder), functions, Builder(taken), text(proto.producer_name))
+    model = ModelContext(protos.TensorDecoder(folder), functions, Builder(taken), text(proto.producer_name))
     return Scope(model, {"": newest} | opsets, ranks=ranks)
 
 

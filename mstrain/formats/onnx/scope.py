@@ -22,7 +22,7 @@ class LimitError(ModelError):
 
 
 @dataclass
-class Translation:
+class ModelContext:
     """What all the scopes of one model share. Names are unique across subgraphs, and stored values are global.
 
     Attributes:
@@ -87,7 +87,7 @@ class Scope:
         ranks: Those that the file declares, by its own names.
     """
 
-    model: Translation
+    model: ModelContext
     opsets: Mapping[str, int]
     nodes: list[Node] = field(default_factory=list)
     values: ChainMap[str, str] = field(default_factory=ChainMap)

@@ -19,7 +19,7 @@ from mstrain.formats.onnx import (
     wire,
     writers,  # noqa: F401  (it fills the table of writers)
 )
-from mstrain.formats.onnx.emitter import Emitter, Subgraph, inner_type, type_code
+from mstrain.formats.onnx.emitter import OnnxBuilder, Subgraph, inner_type, type_code
 from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import METADATA_KEY
 from mstrain.graph import Builder, Node, TensorSpec, limits
@@ -44,7 +44,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
     """
     model = _for_any_batch(model)
     graph = model.graph.pruned()
-    out = Emitter(graph, [spec.name for spec in model.outputs])
+    out = OnnxBuilder(graph, [spec.name for spec in model.outputs])
     results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
     refuse(_HEADLINE, out.faults)
     outputs = _given_out(out, results, model.outputs)
@@ -94,7 +94,7 @@ def _for_any_batch(model: ModelFile) -> ModelFile:
     return dataclasses.replace(model, graph=graph.replace(inputs=inputs), outputs=outputs)
 
 
-def _taken_in(out: Emitter, spec: TensorSpec) -> str:
+def _taken_in(out: OnnxBuilder, spec: TensorSpec) -> str:
     hint = Hint.of(spec)
     dtype = inner_type(hint.dtype)
     out.node = Node("", (), (spec.name,))
@@ -103,7 +103,7 @@ def _taken_in(out: Emitter, spec: TensorSpec) -> str:
     return name
 
 
-def _given_out(out: Emitter, results: Sequence[str], specs: Sequence[TensorSpec]) -> list[tuple[str, TensorSpec]]:
+def _given_out(out: OnnxBuilder, results: Sequence[str], specs: Sequence[TensorSpec]) -> list[tuple[str, TensorSpec]]:
     """The value that becomes each output, once it has the output's name and type."""
     wanted = {spec.name for spec in specs}
     out.titles = {name: title for name, title in out.titles.items() if title not in wanted}
@@ -135,7 +135,7 @@ def _value_info(name: str, shape: Sequence[Any] | None, dtype: np.dtype) -> onnx
 class _Spelling:
     """Turns an emitter's nodes into messages, under their final names."""
 
-    def __init__(self, out: Emitter) -> None:
+    def __init__(self, out: OnnxBuilder) -> None:
         self.out, self.node_names = out, Builder()
 
     def nodes(self, nodes: Sequence[Node], live: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:

@@ -16,7 +16,7 @@ _CACHES = ("past_key_values", "cache_params")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
+class _Placeholder:
     """The place of an input among the arguments."""
 
     index: int
@@ -54,7 +54,7 @@ class Interface:
         if isinstance(value, Tensor | np.ndarray):
             self.names.append(_unused(name, self.names))
             self.examples.append(_tensor(name, value))
-            return _Slot(len(self.names) - 1)
+            return _Placeholder(len(self.names) - 1)
         if isinstance(value, Mapping):
             return {key: self._slots(str(key), item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -65,7 +65,7 @@ class Interface:
         """The module's outputs by name. Whatever is no tensor, such as a cache, is left out."""
 
         def filled(value: Any) -> Any:
-            if isinstance(value, _Slot):
+            if isinstance(value, _Placeholder):
                 return inputs[value.index]
             if isinstance(value, dict):
                 return {key: filled(item) for key, item in value.items()}

@@ -34,7 +34,7 @@ class Modes(NamedTuple):
     left_out: list[str]
 
 
-class _Stretch(NamedTuple):
+class _CodeSpan(NamedTuple):
     """The part of a layer's own code that runs until it calls another layer, or returns.
 
     Attributes:
@@ -48,7 +48,7 @@ class _Stretch(NamedTuple):
     values: list[Tensor]
     has_effects: bool
 
-    def equals(self, other: "_Stretch") -> bool:
+    def equals(self, other: "_CodeSpan") -> bool:
         same_course = (self.layer, self.goal, len(self.values)) == (other.layer, other.goal, len(other.values))
         return same_course and all(map(are_close, self.values, other.values))
 
@@ -58,7 +58,7 @@ class _Recording:
     """The course of one run."""
 
     interception: Interception
-    stretches: list[_Stretch] = field(default_factory=list)
+    stretches: list[_CodeSpan] = field(default_factory=list)
     running: list[nn.Module] = field(default_factory=list)
     error: Exception | None = None
     moving: frozenset[str] = frozenset()
@@ -78,7 +78,7 @@ class _Recording:
     def _end_stretch(self, goal: nn.Module | None, values: Any) -> None:
         with torch._C.DisableTorchFunction():
             samples = [x.flatten()[:: x.numel() // _SAMPLES | 1].clone() for _, x in named_tensors(values)]
-        self.stretches.append(_Stretch(self.running[-1], goal, samples, self._state != self._current_state()))
+        self.stretches.append(_CodeSpan(self.running[-1], goal, samples, self._state != self._current_state()))
 
     def _current_state(self) -> Any:
         with torch._C.DisableTorchFunction():

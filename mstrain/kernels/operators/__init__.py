@@ -1,1 +1,1 @@
-"""Whole kernels, as functions from arrays to arrays. The served ops call them."""
+"""Whole kernels, as functions from arrays to arrays. The kernel ops call them."""

@@ -8,8 +8,8 @@ from mstrain.graph.windows import Geometry
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.operators import matmul
 from mstrain.kernels.parts.axes import Axis, axes_of
-from mstrain.kernels.parts.chain import Chain, Reader
-from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.chain import Chain, SourceReader
+from mstrain.kernels.parts.patches import ImageWindows
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products import depthwise, narrow
 from mstrain.kernels.products.direct import Product
@@ -29,11 +29,13 @@ def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
     return filter_shape[-2] == 1 and filter_shape[-1] == groups > 1
 
 
-def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> Windows:
-    return Windows(k.target, Reader(k, images, (images.shape[0], axes[0].size, axes[1].size, images.shape[-1])), *axes)
+def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> ImageWindows:
+    return ImageWindows(
+        k.target, SourceReader(k, images, (images.shape[0], axes[0].size, axes[1].size, images.shape[-1])), *axes
+    )
 
 
-def _add_product(k: Kernel, left: Windows, right: Weights, result: Chain, largest_block: int) -> None:
+def _add_product(k: Kernel, left: ImageWindows, right: Weights, result: Chain, largest_block: int) -> None:
     axes = (left.y, left.x)
     if (neighbours := narrow.choose_neighbours(k.target.width, left.x, right)) > 1:
         narrow.add_phases(k, left, right, result, neighbours)
@@ -103,12 +105,12 @@ def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, group
         return matmul.matrix_gradient(target, x, dy, shape)
     k = Kernel("filter_gradient", target)
     if _is_depthwise(shape, groups):
-        depthwise.add_phases(k, _windows(k, x, axes), partner=(Reader(k, dy), k.output(shape)))
+        depthwise.add_phases(k, _windows(k, x, axes), partner=(SourceReader(k, dy), k.output(shape)))
     elif groups == 1 and (block := choose_block(target, x.shape[0], axes, *shape[-2:])):
         blocks = Blocks(k, _windows(k, x, axes).reader, axes, block)
-        WinogradFilterGradient(k, blocks, Reader(k, dy), k.output(shape)).add_phases()
+        WinogradFilterGradient(k, blocks, SourceReader(k, dy), k.output(shape)).add_phases()
     else:
-        WeightGradient(k, _windows(k, x, axes), Reader(k, dy), k.output(shape), groups).add_phases()
+        WeightGradient(k, _windows(k, x, axes), SourceReader(k, dy), k.output(shape), groups).add_phases()
     return k.run()[0]
 
 
@@ -129,6 +131,6 @@ def gradients(
             *input_gradient(target, dy, w, sizes, path, groups, steps),
         ]
     k = Kernel("depthwise_gradients", target)
-    partner = (Reader(k, x), k.output(w.shape))
+    partner = (SourceReader(k, x), k.output(w.shape))
     depthwise.add_phases(k, _windows(k, dy, axes), k.read(w), Chain(k, steps, x.shape), partner)
     return k.run()

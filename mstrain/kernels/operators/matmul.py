@@ -8,10 +8,10 @@ import jax
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.partials import Partials
-from mstrain.kernels.parts.patches import Rows
+from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.staging import stage_each
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products import dots
@@ -34,7 +34,7 @@ def matmul(
     k = Kernel("matmul", target)
     right = _matrices(k, b, transpose_b)
     result = Chain(k, steps, (*a.shape[:-1], right.columns))
-    left = Rows(target, Reader(k, a), result.rows)
+    left = MatrixRows(target, SourceReader(k, a), result.rows)
     if transpose_b and dots.suits_dots(target, result.rows, right.depth):
         dots.add_phases(k, left, right.buffer, result)
     else:
@@ -54,23 +54,23 @@ def batched_matmul(
     """Multiply stacks of matrices that have the same leading axes, and return the results of `steps`."""
     k = Kernel("batched_matmul", target)
     right, rows = _matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
-    left = Rows(target, Reader(k, Source(a)), rows, transposed=transpose_a)
+    left = MatrixRows(target, SourceReader(k, Source(a)), rows, transposed=transpose_a)
     result = Chain(k, steps, (*a.shape[:-2], rows, right.columns))
     Product(k, left, right, result, rows * right.depth, rows).add_phases()
     return k.run()
 
 
-def _matrix_gradient(k: Kernel, x: Source, dy: Reader, shape: Sequence[int]) -> WeightGradient:
+def _matrix_gradient(k: Kernel, x: Source, dy: SourceReader, shape: Sequence[int]) -> WeightGradient:
     depth = x.shape[-1]
     # Rows that are whole pages apart would crowd each other out of the cache.
-    rows = Rows(k.target, Reader(k, x), math.prod(x.shape[:-1]), stage=depth % 1024 == 0)
+    rows = MatrixRows(k.target, SourceReader(k, x), math.prod(x.shape[:-1]), stage=depth % 1024 == 0)
     return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
 
 
 def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> jax.Array:
     """Return the transpose of `x` [..., I] times `dy` [..., O], summed over all leading axes, as [I, O] or `shape`."""
     k = Kernel("matrix_gradient", target)
-    _matrix_gradient(k, x, Reader(k, dy), shape).add_phases()
+    _matrix_gradient(k, x, SourceReader(k, dy), shape).add_phases()
     return k.run()[0]
 
 
@@ -82,10 +82,10 @@ def dense_gradients(
     Where `w` is small, both come from one pass over `dy` and `x`.
     """
     k = Kernel("dense_gradients", target)
-    gradient = Reader(k, dy)
+    gradient = SourceReader(k, dy)
     outer = _matrix_gradient(k, x, gradient, w.shape)
     result = Chain(k, steps, x.shape)
-    left = Rows(target, gradient, result.rows)
+    left = MatrixRows(target, gradient, result.rows)
     inner = Product(k, left, _matrices(k, w, transposed=True), result)
     if not (inner.by_rows and outer.by_rows):
         outer.add_phases()

@@ -13,7 +13,7 @@ from mstrain.kernels.codegen.ir import Index, Int, Variable
 from mstrain.kernels.codegen.totals import Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis
-from mstrain.kernels.parts.chain import Apply, Chain, Read, Reader
+from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
 from mstrain.kernels.parts.tiling import Panels
 from mstrain.kernels.sizes import ceil_div, even_size
 from mstrain.kernels.steps import STORE, Source, Step
@@ -43,7 +43,7 @@ def _window(c: Code, axes: Sequence[Axis], line: Index, position: Index) -> Iter
 
 
 def _each_result(
-    result: Chain, readers: Sequence[Reader], grid: tuple[int, int, int], taps: int, body: Callable[..., None]
+    result: Chain, readers: Sequence[SourceReader], grid: tuple[int, int, int], taps: int, body: Callable[..., None]
 ) -> None:
     """Add a phase that runs `body(code, image, line, position, apply, *reads)` for every vector of a grid."""
     k, (batch, height, width) = result.k, grid
@@ -95,7 +95,7 @@ def pool(
     It is an average pool if `divisors` give, for each axis, the cells that each window counts; else a max pool.
     """
     k = Kernel("pool", target)
-    reader, result = Reader(k, x), Chain(k, steps, shape)
+    reader, result = SourceReader(k, x), Chain(k, steps, shape)
     vertical, horizontal = axes
 
     def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
@@ -125,7 +125,7 @@ def average_pool_gradient(
 ) -> list[jax.Array]:
     """Return the results of `steps` on the gradient of an input of the given `shape`."""
     k = Kernel("average_pool_gradient", target)
-    reader, result = Reader(k, dy), Chain(k, steps, shape)
+    reader, result = SourceReader(k, dy), Chain(k, steps, shape)
     y, x = axes
 
     def covering(c: Code, axis: Axis, cell: Int) -> tuple[Index, Index]:
@@ -150,7 +150,7 @@ def max_pool_gradient(
 ) -> list[jax.Array]:
     """Return the results of `steps` on the gradient of `x`. Each window's gradient goes to its first maximum."""
     k = Kernel("max_pool_gradient", target)
-    gradient, inputs, result = Reader(k, dy), Reader(k, x), Chain(k, steps, x.shape)
+    gradient, inputs, result = SourceReader(k, dy), SourceReader(k, x), Chain(k, steps, x.shape)
     tiles_input = all(a.pad == 0 and a.window == a.stride and a.results * a.stride == a.size for a in axes)
     if tiles_input and axes[0].window * axes[1].window <= _UNROLLED_TAPS:
         _add_disjoint_phase(gradient, inputs, result, axes)
@@ -159,7 +159,7 @@ def max_pool_gradient(
     return k.run()
 
 
-def _add_disjoint_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Sequence[Axis]) -> None:
+def _add_disjoint_phase(gradient: SourceReader, inputs: SourceReader, result: Chain, axes: Sequence[Axis]) -> None:
     y, x = axes
     rows = [a * x.size + b for a, b in itertools.product(range(y.window), range(x.window))]
 
@@ -179,7 +179,7 @@ def _add_disjoint_phase(gradient: Reader, inputs: Reader, result: Chain, axes: S
     _each_result(result, [inputs, gradient], (inputs.shape[0], y.results, x.results), 3 * len(rows), body)
 
 
-def _add_scatter_phase(gradient: Reader, inputs: Reader, result: Chain, axes: Sequence[Axis]) -> None:
+def _add_scatter_phase(gradient: SourceReader, inputs: SourceReader, result: Chain, axes: Sequence[Axis]) -> None:
     """Windows overlap, so a task sums the gradient of one image and one vector of channels in its own memory."""
     (y, x), k = axes, result.k
     pixels, vectors = y.size * x.size, ceil_div(result.channels, k.target.width)

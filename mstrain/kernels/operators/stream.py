@@ -8,7 +8,7 @@ import jax
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.steps import Source, Step
 from mstrain.kernels.target import Target
@@ -23,7 +23,7 @@ def stream(target: Target, source: Source, steps: Sequence[Step]) -> list[jax.Ar
     is_flat = size % target.width == 0 and not any(step.uses_channels for step in (*source.steps, *steps))
     if is_flat:
         shape = (size // target.width, target.width)
-    reader = Reader(k, source, shape)
+    reader = SourceReader(k, source, shape)
     chain = Chain(k, steps, shape, reuse=reader.buffer)
     blocks = ceil_div(chain.rows, _ROWS)
     tasks = k.task_count(blocks, chain.rows * ceil_div(chain.channels, target.width) * (chain.cost + 2))

@@ -22,18 +22,18 @@ from mstrain.kernels.views import View, collapsed, distance, positions
 _CHUNK = 2048  # floats of a long run that one unit of work takes
 
 
-class Part(NamedTuple):
+class Assignment(NamedTuple):
     """A formula, and the view of the result that it fills. Along an axis where that has stride 0, it is summed."""
 
     formula: Formula
     to: View
 
-    def simplified(self) -> "Part":
+    def simplified(self) -> "Assignment":
         """Return the part with all views in the same, fewest axes."""
         views, last = terms.views_in(self.formula), len(self.to.shape) - 1
         apart = [last] if terms.row_reductions(self.formula) else []
         to, *joined = collapsed([view.broadcast(self.to.shape) for view in (self.to, *views)], apart)
-        return Part(terms.with_views(self.formula, dict(zip(views, joined)).__getitem__), to)
+        return Assignment(terms.with_views(self.formula, dict(zip(views, joined)).__getitem__), to)
 
     @property
     def summed(self) -> list[int]:
@@ -44,7 +44,7 @@ class Part(NamedTuple):
         source = self.formula
         return isinstance(source, View) and source.strides[-1] not in (0, 1) and 1 in source.strides and not self.summed
 
-    def is_served(self) -> bool:
+    def is_supported(self) -> bool:
         """Tell whether `compute` takes the part."""
         part = self.simplified()
         if part.to.strides[-1] not in (0, 1) or (part.summed and terms.row_reductions(part.formula)):
@@ -100,7 +100,7 @@ class _Row:
 
 
 class _Phases:
-    def __init__(self, k: Kernel, inputs: Sequence[Buffer], result: Buffer, part: Part) -> None:
+    def __init__(self, k: Kernel, inputs: Sequence[Buffer], result: Buffer, part: Assignment) -> None:
         self.k, self.inputs, self.result, (self.formula, self.to) = k, inputs, result, part
         *self.outer, self.length = self.to.shape
         self.work = math.prod(self.outer) * ceil_div(self.length, k.target.width) * terms.cost(self.formula)
@@ -194,7 +194,7 @@ class _Phases:
         self._add(counts, body)
 
 
-def compute(target: Target, *arrays: jax.Array, parts: Sequence[Part], shape: Ints) -> list[jax.Array]:
+def compute(target: Target, *arrays: jax.Array, parts: Sequence[Assignment], shape: Ints) -> list[jax.Array]:
     """Return a tensor of `shape` that `parts`, whose views are of `arrays`, fill in their order."""
     k = Kernel("strided", target)
     inputs, result = [k.input(array) for array in arrays], k.output(shape)

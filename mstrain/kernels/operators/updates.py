@@ -68,7 +68,7 @@ def _adam(
     return formula
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     """An update, in terms of the inputs of its op. Any that is neither state nor the gradient is a scalar.
 
     Attributes:
@@ -85,13 +85,13 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    "SGD": Rule(_sgd, (0, 3), 8, cleared=5),
-    "Adam": Rule(_adam, (0, 3, 4), 24),
-    "Assign": Rule(lambda: lambda new, old: [new], (0,), 2),
+    "SGD": UpdateRule(_sgd, (0, 3), 8, cleared=5),
+    "Adam": UpdateRule(_adam, (0, 3, 4), 24),
+    "Assign": UpdateRule(lambda: lambda new, old: [new], (0,), 2),
 }
 
 
-def _bind(k: Kernel, rule: Rule, inputs: Sequence[jax.Array | None]) -> dict[int, Buffer]:
+def _bind(k: Kernel, rule: UpdateRule, inputs: Sequence[jax.Array | None]) -> dict[int, Buffer]:
     """Return the buffer of each input that is present. What is overwritten becomes the kernel's next outputs."""
     buffers = {}
     for position, array in enumerate(inputs):
@@ -102,13 +102,15 @@ def _bind(k: Kernel, rule: Rule, inputs: Sequence[jax.Array | None]) -> dict[int
     return buffers
 
 
-def _prepare(c: Code, rule: Rule, at: Mapping[int, Pointer], attrs: Mapping[str, Any]) -> tuple[Formula, list[Pointer]]:
+def _prepare(
+    c: Code, rule: UpdateRule, at: Mapping[int, Pointer], attrs: Mapping[str, Any]
+) -> tuple[Formula, list[Pointer]]:
     positions = (position for position in range(max(at) + 1) if position not in (GRADIENT, *rule.state))
     scalars = [c.broadcast(at[position]) if position in at else None for position in positions]
     return rule.prepare(*scalars, **attrs), [at[position] for position in rule.state if position in at]
 
 
-def _add_clearing_phase(k: Kernel, rule: Rule, accepted: Buffer, records: Sequence[Mapping[int, Buffer]]) -> None:
+def _add_clearing_phase(k: Kernel, rule: UpdateRule, accepted: Buffer, records: Sequence[Mapping[int, Buffer]]) -> None:
     markers = [[buffer] for record in records for position, buffer in record.items() if position == rule.cleared]
     if not markers:
         return

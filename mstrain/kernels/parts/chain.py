@@ -131,7 +131,7 @@ def _changed(step: Step, v: Vector, tensor: Vector, constants: Sequence[Vector])
     return ACTIVATIONS[kind].gradient(v, c.fma(tensor, *constants) if constants else tensor, alpha, beta)
 
 
-class Reader:
+class SourceReader:
     """A source, bound to a kernel's buffers."""
 
     def __init__(self, k: Kernel, source: Source, shape: Sequence[int] | None = None) -> None:

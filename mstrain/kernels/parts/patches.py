@@ -11,7 +11,7 @@ from typing import NamedTuple
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.parts.axes import Axis
-from mstrain.kernels.parts.chain import Reader
+from mstrain.kernels.parts.chain import SourceReader
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.tiling import row_shapes
 from mstrain.kernels.sizes import ceil_div, even_size, round_up, split
@@ -53,7 +53,7 @@ def staged_pitch(channels: int, width: int) -> int:
     return channels + LINE if channels % 128 == 0 else round_up(channels, width)
 
 
-class Rows:
+class MatrixRows:
     """The rows of a matrix.
 
     Attributes:
@@ -66,7 +66,9 @@ class Rows:
 
     taps = classes = 1
 
-    def __init__(self, target: Target, reader: Reader, count: int, *, transposed: bool = False, stage: bool = False):
+    def __init__(
+        self, target: Target, reader: SourceReader, count: int, *, transposed: bool = False, stage: bool = False
+    ):
         self.target, self.reader, self.count = target, reader, count
         self.in_place = reader.is_plain and not stage
         self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
@@ -132,12 +134,12 @@ class Rows:
         return [[0]]
 
 
-class Windows:
-    """The windows of images [N, H, W, C]. A unit is some whole images, or a band of one. It has the attributes of `Rows`."""
+class ImageWindows:
+    """The windows of images [N, H, W, C]. A unit is some whole images, or a band of one."""
 
     depth_stride = 1
 
-    def __init__(self, target: Target, reader: Reader, y: Axis, x: Axis, *, planar: bool = False) -> None:
+    def __init__(self, target: Target, reader: SourceReader, y: Axis, x: Axis, *, planar: bool = False) -> None:
         """With `planar`, a unit is staged one vector of channels at a time."""
         self.target, self.reader, self.y, self.x = target, reader, y, x
         self.batch, self.taps = reader.shape[0], y.window * x.window
@@ -317,7 +319,7 @@ def _classes(c: Code, axis: Axis, runs: Sequence[range]) -> Iterator[tuple[Index
             yield number, axis.positions(run[0]), taps, index, cell
 
 
-Patches = Rows | Windows
+Patches = MatrixRows | ImageWindows
 
 
 def span_of(c: Code, patches: Patches, start: Int, units: int) -> tuple[Int, Int, Int]:

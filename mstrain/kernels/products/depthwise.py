@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.chain import Apply, Chain, Read, Reader
+from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
 from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.partials import Partials
-from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.patches import ImageWindows
 from mstrain.kernels.sizes import ceil_div, even_size
 
 _UNROLLED_TAPS = 9
@@ -23,10 +23,10 @@ _UNROLLED_TAPS = 9
 
 def add_phases(
     k: Kernel,
-    windows: Windows,
+    windows: ImageWindows,
     filters: Buffer | None = None,
     result: Chain | None = None,
-    partner: tuple[Reader, Buffer] | None = None,
+    partner: tuple[SourceReader, Buffer] | None = None,
 ) -> None:
     """Add the phases of a depthwise convolution, of a filter gradient, or of both.
 
@@ -38,7 +38,7 @@ def add_phases(
         partner: A tensor of the product's shape, and the buffer for the sums of it times each tap's cells.
     """
     target, channels, x = k.target, windows.reader.channels, windows.x
-    windows = Windows(target, windows.reader, windows.y, x, planar=True)
+    windows = ImageWindows(target, windows.reader, windows.y, x, planar=True)
     vectors = ceil_div(channels, target.width)
     tasks = k.task_count(
         windows.batch * windows.y.positions(),
@@ -65,7 +65,7 @@ def add_phases(
                         c.store(to + offset * c.width, value)
 
     def plane(c: Code, unit: Int, channel: Index, lanes: int, ahead: Lookahead) -> None:
-        tile = _Tile(c, windows, ahead)
+        tile = _PlaneOperands(c, windows, ahead)
         with contextlib.ExitStack() as stack:
             if filters and result:
                 tile.weights = _TapVectors(
@@ -132,11 +132,11 @@ class _TapVectors:
 
 
 @dataclass
-class _Tile:
+class _PlaneOperands:
     """What a plane's tiles work with: `weights` and `apply` for a product, `sums` and `read_partner` for a gradient."""
 
     c: Code
-    windows: Windows
+    windows: ImageWindows
     ahead: Lookahead
     weights: _TapVectors | None = None
     apply: Apply | None = None

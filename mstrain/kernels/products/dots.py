@@ -9,7 +9,7 @@ from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Int, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
-from mstrain.kernels.parts.patches import Rows
+from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.staging import stage_all
 from mstrain.kernels.parts.tiling import Panels
 from mstrain.kernels.sizes import even_size
@@ -24,7 +24,7 @@ def suits_dots(target: Target, rows: int, depth: int) -> bool:
     return rows <= _MOST_ROWS and depth >= max(2, rows // 2) * target.width and 4 * rows * depth <= target.l2 // 2
 
 
-def add_phases(k: Kernel, left: Rows, matrix: Buffer, result: Chain) -> None:
+def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer, result: Chain) -> None:
     """Add the phases that multiply `left` by the transpose of `matrix` [columns, depth]."""
     width, depth = k.target.width, left.reader.channels
     left.cut(left.count, 1)

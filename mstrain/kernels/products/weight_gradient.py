@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.chain import Reader
+from mstrain.kernels.parts.chain import SourceReader
 from mstrain.kernels.parts.lookahead import Lookahead, Stretch
 from mstrain.kernels.parts.partials import Partials
-from mstrain.kernels.parts.patches import Patches, Windows, span_of, staged_pitch
+from mstrain.kernels.parts.patches import ImageWindows, Patches, span_of, staged_pitch
 from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, row_shapes, share_grid
@@ -26,7 +26,7 @@ class WeightGradient(TwoWayPlan):
     share out the result.
     """
 
-    def __init__(self, k: Kernel, left: Patches, gradient: Reader, result: Buffer, groups: int = 1) -> None:
+    def __init__(self, k: Kernel, left: Patches, gradient: SourceReader, result: Buffer, groups: int = 1) -> None:
         self.k, self.left, self.gradient, self.result = k, left, gradient, result
         target = k.target
         self.depth, columns = left.reader.channels // groups, gradient.channels // groups
@@ -54,7 +54,7 @@ class WeightGradient(TwoWayPlan):
         return self.k.task_count(self.left.count, work, max(1, per_thread))
 
     def _cut(self, least_units: int) -> None:
-        if isinstance(self.left, Windows):
+        if isinstance(self.left, ImageWindows):
             self.left.cut((1, 1, 1), least_units, self.block_rows)
         else:
             self.left.cut(1, least_units, self.block_rows)

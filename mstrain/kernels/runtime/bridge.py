@@ -9,10 +9,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from mstrain.kernels.runtime.handler import HANDLER
-from mstrain.kernels.runtime.program import Program
+from mstrain.kernels.runtime.program import KernelProgram
 
 
-def _primitive(name: str, program_of: Callable[..., Program]) -> Primitive:
+def _primitive(name: str, program_of: Callable[..., KernelProgram]) -> Primitive:
     def call(*operands: jax.Array, **parameters: Any) -> Sequence[jax.Array]:
         program = program_of(**parameters)
         function = jax.ffi.ffi_call(HANDLER, program.results, input_output_aliases=program.aliases)
@@ -29,5 +29,5 @@ def _primitive(name: str, program_of: Callable[..., Program]) -> Primitive:
     return primitive
 
 
-kernel_call = _primitive("mstrain_kernel", Program.of)
+kernel_call = _primitive("mstrain_kernel", KernelProgram.of)
 program_call = _primitive("mstrain_program", lambda program: program)

@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 from mstrain.kernels.runtime.arena import Arena
 from mstrain.kernels.runtime.bridge import kernel_call, program_call
 from mstrain.kernels.runtime.handler import WORKSPACE
-from mstrain.kernels.runtime.program import Place, Placed, Program, local_bytes
+from mstrain.kernels.runtime.program import Address, KernelProgram, Placed, local_bytes
 
 _LEASE = jax.ShapeDtypeStruct((2,), np.uint32)
 
@@ -116,7 +116,7 @@ class _Schedule:
         self.shown.update(equation.outvars[index] for index in equation.params["kernel"].overwrites)
         self.ready.update(dict.fromkeys(equation.outvars, len(self.programs)))
 
-    def _place_in_workspace(self) -> tuple[dict[Any, Place], dict[int, list[Place]], int]:
+    def _place_in_workspace(self) -> tuple[dict[Any, Address], dict[int, list[Address]], int]:
         """Return the places of the values that XLA never sees, each equation's scratch, and the bytes needed."""
         arena, places, scratch = Arena(), dict[Any, int](), dict[int, list[int]]()
         calls = [equation for program in self.programs for equation in program]
@@ -137,7 +137,7 @@ class _Schedule:
             for place in (*scratch[id(equation)], *(places[value] for value in (*dying, *unread))):
                 arena.free(place)
         offsets, size = arena.lay_out()
-        at = [Place(WORKSPACE, offset) for offset in offsets]
+        at = [Address(WORKSPACE, offset) for offset in offsets]
         return {v: at[n] for v, n in places.items()}, {e: [at[n] for n in taken] for e, taken in scratch.items()}, size
 
     def run(self, arrays: dict[Any, Any]) -> list[Any]:
@@ -172,7 +172,7 @@ class _Schedule:
         if lease:
             index = min(range(len(outputs)), key=lambda i: (not np.size(outputs[i]), np.size(outputs[i])))
             carrier = jax.numpy.asarray(outputs[index])
-            release = Program([], [jax.ShapeDtypeStruct(carrier.shape, carrier.dtype)], {0: 0}, *sizes, (1, -1))
+            release = KernelProgram([], [jax.ShapeDtypeStruct(carrier.shape, carrier.dtype)], {0: 0}, *sizes, (1, -1))
             (outputs[index],) = program_call.bind(carrier, *lease, program=release)
         return outputs
 
@@ -192,20 +192,20 @@ class _Schedule:
     def _program(
         self,
         equations: Sequence[Any],
-        places: dict[Any, Place],
-        scratch: dict[int, list[Place]],
+        places: dict[Any, Address],
+        scratch: dict[int, list[Address]],
         sizes: tuple[int, int, int],
         is_leased: bool,
         keeps: bool,
-    ) -> tuple[list[Any], list[Any], Program]:
+    ) -> tuple[list[Any], list[Any], KernelProgram]:
         """Return a program with its operands and results. The lease, where there is one, comes last among each."""
         results = [value for equation in equations for value in equation.outvars if value in self.shown]
         inner = {*results, *places}
         operands = {self._value(a): a for e in equations for a in e.invars if self._value(a) not in inner}
         numbers = {value: number for number, value in enumerate(operands)}
         first_result = len(operands) + is_leased
-        where = places | {value: Place(number) for value, number in numbers.items()}
-        where |= {value: Place(first_result + number) for number, value in enumerate(results)}
+        where = places | {value: Address(number) for value, number in numbers.items()}
+        where |= {value: Address(first_result + number) for number, value in enumerate(results)}
         types = {value: value.aval for value in results}
         calls, aliases = [], {}
         for equation in equations:
@@ -219,4 +219,4 @@ class _Schedule:
                 types[result] = getattr(old, "aval", result.aval)  # not that of a view
         shapes = [jax.ShapeDtypeStruct(kind.shape, kind.dtype) for kind in types.values()] + [_LEASE] * keeps
         lease = (len(operands) if is_leased else -1, first_result + len(results) if keeps else -1)
-        return list(operands.values()), results, Program(calls, shapes, aliases, *sizes, lease)
+        return list(operands.values()), results, KernelProgram(calls, shapes, aliases, *sizes, lease)

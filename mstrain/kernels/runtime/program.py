@@ -16,7 +16,7 @@ from mstrain.kernels.target import APART
 ARGUMENT_BYTES = 32 << 10  # the start of the workspace holds the arguments of the running phase
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Where a buffer lies: at `offset` bytes in one of the call's buffers, or in the workspace."""
 
     source: int
@@ -28,9 +28,9 @@ class Placed:
     """A kernel and the places of its inputs, outputs and scratch buffers."""
 
     kernel: Description
-    inputs: Sequence[Place]
-    outputs: Sequence[Place]
-    scratch: Sequence[Place]
+    inputs: Sequence[Address]
+    outputs: Sequence[Address]
+    scratch: Sequence[Address]
 
 
 def aligned(size: int) -> int:
@@ -38,9 +38,9 @@ def aligned(size: int) -> int:
     return round_up(size, 4 * APART)
 
 
-def consecutive(sizes: Sequence[int], start: int) -> list[Place]:
+def consecutive(sizes: Sequence[int], start: int) -> list[Address]:
     """Lay buffers out in the workspace, one after another."""
-    return [Place(WORKSPACE, start + sum(map(aligned, sizes[:index]))) for index in range(len(sizes))]
+    return [Address(WORKSPACE, start + sum(map(aligned, sizes[:index]))) for index in range(len(sizes))]
 
 
 def local_bytes(kernel: Description) -> int:
@@ -49,7 +49,7 @@ def local_bytes(kernel: Description) -> int:
 
 
 @dataclass(eq=False)
-class Program:
+class KernelProgram:
     """What one call of the runtime does.
 
     Attributes:
@@ -74,10 +74,10 @@ class Program:
         return repr([call.kernel for call in self.calls])
 
     @classmethod
-    def of(cls, kernel: Description) -> "Program":
+    def of(cls, kernel: Description) -> "KernelProgram":
         """Return the program of a single kernel, whose inputs and outputs are the call's operands and results."""
         count = len(kernel.inputs)
-        places = [Place(index) for index in range(count + len(kernel.outputs))]
+        places = [Address(index) for index in range(count + len(kernel.outputs))]
         call = Placed(kernel, places[:count], places[count:], consecutive(kernel.scratch_sizes, ARGUMENT_BYTES))
         aliases = {operand: result for result, operand in kernel.overwrites.items()}
         shared_bytes = ARGUMENT_BYTES + sum(map(aligned, kernel.scratch_sizes))

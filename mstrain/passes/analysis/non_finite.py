@@ -10,7 +10,7 @@ from mstrain.graph import Graph, Node
 from mstrain.ops import run
 
 
-class Origin(NamedTuple):
+class NonFiniteSource(NamedTuple):
     """The node that first gives `value`, "NaN" or "infinity", and the suspected tensors that lead to it, nearest first."""
 
     node: Node
@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     tensors: tuple[str, ...]
 
 
-def find_origin(graph: Graph, inputs: Sequence[np.ndarray], suspects: Collection[str]) -> Origin | None:
+def find_origin(graph: Graph, inputs: Sequence[np.ndarray], suspects: Collection[str]) -> NonFiniteSource | None:
     """None if the outputs are finite, or if no stored tensor among `suspects` has a part in it.
 
     The search goes back from the outputs, because sound models hold infinities too, as in attention masks.
@@ -31,7 +31,11 @@ def find_origin(graph: Graph, inputs: Sequence[np.ndarray], suspects: Collection
         source = _worst(node.reads, values, affected)
         if source is None or source in suspects:
             tensors = _nearest(graph, node, suspects)
-            return Origin(node, "NaN" if np.isnan(values[name]).any() else "infinity", tensors) if tensors else None
+            return (
+                NonFiniteSource(node, "NaN" if np.isnan(values[name]).any() else "infinity", tensors)
+                if tensors
+                else None
+            )
         name = source
     return None
 

@@ -3,28 +3,28 @@
 from collections.abc import Callable
 
 from mstrain.graph import Graph
-from mstrain.passes.fusion.cross_entropy import serve_cross_entropy
-from mstrain.passes.fusion.dropout import serve_dropout
-from mstrain.passes.fusion.embeddings import serve_embeddings
-from mstrain.passes.fusion.formulas import serve_remainder, serve_softmax
+from mstrain.passes.fusion.cross_entropy import fuse_cross_entropy
+from mstrain.passes.fusion.dropout import fuse_dropout
+from mstrain.passes.fusion.embeddings import fuse_embeddings
+from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
 from mstrain.passes.fusion.group_norm import spell_group_norms
-from mstrain.passes.fusion.layers import serve_layers
-from mstrain.passes.fusion.resampling import serve_resampling
-from mstrain.passes.fusion.stacks import serve_stacked_products
-from mstrain.passes.fusion.updates import serve_updates
+from mstrain.passes.fusion.layers import fuse_layers
+from mstrain.passes.fusion.resampling import fuse_resampling
+from mstrain.passes.fusion.stacks import fuse_stacked_products
+from mstrain.passes.fusion.updates import fuse_updates
 
 REWRITES: tuple[Callable[[Graph], Graph], ...] = (
-    serve_dropout,
-    serve_cross_entropy,
-    serve_embeddings,
-    serve_resampling,
-    # These match patterns of matrix products and elementwise nodes, which `serve_layers` would take one by one.
-    serve_stacked_products,
-    serve_softmax,
-    serve_layers,
+    fuse_dropout,
+    fuse_cross_entropy,
+    fuse_embeddings,
+    fuse_resampling,
+    # These match patterns of matrix products and elementwise nodes, which `fuse_layers` would take one by one.
+    fuse_stacked_products,
+    fuse_softmax,
+    fuse_layers,
     spell_group_norms,
-    serve_updates,
-    serve_remainder,
+    fuse_updates,
+    fuse_remainder,
 )
 
 

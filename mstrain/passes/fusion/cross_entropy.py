@@ -9,13 +9,13 @@ from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 from mstrain.passes.fusion.views import number
 
 
-def serve_cross_entropy(graph: Graph) -> Graph:
+def fuse_cross_entropy(graph: Graph) -> Graph:
     """Serve the cross-entropy, together with its gradient if the graph has that."""
-    plan, absorbed = Plan(graph), set[Node | None]()
+    plan, absorbed = FusionBuilder(graph), set[Node | None]()
     for node in graph.nodes:
         if node.op == "Loss" and _is_cross_entropy(graph, node):
             absorbed.add(_serve_loss(plan, node))
@@ -31,7 +31,7 @@ def _has_float_targets(graph: Graph, node: Node) -> bool:
     return logits == targets and logits.ndim > 0 and all_floats(graph, *node.inputs)
 
 
-def _spell_stored_loss(plan: Plan, node: Node) -> None:
+def _spell_stored_loss(plan: FusionBuilder, node: Node) -> None:
     """A stored step's loss and gradient as nodes that become formulas."""
     (logits, targets), add, zero = node.inputs, plan.add, plan.writer.constant(np.float32(0))
     logarithms = add("LogSoftmax", logits)
@@ -77,14 +77,14 @@ def _slope_of(graph: Graph, reader: Node, loss: Node) -> float | None:
     return None if None in factors else math.prod(factor or 0.0 for factor in factors)
 
 
-def _transposed(plan: Plan, name: str, perm: Ints) -> str:
+def _transposed(plan: FusionBuilder, name: str, perm: Ints) -> str:
     source = plan.graph.producers.get(name)
     if source and source.op == "Transpose" and source.attrs.get("perm") == inverse(perm):
         return source.inputs[0]
     return plan.add("Transpose", name, perm=perm)
 
 
-def _serve_loss(plan: Plan, node: Node) -> Node | None:
+def _serve_loss(plan: FusionBuilder, node: Node) -> Node | None:
     """Append the call, and return the gradient node that it stands for too, if any."""
     (logits, labels), attrs, perm = node.inputs[:2], attributes(node), _classes_last(plan.graph, node)
     slopes = ((reader, _slope_of(plan.graph, reader, node)) for reader in plan.graph.readers(logits))
@@ -99,7 +99,7 @@ def _serve_loss(plan: Plan, node: Node) -> Node | None:
     if gradient:
         outputs.append(plan.value(shape, "" if is_moved else gradient.outputs[0]))
     options = {key: attrs[key] for key in ("ignored", "smoothing", "normalised")}
-    plan.call("ServedCrossEntropy", operands, outputs, slope=slope, **options)
+    plan.call("KernelCrossEntropy", operands, outputs, slope=slope, **options)
     if gradient and is_moved:
         plan.add("Transpose", outputs[2], output=gradient.outputs[0], perm=inverse(perm))
     return gradient

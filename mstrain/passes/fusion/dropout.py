@@ -1,12 +1,12 @@
 """Dropout becomes a kernel that draws the mask, and a product that becomes a formula."""
 
 from mstrain.graph import Graph, Node
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 
 
-def serve_dropout(graph: Graph) -> Graph:
+def fuse_dropout(graph: Graph) -> Graph:
     """Draw each mask in a kernel, from seeds that XLA makes before any kernel runs."""
-    plan = Plan(graph)
+    plan = FusionBuilder(graph)
     for node in graph.nodes:
         if node.op != "DropoutTraining" or not all_floats(graph, node.inputs[0]):
             plan.keep(node)
@@ -14,6 +14,6 @@ def serve_dropout(graph: Graph) -> Graph:
         x, rate = node.inputs[0], node.attrs["rate"]
         seeds = plan.add("DropoutSeeds", *node.inputs[1:], stream=node.attrs["stream"])
         mask = plan.value(plan.shape(x), node.output(1))
-        plan.call("ServedDropoutMask", [seeds], [mask], shape=plan.shape(x), threshold=round(rate * 2**24))
+        plan.call("KernelDropoutMask", [seeds], [mask], shape=plan.shape(x), threshold=round(rate * 2**24))
         plan.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))
     return plan.finish()

@@ -4,7 +4,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Node, Quantized
 from mstrain.ops import attributes
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 
 
 def _has_rows_by_id(graph: Graph, node: Node) -> bool:
@@ -15,19 +15,19 @@ def _has_rows_by_id(graph: Graph, node: Node) -> bool:
     return all_floats(graph, rows, *node.outputs) and graph.types[ids].dtype == np.int32
 
 
-def serve_embeddings(graph: Graph) -> Graph:
+def fuse_embeddings(graph: Graph) -> Graph:
     """Serve each Gather of rows that is no view, and each SegmentSum."""
-    plan = Plan(graph)
+    plan = FusionBuilder(graph)
     for node in graph.nodes:
         if node.op == "SegmentSum" and _has_rows_by_id(graph, node):
-            plan.call("ServedSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
+            plan.call("KernelSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
         elif (
             node.op == "Gather"
             and _has_rows_by_id(graph, node)
             and plan.shape(node.inputs[1])
             and not attributes(node)["axis"]
         ):
-            plan.call("ServedLookUp", node.inputs, node.outputs)
+            plan.call("KernelLookUp", node.inputs, node.outputs)
         else:
             plan.keep(node)
     return plan.finish()

@@ -12,7 +12,7 @@ from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.rewriter import Rewriter
 
 
-class _Norm:
+class _GroupStatistics:
     """One layer's statistics. Images are seen as [N, cells, C], and what belongs to a group as [N, 1, C]."""
 
     def __init__(self, b: Rewriter, x: str, groups: int, epsilon: float) -> None:
@@ -58,14 +58,14 @@ class _Norm:
 
 def spell_group_norms(graph: Graph) -> Graph:
     """Spell out each channels-last GroupNorm whose scale and offset have one float a channel, and its gradient."""
-    b, norms = Rewriter(graph), dict[tuple, _Norm]()
+    b, norms = Rewriter(graph), dict[tuple, _GroupStatistics]()
     for node in graph.nodes:
         if not _is_plain_group_norm(graph, forward := forward_node(node)):
             b.keep(node)
             continue
         (x, scale, offset), attrs = map(forward.input, range(3)), attributes(forward)
         if (key := (x, attrs["groups"], attrs["epsilon"])) not in norms:
-            norms[key] = _Norm(b, *key)
+            norms[key] = _GroupStatistics(b, *key)
         if node.op == "Gradient":
             gradients = norms[key].gradients(incoming_gradients(node)[0], scale)
             results = [gradients[position] for position in node.attrs["wrt"]]

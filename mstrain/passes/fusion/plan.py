@@ -9,11 +9,11 @@ from mstrain.graph import Graph, Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
 from mstrain.ops import OPS
-from mstrain.ops.served import PREFIX
-from mstrain.ops.served.calls import Call
+from mstrain.ops.kernel_ops import PREFIX
+from mstrain.ops.kernel_ops.calls import KernelCall
 from mstrain.passes.rewriter import Rewriter
 
-Item = Node | Call
+Item = Node | KernelCall
 
 
 def all_floats(graph: Graph, *names: str) -> bool:
@@ -21,7 +21,7 @@ def all_floats(graph: Graph, *names: str) -> bool:
     return all(graph.types[name].dtype == np.float32 and graph.types[name].size for name in names if name)
 
 
-class Plan:
+class FusionBuilder:
     """Items in an order in which they can run.
 
     Calls read a reshaped value under the name that it had first, so reshapes never come between two of them.
@@ -32,7 +32,7 @@ class Plan:
         self.writer = Rewriter(graph)
         self.types = self.writer.types
         self._origins: dict[str, str] = {}
-        self._served: dict[str, int] = {}
+        self._positions: dict[str, int] = {}
 
     def shape(self, name: str) -> Ints:
         return self.types[name].shape
@@ -41,18 +41,18 @@ class Plan:
         """The value that `name` is a reshape of, or itself."""
         return self._origins.get(name, name)
 
-    def is_served(self, name: str) -> bool:
+    def is_from_kernel(self, name: str) -> bool:
         """Whether a kernel computes the value."""
-        return self.origin(name) in self._served
+        return self.origin(name) in self._positions
 
     def order(self, name: str) -> int:
         """How late a kernel computes the value; -1 if none does."""
-        return self._served.get(self.origin(name), -1)
+        return self._positions.get(self.origin(name), -1)
 
     def value(self, shape: Sequence[int], name: str = "") -> str:
         """`name`, or if that is empty a new float value of the given shape."""
         if not name:
-            name = self.writer.fresh("served")
+            name = self.writer.fresh("fused")
             self.types[name] = TensorType(tuple(shape), np.dtype(np.float32))
         return name
 
@@ -61,7 +61,7 @@ class Plan:
         if OPS[node.op].reshapes:
             self._origins[node.outputs[0]] = self.origin(node.inputs[0])
         elif node.op.startswith(PREFIX):
-            self._served |= dict.fromkeys(node.outputs, len(self.items))
+            self._positions |= dict.fromkeys(node.outputs, len(self.items))
         self.items.append(node)
 
     def add(self, op: str, *inputs: str, output: str = "", **attrs: Any) -> str:
@@ -84,14 +84,14 @@ class Plan:
         pairs = [(operand, self.shape(operand)) if isinstance(operand, str) else operand for operand in operands]
         sources, shapes = tuple(Source(self.origin(name)) for name, _ in pairs), tuple(shape for _, shape in pairs)
         bound = tuple(step.map(self.origin) for step in steps)
-        self.items.append(Call(op, sources, shapes, bound, tuple(outputs), channels, tuple(options.items())))
-        self._served |= dict.fromkeys(outputs, len(self.items))
+        self.items.append(KernelCall(op, sources, shapes, bound, tuple(outputs), channels, tuple(options.items())))
+        self._positions |= dict.fromkeys(outputs, len(self.items))
 
     def apply(self, name: str, steps: Sequence[Step], outputs: Sequence[str]) -> None:
         """Append a call that only applies steps to a value."""
-        self.call("ServedSteps", [name], outputs, steps, self.shape(name)[-1])
+        self.call("KernelSteps", [name], outputs, steps, self.shape(name)[-1])
 
-    def combine(self, first: int, second: int, call: Call) -> bool:
+    def combine(self, first: int, second: int, call: KernelCall) -> bool:
         """Put `call` in the place of the item `first` and drop the item `second`, unless that would make a cycle.
 
         Whatever `call` needs from between the two moves ahead of it.
@@ -114,7 +114,7 @@ class Plan:
         for item in reversed(self.items):
             if needed.isdisjoint(item.outputs):
                 continue
-            if isinstance(item, Call) and item.steps:
+            if isinstance(item, KernelCall) and item.steps:
                 pairs = [pair for pair in item.results_by_step() if not pair[1] or not needed.isdisjoint(pair[1])]
                 while pairs and pairs[-1][0].do not in RESULT_COUNTS:
                     pairs.pop()
@@ -125,5 +125,5 @@ class Plan:
 
     def finish(self) -> Graph:
         """The items as a graph."""
-        self.writer.keep(*(item.node(self.shape) if isinstance(item, Call) else item for item in self.items))
+        self.writer.keep(*(item.node(self.shape) if isinstance(item, KernelCall) else item for item in self.items))
         return self.writer.finish()

@@ -11,7 +11,7 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.images.resize import crops, filter_taps, resized_axes
 from mstrain.ops.training.gradient_nodes import forward_node
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 from mstrain.passes.fusion.views import number
 
 Taps = tuple[np.ndarray, np.ndarray]
@@ -20,17 +20,17 @@ Taps = tuple[np.ndarray, np.ndarray]
 _NARROWEST = 3  # floats that follow the axis; fewer leave the vectors too empty
 
 
-def serve_resampling(graph: Graph) -> Graph:
+def fuse_resampling(graph: Graph) -> Graph:
     """Serve each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
-    plan = Plan(graph)
+    plan = FusionBuilder(graph)
     for node in graph.nodes:
         is_wanted = forward_node(node).op in ("Resize", "Pad") and node.attrs.get("wrt", (0,)) == (0,)
-        if not (is_wanted and _serve(plan, node)):
+        if not (is_wanted and _fuse(plan, node)):
             plan.keep(node)
     return plan.finish()
 
 
-def _serve(plan: Plan, node: Node) -> bool:
+def _fuse(plan: FusionBuilder, node: Node) -> bool:
     is_gradient, kind, forward = node.op == "Gradient", plan.types[node.inputs[0]], forward_node(node)
     value, attrs = node.inputs[-1] if is_gradient else node.inputs[0], attributes(forward)
     if not all_floats(plan.graph, node.inputs[0], value, node.outputs[0]):
@@ -54,7 +54,7 @@ def _serve(plan: Plan, node: Node) -> bool:
         starts = np.searchsorted(targets[by_target], np.arange(shape[axis] + 1))
         tables = starts.astype(np.int32), sources[by_target].astype(np.int32), weights[taps, places][by_target]
         result = plan.value(shape, node.outputs[0] if axis == order[-1] else "")
-        plan.call("ServedResample", [(value, rows), *map(plan.writer.constant, tables)], [result])
+        plan.call("KernelResample", [(value, rows), *map(plan.writer.constant, tables)], [result])
         value = result
     return True
 

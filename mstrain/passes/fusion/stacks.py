@@ -14,18 +14,18 @@ from mstrain.kernels.operators.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
 
 _LONGEST_CHAIN = 8
 
 
-def serve_stacked_products(graph: Graph) -> Graph:
+def fuse_stacked_products(graph: Graph) -> Graph:
     """Serve each MatMul whose right operand is several matrices."""
-    plan, absorbed = Plan(graph), set[Node]()
+    plan, absorbed = FusionBuilder(graph), set[Node]()
     for node in graph.nodes:
         if node not in absorbed:
-            taken = _serve(plan, node) if _is_stacked(graph, node) else None
+            taken = _fuse(plan, node) if _is_stacked(graph, node) else None
             absorbed.update(taken or ())
             if taken is None:
                 plan.keep(node)
@@ -39,7 +39,7 @@ def _is_stacked(graph: Graph, node: Node) -> bool:
     return all_floats(graph, *node.inputs) and left.ndim > 1 and math.prod(right.shape[:-2]) > 1
 
 
-def _serve(plan: Plan, node: Node) -> list[Node] | None:
+def _fuse(plan: FusionBuilder, node: Node) -> list[Node] | None:
     """Append the call, and return the later nodes that it stands for."""
     graph, attrs, stack = plan.graph, attributes(node), plan.shape(node.outputs[0])[:-2]
 
@@ -57,7 +57,7 @@ def _serve(plan: Plan, node: Node) -> list[Node] | None:
             operands = Operands(plan)
             views = (*map(operands.numbered, found[:2]), found[2]._replace(tensor=None))
             options = {"views": views, "factor": factor * left_factor * right_factor, "shape": plan.shape(to.tensor)}
-            plan.call("ServedViewProduct", operands.names, [to.tensor], **options)
+            plan.call("KernelViewProduct", operands.names, [to.tensor], **options)
             return followers
     return None
 

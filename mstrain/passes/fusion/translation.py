@@ -8,7 +8,7 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
 from mstrain.kernels import terms
 from mstrain.kernels.codegen.activations import ACTIVATIONS
-from mstrain.kernels.operators.strided import Part
+from mstrain.kernels.operators.strided import Assignment
 from mstrain.kernels.terms import Formula, Term, term
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
@@ -90,7 +90,7 @@ _SLOPES: dict[tuple[str, int], Callable[..., Formula | None]] = {
 }
 
 
-class _Translation:
+class _FormulaMatcher:
     """One node, with the nodes that only it reads, as the parts of its result."""
 
     def __init__(self, graph: Graph, *, strided: bool) -> None:
@@ -141,13 +141,13 @@ class _Translation:
         *inputs, dy = self._operands(node, self.shape(node.inputs[-1]))
         return _SLOPES[key](dy, *inputs)
 
-    def parts(self, node: Node, output: str) -> list[Part] | None:
+    def parts(self, node: Node, output: str) -> list[Assignment] | None:
         shape, attrs = self.shape(output), attributes(node)
         whole = View.whole(None, shape)
         if (formula := self.elementwise(node)) is not None:
-            return [Part(formula, whole)]
+            return [Assignment(formula, whole)]
         if (formula := self._slope(node, output)) is not None:
-            return [Part(formula, whole.broadcast(self.shape(node.inputs[-1])))]
+            return [Assignment(formula, whole.broadcast(self.shape(node.inputs[-1])))]
         if node.op == "Concat":
             sizes = tuple(self.shape(name)[attrs["axis"]] for name in node.inputs)
             return self._placed(
@@ -159,25 +159,27 @@ class _Translation:
             return self._summed(node, attrs)
         if rearranged(self.graph, node, stand_in(self.shape(node.inputs[0]))) is not None and not OPS[node.op].reshapes:
             ways = [view for view, _ in views_of(self.graph, output)][:-1]
-            return [Part(ways[0 if self.strided else -1], whole)]
+            return [Assignment(ways[0 if self.strided else -1], whole)]
         return None
 
-    def _placed(self, node: Node, pieces: Sequence[str], cut: Node, shape: Sequence[int]) -> list[Part] | None:
+    def _placed(self, node: Node, pieces: Sequence[str], cut: Node, shape: Sequence[int]) -> list[Assignment] | None:
         """Put each piece where `cut` would take it from, and zeros elsewhere."""
         base = stand_in(shape)
         places = [(name, place) for name, place in zip(pieces, rearranged(self.graph, cut, base) or ()) if name]
-        parts = [Part(self.operand(name, node, place.shape), describe(None, place, base)) for name, place in places]
+        parts = [
+            Assignment(self.operand(name, node, place.shape), describe(None, place, base)) for name, place in places
+        ]
         is_covered = sum(place.size for _, place in places) >= base.size
-        return [*([] if is_covered else [Part(0.0, View.whole(None, shape))]), *parts] if parts else None
+        return [*([] if is_covered else [Assignment(0.0, View.whole(None, shape))]), *parts] if parts else None
 
-    def _summed(self, node: Node, attrs: Mapping[str, Any]) -> list[Part] | None:
+    def _summed(self, node: Node, attrs: Mapping[str, Any]) -> list[Assignment] | None:
         shape = self.shape(node.inputs[0])
         axes = {axis % len(shape) for axis in as_ints(attrs["axes"]) or range(len(shape))} if shape else set()
         kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
         formula = self.operand(node.inputs[0], node, shape)
         if attrs["kind"] == Reduction.MEAN:
             formula = term("Mul", formula, math.prod(kept) / math.prod(shape))
-        return [Part(formula, View.whole(None, kept).broadcast(shape))]
+        return [Assignment(formula, View.whole(None, kept).broadcast(shape))]
 
 
 def _takes_floats(graph: Graph, node: Node) -> bool:
@@ -191,10 +193,10 @@ def _takes_floats(graph: Graph, node: Node) -> bool:
     return is_plain and all_floats(graph, *names)
 
 
-def parts_of(graph: Graph, node: Node, output: str) -> list[Part] | None:
+def parts_of(graph: Graph, node: Node, output: str) -> list[Assignment] | None:
     """The parts that fill one of a node's results, if the kernel takes them all."""
     for strided in (True, False) if _takes_floats(graph, node) else ():
-        parts = _Translation(graph, strided=strided).parts(node, output)
-        if parts is None or (len(parts) <= _MOST_PARTS and all(part.is_served() for part in parts)):
+        parts = _FormulaMatcher(graph, strided=strided).parts(node, output)
+        if parts is None or (len(parts) <= _MOST_PARTS and all(part.is_supported() for part in parts)):
             return parts
     return None

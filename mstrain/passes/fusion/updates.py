@@ -16,7 +16,7 @@ from mstrain.graph import Graph, Node, TensorType
 from mstrain.kernels.operators.updates import GRADIENT, RULES
 from mstrain.kernels.parts.tensor_lists import MOST_TENSORS
 from mstrain.ops import OPS, attributes
-from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.plan import FusionBuilder
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ class _Update(NamedTuple):
     commits: tuple[Node, ...]
 
 
-def serve_updates(graph: Graph) -> Graph:
+def fuse_updates(graph: Graph) -> Graph:
     """Serve the check for non-finite values, and every update that it guards."""
     checks = [node for node in graph.nodes if node.op == "AllFinite"]
     if len(checks) != 1 or any(graph.types[name].dtype != np.float32 for name in checks[0].inputs):
         return graph
-    (check,), plan = checks, Plan(graph)
+    (check,), plan = checks, FusionBuilder(graph)
     updates = _updates(graph, check)
     tables = {update: table for update in updates if (table := _sparse_gradient(graph, update, check))}
     replaced = {*tables.values(), *(commit for update in updates for commit in update.commits)}
@@ -63,14 +63,14 @@ def serve_updates(graph: Graph) -> Graph:
         if update in tables:
             places, sums = sparse[tables[update]]
             inputs, attrs = (accepted, places, update.inputs[0], sums, *update.inputs[2:]), {"attrs": update.attrs}
-            plan.keep(Node("ServedTableUpdate", inputs, _results([update]), {"rule": update.rule, **attrs}))
+            plan.keep(Node("KernelTableUpdate", inputs, _results([update]), {"rule": update.rule, **attrs}))
         else:
             groups[update.rule, update.attrs, tuple(map(bool, update.inputs))].append(update)
     for (rule, pairs, present), group in groups.items():
         for part in _batches(group):
             inputs = (accepted, *(name for update in part for name in update.inputs))
             plan.keep(
-                Node("ServedUpdate", inputs, _results(part), {"rule": rule, "arity": len(present), "attrs": pairs})
+                Node("KernelUpdate", inputs, _results(part), {"rule": rule, "arity": len(present), "attrs": pairs})
             )
     return plan.finish()
 
@@ -145,29 +145,29 @@ def _optimizer(graph: Graph, node: Node, commits: dict[str, Node]) -> _Update | 
 def _sparse_gradient(graph: Graph, update: _Update, check: Node) -> Node | None:
     """The sum by id that is the gradient, if most of its rows are zero and nothing else wants it."""
     node = graph.producers.get(update.inputs[GRADIENT])
-    if update.rule == "Assign" or not node or node.op != "ServedSegmentSum":
+    if update.rule == "Assign" or not node or node.op != "KernelSegmentSum":
         return None
     others = [reader for reader in _final_readers(graph, node.outputs[0]) if reader is not check]
     is_sparse = graph.types[node.outputs[0]].size > 2 * graph.types[node.inputs[0]].size
     return node if len(others) == 1 and is_sparse and node.outputs[0] in check.inputs else None
 
 
-def _append_row_sums(plan: Plan, node: Node) -> tuple[str, str]:
+def _append_row_sums(plan: FusionBuilder, node: Node) -> tuple[str, str]:
     (x, ids), (count, *row) = zip(node.inputs, node.attrs["shapes"]), plan.shape(node.outputs[0])
     places, sums = plan.value((count,)), plan.value((plan.types[ids[0]].size, *row))
     plan.types[places] = TensorType((count,), np.dtype(np.int32))
-    plan.call("ServedSumRows", [x, ids], [places, sums], count=count)
+    plan.call("KernelSumRows", [x, ids], [places, sums], count=count)
     return places, sums
 
 
-def _residue(plan: Plan, names: Sequence[str]) -> str:
+def _residue(plan: FusionBuilder, names: Sequence[str]) -> str:
     """A float that is finite if all of `names` are."""
-    plan.call("ServedCheckFinite", names, [residue := plan.value(())], yes=0.0, no=math.inf)
+    plan.call("KernelCheckFinite", names, [residue := plan.value(())], yes=0.0, no=math.inf)
     return residue
 
 
-def _append_check(plan: Plan, names: Sequence[str], accepted: str) -> None:
+def _append_check(plan: FusionBuilder, names: Sequence[str], accepted: str) -> None:
     names = list(dict.fromkeys(names)) or [plan.writer.constant(np.float32(0))]
     while len(names) > MOST_TENSORS:
         names = [_residue(plan, part) for part in _batches(names)]
-    plan.call("ServedCheckFinite", names, [accepted], yes=1.0, no=0.0)
+    plan.call("KernelCheckFinite", names, [accepted], yes=1.0, no=0.0)

@@ -10,7 +10,7 @@ from mstrain.graph.windows import Ints
 from mstrain.kernels.views import View
 from mstrain.ops import OPS
 from mstrain.ops.shapes import as_ints
-from mstrain.passes.fusion.plan import Plan
+from mstrain.passes.fusion.plan import FusionBuilder
 
 _DEEPEST = 16  # nodes that one view looks through
 
@@ -103,7 +103,7 @@ def _followed(graph: Graph, source: str, chain: Sequence[tuple[Node, str]]) -> t
 class Operands:
     """Numbers the tensors that a call's views read."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: FusionBuilder) -> None:
         self.plan, self.names = plan, list[str]()
 
     def numbered(self, view: View) -> View:

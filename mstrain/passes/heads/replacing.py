@@ -26,7 +26,7 @@ from mstrain.passes.analysis.outputs.ranges import picks
 from mstrain.passes.analysis.outputs.spellings import OutputActivation, normalisation, summed_axes
 from mstrain.passes.heads.finding import Head, LastLayer, is_pointwise, is_row_per_example, varies_by_class
 from mstrain.passes.heads.rows import (
-    Rows,
+    LayerWeights,
     channel_axis_of_weight,
     folded,
     row_shape,
@@ -69,14 +69,14 @@ def extended_head(head: Head, added: int, *, binary: bool) -> NewLayers:
     """Layers that score the old classes as before, and `added` more. With `binary`, one old score stood for two."""
     rows = _old_rows(head)
     if binary:
-        rows = {layer: Rows(*(np.concatenate([0 * part, part]) for part in own)) for layer, own in rows.items()}
+        rows = {layer: LayerWeights(*(np.concatenate([0 * part, part]) for part in own)) for layer, own in rows.items()}
     rows = {layer: with_more_classes(own, layer, added) for layer, own in rows.items()}
     layer, own = next(iter(rows.items()))
     classes = len(own.bias) // (layer.outer * layer.inner)
     return _HeadWriter(head, classes, rows, drops_relu=False, exclusive=binary).finish()
 
 
-def _old_rows(head: Head) -> dict[LastLayer, Rows]:
+def _old_rows(head: Head) -> dict[LastLayer, LayerWeights]:
     """Each layer's rows, with the steps that belong to its classes folded in."""
     rows = {layer: stored_rows(head.context, layer) for layer in head.layers}
     # The values that are still one layer's scores, perhaps moved or averaged.
@@ -131,7 +131,13 @@ class _HeadWriter:
     """
 
     def __init__(
-        self, head: Head, classes: int, rows: Mapping[LastLayer, Rows], *, drops_relu: bool, exclusive: bool = False
+        self,
+        head: Head,
+        classes: int,
+        rows: Mapping[LastLayer, LayerWeights],
+        *,
+        drops_relu: bool,
+        exclusive: bool = False,
     ) -> None:
         self.head, self.classes, self.rows, self.exclusive = head, classes, rows, exclusive
         self.context: GraphContext = head.context

@@ -13,23 +13,23 @@ from mstrain.passes.analysis.weight_axes import output_axis
 from mstrain.passes.heads.finding import Head, LastLayer
 
 
-class Rows(NamedTuple):
+class LayerWeights(NamedTuple):
     """A layer's weight and bias, with its output channels on the first axis of both."""
 
     weight: np.ndarray
     bias: np.ndarray
 
-    def scaled(self, factors: np.ndarray) -> "Rows":
-        return Rows((self.weight.T * factors).T, self.bias * factors)
+    def scaled(self, factors: np.ndarray) -> "LayerWeights":
+        return LayerWeights((self.weight.T * factors).T, self.bias * factors)
 
-    def shifted(self, offsets: np.ndarray) -> "Rows":
-        return Rows(self.weight, self.bias + offsets)
+    def shifted(self, offsets: np.ndarray) -> "LayerWeights":
+        return LayerWeights(self.weight, self.bias + offsets)
 
 
-def seeded_rows(shape: tuple[int, ...], rng: np.random.Generator) -> Rows:
+def seeded_rows(shape: tuple[int, ...], rng: np.random.Generator) -> LayerWeights:
     """A new layer, drawn from PyTorch's range, with a bias of 0."""
     bound = np.prod(shape[1:]) ** -0.5
-    return Rows(rng.uniform(-bound, bound, shape), np.zeros(shape[0]))
+    return LayerWeights(rng.uniform(-bound, bound, shape), np.zeros(shape[0]))
 
 
 def weight_position(context: GraphContext, layer: Node) -> int:
@@ -48,15 +48,15 @@ def row_shape(context: GraphContext, layer: LastLayer) -> tuple[int, ...]:
     return tuple(int(size) for other, size in enumerate(shape) if other != axis)  # type: ignore[arg-type]
 
 
-def stored_rows(context: GraphContext, layer: LastLayer) -> Rows:
+def stored_rows(context: GraphContext, layer: LastLayer) -> LayerWeights:
     weight = _contents(context, layer.node.inputs[weight_position(context, layer.node)])
     axis = channel_axis_of_weight(context, layer)
     weight = weight[None] if axis is None else np.moveaxis(weight, axis, 0)
-    rows = Rows(weight, np.zeros(len(weight)))
+    rows = LayerWeights(weight, np.zeros(len(weight)))
     return rows.shifted(_vector(context, layer.node, layer.node.input(2), rows)) if layer.node.input(2) else rows
 
 
-def folded(head: Head, rows: Rows, node: Node) -> Rows:
+def folded(head: Head, rows: LayerWeights, node: Node) -> LayerWeights:
     """The rows of a layer that has taken in `node`, a step with values or places of its own for each class."""
     context, (source,) = head.context, head.operands(node)
     vectors = (_vector(context, node, name, rows) for name in node.inputs if name != source)
@@ -78,10 +78,10 @@ def folded(head: Head, rows: Rows, node: Node) -> Rows:
     numbers = np.arange(1, len(rows.bias) + 1, dtype=np.int32).reshape(shape)
     others = [context.constant(name) for name in node.inputs[1:]]
     picked = np.asarray(apply(context.sizes.resolved(node), [numbers, *others])[0]).ravel()
-    return Rows(*(np.concatenate([np.zeros_like(part[:1]), part])[picked] for part in rows))
+    return LayerWeights(*(np.concatenate([np.zeros_like(part[:1]), part])[picked] for part in rows))
 
 
-def with_more_classes(rows: Rows, layer: LastLayer, added: int) -> Rows:
+def with_more_classes(rows: LayerWeights, layer: LastLayer, added: int) -> LayerWeights:
     """New classes start at the mean of the old, so that they outscore none until they have trained."""
 
     def extended(part: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ def with_more_classes(rows: Rows, layer: LastLayer, added: int) -> Rows:
         new = grouped.mean(1, keepdims=True).repeat(added, 1)
         return np.concatenate([grouped, new], 1).reshape(-1, *part.shape[1:])
 
-    return Rows(*map(extended, rows))
+    return LayerWeights(*map(extended, rows))
 
 
 def _contents(context: GraphContext, name: str) -> np.ndarray:
@@ -100,7 +100,7 @@ def _contents(context: GraphContext, name: str) -> np.ndarray:
     return np.asarray(evaluate(graph, ())[0])
 
 
-def _vector(context: GraphContext, node: Node, name: str, rows: Rows) -> np.ndarray:
+def _vector(context: GraphContext, node: Node, name: str, rows: LayerWeights) -> np.ndarray:
     values = _contents(context, name).ravel()
     if values.size not in (1, len(rows.bias)):
         raise ModelError(f"{node} cannot be folded into the last layer, as {name!r} differs from place to place")

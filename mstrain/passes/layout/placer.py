@@ -9,7 +9,7 @@ from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS
 from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.layout.rules import Placement, movable_inputs, moved, pinned, working_rank
-from mstrain.passes.layout.views import View, ViewRewriter, axis_groups, moves_elements, plain
+from mstrain.passes.layout.views import Transposed, ViewRewriter, axis_groups, moves_elements, plain
 
 
 def to_layout(graph: Graph, layout: str = Layout.CHANNELS_LAST, filter_layout: str = FilterLayout.SIO) -> Graph:
@@ -74,7 +74,7 @@ class _Placer(ViewRewriter):
         types = self.source.types
         if node.op == "Transpose":
             base, order = self.view(node.inputs[0])
-            self.views[node.outputs[0]] = View(base, permuted(inverse(self._perm(node)), order))
+            self.views[node.outputs[0]] = Transposed(base, permuted(inverse(self._perm(node)), order))
         elif node.op == "AllFinite":
             self.keep(node.replace(inputs=tuple(self.view(name).base for name in node.inputs)))
         elif OPS[node.op].reshapes and types[node.inputs[0]].size:

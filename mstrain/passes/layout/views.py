@@ -10,7 +10,7 @@ from mstrain.graph.windows import Ints, permuted
 from mstrain.passes.rewriter import Rewriter
 
 
-class View(NamedTuple):
+class Transposed(NamedTuple):
     """Where a value of the source graph is held: `base` is that value, transposed by `order`."""
 
     base: str
@@ -50,11 +50,11 @@ class ViewRewriter(Rewriter):
 
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
-        self.views: dict[str, View] = {}
+        self.views: dict[str, Transposed] = {}
         self._made: dict[tuple[str, Ints, Ints], str] = {}
 
-    def view(self, name: str) -> View:
-        return self.views.get(name) or View(name, plain(self.source.types[name].ndim))
+    def view(self, name: str) -> Transposed:
+        return self.views.get(name) or Transposed(name, plain(self.source.types[name].ndim))
 
     def is_constant(self, name: str) -> bool:
         return name in self.tensors and name not in self.source.variables
@@ -82,7 +82,7 @@ class ViewRewriter(Rewriter):
             if name and order != plain(len(order)):
                 held, kind = self.fresh(name), self.source.types[name]
                 self.types[held] = kind._replace(shape=permuted(kind.shape, order))
-                self.views[name] = View(held, order)
+                self.views[name] = Transposed(held, order)
             outputs.append(held)
         self.keep(node.replace(outputs=tuple(outputs)))
 

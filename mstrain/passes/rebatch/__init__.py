@@ -12,8 +12,8 @@ from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import Dim, is_unknown, value_at
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 from mstrain.passes.ranks import with_squeezed_axes, without_dead_ends
-from mstrain.passes.rebatch.proof import Place, Proof, Setting
-from mstrain.passes.rebatch.scopes import Places, Scope
+from mstrain.passes.rebatch.proof import BatchAxis, Proof, Setting
+from mstrain.passes.rebatch.scopes import Places, SizedGraph
 
 __all__ = ["BATCH", "Rebatched", "rebatch", "rebatched_if_possible", "takes_any_batch"]
 
@@ -132,8 +132,8 @@ def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
     pairs = list(zip(graph.inputs, axes))
     declares_any = not any(isinstance(spec.shape[axis], int) for spec, axis in pairs if axis is not None)
     spelt, sizes = with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
-    scope = Scope(spelt, sizes, Setting(batch, declares_any))
-    places = [None if axis is None else Place(axis) for axis in axes]
+    scope = SizedGraph(spelt, sizes, Setting(batch, declares_any))
+    places = [None if axis is None else BatchAxis(axis) for axis in axes]
     proof = scope.prove(places, Proof.is_whole_axis)
     # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.
     if batch == 1 and (undecided := [name for name in graph.outputs if len(proof.options.get(name, ())) > 1]):
@@ -141,15 +141,15 @@ def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
             if declares_any:
                 return _rebatch(graph, 2, axes)
         with contextlib.suppress(ModelError):
-            proof = _with_batch_first(scope, places, {x for x in undecided if Place(0) in proof.options[x]})
+            proof = _with_batch_first(scope, places, {x for x in undecided if BatchAxis(0) in proof.options[x]})
     inputs = tuple(_with_size(_as_proven(spec, sizes), axis, BATCH) for spec, axis in pairs)
     output_axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
     return Rebatched(scope.rewritten(proof).replace(inputs=inputs, types={}), output_axes)
 
 
-def _with_batch_first(scope: Scope, inputs: Places, outputs: set[str]) -> Proof:
-    def accepts(proof: Proof, name: str, place: Place) -> bool:
-        return place == Place(0) if name in outputs else proof.is_whole_axis(name, place)
+def _with_batch_first(scope: SizedGraph, inputs: Places, outputs: set[str]) -> Proof:
+    def accepts(proof: Proof, name: str, place: BatchAxis) -> bool:
+        return place == BatchAxis(0) if name in outputs else proof.is_whole_axis(name, place)
 
     return scope.prove(inputs, accepts)
 

@@ -18,14 +18,14 @@ from mstrain.passes.rebatch.lanes import lanes
 _MOST_PLACES = 16
 
 
-class Place(NamedTuple):
+class BatchAxis(NamedTuple):
     """Where a value has the batch: `axis` is the merge of `outer` slices, the examples, and whatever is left."""
 
     axis: int
     outer: Dim = 1
 
 
-class Plan(NamedTuple):
+class NodeBatchAxes(NamedTuple):
     """Where a node has the batch in each input and output.
 
     An input that is the same for all examples, and has a place here, is repeated for each of them.
@@ -35,13 +35,13 @@ class Plan(NamedTuple):
         picks: The node indexes into the file's one example, so each example's indices must point into its own data.
     """
 
-    inputs: tuple[Place | None, ...]
-    outputs: tuple[Place | None, ...]
+    inputs: tuple[BatchAxis | None, ...]
+    outputs: tuple[BatchAxis | None, ...]
     subgraphs: Mapping[str, Graph] = {}
     picks: bool = False
 
 
-def reshaped_places(before: Dims, after: Dims, place: Place, batch: int) -> list[Place]:
+def reshaped_places(before: Dims, after: Dims, place: BatchAxis, batch: int) -> list[BatchAxis]:
     """Where a Reshape leaves the batch, likeliest first. Only at batch 1 can that be more than one place."""
     ahead = math.prod(before[: place.axis]) * place.outer
     from_batch_on = exact_quotient(math.prod(before[place.axis :]), place.outer)
@@ -52,17 +52,17 @@ def reshaped_places(before: Dims, after: Dims, place: Place, batch: int) -> list
             # The sizes on one side may be equal only because the Reshape demands it, as `n` and `2 * (n // 2)` are.
             outer = exact_quotient(math.prod(after[axis:]), from_batch_on)
         if outer is not None and exact_quotient(size, outer * batch) is not None:
-            found.append(Place(axis, outer))
+            found.append(BatchAxis(axis, outer))
     return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
 
 
-def named_place(node: Node, before: Dims, after: Dims, place: Place) -> Place | None:
+def named_place(node: Node, before: Dims, after: Dims, place: BatchAxis) -> BatchAxis | None:
     """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
     attrs = attributes(node)
     if node.op == "Flatten":
         cut = len(before[: attrs["axis"]])
         side = place.axis >= cut
-        return Place(int(side), math.prod(before[cut * side : place.axis]) * place.outer)
+        return BatchAxis(int(side), math.prod(before[cut * side : place.axis]) * place.outer)
     if node.op == "Unsqueeze":
         added = {axis % len(after) for axis in as_ints(attrs["axes"])}
         return place._replace(axis=[axis for axis in range(len(after)) if axis not in added][place.axis])
@@ -98,26 +98,26 @@ class Proof:
         graph: Graph,
         sizes: Sizes,
         setting: Setting,
-        plan_control: Callable[["Proof", Node], Plan],
+        plan_control: Callable[["Proof", Node], NodeBatchAxes],
         *,
         static: bool,
     ) -> None:
         """`graph` has sizes in place of its `Ref`s. If it is `static`, they are all numbers, as are those of its values."""
         self.graph, self.sizes, self.static = graph, sizes, static
         self.batch, self.declares_any = setting.batch, setting.declares_any
-        self.options: dict[str, list[Place]] = {}
-        self.places: dict[str, Place] = {}
-        self.plans: dict[Node, Plan] = {}
+        self.options: dict[str, list[BatchAxis]] = {}
+        self.places: dict[str, BatchAxis] = {}
+        self.plans: dict[Node, NodeBatchAxes] = {}
         self._plan_control = plan_control
-        self._uniform: dict[tuple[str, Place], bool] = {}
+        self._uniform: dict[tuple[str, BatchAxis], bool] = {}
 
     def shape(self, name: str) -> Dims:
         return self.sizes[name].shape
 
-    def is_whole_axis(self, name: str, place: Place) -> bool:
+    def is_whole_axis(self, name: str, place: BatchAxis) -> bool:
         return self.shape(name)[place.axis] == self.batch
 
-    def solve(self, given: Mapping[str, Place], accepts: Callable[[str, Place], bool]) -> None:
+    def solve(self, given: Mapping[str, BatchAxis], accepts: Callable[[str, BatchAxis], bool]) -> None:
         """Fill `places` and `plans`, from the places `given` for inputs. Each output gets a place that it `accepts`."""
         self.options = {name: [place] for name, place in given.items()}
         possible = {node: plans for node in self.graph.nodes if (plans := self._extend(node))}
@@ -141,14 +141,14 @@ class Proof:
     def _batched(self, node: Node) -> list[tuple[int, str]]:
         return [(position, name) for position, name in enumerate(inputs_read(node)) if name in self.options]
 
-    def _within_options(self, names: Sequence[str], places: Sequence[Place | None]) -> bool:
+    def _within_options(self, names: Sequence[str], places: Sequence[BatchAxis | None]) -> bool:
         return all(place in self.options[name] for name, place in zip(names, places) if name in self.options)
 
-    def _require(self, node: Node, plans: list[Plan]) -> None:
+    def _require(self, node: Node, plans: list[NodeBatchAxes]) -> None:
         if not plans:
             raise ModelError(f"{node}: it cannot be shown to treat each example alike and on its own")
 
-    def _extend(self, node: Node) -> list[Plan]:
+    def _extend(self, node: Node) -> list[NodeBatchAxes]:
         """The plans that fit the options of a node's inputs, whose places become the options of its outputs."""
         batched = self._batched(node)
         if not batched:
@@ -170,9 +170,9 @@ class Proof:
                 self.options[name] = list(dict.fromkeys(places))[:_MOST_PLACES]
         return plans
 
-    def _plans(self, node: Node, position: int, place: Place) -> Iterator[Plan]:
+    def _plans(self, node: Node, position: int, place: BatchAxis) -> Iterator[NodeBatchAxes]:
         if OPS[node.op].reshapes:
-            yield from (Plan((place,), (result,)) for result in self._reshape_results(node, place))
+            yield from (NodeBatchAxes((place,), (result,)) for result in self._reshape_results(node, place))
             return
         size = self.shape(node.inputs[position])[place.axis]
         for lane in lanes(node, self.sizes):
@@ -182,20 +182,23 @@ class Proof:
                 inputs = (
                     self._input_place(name, axis, size, place, lane.broadcasts) for name, axis in zip(node.inputs, axes)
                 )
-                yield Plan(
-                    tuple(inputs), tuple(None if axis is None else Place(axis, place.outer) for axis in lane.outputs)
+                yield NodeBatchAxes(
+                    tuple(inputs),
+                    tuple(None if axis is None else BatchAxis(axis, place.outer) for axis in lane.outputs),
                 )
         if self.batch == 1 and place.outer == 1 and self._picks_from_example(node, position, place):
-            yield Plan((place, *[Place(0)] * len(node.inputs[1:])), (place,), picks=True)
+            yield NodeBatchAxes((place, *[BatchAxis(0)] * len(node.inputs[1:])), (place,), picks=True)
 
-    def _input_place(self, name: str, axis: int | None, size: Dim, place: Place, broadcasts: bool) -> Place | None:
+    def _input_place(
+        self, name: str, axis: int | None, size: Dim, place: BatchAxis, broadcasts: bool
+    ) -> BatchAxis | None:
         if not name or axis is None:
             return None
         if broadcasts and self.shape(name)[axis] == 1 and (size != 1 or name not in self.options):
             return None
-        return Place(axis, place.outer)
+        return BatchAxis(axis, place.outer)
 
-    def _picks_from_example(self, node: Node, position: int, place: Place) -> bool:
+    def _picks_from_example(self, node: Node, position: int, place: BatchAxis) -> bool:
         """Whether a node reads or writes `x[arange(batch), ...]`, as exporters spell that at batch 1."""
         if node.op not in ("Gather", "GatherND", "ScatterND") or self.shape(node.inputs[1])[:1] != (1,):
             return False
@@ -204,7 +207,7 @@ class Proof:
             return position == 0 and attributes(node)["axis"] % len(shape) == place.axis and shape[place.axis] != 1
         return place.axis == 0 and shape[0] == 1 and len(indices) > 1 and not node.attrs.get("batch_dims")
 
-    def _reshape_results(self, node: Node, place: Place) -> list[Place]:
+    def _reshape_results(self, node: Node, place: BatchAxis) -> list[BatchAxis]:
         before, after = self.shape(node.inputs[0]), self.shape(node.outputs[0])
         named = [found] if (found := named_place(node, before, after, place)) else []
         if not self.static and node.op != "Reshape":
@@ -212,10 +215,10 @@ class Proof:
         found_places = named + reshaped_places(before, after, place, self.batch)
         if self.static and before[place.axis] == 1:
             # Converters write a Transpose that moves only a batch of 1 as a Reshape.
-            found_places += [Place(axis) for axis, size in enumerate(after) if size == 1]
+            found_places += [BatchAxis(axis) for axis, size in enumerate(after) if size == 1]
         return list(dict.fromkeys(found_places))
 
-    def can_repeat(self, name: str, place: Place) -> bool:
+    def can_repeat(self, name: str, place: BatchAxis) -> bool:
         """Whether a value has the examples at `place` already, or holds the same there for each of the file's."""
         if name in self.options:
             return True
@@ -235,7 +238,7 @@ class Proof:
         self._uniform.update(dict.fromkeys(seen, True))
         return True
 
-    def _grounds(self, name: str, place: Place) -> list[tuple[str, Place]] | None:
+    def _grounds(self, name: str, place: BatchAxis) -> list[tuple[str, BatchAxis]] | None:
         """The values that must be alike for all examples, if this one is to be. None if it is not."""
         shape, node = self.shape(name), self.graph.producers.get(name)
         if (value := self.sizes.constant(name)) is not None and isinstance(place.outer, int):
@@ -255,5 +258,5 @@ class Proof:
         for lane in lanes(node, self.sizes):
             if lane.outputs[node.outputs.index(name)] == place.axis:
                 read = [(x, axis) for x, axis in zip(node.inputs, lane.inputs) if x and axis is not None]
-                return [(x, Place(axis, place.outer)) for x, axis in read if self.shape(x)[axis] != 1]
+                return [(x, BatchAxis(axis, place.outer)) for x, axis in read if self.shape(x)[axis] != 1]
         return None

@@ -14,7 +14,7 @@ from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, sliced_axes
 from mstrain.passes.ranks import with_explicit_axes
-from mstrain.passes.rebatch.proof import Place, Plan, Proof, named_place, reshaped_places
+from mstrain.passes.rebatch.proof import BatchAxis, NodeBatchAxes, Proof, named_place, reshaped_places
 
 _TO_THE_END = np.iinfo(np.int32).max
 _AS_GOOD_AS_THE_END = 999_999  # exporters write all kinds of large numbers for an open end
@@ -55,7 +55,7 @@ class BatchWriter(Builder):
                 node = self._resize(node, known, plan)
             self.append(_with(node, **plan.subgraphs))
 
-    def repeated(self, name: str, place: Place) -> str:
+    def repeated(self, name: str, place: BatchAxis) -> str:
         """`name` with the examples at `place`; a value that is the same for all is repeated for each."""
         if name in self.proof.places:
             return name
@@ -121,7 +121,7 @@ class BatchWriter(Builder):
         value = node.attrs.get(key)
         return value if isinstance(value, Ref) and value.name not in self.source.tensors else attributes(known)[key]
 
-    def _reshape(self, node: Node, known: Node, plan: Plan) -> Node:
+    def _reshape(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (start,), (end,) = filter(None, plan.inputs), filter(None, plan.outputs)
         before, after = self.proof.shape(node.inputs[0]), self.proof.shape(node.outputs[0])
         if end == named_place(known, before, after, start):
@@ -151,7 +151,7 @@ class BatchWriter(Builder):
             return _with(node, shape=self._scaled(target, len(sizes), end.axis))
         return _with(node, shape=_free(sizes, end.axis))
 
-    def _expand(self, node: Node, known: Node, plan: Plan) -> Node:
+    def _expand(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         target, sizes = self._attribute(node, known, "shape"), as_ints(known.attrs["shape"])
         (end,) = filter(None, plan.outputs)
         on_batch = np.arange(-len(sizes), 0) == end.axis - len(self.proof.shape(node.outputs[0]))
@@ -159,7 +159,7 @@ class BatchWriter(Builder):
             return _with(node, shape=Ref(self.add("Where", self.constant(on_batch), self._ints(1), target.name)))
         return _with(node, shape=tuple(np.where(on_batch, 1, sizes).tolist()))
 
-    def _slice(self, node: Node, known: Node, plan: Plan) -> Node:
+    def _slice(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (place,) = filter(None, plan.inputs)
         on_batch = np.equal(sliced_axes(attributes(known), len(self.proof.shape(node.inputs[0]))), place.axis)
         bounds: dict[str, Any] = {}
@@ -175,7 +175,7 @@ class BatchWriter(Builder):
                 bounds[key] = tuple(np.where(on_batch, whole, bound).tolist())
         return _with(node, **bounds)
 
-    def _resize(self, node: Node, known: Node, plan: Plan) -> Node:
+    def _resize(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (place,), rank = filter(None, plan.inputs), len(self.proof.shape(node.inputs[0]))
         axes = [axis % rank for axis in known.attrs.get("axes") or range(rank)]
         if not known.attrs.get("sizes") or place.axis not in axes:
@@ -188,7 +188,7 @@ class BatchWriter(Builder):
             node, axes=permuted(axes, others), sizes=sizes if isinstance(sizes, Ref) else permuted(sizes, others)
         )
 
-    def _pick(self, node: Node, known: Node, plan: Plan) -> Node:
+    def _pick(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         table, indices, *updates = node.inputs
         shape = self.proof.shape(known.inputs[1])
         examples = self.add("Range", start=0, limit=Ref(self._batch()), delta=1)

@@ -8,16 +8,16 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import UndecidedError
 from mstrain.ops import attributes
 from mstrain.passes.analysis.sizes import Sizes
-from mstrain.passes.rebatch.proof import Place, Plan, Proof, Setting
+from mstrain.passes.rebatch.proof import BatchAxis, NodeBatchAxes, Proof, Setting
 from mstrain.passes.rebatch.rewrite import BatchWriter
 
-Places = Sequence[Place | None]
+Places = Sequence[BatchAxis | None]
 
 _DEEPEST = 3
 """Each level of subgraphs is proved a few times over, so deeper ones keep their batch size."""
 
 
-class Scope:
+class SizedGraph:
     """A graph, with the sizes of its values at the file's batch size."""
 
     def __init__(self, graph: Graph, sizes: Sizes, setting: Setting) -> None:
@@ -42,7 +42,7 @@ class Scope:
             raise ModelError(f"{node}: {error}") from error
         return node.replace(attrs={key: attrs[key] for key in node.attrs})
 
-    def prove(self, inputs: Places, accepts: Callable[[Proof, str, Place], bool]) -> Proof:
+    def prove(self, inputs: Places, accepts: Callable[[Proof, str, BatchAxis], bool]) -> Proof:
         plan_control = functools.partial(_plan_control, self.setting)
         proof = Proof(self._unfolded, self.sizes, self.setting, plan_control, static=self._static)
         given = {name: place for name, place in zip(self.graph.input_names, inputs) if place}
@@ -64,13 +64,13 @@ class Scope:
         return graph.replace(tensors={**graph.tensors, **unread}, variables=self.graph.variables)
 
 
-class _Subgraph:
+class _NodeBody:
     """The subgraph in the attribute `key` of a node."""
 
     def __init__(self, proof: Proof, node: Node, key: str, setting: Setting) -> None:
-        self._scope = Scope(node.attrs[key], proof.sizes.inside(node, key), setting)
+        self._scope = SizedGraph(node.attrs[key], proof.sizes.inside(node, key), setting)
 
-    def prove(self, inputs: Places, outputs: Places = ()) -> list[Place | None]:
+    def prove(self, inputs: Places, outputs: Places = ()) -> list[BatchAxis | None]:
         """The place of each output, which for a batched one is that in `outputs` if it has one there."""
         names = self._scope.graph.outputs
         wanted = {name: place for name, place in zip(names, outputs) if place}
@@ -89,7 +89,7 @@ class _Subgraph:
         return graph.replace(inputs=specs)
 
 
-def _plan_control(setting: Setting, proof: Proof, node: Node) -> Plan:
+def _plan_control(setting: Setting, proof: Proof, node: Node) -> NodeBatchAxes:
     planners = {"If": _plan_branch, "While": _plan_loop, "Scan": _plan_loop}
     try:
         if node.op not in planners or setting.depth == _DEEPEST:
@@ -100,20 +100,20 @@ def _plan_control(setting: Setting, proof: Proof, node: Node) -> Plan:
         raise ModelError(f"{node}: {error}") from error
 
 
-def _plan_branch(node: Node, proof: Proof, places: list[Place | None], setting: Setting) -> Plan:
+def _plan_branch(node: Node, proof: Proof, places: list[BatchAxis | None], setting: Setting) -> NodeBatchAxes:
     if places[0]:
         raise ModelError("its condition depends on the examples")
     keys = ["then_branch", "else_branch"]
     taken = keys
     if (condition := proof.sizes.constant(node.inputs[0])) is not None:
         taken = [keys[not condition.any()]]
-    branches = [_Subgraph(proof, node, key, setting) for key in taken]
+    branches = [_NodeBody(proof, node, key, setting) for key in taken]
     outputs = [next(filter(None, found), None) for found in zip(*(branch.prove(places[1:]) for branch in branches))]
     graphs = [branch.rewritten(outputs) for branch in branches]
-    return Plan(tuple(places), tuple(outputs), dict(zip(keys, graphs * 2)))
+    return NodeBatchAxes(tuple(places), tuple(outputs), dict(zip(keys, graphs * 2)))
 
 
-def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Setting) -> Plan:
+def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], setting: Setting) -> NodeBatchAxes:
     carried, sequences = attributes(node)["carried"], attributes(node).get("sequences", 0)
     inner = list(places)
     for position in range(carried, carried + sequences):
@@ -123,9 +123,9 @@ def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Se
             inner[position] = place._replace(axis=place.axis - 1)
     for position, name in enumerate(node.inputs[:carried] if setting.batch > 1 else ()):
         # Inside the body, nothing shows that a state of zeros has one row for each of the file's examples.
-        rows = (Place(axis) for axis, size in enumerate(proof.shape(name)) if size == setting.batch)
+        rows = (BatchAxis(axis) for axis, size in enumerate(proof.shape(name)) if size == setting.batch)
         inner[position] = places[position] or next((row for row in rows if proof.can_repeat(name, row)), None)
-    body = _Subgraph(proof, node, "body", setting)
+    body = _NodeBody(proof, node, "body", setting)
     # A state that starts the same for all examples may come to depend on them.
     while True:
         found = body.prove(inner, inner[:carried])
@@ -135,9 +135,9 @@ def _plan_loop(node: Node, proof: Proof, places: list[Place | None], setting: Se
         inner[:carried] = state
     subgraphs = {"body": body.rewritten(state)}
     if node.op == "While":
-        condition = _Subgraph(proof, node, "condition", setting)
+        condition = _NodeBody(proof, node, "condition", setting)
         if any(condition.prove(inner)):
             raise ModelError("its condition depends on the examples")
         subgraphs["condition"] = condition.rewritten()
     stacked = [place and place._replace(axis=place.axis + 1) for place in found[carried:]]
-    return Plan((*state, *places[carried:]), (*state, *stacked), subgraphs)
+    return NodeBatchAxes((*state, *places[carried:]), (*state, *stacked), subgraphs)

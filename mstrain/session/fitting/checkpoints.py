@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
 
 
-class Folder:
+class CheckpointDirectory:
     """Within `with`, the only run that uses a folder. The user's own files in it are left alone, whatever their names."""
 
     def __init__(self, path: PathLike) -> None:
@@ -39,7 +39,7 @@ class Folder:
         self._whole: Path | None = None
         self._was_used = any((self.path / name).exists() for name in (_LOCK, "lock"))  # the latter in version 1
 
-    def __enter__(self) -> "Folder":
+    def __enter__(self) -> "CheckpointDirectory":
         import filelock
 
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mstrain.passes.analysis.non_finite import Origin, find_origin
+from mstrain.passes.analysis.non_finite import NonFiniteSource, find_origin
 from mstrain.session.interrupts import Deferred
 from mstrain.session.meters import Outcome
 from mstrain.session.objectives.batch import Batch
@@ -40,7 +40,7 @@ class DivergenceGuard:
         budget, values = self._session.setup.memory_budget, self._store.values
         room = min(_KEPT_BYTES, budget * _KEPT_SHARE_OF_BUDGET) if budget else _KEPT_BYTES
         names = []
-        for size, name in sorted((values[name].nbytes, name) for name in self._session.recipes.changing):
+        for size, name in sorted((values[name].nbytes, name) for name in self._session.specs.changing):
             room -= size
             if room >= 0:
                 names.append(name)
@@ -108,7 +108,7 @@ class DivergenceGuard:
                     self._store.write(trained)
         return mended
 
-    def _origin(self, batch: Batch) -> Origin | None:
+    def _origin(self, batch: Batch) -> NonFiniteSource | None:
         """Every value of the graph is held for this, so it takes just one failing example where it can."""
         network, inputs = self._network, batch.inputs
         if all(network.batched_inputs) and all(axis == 0 for axis in network.batch_axes):
@@ -116,16 +116,16 @@ class DivergenceGuard:
             row = int(np.argmin(np.all(finite, 0)))
             inputs = tuple(array[row : row + 1] for array in inputs)
         graph = network.at(tuple(array.shape for array in inputs), network.choices(inputs))[0]
-        return find_origin(network.with_values(graph), inputs, self._session.recipes.changing)
+        return find_origin(network.with_values(graph), inputs, self._session.specs.changing)
 
-    def _explain(self, batch: Batch, origin: Origin) -> str:
+    def _explain(self, batch: Batch, origin: NonFiniteSource) -> str:
         kept = self._starting_values
         turned = [name for name in kept if self._has_turned_negative(name)]
         # Sorting is stable, so among equals the nearest comes first.
         suspects = sorted(origin.tensors, key=lambda name: (self._is_finite(name), name not in turned))
         ranges = {name: self._range_text(name) for name in suspects[:_MOST_SUSPECTS]}
         remedies = [[name] for name in ranges if name in kept] + [turned]
-        if kept.keys() == self._session.recipes.changing:
+        if kept.keys() == self._session.specs.changing:
             remedies.append(list(kept))
         put_back = next((names for names in remedies if names and self._mends(batch, names, keep=True)), [])
 
@@ -140,7 +140,7 @@ class DivergenceGuard:
     def _outcome_text(self, put_back: Sequence[str]) -> str:
         if not put_back:
             return "The weights are as the last update left them."
-        if len(put_back) == len(self._session.recipes.changing):
+        if len(put_back) == len(self._session.specs.changing):
             return "The weights were put back as this fit found them."
         listed = ", ".join(map(repr, put_back[:_MOST_NAMED])) + ", ..." * (len(put_back) > _MOST_NAMED)
         return f"Putting {listed} back as before this fit has mended the model; all else keeps its training."

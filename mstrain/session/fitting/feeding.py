@@ -9,7 +9,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
 from mstrain.data.dataset import LABEL_NAMES, Dataset
-from mstrain.data.preprocessing import Preprocessor, Rows
+from mstrain.data.preprocessing import Preprocessor, TabularInput
 from mstrain.session.fitting.data_checks import check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import label_arrays
@@ -21,7 +21,7 @@ DEFAULT_BATCH_SIZE = 32
 
 def is_stream(x: Any) -> bool:
     """Whether `x` gives batches, rather than holds examples."""
-    if isinstance(x, Rows):
+    if isinstance(x, TabularInput):
         return is_stream(x.x)
     if isinstance(x, list | tuple):
         return all(map(_is_batch, x[:2]))
@@ -144,7 +144,7 @@ class FitData:
     ) -> None:
         if validation_data is not None and validation_split is not None:
             raise ValueError("validation_split: expected it or validation_data, got both")
-        stored = session.recipes.stored_batch_size if sample_weight is None and class_weight is None else None
+        stored = session.specs.stored_batch_size if sample_weight is None and class_weight is None else None
         self._session = session
         self.metadata: dict[str, Any] = {}
         self.validation: Batches | None = None

@@ -40,7 +40,7 @@ def identity_of(fit: Fit) -> dict[str, Any]:
         "weights": {name: list(network.store.shape(name)) for name in variables},
         "activations": sorted({str(node.attrs["kind"]) for node in network.graph.nodes if node.op == "Activation"}),
         "dropout rates": [float(node.attrs["rate"]) for node in network.graph.nodes if node.op == "Dropout"],
-        FROZEN: _frozen_digests(network, set(variables) - session.recipes.changing),
+        FROZEN: _frozen_digests(network, set(variables) - session.specs.changing),
         "trainable": sorted(setup.trainable),
         "lora alpha": session.adaptation and float(session.adaptation.lora.alpha),
         "optimizer": setup.optimizer.label,

@@ -16,7 +16,7 @@ def upgraded(checkpoint: Checkpoint, session: TrainSession, current: Mapping[str
     """The checkpoint's state in today's form, for a run of the identity `current`. What it never held stays absent."""
     if checkpoint.version == FORMAT_VERSION:
         return checkpoint.state
-    network, changing = session.network, session.recipes.changing
+    network, changing = session.network, session.specs.changing
     identity, variables = dict(checkpoint.state["identity"]), checkpoint.state["variables"]
 
     if merged := sorted(set(network.file.split_from.values()).intersection(identity["trainable"])):

@@ -10,7 +10,7 @@ from typing import Any
 from mstrain.data import digests
 from mstrain.files import PathLike
 from mstrain.session.fitting import identity, migration
-from mstrain.session.fitting.checkpoints import Folder
+from mstrain.session.fitting.checkpoints import CheckpointDirectory
 from mstrain.session.fitting.loop import Fit, Position
 from mstrain.session.hooks import Hook
 from mstrain.session.interrupts import Deferred
@@ -24,7 +24,7 @@ class _Terminated(BaseException):
 @contextmanager
 def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Iterator[None]:
     """Make `fit` go on from the checkpoint in the folder `path`, and save there after each epoch and `every` steps."""
-    with Deferred(signal.SIGTERM) as termination, Folder(path) as folder:
+    with Deferred(signal.SIGTERM) as termination, CheckpointDirectory(path) as folder:
         keeper = _Keeper(fit, folder, every, termination)
         if verbose and (keeper.saved or fit.run.epoch >= fit.run.end_epoch):
             print(keeper.announcement(), file=sys.stderr)
@@ -42,7 +42,7 @@ def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Ite
 
 
 class _Keeper:
-    def __init__(self, fit: Fit, folder: Folder, every: int | None, termination: Deferred) -> None:
+    def __init__(self, fit: Fit, folder: CheckpointDirectory, every: int | None, termination: Deferred) -> None:
         self.fit, self.session, self.folder, self.every, self.termination = fit, fit.session, folder, every, termination
         # Hooks are known by class and count, so that adding one that has no state, such as a progress bar, changes nothing.
         counts: Counter[str] = Counter()
@@ -53,7 +53,7 @@ class _Keeper:
         self.identity = identity.identity_of(fit)
         store = self.session.network.store
         self._frozen = {name: store.values[name] for name in self.identity[identity.FROZEN] if name in store.values}
-        self._start = identity.variables_digest(store, self.session.recipes.changing)
+        self._start = identity.variables_digest(store, self.session.specs.changing)
         checkpoint = folder.load()
         self.saved = migration.upgraded(checkpoint, self.session, self.identity) if checkpoint else None
         self._last: Callable[[], Position] | None = None
@@ -107,7 +107,7 @@ class _Keeper:
         last = progress.last_checkpointed
         if start == self._start or (last and (last.start, last.steps) == (start, progress.steps)):
             return []
-        changing = sorted(self.session.recipes.changing)
+        changing = sorted(self.session.specs.changing)
         if digests.of_arrays(saved["variables"][name] for name in changing) == self._start:
             return []
         if last and last.start == start:
@@ -124,7 +124,7 @@ class _Keeper:
             return set()
         written = session.network.store.written
         # `compile` has set the optimizer's variables, but only to their first values.
-        return set(written) if session.has_fitted else written & session.recipes.changing
+        return set(written) if session.has_fitted else written & session.specs.changing
 
     def _has_new_rate(self, saved: Mapping[str, Any]) -> bool:
         return not self._edits(saved).isdisjoint(self.session.setup.optimizer.rate_variables())
@@ -136,7 +136,7 @@ class _Keeper:
         digest_of = self.identity[identity.FROZEN]
         changed = [name for name in replaced if identity.variables_digest(store, [name]) != digest_of[name]]
         accumulators = session.steps.accumulators if session.setup.accumulate > 1 else []
-        return [*sorted(session.recipes.changing), *changed, *session.optimizer.names, *accumulators]
+        return [*sorted(session.specs.changing), *changed, *session.optimizer.names, *accumulators]
 
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
         session, network = self.session, self.session.network

@@ -9,7 +9,7 @@ from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
 from mstrain.passes.branches import Choices, Decide
 from mstrain.session.programs.program import Program
-from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 
@@ -49,7 +49,7 @@ class Conditions:
     def _compile(self, condition: Graph) -> Program:
         shapes = tuple(cast(Ints, spec.shape) for spec in condition.inputs)
         perms = {name: perm for name, perm in self._store.perms.items() if name in condition.variables}
-        return Program(Recipe(Goal.PREDICT, condition, shapes, perms))
+        return Program(ProgramSpec(Goal.PREDICT, condition, shapes, perms))
 
     def _holds(self, program: Program, inputs: Mapping[str, np.ndarray]) -> bool:
         return bool(np.asarray(program(self._store, dict(inputs))[0]).any())

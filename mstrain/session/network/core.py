@@ -24,7 +24,7 @@ from mstrain.session.network.conditions import Conditions
 from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Program
-from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.recent import Recent
 from mstrain.session.store import Store, filter_perms
 
@@ -183,9 +183,9 @@ class Network:
         except ModelError:
             return self.graph
 
-    def recipe(self, shapes: Shapes, choices: Choices = ()) -> Recipe:
+    def spec(self, shapes: Shapes, choices: Choices = ()) -> ProgramSpec:
         graph = self.at(shapes, choices)[0]
-        return Recipe(Goal.PREDICT, graph, shapes, self.perms_for(graph.variables), graph.variables)
+        return ProgramSpec(Goal.PREDICT, graph, shapes, self.perms_for(graph.variables), graph.variables)
 
     def perms_for(self, names: Collection[str]) -> dict[str, Ints]:
         return {name: perm for name, perm in self.store.perms.items() if name in names}
@@ -195,7 +195,7 @@ class Network:
         narrowed = self.inputs.convert(arrays)
         shapes = tuple([array.shape for array in narrowed])
         choices = self.choices(narrowed)
-        program = self._programs.get((shapes, choices), lambda: Program(self.recipe(shapes, choices)))
+        program = self._programs.get((shapes, choices), lambda: Program(self.spec(shapes, choices)))
         outputs = self.in_file_types(program(self.store, dict(zip(self.inputs.names, narrowed))))
         for spec, given, used in zip(self.inputs.specs, arrays, narrowed):
             if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):

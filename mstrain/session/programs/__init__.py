@@ -1,1 +1,1 @@
-"""From a recipe to compiled code, and the cache that keeps it."""
+"""From a spec to compiled code, and the cache that keeps it."""

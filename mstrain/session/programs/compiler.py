@@ -1,4 +1,4 @@
-"""From a recipe to executables, by way of the cache on disk."""
+"""From a spec to executables, by way of the cache on disk."""
 
 import contextlib
 import ctypes
@@ -19,22 +19,22 @@ from mstrain.session.programs import disk_cache
 from mstrain.session.programs.executable import Executable
 from mstrain.session.programs.fingerprints import Opaque, environment, fingerprint, holds_function
 from mstrain.session.programs.lowering import lower
-from mstrain.session.programs.recipe import Recipe
+from mstrain.session.programs.spec import ProgramSpec
 
 _log = logging.getLogger(__name__)
 
 
 class Compiled(NamedTuple):
-    """A recipe's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs."""
+    """A spec's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs."""
 
     ahead: Executable | None
     main: Executable
 
 
-def compile_recipe(recipe: Recipe) -> Compiled:
-    """Load the code of `recipe` from the cache, or else build it and put it there."""
-    lowered = functools.cache(lambda: lower(recipe))
-    key = _key(recipe, lowered)
+def compile_spec(spec: ProgramSpec) -> Compiled:
+    """Load the code of `spec` from the cache, or else build it and put it there."""
+    lowered = functools.cache(lambda: lower(spec))
+    key = _key(spec, lowered)
     if key and (entry := disk_cache.load(key)):
         try:
             ahead, main = pickle.loads(entry)
@@ -42,7 +42,7 @@ def compile_recipe(recipe: Recipe) -> Compiled:
         # The entry is whole and the user's own, but XLA may still refuse it, in ways of its own.
         except Exception as error:
             _log.warning("The compile cache's entry %s does not load, so it is compiled again: %r", key, error)
-    compiled = _build(lowered(), recipe.frozen)
+    compiled = _build(lowered(), spec.frozen)
     if key:
         try:
             disk_cache.save(key, pickle.dumps([part.serialized() if part else None for part in compiled]))
@@ -60,25 +60,25 @@ def _build(graph: Graph, frozen: frozenset[str]) -> Compiled:
     return Compiled(Executable.of(ahead) if ahead.outputs else None, Executable.of(main))
 
 
-def _key(recipe: Recipe, lowered: Callable[[], Graph]) -> str | None:
-    """The recipe's digest, so that a hit skips every pass. A user's loss or optimizer is known only once it is lowered."""
+def _key(spec: ProgramSpec, lowered: Callable[[], Graph]) -> str | None:
+    """The spec's digest, so that a hit skips every pass. A user's loss or optimizer is known only once it is lowered."""
     if jax.default_backend() != "cpu":
         return None
     with contextlib.suppress(Opaque):
-        return fingerprint(environment(), _with_traceable_functions(recipe))
+        return fingerprint(environment(), _with_traceable_functions(spec))
     with contextlib.suppress(Opaque):
-        return fingerprint(environment(), lowered(), recipe.frozen)
+        return fingerprint(environment(), lowered(), spec.frozen)
     return None
 
 
-def _with_traceable_functions(recipe: Recipe) -> Recipe:
-    """The recipe with the types that tracing its metrics needs. A trace of a loss would miss its custom gradients."""
-    functions = {name for node in recipe.graph.nodes if holds_function(node) for name in node.outputs}
+def _with_traceable_functions(spec: ProgramSpec) -> ProgramSpec:
+    """The spec with the types that tracing its metrics needs. A trace of a loss would miss its custom gradients."""
+    functions = {name for node in spec.graph.nodes if holds_function(node) for name in node.outputs}
     if not functions:
-        return recipe
-    if recipe.trainable and not functions.isdisjoint(recipe.graph.ancestors(recipe.graph.outputs[:1])):
+        return spec
+    if spec.trainable and not functions.isdisjoint(spec.graph.ancestors(spec.graph.outputs[:1])):
         raise Opaque("the loss")
-    return dataclasses.replace(recipe, graph=specialize(recipe.graph, recipe.shapes))
+    return dataclasses.replace(spec, graph=specialize(spec.graph, spec.shapes))
 
 
 def _give_back_memory() -> None:

@@ -3,8 +3,8 @@
 import operator
 from typing import Any, Protocol
 
-from mstrain.session.programs.compiler import compile_recipe
-from mstrain.session.programs.recipe import Recipe
+from mstrain.session.programs.compiler import compile_spec
+from mstrain.session.programs.spec import ProgramSpec
 from mstrain.session.store import Store
 
 
@@ -19,10 +19,10 @@ class Runnable(Protocol):
 
 
 class Program:
-    """A recipe, compiled. What depends on frozen variables alone runs again only when one of those was replaced."""
+    """A spec, compiled. What depends on frozen variables alone runs again only when one of those was replaced."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._ahead, self.main = compile_recipe(recipe)
+    def __init__(self, spec: ProgramSpec) -> None:
+        self._ahead, self.main = compile_spec(spec)
         self._prepared: dict[str, Any] = {}
         self._prepared_from: list[Any] = []
 

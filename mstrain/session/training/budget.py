@@ -14,7 +14,7 @@ _LAST_SHARES = (0.33, 0.0)  # the fewest kept is not always the smallest peak
 _MARGIN = 0.02  # of the budget, so that a second attempt does not miss by a hair
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     """How a step saves memory.
 
     Attributes:
@@ -51,7 +51,7 @@ class Workload:
     split_cost: float
     can_split: bool
 
-    def need(self, plan: Plan, step: Runnable) -> int:
+    def need(self, plan: MemoryPlan, step: Runnable) -> int:
         """Micro-batches need a set of accumulators as well."""
         return int(_OVERHEAD * (self.held + step.working_bytes + self.gradients * (plan.examples < self.batch_size)))
 
@@ -61,20 +61,20 @@ class Workload:
         return sorted({-(-self.batch_size // count) for count in counts}, reverse=True)
 
 
-def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) -> tuple[Plan, Runnable]:
+def choose_plan(work: Workload, budget: int, build: Callable[[MemoryPlan], Runnable]) -> tuple[MemoryPlan, Runnable]:
     """The fastest plan whose compiled step fits. An estimate picks what to compile; the compiled sizes decide.
 
     Raises:
         ValueError: If none fits, with the smallest budget that would work.
     """
-    needs: dict[Plan, int] = {}
+    needs: dict[MemoryPlan, int] = {}
 
-    def attempt(plan: Plan) -> Runnable | None:
+    def attempt(plan: MemoryPlan) -> Runnable | None:
         step = build(plan)
         needs[plan] = work.need(plan, step)
         return step if needs[plan] <= budget else None
 
-    plan = Plan(work.batch_size)
+    plan = MemoryPlan(work.batch_size)
     if step := attempt(plan):
         return plan, step
     activations = max(int(needs[plan] / _OVERHEAD) - work.held - work.gradients, 1)
@@ -87,8 +87,11 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
             return plan, step
         room -= needs[plan] - budget + _MARGIN * budget
     # These do not depend on the budget, so the smallest of them is found again when the user asks for what it needs.
-    last_resorts = [Plan(work.batch_size), *(Plan(work.batch_size, share) for share in _LAST_SHARES if work.gradients)]
-    last_resorts.append(Plan(work.sizes[-1], 0.0 if work.gradients else 1.0))
+    last_resorts = [
+        MemoryPlan(work.batch_size),
+        *(MemoryPlan(work.batch_size, share) for share in _LAST_SHARES if work.gradients),
+    ]
+    last_resorts.append(MemoryPlan(work.sizes[-1], 0.0 if work.gradients else 1.0))
     for plan in last_resorts:
         if plan not in needs and (step := attempt(plan)):
             return plan, step
@@ -103,7 +106,7 @@ def choose_plan(work: Workload, budget: int, build: Callable[[Plan], Runnable]) 
     )
 
 
-def _estimates(work: Workload, room: float, activations: int) -> list[tuple[float, Plan]]:
+def _estimates(work: Workload, room: float, activations: int) -> list[tuple[float, MemoryPlan]]:
     """For each size of micro-batch that may fit, the time that it adds, and its plan."""
     found = []
     for size in work.sizes:
@@ -111,5 +114,7 @@ def _estimates(work: Workload, room: float, activations: int) -> list[tuple[floa
         share = min(1.0, (room - work.gradients * (count > 1)) * work.batch_size / (size * activations))
         if share >= (_LEAST_SHARE if work.gradients else 1):
             # The forward pass is a third of a step.
-            found.append(((1 - share) / 3 + work.split_cost * count * (count > 1), Plan(size, int(share * 100) / 100)))
+            found.append(
+                ((1 - share) / 3 + work.split_cost * count * (count > 1), MemoryPlan(size, int(share * 100) / 100))
+            )
     return found

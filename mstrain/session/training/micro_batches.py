@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.session.programs.program import Runnable
-from mstrain.session.programs.recipe import REPORT_HEAD, TOTAL_WEIGHT
+from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT
 from mstrain.session.store import Store
 
 

@@ -53,11 +53,11 @@ def proximal_term(session: TrainSession, mu: float) -> Iterator[None]:
     store.write({_MU: np.array(mu, np.float32)})
     for name in weights:
         store.add_slot(_anchor(name), store.read(name), name)
-    session.recipes.optimizer = ProximalOptimizer(optimizer)
+    session.specs.optimizer = ProximalOptimizer(optimizer)
     session.steps.forget()
     try:
         yield
     finally:
-        session.recipes.optimizer = optimizer
+        session.specs.optimizer = optimizer
         session.steps.forget()
         store.remove([_MU, *map(_anchor, weights)])

@@ -12,19 +12,19 @@ from mstrain.passes.specialize import specialize
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.programs.program import Program, Runnable
-from mstrain.session.programs.recipe import Goal, accumulator
+from mstrain.session.programs.spec import Goal, accumulator
 from mstrain.session.recent import Recent
 from mstrain.session.store import blank
-from mstrain.session.training.budget import Plan, Workload, choose_plan
+from mstrain.session.training.budget import MemoryPlan, Workload, choose_plan
 from mstrain.session.training.micro_batches import MicroBatches
-from mstrain.session.training.recipes import Recipes
+from mstrain.session.training.step_specs import StepSpecs
 from mstrain.session.training.transfer import AfterPrefix, TransferSession
 
 _ACCUMULATOR_PASSES = 6  # reads and writes of a gradient's size, for each micro-batch
 
 
 @dataclass(frozen=True)
-class Step:
+class CompiledStep:
     """A compiled step.
 
     Attributes:
@@ -37,7 +37,7 @@ class Step:
     types: BatchTypes
     names: tuple[str, ...]
     tallies: list[tuple[slice, Ints] | None]
-    plan: Plan
+    plan: MemoryPlan
     need: int
 
 
@@ -48,9 +48,9 @@ class Steps:
         accumulators: The variables that sum gradients, once any step needs them.
     """
 
-    def __init__(self, recipes: Recipes, state: list[str]) -> None:
+    def __init__(self, specs: StepSpecs, state: list[str]) -> None:
         """`state` names the optimizer's variables."""
-        self._recipes, self._network, self._setup, self._state = recipes, recipes.network, recipes.setup, state
+        self._specs, self._network, self._setup, self._state = specs, specs.network, specs.setup, state
         self.accumulators: list[str] = []
         self.forget()
         if self._setup.accumulate > 1:
@@ -58,13 +58,13 @@ class Steps:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is outside any `fit`, and has no cached features."""
-        return vars(self) | {"transfer": TransferSession(self._network, self._recipes.changing)}
+        return vars(self) | {"transfer": TransferSession(self._network, self._specs.changing)}
 
     def forget(self) -> None:
         """Drop all that was compiled, as the graph has changed."""
-        self._steps: Recent[Step] = Recent()
+        self._steps: Recent[CompiledStep] = Recent()
         self._updates: Recent[Program] = Recent()
-        self.transfer = TransferSession(self._network, self._recipes.changing)
+        self.transfer = TransferSession(self._network, self._specs.changing)
 
     def _add_accumulators(self) -> None:
         store = self._network.store
@@ -73,9 +73,9 @@ class Steps:
             self.accumulators.append(accumulator(weight))
 
     def for_update(self, goal: Goal) -> Program:
-        return self._updates.get(goal, lambda: Program(self._recipes.for_update(goal)))
+        return self._updates.get(goal, lambda: Program(self._specs.for_update(goal)))
 
-    def for_batch(self, goal: Goal, batch: Batch) -> Step:
+    def for_batch(self, goal: Goal, batch: Batch) -> CompiledStep:
         kinds = [(array.shape, array.dtype) for array in batch.arrays]
         key = (goal, self.transfer.active, len(batch.labels), batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
@@ -83,25 +83,25 @@ class Steps:
             self._add_accumulators()
         return step
 
-    def build(self, goal: Goal, types: BatchTypes) -> Step:
-        tallies, budget = self._recipes.tally_places(types), self._setup.memory_budget
-        work, plan = self._workload(goal, types), Plan(types.size)
+    def build(self, goal: Goal, types: BatchTypes) -> CompiledStep:
+        tallies, budget = self._specs.tally_places(types), self._setup.memory_budget
+        work, plan = self._workload(goal, types), MemoryPlan(types.size)
         if budget is None:
             program = self._planned(goal, types, plan)
         else:
             plan, program = choose_plan(work, budget, functools.partial(self._planned, goal, types))
             # Steps that are compiled later may need more of what is left.
             self.transfer.memory = min(self.transfer.memory, (budget - work.need(plan, program)) // 2)
-        return Step(program, types, self._recipes.input_names(types), tallies, plan, work.need(plan, program))
+        return CompiledStep(program, types, self._specs.input_names(types), tallies, plan, work.need(plan, program))
 
     def _workload(self, goal: Goal, types: BatchTypes) -> Workload:
-        values, recipes = self._network.store.values, self._recipes
+        values, specs = self._network.store.values, self._specs
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
         # A batch is copied once: by shuffling, into memory that the step reads in place, or else for the step.
         # `fit` keeps one more, on which it checks the model at the end.
         held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
         held += 2 * sum(kind.nbytes for kind in types.flat)
-        independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not recipes.moving and not recipes.dropping)
+        independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not specs.moving and not specs.dropping)
         can_split = bool(
             self._setup.memory_budget
             and independent
@@ -118,7 +118,7 @@ class Steps:
         cost = max(_ACCUMULATOR_PASSES * gradients * OPERATIONS_PER_BYTE / max(step_operations, 1), 0.01)
         return Workload(types.size, held, gradients, cost, True)
 
-    def _planned(self, goal: Goal, types: BatchTypes, plan: Plan) -> Runnable:
+    def _planned(self, goal: Goal, types: BatchTypes, plan: MemoryPlan) -> Runnable:
         if plan.examples == types.size:
             return self._whole(goal, types, plan.share)
         part_goal = Goal.ACCUMULATE if goal == Goal.TRAIN else goal
@@ -129,13 +129,13 @@ class Steps:
         }
         apply = self.for_update(Goal.APPLY_ACCUMULATED) if goal == Goal.TRAIN else None
         return MicroBatches(
-            [(span, programs[span.stop - span.start]) for span in spans], self._recipes.input_names(types), apply
+            [(span, programs[span.stop - span.start]) for span in spans], self._specs.input_names(types), apply
         )
 
     def _whole(self, goal: Goal, types: BatchTypes, share: float) -> Runnable:
-        recipe = self._recipes.for_batch(goal, types)
+        spec = self._specs.for_batch(goal, types)
         if self._setup.memory_budget:
             # Every program would keep its own prepared copy of the frozen weights.
-            recipe = dataclasses.replace(recipe, frozen=frozenset(), kept_share=share)
-        prefix, recipe = self.transfer.split(recipe, recipe.dropping)
-        return AfterPrefix(self.transfer, prefix, Program(recipe)) if prefix else Program(recipe)
+            spec = dataclasses.replace(spec, frozen=frozenset(), kept_share=share)
+        prefix, spec = self.transfer.split(spec, spec.dropping)
+        return AfterPrefix(self.transfer, prefix, Program(spec)) if prefix else Program(spec)

@@ -16,11 +16,11 @@ from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import Batch, check_batch
-from mstrain.session.programs.recipe import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
+from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
 from mstrain.session.training.optimizer_state import OptimizerState
-from mstrain.session.training.recipes import Recipes
 from mstrain.session.training.setup import Setup
-from mstrain.session.training.steps import Step, Steps
+from mstrain.session.training.step_specs import StepSpecs
+from mstrain.session.training.steps import CompiledStep, Steps
 
 
 class CheckpointedFit(NamedTuple):
@@ -63,11 +63,11 @@ class TrainSession:
         self.network, self.setup, self.meters, self.progress = network, setup, meters, progress
         self.adaptation = adaptation
         self.optimizer = OptimizerState(network, setup)
-        self.recipes = Recipes(network, setup, meters)
-        self.steps = Steps(self.recipes, self.optimizer.names)
+        self.specs = StepSpecs(network, setup, meters)
+        self.steps = Steps(self.specs, self.optimizer.names)
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
-        self.last_step: Step | None = None
+        self.last_step: CompiledStep | None = None
         self.fitting = self.has_fitted = self._measuring = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class TrainSession:
                 self.optimizer.count_update()
         return accepted
 
-    def _run(self, step: Step, batch: Batch) -> tuple[Outcome, list[Any]]:
+    def _run(self, step: CompiledStep, batch: Batch) -> tuple[Outcome, list[Any]]:
         inputs = dict(zip(step.names, batch.arrays))
         inputs[RANDOM_KEY] = np.array([self.progress.seed % 2**32, self.progress.steps % 2**32], np.uint32)
         report, *others = step.program(self.network.store, inputs)

@@ -17,7 +17,7 @@ from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
 from mstrain.session.network.core import Network
 from mstrain.session.programs.program import Program
-from mstrain.session.programs.recipe import Goal, Recipe
+from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 from mstrain.session.training.feature_cache import DEFAULT_MEMORY, FeatureCache
@@ -88,11 +88,11 @@ class TransferSession:
         if cache:
             cache.hits = hits
 
-    def split(self, recipe: Recipe, dropping: Collection[str]) -> tuple[Prefix | None, Recipe]:
-        """The prefix of `recipe`, and the recipe of the rest; or None and `recipe`, where caching would not pay."""
+    def split(self, spec: ProgramSpec, dropping: Collection[str]) -> tuple[Prefix | None, ProgramSpec]:
+        """The prefix of `spec`, and the spec of the rest; or None and `spec`, where caching would not pay."""
         if not self.active or self._network.graph.variables <= set(self._changing):
-            return None, recipe
-        graph, data = specialize(recipe.graph, recipe.shapes), self._network.inputs.names
+            return None, spec
+        graph, data = specialize(spec.graph, spec.shapes), self._network.inputs.names
         late = graph.descendants([*self._changing, *dropping, *set(graph.input_names).difference(data)])
         early = graph.descendants(data) - late
         rest = tuple(node for node in graph.nodes if early.isdisjoint(node.outputs))
@@ -103,14 +103,14 @@ class TransferSession:
             not prefix.variables
             or operations(prefix) < OPERATIONS_PER_BYTE * moved
             # Such features would differ between a full batch and a short one.
-            or reads_batch_size(recipe.graph.cut(name for name in prefix.outputs if name in recipe.graph.producers))
+            or reads_batch_size(spec.graph.cut(name for name in prefix.outputs if name in spec.graph.producers))
             or not (compiled := self._compile(prefix))
         ):
-            return None, recipe
+            return None, spec
         inputs = (*graph.inputs, *(TensorSpec(name, *graph.types[name]) for name in prefix.outputs))
         tail = graph.replace(nodes=rest, inputs=inputs).pruned()
         return compiled, dataclasses.replace(
-            recipe, graph=tail, shapes=tuple(graph.types[name].shape for name in tail.input_names)
+            spec, graph=tail, shapes=tuple(graph.types[name].shape for name in tail.input_names)
         )
 
     def _compile(self, prefix: Graph) -> Prefix | None:
@@ -138,7 +138,7 @@ class TransferSession:
         def build() -> Prefix:
             shapes = tuple((chunk, *rows[name].shape) for name in prefix.input_names)
             program = Program(
-                Recipe(Goal.PREDICT, graph, shapes, self._network.perms_for(graph.variables), graph.variables)
+                ProgramSpec(Goal.PREDICT, graph, shapes, self._network.perms_for(graph.variables), graph.variables)
             )
             features = tuple((name, rows[name]) for name in prefix.outputs)
             return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk, values)

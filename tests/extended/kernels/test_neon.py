@@ -22,7 +22,7 @@ def check(tmp_path, monkeypatch):
 
     def check(case, rng):
         target = replace(ARM, threads=pick(rng, 1, 2, 4), l2=pick(rng, 32 << 10, 1 << 20))
-        assert_close(case.served(target, *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+        assert_close(case.by_kernels(target, *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
     return check
 

@@ -9,7 +9,7 @@ from mstrain.graph import Builder, TensorSpec
 from mstrain.ops import evaluate, run
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.fusion import fuse
-from mstrain.passes.fusion.layers import serve_layers
+from mstrain.passes.fusion.layers import fuse_layers
 from mstrain.passes.specialize import specialize
 from tests.helpers import op_types
 from tests.kernels.cases import pick
@@ -57,7 +57,7 @@ class Network(Builder):
 
     def check(self, graph):
         """Return the fused graph, which gives the same results."""
-        fused, x = serve_layers(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
+        fused, x = fuse_layers(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
         assert (fused.inputs, fused.outputs) == (graph.inputs, graph.outputs)
         actual = jax.jit(kernels.merge_calls(lambda x: evaluate(fused, [x])))(x)
         exact = in_float64(graph, x)
@@ -73,7 +73,7 @@ def test_inference_block_is_one_call_for_each_convolution():
     n = Network((2, 6, 6, 5))
     y = n.activate(n.norm(n.conv("x", 5, 5), 5, training=False))
     y = n.activate(n.add("Add", "x", n.norm(n.conv(y, 5, 5), 5, training=False)))
-    assert sorted(op_types(n.check(n.specialized(y)))) == ["ServedConv"] * 2 + ["ServedNormCoefficients"] * 2
+    assert sorted(op_types(n.check(n.specialized(y)))) == ["KernelConv"] * 2 + ["KernelNormCoefficients"] * 2
 
 
 def test_training_stores_one_tensor_for_each_inner_convolution():
@@ -81,8 +81,8 @@ def test_training_stores_one_tensor_for_each_inner_convolution():
     y = n.activate(n.norm(n.conv("x", 3, 18, 1), 18), "relu6")
     y = n.activate(n.norm(n.conv(y, 18, 18, groups=18), 18), "swish")
     fused = n.check(n.step(n.conv(y, 18, 4, 1)))
-    assert "ServedSteps" not in op_types(fused)
-    assert op_types(fused).count("ServedConvGrads") == 2
+    assert "KernelSteps" not in op_types(fused)
+    assert op_types(fused).count("KernelConvGrads") == 2
 
 
 def test_layer_norm_is_the_first_layer_that_trains():
@@ -135,7 +135,7 @@ def test_steps_see_their_own_channels_across_a_reshape():
 def test_transposed_convolution(attrs):
     n = Network((2, 5, 4, 6))
     y = n.add("ConvTranspose", "x", n.weight(3, 3, 5, 6), n.weight(5 * attrs.get("groups", 1)), **attrs)
-    assert op_types(n.check(n.specialized(y))) == ["ServedConvInputGrad"]
+    assert op_types(n.check(n.specialized(y))) == ["KernelConvInputGrad"]
 
 
 def test_what_the_kernels_cannot_serve_stays():

@@ -9,7 +9,7 @@ import pytest
 from mstrain import LoRA, Model
 from mstrain.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from mstrain.data import Dataset, NumpyFile
-from mstrain.session.fitting.checkpoints import Folder
+from mstrain.session.fitting.checkpoints import CheckpointDirectory
 from tests.models import Sketch, assert_same, compiled, linear, mlp
 from tests.session.fitting.resumable import X, Y, at_step, train
 from tests.session.fitting.test_checkpoints import Crash, contents, crash
@@ -170,7 +170,9 @@ def test_a_data_set_with_its_own_chance_resumes(tmp_path):
 @pytest.mark.parametrize("options", [{"trainable": "fc2.*"}, {"lora": LoRA(2)}])
 def test_frozen_weights_are_not_stored(options, tmp_path):
     model = fit(compiled(mlp(), **options), tmp_path)
-    assert Folder(tmp_path).load().state["variables"].keys() & model.get_weights().keys() == set(model.trainable_names)
+    assert CheckpointDirectory(tmp_path).load().state["variables"].keys() & model.get_weights().keys() == set(
+        model.trainable_names
+    )
     assert_same(fit(compiled(mlp(), **options), tmp_path, 3), fit(compiled(mlp(), **options), None, 3))
 
 

@@ -15,7 +15,7 @@ from mstrain import LoRA
 from mstrain.callbacks import EarlyStopping, LambdaCallback
 from mstrain.data.batches import Arrays
 from mstrain.metrics import Accuracy, Metric
-from mstrain.session.fitting.checkpoints import Folder
+from mstrain.session.fitting.checkpoints import CheckpointDirectory
 from tests.models import assert_same, compiled, linear, mlp
 from tests.session.fitting.resumable import StepCounter, X, Y, at_step, train
 
@@ -129,13 +129,13 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(whole_run, folder):
 def test_a_mutated_checkpoint_is_refused_or_unchanged(folder):
     older, newest = sorted(folder.glob("*.npz"))
     older.unlink()
-    original, expected, rng = newest.read_bytes(), Folder(folder).load().state, np.random.default_rng(0)
+    original, expected, rng = newest.read_bytes(), CheckpointDirectory(folder).load().state, np.random.default_rng(0)
     for _ in range(200):
         data = np.frombuffer(original, np.uint8).copy()
         data[rng.integers(len(data))] = rng.integers(256)
         newest.write_bytes(data.tobytes())
         try:
-            found = Folder(folder).load().state
+            found = CheckpointDirectory(folder).load().state
         except ValueError as error:
             assert "damaged" in str(error)
         else:
@@ -154,12 +154,12 @@ def test_a_full_disk_names_the_path_and_loses_nothing(folder, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(folder):
-    with Folder(folder), pytest.raises(ValueError, match="another run is using"):
+    with CheckpointDirectory(folder), pytest.raises(ValueError, match="another run is using"):
         train(folder)
 
 
 def test_state_that_would_need_a_pickle_is_refused(tmp_path):
-    with Folder(tmp_path) as folder, pytest.raises(TypeError, match=r"state\['hooks'\]\[0\] is a set"):
+    with CheckpointDirectory(tmp_path) as folder, pytest.raises(TypeError, match=r"state\['hooks'\]\[0\] is a set"):
         folder.save({"hooks": [set()]})
 
 

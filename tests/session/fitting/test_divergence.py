@@ -7,7 +7,7 @@ import pytest
 
 from mstrain.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from mstrain.session.fitting import divergence
-from mstrain.session.fitting.checkpoints import Folder
+from mstrain.session.fitting.checkpoints import CheckpointDirectory
 from mstrain.session.programs import program
 from tests.models import Sketch, assert_same, compiled, examples, linear
 
@@ -125,7 +125,7 @@ def test_the_last_sound_checkpoint_stays_and_the_script_fails_again(update, tmp_
         with pytest.raises(FloatingPointError, match="'var'"):
             spoilt(with_variance(), "var", update).fit(X, Y, epochs=2, checkpoint=tmp_path, checkpoint_every=1, **QUIET)
     max(tmp_path.glob("*.npz")).unlink()
-    assert Folder(tmp_path).load().state["variables"]["var"].min() > 0
+    assert CheckpointDirectory(tmp_path).load().state["variables"]["var"].min() > 0
 
 
 def test_best_weights_that_are_restored_in_time_count():
@@ -142,12 +142,12 @@ def test_weights_that_a_callback_sets_after_validation_count():
 
 @pytest.mark.parametrize(("options", "evaluations"), [({}, 1), ({"validation_data": (X[:4], Y[:4])}, 3)])
 def test_the_check_costs_one_batch_in_a_fit_and_none_beside_validation(options, evaluations, monkeypatch):
-    updates, original = [], program.Program.__call__
+    updates, original = [], program.KernelProgram.__call__
 
     def counted(self, *arguments):
         updates.append(bool(self.main.updated))
         return original(self, *arguments)
 
-    monkeypatch.setattr(program.Program, "__call__", counted)
+    monkeypatch.setattr(program.KernelProgram, "__call__", counted)
     compiled(linear()).fit(X, Y, epochs=3, **QUIET | options)
     assert updates.count(False) == evaluations

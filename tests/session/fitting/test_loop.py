@@ -69,7 +69,7 @@ def test_two_fits_equal_one_and_the_second_compiles_nothing(monkeypatch):
     history = once.fit(X, Y, epochs=2, validation_split=0.25, **QUIET)
     reseeded.fit(X, Y, epochs=2, validation_split=0.25, seed=1, **QUIET)
     twice.fit(X, Y, validation_split=0.25, **QUIET)
-    monkeypatch.setattr(program, "compile_recipe", None)
+    monkeypatch.setattr(program, "compile_spec", None)
     assert twice.fit(X, Y, validation_split=0.25, **QUIET)["val_loss"] == history["val_loss"][1:]
     assert_same(once, twice)
     assert not np.array_equal(once.get_weights()["fc1.weight"], reseeded.get_weights()["fc1.weight"])
@@ -234,7 +234,7 @@ def test_a_callback_cannot_compile_under_a_running_fit(hook):
 def test_many_steps_and_fits_leave_no_arrays_or_programs_behind(monkeypatch):
     model = noisy(metrics=["accuracy"])
     model.fit(X, Y, **QUIET)
-    monkeypatch.setattr(program, "compile_recipe", None)
+    monkeypatch.setattr(program, "compile_spec", None)
     gc.collect()
     before = len(jax.live_arrays())
     for _ in range(20):

@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 
 from mstrain import Loss, Model, kernels
 from mstrain.session.programs.lowering import lower
-from mstrain.session.programs.recipe import Goal
+from mstrain.session.programs.spec import Goal
 from tests.models import Sketch, compiled, examples, linear
 from tests.session.objectives.classifiers import classifier
 
@@ -55,9 +55,9 @@ def test_metrics_leave_out_the_label_that_the_loss_does(ignored):
 )
 def test_one_kernel_gives_the_cross_entropy_and_its_gradient(loss):
     session = compiled(segmenter(softmax=True), loss=loss)._session
-    step = lower(session.recipes.for_batch(Goal.TRAIN, session.check(X, Y).types))
+    step = lower(session.specs.for_batch(Goal.TRAIN, session.check(X, Y).types))
     ops = [node.op for node in step.nodes]
-    assert ops.count("ServedCrossEntropy") == 1 and not {"Loss", "Gradient"}.intersection(ops)
+    assert ops.count("KernelCrossEntropy") == 1 and not {"Loss", "Gradient"}.intersection(ops)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_state_moves_to_another_model_and_nothing_compiles_again(monkeypatch):
     first, second = compiled(cnn()), compiled(cnn())
     first.train_step(X, Y)
     second.train_step(-X, Y)
-    monkeypatch.setattr(program, "compile_recipe", None)
+    monkeypatch.setattr(program, "compile_spec", None)
     first.learning_rate = 0.05
     state = first.get_optimizer_state()
     assert state["optimizer/m/conv1.weight"].shape == (8, 2, 3, 3)

@@ -96,7 +96,7 @@ def test_dropout_of_the_input_belongs_to_the_first_layer():
     model = s.model(s.dense(s.dense(s.add("Dropout", "x", rate=0.5), "fc1", 4, 8), "fc2", 8, 3))
 
     def drops(model, **options):
-        return bool(compiled(model, **options)._session.recipes.dropping)
+        return bool(compiled(model, **options)._session.specs.dropping)
 
     assert drops(model) and drops(model, trainable="fc1.*") and drops(model, lora=LoRA(2))
     assert not drops(model, trainable="fc2.*") and not drops(model.replace_head(2))

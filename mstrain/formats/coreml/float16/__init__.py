@@ -4,11 +4,11 @@ There whole numbers are exact up to 2,048, anything past 65,504 is infinite, and
 """
 
 from mstrain.formats.coreml.float16 import lookups, masks, roots
-from mstrain.formats.coreml.network import Network, Writer
+from mstrain.formats.coreml.network import LayerWriter, Writer
 from mstrain.graph import Node
 
 
-def careful_writers(net: Network) -> dict[Node, Writer]:
+def careful_writers(net: LayerWriter) -> dict[Node, Writer]:
     """Writers for the nodes whose usual layers would fail in float16. It also makes the network's masks finite."""
     if not all(map(net.knows, net.graph.nodes)):
         # The network will be declined.
@@ -16,6 +16,6 @@ def careful_writers(net: Network) -> dict[Node, Writer]:
     return roots.writers(net) | masks.writers(net) | lookups.writers(net)
 
 
-def hazards(net: Network) -> list[str]:
+def hazards(net: LayerWriter) -> list[str]:
     """What a user must know of the nodes that no layers can make safe."""
     return [*lookups.hazards(net), *masks.hazards(net)] if all(map(net.knows, net.graph.nodes)) else []

@@ -9,7 +9,7 @@ from mstrain.formats.coreml.network import (
     COMPARISONS,
     HALF_WHOLE,
     MOST_AXES,
-    Network,
+    LayerWriter,
     Writer,
     levels_and_gains,
     moves_elements,
@@ -21,7 +21,7 @@ from mstrain.ops.evaluate import apply
 from mstrain.passes.analysis.roles import dependents
 
 
-def writers(net: Network) -> dict[Node, Writer]:
+def writers(net: LayerWriter) -> dict[Node, Writer]:
     graph = net.graph
     exact, counts = _exact_values(net), _id_counts(net)
     found: dict[Node, Writer] = {}
@@ -39,14 +39,14 @@ def writers(net: Network) -> dict[Node, Writer]:
     return found
 
 
-def hazards(net: Network) -> Iterator[str]:
+def hazards(net: LayerWriter) -> Iterator[str]:
     exact, data = _exact_values(net), dependents(net.graph, net.graph.input_names)
     for node in net.graph.nodes:
         if _is_large_lookup(net, node) and node.inputs[1] in data and node.inputs[1] not in exact:
             yield f"{node} looks up computed ids, which float16 rounds above {HALF_WHOLE}"
 
 
-def _is_large_lookup(net: Network, node: Node) -> bool:
+def _is_large_lookup(net: LayerWriter, node: Node) -> bool:
     if node.op != "Gather" or node.inputs[0] not in net.tensors:
         return False
     shape = net.shape(node.inputs[0])
@@ -54,7 +54,7 @@ def _is_large_lookup(net: Network, node: Node) -> bool:
     return is_large and len(net.shape(node.inputs[1])) < MOST_AXES
 
 
-def _exact_values(net: Network) -> set[str]:
+def _exact_values(net: LayerWriter) -> set[str]:
     """The inputs and the places that layers find, and what is only picked from those or rearranged."""
     exact = set(net.graph.input_names)
     for node in net.graph.nodes:
@@ -65,7 +65,7 @@ def _exact_values(net: Network) -> set[str]:
     return exact
 
 
-def _id_counts(net: Network) -> dict[str, int]:
+def _id_counts(net: LayerWriter) -> dict[str, int]:
     """For each value that holds only ids of a large table, how many ids there are."""
     graph, exact = net.graph, _exact_values(net)
     counts: dict[str, int] = {}
@@ -88,7 +88,7 @@ def _with_same_elements(graph: Graph, name: str) -> Iterator[str]:
         yield from _with_same_elements(graph, node.inputs[0])
 
 
-def _tabulated(net: Network, node: Node, ids: str, count: int) -> np.ndarray | None:
+def _tabulated(net: LayerWriter, node: Node, ids: str, count: int) -> np.ndarray | None:
     """The result of an elementwise node for each id, if only ids vary in it and rounding them would matter."""
     others = [name for name in node.inputs if name and name != ids]
     numbers = [net.scalar(name) for name in others]
@@ -102,7 +102,7 @@ def _tabulated(net: Network, node: Node, ids: str, count: int) -> np.ndarray | N
     return np.asarray(apply(node, [operands.get(name) for name in node.inputs])[0], np.float32)
 
 
-def _rows(net: Network, table: Stored, ids: str) -> str:
+def _rows(net: LayerWriter, table: Stored, ids: str) -> str:
     """The rows of a matrix, for ids whose last axis has the size 1."""
     if isinstance(table, Quantized) and table.scale.shape[0] > 1:
         # The layer has a scale for each column, so that of a row is looked up too.
@@ -113,7 +113,7 @@ def _rows(net: Network, table: Stored, ids: str) -> str:
     return net.add("embeddingND", ids, vocabSize=rows, embeddingSize=columns, weights=weights(table.transpose((1, 0))))
 
 
-def _looked_up(net: Network, table: Stored, ids: str, rank: int) -> str:
+def _looked_up(net: LayerWriter, table: Stored, ids: str, rank: int) -> str:
     """`table[ids]`, for a vector or a matrix and ids of `rank` axes."""
     matrix = table if table.ndim == 2 else np.asarray(table)[:, None]
     y = _rows(net, matrix, net.add("expandDims", ids, axes=[-1]))
@@ -121,7 +121,7 @@ def _looked_up(net: Network, table: Stored, ids: str, rank: int) -> str:
     return net.add("squeeze", y, axes=extra) if extra else y
 
 
-def _embedding(net: Network, table: str, ids: str, *, may_be_negative: bool) -> str:
+def _embedding(net: LayerWriter, table: str, ids: str, *, may_be_negative: bool) -> str:
     tensor, rank = net.tensors[table], len(net.shape(ids))
     if may_be_negative:
         wrapped = net.binary("add", ids, float(tensor.shape[0]))
@@ -133,11 +133,11 @@ def _embedding(net: Network, table: str, ids: str, *, may_be_negative: bool) -> 
     return net.reshape_keeping(spread, (*[0] * rank, *tensor.shape[1:]))
 
 
-def _function_of_ids(net: Network, *inputs: str, ids: str, table: np.ndarray) -> str:
+def _function_of_ids(net: LayerWriter, *inputs: str, ids: str, table: np.ndarray) -> str:
     return _looked_up(net, table, ids, len(net.shape(ids)))
 
 
-def _extreme_id(net: Network, ids: str, *, count: int) -> str:
+def _extreme_id(net: LayerWriter, ids: str, *, count: int) -> str:
     """The place of the largest or smallest id, as CLIP finds its end token: by the high digits, then by the low ones."""
     (axis,), rank = net.fixed("axis"), len(net.shape(ids))
     order = np.arange(count, dtype=np.float32)[:: 1 if net.node.op == "ArgMax" else -1]

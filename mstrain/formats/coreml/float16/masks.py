@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mstrain.formats.coreml.network import COMPARISONS, HALF_MAX, WRITERS, Network, Writer, moves_elements
+from mstrain.formats.coreml.network import COMPARISONS, HALF_MAX, WRITERS, LayerWriter, Writer, moves_elements
 from mstrain.graph import Node, Quantized
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import OPS, attributes
@@ -18,7 +18,7 @@ _FLOOR = -_MASK / 2
 _KEEP_SCALE = ("Where", "Add", "AddN", "Sub", "Neg", "Maximum", "Minimum", "Clip", "Pad")
 
 
-def writers(net: Network) -> dict[Node, Writer]:
+def writers(net: LayerWriter) -> dict[Node, Writer]:
     """Shrink each huge constant whose size makes no difference, and give the writers that keep it so."""
     found: dict[Node, Writer] = {}
     for name in _huge_constants(net):
@@ -31,7 +31,7 @@ def writers(net: Network) -> dict[Node, Writer]:
     return found
 
 
-def hazards(net: Network) -> Iterator[str]:
+def hazards(net: LayerWriter) -> Iterator[str]:
     for name in _huge_constants(net):
         for node in net.graph.readers(name):
             multiplies = node.op in ("Mul", "Div") or (OPS[node.op].weights and node.op != "BatchNorm")
@@ -39,7 +39,7 @@ def hazards(net: Network) -> Iterator[str]:
                 yield f"{node} reads {name!r}, whose values are past float16's {HALF_MAX:.0f}"
 
 
-def _huge_constants(net: Network) -> list[str]:
+def _huge_constants(net: LayerWriter) -> list[str]:
     floats = {name: net.tensors[name] for name in net.graph.tensors if net.tensors[name].dtype.kind == "f"}
     return [
         name
@@ -48,7 +48,7 @@ def _huge_constants(net: Network) -> list[str]:
     ]
 
 
-def _masked_by(net: Network, constant: str) -> set[str] | None:
+def _masked_by(net: LayerWriter, constant: str) -> set[str] | None:
     """The values that hold a huge constant, provided that they all end in nodes which only see that it is huge."""
     masked, pending = {constant}, [constant]
     while pending:
@@ -65,7 +65,7 @@ def _masked_by(net: Network, constant: str) -> set[str] | None:
     return masked
 
 
-def _saturates(net: Network, node: Node, name: str) -> bool:
+def _saturates(net: LayerWriter, node: Node, name: str) -> bool:
     if node.op in COMPARISONS:
         if _tests_for_mask(net, node):
             # A constant that is only compared with is no mask.
@@ -81,18 +81,18 @@ def _saturates(net: Network, node: Node, name: str) -> bool:
     return to_bool or OPS[node.op].shape_only or node.op in ("Softmax", "Exp", "ArgMax", "ArgMin")
 
 
-def _tests_for_mask(net: Network, node: Node) -> bool:
+def _tests_for_mask(net: LayerWriter, node: Node) -> bool:
     """Whether `node` is such as `scores == -inf`."""
     return node.op in ("Equal", "NotEqual") and _compared_with(net, node) < -HALF_MAX
 
 
-def _compared_with(net: Network, node: Node) -> float:
+def _compared_with(net: LayerWriter, node: Node) -> float:
     """The number on the right of a comparison, as it was before any mask shrank; 0 if it is none."""
     values = net.graph.tensors.get(node.inputs[1])
     return float(np.ravel(values)[0]) if values is not None and values.size == 1 else 0.0
 
 
-def _passes_on(net: Network, node: Node, name: str) -> bool:
+def _passes_on(net: LayerWriter, node: Node, name: str) -> bool:
     if node.op == "Div" and name == node.inputs[0]:
         return 0.5 <= abs(net.scalar(node.inputs[1]) or 0) <= 100
     if node.op == "Mul":
@@ -101,7 +101,7 @@ def _passes_on(net: Network, node: Node, name: str) -> bool:
     return net.dtype(node.output(0)).kind == "f" and (node.op in _KEEP_SCALE or moves_elements(node))
 
 
-def _is_indicator(net: Network, name: str, depth: int = 12) -> bool:
+def _is_indicator(net: LayerWriter, name: str, depth: int = 12) -> bool:
     """Whether a value is made of truths, or is 1 less an input, as the mask of an attention is."""
     if name in net.tensors:
         return name not in net.graph.variables and bool(np.isin(net.tensors[name], (-1, 0, 1)).all())
@@ -118,17 +118,17 @@ def _is_indicator(net: Network, name: str, depth: int = 12) -> bool:
     return False
 
 
-def _is_input(net: Network, name: str) -> bool:
+def _is_input(net: LayerWriter, name: str) -> bool:
     while (node := net.graph.producers.get(name)) and moves_elements(node):
         name = node.inputs[0]
     return name in net.graph.input_names
 
 
-def _scales_indicator(net: Network, node: Node) -> bool:
+def _scales_indicator(net: LayerWriter, node: Node) -> bool:
     return node.op == "Mul" and any(name not in net.tensors and _is_indicator(net, name) for name in node.inputs)
 
 
-def _readers_of_mask(net: Network, masked: set[str], lowest: float) -> Iterator[tuple[Node, Writer]]:
+def _readers_of_mask(net: LayerWriter, masked: set[str], lowest: float) -> Iterator[tuple[Node, Writer]]:
     for node in (node for name in masked for node in net.graph.readers(name)):
         if node.op == "Softmax":
             yield node, _floored_softmax
@@ -138,12 +138,12 @@ def _readers_of_mask(net: Network, masked: set[str], lowest: float) -> Iterator[
             yield node, _is_masked
 
 
-def _floored_softmax(net: Network, x: str) -> str | Sequence[str]:
+def _floored_softmax(net: LayerWriter, x: str) -> str | Sequence[str]:
     """A huge mask swallows the scores, so that a row which is all masked gets equal weights. The floor does that too."""
     return WRITERS["Softmax"](net, net.binary("max", x, _FLOOR))
 
 
-def _is_all_masked(net: Network, weights: str) -> str:
+def _is_all_masked(net: LayerWriter, weights: str) -> str:
     """PyTorch's attention finds the rows that are all -inf by the NaN of their softmax."""
     softmax = net.graph.producers[weights]
     scores = softmax.inputs[0]
@@ -151,11 +151,11 @@ def _is_all_masked(net: Network, weights: str) -> str:
     return net.add("lessEqual", net.binary("max", top, scores), alpha=_FLOOR)
 
 
-def _is_masked(net: Network, x: str, mask: str) -> str:
+def _is_masked(net: LayerWriter, x: str, mask: str) -> str:
     return net.add("lessEqual" if net.node.op == "Equal" else "greaterThan", x, alpha=_FLOOR)
 
 
-def _product_keeping_zeros(net: Network, a: str, b: str) -> str:
+def _product_keeping_zeros(net: LayerWriter, a: str, b: str) -> str:
     indicator = b if a in net.tensors else a
     is_set = net.add("notEqual", indicator, alpha=0.0)
     return net.add("whereBroadcastable", is_set, net.binary("multiply", a, b), net.constant(0))

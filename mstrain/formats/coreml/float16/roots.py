@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Sequence
 
-from mstrain.formats.coreml.network import HALF_TINY, WRITERS, Network, Writer, moves_elements
+from mstrain.formats.coreml.network import HALF_TINY, WRITERS, LayerWriter, Writer, moves_elements
 from mstrain.graph import Node
 from mstrain.graph.enums import Reduction
 from mstrain.ops import attributes
 from mstrain.ops.shapes import as_ints
 
 
-def writers(net: Network) -> dict[Node, Writer]:
+def writers(net: LayerWriter) -> dict[Node, Writer]:
     found: dict[Node, Writer] = {}
     for node in net.graph.nodes:
         if writer := _as_norm(net, node):
@@ -21,7 +21,7 @@ def writers(net: Network) -> dict[Node, Writer]:
     return found
 
 
-def scaled_root(net: Network, x: str, kind: str, axes: Sequence[int], epsilon: float) -> tuple[str, str, str]:
+def scaled_root(net: LayerWriter, x: str, kind: str, axes: Sequence[int], epsilon: float) -> tuple[str, str, str]:
     """A scale `s`, `x / s`, and `sqrt(reduce(x * x) + epsilon) / s` with the axes kept. No square in it is above 1."""
     top = net.add("reduceMax", net.unary("ABS", x), axes=axes, keepDims=True)
     scale = net.binary("max", top, max(math.sqrt(epsilon), HALF_TINY))
@@ -35,7 +35,7 @@ def scaled_root(net: Network, x: str, kind: str, axes: Sequence[int], epsilon: f
     return scale, scaled, net.unary("SQRT", total)
 
 
-def _split_number(net: Network, name: str, *ops: str) -> tuple[str, float]:
+def _split_number(net: LayerWriter, name: str, *ops: str) -> tuple[str, float]:
     """`(x, number)` for a value that one of `ops` makes of both, and otherwise `(name, 0)`."""
     node = net.graph.producers.get(name)
     if node and node.op in ops and len(node.inputs) > 1:
@@ -45,7 +45,7 @@ def _split_number(net: Network, name: str, *ops: str) -> tuple[str, float]:
     return name, 0.0
 
 
-def _squared(net: Network, name: str) -> str:
+def _squared(net: LayerWriter, name: str) -> str:
     """The value that `name` is the square of, if any."""
     node = net.graph.producers.get(name)
     if node is None:
@@ -55,7 +55,7 @@ def _squared(net: Network, name: str) -> str:
     return node.inputs[0] if is_square and net.shape(node.inputs[0]) == net.shape(name) else ""
 
 
-def _as_norm(net: Network, node: Node) -> Writer | None:
+def _as_norm(net: LayerWriter, node: Node) -> Writer | None:
     """A writer for `sqrt(mean(x * x) + epsilon)`, as in RMSNorm, or for its reciprocal."""
     power = net.scalar(node.inputs[1]) if node.op == "Pow" else {"Sqrt": 0.5, "Rsqrt": -0.5}.get(node.op)
     if power not in (0.5, -0.5):
@@ -71,7 +71,7 @@ def _as_norm(net: Network, node: Node) -> Writer | None:
         return None
     axes = as_ints(attrs["axes"]) or range(len(net.shape(x)))
 
-    def write(net: Network, *inputs: str) -> str:
+    def write(net: LayerWriter, *inputs: str) -> str:
         scale, _, root = scaled_root(net, x, f"reduce{attrs['kind'].title()}", axes, epsilon)
         norm = net.binary("multiply", scale, root)
         norm = _without_zeros(net, norm) if 0 < math.sqrt(epsilon) < HALF_TINY else norm
@@ -81,7 +81,7 @@ def _as_norm(net: Network, node: Node) -> Writer | None:
     return write
 
 
-def _lost_epsilon(net: Network, name: str) -> float:
+def _lost_epsilon(net: LayerWriter, name: str) -> float:
     """The least that a value can be, if that is a guard against zero which float16 may lose. Otherwise 0."""
     node = net.graph.producers.get(name)
     if node is None:
@@ -94,11 +94,11 @@ def _lost_epsilon(net: Network, name: str) -> float:
     return epsilon if 0 < epsilon < HALF_TINY else 0.0
 
 
-def _without_zeros(net: Network, x: str) -> str:
+def _without_zeros(net: LayerWriter, x: str) -> str:
     return net.binary("add", x, net.binary("multiply", net.add("equal", x, alpha=0.0), HALF_TINY))
 
 
-def _guarded(net: Network, *inputs: str, epsilon: float) -> str | Sequence[str]:
+def _guarded(net: LayerWriter, *inputs: str, epsilon: float) -> str | Sequence[str]:
     """The node's layers, where a last input of 0 stands for `epsilon`. In float32 it is never 0."""
     *others, guarded = inputs
     y = WRITERS[net.node.op](net, *others, _without_zeros(net, guarded))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import BOOL, INT, Emitter, UnsupportedError, Value
+from mstrain.formats.jaxpr.emitter import BOOL, INT, JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.enums import Activation, Reduction
 
@@ -31,55 +31,55 @@ _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": 
 
 
 @lowers("copy", "copy_p", "device_put", "name", "optimization_barrier", "sharding_constraint", "stage")
-def _unchanged(at: Emitter, eq: Equation, *operands: Value) -> Sequence[Value]:
+def _unchanged(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> Sequence[TracedValue]:
     return operands
 
 
 @lowers(*_ELEMENTWISE)
-def _elementwise(at: Emitter, eq: Equation, *operands: Value) -> Value:
+def _elementwise(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
     operands = operands if eq.dtype == BOOL else tuple(at.cast(x, eq.dtype) for x in operands)
     return at.elementwise(_ELEMENTWISE[eq.primitive], *operands, to=eq.dtype)
 
 
 @lowers("and", "or", "xor", "not")
-def _logic(at: Emitter, eq: Equation, *operands: Value) -> Value:
+def _logic(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
     return at.elementwise(("" if eq.dtype == BOOL else "Bitwise") + eq.primitive.title(), *operands)
 
 
 @lowers("logistic", "tanh")
-def _squash(at: Emitter, eq: Equation, x: Value) -> Value:
+def _squash(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Activation", x, kind=Activation.TANH if eq.primitive == "tanh" else Activation.SIGMOID)
 
 
 @lowers("erfc")
-def _erfc(at: Emitter, eq: Equation, x: Value) -> Value:
+def _erfc(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Sub", 1, at.elementwise("Erf", x))
 
 
 @lowers("exp2")
-def _exp2(at: Emitter, eq: Equation, x: Value) -> Value:
+def _exp2(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Pow", 2, x)
 
 
 @lowers("log2")
-def _log2(at: Emitter, eq: Equation, x: Value) -> Value:
+def _log2(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Div", at.elementwise("Log", x), math.log(2))
 
 
 @lowers("one_minus_square")
-def _one_minus_square(at: Emitter, eq: Equation, x: Value) -> Value:
+def _one_minus_square(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Mul", at.elementwise("Sub", 1, x), at.elementwise("Add", 1, x))
 
 
 @lowers("cbrt")
-def _cbrt(at: Emitter, eq: Equation, x: Value) -> Value:
+def _cbrt(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.elementwise("Mul", at.elementwise("Sign", x), at.elementwise("Pow", at.elementwise("Abs", x), 1 / 3))
 
 
 @lowers("atan2")
-def _atan2(at: Emitter, eq: Equation, y: Value, x: Value) -> Value:
-    def where(test: str, value: Value, then: Value | float, otherwise: Value | float) -> Value:
-        arms = (arm if isinstance(arm, Value) else at.literal(arm, eq.dtype) for arm in (then, otherwise))
+def _atan2(at: JaxprBuilder, eq: Equation, y: TracedValue, x: TracedValue) -> TracedValue:
+    def where(test: str, value: TracedValue, then: TracedValue | float, otherwise: TracedValue | float) -> TracedValue:
+        arms = (arm if isinstance(arm, TracedValue) else at.literal(arm, eq.dtype) for arm in (then, otherwise))
         return at.elementwise("Where", at.elementwise(test, value, 0, to=BOOL), *arms)
 
     # Dividing by the larger coordinate keeps the quotient, and its gradient, finite.
@@ -92,13 +92,13 @@ def _atan2(at: Emitter, eq: Equation, y: Value, x: Value) -> Value:
 
 
 @lowers("integer_pow")
-def _integer_pow(at: Emitter, eq: Equation, x: Value) -> Value:
+def _integer_pow(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     op = {1: "Identity", 2: "Square", -1: "Reciprocal"}.get(eq.params["y"])
     return at.elementwise(op, x) if op else at.elementwise("Pow", x, eq.params["y"])
 
 
 @lowers("round")
-def _round(at: Emitter, eq: Equation, x: Value) -> Value:
+def _round(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     if eq.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         return at.elementwise("Round", x)
     size = at.elementwise("Floor", at.elementwise("Add", at.elementwise("Abs", x), np.nextafter(np.float32(0.5), 0)))
@@ -106,12 +106,14 @@ def _round(at: Emitter, eq: Equation, x: Value) -> Value:
 
 
 @lowers("clamp")
-def _clamp(at: Emitter, eq: Equation, low: Value, x: Value, high: Value) -> Value:
+def _clamp(at: JaxprBuilder, eq: Equation, low: TracedValue, x: TracedValue, high: TracedValue) -> TracedValue:
     return at.elementwise("Minimum", at.elementwise("Maximum", x, low), high)
 
 
 @lowers("select_n")
-def _select(at: Emitter, eq: Equation, which: Value, result: Value, *others: Value) -> Value:
+def _select(
+    at: JaxprBuilder, eq: Equation, which: TracedValue, result: TracedValue, *others: TracedValue
+) -> TracedValue:
     for index, case in enumerate(others, 1):
         chosen = which if which.dtype == BOOL else at.elementwise("Equal", which, index, to=BOOL)
         result = at.elementwise("Where", chosen, case, result)
@@ -119,23 +121,23 @@ def _select(at: Emitter, eq: Equation, which: Value, result: Value, *others: Val
 
 
 @lowers("convert_element_type")
-def _convert(at: Emitter, eq: Equation, x: Value) -> Value:
+def _convert(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return at.cast(x, eq.dtype)
 
 
 @lowers("dim_as_value")
-def _dimension(at: Emitter, eq: Equation) -> Value:
+def _dimension(at: JaxprBuilder, eq: Equation) -> TracedValue:
     return at.size(eq.params["dim"])
 
 
 @lowers("iota")
-def _iota(at: Emitter, eq: Equation) -> Value:
+def _iota(at: JaxprBuilder, eq: Equation) -> TracedValue:
     axis = eq.params["dimension"]
     return at.expand(at.cast(at.count(eq.shape[axis], axis, len(eq.shape)), eq.dtype), eq.shape)
 
 
 @lowers(*(f"reduce_{name}" for name in _REDUCTIONS))
-def _reduce(at: Emitter, eq: Equation, x: Value) -> Value:
+def _reduce(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     kind, axes = Reduction(_REDUCTIONS[eq.primitive.removeprefix("reduce_")]), dims.normalized(eq.params["axes"])
     if kind in (Reduction.ALL, Reduction.ANY) and x.dtype != BOOL:
         raise UnsupportedError("bitwise reductions have no op")
@@ -143,24 +145,24 @@ def _reduce(at: Emitter, eq: Equation, x: Value) -> Value:
 
 
 @lowers("argmax", "argmin")
-def _arg_extreme(at: Emitter, eq: Equation, x: Value) -> Value:
+def _arg_extreme(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     op = "ArgMax" if eq.primitive == "argmax" else "ArgMin"
     return at.cast(at.emit(op, [x], eq.shape, INT, axis=int(eq.params["axes"][0])), eq.dtype)
 
 
 @lowers("cumsum", "cumprod")
-def _accumulate(at: Emitter, eq: Equation, x: Value) -> Value:
+def _accumulate(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     kind = Reduction(eq.primitive.removeprefix("cum"))
     return at.emit("Accumulate", [x], eq.shape, kind=kind, axis=int(eq.params["axis"]), reverse=eq.params["reverse"])
 
 
 @lowers("top_k")
-def _top_k(at: Emitter, eq: Equation, x: Value) -> Sequence[Value]:
+def _top_k(at: JaxprBuilder, eq: Equation, x: TracedValue) -> Sequence[TracedValue]:
     return at.emit_many("TopK", [x], eq.results, count=at.number(eq.params["k"]), axis=int(eq.params["axis"]))
 
 
 @lowers("sort")
-def _sort(at: Emitter, eq: Equation, keys: Value, *others: Value) -> Sequence[Value]:
+def _sort(at: JaxprBuilder, eq: Equation, keys: TracedValue, *others: TracedValue) -> Sequence[TracedValue]:
     if eq.params["num_keys"] > 1:
         raise UnsupportedError("sorting by several keys has no op")
     axis, kinds = int(eq.params["dimension"]), [keys, keys._replace(dtype=INT)]

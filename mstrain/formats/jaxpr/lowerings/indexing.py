@@ -10,7 +10,7 @@ import numpy as np
 
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.dims import Dim, Shape
-from mstrain.formats.jaxpr.emitter import BOOL, INT, Emitter, Value, with_axis
+from mstrain.formats.jaxpr.emitter import BOOL, INT, JaxprBuilder, TracedValue, with_axis
 from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.windows import Ints, inverse
 
@@ -20,7 +20,7 @@ _SCATTERS |= {"scatter_max": "max", "scatter_min": "min"}
 _SCATTERS |= {name.replace("_", "-"): reduction for name, reduction in _SCATTERS.items()}
 
 
-class _Windows(NamedTuple):
+class _Boxes(NamedTuple):
     """Boxes in an operand, one for each position in `batch`.
 
     Attributes:
@@ -30,24 +30,24 @@ class _Windows(NamedTuple):
     """
 
     batch: Shape
-    starts: dict[int, Value]
+    starts: dict[int, TracedValue]
     sizes: Shape
     kept: Ints
 
 
-def _clamped(at: Emitter, index: Value, last: Dim) -> Value:
+def _clamped(at: JaxprBuilder, index: TracedValue, last: Dim) -> TracedValue:
     return at.elementwise("Minimum", at.elementwise("Maximum", index, 0), at.size(last))
 
 
-def _in_range(at: Emitter, index: Value, last: Dim) -> Value:
+def _in_range(at: JaxprBuilder, index: TracedValue, last: Dim) -> TracedValue:
     return at.elementwise("Equal", index, _clamped(at, index, last), to=BOOL)
 
 
-def _take(at: Emitter, x: Value, index: Value, axis: int) -> Value:
+def _take(at: JaxprBuilder, x: TracedValue, index: TracedValue, axis: int) -> TracedValue:
     return at.emit("Gather", [x, index], with_axis(x.shape, axis, *index.shape), axis=axis)
 
 
-def _coordinate(at: Emitter, indices: Value, position: int) -> Value:
+def _coordinate(at: JaxprBuilder, indices: TracedValue, position: int) -> TracedValue:
     node = at.made_by(indices, "Concat")
     if node and node.attrs["axis"] == indices.ndim - 1 and len(node.inputs) == indices.shape[-1]:
         part = at.values[node.inputs[position]]
@@ -56,7 +56,9 @@ def _coordinate(at: Emitter, indices: Value, position: int) -> Value:
     return at.cast(at.reshape(part, indices.shape[:-1]), INT)
 
 
-def _starts(at: Emitter, indices: Value, axes: Ints, shared: Ints, shared_in_indices: Ints) -> dict[int, Value]:
+def _starts(
+    at: JaxprBuilder, indices: TracedValue, axes: Ints, shared: Ints, shared_in_indices: Ints
+) -> dict[int, TracedValue]:
     starts = {int(axis): _coordinate(at, indices, position) for position, axis in enumerate(axes)}
     return starts | {
         int(axis): at.count(indices.shape[place], place, indices.ndim - 1)
@@ -64,7 +66,7 @@ def _starts(at: Emitter, indices: Value, axes: Ints, shared: Ints, shared_in_ind
     }
 
 
-def _cells(at: Emitter, x: Value, windows: _Windows) -> Value:
+def _cells(at: JaxprBuilder, x: TracedValue, windows: _Boxes) -> TracedValue:
     """Where each cell of each box lies in the flattened operand, as [*batch, *kept sizes]. Boxes are moved inside it."""
     rank = len(windows.batch) + len(windows.kept)
     steps = [
@@ -85,14 +87,14 @@ def _cells(at: Emitter, x: Value, windows: _Windows) -> Value:
     return at.expand(cells, (*windows.batch, *(windows.sizes[axis] for axis in windows.kept)))
 
 
-def _inside(at: Emitter, x: Value, windows: _Windows) -> Value:
+def _inside(at: JaxprBuilder, x: TracedValue, windows: _Boxes) -> TracedValue:
     """Whether each box lies within the operand, in a shape that broadcasts against its cells."""
     tests = (_in_range(at, start, x.shape[axis] - windows.sizes[axis]) for axis, start in windows.starts.items())
     inside = functools.reduce(functools.partial(at.elementwise, "And"), tests, at.literal(True))
     return at.reshape(inside, inside.shape + (1,) * len(windows.kept))
 
 
-def _before_wrapping(at: Emitter, index: Value, length: Dim) -> Value:
+def _before_wrapping(at: JaxprBuilder, index: TracedValue, length: Dim) -> TracedValue:
     """`i` for `where(i < 0, i + length, i)`, since Gather counts from the end by itself."""
     match at.operands(at.unshaped(index), "Where"):
         case [negative, wrapped, plain]:
@@ -104,7 +106,7 @@ def _before_wrapping(at: Emitter, index: Value, length: Dim) -> Value:
     return index
 
 
-def _rows(at: Emitter, x: Value, windows: _Windows, mode: Any, fill: Any) -> Value | None:
+def _rows(at: JaxprBuilder, x: TracedValue, windows: _Boxes, mode: Any, fill: Any) -> TracedValue | None:
     """The boxes by one Gather, if they are whole slices along one axis."""
     fills = mode == Mode.FILL_OR_DROP
     picked = [
@@ -125,7 +127,7 @@ def _rows(at: Emitter, x: Value, windows: _Windows, mode: Any, fill: Any) -> Val
     return at.reshape(y, (*windows.batch, *(windows.sizes[axis] for axis in windows.kept)))
 
 
-def _box(at: Emitter, x: Value, starts: dict[int, Value], sizes: Shape) -> Value:
+def _box(at: JaxprBuilder, x: TracedValue, starts: dict[int, TracedValue], sizes: Shape) -> TracedValue:
     for axis, size in enumerate(sizes):
         if size != x.shape[axis]:
             start = _clamped(at, starts.get(axis, at.size(0)), x.shape[axis] - size)
@@ -142,12 +144,12 @@ def _interleaved(rank: int, window_axes: Sequence[int]) -> Ints:
 
 
 @lowers("gather")
-def _gather(at: Emitter, eq: Equation, x: Value, indices: Value) -> Value:
+def _gather(at: JaxprBuilder, eq: Equation, x: TracedValue, indices: TracedValue) -> TracedValue:
     numbers, mode, fill = eq.params["dimension_numbers"], eq.params["mode"], eq.params["fill_value"]
     shared = numbers.operand_batching_dims
     starts = _starts(at, indices, numbers.start_index_map, shared, numbers.start_indices_batching_dims)
     kept = tuple(axis for axis in range(x.ndim) if axis not in (*numbers.collapsed_slice_dims, *shared))
-    windows = _Windows(indices.shape[:-1], starts, dims.normalized(eq.params["slice_sizes"]), kept)
+    windows = _Boxes(indices.shape[:-1], starts, dims.normalized(eq.params["slice_sizes"]), kept)
     if not windows.batch and mode != Mode.FILL_OR_DROP:
         return at.reshape(_box(at, x, starts, windows.sizes), eq.shape)
     y = None if shared else _rows(at, x, windows, mode, fill)
@@ -158,7 +160,9 @@ def _gather(at: Emitter, eq: Equation, x: Value, indices: Value) -> Value:
     return at.transpose(y, inverse(_interleaved(y.ndim, numbers.offset_dims)))
 
 
-def _write(at: Emitter, x: Value, windows: _Windows, updates: Value, reduction: str, drops: bool) -> Value:
+def _write(
+    at: JaxprBuilder, x: TracedValue, windows: _Boxes, updates: TracedValue, reduction: str, drops: bool
+) -> TracedValue:
     flat, cells = at.reshape(x, (x.size,)), _cells(at, x, windows)
     if drops and at.scalar(inside := _inside(at, x, windows)) is not True:
         # What falls outside goes to a spare cell: other runtimes refuse an index that is out of range.
@@ -168,25 +172,27 @@ def _write(at: Emitter, x: Value, windows: _Windows, updates: Value, reduction: 
 
 
 @lowers(*_SCATTERS)
-def _scatter(at: Emitter, eq: Equation, x: Value, indices: Value, updates: Value) -> Value:
+def _scatter(at: JaxprBuilder, eq: Equation, x: TracedValue, indices: TracedValue, updates: TracedValue) -> TracedValue:
     numbers = eq.params["dimension_numbers"]
     shared = numbers.operand_batching_dims
     starts = _starts(at, indices, numbers.scatter_dims_to_operand_dims, shared, numbers.scatter_indices_batching_dims)
     kept = tuple(axis for axis in range(x.ndim) if axis not in (*numbers.inserted_window_dims, *shared))
     extents = {axis: updates.shape[place] for axis, place in zip(kept, numbers.update_window_dims)}
-    windows = _Windows(indices.shape[:-1], starts, tuple(extents.get(axis, 1) for axis in range(x.ndim)), kept)
+    windows = _Boxes(indices.shape[:-1], starts, tuple(extents.get(axis, 1) for axis in range(x.ndim)), kept)
     updates = at.transpose(updates, _interleaved(updates.ndim, numbers.update_window_dims))
     updates = at.elementwise("Neg", updates) if eq.primitive.endswith("sub") else updates
     return _write(at, x, windows, updates, _SCATTERS[eq.primitive], eq.params["mode"] != Mode.CLIP)
 
 
 @lowers("dynamic_slice")
-def _dynamic_slice(at: Emitter, eq: Equation, x: Value, *starts: Value) -> Value:
+def _dynamic_slice(at: JaxprBuilder, eq: Equation, x: TracedValue, *starts: TracedValue) -> TracedValue:
     return _box(at, x, {axis: at.cast(start, INT) for axis, start in enumerate(starts)}, eq.shape)
 
 
 @lowers("dynamic_update_slice")
-def _dynamic_update(at: Emitter, eq: Equation, x: Value, update: Value, *starts: Value) -> Value:
+def _dynamic_update(
+    at: JaxprBuilder, eq: Equation, x: TracedValue, update: TracedValue, *starts: TracedValue
+) -> TracedValue:
     inside = at.literal(True)
     for axis, (length, size) in enumerate(zip(x.shape, update.shape)):
         if size != length:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, UnsupportedError, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings.shapes import reverse
 from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.enums import FilterLayout, Layout
@@ -12,7 +12,7 @@ from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse, 
 
 
 @lowers("dot_general")
-def _dot(at: Emitter, eq: Equation, a: Value, b: Value) -> Value:
+def _dot(at: JaxprBuilder, eq: Equation, a: TracedValue, b: TracedValue) -> TracedValue:
     summed, stacked = ([dims.normalized(axes) for axes in pair] for pair in eq.params["dimension_numbers"])
     sides = [
         (at.cast(x, eq.dtype), stack, tuple(axis for axis in range(x.ndim) if axis not in inner + stack), inner)
@@ -40,7 +40,7 @@ def _ints(values: Sequence[dims.Dim]) -> Ints:
     return dims.normalized(values)
 
 
-def _padded_by(at: Emitter, x: Value, layout: str, pads: Sequence[Sequence[int]]) -> Value:
+def _padded_by(at: JaxprBuilder, x: TracedValue, layout: str, pads: Sequence[Sequence[int]]) -> TracedValue:
     widths = [(0, 0), (0, 0), *pads]
     return at.pad(x, [widths[axis] for axis in image_perm(x.ndim, Layout.CHANNELS_FIRST, layout)])
 
@@ -51,7 +51,7 @@ def _by_sign(pads: Sequence[Sequence[int]]) -> tuple[Pads, Pads]:
 
 
 @lowers("conv_general_dilated")
-def _convolution(at: Emitter, eq: Equation, x: Value, w: Value) -> Value:
+def _convolution(at: JaxprBuilder, eq: Equation, x: TracedValue, w: TracedValue) -> TracedValue:
     if eq.params["batch_group_count"] != 1 or x.ndim < 3:
         raise UnsupportedError("batch groups, and convolutions without space axes, have no op")
     # Each spec lists the axes of its operand in the order of NCHW or OIHW.
@@ -77,8 +77,15 @@ def _convolution(at: Emitter, eq: Equation, x: Value, w: Value) -> Value:
 
 
 def _transposed(
-    at: Emitter, x: Value, w: Value, layout: str, spread: Ints, pads: list[Ints], dilations: Ints, groups: int
-) -> Value:
+    at: JaxprBuilder,
+    x: TracedValue,
+    w: TracedValue,
+    layout: str,
+    spread: Ints,
+    pads: list[Ints],
+    dilations: Ints,
+    groups: int,
+) -> TracedValue:
     """A Conv of stride 1 over an input with its cells `spread` out: the adjoint of a Conv with the mirrored filter."""
     *window, inputs, outputs = w.shape
     rank = len(window)
@@ -104,7 +111,7 @@ def _transposed(
 
 
 @lowers("reduce_window_sum", "reduce_window_max", "reduce_window_min")
-def _pool(at: Emitter, eq: Equation, x: Value) -> Value:
+def _pool(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     window, strides, dilations = (
         _ints(eq.params[key]) for key in ("window_dimensions", "window_strides", "window_dilation")
     )

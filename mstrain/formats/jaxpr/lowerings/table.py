@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Value
+from mstrain.formats.jaxpr.emitter import TracedValue
 
 
 class Equation(NamedTuple):
@@ -14,7 +14,7 @@ class Equation(NamedTuple):
 
     primitive: str
     params: dict[str, Any]
-    results: list[Value]
+    results: list[TracedValue]
 
     @property
     def shape(self) -> dims.Shape:
@@ -25,7 +25,7 @@ class Equation(NamedTuple):
         return self.results[0].dtype
 
 
-Lowering = Callable[..., Value | Sequence[Value]]
+Lowering = Callable[..., TracedValue | Sequence[TracedValue]]
 F = TypeVar("F", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 """By primitive, a function of the emitter, the `Equation` and the operands."""

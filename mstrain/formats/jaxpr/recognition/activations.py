@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation
 from mstrain.ops.evaluate import apply
@@ -28,11 +28,11 @@ class Curves:
     a curve over its sources, on 643 points from -1e30 to 1e30, and compared with the curves of the activations.
     """
 
-    def __init__(self, at: Emitter) -> None:
+    def __init__(self, at: JaxprBuilder) -> None:
         self._at = at
         self._curves: dict[str, dict[str, np.ndarray]] = {}
 
-    def activation(self, y: Value) -> Value:
+    def activation(self, y: TracedValue) -> TracedValue:
         """`y`, from one Activation node if it can be."""
         node = self._at.producers[y.name]
         self._curves[y.name] = curves = self._follow(node)

@@ -1,7 +1,7 @@
 """Giving layers the scale and bias that follow them."""
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.formats.jaxpr.recognition.norms import channel_vector
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
@@ -11,7 +11,7 @@ _TAKERS = {"Mul": (1, _NORMS), "Add": (2, (*_NORMS, "Conv", "ConvTranspose", "Ma
 """By op, the input slot that does its work, and the layers that have it."""
 
 
-def absorb_scales_and_biases(at: Emitter, graph: Graph) -> Graph:
+def absorb_scales_and_biases(at: JaxprBuilder, graph: Graph) -> Graph:
     """Merge each Mul or Add of a stored vector into the layer before it, if nothing else reads that layer's result."""
     at.nodes = []
     for node in graph.nodes:
@@ -19,7 +19,7 @@ def absorb_scales_and_biases(at: Emitter, graph: Graph) -> Graph:
     return graph.replace(nodes=tuple(at.nodes), tensors=dict(at.tensors)).pruned()
 
 
-def _merged(at: Emitter, graph: Graph, node: Node) -> Node | None:
+def _merged(at: JaxprBuilder, graph: Graph, node: Node) -> Node | None:
     if node.op not in _TAKERS:
         return None
     slot, layers = _TAKERS[node.op]
@@ -35,7 +35,7 @@ def _merged(at: Emitter, graph: Graph, node: Node) -> Node | None:
     return None
 
 
-def _in_slot_shape(at: Emitter, layer: Node, y: Value, other: Value) -> Value | None:
+def _in_slot_shape(at: JaxprBuilder, layer: Node, y: TracedValue, other: TracedValue) -> TracedValue | None:
     if "layout" in attributes(layer):
         return channel_vector(at, other, y, attributes(layer)["layout"])
     shape = y.shape[layer.attrs.get("axis", -1) :]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mstrain.formats.jaxpr.emitter import UNSUPPORTED, Emitter, Value
+from mstrain.formats.jaxpr.emitter import UNSUPPORTED, JaxprBuilder, TracedValue
 from mstrain.graph import Graph, Node
 
 _KEEPS_BELOW = {"Less": True, "LessEqual": True, "Greater": False, "GreaterEqual": False}
@@ -14,7 +14,7 @@ _KEEPS_BELOW = {"Less": True, "LessEqual": True, "Greater": False, "GreaterEqual
 class _Mask(NamedTuple):
     """True where the random numbers `draw` are below a bound, or with `below` unset above it: a `share` of the time."""
 
-    draw: Value
+    draw: TracedValue
     below: bool
     share: float
 
@@ -31,13 +31,13 @@ class Dropouts:
     Outside training that is the mask's mean. Any other use of the random numbers is left alone, and so refused.
     """
 
-    def __init__(self, at: Emitter) -> None:
+    def __init__(self, at: JaxprBuilder) -> None:
         self._at = at
-        self._multipliers: dict[str, tuple[_Mask, Value]] = {}
+        self._multipliers: dict[str, tuple[_Mask, TracedValue]] = {}
         # The values that have been multiplied by a mask's share, which a later factor may undo.
-        self._shrunk: dict[str, tuple[_Mask, Value]] = {}
+        self._shrunk: dict[str, tuple[_Mask, TracedValue]] = {}
 
-    def dropout(self, y: Value) -> Value | None:
+    def dropout(self, y: TracedValue) -> TracedValue | None:
         """`y` by way of a Dropout node, if it is such a product."""
         at = self._at
         if scaling := at.scaling(y):
@@ -53,7 +53,7 @@ class Dropouts:
                     return self._masked(no, mask.inverted(), flags)
         return None
 
-    def _mask(self, flags: Value) -> _Mask | None:
+    def _mask(self, flags: TracedValue) -> _Mask | None:
         at = self._at
         node = at.made_by(at.unshaped(flags), "Cast", "Not", *_KEEPS_BELOW)
         if node is None:
@@ -68,7 +68,7 @@ class Dropouts:
         mask = _Mask(draw, True, min(max(bound, 0), 1))
         return mask if _KEEPS_BELOW[node.op] else mask.inverted()
 
-    def _multiplier(self, mask: _Mask, flags: Value) -> Value | None:
+    def _multiplier(self, mask: _Mask, flags: TracedValue) -> TracedValue | None:
         """`flags / share`. Random numbers that give two different masks have no such form."""
         at = self._at
         if mask.draw.name not in self._multipliers:
@@ -80,7 +80,7 @@ class Dropouts:
         first, multiplier = self._multipliers[mask.draw.name]
         return at.reshape(multiplier, flags.shape) if first == mask and flags.size == multiplier.size else None
 
-    def _masked(self, x: Value, mask: _Mask, flags: Value) -> Value | None:
+    def _masked(self, x: TracedValue, mask: _Mask, flags: TracedValue) -> TracedValue | None:
         at = self._at
         if x.dtype.kind != "f" or at.scalar(x) is not None or not (multiplier := self._multiplier(mask, flags)):
             return None
@@ -91,7 +91,7 @@ class Dropouts:
         self._shrunk[shrunk.name] = mask, dropped
         return shrunk
 
-    def _rescaled(self, x: Value, factor: float) -> Value | None:
+    def _rescaled(self, x: TracedValue, factor: float) -> TracedValue | None:
         if x.name in self._shrunk:
             mask, dropped = self._shrunk[x.name]
             return dropped if mask.is_offset_by(factor) else None
@@ -99,7 +99,7 @@ class Dropouts:
         return self._multiplier(found, x) if found and found.is_offset_by(factor) and x.dtype.kind == "f" else None
 
 
-def merge_dropouts(at: Emitter, graph: Graph) -> Graph:
+def merge_dropouts(at: JaxprBuilder, graph: Graph) -> Graph:
     """`Mul(x, Dropout(ones))` as `Dropout(x)`, where the mask has the shape of `x` and serves nothing else."""
 
     def merged(node: Node) -> Node:

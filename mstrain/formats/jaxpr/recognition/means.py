@@ -3,11 +3,11 @@
 import math
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.graph.enums import Reduction
 
 
-def mean(at: Emitter, y: Value) -> Value | None:
+def mean(at: JaxprBuilder, y: TracedValue) -> TracedValue | None:
     """A Reduce's or a pool's sum, divided by its count."""
     match at.operands(y, "Div"):
         case [total, count] if total.shape == y.shape and y.dtype.kind == "f" and at.scalar(count):
@@ -15,7 +15,7 @@ def mean(at: Emitter, y: Value) -> Value | None:
     return None
 
 
-def _divided(at: Emitter, total: Value, count: float) -> Value | None:
+def _divided(at: JaxprBuilder, total: TracedValue, count: float) -> TracedValue | None:
     if not (node := at.made_by(total, "Reshape", "Transpose", "Reduce", "Mul")):
         return None
     x = at.values[node.inputs[0]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.formats.jaxpr.recognition.sample import NotPolynomialError, Sample
 from mstrain.graph.enums import Layout
 from mstrain.graph.windows import Ints, inverse
@@ -15,14 +15,14 @@ _MOST_FACTORS = 3
 class Norm(NamedTuple):
     """`(x - mean) / sqrt(var + epsilon)`, and the other factors of a product, with whether each divides."""
 
-    x: Value
-    mean: Value
-    var: Value
+    x: TracedValue
+    mean: TracedValue
+    var: TracedValue
     epsilon: float
-    others: list[tuple[Value, bool]]
+    others: list[tuple[TracedValue, bool]]
 
 
-def normalization(at: Emitter, y: Value) -> Value | None:
+def normalization(at: JaxprBuilder, y: TracedValue) -> TracedValue | None:
     """A product as BatchNorm, LayerNorm or GroupNorm without scale and offset, times its other factor if it has one."""
     if not (norm := norm_in(at, y)):
         return None
@@ -31,7 +31,7 @@ def normalization(at: Emitter, y: Value) -> Value | None:
     return _with_other_factors(at, _example_norm(at, norm), norm)
 
 
-def norm_in(at: Emitter, y: Value) -> Norm | None:
+def norm_in(at: JaxprBuilder, y: TracedValue) -> Norm | None:
     """The parts of `y`, if it is a product that normalises a value."""
     factors = _factors(at, y)
     if len(factors) > _MOST_FACTORS:
@@ -47,13 +47,13 @@ def norm_in(at: Emitter, y: Value) -> Norm | None:
     return Norm(x, mean, var, epsilon, others) if x.shape == y.shape and x.name in at.on_data and x.ndim > 1 else None
 
 
-def _with_other_factors(at: Emitter, y: Value | None, norm: Norm) -> Value | None:
+def _with_other_factors(at: JaxprBuilder, y: TracedValue | None, norm: Norm) -> TracedValue | None:
     for other, divides in norm.others:
         y = y and at.elementwise("Div" if divides else "Mul", y, other)
     return y
 
 
-def _aligned(at: Emitter, y: Value, *ops: str) -> list[Value]:
+def _aligned(at: JaxprBuilder, y: TracedValue, *ops: str) -> list[TracedValue]:
     """The operands of the elementwise node behind `y`, reshaped as its result was."""
     inner = at.unshaped(y)
     operands = at.operands(inner, *ops)
@@ -64,7 +64,7 @@ def _aligned(at: Emitter, y: Value, *ops: str) -> list[Value]:
     return []
 
 
-def _factors(at: Emitter, y: Value, depth: int = _MOST_FACTORS - 1) -> list[tuple[Value, bool]]:
+def _factors(at: JaxprBuilder, y: TracedValue, depth: int = _MOST_FACTORS - 1) -> list[tuple[TracedValue, bool]]:
     """What is multiplied to give `y`, and whether each divides instead."""
     for op in ("Mul", "Div") if depth else ():
         if operands := _aligned(at, y, op):
@@ -73,7 +73,7 @@ def _factors(at: Emitter, y: Value, depth: int = _MOST_FACTORS - 1) -> list[tupl
     return [(y, False)]
 
 
-def _variance(at: Emitter, factor: Value, divides: bool) -> tuple[Value, float] | None:
+def _variance(at: JaxprBuilder, factor: TracedValue, divides: bool) -> tuple[TracedValue, float] | None:
     """`var` and `epsilon`, if the factor is `1 / sqrt(var + epsilon)`."""
     under = _aligned(at, factor, "Sqrt" if divides else "Rsqrt")
     if (power := _aligned(at, factor, "Pow")) and at.scalar(power[1]) == (0.5 if divides else -0.5):
@@ -85,7 +85,7 @@ def _variance(at: Emitter, factor: Value, divides: bool) -> tuple[Value, float] 
     return None
 
 
-def channel_vector(at: Emitter, value: Value, image: Value, layout: str) -> Value | None:
+def channel_vector(at: JaxprBuilder, value: TracedValue, image: TracedValue, layout: str) -> TracedValue | None:
     """`value` as a vector, if it broadcasts against `image` with one number for each channel."""
     axis = 1 if layout == Layout.CHANNELS_FIRST else image.ndim - 1
     expected = tuple(size if place == axis else 1 for place, size in enumerate(image.shape))
@@ -93,12 +93,14 @@ def channel_vector(at: Emitter, value: Value, image: Value, layout: str) -> Valu
     return at.reshape(value, (image.shape[axis],)) if fits else None
 
 
-def batch_norm(at: Emitter, norm: Norm, **attrs: float) -> Value | None:
+def batch_norm(at: JaxprBuilder, norm: Norm, **attrs: float) -> TracedValue | None:
     """`norm` through a BatchNorm, if its mean and variance are stored and vary along one axis."""
     return _with_other_factors(at, _per_channel(at, norm.x, norm.mean, norm.var, epsilon=norm.epsilon, **attrs), norm)
 
 
-def _per_channel(at: Emitter, x: Value, mean: Value, var: Value, **attrs: float) -> Value | None:
+def _per_channel(
+    at: JaxprBuilder, x: TracedValue, mean: TracedValue, var: TracedValue, **attrs: float
+) -> TracedValue | None:
     for layout in (Layout.CHANNELS_LAST, Layout.CHANNELS_FIRST):
         vectors = [vector for value in (mean, var) if (vector := channel_vector(at, value, x, layout))]
         if len(vectors) == 2:
@@ -116,7 +118,7 @@ def _per_channel(at: Emitter, x: Value, mean: Value, var: Value, **attrs: float)
     return y and at.transpose(y, inverse(order))
 
 
-def _example_norm(at: Emitter, norm: Norm) -> Value | None:
+def _example_norm(at: JaxprBuilder, norm: Norm) -> TracedValue | None:
     x, epsilon = norm.x, norm.epsilon
     axes = tuple(axis for axis, size in enumerate(dims.padded(norm.mean.shape, x.ndim)) if size == 1 and axis)
     try:
@@ -141,7 +143,7 @@ def _groupings(shape: Ints, moment_counts: set[int]) -> Iterator[tuple[Layout, i
             yield Layout.CHANNELS_FIRST, groups, (shape[0], groups, -1), (2,)
 
 
-def _over_groups(at: Emitter, x: Value, axis: int, epsilon: float) -> Value | None:
+def _over_groups(at: JaxprBuilder, x: TracedValue, axis: int, epsilon: float) -> TracedValue | None:
     """GroupNorm for a norm over the last axes of [N, groups, channels / groups, *space]."""
     image = at.unshaped(x)
     if axis != 2 or x.ndim < 4 or image.shape != (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]):
@@ -150,7 +152,7 @@ def _over_groups(at: Emitter, x: Value, axis: int, epsilon: float) -> Value | No
     return at.reshape(at.emit("GroupNorm", [image, None, None], image.shape, **attrs), x.shape)
 
 
-def _layer_norm(at: Emitter, x: Value, axes: Ints, epsilon: float) -> Value:
+def _layer_norm(at: JaxprBuilder, x: TracedValue, axes: Ints, epsilon: float) -> TracedValue:
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
     x = at.transpose(x, order)
     return at.transpose(at.emit("LayerNorm", [x], x.shape, axis=-len(axes), epsilon=epsilon), inverse(order))

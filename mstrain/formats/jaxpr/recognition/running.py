@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.formats.jaxpr.recognition.norms import Norm, batch_norm, norm_in
 from mstrain.formats.jaxpr.recognition.sample import NotPolynomialError, Sample
 from mstrain.graph import Node
@@ -19,11 +19,11 @@ class _Average(NamedTuple):
     """`result` is `stored`, moved by `share` of the way to a batch's moment."""
 
     result: str
-    stored: Value
+    stored: TracedValue
     share: float
 
 
-def use_running_statistics(at: Emitter) -> None:
+def use_running_statistics(at: JaxprBuilder) -> None:
     """Replace such arithmetic by BatchNorm nodes with its momentum, which use the batch's moments only in training.
 
     The averages are usually results that the function drops, so this must come before the graph is pruned.
@@ -41,12 +41,12 @@ def use_running_statistics(at: Emitter) -> None:
 
 
 class _Finder:
-    def __init__(self, at: Emitter) -> None:
+    def __init__(self, at: JaxprBuilder) -> None:
         self._at, self._graph = at, at.graph((), ())
         # A layer that is used twice starts its second average from its first.
         self._stored = {name: value for name, value in at.values.items() if at.is_parameter(value)}
 
-    def replacement(self, norm: Norm) -> Value | None:
+    def replacement(self, norm: Norm) -> TracedValue | None:
         at = self._at
         mean, var = self._average(norm.mean), self._average(norm.var)
         if not (mean and var and math.isclose(mean.share, var.share, rel_tol=1e-4) and self._is_over_batch(norm)):
@@ -65,7 +65,7 @@ class _Finder:
         except NotPolynomialError:
             return False
 
-    def _average(self, moment: Value) -> _Average | None:
+    def _average(self, moment: TracedValue) -> _Average | None:
         moment = self._at.unshaped(moment)
         for node in self._followers(moment) if moment.name in self._at.on_data else ():
             result = self._at.values[node.outputs[0]]
@@ -81,7 +81,7 @@ class _Finder:
                 return _Average(result.name, self._stored[old], 1 - kept)
         return None
 
-    def _followers(self, moment: Value) -> list[Node]:
+    def _followers(self, moment: TracedValue) -> list[Node]:
         """The nodes that lie a few steps after `moment`, and give values of its size."""
         found, names = list[Node](), [moment.name]
         for _ in range(_MOST_STEPS):
@@ -90,7 +90,7 @@ class _Finder:
             found, names = found + nodes, [node.outputs[0] for node in nodes]
         return found
 
-    def _terms(self, value: Value, moment: Value, steps: int) -> Counter | None:
+    def _terms(self, value: TracedValue, moment: TracedValue, steps: int) -> Counter | None:
         """`value` as a weighted sum of `moment` and stored values. A weight that follows from the batch size is NaN."""
         at = self._at
         value = at.unshaped(value)

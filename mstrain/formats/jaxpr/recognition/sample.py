@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.graph.windows import Ints
@@ -33,7 +33,7 @@ class Sample:
         moment_counts: The sizes of the sums and means that have been computed.
     """
 
-    def __init__(self, at: Emitter, x: Value) -> None:
+    def __init__(self, at: JaxprBuilder, x: TracedValue) -> None:
         self._at, self._source = at, at.unshaped(x)
         self._values = {
             self._source.name: np.random.default_rng(0).normal(1, 1, dims.at_batch(self._source.shape, _BATCH))
@@ -41,14 +41,14 @@ class Sample:
         self.x = self.of(x)
         self.moment_counts: set[int] = set()
 
-    def of(self, value: Value, steps: int = _MOST_STEPS) -> Any:
+    def of(self, value: TracedValue, steps: int = _MOST_STEPS) -> Any:
         if (number := self._at.scalar(value)) is not None:
             return np.float64(number)
         if value.name not in self._values:
             self._values[value.name] = self._compute(value, steps)
         return self._values[value.name]
 
-    def _compute(self, value: Value, steps: int) -> np.ndarray:
+    def _compute(self, value: TracedValue, steps: int) -> np.ndarray:
         node = self._at.producers.get(value.name)
         if node is None or not steps:
             raise NotPolynomialError
@@ -76,14 +76,14 @@ class Sample:
         with np.errstate(all="ignore"):
             return OPS[node.op](*operands, **node.attrs)[0]
 
-    def _of_sizes(self, node: Node, inputs: list[Value], steps: int) -> np.ndarray:
+    def _of_sizes(self, node: Node, inputs: list[TracedValue], steps: int) -> np.ndarray:
         """A count of elements, which follows from the batch size."""
         if node.op not in _ON_SIZES or any(isinstance(value, Ref) for value in node.attrs.values()):
             raise NotPolynomialError
         operands = [np.asarray(self.of(x, steps - 1), x.dtype) for x in inputs]
         return np.asarray(apply(node, operands)[0], np.float64)
 
-    def are_moments(self, mean: Value, var: Value, shape: Ints, axes: Ints) -> bool:
+    def are_moments(self, mean: TracedValue, var: TracedValue, shape: Ints, axes: Ints) -> bool:
         """Whether they are the mean and variance over `axes` of the sample, once that has been given `shape`."""
         grouped = self.x.reshape(shape)
         found = [np.broadcast_to(self.of(value), self.x.shape).reshape(shape) for value in (mean, var)]

@@ -1,11 +1,11 @@
 """Softmax and its logarithm."""
 
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.emitter import Emitter, Value
+from mstrain.formats.jaxpr.emitter import JaxprBuilder, TracedValue
 from mstrain.graph.enums import Reduction
 
 
-def _summed_axis(at: Emitter, total: Value) -> tuple[Value, int] | None:
+def _summed_axis(at: JaxprBuilder, total: TracedValue) -> tuple[TracedValue, int] | None:
     """`x` and the axis, if `total` is `x.sum(axis, keepdims=True)`."""
     node = at.made_by(at.unshaped(total), "Reduce")
     if not node or node.attrs["kind"] != Reduction.SUM or len(node.attrs["axes"]) != 1:
@@ -14,7 +14,7 @@ def _summed_axis(at: Emitter, total: Value) -> tuple[Value, int] | None:
     return (x, axis) if dims.padded(total.shape, x.ndim) == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None
 
 
-def _unshifted(at: Emitter, x: Value, axis: int) -> Value:
+def _unshifted(at: JaxprBuilder, x: TracedValue, axis: int) -> TracedValue:
     """`x` before something was taken from it that is the same all along `axis`, which a softmax cannot notice."""
     match at.operands(x, "Sub"):
         case [plain, shift] if plain.shape == x.shape and dims.padded(shift.shape, x.ndim)[axis] == 1:
@@ -22,7 +22,7 @@ def _unshifted(at: Emitter, x: Value, axis: int) -> Value:
     return x
 
 
-def softmax(at: Emitter, y: Value) -> Value | None:
+def softmax(at: JaxprBuilder, y: TracedValue) -> TracedValue | None:
     """`exp(x) / sum(exp(x))` or `x - log(sum(exp(x)))` as one op."""
     logarithm = bool(at.made_by(y, "Sub"))
     if not (operands := at.operands(y, "Div", "Sub")):

@@ -6,9 +6,9 @@ from pathlib import Path
 from mstrain.formats.cutting import cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms import wire
-from mstrain.formats.ms.reader.source import SUPPORTED, Source
+from mstrain.formats.ms.reader.source import SUPPORTED, FileGraph
 from mstrain.formats.ms.reader.storage import Storage
-from mstrain.formats.ms.reader.translation import Translation
+from mstrain.formats.ms.reader.translation import FileReader
 
 __all__ = ["SUPPORTED", "read"]
 
@@ -23,6 +23,6 @@ def read(data: bytes | memoryview, folder: Path | None = None, outputs: Sequence
     Raises:
         ModelError: If the file is malformed or unsupported, with all its unsupported ops.
     """
-    source = Source(wire.decode(data), Storage(len(data), folder), outputs)
-    model = Translation(source).model()
+    source = FileGraph(wire.decode(data), Storage(len(data), folder), outputs)
+    model = FileReader(source).model()
     return model if outputs is None else cut(model, outputs)

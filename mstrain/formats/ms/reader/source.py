@@ -21,7 +21,7 @@ from mstrain.graph.validation import in_running_order
 SUPPORTED = frozenset((*BY_PRIMITIVE, *EXPANSIONS, *CONTROL))
 
 
-class Source:
+class FileGraph:
     """A file's tensors and nodes under unique names, with every index checked."""
 
     def __init__(self, model: Record, storage: Storage, outputs: Sequence[str] | None = None) -> None:

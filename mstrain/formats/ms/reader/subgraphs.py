@@ -31,13 +31,13 @@ class _Closure(NamedTuple):
     arguments: tuple[str, ...]
 
 
-class _Choice(NamedTuple):
+class _Branching(NamedTuple):
     condition: str
-    if_true: "_Closure | _Choice"
-    if_false: "_Closure | _Choice"
+    if_true: "_Closure | _Branching"
+    if_false: "_Closure | _Branching"
 
 
-Target = _Closure | _Choice
+Target = _Closure | _Branching
 Translate = Callable[[Node, dict[str, str]], None]
 
 
@@ -139,10 +139,10 @@ class Walker:
         if inputs[0] not in r.types or r.types[inputs[0]].size != 1:
             raise ModelError(f"{node}: expected one element in its condition {inputs[0]!r}")
         if node.op == "Switch":
-            return _Choice(inputs[0], *choices)
+            return _Branching(inputs[0], *choices)
         target = choices[-1]
         for index in reversed(range(len(choices) - 1)):
-            target = _Choice(r.add("Equal", inputs[0], r.ints(index)), choices[index], target)
+            target = _Branching(r.add("Equal", inputs[0], r.ints(index)), choices[index], target)
         return target
 
     def _region(self, start: Target, stop: int, loops: frozenset[int], depth: int) -> tuple[str, ...]:
@@ -155,7 +155,7 @@ class Walker:
         target: Target | tuple[str, ...] = start
         rounds: dict[int, int] = {}
         while isinstance(target, Target):
-            if isinstance(target, _Choice):
+            if isinstance(target, _Branching):
                 target = self._branch(target, stop, loops, depth)
             elif target.block == stop:
                 return target.arguments
@@ -179,7 +179,7 @@ class Walker:
         value = self.r.types.constant(condition)
         return None if value is None else bool(value.any())
 
-    def _branch(self, choice: _Choice, stop: int, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:
+    def _branch(self, choice: _Branching, stop: int, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:
         if (known := self._known(choice.condition)) is not None:
             return choice.if_true if known else choice.if_false
         starts = [closure.block for closure in _closures(choice)]
@@ -206,7 +206,7 @@ class Walker:
         def test(arguments: tuple[str, ...]) -> tuple[str, bool, Target, Target]:
             """The condition, the value at which the loop goes on, its body and what follows it."""
             choice = self._body(_Closure(header, arguments), depth)
-            if isinstance(choice, _Choice):
+            if isinstance(choice, _Branching):
                 sides = choice.if_true, choice.if_false
                 again = [bool(self._path([c.block for c in _closures(side)], header, loops)) for side in sides]
                 if again[0] != again[1]:

@@ -11,7 +11,7 @@ from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, ZERO
 from mstrain.formats.ms.reader.builder import Reading
 from mstrain.formats.ms.reader.expansions import translate
 from mstrain.formats.ms.reader.originals import restore_weights, with_layer_norms
-from mstrain.formats.ms.reader.source import Source
+from mstrain.formats.ms.reader.source import FileGraph
 from mstrain.formats.ms.reader.subgraphs import Walker
 from mstrain.formats.ms.reader.training import split_step
 from mstrain.formats.ms.schema import DTYPES
@@ -23,10 +23,10 @@ from mstrain.passes.specialize import example_shapes
 _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
 
-class Translation:
+class FileReader:
     """The reading of one file."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileGraph) -> None:
         self.source = source
         writers = (node for node in source.nodes if node.op in IN_PLACE)
         written = frozenset(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None])

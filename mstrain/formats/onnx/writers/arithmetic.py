@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.onnx import names
-from mstrain.formats.onnx.emitter import Emitter, type_code, writer
+from mstrain.formats.onnx.emitter import OnnxBuilder, type_code, writer
 from mstrain.formats.onnx.hints import BOOL, FLOAT, INT
 from mstrain.graph import narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
@@ -20,7 +20,7 @@ _REDUCTIONS |= {Reduction.ALL: "ReduceMin", Reduction.ANY: "ReduceMax"}
 
 
 @writer(*_SAME_MEANING)
-def same_meaning(out: Emitter, *inputs: str) -> str:
+def same_meaning(out: OnnxBuilder, *inputs: str) -> str:
     if out.node.op == "Where" and out.hints[inputs[1]].dtype not in (FLOAT, INT):
         return where(out, *inputs)
     if out.node.op == "Pow" and out.hints[inputs[1]].dtype != FLOAT:
@@ -28,7 +28,7 @@ def same_meaning(out: Emitter, *inputs: str) -> str:
     return out.add(_SAME_MEANING[out.node.op], *inputs)
 
 
-def where(out: Emitter, condition: str, a: str, b: str) -> str:
+def where(out: OnnxBuilder, condition: str, a: str, b: str) -> str:
     """ONNX Runtime chooses only between values of the wide types."""
     dtype = out.hints[a].dtype
     if dtype in (FLOAT, INT):
@@ -37,7 +37,7 @@ def where(out: Emitter, condition: str, a: str, b: str) -> str:
 
 
 @writer(*names.SAME_ATTRIBUTES)
-def same_attributes(out: Emitter, *inputs: str, **attrs: Any) -> str:
+def same_attributes(out: OnnxBuilder, *inputs: str, **attrs: Any) -> str:
     if attrs.get("reduction") == "mean":
         out.need(29)
     if out.node.op.startswith(("Gather", "Scatter", "Reverse")):
@@ -46,27 +46,27 @@ def same_attributes(out: Emitter, *inputs: str, **attrs: Any) -> str:
 
 
 @writer("Identity", "StopGradient")
-def identity(out: Emitter, x: str) -> str:
+def identity(out: OnnxBuilder, x: str) -> str:
     return x
 
 
 @writer("Mark")
-def mark(out: Emitter, x: str) -> str:
+def mark(out: OnnxBuilder, x: str) -> str:
     return out.add("Identity", x)
 
 
 @writer("Square")
-def square(out: Emitter, x: str) -> str:
+def square(out: OnnxBuilder, x: str) -> str:
     return out.add("Mul", x, x)
 
 
 @writer("Rsqrt")
-def rsqrt(out: Emitter, x: str) -> str:
+def rsqrt(out: OnnxBuilder, x: str) -> str:
     return out.add("Reciprocal", out.add("Sqrt", x))
 
 
 @writer("Log1p", "Expm1")
-def near_zero(out: Emitter, x: str) -> str:
+def near_zero(out: OnnxBuilder, x: str) -> str:
     """Near 0, where adding 1 would round `x` away, two terms of the series serve."""
     one, is_log = out.constant(1.0), out.node.op == "Log1p"
     plain = out.add("Log", out.add("Add", x, one)) if is_log else out.add("Sub", out.add("Exp", x), one)
@@ -75,22 +75,22 @@ def near_zero(out: Emitter, x: str) -> str:
 
 
 @writer("IsFinite")
-def is_finite(out: Emitter, x: str) -> str:
+def is_finite(out: OnnxBuilder, x: str) -> str:
     return out.add("Less", out.add("Abs", out.cast(x, FLOAT)), out.constant(math.inf))
 
 
 @writer("NotEqual")
-def not_equal(out: Emitter, a: str, b: str) -> str:
+def not_equal(out: OnnxBuilder, a: str, b: str) -> str:
     return out.add("Not", out.add("Equal", a, b))
 
 
 @writer("Mod")
-def mod(out: Emitter, a: str, b: str) -> str:
+def mod(out: OnnxBuilder, a: str, b: str) -> str:
     return out.add("Mod", a, b, fmod=1)
 
 
 @writer("FloorMod")
-def floor_mod(out: Emitter, a: str, b: str) -> str:
+def floor_mod(out: OnnxBuilder, a: str, b: str) -> str:
     if out.hints[a].dtype != FLOAT:
         return out.add("Mod", a, b)
     rest, zero = mod(out, a, b), out.constant(0.0)
@@ -99,19 +99,19 @@ def floor_mod(out: Emitter, a: str, b: str) -> str:
 
 
 @writer("FloorDiv")
-def floor_div(out: Emitter, a: str, b: str) -> str:
+def floor_div(out: OnnxBuilder, a: str, b: str) -> str:
     quotient = out.add("Div", out.add("Sub", a, floor_mod(out, a, b)), b)
     return out.add("Round", quotient) if out.hints[a].dtype == FLOAT else quotient
 
 
 @writer("Maximum", "Minimum", "AddN")
-def variadic(out: Emitter, first: str, *others: str) -> str:
+def variadic(out: OnnxBuilder, first: str, *others: str) -> str:
     forms = {"Maximum": ("Max", "Or"), "Minimum": ("Min", "And"), "AddN": ("Add", "Or")}[out.node.op]
     return functools.reduce(lambda a, b: out.add(forms[out.hints[first].dtype == BOOL], a, b), others, first)
 
 
 @writer("ShiftLeft", "ShiftRight")
-def shift(out: Emitter, x: str, amount: str) -> str:
+def shift(out: OnnxBuilder, x: str, amount: str) -> str:
     direction = out.node.op.removeprefix("Shift").upper()
     if out.hints[x].dtype.kind == "i":
         out.need(28)
@@ -119,7 +119,7 @@ def shift(out: Emitter, x: str, amount: str) -> str:
 
 
 @writer("Clip")
-def clip(out: Emitter, x: str, low: str = "", high: str = "") -> str:
+def clip(out: OnnxBuilder, x: str, low: str = "", high: str = "") -> str:
     if all(out.hints[bound].rank == 0 for bound in (low, high) if bound):
         return out.add("Clip", x, low, high)
     x = out.add("Max", x, low) if low else x
@@ -127,12 +127,12 @@ def clip(out: Emitter, x: str, low: str = "", high: str = "") -> str:
 
 
 @writer("Cast", "CastLike")
-def cast(out: Emitter, x: str, like: str = "", *, dtype: Any = None) -> str:
+def cast(out: OnnxBuilder, x: str, like: str = "", *, dtype: Any = None) -> str:
     return out.cast(x, out.hints[like].dtype if like else narrow_dtype(dtype))
 
 
 @writer("BitCast")
-def bit_cast(out: Emitter, x: str, *, dtype: Any) -> str:
+def bit_cast(out: OnnxBuilder, x: str, *, dtype: Any) -> str:
     out.need(26)
     bits = out.add("Cast", x, to=type_code(INT)) if out.hints[x].dtype == INT else x
     result = out.add("BitCast", bits, to=type_code(dtype))
@@ -140,7 +140,7 @@ def bit_cast(out: Emitter, x: str, *, dtype: Any) -> str:
 
 
 @writer("Activation")
-def activation(out: Emitter, x: str, *, kind: str, alpha: float, beta: float) -> str:
+def activation(out: OnnxBuilder, x: str, *, kind: str, alpha: float, beta: float) -> str:
     if kind == Activation.RELU and out.hints[x].dtype != FLOAT:
         return out.add("Max", x, out.like(0, x))
     if kind in _ACTIVATIONS:
@@ -160,22 +160,22 @@ def activation(out: Emitter, x: str, *, kind: str, alpha: float, beta: float) ->
 
 
 @writer("Softmax", "LogSoftmax")
-def softmax(out: Emitter, x: str, *, axis: int) -> str:
+def softmax(out: OnnxBuilder, x: str, *, axis: int) -> str:
     return out.add(out.node.op, x, axis=axis)
 
 
 @writer("Dropout")
-def dropout(out: Emitter, x: str, *, rate: Any) -> str:
+def dropout(out: OnnxBuilder, x: str, *, rate: Any) -> str:
     # ONNX refuses a rate of 1, even where nothing is dropped.
     return out.add("Dropout", x, out.scalar(np.nextafter(FLOAT.type(1), 0) if rate == 1 else rate, FLOAT))
 
 
-def _reduced(out: Emitter, op_type: str, x: str, axes: Any, keepdims: bool) -> str:
+def _reduced(out: OnnxBuilder, op_type: str, x: str, axes: Any, keepdims: bool) -> str:
     return out.add(op_type, x, out.optional(axes), keepdims=int(keepdims))
 
 
 @writer("Reduce")
-def reduce(out: Emitter, x: str, *, kind: Reduction, axes: Any, keepdims: bool) -> str:
+def reduce(out: OnnxBuilder, x: str, *, kind: Reduction, axes: Any, keepdims: bool) -> str:
     dtype = BOOL if kind in (Reduction.ALL, Reduction.ANY) else out.hints[x].dtype
     if dtype in (FLOAT, INT):
         return _reduced(out, _REDUCTIONS[kind], x, axes, keepdims)
@@ -184,12 +184,12 @@ def reduce(out: Emitter, x: str, *, kind: Reduction, axes: Any, keepdims: bool) 
 
 
 @writer("LogSumExp")
-def log_sum_exp(out: Emitter, x: str, *, axes: Any, keepdims: bool) -> str:
+def log_sum_exp(out: OnnxBuilder, x: str, *, axes: Any, keepdims: bool) -> str:
     return _reduced(out, "ReduceLogSumExp", x, axes, keepdims)
 
 
 @writer("Norm")
-def norm(out: Emitter, x: str, *, order: int, axes: Any, keepdims: bool) -> str:
+def norm(out: OnnxBuilder, x: str, *, order: int, axes: Any, keepdims: bool) -> str:
     if order <= 2:
         return _reduced(out, f"ReduceL{order}", x, axes, keepdims)
     total = _reduced(out, "ReduceSum", out.add("Pow", out.add("Abs", x), out.constant(float(order))), axes, keepdims)
@@ -197,14 +197,14 @@ def norm(out: Emitter, x: str, *, order: int, axes: Any, keepdims: bool) -> str:
 
 
 @writer("ArgMax", "ArgMin")
-def arg_extreme(out: Emitter, x: str, *, axis: int, keepdims: bool) -> str:
+def arg_extreme(out: OnnxBuilder, x: str, *, axis: int, keepdims: bool) -> str:
     return out.add(
         out.node.op, x if out.hints[x].dtype == FLOAT else out.cast(x, INT), axis=axis, keepdims=int(keepdims)
     )
 
 
 @writer("Accumulate")
-def accumulate(out: Emitter, x: str, *, kind: str, axis: Any, exclusive: bool, reverse: bool) -> str:
+def accumulate(out: OnnxBuilder, x: str, *, kind: str, axis: Any, exclusive: bool, reverse: bool) -> str:
     if kind == Reduction.PROD:
         out.need(26)
     op_type = "CumProd" if kind == Reduction.PROD else "CumSum"
@@ -212,12 +212,12 @@ def accumulate(out: Emitter, x: str, *, kind: str, axis: Any, exclusive: bool, r
 
 
 @writer("TopK")
-def top_k(out: Emitter, x: str, *, count: Any, axis: int, largest: bool) -> tuple[str, ...]:
+def top_k(out: OnnxBuilder, x: str, *, count: Any, axis: int, largest: bool) -> tuple[str, ...]:
     return out.add_many("TopK", 2, x, out.vector(count), axis=axis, largest=int(largest))
 
 
 @writer("MatMul")
-def matmul(out: Emitter, a: str, b: str, bias: str = "", *, transpose_a: bool, transpose_b: bool) -> str:
+def matmul(out: OnnxBuilder, a: str, b: str, bias: str = "", *, transpose_a: bool, transpose_b: bool) -> str:
     are_matrices = out.hints[a] == out.hints[b] == (FLOAT, 2) and (not bias or out.hints[bias].rank in (0, 1))
     if are_matrices and (bias or transpose_a or transpose_b):
         return out.add("Gemm", a, b, bias, transA=int(transpose_a) or None, transB=int(transpose_b) or None)
@@ -230,7 +230,7 @@ def matmul(out: Emitter, a: str, b: str, bias: str = "", *, transpose_a: bool, t
     return out.add("Add", product, bias) if bias else product
 
 
-def _grid(out: Emitter, scale: str, axis: int, block: int) -> dict[str, Any]:
+def _grid(out: OnnxBuilder, scale: str, axis: int, block: int) -> dict[str, Any]:
     if block:
         out.need(21)
     return {"axis": None if out.hints[scale].rank == 0 else axis, "block_size": block or None}
@@ -238,7 +238,7 @@ def _grid(out: Emitter, scale: str, axis: int, block: int) -> dict[str, Any]:
 
 @writer("Quantize", "FakeQuantize")
 def quantize(
-    out: Emitter,
+    out: OnnxBuilder,
     x: str,
     scale: str,
     zero_point: str = "",
@@ -262,7 +262,7 @@ def quantize(
 
 
 @writer("Dequantize")
-def dequantize(out: Emitter, x: str, scale: str, zero_point: str = "", *, axis: int, block: int) -> str:
+def dequantize(out: OnnxBuilder, x: str, scale: str, zero_point: str = "", *, axis: int, block: int) -> str:
     dtype = out.hints[x].dtype
     if dtype == FLOAT:
         if block:
@@ -283,5 +283,5 @@ def dequantize(out: Emitter, x: str, scale: str, zero_point: str = "", *, axis: 
 
 
 @writer("DynamicRange")
-def dynamic_range(out: Emitter, x: str) -> tuple[str, ...]:
+def dynamic_range(out: OnnxBuilder, x: str) -> tuple[str, ...]:
     return out.add_many("DynamicQuantizeLinear", 3, x)[1:]

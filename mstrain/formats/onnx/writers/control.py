@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mstrain.formats.onnx.emitter import Emitter, writer
+from mstrain.formats.onnx.emitter import OnnxBuilder, writer
 from mstrain.formats.onnx.hints import BOOL, INT, Hint
 from mstrain.formats.onnx.writers.shapes import flipped
 from mstrain.graph import Graph
 
 
-def _noted(out: Emitter, names: Sequence[str], hints: Sequence[Hint]) -> list[str]:
+def _noted(out: OnnxBuilder, names: Sequence[str], hints: Sequence[Hint]) -> list[str]:
     out.hints.update(zip(names, hints, strict=True))
     return list(names)
 
 
-def _truth(out: Emitter, name: str) -> str:
+def _truth(out: OnnxBuilder, name: str) -> str:
     if not name:
         raise ValueError("its condition cannot be written")
     truth = out.cast(name, BOOL)
@@ -22,14 +22,14 @@ def _truth(out: Emitter, name: str) -> str:
     return _noted(out, [scalar], [Hint(BOOL, 0)])[0]
 
 
-def _results(out: Emitter, outputs: Sequence[str], carried: Sequence[str]) -> list[Hint]:
+def _results(out: OnnxBuilder, outputs: Sequence[str], carried: Sequence[str]) -> list[Hint]:
     """The hints of a loop's results, from the outputs of its body."""
     inner = [out.hints[name] for name in outputs]
     return [*(out.hints[name] for name in carried), *(hint.stacked() for hint in inner[len(carried) :])]
 
 
 @writer("If")
-def branch(out: Emitter, condition: str, *operands: str, then_branch: Graph, else_branch: Graph) -> list[str]:
+def branch(out: OnnxBuilder, condition: str, *operands: str, then_branch: Graph, else_branch: Graph) -> list[str]:
     # ONNX's checker and its runtimes refuse a file with a branch whose shapes cannot agree.
     if out.never_runs("then_branch") != out.never_runs("else_branch"):
         return out.emit(else_branch if out.never_runs("then_branch") else then_branch, operands)
@@ -40,7 +40,7 @@ def branch(out: Emitter, condition: str, *operands: str, then_branch: Graph, els
 
 
 def _loop(
-    out: Emitter, most: str, proceed: str, carried: Sequence[str], build: Callable[..., Sequence[str]]
+    out: OnnxBuilder, most: str, proceed: str, carried: Sequence[str], build: Callable[..., Sequence[str]]
 ) -> list[str]:
     """`build` takes the round's number, the condition and the carried values."""
     body = out.subgraph([Hint(INT, 0), Hint(BOOL, 0), *(out.hints[name] for name in carried)], build)
@@ -49,7 +49,9 @@ def _loop(
 
 
 @writer("While", "TripCount")
-def while_loop(out: Emitter, *operands: str, condition: Graph, body: Graph, carried: int, **contents: Any) -> list[str]:
+def while_loop(
+    out: OnnxBuilder, *operands: str, condition: Graph, body: Graph, carried: int, **contents: Any
+) -> list[str]:
     """A TripCount's `contents` repeat its operands."""
     fixed, counts = operands[carried:], out.node.op == "TripCount"
 
@@ -65,7 +67,7 @@ def while_loop(out: Emitter, *operands: str, condition: Graph, body: Graph, carr
 
 @writer("Scan")
 def scan(
-    out: Emitter, *operands: str, body: Graph, carried: int, sequences: int, length: Any, reverse: bool
+    out: OnnxBuilder, *operands: str, body: Graph, carried: int, sequences: int, length: Any, reverse: bool
 ) -> list[str]:
     state, walked, fixed = operands[:carried], operands[carried : carried + sequences], operands[carried + sequences :]
     if not walked:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.onnx import names
-from mstrain.formats.onnx.emitter import Emitter, type_code, writer
+from mstrain.formats.onnx.emitter import OnnxBuilder, type_code, writer
 from mstrain.formats.onnx.hints import FLOAT, INT, Hint
 from mstrain.graph import Ref
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Rounding
@@ -27,7 +27,7 @@ def image_writer(*ops: str) -> Callable[[Callable], Callable]:
     """
 
     def register(write: Callable) -> Callable:
-        def in_layouts(out: Emitter, *inputs: str, layout: str, filter_layout: str = "", **attrs: Any) -> str:
+        def in_layouts(out: OnnxBuilder, *inputs: str, layout: str, filter_layout: str = "", **attrs: Any) -> str:
             definition, arguments, is_last = OPS[out.node.op], list(inputs), layout == Layout.CHANNELS_LAST
             for position in definition.filters:
                 rank = out.rank(inputs[position])
@@ -82,15 +82,15 @@ def _path(space: Sizes, window: Sizes, strides: Ints, pads: Pads | str, dilation
     return attrs | {"pads": _flat(pads)}
 
 
-def _padded(out: Emitter, x: str, pads: Pads) -> str:
+def _padded(out: OnnxBuilder, x: str, pads: Pads) -> str:
     return out.add("Pad", x, out.vector(_flat(((0, 0), (0, 0), *pads))))
 
 
-def _vector(out: Emitter, name: str) -> str:
+def _vector(out: OnnxBuilder, name: str) -> str:
     return name if not name or out.hints[name].rank == 1 else out.add("Reshape", name, out.vector(-1))
 
 
-def _per_channel(out: Emitter, name: str, rank: int) -> str:
+def _per_channel(out: OnnxBuilder, name: str, rank: int) -> str:
     return (
         name
         if rank == 2 and out.hints[name].rank == 1
@@ -100,7 +100,7 @@ def _per_channel(out: Emitter, name: str, rank: int) -> str:
 
 @image_writer("Conv")
 def conv(
-    out: Emitter, space: Sizes, x: str, w: str, bias: str = "", *, window: Sizes, strides: Ints, pads: Pads | str,
+    out: OnnxBuilder, space: Sizes, x: str, w: str, bias: str = "", *, window: Sizes, strides: Ints, pads: Pads | str,
     dilations: Ints, groups: int,
 ) -> str:  # fmt: skip
     dtype = out.hints[w].dtype
@@ -113,7 +113,7 @@ def conv(
 
 @image_writer("ConvTranspose")
 def conv_transpose(
-    out: Emitter, space: Sizes, x: str, w: str, bias: str = "", *, window: Sizes, strides: Ints, pads: Any,
+    out: OnnxBuilder, space: Sizes, x: str, w: str, bias: str = "", *, window: Sizes, strides: Ints, pads: Any,
     dilations: Ints, groups: int, output_pads: Ints,
 ) -> str:  # fmt: skip
     rank = out.rank(w) - 2
@@ -131,7 +131,7 @@ def conv_transpose(
 
 @image_writer("DeformConv")
 def deform_conv(
-    out: Emitter, space: Sizes, *inputs: str, window: Sizes, strides: Ints, pads: Pads | str, dilations: Ints,
+    out: OnnxBuilder, space: Sizes, *inputs: str, window: Sizes, strides: Ints, pads: Pads | str, dilations: Ints,
     groups: int, offset_groups: int,
 ) -> str:  # fmt: skip
     path = _path(space, window, strides, pads, dilations)
@@ -140,7 +140,7 @@ def deform_conv(
 
 @image_writer("MaxPool", "AvgPool", "LpPool", "MaxPoolIndices")
 def pool(
-    out: Emitter, space: Sizes, x: str, *, window: Ints, strides: Ints = (), pads: Pads | str = Padding.VALID,
+    out: OnnxBuilder, space: Sizes, x: str, *, window: Ints, strides: Ints = (), pads: Pads | str = Padding.VALID,
     dilations: Ints = (), rounding: str = Rounding.FLOOR, count_pads: bool = False, order: int = 0,
     column_major: bool = False,
 ) -> str:  # fmt: skip
@@ -164,7 +164,7 @@ def pool(
 
 
 @writer("BiasAdd")
-def bias_add(out: Emitter, x: str, bias: str, *, layout: str) -> str:
+def bias_add(out: OnnxBuilder, x: str, bias: str, *, layout: str) -> str:
     if layout == Layout.CHANNELS_LAST and not out.has_channels_first(x):
         return out.add("Add", x, _vector(out, bias))
     rank = out.rank(x)
@@ -174,14 +174,23 @@ def bias_add(out: Emitter, x: str, bias: str, *, layout: str) -> str:
     return out.channels_last(y, rank) if layout == Layout.CHANNELS_LAST else y
 
 
-def _affine(out: Emitter, scale: str, offset: str, shape: str) -> list[str]:
+def _affine(out: OnnxBuilder, scale: str, offset: str, shape: str) -> list[str]:
     """The scale and offset, with ones and zeros of `shape` for any that is absent."""
     return [name or out.add("Expand", out.constant(fill), shape) for name, fill in ((scale, 1.0), (offset, 0.0))]
 
 
 @image_writer("BatchNorm")
 def batch_norm(
-    out: Emitter, space: Sizes, x: str, scale: str, offset: str, mean: str, var: str, *, epsilon: float, momentum: float
+    out: OnnxBuilder,
+    space: Sizes,
+    x: str,
+    scale: str,
+    offset: str,
+    mean: str,
+    var: str,
+    *,
+    epsilon: float,
+    momentum: float,
 ) -> str:
     scale, offset, mean, var = (_vector(out, name) for name in (scale, offset, mean, var))
     weights = _affine(out, scale, offset, out.add("Shape", mean))
@@ -190,7 +199,7 @@ def batch_norm(
 
 @image_writer("GroupNorm")
 def group_norm(
-    out: Emitter, space: Sizes, x: str, scale: str = "", offset: str = "", *, groups: int, epsilon: float
+    out: OnnxBuilder, space: Sizes, x: str, scale: str = "", offset: str = "", *, groups: int, epsilon: float
 ) -> str:
     weights = _affine(out, _vector(out, scale), _vector(out, offset), out.add("Shape", x, start=1, end=2))
     if not groups:
@@ -207,7 +216,7 @@ def group_norm(
 
 @writer("LayerNorm")
 def layer_norm(
-    out: Emitter, x: str, scale: str = "", offset: str = "", *, axis: int, epsilon: float
+    out: OnnxBuilder, x: str, scale: str = "", offset: str = "", *, axis: int, epsilon: float
 ) -> tuple[str, ...]:
     inputs = x, _affine(out, scale, offset, out.add("Shape", x, start=axis))[0], offset
     y = out.add("LayerNormalization", *inputs, axis=axis, epsilon=float(epsilon))
@@ -220,13 +229,13 @@ def layer_norm(
 
 
 @image_writer("LRN")
-def local_response(out: Emitter, space: Sizes, x: str, *, size: int, **factors: float) -> str:
+def local_response(out: OnnxBuilder, space: Sizes, x: str, *, size: int, **factors: float) -> str:
     return out.add("LRN", x, size=size, **{key: float(value) for key, value in factors.items()})
 
 
 @writer("RNN", "GRU", "LSTM")
 def recurrent(
-    out: Emitter, x: str, w: str, r: str, bias: str = "", lengths: str = "", *states: str,
+    out: OnnxBuilder, x: str, w: str, r: str, bias: str = "", lengths: str = "", *states: str,
     direction: str, activations: Gates, clip: float | None, **flags: bool,
 ) -> tuple[str, ...]:  # fmt: skip
     forms = [(_GATES[kind], (alpha, beta)) for kind, alpha, beta in activations]
@@ -242,7 +251,7 @@ def recurrent(
 
 
 @writer("Resize")
-def resize(out: Emitter, x: str, *, sizes: Any, scales: Any, axes: Ints, roi: Any, **attrs: Any) -> str:
+def resize(out: OnnxBuilder, x: str, *, sizes: Any, scales: Any, axes: Ints, roi: Any, **attrs: Any) -> str:
     defaults = OPS["Resize"].defaults
     given = {names.RESIZE[key]: value for key, value in attrs.items() if value != defaults[key]}
     given = {key: str(value) if isinstance(value, str) else value for key, value in given.items()}
@@ -263,14 +272,23 @@ def resize(out: Emitter, x: str, *, sizes: Any, scales: Any, axes: Ints, roi: An
 
 
 @image_writer("GridSample")
-def grid_sample(out: Emitter, space: Sizes, x: str, grid: str, *, mode: str, border: str, align_corners: bool) -> str:
+def grid_sample(
+    out: OnnxBuilder, space: Sizes, x: str, grid: str, *, mode: str, border: str, align_corners: bool
+) -> str:
     out.need(20)
     return out.add("GridSample", x, grid, mode=str(mode), padding_mode=border, align_corners=int(align_corners))
 
 
 @image_writer("RoiAlign")
 def roi_align(
-    out: Emitter, space: Sizes, *inputs: str, sizes: Ints, samples: int, scale: float, half_pixel: bool, maximum: bool
+    out: OnnxBuilder,
+    space: Sizes,
+    *inputs: str,
+    sizes: Ints,
+    samples: int,
+    scale: float,
+    half_pixel: bool,
+    maximum: bool,
 ) -> str:
     attrs = {
         "output_height": sizes[0],
@@ -286,20 +304,20 @@ def roi_align(
 
 @writer("Col2Im")
 def col_to_image(
-    out: Emitter, columns: str, *, sizes: Any, window: Any, strides: Ints, pads: Pads | str, dilations: Ints
+    out: OnnxBuilder, columns: str, *, sizes: Any, window: Any, strides: Ints, pads: Pads | str, dilations: Ints
 ) -> str:
     path = _path(lambda: sizes, lambda: window, strides, pads, dilations)
     return out.add("Col2Im", columns, out.vector(sizes), out.vector(window), **path)
 
 
 @writer("DFT")
-def dft(out: Emitter, x: str, *, axis: Any, length: Any, inverse: bool, onesided: bool) -> str:
+def dft(out: OnnxBuilder, x: str, *, axis: Any, length: Any, inverse: bool, onesided: bool) -> str:
     out.need(20)
     return out.add("DFT", x, out.scalar(length), out.scalar(axis), inverse=int(inverse), onesided=int(onesided))
 
 
 @writer("STFT")
-def stft(out: Emitter, x: str, window: str = "", *, step: Any, length: Any, onesided: bool) -> str:
+def stft(out: OnnxBuilder, x: str, window: str = "", *, step: Any, length: Any, onesided: bool) -> str:
     # PyTorch leaves out the last axis of a real signal, which ONNX's checker demands.
     x = out.add("Unsqueeze", x, out.vector(-1)) if out.rank(x) == 2 else x
     return out.add("STFT", x, out.scalar(step), window, out.scalar(length), onesided=int(onesided))
@@ -307,7 +325,7 @@ def stft(out: Emitter, x: str, window: str = "", *, step: Any, length: Any, ones
 
 @writer("MelWeightMatrix")
 def mel_weight_matrix(
-    out: Emitter, *, bins: Any, length: Any, sample_rate: Any, low: float | Ref, high: float | Ref
+    out: OnnxBuilder, *, bins: Any, length: Any, sample_rate: Any, low: float | Ref, high: float | Ref
 ) -> str:
     counts = (out.scalar(count) for count in (bins, length, sample_rate))
     return out.add("MelWeightMatrix", *counts, out.scalar(low, FLOAT), out.scalar(high, FLOAT))

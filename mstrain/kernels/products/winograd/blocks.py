@@ -8,9 +8,9 @@ from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis
-from mstrain.kernels.parts.chain import Chain, Reader
+from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.parts.lookahead import Lookahead
-from mstrain.kernels.parts.patches import Windows
+from mstrain.kernels.parts.patches import ImageWindows
 from mstrain.kernels.parts.staging import stage_each
 from mstrain.kernels.products.winograd.transforms import Transforms, to_points
 from mstrain.kernels.sizes import ceil_div, round_up
@@ -51,10 +51,10 @@ class Blocks:
         result_rows: The rows from a block's first result to each of its results.
     """
 
-    def __init__(self, k: Kernel, reader: Reader, axes: Sequence[Axis], block: int) -> None:
+    def __init__(self, k: Kernel, reader: SourceReader, axes: Sequence[Axis], block: int) -> None:
         self.k, self.axes, self.transforms = k, axes, Transforms(block)
         y, x = (Axis(axis.size, ceil_div(axis.results, block), block + 2, block, 1, -axis.low) for axis in axes)
-        self.windows = Windows(k.target, reader, y, x)
+        self.windows = ImageWindows(k.target, reader, y, x)
         self.channels = reader.channels
         self.depth = round_up(self.channels, k.target.width)
         self.pitch = point_pitch(self.transforms.points, self.depth)
@@ -77,7 +77,7 @@ class Blocks:
             line, position = (line + top) * block, position * block
             yield number, ((first_image + image) * y.results + line) * x.results + position, line, position
 
-    def lookahead(self, c: Code, unit: Int, results: Chain | Reader, tiles: int, turns: int) -> Lookahead:
+    def lookahead(self, c: Code, unit: Int, results: Chain | SourceReader, tiles: int, turns: int) -> Lookahead:
         """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
         windows, (y, x), block = self.windows, self.axes, self.transforms.block
         image, _, top, _ = windows.bounds(c, unit)

@@ -3,7 +3,7 @@
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.chain import Reader
+from mstrain.kernels.parts.chain import SourceReader
 from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import span_of
@@ -17,7 +17,7 @@ from mstrain.kernels.sizes import ceil_div
 class WinogradFilterGradient(TwoWayPlan):
     """The phases of one gradient [3, 3, depth, columns]. Its rows are blocks; tasks share out only a large result."""
 
-    def __init__(self, k: Kernel, blocks: Blocks, gradient: Reader, result: Buffer) -> None:
+    def __init__(self, k: Kernel, blocks: Blocks, gradient: SourceReader, result: Buffer) -> None:
         self.k, self.blocks, self.gradient, self.result = k, blocks, gradient, result
         target, self.points, depth = k.target, blocks.transforms.points, blocks.channels
         self.size = 9 * depth * gradient.channels

@@ -7,7 +7,7 @@ from mstrain.passes.fusion.layers.lowering import lower
 from mstrain.passes.fusion.layers.prologues import inline_prologues
 
 
-def serve_layers(graph: Graph) -> Graph:
+def fuse_layers(graph: Graph) -> Graph:
     """Lower nodes one by one, then join the calls so that each tensor is passed over as few times as possible."""
     plan = lower(graph)
     for rewrite in (attach_epilogues, inline_prologues, join_gradients):

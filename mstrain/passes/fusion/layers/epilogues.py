@@ -6,25 +6,25 @@ A store that nothing reads any more is pruned afterwards. Steps stay apart if th
 """
 
 from mstrain.kernels.steps import RESULT_COUNTS, Do
-from mstrain.ops.served.calls import Call
-from mstrain.passes.fusion.plan import Plan
+from mstrain.ops.kernel_ops.calls import KernelCall
+from mstrain.passes.fusion.plan import FusionBuilder
 
 _MOST_STEPS = 12  # each is unrolled over a whole register tile
 
 
-def attach_epilogues(plan: Plan) -> None:
+def attach_epilogues(plan: FusionBuilder) -> None:
     """Merge each call that only applies steps into the call before it, where that is possible."""
     position = 0
     while position < len(plan.items):
         item = plan.items[position]
-        if not (isinstance(item, Call) and item.op == "ServedSteps" and _attach(plan, position, item)):
+        if not (isinstance(item, KernelCall) and item.op == "KernelSteps" and _attach(plan, position, item)):
             position += 1
 
 
-def _attach(plan: Plan, position: int, follower: Call) -> bool:
+def _attach(plan: FusionBuilder, position: int, follower: KernelCall) -> bool:
     value = follower.sources[0].tensor
     first = next((i for i in reversed(range(position)) if value in plan.items[i].outputs), None)
-    if first is None or not isinstance(producer := plan.items[first], Call):
+    if first is None or not isinstance(producer := plan.items[first], KernelCall):
         return False
     pairs = producer.results_by_step()
     stored = next((i for i, (step, names) in enumerate(pairs) if step.do is Do.STORE and names == (value,)), None)

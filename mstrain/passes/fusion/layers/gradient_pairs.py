@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from mstrain.ops.served.calls import Call
-from mstrain.passes.fusion.plan import Plan
+from mstrain.ops.kernel_ops.calls import KernelCall
+from mstrain.passes.fusion.plan import FusionBuilder
 
-_PAIR = ("ServedConvInputGrad", "ServedConvWeightGrad")
+_PAIR = ("KernelConvInputGrad", "KernelConvWeightGrad")
 
 
-def join_gradients(plan: Plan) -> None:
+def join_gradients(plan: FusionBuilder) -> None:
     """Join each input gradient with the filter gradient that has the same incoming gradient and shapes."""
-    waiting: dict[tuple, Call] = {}
+    waiting: dict[tuple, KernelCall] = {}
     for item in list(plan.items):
-        if not (isinstance(item, Call) and item.op in _PAIR):
+        if not (isinstance(item, KernelCall) and item.op in _PAIR):
             continue
         options = dict(item.options)
         sizes = options.pop("sizes") if item.op == _PAIR[0] else item.shapes[1][1:-1]
@@ -25,7 +25,7 @@ def join_gradients(plan: Plan) -> None:
         inner, outer = (item, other) if item.op == _PAIR[0] else (other, item)
         joined = replace(
             inner,
-            op="ServedConvGrads",
+            op="KernelConvGrads",
             sources=(*outer.sources, inner.sources[1]),
             shapes=(*outer.shapes, inner.shapes[1]),
             outputs=(*outer.outputs, *inner.outputs),

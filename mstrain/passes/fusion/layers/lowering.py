@@ -15,10 +15,10 @@ from mstrain.ops import attributes
 from mstrain.ops.images.convolution import transposed_pads
 from mstrain.ops.images.pooling import cell_counts
 from mstrain.ops.shapes import as_ints
-from mstrain.passes.fusion.plan import Plan, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 
 Attrs = Mapping[str, Any]
-Rule = Callable[[Plan, Node, Attrs], bool]
+Rule = Callable[[FusionBuilder, Node, Attrs], bool]
 
 RULES: dict[str, Rule] = {}
 _LONGEST_WINDOW = 64  # along one axis of a convolution; kernels are unrolled over it
@@ -34,9 +34,9 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def lower(graph: Graph) -> Plan:
+def lower(graph: Graph) -> FusionBuilder:
     """Turn every node that a rule accepts into calls."""
-    plan = Plan(graph)
+    plan = FusionBuilder(graph)
     for node in graph.nodes:
         if not (node.op in RULES and _suits_kernels(graph, node) and RULES[node.op](plan, node, attributes(node))):
             plan.keep(node)
@@ -68,19 +68,19 @@ def _convolution_path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | Non
 
 
 @rule("Conv")
-def _conv(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _conv(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, w = node.inputs[:2]
     if path := _convolution_path(plan.shape(x)[1:-1], plan.shape(w)[:-2], attrs):
         steps, channels = _biased(node.input(2)), plan.shape(w)[-1]
         # Large Winograd blocks round three times as much, which tips more of a trained layer's ReLUs the other way.
         is_trained = any(reader.op == "ConvWeightGrad" for reader in plan.graph.readers(x))
         options = {"path": path, "groups": attrs["groups"], "largest_block": 2 if is_trained else 4}
-        plan.call("ServedConv", [x, w], node.outputs, steps, channels, **options)
+        plan.call("KernelConv", [x, w], node.outputs, steps, channels, **options)
     return bool(path)
 
 
 @rule("ConvInputGrad", "ConvTranspose")
-def _conv_input_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _conv_input_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     (dy, w), shape = node.inputs[:2], plan.shape(node.outputs[0])
     sizes, window = shape[1:-1], plan.shape(w)[:-2]
     if node.op == "ConvInputGrad":
@@ -89,7 +89,7 @@ def _conv_input_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
         path = _transposed_path(plan.shape(dy)[1:-1], window, attrs)
     if path:
         options = {"path": path, "groups": attrs["groups"], "sizes": sizes}
-        plan.call("ServedConvInputGrad", [dy, w], node.outputs, _biased(node.input(2)), shape[-1], **options)
+        plan.call("KernelConvInputGrad", [dy, w], node.outputs, _biased(node.input(2)), shape[-1], **options)
     return bool(path)
 
 
@@ -104,9 +104,9 @@ def _transposed_path(counts: Ints, window: Ints, attrs: Attrs) -> Geometry | Non
 
 
 @rule("ConvWeightGrad")
-def _conv_weight_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _conv_weight_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if path := _convolution_path(plan.shape(node.inputs[1])[1:-1], attrs["window"], attrs):
-        plan.call("ServedConvWeightGrad", node.inputs, node.outputs, path=path, groups=attrs["groups"])
+        plan.call("KernelConvWeightGrad", node.inputs, node.outputs, path=path, groups=attrs["groups"])
     return bool(path)
 
 
@@ -115,7 +115,7 @@ def _is_per_channel(shape: Ints, of: Ints) -> bool:
 
 
 @rule("MatMul")
-def _matmul(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _matmul(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     (a, b), bias, result = node.inputs[:2], node.input(2), node.outputs[0]
     left, right, shape = plan.shape(a), plan.shape(b), plan.shape(result)
     transpose_a, transpose_b = attrs["transpose_a"], attrs["transpose_b"]
@@ -130,12 +130,12 @@ def _matmul(plan: Plan, node: Node, attrs: Attrs) -> bool:
     rides = not bias or _is_per_channel(plan.shape(bias), (*left[:-1], columns))
     steps, outputs = _biased(bias if rides else ""), [plan.value(shape, result if rides else "")]
     if is_one_matrix and not transpose_a:
-        plan.call("ServedMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
+        plan.call("KernelMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
     elif is_one_matrix and not (transpose_b or bias):
-        plan.call("ServedMatrixGrad", [a, b], outputs)
+        plan.call("KernelMatrixGrad", [a, b], outputs)
     else:
         plan.call(
-            "ServedBatchedMatMul", [a, b], outputs, steps, columns, transpose_a=transpose_a, transpose_b=transpose_b
+            "KernelBatchedMatMul", [a, b], outputs, steps, columns, transpose_a=transpose_a, transpose_b=transpose_b
         )
     if not rides:
         plan.keep(Node("Add", (outputs[0], bias), (result,)))
@@ -143,7 +143,7 @@ def _matmul(plan: Plan, node: Node, attrs: Attrs) -> bool:
 
 
 @rule("MaxPool", "AvgPool", "MaxPoolGrad", "AvgPoolGrad")
-def _pool(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _pool(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     is_gradient = node.op.endswith("Grad")
     shape = plan.shape(node.outputs[0] if is_gradient else node.inputs[0])
     path = _path(shape[1:-1], attrs["window"], attrs)
@@ -156,7 +156,7 @@ def _pool(plan: Plan, node: Node, attrs: Attrs) -> bool:
     if node.op == "AvgPoolGrad":
         options["sizes"] = shape[1:-1]
     plan.call(
-        f"Served{node.op}" if is_gradient else "ServedPool", node.inputs, node.outputs, STORE, shape[-1], **options
+        f"Served{node.op}" if is_gradient else "KernelPool", node.inputs, node.outputs, STORE, shape[-1], **options
     )
     return True
 
@@ -169,41 +169,41 @@ def _around(shape: Ints, axes: list[int]) -> Ints | None:
 
 
 @rule("Reduce")
-def _reduce(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _reduce(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, shape = node.inputs[0], plan.shape(node.inputs[0])
     view = _around(shape, sorted(axis % len(shape) for axis in as_ints(attrs["axes"])))
-    if not (view and view[2] > 1 and plan.is_served(x) and attrs["kind"] in (Reduction.SUM, Reduction.MEAN)):
+    if not (view and view[2] > 1 and plan.is_from_kernel(x) and attrs["kind"] in (Reduction.SUM, Reduction.MEAN)):
         return False
     batch, cells, channels = view
     if attrs["kind"] == Reduction.SUM and batch == 1:
-        plan.call("ServedSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
+        plan.call("KernelSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
     else:
         options = {
             "path": geometry((cells,), (cells,)),
             "divisors": ((cells if attrs["kind"] == Reduction.MEAN else 1,),),
         }
-        plan.call("ServedPool", [(x, view)], node.outputs, STORE, channels, **options)
+        plan.call("KernelPool", [(x, view)], node.outputs, STORE, channels, **options)
     return True
 
 
 @rule("Expand")
-def _expand(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _expand(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, shape = node.inputs[0], plan.shape(node.outputs[0])
     given = (1,) * (len(shape) - len(plan.shape(x))) + plan.shape(x)
     view = _around(shape, [axis for axis, size in enumerate(given) if size != shape[axis]])
-    if not (view and view[2] > 1 and plan.is_served(x)):
+    if not (view and view[2] > 1 and plan.is_from_kernel(x)):
         return False
     batch, cells, channels = view
     options = {"sizes": (cells,), "path": geometry((cells,), (cells,)), "divisors": ((1,),)}
-    plan.call("ServedAvgPoolGrad", [(x, (batch, 1, channels))], node.outputs, STORE, channels, **options)
+    plan.call("KernelAvgPoolGrad", [(x, (batch, 1, channels))], node.outputs, STORE, channels, **options)
     return True
 
 
-def _has_channel_vectors(plan: Plan, x: str, vectors: tuple[str, ...]) -> bool:
+def _has_channel_vectors(plan: FusionBuilder, x: str, vectors: tuple[str, ...]) -> bool:
     return all(_is_per_channel(plan.shape(name), plan.shape(x)) for name in vectors if name)
 
 
-def _scale_and_offset(plan: Plan, scale: str, offset: str, channels: int) -> tuple[str, str]:
+def _scale_and_offset(plan: FusionBuilder, scale: str, offset: str, channels: int) -> tuple[str, str]:
     """A normalisation's operands, with neutral ones for those that it lacks."""
     return (
         scale or plan.writer.constant(np.ones(channels, np.float32)),
@@ -211,16 +211,16 @@ def _scale_and_offset(plan: Plan, scale: str, offset: str, channels: int) -> tup
     )
 
 
-def _coefficients(plan: Plan, scale: str, offset: str, mean: str, var: str, epsilon: float) -> tuple[str, ...]:
+def _coefficients(plan: FusionBuilder, scale: str, offset: str, mean: str, var: str, epsilon: float) -> tuple[str, ...]:
     channels = plan.shape(mean)[-1]
     scale, offset = _scale_and_offset(plan, scale, offset, channels)
     results = tuple(plan.value((channels,)) for _ in range(2))
-    plan.call("ServedNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
+    plan.call("KernelNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
     return results
 
 
 @rule("BatchNorm", "BatchNormTraining")
-def _batch_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _batch_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, scale, offset, mean, var = node.inputs
     shape = plan.shape(x)
     if not _has_channel_vectors(plan, x, node.inputs[1:]):
@@ -230,14 +230,14 @@ def _batch_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
         mean, var, *moved = (plan.value(shape[-1:], node.output(position)) for position in range(1, 5))
         plan.apply(x, [Step(Do.MOMENTS)], [mean, var])
         count = math.prod(shape[:-1]) if attrs["unbiased"] else 1
-        plan.call("ServedMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
+        plan.call("KernelMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
     affine = Step(Do.AFFINE, _coefficients(plan, scale, offset, mean, var, attrs["epsilon"]))
     plan.apply(x, [affine, *STORE], [plan.value(shape, node.output(0))])
     return True
 
 
 @rule("BatchNormGrad")
-def _batch_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _batch_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     dy, x, scale, mean, var = node.inputs
     shape = plan.shape(x)
     if not _has_channel_vectors(plan, x, node.inputs[2:]):
@@ -247,7 +247,7 @@ def _batch_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
     plan.apply(dy, [Step(Do.CENTRED_SUMS, (x, mean))], [total, centred])
     options = {"epsilon": attrs["epsilon"], "count": math.prod(shape[:-1])}
     results = [scale_gradient, gain, shift, slope]
-    plan.call("ServedNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
+    plan.call("KernelNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
     if attrs["training"]:
         steps = [Step(Do.AFFINE, (gain, shift)), Step(Do.ADD_SCALED, (x, slope))]
     else:
@@ -256,7 +256,7 @@ def _batch_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
     return True
 
 
-def _as_rows(plan: Plan, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
+def _as_rows(plan: FusionBuilder, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
     """`x` as [rows, channels], where the channels start at `axis`, if each of `vectors` has one float for each."""
     shape = plan.shape(x)
     channels = math.prod(shape[axis:])
@@ -269,7 +269,7 @@ def _as_rows(plan: Plan, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[i
 
 
 @rule("LayerNorm")
-def _layer_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _layer_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, scale, offset = map(node.input, range(3))
     if not (shape := _as_rows(plan, x, attrs["axis"], (scale, offset))):
         return False
@@ -278,12 +278,12 @@ def _layer_norm(plan: Plan, node: Node, attrs: Attrs) -> bool:
         *(plan.value(shape[:1], node.output(position)) for position in (1, 2)),
         plan.value(shape, node.output(0)),
     ]
-    plan.call("ServedLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    plan.call("KernelLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
 
 @rule("LayerNormGrad")
-def _layer_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _layer_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     dy, x, scale, mean, var = node.inputs
     shape = _as_rows(plan, x, attrs["axis"], (scale,))
     if not shape or plan.shape(scale) != plan.shape(x)[attrs["axis"] :] or plan.shape(dy) != plan.shape(x):
@@ -295,18 +295,18 @@ def _layer_norm_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
         plan.value(shape, node.output(0)),
     ]
     operands: list = [(dy, shape), (x, shape), scale, mean, var]
-    plan.call("ServedLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    plan.call("KernelLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
 
-def _follows_kernel(plan: Plan, node: Node) -> bool:
+def _follows_kernel(plan: FusionBuilder, node: Node) -> bool:
     """XLA fuses elementwise nodes well, so they are taken from it only where they continue a kernel's work."""
     shape = plan.shape(node.outputs[0])
-    return bool(shape) and any(plan.is_served(name) and plan.shape(name) == shape for name in node.reads)
+    return bool(shape) and any(plan.is_from_kernel(name) and plan.shape(name) == shape for name in node.reads)
 
 
 @rule("Activation", "ActivationGrad")
-def _activation(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _activation(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     kind = str(attrs["kind"]).lower()
     if kind not in ACTIVATIONS or not _follows_kernel(plan, node) or len(set(map(plan.shape, node.inputs))) > 1:
         return False
@@ -317,14 +317,14 @@ def _activation(plan: Plan, node: Node, attrs: Attrs) -> bool:
     return True
 
 
-def _for_each_channel(plan: Plan, name: str, channels: int) -> str:
+def _for_each_channel(plan: FusionBuilder, name: str, channels: int) -> str:
     """`name`, or if it is a single constant, that constant repeated."""
     value = plan.writer.constant_value(name) if plan.types[name].size == 1 else None
     return name if value is None else plan.writer.constant(np.full(channels, value.item(), np.float32))
 
 
 @rule("Add", "AddN", "BiasAdd", "Mul")
-def _arithmetic(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _arithmetic(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     shape = plan.shape(node.outputs[0])
     if not _follows_kernel(plan, node):
         return False
@@ -341,7 +341,7 @@ def _arithmetic(plan: Plan, node: Node, attrs: Attrs) -> bool:
 
 
 @rule("BiasGrad")
-def _bias_grad(plan: Plan, node: Node, attrs: Attrs) -> bool:
+def _bias_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if has_rows := len(plan.shape(node.inputs[0])) > 1:
         plan.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
     return has_rows

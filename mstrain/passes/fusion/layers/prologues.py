@@ -11,22 +11,22 @@ from dataclasses import replace
 
 from mstrain.graph.enums import Activation
 from mstrain.kernels.steps import RESULT_COUNTS, Do, Source, Step
-from mstrain.ops.served.calls import COMPUTED_SOURCES, Call
-from mstrain.passes.fusion.plan import Plan
+from mstrain.ops.kernel_ops.calls import COMPUTED_SOURCES, KernelCall
+from mstrain.passes.fusion.plan import FusionBuilder
 
 _CHEAP_STEPS = (Do.BIAS, Do.SCALE, Do.AFFINE, Do.ADD_SCALED, Do.ACTIVATE)
 _MOST_COST, _MOST_READERS = 24, 4
 _SAME_SLOPE_AT_INPUT = (Activation.RELU, Activation.RELU6)
 
 
-def inline_prologues(plan: Plan) -> None:
+def inline_prologues(plan: FusionBuilder) -> None:
     """Recompute each result of cheap steps in its readers, if all of them can."""
     readers = defaultdict(list)
     for position, item in enumerate(plan.items):
         for name in item.reads:
             readers[name].append(position)
     for item in plan.items:  # later items are replaced on the way
-        if not (isinstance(item, Call) and item.op == "ServedSteps"):
+        if not (isinstance(item, KernelCall) and item.op == "KernelSteps"):
             continue
         steps = item.sources[0].steps
         for step, names in item.results_by_step():
@@ -41,15 +41,15 @@ def _is_cheap(steps: tuple[Step, ...]) -> bool:
     return all(step.do in _CHEAP_STEPS for step in steps) and sum(step.cost for step in steps) <= _MOST_COST
 
 
-def _inline(plan: Plan, name: str, recipe: Source, channels: int, positions: list[int]) -> None:
-    calls = [item for position in positions if isinstance(item := plan.items[position], Call)]
+def _inline(plan: FusionBuilder, name: str, recipe: Source, channels: int, positions: list[int]) -> None:
+    calls = [item for position in positions if isinstance(item := plan.items[position], KernelCall)]
     changed = [_recomputing(call, name, recipe, channels) for call in calls]
     if len(calls) == len(positions) <= _MOST_READERS and not any(name in call.reads for call in changed):
         for position, call in zip(positions, changed):
             plan.items[position] = call
 
 
-def _recomputing(call: Call, name: str, recipe: Source, channels: int) -> Call:
+def _recomputing(call: KernelCall, name: str, recipe: Source, channels: int) -> KernelCall:
     """`call` with the recipe wherever it can stand for `name`."""
     sources = list(call.sources)
     for position in COMPUTED_SOURCES[call.op]:

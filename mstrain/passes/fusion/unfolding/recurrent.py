@@ -61,7 +61,7 @@ def unfold_recurrent(b: Rewriter, node: Node, *, saves: bool) -> bool:
         offsets = [b.reshape(_cut(b, biases, own, (half, half + 1)), (width,)) for half in range(2)]
         fed = b.add("MatMul", x, matrices[0], offsets[0], transpose_b=True)
         operands = fed, matrices[1], offsets[1], _joined(b, [_cut(b, name, own) for name in firsts], 0)
-        states = b.add_many("ServedRecurrence", 1 + saves, *operands, kind=node.op, reverse=reverse, saves=saves)[0]
+        states = b.add_many("KernelRecurrence", 1 + saves, *operands, kind=node.op, reverse=reverse, saves=saves)[0]
         outputs = b.reshape(
             _cut(b, states, (0, 1), (0, steps) if reverse else (1, steps + 1)), (steps, 1, batch, hidden)
         )
@@ -80,10 +80,10 @@ def _gradients(back: Backward) -> Gradients:
     b, node = back.builder, back.node
     (steps, batch, width), hidden, attrs = back.shape(0), back.shape(1)[1], back.only("kind", "reverse")
     count = 2 + (attrs["kind"] == "GRU")
-    initial, *sums = b.add_many("ServedRecurrenceGrads", count, back.dy, *node.outputs, node.inputs[1], **attrs)
+    initial, *sums = b.add_many("KernelRecurrenceGrads", count, back.dy, *node.outputs, node.inputs[1], **attrs)
     before = _cut(b, node.outputs[0], (0, 1), (1, steps + 1) if attrs["reverse"] else (0, steps))
     rows = b.reshape(sums[-1], (steps * batch, width)), b.reshape(before, (steps * batch, hidden))
     return {0: sums[0], 1: back.add("MatMul", *rows, transpose_a=True), 2: back.add("BiasGrad", sums[-1]), 3: initial}
 
 
-RULES["ServedRecurrence"] = _gradients
+RULES["KernelRecurrence"] = _gradients

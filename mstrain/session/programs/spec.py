@@ -30,7 +30,7 @@ class Goal(StrEnum):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ProgramSpec:
     """All that decides what a program computes.
 
     Attributes:

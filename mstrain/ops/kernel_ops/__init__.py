@@ -1,5 +1,5 @@
 """Ops that call the CPU kernels. Only the fusion pass creates their nodes, and all their names start with `PREFIX`."""
 
-from mstrain.ops.served import table  # noqa: F401 - registers the ops
+from mstrain.ops.kernel_ops import table  # noqa: F401 - registers the ops
 
-PREFIX = "Served"
+PREFIX = "Kernel"

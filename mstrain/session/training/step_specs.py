@@ -1,4 +1,4 @@
-"""The recipes of a session's steps: the model's graph, with its loss and the metrics' tallies."""
+"""The specs of a session's steps: the model's graph, with its loss and the metrics' tallies."""
 
 import dataclasses
 import itertools
@@ -17,15 +17,15 @@ from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import BatchTypes
 from mstrain.session.objectives.losses import CustomLoss, FileLoss, LossOperands
 from mstrain.session.optimizers.stored import StoredOptimizer
-from mstrain.session.programs.recipe import REPORT_HEAD, Goal, Recipe
+from mstrain.session.programs.spec import REPORT_HEAD, Goal, ProgramSpec
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.tallies import looped
 
 _WEIGHTS = "<example weights>"
 
 
-class Recipes:
-    """Writes the recipe for any goal and any types of batch.
+class StepSpecs:
+    """Writes the spec for any goal and any types of batch.
 
     Attributes:
         optimizer: What makes the updates: the setup's, or one that wraps it.
@@ -68,7 +68,7 @@ class Recipes:
             None if shape is None else (slice(*span), shape) for shape, span in zip(shapes, itertools.pairwise(ends))
         ]
 
-    def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> Recipe:
+    def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> ProgramSpec:
         """The predictions are outputs only if they are asked for, or a metric on the host needs them."""
         as_stored = goal != Goal.EVALUATE and not types.weights and types.size == self.stored_batch_size
         graph = self._stored(types) if as_stored else self._with_loss(types, with_predictions)
@@ -86,13 +86,13 @@ class Recipes:
         graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *tallies, *shown, *gradients))
         shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)} | {RANDOM_KEY: (2,)}
         perms = dict(self.network.store.perms)
-        recipe = Recipe(
+        spec = ProgramSpec(
             goal, graph, tuple(shapes[name] for name in graph.input_names), perms, graph.variables, 2 + len(tallies)
         )
         if goal == Goal.EVALUATE:
-            return recipe
+            return spec
         return dataclasses.replace(
-            recipe,
+            spec,
             frozen=graph.variables - self.changing,
             trainable=self.setup.trainable,
             differentiated=as_stored,
@@ -102,11 +102,13 @@ class Recipes:
             precision=self.setup.precision,
         )
 
-    def for_update(self, goal: Goal) -> Recipe:
+    def for_update(self, goal: Goal) -> ProgramSpec:
         """The optimizer's step alone."""
         store, trainable = self.network.store, self.setup.trainable
         shapes = tuple(store.values[name].shape for name in trainable)
-        return Recipe(goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer)
+        return ProgramSpec(
+            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer
+        )
 
     def _stored(self, types: BatchTypes) -> Graph:
         """The file's step without its optimizer: loss, weight, predictions, gradients."""

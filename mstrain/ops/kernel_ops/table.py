@@ -1,4 +1,4 @@
-"""Which kernel each served op calls."""
+"""Which kernel each kernel op calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from mstrain.kernels.operators import (
     dropout,
     embedding,
     finite,
-    halves,
+    half_precision,
     layer_norm,
     matmul,
     normalization,
@@ -25,54 +25,54 @@ from mstrain.kernels.operators import (
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import Source, Step
+from mstrain.ops.kernel_ops.calls import kernel_op, kernel_target
 from mstrain.ops.registry import Array, op
-from mstrain.ops.served.calls import kernel_target, served
 
-served("ServedSteps", computed=(0,))(stream)
-served("ServedConv", computed=(0,))(convolution.convolve)
-served("ServedConvInputGrad", computed=(0,))(convolution.input_gradient)
-served("ServedConvGrads", computed=(0, 1))(convolution.gradients)
-served("ServedMatMul", computed=(0,))(matmul.matmul)
-served("ServedBatchedMatMul")(matmul.batched_matmul)
-served("ServedNormCoefficients")(normalization.coefficients)
-served("ServedNormGradCoefficients")(normalization.gradient_coefficients)
-served("ServedMovedStatistics")(normalization.moved_statistics)
-served("ServedLayerNorm")(layer_norm.layer_norm)
-served("ServedLayerNormGrads")(layer_norm.layer_norm_gradients)
-served("ServedCrossEntropy")(cross_entropy.cross_entropy)
-served("ServedViewProduct")(view_product.view_product)
-served("ServedFormula")(strided.compute)
-served("ServedDropoutMask")(dropout.draw_mask)
-served("ServedResample")(resample.resample)
-served("ServedLookUp")(embedding.look_up)
-served("ServedSegmentSum")(embedding.segment_sum)
-served("ServedSumRows")(embedding.sum_rows)
-served("ServedCheckFinite")(finite.check_finite)
+kernel_op("KernelSteps", computed=(0,))(stream)
+kernel_op("KernelConv", computed=(0,))(convolution.convolve)
+kernel_op("KernelConvInputGrad", computed=(0,))(convolution.input_gradient)
+kernel_op("KernelConvGrads", computed=(0, 1))(convolution.gradients)
+kernel_op("KernelMatMul", computed=(0,))(matmul.matmul)
+kernel_op("KernelBatchedMatMul")(matmul.batched_matmul)
+kernel_op("KernelNormCoefficients")(normalization.coefficients)
+kernel_op("KernelNormGradCoefficients")(normalization.gradient_coefficients)
+kernel_op("KernelMovedStatistics")(normalization.moved_statistics)
+kernel_op("KernelLayerNorm")(layer_norm.layer_norm)
+kernel_op("KernelLayerNormGrads")(layer_norm.layer_norm_gradients)
+kernel_op("KernelCrossEntropy")(cross_entropy.cross_entropy)
+kernel_op("KernelViewProduct")(view_product.view_product)
+kernel_op("KernelFormula")(strided.compute)
+kernel_op("KernelDropoutMask")(dropout.draw_mask)
+kernel_op("KernelResample")(resample.resample)
+kernel_op("KernelLookUp")(embedding.look_up)
+kernel_op("KernelSegmentSum")(embedding.segment_sum)
+kernel_op("KernelSumRows")(embedding.sum_rows)
+kernel_op("KernelCheckFinite")(finite.check_finite)
 
 
-@served("ServedConvWeightGrad", computed=(0, 1))
+@kernel_op("KernelConvWeightGrad", computed=(0, 1))
 def _filter_gradient(target: Target, dy: Source, x: Source, **options: Any) -> list[Array]:
     return [convolution.filter_gradient(target, dy, x, **options)]
 
 
-@served("ServedMatrixGrad", computed=(0, 1))
+@kernel_op("KernelMatrixGrad", computed=(0, 1))
 def _matrix_gradient(target: Target, x: Source, dy: Source) -> list[Array]:
     return [matmul.matrix_gradient(target, x, dy)]
 
 
-@served("ServedPool", computed=(0,))
+@kernel_op("KernelPool", computed=(0,))
 def _pool(target: Target, x: Source, *, steps: Sequence[Step], path: Geometry, divisors: Sequence[Ints]) -> list[Array]:
     """A max pool has no `divisors`."""
     shape = (x.shape[0], *path.out_sizes, x.shape[-1])
     return pooling.pool(target, x, shape, axes_of(x.shape[1:-1], path), divisors, steps)
 
 
-@served("ServedMaxPoolGrad", computed=(0, 1))
+@kernel_op("KernelMaxPoolGrad", computed=(0, 1))
 def _max_pool_gradient(target: Target, dy: Source, x: Source, *, steps: Sequence[Step], path: Geometry) -> list[Array]:
     return pooling.max_pool_gradient(target, dy, x, axes_of(x.shape[1:-1], path), steps)
 
 
-@served("ServedAvgPoolGrad")
+@kernel_op("KernelAvgPoolGrad")
 def _average_pool_gradient(
     target: Target, dy: Array, *, steps: Sequence[Step], sizes: Ints, path: Geometry, divisors: Sequence[Ints]
 ) -> list[Array]:
@@ -80,34 +80,34 @@ def _average_pool_gradient(
     return pooling.average_pool_gradient(target, Source(dy), shape, axes_of(sizes, path), divisors, steps)
 
 
-@op("ServedRecurrence")
+@op("KernelRecurrence")
 def recur(*operands: Array, kind: str, reverse: bool, saves: bool) -> list[Array]:
     return recurrence.recur(kernel_target(), *operands, kind=kind, reverse=reverse, saves=saves)
 
 
-@op("ServedRecurrenceGrads")
+@op("KernelRecurrenceGrads")
 def recur_gradients(*operands: Array, kind: str, reverse: bool) -> list[Array]:
     return recurrence.recur_gradients(kernel_target(), *operands, kind=kind, reverse=reverse)
 
 
-@op("ServedUpdate")
+@op("KernelUpdate")
 def update(accepted: Array, *inputs: Any, rule: str, arity: int, attrs: tuple) -> list[Array]:
     """The committed state of several nodes of one op, which have `arity` inputs each."""
     nodes = [inputs[start : start + arity] for start in range(0, len(inputs), arity)]
     return updates.update(kernel_target(), rule, accepted, nodes, dict(attrs))
 
 
-@op("ServedTableUpdate")
+@op("KernelTableUpdate")
 def update_table(accepted: Array, places: Array, *inputs: Any, rule: str, attrs: tuple) -> list[Array]:
-    """The same for one node, whose gradient is the sums of a ServedSumRows."""
+    """The same for one node, whose gradient is the sums of a KernelSumRows."""
     return updates.update_table(kernel_target(), rule, accepted, places, inputs, dict(attrs))
 
 
-@op("ServedPack")
+@op("KernelPack")
 def pack(x: Array, *, dtype: str) -> Array:
-    return halves.pack(kernel_target(), x, dtype)
+    return half_precision.pack(kernel_target(), x, dtype)
 
 
-@op("ServedUnpack")
+@op("KernelUnpack")
 def unpack(words: Array, *, shape: Ints, dtype: str) -> Array:
-    return halves.unpack(kernel_target(), words, shape, dtype)
+    return half_precision.unpack(kernel_target(), words, shape, dtype)

@@ -41,7 +41,7 @@ def _sensitive_operands(graph: Graph, node: Node) -> tuple[str, ...]:
     return (node.input(1),) if is_centred or saturates else ()
 
 
-def save_in_halves(graph: Graph, kept: Collection[str], loss: str, dtype: str) -> Graph:
+def save_in_half_precision(graph: Graph, kept: Collection[str], loss: str, dtype: str) -> Graph:
     """Hold the values `kept` in 16 bits between the forward pass and the backward pass.
 
     y = Conv(x, w) ... Grad(dy, y)  ->  y = Conv(x, w); h = Pack(y) ... Grad(dy, Unpack(h))
@@ -58,9 +58,9 @@ def save_in_halves(graph: Graph, kept: Collection[str], loss: str, dtype: str) -
             for name in node.reads:
                 if name in packed and name not in unpacked:
                     unpacked[name] = builder.add(
-                        "ServedUnpack", packed[name], shape=graph.types[name].shape, dtype=dtype
+                        "KernelUnpack", packed[name], shape=graph.types[name].shape, dtype=dtype
                     )
             node = node.renamed(unpacked)
         builder.keep(node)
-        packed |= {name: builder.add("ServedPack", name, dtype=dtype) for name in node.outputs if name in saved}
+        packed |= {name: builder.add("KernelPack", name, dtype=dtype) for name in node.outputs if name in saved}
     return builder.finish()

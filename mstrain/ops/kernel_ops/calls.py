@@ -22,8 +22,8 @@ def kernel_target() -> Target:
     return target
 
 
-def served(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Array]]], None]:
-    """Register `function(target, *operands, steps=..., **options)`, whose nodes a `Call` writes, as an op.
+def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Array]]], None]:
+    """Register `function(target, *operands, steps=..., **options)`, whose nodes a `KernelCall` writes, as an op.
 
     The operands at the positions `computed` arrive as a `Source` and the others as arrays. `steps` are given to a
     function that takes them, and are empty if only its own results are needed.
@@ -54,8 +54,8 @@ def served(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequenc
 
 
 @dataclass(frozen=True)
-class Call:
-    """A node of a `served` op, with the names of values as operands.
+class KernelCall:
+    """A node of a `kernel_op` op, with the names of values as operands.
 
     Attributes:
         op: The op's name.
@@ -90,7 +90,7 @@ class Call:
             del names[start:]
         return pairs[::-1]
 
-    def with_steps(self, pairs: Sequence[tuple[Step, tuple[str, ...]]]) -> "Call":
+    def with_steps(self, pairs: Sequence[tuple[Step, tuple[str, ...]]]) -> "KernelCall":
         """The call with other steps, given as `results_by_step` gives them."""
         own = self.outputs[: len(self.outputs) - sum(RESULT_COUNTS.get(step.do, 0) for step in self.steps)]
         outputs = (*own, *(name for _, names in pairs for name in names))
