@@ -1,13 +1,34 @@
 """Vector code: what the body of a kernel's phase is written with."""
 
+import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mstrain.kernels.codegen.ir import Flag, Function, Index, Int, Pointer, Value
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mstrain.kernels.codegen.integers import IntVector
+from mstrain.kernels.codegen.ir import FLOAT32, Flag, Function, Index, Int, Pointer, V, Value
 from mstrain.kernels.target import Target
 
 ENTRY = "routine"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+# LLVM's type of each element that a buffer may hold. bfloat16 is converted by hand, since few CPUs have it.
+ELEMENT_TYPES: dict[np.dtype, str] = {
+    FLOAT32: "float",
+    np.dtype(np.float16): "half",
+    BFLOAT16: "i16",
+    np.dtype(np.int32): "i32",
+    np.dtype(np.uint32): "i32",
+    np.dtype(np.int16): "i16",
+    np.dtype(np.uint16): "i16",
+    np.dtype(np.int8): "i8",
+    np.dtype(np.uint8): "i8",
+    np.dtype(np.bool_): "i8",
+}
 
 
 @dataclass(frozen=True)
@@ -17,10 +38,12 @@ class Buffer:
     Attributes:
         kind: "input", "output", "scratch" (shared, for one call) or "local" (one thread's, for one task).
         index: Its place among the kernel's buffers of that kind.
+        dtype: The type of its elements, one of `ELEMENT_TYPES`.
     """
 
     kind: str
     index: int
+    dtype: np.dtype = FLOAT32
 
 
 class Vector(Value):
@@ -83,6 +106,18 @@ class Vector(Value):
         """Round a widened vector to float32."""
         return self.code.vector(0.0).like(f"fptrunc {self} to {self.code.vector_type}")
 
+    def bits(self) -> IntVector:
+        """Return each float's bits as uint32."""
+        return self.code.ints(0, np.uint32).like(f"bitcast {self} to <{self.code.width} x i32>")
+
+    def to_ints(self, dtype: DTypeLike = np.int32) -> IntVector:
+        """Round towards zero, as XLA does: what `dtype` cannot hold becomes its nearest limit, and NaN becomes zero."""
+        c, limits = self.code, np.iinfo(np.dtype(dtype))
+        zero = c.ints(0, dtype)
+        instruction = "fptosi" if zero.signed else "fptoui"
+        whole = zero.like(f"{instruction} {self.at_least(limits.min)} to {zero.type}")
+        return zero.where(self.is_nan(), whole.where(self < limits.max, limits.max))
+
     def is_nan(self) -> Flag:
         """Tell which lanes hold NaN."""
         return self._compare("uno", self)
@@ -137,7 +172,7 @@ class Code(Function):
             if buffer.kind == "local":
                 self.entry.append(f"{name}.own = getelementptr i8, ptr {name}, i64 %thread_offset")
                 name += ".own"
-            self._addresses[buffer] = Pointer(self, "ptr", name)
+            self._addresses[buffer] = Pointer(self, "ptr", name, buffer.dtype)
         return self._addresses[buffer]
 
     def parameter(self, value: int) -> Int:
@@ -193,13 +228,10 @@ class Code(Function):
         """Return a mask of the first `lanes` lanes."""
         if isinstance(lanes, int):
             return self._mask(lanes, self.width)
-        return self._constants(range(self.width)) < self.to_float(lanes)
+        return self.int_constants(range(self.width)) < lanes
 
     def _mask(self, lanes: int, size: int) -> Flag:
         return Flag(self, f"<{size} x i1>", "<" + ", ".join(f"i1 {int(i < lanes)}" for i in range(size)) + ">")
-
-    def _constants(self, values: Sequence[int]) -> Vector:
-        return Vector(self, self.vector_type, "<" + ", ".join(f"float {value}.0" for value in values) + ">")
 
     def _is_whole(self, lanes: Index | None) -> bool:
         return lanes is None or (isinstance(lanes, int) and lanes >= self.width)
@@ -211,33 +243,96 @@ class Code(Function):
         size = max(4, 1 << (lanes - 1).bit_length())
         return size, self._mask(lanes, size)
 
-    def load(self, address: Pointer, lanes: Index | None = None) -> Vector:
-        """Load a vector, or only its first `lanes` floats: the rest are zero and their memory is not touched."""
-        zero = self.vector(0.0)
-        if lanes is None or self._is_whole(lanes):
-            return zero.like(f"load {zero.type}, {address}, align 4")
-        size, mask = self._container(lanes)
-        type = f"<{size} x float>"
-        zeros = Vector(self, type, "zeroinitializer")
-        if isinstance(lanes, int) and lanes == size:
-            part = zeros.like(f"load {type}, {address}, align 4")
+    def ints(self, value: IntVector | Flag | Index, dtype: DTypeLike = np.int32) -> IntVector:
+        """Return `value` as an integer vector, if it is none. Flags become 0 and 1, and a number fills all lanes."""
+        if isinstance(value, IntVector):
+            return value
+        if isinstance(value, Flag):
+            name = self.assign(f"zext {value} to <{self.width} x i32>")
+        elif isinstance(value, Int):
+            name = self._splat(Value(self, "i32", self.assign(f"trunc {value} to i32"))).name
         else:
-            part = Vector(self, type, self.call(type, f"llvm.masked.load.v{size}f32.p0", address, "i32 4", mask, zeros))
+            name = f"splat (i32 {(value + 2**31) % 2**32 - 2**31})"
+        return IntVector(self, name).view(dtype)
+
+    def int_constants(self, values: Iterable[int]) -> IntVector:
+        """Return an int32 vector that holds one of `values` in each lane."""
+        return IntVector(self, "<" + ", ".join(f"i32 {value}" for value in values) + ">")
+
+    def _load_elements(self, address: Pointer, lanes: Index | None) -> Value:
+        """Load a vector in the type that it has in memory."""
+        element, align = ELEMENT_TYPES[address.dtype], address.dtype.itemsize
+        whole = f"<{self.width} x {element}>"
+        if lanes is None or self._is_whole(lanes):
+            return Value(self, whole, self.assign(f"load {whole}, {address}, align {align}"))
+        size, mask = self._container(lanes)
+        zeros = Value(self, f"<{size} x {element}>", "zeroinitializer")
+        if isinstance(lanes, int) and lanes == size:
+            part = zeros.like(f"load {zeros.type}, {address}, align {align}")
+        else:
+            intrinsic = f"llvm.masked.load.v{size}{_mangled(element)}.p0"
+            part = Value(self, zeros.type, self.call(zeros.type, intrinsic, address, f"i32 {align}", mask, zeros))
         if size == self.width:
             return part
-        return Vector(self, zero.type, self._shuffle(part, zeros, [min(lane, size) for lane in range(self.width)]))
+        return Value(self, whole, self._shuffle(part, zeros, [min(lane, size) for lane in range(self.width)]))
 
-    def store(self, address: Pointer, value: Vector, lanes: Index | None = None) -> None:
-        """Store a vector, or only its first `lanes` floats."""
+    def _as_ints(self, elements: Value, dtype: np.dtype) -> IntVector:
+        if dtype.itemsize == 4:
+            return IntVector(self, elements.name).view(dtype)
+        extend = "sext" if dtype.kind == "i" else "zext"
+        return IntVector(self, self.assign(f"{extend} {elements} to <{self.width} x i32>"))
+
+    def _as_floats(self, elements: Value, dtype: np.dtype) -> Vector:
+        if dtype == FLOAT32:
+            return Vector(self, elements.type, elements.name)
+        if dtype == np.float16:
+            return self.vector(0.0).like(f"fpext {elements} to {self.vector_type}")
+        if dtype == BFLOAT16:
+            return (self._as_ints(elements, dtype) << 16).as_float_bits()
+        return self._as_ints(elements, dtype).to_floats()
+
+    def load(self, address: Pointer, lanes: Index | None = None) -> Vector:
+        """Load a vector as float32, or only its first `lanes` elements: the rest are zero, and are not touched."""
+        return self._as_floats(self._load_elements(address, lanes), address.dtype)
+
+    def load_ints(self, address: Pointer, lanes: Index | None = None) -> IntVector:
+        """Like `load`, for integers or booleans. All but uint32 become int32."""
+        return self._as_ints(self._load_elements(address, lanes), address.dtype)
+
+    def _as_elements(self, value: Vector | IntVector | Flag, dtype: np.dtype) -> Value:
+        """Convert a vector to the type that `dtype` has in memory."""
+        if dtype.kind == "b" and not isinstance(value, Flag):
+            value = ~value.equals(0)
+        if isinstance(value, Flag):
+            value = self.ints(value)
+        elements = f"<{self.width} x {ELEMENT_TYPES[dtype]}>"
+        if dtype.kind in "iub":
+            value = value.to_ints(dtype) if isinstance(value, Vector) else value
+        else:
+            value = value if isinstance(value, Vector) else value.to_floats()
+        if dtype == BFLOAT16 and isinstance(value, Vector):
+            # To nearest, ties to even. Adding to the bits of a NaN could make it a number, so it is replaced first.
+            bits = self.vector(math.nan).where(value.is_nan(), value).bits()
+            value = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        if value.type == elements:
+            return value
+        narrow = "fptrunc" if isinstance(value, Vector) else "trunc"
+        return Value(self, elements, self.assign(f"{narrow} {value} to {elements}"))
+
+    def store(self, address: Pointer, value: Vector | IntVector | Flag, lanes: Index | None = None) -> None:
+        """Store a vector, or only its first `lanes` elements, converted to the address's type as `astype` does."""
+        element, align = ELEMENT_TYPES[address.dtype], address.dtype.itemsize
+        elements = self._as_elements(value, address.dtype)
         if lanes is None or self._is_whole(lanes):
-            self.emit(f"store {value}, {address}, align 4")
+            self.emit(f"store {elements}, {address}, align {align}")
         elif isinstance(lanes, int) and (lanes.bit_count() == 1 or self.target.name != "avx512"):
             # Plain narrow stores: masked ones are very slow on several AVX2 processors.
-            self.emit(f"store <{lanes} x float> {self._shuffle(value, value, range(lanes))}, {address}, align 4")
+            first = self._shuffle(elements, elements, range(lanes))
+            self.emit(f"store <{lanes} x {element}> {first}, {address}, align {align}")
         else:
             size, mask = self._container(lanes)
-            part = Vector(self, f"<{size} x float>", self._shuffle(value, value, range(size)))
-            self.call("void", f"llvm.masked.store.v{size}f32.p0", part, address, "i32 4", mask)
+            part = Value(self, f"<{size} x {element}>", self._shuffle(elements, elements, range(size)))
+            self.call("void", f"llvm.masked.store.v{size}{_mangled(element)}.p0", part, address, f"i32 {align}", mask)
 
     def store_up_to(self, address: Pointer, value: Vector, left: Int) -> None:
         """Store a vector, or the `left` floats that remain if they are fewer."""
@@ -246,27 +341,43 @@ class Code(Function):
         with self.when(left < self.width):
             self.store(address, value, left)
 
-    def _splat(self, scalar: str) -> Vector:
-        first = self.vector(0.0).like(f"insertelement {self.vector_type} poison, float {scalar}, i32 0")
+    def _splat(self, scalar: Value) -> Value:
+        type = f"<{self.width} x {scalar.type}>"
+        first = Value(self, type, self.assign(f"insertelement {type} poison, {scalar}, i32 0"))
         return self.shuffle(first, first, [0] * self.width)
 
+    def _load_element(self, address: Pointer) -> Value:
+        element = ELEMENT_TYPES[address.dtype]
+        return Value(self, element, self.assign(f"load {element}, {address}, align {address.dtype.itemsize}"))
+
     def broadcast(self, address: Pointer) -> Vector:
-        """Load one float into all lanes."""
-        return self._splat(self.assign(f"load float, {address}, align 4"))
+        """Load one element into all lanes, as float32."""
+        return self._as_floats(self._splat(self._load_element(address)), address.dtype)
+
+    def broadcast_int(self, address: Pointer) -> IntVector:
+        """Load one integer or boolean into all lanes."""
+        return self._as_ints(self._splat(self._load_element(address)), address.dtype)
 
     def to_float(self, value: Int) -> Vector:
         """Convert an integer into all lanes."""
-        return self._splat(self.assign(f"sitofp {value} to float"))
+        return self._as_floats(self._splat(Value(self, "float", self.assign(f"sitofp {value} to float"))), FLOAT32)
 
     def load_int(self, address: Pointer) -> Int:
-        """Load an int32."""
-        return Int(self, "i64", self.assign(f"sext i32 {self.assign(f'load i32, {address}')} to i64"))
+        """Load one integer or boolean. Of a float, this gives the bits."""
+        element = f"i{8 * address.dtype.itemsize}"
+        extend = "zext" if address.dtype.kind in "ub" else "sext"
+        return self.int(0).like(f"{extend} {element} {self.assign(f'load {element}, {address}')} to i64")
+
+    def store_int(self, address: Pointer, value: Index) -> None:
+        """Store the low bits of one integer."""
+        element = f"i{8 * address.dtype.itemsize}"
+        self.emit(f"store {element} {self.assign(f'trunc {self.int(value)} to {element}')}, {address}")
 
     def table(self, values: Sequence[int]) -> Pointer:
         """Return the address of constant int32 values that travel with the code."""
         name, items = self.fresh(), ", ".join(f"i32 {value}" for value in values)
         self.declarations[name] = f"@{name} = private constant [{len(values)} x i32] [{items}]"
-        return Pointer(self, "ptr", f"@{name}")
+        return Pointer(self, "ptr", f"@{name}", np.dtype(np.int32))
 
     def prefetch(self, address: Pointer) -> None:
         """Ask for a cache line that will be read soon. Any address is allowed."""
@@ -283,18 +394,15 @@ class Code(Function):
 
     def power_of_two(self, exponent: Vector) -> Vector:
         """Return 2 ** exponent for whole exponents from -126 to 127; -127 gives zero."""
-        integers = f"<{self.width} x i32>"
-        biased = self.assign(f"bitcast {exponent + (2.0**23 + 127)} to {integers}")  # the low bits hold the integer
-        return exponent.like(
-            f"bitcast {integers} {self.assign(f'shl {integers} {biased}, splat (i32 23)')} to {exponent.type}"
-        )
+        biased = exponent + (2.0**23 + 127)  # the low bits hold the integer
+        return (biased.bits() << 23).as_float_bits()
 
-    def _shuffle(self, a: Vector, b: Vector, lanes: Sequence[int]) -> str:
-        return self.assign(f"shufflevector {a}, {b}, <{len(lanes)} x i32> <{', '.join(f'i32 {i}' for i in lanes)}>")
+    def _shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> str:
+        return self.assign(_shuffle_instruction(a, b, lanes))
 
-    def shuffle(self, a: Vector, b: Vector, lanes: Sequence[int]) -> Vector:
+    def shuffle(self, a: V, b: V, lanes: Sequence[int]) -> V:
         """Pick lanes by number from `a` followed by `b`."""
-        return Vector(self, a.type, self._shuffle(a, b, lanes))
+        return a.like(_shuffle_instruction(a, b, lanes))
 
     def _swaps(self) -> Iterator[int]:
         return (1 << bit for bit in reversed(range(self.width.bit_length() - 1)))
@@ -336,3 +444,12 @@ class Code(Function):
         """Set `count` floats to `value`."""
         for start, lanes in self.blocks(count, self.width):
             self.store(destination + start, self.vector(value), lanes)
+
+
+def _mangled(element: str) -> str:
+    """Return an element type as the names of intrinsics spell it."""
+    return {"float": "f32", "half": "f16"}.get(element, element)
+
+
+def _shuffle_instruction(a: Value, b: Value, lanes: Sequence[int]) -> str:
+    return f"shufflevector {a}, {b}, <{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"

@@ -7,6 +7,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Generic, Self, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+FLOAT32 = np.dtype(np.float32)
+
 
 class Value:
     """An SSA value or a constant of the function being written."""
@@ -35,6 +40,17 @@ class Flag(Value):
 
     def __or__(self, other: "Flag") -> "Flag":
         return self.like(f"or {self}, {other.name}")
+
+    def __xor__(self, other: "Flag") -> "Flag":
+        return self.like(f"xor {self}, {other.name}")
+
+    def __invert__(self) -> "Flag":
+        return self.like(f"icmp eq {self}, zeroinitializer")
+
+    def any(self) -> "Flag":
+        """Tell whether any lane holds."""
+        lanes = self.type.removeprefix("<").split()[0]
+        return Flag(self.code, "i1", self.code.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", self))
 
 
 class Int(Value):
@@ -96,12 +112,23 @@ Index = Int | int
 
 
 class Pointer(Value):
-    """An address. Adding an index moves it by that many four-byte elements."""
+    """The address of elements of `dtype`. Adding an index moves it by that many elements."""
+
+    def __init__(self, code: "Function", type: str, name: str, dtype: np.dtype = FLOAT32) -> None:
+        super().__init__(code, type, name)
+        self.dtype = dtype
+
+    def like(self, instruction: str) -> "Pointer":
+        return Pointer(self.code, self.type, self.code.assign(instruction), self.dtype)
+
+    def view(self, dtype: DTypeLike) -> "Pointer":
+        """Return the same address as one of elements of `dtype`."""
+        return Pointer(self.code, self.type, self.name, np.dtype(dtype))
 
     def __add__(self, elements: Index) -> "Pointer":
         if isinstance(elements, int) and elements == 0:
             return self
-        return self.like(f"getelementptr float, {self}, {self.code.int(elements)}")
+        return self.like(f"getelementptr i{8 * self.dtype.itemsize}, {self}, {self.code.int(elements)}")
 
     def plus_bytes(self, count: Index) -> "Pointer":
         """Return the address `count` bytes further on."""
