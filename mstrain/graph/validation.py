@@ -10,26 +10,27 @@ from mstrain.graph.core import Graph, Node
 
 def validate(graph: Graph) -> Graph:
     """Return `graph` if each value has one source, which comes before its readers."""
-    refuse("the graph is malformed", _faults(graph))
+    refuse("the graph is malformed", structural_faults(graph))
     return graph
 
 
-def _faults(graph: Graph) -> Iterator[str]:
+def structural_faults(graph: Graph) -> Iterator[str]:
+    """What `validate` would refuse."""
     defined: set[str] = set()
-
-    def define(name: str, place: object) -> Iterator[str]:
-        if name in defined:
-            yield f"{place}: the value {name!r} is defined twice"
-        defined.add(name)
-
     for name in (*graph.input_names, *graph.tensors):
-        yield from define(name, "inputs and stored tensors")
+        if name in defined:
+            yield f"inputs and stored tensors: the value {name!r} is defined twice"
+        defined.add(name)
     for node in graph.nodes:
-        yield from (f"{node}: nothing before it defines {name!r}" for name in node.reads if name not in defined)
+        for name in node.reads:
+            if name not in defined:
+                yield f"{node}: nothing before it defines {name!r}"
         for name in filter(None, node.outputs):
-            yield from define(name, node)
+            if name in defined:
+                yield f"{node}: the value {name!r} is defined twice"
+            defined.add(name)
         for subgraph in node.subgraphs:
-            yield from (f"{node}: {fault}" for fault in _faults(subgraph))
+            yield from (f"{node}: {fault}" for fault in structural_faults(subgraph))
     yield from (f"nothing defines the output {name!r}" for name in sorted(graph.results - defined))
     for name in sorted(graph.variables.union(graph.updates).difference(graph.tensors)):
         yield f"the variable {name!r} is not a stored tensor"

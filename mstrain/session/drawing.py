@@ -8,7 +8,6 @@ from mstrain.graph import Graph
 from mstrain.graph.draw import to_dot
 from mstrain.ops import OPS
 from mstrain.session.network.core import Network
-from mstrain.session.programs.lowering import lower
 
 
 def draw(graph: Graph, path: PathLike) -> None:
@@ -17,6 +16,8 @@ def draw(graph: Graph, path: PathLike) -> None:
 
 def draw_passes(network: Network, path: PathLike) -> None:
     """Write one drawing after each pass that prepares a prediction, beside `path`."""
+    from mstrain.session.programs.lowering import lower
+
     path, drawn = Path(path), []
 
     def observe(name: str, graph: Graph) -> None:

@@ -10,7 +10,6 @@ from mstrain.graph import Graph, TensorSpec
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.optimizers.transformation import OptaxOptimizer
-from mstrain.session.programs.lowering import forward_and_backward
 from mstrain.session.programs.spec import Goal
 from mstrain.session.step_builder import StepBuilder
 from mstrain.session.training.train_session import TrainSession
@@ -61,6 +60,8 @@ def _require_expressible(session: TrainSession) -> None:
 
 def _compiled_training(session: TrainSession) -> StoredTraining:
     """The step of a compiled model, for the batches that it was last trained on."""
+    from mstrain.session.programs.lowering import forward_and_backward
+
     _require_expressible(session)
     setup, network = session.setup, session.network
     last: Any = session.last_step

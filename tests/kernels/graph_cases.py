@@ -9,10 +9,15 @@ from mstrain.graph.enums import PadMode
 from mstrain.ops import OPS, run
 from mstrain.ops.kernel_ops import PREFIX
 from mstrain.passes.differentiate import differentiate
-from mstrain.passes.fusion import fuse
+from mstrain.passes.driver import run_passes
 from mstrain.passes.fusion.unfolding import unfold
 from mstrain.passes.specialize import specialize
+from mstrain.session.programs.lowering import FUSION
 from tests.kernels.cases import CHANNELS, Case, normal, pick
+
+
+def fuse(graph):
+    return run_passes(graph, FUSION)
 
 
 class Sketch(Builder):

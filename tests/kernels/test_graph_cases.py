@@ -10,11 +10,10 @@ from mstrain import kernels
 from mstrain.kernels import Kernel, current_target
 from mstrain.kernels.codegen import functions
 from mstrain.passes.differentiate import RULES, differentiate
-from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.unfolding import unfold
 from tests.kernels.bare import between_guard_pages, run_with
 from tests.kernels.cases import assert_close, some_target
-from tests.kernels.graph_cases import GRAPH_FAMILIES, Sketch, left_to_xla, update_case
+from tests.kernels.graph_cases import GRAPH_FAMILIES, Sketch, fuse, left_to_xla, update_case
 from tests.kernels.test_definitions import check
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")

@@ -1,15 +1,26 @@
-"""The order of the passes that turn a model's graph into a step."""
+"""The table of the passes that turn a model's graph into a step, in their order.
 
-from collections.abc import Callable, Mapping
-
-import numpy as np
+It imports all the kernels, which a hit in the compile cache does not need, so its users import it when they call it.
+"""
 
 from mstrain import kernels
-from mstrain.graph import Graph, Node, TensorSpec, TensorType
-from mstrain.graph.windows import Ints, inverse
+from mstrain.graph import Graph
+from mstrain.graph.windows import inverse
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.differentiate import differentiate
+from mstrain.passes.driver import Observer, Pass, run_passes
 from mstrain.passes.fold_batch_norm import fold_batch_norm
+from mstrain.passes.fusion import half_precision
+from mstrain.passes.fusion.cross_entropy import fuse_cross_entropy
+from mstrain.passes.fusion.dropout import fuse_dropout
+from mstrain.passes.fusion.embeddings import fuse_embeddings
+from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
+from mstrain.passes.fusion.group_norm import spell_group_norms
+from mstrain.passes.fusion.layers import fuse_layers
+from mstrain.passes.fusion.resampling import fuse_resampling
+from mstrain.passes.fusion.stacks import fuse_stacked_products
+from mstrain.passes.fusion.unfolding import unfold
+from mstrain.passes.fusion.updates import fuse_updates
 from mstrain.passes.groups import merge_group_norms
 from mstrain.passes.layout import to_layout
 from mstrain.passes.precision import compute_in_half_precision
@@ -18,117 +29,124 @@ from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
 from mstrain.passes.stable_forms import stable_forms
 from mstrain.passes.training_forms import training_forms
-from mstrain.session.programs.spec import TOTAL_WEIGHT, Goal, ProgramSpec, accumulator, given_gradient
-from mstrain.session.step_builder import StepBuilder
-
-Observer = Callable[[str, Graph], object]
+from mstrain.session.programs.goals import finish_step, optimizer_step
+from mstrain.session.programs.spec import Goal, ProgramSpec
 
 
-def lower(spec: ProgramSpec, observe: Observer = lambda name, graph: None) -> Graph:
+def _model_passes(state: "_Lowering") -> list[Pass]:
+    """From the model with its loss to a specialised graph whose outputs end in the gradients."""
+    spec, training = state.spec, state.needs_gradients
+    return [
+        # All the others need types.
+        Pass(specialize, spec.shapes, changes=("types",)),
+        # Before `merge_dense_layers`, which removes each Dropout that is still off.
+        Pass(training_forms, spec.moving, spec.dropping, when=training, changes=("inputs", "updates")),
+        # These match what exporters write, so they come before the layout pass moves Transposes.
+        Pass(stable_forms),
+        Pass(merge_dense_layers),
+        Pass(merge_group_norms),
+        # It adds Transposes for `to_layout` to cancel.
+        Pass(state.use_stored_layouts, changes=("outputs", "types")),
+        Pass(to_layout),
+        # Only now is no Transpose left between a layer and its BatchNorm.
+        Pass(fold_batch_norm, spec.frozen),
+        # It needs channels-last images, and the gradient rules need its result.
+        Pass(unfold, training=training, when=state.for_kernels),
+        Pass(state.add_gradients, when=training, changes=("outputs",)),
+        Pass(state.rematerialize, when=training and spec.kept_share < 1),
+    ]
+
+
+def _step_passes(state: "_Lowering") -> list[Pass]:
+    """From there to the graph that is compiled."""
+    spec, is_16_bit = state.spec, state.spec.precision != "float32"
+    return [
+        Pass(state.finish_step, when=spec.goal.has_loss, changes=("outputs", "updates", "variables")),
+        Pass(compute_in_half_precision, spec.precision, when=is_16_bit and not state.for_kernels),
+        # Fusion hides which gradients are sensitive to rounding, and decides which values exist to be saved.
+        Pass(state.choose_16_bit_activations, when=is_16_bit and state.for_kernels),
+        *(FUSION if state.for_kernels else ()),
+        Pass(state.save_16_bit_activations, when=is_16_bit and state.for_kernels),
+    ]
+
+
+FUSION = (
+    # Ops with a kernel of their own.
+    Pass(fuse_dropout),
+    Pass(fuse_cross_entropy),
+    Pass(fuse_embeddings),
+    Pass(fuse_resampling),
+    # These match patterns of matrix products and elementwise nodes, which `fuse_layers` would take one by one.
+    Pass(fuse_stacked_products),
+    Pass(fuse_softmax),
+    Pass(fuse_layers),
+    # It writes elementwise nodes and reductions for `fuse_remainder`.
+    Pass(spell_group_norms),
+    # After `fuse_embeddings`, whose gradients it keeps sparse.
+    Pass(fuse_updates),
+    # The general kernel takes what no faster one has.
+    Pass(fuse_remainder),
+)
+"""The rows that hand nodes to the CPU kernels. They apply to any specialised graph."""
+
+
+def lower(spec: ProgramSpec, observe: Observer | None = None) -> Graph:
     """The graph to compile for `spec`. `observe` sees the graph after each pass."""
-    is_16_bit, for_kernels = spec.precision != "float32", kernels.enabled()
+    state = _Lowering(spec, kernels.enabled())
     if spec.goal in (Goal.APPLY, Goal.APPLY_ACCUMULATED):
-        graph = _optimizer_step(spec)
-    else:
-        graph, gradients = forward_and_backward(spec, observe, for_kernels=for_kernels)
-        loss = graph.outputs[0]
-        graph = graph if spec.goal == Goal.PREDICT else _conclude(spec, graph, gradients)
-    if not for_kernels:
-        return compute_in_half_precision(graph, spec.precision) if is_16_bit else graph
-    from mstrain.passes.fusion import fuse, half_precision
-
-    observe("fuse", fused := fuse(graph))
-    return (
-        half_precision.save_in_half_precision(fused, half_precision.activations(graph, loss), loss, spec.precision)
-        if is_16_bit
-        else fused
-    )
+        return run_passes(optimizer_step(spec), _step_passes(state), observe)
+    return run_passes(spec.graph, [*_model_passes(state), *_step_passes(state)], observe)
 
 
-def forward_and_backward(
-    spec: ProgramSpec, observe: Observer = lambda name, graph: None, *, for_kernels: bool = False
-) -> tuple[Graph, dict[str, str]]:
-    """The specialised graph, with the gradients after the spec's outputs, and the gradient of each weight that has one.
-
-    With `for_kernels`, the graph is meant for the CPU kernels, and may hold ops that only they have.
-    """
-    needs_gradients = bool(spec.trainable) and not spec.differentiated
-    observe("specialize", graph := specialize(spec.graph, spec.shapes))
-    if needs_gradients:
-        observe("training_forms", graph := training_forms(graph, spec.moving, spec.dropping))
-    observe("stable_forms", graph := stable_forms(graph))
-    observe("merge_dense_layers", graph := merge_dense_layers(graph))
-    observe("merge_group_norms", graph := merge_group_norms(graph))
-    graph = _in_kept_layouts(graph, spec.perms, spec.trainable if spec.differentiated else ())
-    observe("to_layout", graph := to_layout(graph))
-    observe("fold_batch_norm", graph := fold_batch_norm(graph, spec.frozen))
-    if for_kernels:
-        from mstrain.passes.fusion.unfolding import unfold
-
-        observe("unfold", graph := unfold(graph, training=needs_gradients))
-    if not needs_gradients:
-        return graph, dict(zip(spec.trainable, graph.outputs[len(graph.outputs) - len(spec.trainable) :]))
-    count = len(graph.nodes)
-    graph, gradients = differentiate(graph, graph.outputs[0], spec.trainable)
-    observe("differentiate", graph)
-    if spec.kept_share < 1:
-        observe("rematerialize", graph := rematerialize(graph, count, spec.kept_share, barriers=not kernels.enabled()))
-    return graph, gradients
+def forward_and_backward(spec: ProgramSpec) -> tuple[Graph, dict[str, str]]:
+    """The specialised graph with no kernel's ops, and the gradient of each weight that has one."""
+    state = _Lowering(spec, for_kernels=False)
+    graph = run_passes(spec.graph, _model_passes(state))
+    return graph, state.gradients(graph)
 
 
-def _in_kept_layouts(graph: Graph, perms: Mapping[str, Ints], with_gradients: tuple[str, ...]) -> Graph:
-    """Read each variable as the store keeps it, through a Transpose that the layout pass then cancels."""
-    builder = Rewriter(graph)
-    views = {}
-    for name in sorted(graph.variables.intersection(perms)):
-        builder.store(name, graph.tensors[name].transpose(perms[name]))
-        views[name] = builder.add("Transpose", name, name=name, perm=inverse(perms[name]))
-    builder.keep(*(node.renamed(views) for node in graph.nodes))
-    count = len(graph.outputs) - len(with_gradients)
-    gradients = (
-        builder.add("Transpose", gradient, perm=perms[weight]) if weight in perms else gradient
-        for weight, gradient in zip(with_gradients, graph.outputs[count:])
-    )
-    return builder.finish(outputs=(*(views.get(name, name) for name in graph.outputs[:count]), *gradients))
+class _Lowering:
+    """The passes that share what they find."""
 
+    def __init__(self, spec: ProgramSpec, for_kernels: bool) -> None:
+        self.spec, self.for_kernels = spec, for_kernels
+        self.needs_gradients = bool(spec.trainable) and not spec.differentiated
+        self._with_gradients = spec.trainable if spec.differentiated else ()
 
-def _conclude(spec: ProgramSpec, graph: Graph, gradients: dict[str, str]) -> Graph:
-    step = StepBuilder(graph)
-    reported, others = (
-        graph.outputs[: spec.reported],
-        graph.outputs[spec.reported : len(graph.outputs) - len(gradients)],
-    )
-    loss, weight = reported[:2]
-    updates = dict(graph.updates) if spec.goal in (Goal.TRAIN, Goal.ACCUMULATE) else {}
-    # The log of a batch's weight is finite unless all its examples are weightless, which leaves nothing to learn.
-    variances = [node.output(2) for node in graph.nodes if node.op == "BatchNormTraining" and node.output(2)]
-    accepted = step.add("AllFinite", loss, step.add("Log", weight), *gradients.values(), *variances)
-    if spec.goal == Goal.GRADIENTS:
-        others += tuple(gradients.get(name) or step.constant(0.0) for name in spec.trainable)
-    elif spec.goal == Goal.ACCUMULATE:
-        for name, gradient in gradients.items():
-            total = step.variable(accumulator(name), step.types[gradient])
-            updates[total] = step.add("Add", total, step.add("Mul", gradient, weight))
-    elif spec.optimizer:
-        updates |= spec.optimizer.update(step, gradients, spec.perms)
-    return step.finish_step((step.add("Report", accepted, *reported), *others), step.committed(accepted, updates))
+    def gradients(self, graph: Graph) -> dict[str, str]:
+        """The last outputs of `graph`, by the weight whose gradient each is."""
+        first = len(graph.outputs) - len(self._with_gradients)
+        return dict(zip(self._with_gradients, graph.outputs[first:]))
 
+    def use_stored_layouts(self, graph: Graph) -> Graph:
+        """Read each variable, and give each gradient that the graph has already, in the layout of the store."""
+        builder, perms, views = Rewriter(graph), self.spec.perms, {}
+        for name in sorted(graph.variables.intersection(perms)):
+            builder.store(name, graph.tensors[name].transpose(perms[name]))
+            views[name] = builder.add("Transpose", name, name=name, perm=inverse(perms[name]))
+        builder.keep(*(node.renamed(views) for node in graph.nodes))
+        gradients = self.gradients(graph)
+        outputs = [views.get(name, name) for name in graph.outputs[: len(graph.outputs) - len(gradients)]]
+        for weight, gradient in gradients.items():
+            outputs.append(builder.add("Transpose", gradient, perm=perms[weight]) if weight in perms else gradient)
+        return builder.finish(outputs=tuple(outputs))
 
-def _optimizer_step(spec: ProgramSpec) -> Graph:
-    """`spec.graph` only names the weights; `spec.shapes` are theirs, as kept."""
-    kinds = {name: TensorType(shape, np.dtype(np.float32)) for name, shape in zip(spec.trainable, spec.shapes)}
-    given = {given_gradient(name): kind for name, kind in kinds.items()}
-    if spec.goal == Goal.APPLY_ACCUMULATED:
-        given = {TOTAL_WEIGHT: TensorType((), np.dtype(np.float32))}
-    step = StepBuilder(Graph((), tuple(TensorSpec(name, *kind) for name, kind in given.items()), (), types=given))
-    gradients, cleared = {}, {}
-    for name, kind in kinds.items():
-        step.variable(name, kind)
-        gradients[name] = given_gradient(name)
-        if spec.goal == Goal.APPLY_ACCUMULATED:
-            total = step.variable(accumulator(name), kind)
-            step.append(Node("Div", (total, TOTAL_WEIGHT), (gradients[name],)))
-            cleared[total] = step.add("Expand", step.add("CastLike", step.constant(0.0), total), shape=kind.shape)
-    accepted = step.add("AllFinite", *gradients.values())
-    updates = spec.optimizer.update(step, gradients, spec.perms) if spec.optimizer else {}
-    return step.finish_step((step.add("Report", accepted),), step.committed(accepted, updates) | cleared)
+    def add_gradients(self, graph: Graph) -> Graph:
+        self._forward_count = len(graph.nodes)
+        graph, gradients = differentiate(graph, graph.outputs[0], self.spec.trainable)
+        self._with_gradients = tuple(gradients)
+        return graph
+
+    def rematerialize(self, graph: Graph) -> Graph:
+        return rematerialize(graph, self._forward_count, self.spec.kept_share, barriers=not kernels.enabled())
+
+    def finish_step(self, graph: Graph) -> Graph:
+        self._loss = graph.outputs[0]
+        return finish_step(graph, self.spec, self.gradients(graph))
+
+    def choose_16_bit_activations(self, graph: Graph) -> Graph:
+        self._rounded = half_precision.activations(graph, self._loss)
+        return graph
+
+    def save_16_bit_activations(self, graph: Graph) -> Graph:
+        return half_precision.save_in_half_precision(graph, self._rounded, self._loss, self.spec.precision)

@@ -14,7 +14,7 @@ REPORT_HEAD = 3
 
 
 class Goal(StrEnum):
-    """What a program does. Each but PREDICT gives a report first: accepted, loss, weight, then the metrics' tallies."""
+    """What a program does. Each but PREDICT gives a report first: accepted, loss, weight, then the metrics' sums."""
 
     PREDICT = auto()
     EVALUATE = auto()
@@ -28,6 +28,10 @@ class Goal(StrEnum):
     APPLY_ACCUMULATED = auto()
     """The same from the accumulators over the input `TOTAL_WEIGHT`, and clears them."""
 
+    @property
+    def has_loss(self) -> bool:
+        return self not in (Goal.PREDICT, Goal.APPLY, Goal.APPLY_ACCUMULATED)
+
 
 @dataclass(frozen=True)
 class ProgramSpec:
@@ -35,7 +39,7 @@ class ProgramSpec:
 
     Attributes:
         graph: In the source's layouts. Unless the goal is to predict or apply, its first `reported` outputs are the loss,
-            the batch's weight and the tallies.
+            the batch's weight and the metrics' sums.
         perms: How the store keeps variables; see `Store.perms`.
         frozen: The variables that no step changes while this program is in use.
         differentiated: Whether the graph ends in the gradients of `trainable` already, as a stored step does.

@@ -8,11 +8,11 @@ from mstrain import kernels
 from mstrain.graph import Builder, TensorSpec
 from mstrain.ops import evaluate, run
 from mstrain.passes.differentiate import differentiate
-from mstrain.passes.fusion import fuse
 from mstrain.passes.fusion.layers import fuse_layers
 from mstrain.passes.specialize import specialize
 from tests.helpers import op_types
 from tests.kernels.cases import pick
+from tests.kernels.graph_cases import fuse
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
