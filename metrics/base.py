@@ -15,7 +15,7 @@ from mstrain import checks
 from mstrain.passes.analysis.outputs import OutputMeaning, Scale
 from mstrain.session.meters import OutputForm
 
-Tally = Callable[[Any, Any], Any]
+BatchSums = Callable[[Any, Any], Any]
 
 
 class Metric(ABC):
@@ -74,7 +74,10 @@ def _restored(current: Any, saved: Any) -> Any:
         return current
     restored = copy.copy(current)
     restored.clear()
-    (restored.extend if isinstance(restored, deque) else restored.update)(saved)
+    if isinstance(restored, deque):
+        restored.extend(saved)
+    else:
+        restored.update(saved)
     return restored
 
 
@@ -113,15 +116,15 @@ class BuiltinMetric(Metric):
         self._form = form
 
     @property
-    def tally(self) -> Tally | None:
+    def batch_sums(self) -> BatchSums | None:
         """A batch's float32 sums as a function of NumPy or JAX arrays; None if only `update` will do."""
-        return self._tally() if type(self).update is BuiltinMetric.update else None
+        return self._batch_sums() if type(self).update is BuiltinMetric.update else None
 
-    def _tally(self) -> Tally:
+    def _batch_sums(self) -> BatchSums:
         raise NotImplementedError(f"{type(self).__name__} is not a sum over batches")
 
     def add(self, totals: np.ndarray) -> None:
-        """Take in the result of `tally` for one batch, or its sum over several."""
+        """Take in the result of `batch_sums` for one batch, or its sum over several."""
         totals = np.array(totals, np.float64)
         self._totals = totals if self._totals is None else self._totals + totals
 
@@ -129,11 +132,11 @@ class BuiltinMetric(Metric):
         self._totals = None
 
     def update(self, y_pred: Any, y: Any) -> None:
-        self.add(self._tally()(as_array(y_pred), as_array(y)))
+        self.add(self._batch_sums()(as_array(y_pred), as_array(y)))
 
 
 def as_array(value: Any) -> Any:
-    """`value` as a NumPy array, unless it holds several outputs, which are left for a tally to refuse."""
+    """`value` as a NumPy array, unless it holds several outputs, which are left for the metric to refuse."""
     return value if isinstance(value, tuple | dict) else np.asarray(value)
 
 

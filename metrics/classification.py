@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mstrain import checks
-from mstrain.metrics.base import BuiltinMetric, Tally, ratio
-from mstrain.metrics.labels import Rows, as_rows, refuse_invalid
+from mstrain.metrics.base import BatchSums, BuiltinMetric, ratio
+from mstrain.metrics.labels import ScoredRows, as_rows, refuse_invalid
 from mstrain.session.meters import OutputForm
 
 _MOST_MATRIX_CLASSES = 10_000
 
 
 @dataclass(frozen=True)
-class _ClassTally(ABC):
+class _ClassSums(ABC):
     """Gives the counts of invalid, multi-label and counted rows, then a metric's own sums."""
 
     form: OutputForm
@@ -27,11 +27,11 @@ class _ClassTally(ABC):
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
 
     @abstractmethod
-    def sums(self, rows: Rows) -> list[Any]: ...
+    def sums(self, rows: ScoredRows) -> list[Any]: ...
 
 
-class _Hits(_ClassTally):
-    def sums(self, rows: Rows) -> list[Any]:
+class _Hits(_ClassSums):
+    def sums(self, rows: ScoredRows) -> list[Any]:
         exact = 0
         if rows.dense is not None:
             said, true = rows.answers()
@@ -40,10 +40,10 @@ class _Hits(_ClassTally):
 
 
 @dataclass(frozen=True)
-class _TopHits(_ClassTally):
+class _TopHits(_ClassSums):
     k: int
 
-    def sums(self, rows: Rows) -> list[Any]:
+    def sums(self, rows: ScoredRows) -> list[Any]:
         if rows.scores.shape[1] == 1:
             return [(rows.counted & ((rows.predicted == rows.labels) | (self.k > 1))).sum()]
         labels = rows.labels[:, None]
@@ -53,10 +53,10 @@ class _TopHits(_ClassTally):
         return [(rows.counted & (ahead < self.k) & ~rows.xp.isnan(own[:, 0])).sum()]
 
 
-class _ClassCounts(_ClassTally):
+class _ClassCounts(_ClassSums):
     """Hits, predictions and labels by class: for one class per row, then for independent outputs."""
 
-    def sums(self, rows: Rows) -> list[Any]:
+    def sums(self, rows: ScoredRows) -> list[Any]:
         predicted, labels, classes = rows.predicted, rows.labels, rows.classes
         hits = rows.histogram(labels, classes, predicted == labels)
         exclusive = [hits, rows.histogram(predicted, classes), rows.histogram(labels, classes)]
@@ -66,15 +66,15 @@ class _ClassCounts(_ClassTally):
         return [*exclusive, (said & true).sum(axis=0), said.sum(axis=0), true.sum(axis=0)]
 
 
-class _Pairs(_ClassTally):
-    def sums(self, rows: Rows) -> list[Any]:
+class _ConfusionCounts(_ClassSums):
+    def sums(self, rows: ScoredRows) -> list[Any]:
         if rows.classes > _MOST_MATRIX_CLASSES:
             raise ValueError(f"ConfusionMatrix: expected at most {_MOST_MATRIX_CLASSES} classes, got {rows.classes}")
         return [rows.histogram(rows.labels * rows.classes + rows.predicted, rows.classes**2)]
 
 
-class _Surprise(_ClassTally):
-    def sums(self, rows: Rows) -> list[Any]:
+class _CrossEntropies(_ClassSums):
+    def sums(self, rows: ScoredRows) -> list[Any]:
         xp, logs = rows.xp, rows.log_probabilities()
         if rows.dense is None:
             own = xp.take_along_axis(logs, rows.labels[:, None], axis=1)[:, 0]
@@ -84,11 +84,11 @@ class _Surprise(_ClassTally):
 
 
 class _ClassMetric(BuiltinMetric):
-    _tally_class: ClassVar[type[_ClassTally]]
+    _sums_class: ClassVar[type[_ClassSums]]
     _takes_multi_label: ClassVar[bool] = False
 
-    def _tally(self) -> Tally:
-        return self._tally_class(self._form)
+    def _batch_sums(self) -> BatchSums:
+        return self._sums_class(self._form)
 
     def add(self, totals: np.ndarray) -> None:
         refuse_invalid(self.name, totals[0])
@@ -110,7 +110,7 @@ class _ClassMetric(BuiltinMetric):
 class Accuracy(_ClassMetric):
     """The share of examples whose best class is their label; with multi-label targets, whose outputs are all right."""
 
-    _tally_class = _Hits
+    _sums_class = _Hits
     _takes_multi_label = True
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
@@ -124,7 +124,7 @@ class TopKAccuracy(_ClassMetric):
         self.k = checks.integer("k", k, minimum=1)
         super().__init__(name=f"top_{self.k}_accuracy" if name is None else name)
 
-    def _tally(self) -> Tally:
+    def _batch_sums(self) -> BatchSums:
         return _TopHits(self._form, self.k)
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
@@ -134,7 +134,7 @@ class TopKAccuracy(_ClassMetric):
 class _ClassAverage(_ClassMetric):
     """Class 1's score for one or two outputs; else the mean over the classes that were predicted or labelled."""
 
-    _tally_class = _ClassCounts
+    _sums_class = _ClassCounts
     _takes_multi_label = True
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
@@ -173,7 +173,7 @@ class F1(_ClassAverage):
 class ConfusionMatrix(_ClassMetric):
     """Counts of examples, with a row for each true class and a column for each predicted one."""
 
-    _tally_class = _Pairs
+    _sums_class = _ConfusionCounts
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> np.ndarray:
         return sums.reshape(math.isqrt(len(sums)), -1).astype(np.int64)
@@ -182,7 +182,7 @@ class ConfusionMatrix(_ClassMetric):
 class Perplexity(_ClassMetric):
     """The exponential of the mean cross-entropy over all tokens that are not ignored."""
 
-    _tally_class = _Surprise
+    _sums_class = _CrossEntropies
 
     def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
         with np.errstate(over="ignore"):

@@ -26,7 +26,7 @@ def scored_output(y_pred: Any, y: Any, form: OutputForm) -> Any:
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoredRows:
     """A batch with one row for each example, token or pixel.
 
     Attributes:
@@ -90,7 +90,7 @@ class Rows:
         return self.xp.bincount(bins, weights=(self.counted & where).astype(np.float32), **size)
 
 
-def as_rows(y_pred: Any, y: Any, form: OutputForm) -> Rows:
+def as_rows(y_pred: Any, y: Any, form: OutputForm) -> ScoredRows:
     """Flatten a batch whose labels are class numbers, with or without an axis of length 1, or one value per class."""
     y_pred = scored_output(y_pred, y, form)
     xp, given = y_pred.__array_namespace__(), y_pred.shape
@@ -120,7 +120,7 @@ def as_rows(y_pred: Any, y: Any, form: OutputForm) -> Rows:
             f"metrics: expected labels of shape {positions} or {given} for predictions {given}, got {y.shape}"
         )
     labels = xp.where(valid, labels, xp.zeros_like(labels)).astype(np.int32)
-    return Rows(xp, scores.reshape(-1, outputs), labels, valid, dense, form.meaning, (~valid & ~ignored).sum())
+    return ScoredRows(xp, scores.reshape(-1, outputs), labels, valid, dense, form.meaning, (~valid & ~ignored).sum())
 
 
 def refuse_invalid(name: str, count: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mstrain import checks
-from mstrain.metrics.base import BuiltinMetric, Tally, ratio
+from mstrain.metrics.base import BatchSums, BuiltinMetric, ratio
 from mstrain.metrics.labels import scored_output
 from mstrain.session.meters import OutputForm
 
@@ -32,7 +32,7 @@ class _Errors:
 class _MeanError(BuiltinMetric):
     _power: ClassVar[int]
 
-    def _tally(self) -> Tally:
+    def _batch_sums(self) -> BatchSums:
         return _Errors(self._power, self._form)
 
     def eval(self) -> float:

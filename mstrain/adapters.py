@@ -58,14 +58,14 @@ class _HostMeter(Meter):
         self.metric.load_state_dict(state)
 
 
-class _TallyMeter(_HostMeter):
+class _StepMeter(_HostMeter):
     """A built-in metric whose sums are taken inside the compiled step."""
 
     metric: BuiltinMetric
 
     def follow(self, form: OutputForm) -> None:
         super().follow(form)
-        self.tally = self.metric.tally
+        self.batch_sums = self.metric.batch_sums
 
     def take(self, *batch: Any) -> None:
         self.metric.add(*batch)
@@ -77,5 +77,6 @@ def to_meters(given: Any) -> list[Meter]:
     for metric in map(metrics.get, _listed(given, str)):
         if metric.name in ("loss", *(meter.name for meter in meters)):
             raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
-        meters.append(_TallyMeter(metric) if isinstance(metric, BuiltinMetric) and metric.tally else _HostMeter(metric))
+        is_summed = isinstance(metric, BuiltinMetric) and metric.batch_sums is not None
+        meters.append(_StepMeter(metric) if is_summed else _HostMeter(metric))
     return meters

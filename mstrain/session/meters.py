@@ -35,11 +35,11 @@ class Meter(ABC):
     """A metric as the loop drives it.
 
     Attributes:
-        tally: Runs inside the step, on predictions and labels. Without one, `take` gets those on the host.
+        batch_sums: Runs inside the step, on predictions and labels. Without it, `take` gets those on the host.
     """
 
     name: str
-    tally: Callable[[Any, Any], Any] | None = None
+    batch_sums: Callable[[Any, Any], Any] | None = None
 
     @abstractmethod
     def follow(self, form: OutputForm) -> None:
@@ -50,7 +50,7 @@ class Meter(ABC):
 
     @abstractmethod
     def take(self, *batch: Any) -> None:
-        """Take in the result of `tally`, or else a batch's predictions and labels."""
+        """Take in the result of `batch_sums`, or else a batch's predictions and labels."""
 
     @abstractmethod
     def value(self) -> Any: ...

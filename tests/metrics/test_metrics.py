@@ -93,22 +93,24 @@ def test_macro_average_leaves_out_classes_that_never_occur():
 
 
 @pytest.mark.parametrize("name", [name for name in CLASS_METRICS if name != "auc"] + ["mae", "mse"])
-def test_compiled_tally_equals_the_host(name):
+def test_compiled_sums_equal_the_host(name):
     logits, y = sample(4)
     for labels in [np.eye(4, dtype=np.float32)[y]] + [y.astype(np.int32)] * (name in CLASS_METRICS):
         metric = metrics.get(name)
         with jax.numpy_rank_promotion("raise"):
-            totals = jax.jit(metric.tally)(logits, labels)
+            totals = jax.jit(metric.batch_sums)(logits, labels)
         metric.add(np.asarray(totals))
         assert totals.dtype == np.float32
         np.testing.assert_allclose(metric.eval(), measure(name, logits, labels), rtol=1e-5)
 
 
-def test_tallies_can_key_a_cache():
-    tallies = [metrics.get(name).tally for name in ("accuracy", "top_2_accuracy", "top_3_accuracy", "f1", "mae", "mse")]
-    assert len(set(tallies)) == len(set(map(repr, tallies))) == 6
-    assert Accuracy().tally == tallies[0]
-    assert "0x" not in repr(tallies)
+def test_sums_can_key_a_cache():
+    functions = [
+        metrics.get(name).batch_sums for name in ("accuracy", "top_2_accuracy", "top_3_accuracy", "f1", "mae", "mse")
+    ]
+    assert len(set(functions)) == len(set(map(repr, functions))) == 6
+    assert Accuracy().batch_sums == functions[0]
+    assert "0x" not in repr(functions)
 
 
 def test_errors_never_broadcast():
@@ -148,8 +150,8 @@ def test_a_subclass_with_its_own_update_runs_on_the_host():
 
     metric = LastTokenAccuracy()
     metric.update(np.eye(3)[[[0, 1], [0, 2]]], np.array([[2, 1], [2, 0]]))
-    assert (metric.tally, metric.name, metric.eval()) == (None, "last_token_accuracy", 0.5)
-    assert AUC().tally is None
+    assert (metric.batch_sums, metric.name, metric.eval()) == (None, "last_token_accuracy", 0.5)
+    assert AUC().batch_sums is None
 
 
 def test_names():

@@ -133,7 +133,7 @@ def example_losses(*operands: Array, loss: Graph, batched: int) -> Array:
 
 @op("Apply")
 def apply_function(*operands: Array, function: Callable[..., Any]) -> Any:
-    """A JAX function from outside the graph: a user's loss or optimizer, or a metric's tally."""
+    """A JAX function from outside the graph: a user's loss or optimizer, or a metric's sums."""
     return function(*operands)
 
 

@@ -1,8 +1,6 @@
-"""The specs of a session's steps: the model's graph, with its loss and the metrics' tallies."""
+"""The specs of a session's steps: the model's graph, with its loss and the metrics' sums."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -19,7 +17,6 @@ from mstrain.session.objectives.losses import CustomLoss, FileLoss, LossOperands
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.spec import REPORT_HEAD, Goal, ProgramSpec
 from mstrain.session.training.setup import Setup
-from mstrain.session.training.tallies import looped
 
 _WEIGHTS = "<example weights>"
 
@@ -50,7 +47,8 @@ class StepSpecs:
 
     def input_names(self, types: BatchTypes) -> tuple[str, ...]:
         """The input that each of a batch's arrays feeds."""
-        return (*self.network.inputs.names, *self.label_names(types), *[_WEIGHTS] * len(types.weights))
+        weights = (_WEIGHTS,) if types.weights else ()
+        return (*self.network.inputs.names, *self.label_names(types), *weights)
 
     def label_names(self, types: BatchTypes) -> tuple[str, ...]:
         training = self.network.file.training
@@ -58,15 +56,20 @@ class StepSpecs:
             return training.labels
         return tuple(f"<labels {position}>" for position in range(len(types.labels)))
 
-    def tally_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
-        """Where each meter's tally lies in a report, and its shape."""
+    def metric_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
+        """Where each meter's sums lie in a report, and their shape."""
         outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
         arguments = [one_or_tuple([jax.ShapeDtypeStruct(*kind) for kind in side]) for side in (outputs, types.labels)]
-        shapes = [jax.eval_shape(meter.tally, *arguments).shape if meter.tally else None for meter in self.meters]
-        ends = itertools.accumulate((0 if shape is None else math.prod(shape) for shape in shapes), initial=REPORT_HEAD)
-        return [
-            None if shape is None else (slice(*span), shape) for shape, span in zip(shapes, itertools.pairwise(ends))
-        ]
+        places: list[tuple[slice, Ints] | None] = []
+        start = REPORT_HEAD
+        for meter in self.meters:
+            if meter.batch_sums is None:
+                places.append(None)
+                continue
+            sums = jax.eval_shape(meter.batch_sums, *arguments)
+            places.append((slice(start, start + sums.size), sums.shape))
+            start += sums.size
+        return places
 
     def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> ProgramSpec:
         """The predictions are outputs only if they are asked for, or a metric on the host needs them."""
@@ -77,17 +80,17 @@ class StepSpecs:
         builder, labels = Builder.extending(graph), self.label_names(types)
         position = self.setup.objective.position
         scored = predictions if position is None else (predictions[position],)
-        tallies = [
-            builder.add("Apply", *scored, *labels, name=meter.name, function=looped(meter.tally))
+        sums = [
+            builder.add("Apply", *scored, *labels, name=meter.name, function=meter.batch_sums)
             for meter in self.meters
-            if meter.tally
+            if meter.batch_sums
         ]
-        shown = predictions if with_predictions or len(tallies) < len(self.meters) else ()
-        graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *tallies, *shown, *gradients))
+        shown = predictions if with_predictions or len(sums) < len(self.meters) else ()
+        graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *sums, *shown, *gradients))
         shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)} | {RANDOM_KEY: (2,)}
         perms = dict(self.network.store.perms)
         spec = ProgramSpec(
-            goal, graph, tuple(shapes[name] for name in graph.input_names), perms, graph.variables, 2 + len(tallies)
+            goal, graph, tuple(shapes[name] for name in graph.input_names), perms, graph.variables, 2 + len(sums)
         )
         if goal == Goal.EVALUATE:
             return spec
@@ -133,7 +136,6 @@ class StepSpecs:
             self.label_names(types), _WEIGHTS if types.weights else "", outputs, types.labels, exported
         )
         loss = objective.attach(builder, graph, operands)
-        added = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)][
-            len(graph.inputs) :
-        ]
+        specs = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)]
+        added = specs[len(graph.inputs) :]
         return self.network.store.describe(builder.graph((*graph.inputs, *added), (*loss, *graph.outputs)))

@@ -29,14 +29,14 @@ class CompiledStep:
 
     Attributes:
         names: The input that each of a batch's arrays feeds.
-        tallies: The place and shape of each meter's tally in the report.
+        metric_places: The place and shape of each meter's sums in the report.
         need: The bytes that training this way adds to the loaded model.
     """
 
     program: Runnable
     types: BatchTypes
     names: tuple[str, ...]
-    tallies: list[tuple[slice, Ints] | None]
+    metric_places: list[tuple[slice, Ints] | None]
     plan: MemoryPlan
     need: int
 
@@ -84,7 +84,7 @@ class Steps:
         return step
 
     def build(self, goal: Goal, types: BatchTypes) -> CompiledStep:
-        tallies, budget = self._specs.tally_places(types), self._setup.memory_budget
+        places, budget = self._specs.metric_places(types), self._setup.memory_budget
         work, plan = self._workload(goal, types), MemoryPlan(types.size)
         if budget is None:
             program = self._planned(goal, types, plan)
@@ -92,7 +92,7 @@ class Steps:
             plan, program = choose_plan(work, budget, functools.partial(self._planned, goal, types))
             # Steps that are compiled later may need more of what is left.
             self.transfer.memory = min(self.transfer.memory, (budget - work.need(plan, program)) // 2)
-        return CompiledStep(program, types, self._specs.input_names(types), tallies, plan, work.need(plan, program))
+        return CompiledStep(program, types, self._specs.input_names(types), places, plan, work.need(plan, program))
 
     def _workload(self, goal: Goal, types: BatchTypes) -> Workload:
         values, specs = self._network.store.values, self._specs

@@ -148,7 +148,7 @@ class TrainSession:
         report, *others = step.program(self.network.store, inputs)
         report = np.asarray(report)
         measured: list[tuple[Any, ...]] = []
-        for place in step.tallies:
+        for place in step.metric_places:
             if place:
                 measured.append((report[place[0]].reshape(place[1]),))
             else:
