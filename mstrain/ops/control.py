@@ -8,6 +8,7 @@ import numpy as np
 
 from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
+from mstrain.ops.axes import of_rank
 from mstrain.ops.evaluate import evaluate
 from mstrain.ops.registry import OPS, Array, op
 
@@ -32,7 +33,7 @@ def branch(condition: Array, *operands: Array, then_branch: Graph, else_branch: 
     )
 
 
-@op("While", host=True)
+@op("While", host=True, loops=True)
 def while_loop(*operands: Array, condition: Graph, body: Graph, carried: int) -> tuple[Array, ...]:
     """Both subgraphs take all the operands; the body gives the next values of the first `carried`. It has no gradient."""
     fixed = operands[carried:]
@@ -43,7 +44,7 @@ def while_loop(*operands: Array, condition: Graph, body: Graph, carried: int) ->
     )
 
 
-@op("Scan", host=True)
+@op("Scan", host=True, loops=True)
 def scan(
     *operands: Array, body: Graph, carried: int, sequences: int = 0, length: int | None = None, reverse: bool = False
 ) -> tuple[Array, ...]:
@@ -89,7 +90,7 @@ def _reason_to_unroll(body: Graph, changing: int, one_round: Any, state: tuple, 
     return _SPEED if any(OPS[node.op].filters for node in body.nodes) else ""
 
 
-@op("TripCount", host=True, shape_only=True)
+@op("TripCount", host=True, shape_only=True, axes=of_rank(0), dtypes=(np.int32,))
 def trip_count(*operands: Array, condition: Graph, body: Graph, carried: int, **contents: Any) -> np.ndarray:
     """The rounds of the While with the same operands and subgraphs, when constants and shapes alone decide them.
 

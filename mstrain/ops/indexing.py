@@ -1,5 +1,6 @@
 """Ops that pick or place elements by index."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,10 +10,28 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicType, UndecidedError
 from mstrain.graph.windows import Ints
+from mstrain.ops.axes import ALL_MIXED, ALONG_AXIS, AxisKind, AxisMap, MappedAxis, NodeShapes, of_rank, reduced
 from mstrain.ops.registry import Array, namespace, op, shape_rule
 
 
-@op("Gather", host=True, weights=(0,))
+def _gather_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    (picked,), depth = node.axes("axis"), len(node.inputs[1])
+    for axis in range(depth):
+        yield MappedAxis([None, axis], [picked + axis])
+    for axis in range(node.rank):
+        if axis != picked:
+            yield MappedAxis([axis], [axis if axis < picked else axis + depth - 1])
+    yield from [MappedAxis([picked], [picked], AxisKind.MIXED)] if depth == 1 else reduced([picked])
+
+
+_GATHER_AXES = AxisMap(
+    _gather_axes,
+    rank=lambda node: node.rank(0) + node.rank(1) - 1,
+    weight_axis=lambda attrs, position, rank: attrs["axis"] % rank,
+)
+
+
+@op("Gather", host=True, weights=(0,), selects=True, value_inputs=(0,), axes=_GATHER_AXES)
 def gather(table: Array, indices: Array, *, axis: int = 0, padding_row: int | None = None) -> Array:
     """Negative indices count from the end. One that is out of range gives NaN, never a neighbour.
 
@@ -40,7 +59,12 @@ def segment_sum(x: Array, ids: Array, *, count: int) -> Array:
     return jnp.zeros((count, *rows.shape[1:]), x.dtype).at[ids.reshape(-1)].add(rows, mode="drop")
 
 
-@op("OneHot")
+def _one_hot_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    new = node.attrs["axis"] % (node.rank + 1)
+    return (MappedAxis([axis], [axis if axis < new else axis + 1]) for axis in range(node.rank))
+
+
+@op("OneHot", dtypes=(1,), axes=AxisMap(_one_hot_axes, rank=lambda node: node.rank(0) + 1))
 def one_hot(indices: Array, off: Array, on: Array, *, depth: int, axis: int = -1) -> Array:
     """Negative indices count from the end."""
     indices = indices.astype(jnp.int32)
@@ -57,7 +81,7 @@ def _element_index(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     return tuple(index)
 
 
-@op("GatherElements")
+@op("GatherElements", selects=True, value_inputs=(0,), axes=ALONG_AXIS)
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     """Each result comes from its own position in `x`, but for the index along `axis`."""
     return x.at[_element_index(x, indices, axis)].get(mode="fill")
@@ -68,7 +92,18 @@ def _gather_elements_type(_: Constraints, x: SymbolicType, indices: SymbolicType
     return x.with_shape(indices.shape)
 
 
-@op("GatherND")
+def _gather_nd_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    shared, (*outer, depth) = node.attrs["batch_dims"], node.inputs[1]
+    if not isinstance(depth, int):
+        return
+    for axis in range(len(outer)):
+        yield MappedAxis([axis if axis < shared else None, axis], [axis])
+    yield from reduced(range(shared, shared + depth))
+    for index, axis in enumerate(range(shared + depth, node.rank)):
+        yield MappedAxis([axis], [len(outer) + index])
+
+
+@op("GatherND", selects=True, value_inputs=(0,), axes=AxisMap(_gather_nd_axes))
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     """The last axis of `indices` addresses the axes of `x` that follow the `batch_dims` which both share."""
     shared = jnp.indices(indices.shape[:-1], sparse=True)[:batch_dims]
@@ -113,13 +148,13 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
     return x * product(updates)
 
 
-@op("ScatterElements")
+@op("ScatterElements", axes=ALONG_AXIS)
 def scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none") -> Array:
     """`x` with `updates` put where GatherElements would read, or combined by add, mul, max, min or mean."""
     return _scatter(x, _element_index(x, indices, axis), updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", axes=ALL_MIXED)
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     """`x` with `updates` put where GatherND would read."""
     return _scatter(x, _coordinates(x, indices), updates, reduction)
@@ -130,7 +165,7 @@ def _type_of_first(_: Constraints, x: SymbolicType, *others: SymbolicType, **att
     return x.with_shape(x.shape)
 
 
-@op("TopK")
+@op("TopK", axes=ALONG_AXIS, dtypes=(0, np.int32))
 def top_k(x: Array, *, count: int, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The extreme values in order, and their indices. Of equal ones the first comes first."""
     if not 0 <= count <= x.shape[axis]:
@@ -151,7 +186,13 @@ def _top_k_types(
     return x.with_shape(shape), x.with_shape(shape, np.int32)
 
 
-@op("ReverseSequence")
+def _reverse_sequence_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    for axis in range(node.rank):
+        is_batch = axis in node.axes("batch_axis")
+        yield MappedAxis([axis, 0], [axis]) if is_batch else MappedAxis([axis], [axis], AxisKind.MIXED)
+
+
+@op("ReverseSequence", selects=True, value_inputs=(0,), axes=ALL_MIXED.replace(follow=_reverse_sequence_axes))
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     """Reverse the first `lengths` steps of each example."""
     positions = jnp.indices(x.shape, sparse=True)
@@ -159,7 +200,7 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis
     return jnp.take_along_axis(x, jnp.where(steps < ends, ends - 1 - steps, steps), time_axis)
 
 
-@op("NonZero", host=True)
+@op("NonZero", host=True, axes=of_rank(2), dtypes=(np.int32,))
 def non_zero(*, values: Any, sizes: Ints) -> np.ndarray:
     """The indices, as [axes, count], of the `values` that are not zero. They are an attribute since they set the shape."""
     return np.argwhere(np.reshape(values, sizes)).T

@@ -1,8 +1,11 @@
 """Normalisations, and the gradients of those that training graphs store."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 
+from mstrain.ops.axes import ALL_MIXED, AxisKind, MappedAxis, NodeShapes, aligned, per_image
 from mstrain.ops.registry import Array, op
 
 
@@ -22,7 +25,7 @@ def _normalize(x: Array, mean: Array, var: Array, scale: Array | None, offset: A
     return y if offset is None else y + offset
 
 
-@op("BatchNorm", weights=(1, 2), statistics=(3, 4), images=(0,), image_outputs=(0,))
+@op("BatchNorm", weights=(1, 2), statistics=(3, 4), images=(0,), image_outputs=(0,), normalizes=True, axes=per_image(0))
 def batch_norm(
     x: Array,
     scale: Array | None,
@@ -37,7 +40,7 @@ def batch_norm(
     return _normalize(x, mean, var, scale, offset, epsilon)
 
 
-@op("BatchNormTraining", weights=(1, 2), statistics=(3, 4), images=(0,), image_outputs=(0,))
+@op("BatchNormTraining", weights=(1, 2), statistics=(3, 4), images=(0,), image_outputs=(0,), axes=ALL_MIXED)
 def batch_norm_training(
     x: Array,
     scale: Array,
@@ -61,7 +64,7 @@ def batch_norm_training(
     return _normalize(x, mean, var, scale, offset, epsilon), mean, var, *moved
 
 
-@op("BatchNormGrad", images=(0, 1), image_outputs=(0,))
+@op("BatchNormGrad", images=(0, 1), image_outputs=(0,), axes=ALL_MIXED)
 def batch_norm_grad(
     dy: Array, x: Array, scale: Array, mean: Array, var: Array, *, epsilon: float, training: bool
 ) -> tuple[Array, Array, Array]:
@@ -74,7 +77,13 @@ def batch_norm_grad(
     return dy * (scale * jax.lax.rsqrt(var + epsilon)), dscale, doffset
 
 
-@op("LayerNorm", weights=(1, 2))
+def _layer_norm_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    for axis in range(node.rank):
+        kind = AxisKind.INDEPENDENT if axis < node.axes("axis")[0] else AxisKind.MIXED
+        yield MappedAxis(aligned(node.inputs, node.rank - axis), [axis] * len(node.outputs), kind, broadcasts=True)
+
+
+@op("LayerNorm", weights=(1, 2), normalizes=True, axes=ALL_MIXED.replace(follow=_layer_norm_axes))
 def layer_norm(
     x: Array, scale: Array | None = None, offset: Array | None = None, *, axis: int = -1, epsilon: float
 ) -> tuple[Array, Array, Array]:
@@ -94,7 +103,7 @@ def layer_norm_grad(
     return centred * jax.lax.rsqrt(var + epsilon), (dy * normalized).sum(leading), dy.sum(leading)
 
 
-@op("GroupNorm", weights=(1, 2), images=(0,), image_outputs=(0,))
+@op("GroupNorm", weights=(1, 2), images=(0,), image_outputs=(0,), normalizes=True, axes=per_image(0))
 def group_norm(x: Array, scale: Array | None, offset: Array | None, *, groups: int = 0, epsilon: float) -> Array:
     """Normalise each example over space and each of `groups` runs of channels; 0 gives every channel its own."""
     groups = groups or x.shape[-1]
@@ -104,7 +113,7 @@ def group_norm(x: Array, scale: Array | None, offset: Array | None, *, groups: i
     return y if offset is None else y + offset
 
 
-@op("LRN", images=(0,), image_outputs=(0,))
+@op("LRN", images=(0,), image_outputs=(0,), axes=per_image(0))
 def local_response(x: Array, *, size: int, alpha: float, beta: float, bias: float) -> Array:
     """Divide by `(bias + alpha * mean(x ** 2)) ** beta`, with the mean over `size` neighbouring channels."""
     others = x.ndim - 1

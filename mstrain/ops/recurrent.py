@@ -16,6 +16,7 @@ from mstrain import checks
 from mstrain.graph.enums import Activation
 from mstrain.graph.symbolic import Constraints, SymbolicType
 from mstrain.ops.activations import activation
+from mstrain.ops.axes import AxisMap, MappedAxis, NodeShapes, aligned
 from mstrain.ops.linear import matmul
 from mstrain.ops.registry import Array, op, shape_rule
 
@@ -33,7 +34,14 @@ class Direction(StrEnum):
     BIDIRECTIONAL = auto()
 
 
-@op("RNN", weights=(1, 2, 3))
+def _example_axis(node: NodeShapes) -> list[MappedAxis]:
+    return [MappedAxis([1, None, None, None, 0, *aligned(node.inputs[5:7], 2)], [2, 1, 1][: len(node.outputs)])]
+
+
+_AXES = AxisMap(_example_axis, weight_axis=lambda attrs, position, rank: rank - 2 if position in (1, 2) else None)
+
+
+@op("RNN", weights=(1, 2, 3), recurrent=True, axes=_AXES)
 def rnn(
     x: Array,
     w: Array,
@@ -56,7 +64,7 @@ def rnn(
     )
 
 
-@op("GRU", weights=(1, 2, 3))
+@op("GRU", weights=(1, 2, 3), recurrent=True, axes=_AXES)
 def gru(
     x: Array,
     w: Array,
@@ -88,7 +96,7 @@ def gru(
     return _over_time(cell, x, w, r, bias, lengths, (h,), direction, functions)
 
 
-@op("LSTM", weights=(1, 2, 3, 7))
+@op("LSTM", weights=(1, 2, 3, 7), recurrent=True, axes=_AXES)
 def lstm(
     x: Array,
     w: Array,

@@ -7,6 +7,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints
+from mstrain.ops.axes import ALONG_AXIS, Attributes, reducing
 from mstrain.ops.elementwise import absolute
 from mstrain.ops.registry import Array, namespace, op
 from mstrain.ops.shapes import as_ints
@@ -26,7 +27,11 @@ def root(total: Array, order: int) -> Array:
     return total if order == 1 else jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 
 
-@op("Reduce", host=True)
+def _reduce_dtypes(attrs: Attributes) -> tuple:
+    return (bool,) if attrs["kind"] in (Reduction.ALL, Reduction.ANY) else (0,)
+
+
+@op("Reduce", host=True, axes=reducing("axes"), dtypes=_reduce_dtypes)
 def reduce(x: Array, *, kind: str, axes: Ints = (), keepdims: bool = False) -> Array:
     """Without `axes`, over all of them."""
     function = getattr(namespace(x), checks.member("kind", kind, Reduction))
@@ -35,29 +40,29 @@ def reduce(x: Array, *, kind: str, axes: Ints = (), keepdims: bool = False) -> A
     return result if kind in (Reduction.ALL, Reduction.ANY) else result.astype(x.dtype)
 
 
-@op("ArgMax")
+@op("ArgMax", axes=reducing("axis"), dtypes=(np.int32,))
 def arg_max(x: Array, *, axis: int, keepdims: bool = False) -> Array:
     return jnp.argmax(x, axis, keepdims=keepdims)
 
 
-@op("ArgMin")
+@op("ArgMin", axes=reducing("axis"), dtypes=(np.int32,))
 def arg_min(x: Array, *, axis: int, keepdims: bool = False) -> Array:
     return jnp.argmin(x, axis, keepdims=keepdims)
 
 
-@op("Norm")
+@op("Norm", axes=reducing("axes"))
 def norm(x: Array, *, order: int = 2, axes: Ints = (), keepdims: bool = False) -> Array:
     """`sum(abs(x) ** order) ** (1 / order)`."""
     powers = absolute(x) ** checks.integer("order", order, minimum=1)
     return root(reduce(powers, kind=Reduction.SUM, axes=axes, keepdims=keepdims), order)
 
 
-@op("LogSumExp")
+@op("LogSumExp", axes=reducing("axes"))
 def log_sum_exp(x: Array, *, axes: Ints = (), keepdims: bool = False) -> Array:
     return jax.nn.logsumexp(x, as_ints(axes) or None, keepdims=keepdims)
 
 
-@op("Accumulate")
+@op("Accumulate", axes=ALONG_AXIS)
 def accumulate(x: Array, *, kind: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Array:
     """The running sum or product. With `exclusive`, each leaves out its own element."""
     adds = checks.choice("kind", kind, (Reduction.SUM, Reduction.PROD)) == Reduction.SUM

@@ -13,10 +13,24 @@ import numpy as np
 
 from mstrain.graph import Node, limits
 from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.graph.symbolic import Dims
 from mstrain.graph.windows import filter_perm, image_perm
+from mstrain.ops.axes import ELEMENTWISE, Attributes, AxisMap, MappedAxis, NodeShapes
 
 Array = jax.Array
 F = TypeVar("F", bound=Callable[..., Any])
+
+_NO_AXIS_MAP = AxisMap()
+_IMPLIED_TRAITS: dict[str, dict[str, Any]] = {
+    "elementwise": {"axes": ELEMENTWISE},
+    "quantizes": {"value_inputs": (0,)},
+    "identity": {"rearranges": True},
+    "casts": {"rearranges": True},
+    "reshapes": {"rearranges": True},
+    "rearranges": {"copies": True},
+    "copies": {"selects": True},
+}
+"""What an op with each trait need not declare. A trait comes after those that imply it."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +42,24 @@ class Op:
 
     Attributes:
         host: The function gives NumPy results for NumPy arguments (see `namespace`), so it folds without compiling.
+        axes: What it does with the axes of its inputs.
+        dtypes: For each output, a dtype or the position of the input whose dtype it has; or a function from the attributes
+            to these. The last stands for all further outputs. An attribute `dtype` takes precedence.
         elementwise: Each result element depends on the elements at its own position in the broadcast inputs.
-        reshapes: The result is the elements of input 0, in their order.
+        selects: Each result element is an element of the `value_inputs`, or padding.
+        copies: It selects by its attributes alone, and pads nothing.
+        rearranges: It copies each element of input 0 once.
+        reshapes: It rearranges, and the elements keep their order.
+        identity: It rearranges, and in a prediction its result is input 0.
+        casts: It rearranges by nothing but a change of dtype.
+        quantizes: It converts input 0 to or from levels. The other inputs are a scale and a zero point.
+        product: It is a matrix product or a convolution of inputs 0 and 1, or of all inputs if it has no bias slot.
+        normalizes: It is a normalisation layer, with a scale and an offset as inputs 1 and 2.
+        recurrent: It is a recurrent layer with the inputs that `ops.recurrent` describes.
+        loops: It runs the subgraph `body` repeatedly, and carries its first `carried` inputs from round to round.
         shape_only: The result depends on the inputs' types, not on their contents.
+        type_only: The last inputs, of which it reads only the types.
+        value_inputs: The inputs whose elements reach the result, if others are indices, conditions, bounds or scales.
         weights: The inputs that are weight, bias or table slots.
         statistics: The inputs that are running statistics.
     """
@@ -38,15 +67,39 @@ class Op:
     name: str
     function: Callable[..., Any]
     host: bool = False
+    axes: AxisMap = _NO_AXIS_MAP
+    dtypes: tuple[Any, ...] | Callable[[Attributes], tuple[Any, ...]] = (0,)
     elementwise: bool = False
+    selects: bool = False
+    copies: bool = False
+    rearranges: bool = False
     reshapes: bool = False
+    identity: bool = False
+    casts: bool = False
+    quantizes: bool = False
+    product: bool = False
+    normalizes: bool = False
+    recurrent: bool = False
+    loops: bool = False
     shape_only: bool = False
+    type_only: tuple[int, ...] = ()
+    value_inputs: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     statistics: tuple[int, ...] = ()
     images: tuple[int, ...] = ()
     image_outputs: tuple[int, ...] = ()
     filters: tuple[int, ...] = ()
     filter_outputs: tuple[int, ...] = ()
+
+    @property
+    def is_predicate(self) -> bool:
+        """Whether it is a comparison or a logical op."""
+        return self.elementwise and self.dtypes == (bool,)
+
+    @property
+    def is_convolution(self) -> bool:
+        """Whether it is a layer with a filter."""
+        return bool(self.filters and self.weights)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -78,7 +131,9 @@ class Op:
 
 
 def _transpose(arrays: list[Any], positions: tuple[int, ...], perm: Callable, source: str, target: str) -> None:
-    for position in positions if source != target else ():
+    if source == target:
+        return
+    for position in positions:
         if position < len(arrays) and arrays[position] is not None:
             arrays[position] = arrays[position].transpose(perm(arrays[position].ndim, source, target))
 
@@ -89,6 +144,9 @@ SHAPE_RULES: dict[str, Callable[..., Any]] = {}
 
 def op(name: str, **traits: Any) -> Callable[[F], F]:
     """Register the decorated function as the op `name`, with the `traits` that `Op` describes."""
+    for trait, implied in _IMPLIED_TRAITS.items():
+        if traits.get(trait):
+            traits = implied | traits
 
     def register(function: F) -> F:
         if name in OPS:
@@ -123,9 +181,29 @@ def image_channel_axis(node: Node) -> int:
     return 1 if attributes(node)["layout"] == Layout.CHANNELS_FIRST else -1
 
 
+def node_shapes(node: Node, shape_of: Callable[[str], Dims]) -> NodeShapes:
+    """What an axis map takes, for a node that has sizes in place of its `Ref`s."""
+    inputs, outputs = ([shape_of(name) if name else () for name in side] for side in (node.inputs, node.outputs))
+    return NodeShapes(attributes(node), inputs, outputs)
+
+
+def mapped_axes(node: Node, shape_of: Callable[[str], Dims]) -> list[MappedAxis]:
+    """What such a node does with the axes of its inputs."""
+    return list(OPS[node.op].axes.follow(node_shapes(node, shape_of)))
+
+
 def inputs_read(node: Node) -> tuple[str, ...]:
     """The leading inputs, whose contents a node reads. Of the others it reads only the types."""
-    return () if OPS[node.op].shape_only else node.inputs[:1] if node.op == "CastLike" else node.inputs
+    definition = OPS[node.op]
+    if definition.shape_only:
+        return ()
+    return node.inputs[: min(definition.type_only, default=None)]
+
+
+def value_inputs(node: Node) -> tuple[str, ...]:
+    """The inputs whose elements reach a node's result: not its indices, conditions, bounds or scales."""
+    positions = OPS[node.op].value_inputs
+    return tuple(filter(None, map(node.input, positions) if positions else inputs_read(node)))
 
 
 def contents_read(node: Node) -> tuple[str, ...]:

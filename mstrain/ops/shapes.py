@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain import checks
+from mstrain.graph import Ref
 from mstrain.graph.enums import PadMode
 from mstrain.graph.symbolic import (
     Constraints,
@@ -22,7 +23,20 @@ from mstrain.graph.symbolic import (
     exact_quotient,
     promoted_dtype,
 )
-from mstrain.graph.windows import Ints
+from mstrain.graph.windows import Ints, permuted
+from mstrain.ops.axes import (
+    ALONG_AXIS,
+    FIRST_INPUT,
+    Attributes,
+    AxisMap,
+    MappedAxis,
+    NodeRanks,
+    NodeShapes,
+    mixing,
+    of_rank,
+    reduced,
+    renumbered,
+)
 from mstrain.ops.registry import Array, namespace, namespace_for, op, shape_rule
 
 _MOST_COPIES = 100
@@ -50,7 +64,7 @@ def squeezed_axes(attrs: Mapping[str, Any], shape: Dims) -> Ints:
     return named or tuple(axis for axis, size in enumerate(shape) if size == 1)
 
 
-@op("Shape", host=True, shape_only=True)
+@op("Shape", host=True, shape_only=True, axes=of_rank(1), dtypes=(np.int32,))
 def shape_of(x: Array) -> np.ndarray:
     return np.array(x.shape, np.int32)
 
@@ -60,7 +74,7 @@ def _shape_type(_: Constraints, x: SymbolicType) -> SymbolicType:
     return SymbolicType((x.ndim,), np.dtype(np.int32), np.array(x.shape, object))
 
 
-@op("Reshape", host=True, reshapes=True)
+@op("Reshape", host=True, reshapes=True, axes=AxisMap(rank=lambda node: node.count("shape")))
 def reshape(x: Array, *, shape: Ints, copy_zeros: bool = False) -> Array:
     """One size may be -1. With `copy_zeros`, a 0 stands for the input's size on that axis."""
     return x.reshape([x.shape[axis] if size == 0 and copy_zeros else size for axis, size in enumerate(as_ints(shape))])
@@ -92,12 +106,23 @@ def _means_itself(constraints: Constraints, x: SymbolicType, size: SymbolicSize,
     return least == 0 and x.dims is not None and exact_quotient(x.size, size) is not None
 
 
-@op("Flatten", host=True, reshapes=True)
+@op("Flatten", host=True, reshapes=True, axes=of_rank(2))
 def flatten(x: Array, *, axis: int = 1) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@op("Squeeze", host=True, reshapes=True)
+def _squeeze_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    gone = squeezed_axes(node.attrs, node.inputs[0])
+    for index, axis in enumerate(axis for axis in range(node.rank) if axis not in gone):
+        yield MappedAxis([axis], [index])
+    yield from reduced(gone)
+
+
+def _squeeze_rank(node: NodeRanks) -> int | None:
+    return node.rank(0) - node.count("axes") if node.count("axes") else None
+
+
+@op("Squeeze", host=True, reshapes=True, axes=AxisMap(_squeeze_axes, _squeeze_rank))
 def squeeze(x: Array, *, axes: Ints = ()) -> Array:
     """Without `axes`, every axis of size 1 goes."""
     return x.squeeze(as_ints(axes) or None)
@@ -113,18 +138,37 @@ def _squeeze_type(constraints: Constraints, x: SymbolicType, *, axes: Ints) -> S
     return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in gone)
 
 
-@op("Unsqueeze", host=True, reshapes=True)
+def _unsqueeze_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    rank = len(node.outputs[0])
+    added = {axis % rank for axis in as_ints(node.attrs["axes"])}
+    for index, axis in enumerate(axis for axis in range(rank) if axis not in added):
+        yield MappedAxis([index], [axis])
+
+
+def _unsqueeze_rank(node: NodeRanks) -> int:
+    return node.rank(0) + node.count("axes")
+
+
+@op("Unsqueeze", host=True, reshapes=True, axes=AxisMap(_unsqueeze_axes, _unsqueeze_rank))
 def unsqueeze(x: Array, *, axes: Ints) -> Array:
     return namespace(x).expand_dims(x, axes)
 
 
-@op("Transpose", host=True)
+def _transpose_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    return (MappedAxis([axis], [index]) for index, axis in enumerate(transpose_perm(node.attrs, node.rank)))
+
+
+def _transpose_rank(node: NodeRanks) -> int:
+    return node.rank(0) if isinstance(node.attrs["perm"], Ref) else node.count("perm") or node.rank(0)
+
+
+@op("Transpose", host=True, rearranges=True, axes=AxisMap(_transpose_axes, _transpose_rank))
 def transpose(x: Array, *, perm: Ints = ()) -> Array:
     """Without `perm`, the axes are reversed."""
     return x.transpose(perm or None)
 
 
-@op("Concat", host=True)
+@op("Concat", host=True, copies=True, axes=ALONG_AXIS)
 def concat(*parts: Array, axis: int) -> Array:
     return namespace_for([sum(part.size for part in parts)], *parts).concatenate(parts, axis)
 
@@ -143,7 +187,7 @@ def _concat_type(constraints: Constraints, *parts: SymbolicType, axis: int) -> S
     return parts[0].with_shape(shape, promoted_dtype(*parts))
 
 
-@op("Split", host=True)
+@op("Split", host=True, copies=True, axes=ALONG_AXIS)
 def split(x: Array, *, axis: int, sizes: Ints = (), count: int = 1) -> list[Array]:
     """Parts of the given `sizes`; without them, `count` equal parts, of which the last may be shorter."""
     length = x.shape[axis]
@@ -168,7 +212,15 @@ def _split_types(constraints: Constraints, x: SymbolicType, *, axis: int, sizes:
     return [x.with_shape((*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in sizes]
 
 
-@op("Slice", host=True)
+def _strided_axes(node: NodeShapes) -> list[int]:
+    return [axis for axis, step in zip(sliced_axes(node.attrs, node.rank), as_ints(node.attrs["steps"])) if step != 1]
+
+
+def _reordered_slice(node: NodeShapes, order: Ints) -> Attributes:
+    return {"axes": renumbered(sliced_axes(node.attrs, node.rank), order)}
+
+
+@op("Slice", host=True, copies=True, axes=mixing(_strided_axes, reordered=_reordered_slice))
 def slice_axes(x: Array, *, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Array:
     """Python's slices on `axes`, which default to the first ones."""
     index = [slice(None)] * x.ndim
@@ -211,7 +263,17 @@ def _sliced_length(constraints: Constraints, length: Dim, start: Dim | None, end
     return ceil_div(constraints.maximum(span if step > 0 else -span, 0), abs(step))
 
 
-@op("Pad")
+def _padded_axes(node: NodeShapes) -> list[int]:
+    return [axis for axis, count in zip(node.axes("axes") * 2, node.attrs["pads"]) if count != 0]
+
+
+def _reordered_pad(node: NodeShapes, order: Ints) -> Attributes:
+    if node.attrs["axes"]:
+        return {"axes": renumbered(node.axes("axes"), order)}
+    return {"pads": permuted(node.attrs["pads"], order) + permuted(node.attrs["pads"][node.rank :], order)}
+
+
+@op("Pad", selects=True, axes=mixing(_padded_axes, reordered=_reordered_pad))
 def pad(x: Array, value: Array | None = None, *, pads: Ints, axes: Ints = (), mode: str = PadMode.CONSTANT) -> Array:
     """`pads` holds the counts before each of `axes` (all by default), then the counts after. A negative one crops."""
     axes = axes or tuple(range(x.ndim))
@@ -238,7 +300,17 @@ def _pad_type(
     return x.with_shape(shape)
 
 
-@op("Tile", host=True)
+def _reordered_tile(node: NodeShapes, order: Ints) -> Attributes:
+    repeats = as_ints(node.attrs["repeats"])
+    return {"repeats": permuted((1,) * (len(order) - len(repeats)) + repeats, order)}
+
+
+def _tile_rank(node: NodeRanks) -> int:
+    """Repeats that are computed have one count for each axis."""
+    return node.rank(0) if isinstance(node.attrs["repeats"], Ref) else max(node.rank(0), node.count("repeats"))
+
+
+@op("Tile", host=True, copies=True, axes=FIRST_INPUT.replace(rank=_tile_rank, reordered=_reordered_tile))
 def tile(x: Array, *, repeats: Ints) -> Array:
     return namespace_for((x.size, *as_ints(repeats)), x).tile(x, repeats)
 
@@ -250,7 +322,13 @@ def _tile_type(constraints: Constraints, x: SymbolicType, *, repeats: Any) -> Sy
     return x.with_shape([size * count for size, count in pairs][::-1])
 
 
-@op("Expand", host=True)
+_EXPAND_AXES = FIRST_INPUT.replace(
+    rank=lambda node: max(node.rank(0), node.count("shape")),
+    reordered=lambda node, order: {"shape": tuple(node.outputs[0][axis] for axis in order)},
+)
+
+
+@op("Expand", host=True, copies=True, axes=_EXPAND_AXES)
 def expand(x: Array, *, shape: Ints) -> Array:
     """Broadcast `x` and `shape` against each other."""
     shape = jnp.broadcast_shapes(x.shape, as_ints(shape))
@@ -266,7 +344,11 @@ def _as_sizes(constraints: Constraints, attribute: Any) -> Dims:
     return tuple(constraints.unknown() if size is None else size for size in as_ints(attribute))
 
 
-@op("Range", host=True)
+def _range_dtypes(attrs: Attributes) -> tuple[type]:
+    return (np.float32 if isinstance(attrs["start"], float) else np.int32,)
+
+
+@op("Range", host=True, axes=of_rank(1), dtypes=_range_dtypes)
 def value_range(*, start: float, limit: float, delta: float, dtype: Any = None) -> Array:
     """Without `dtype`, int32 if `start` is an integer and float32 otherwise."""
     dtype = dtype or (np.int32 if isinstance(start, int) else np.float32)

@@ -1,15 +1,22 @@
 """Fourier transforms. A complex tensor has a last axis of 2; a real one, of 1."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import limits
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicType
+from mstrain.ops.axes import PER_EXAMPLE, AxisMap, MappedAxis, NodeShapes
 from mstrain.ops.registry import Array, op, shape_rule
 
 
-@op("DFT")
+def _dft_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    return (MappedAxis([axis], [axis]) for axis in range(node.rank - 1) if axis not in node.axes("axis"))
+
+
+@op("DFT", axes=AxisMap(_dft_axes, rank=lambda node: node.rank(0)))
 def dft(x: Array, *, axis: int = -2, length: int | None = None, inverse: bool = False, onesided: bool = False) -> Array:
     """Pad or cut `axis` to `length` and transform it. `onesided` keeps, or for an inverse takes, half the spectrum."""
     if x.shape[-1] not in (1, 2):
@@ -36,7 +43,7 @@ def _dft_type(
     return x.with_shape((*shape[:-1], 1 if inverse and onesided else 2), np.float32)
 
 
-@op("STFT")
+@op("STFT", axes=PER_EXAMPLE)
 def stft(
     x: Array, window: Array | None = None, *, step: int, length: int | None = None, onesided: bool = True
 ) -> Array:
@@ -63,7 +70,7 @@ def _stft_type(
     return x.with_shape((x.shape[0], frames, length // 2 + 1 if onesided else length, 2), np.float32)
 
 
-@op("MelWeightMatrix", host=True)
+@op("MelWeightMatrix", host=True, dtypes=(np.float32,))
 def mel_weight_matrix(*, bins: int, length: int, sample_rate: int, low: float, high: float) -> np.ndarray:
     """ONNX's triangular filters from the bins of a one-sided DFT of `length` to `bins` mel bands."""
     if not 0 < bins * length <= 256 * limits.FOLDED_ELEMENTS:

@@ -5,13 +5,23 @@ from typing import Any
 
 import jax
 
-from mstrain.graph.enums import Padding
+from mstrain.graph.enums import FilterLayout, Padding
 from mstrain.graph.symbolic import Constraints, SymbolicType
-from mstrain.graph.windows import Ints, Pads, geometry, window_counts
+from mstrain.graph.windows import Ints, Pads, filter_perm, geometry, window_counts
+from mstrain.ops.axes import Attributes, AxisMap, per_image
 from mstrain.ops.registry import Array, op, shape_rule
 
 
-@op("Conv", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,))
+def convolution_axes(*images: int, output_channels: int = -1) -> AxisMap:
+    """For an op whose input 1 is a filter. `output_channels` is their axis in a filter of [*window, I, O]."""
+
+    def weight_axis(attrs: Attributes, position: int, rank: int) -> int | None:
+        return filter_perm(rank, attrs["filter_layout"], FilterLayout.SIO)[output_channels] if position == 1 else None
+
+    return per_image(*images).replace(rank=lambda node: node.rank(0, 1), weight_axis=weight_axis)
+
+
+@op("Conv", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,), product=True, axes=convolution_axes(0))
 def conv(
     x: Array,
     w: Array,
@@ -49,7 +59,7 @@ def _conv_type(
     return x.with_shape((x.shape[0], *counts, w.shape[-1]))
 
 
-@op("ConvInputGrad", images=(0,), filters=(1,), image_outputs=(0,))
+@op("ConvInputGrad", images=(0,), filters=(1,), image_outputs=(0,), axes=convolution_axes(0))
 def conv_input_grad(
     dy: Array,
     w: Array,
@@ -85,7 +95,15 @@ def conv_weight_grad(
     )(dy)[0]
 
 
-@op("ConvTranspose", weights=(1, 2), images=(0,), filters=(1,), image_outputs=(0,))
+@op(
+    "ConvTranspose",
+    weights=(1, 2),
+    images=(0,),
+    filters=(1,),
+    image_outputs=(0,),
+    product=True,
+    axes=convolution_axes(0, output_channels=-2),
+)
 def conv_transpose(
     x: Array,
     w: Array,

@@ -12,11 +12,13 @@ from mstrain import checks
 from mstrain.graph.enums import Padding, Rounding
 from mstrain.graph.symbolic import Constraints, SymbolicType
 from mstrain.graph.windows import Geometry, Ints, Pads, geometry, window_counts
+from mstrain.ops.axes import ALL_MIXED, per_image
 from mstrain.ops.elementwise import absolute
 from mstrain.ops.reductions import extreme, root
 from mstrain.ops.registry import Array, op, shape_rule
 
 _MOST_WINDOWS = 2**24
+_POOL_AXES = per_image(0).replace(rank=lambda node: node.count("window") + 2)
 
 
 def _reduce_windows(x: Any, start: Any, combine: Any, path: Geometry) -> Any:
@@ -32,7 +34,7 @@ def _reduce_windows(x: Any, start: Any, combine: Any, path: Geometry) -> Any:
     return jax.tree.map(lambda part: part[:, *map(slice, path.out_sizes)], y)
 
 
-@op("MaxPool", images=(0,), image_outputs=(0,))
+@op("MaxPool", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
 def max_pool(
     x: Array,
     *,
@@ -66,21 +68,21 @@ def _first_maxima(x: Array, path: Geometry, column_major: bool = False) -> Array
     return jnp.ravel_multi_index(jnp.unravel_index(found, sizes), sizes, "clip", "F") if column_major else found
 
 
-@op("MaxPoolIndices", images=(0,), image_outputs=(0,))
+@op("MaxPoolIndices", images=(0,), image_outputs=(0,), axes=ALL_MIXED.replace(rank=_POOL_AXES.rank), dtypes=(np.int32,))
 def max_pool_indices(x: Array, *, column_major: bool = False, **attrs: Any) -> Array:
     """Where MaxPool, whose attributes it takes, finds each maximum in the flattened channels-first input."""
     planes = jnp.arange(len(x) * x.shape[-1]).reshape(len(x), *(1,) * (x.ndim - 2), -1)
     return planes * math.prod(x.shape[1:-1]) + _first_maxima(x, geometry(x.shape[1:-1], **attrs), column_major)
 
 
-@op("LpPool", images=(0,), image_outputs=(0,))
+@op("LpPool", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
 def lp_pool(x: Array, *, order: int = 2, **attrs: Any) -> Array:
     """The norm of each window. Takes the attributes of MaxPool."""
     powers = absolute(x) ** checks.integer("order", order, minimum=1)
     return root(_reduce_windows(powers, 0, jax.lax.add, geometry(x.shape[1:-1], **attrs)), order)
 
 
-@op("AvgPool", images=(0,), image_outputs=(0,))
+@op("AvgPool", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
 def avg_pool(
     x: Array,
     *,
@@ -124,13 +126,13 @@ def cell_counts(sizes: Ints, path: Geometry, count_pads: bool) -> list[np.ndarra
     return counts
 
 
-@op("MaxPoolGrad", images=(0, 1), image_outputs=(0,))
+@op("MaxPoolGrad", images=(0, 1), image_outputs=(0,), axes=per_image(0, 1))
 def max_pool_grad(dy: Array, x: Array, **attrs: Any) -> Array:
     """Takes the attributes of MaxPool."""
     return jax.vjp(functools.partial(max_pool, **attrs), x)[1](dy)[0]
 
 
-@op("AvgPoolGrad", images=(0,), image_outputs=(0,))
+@op("AvgPoolGrad", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
 def avg_pool_grad(dy: Array, *, sizes: Ints, **attrs: Any) -> Array:
     """Takes the `sizes` of the input's space axes, and the attributes of AvgPool."""
     x = jnp.zeros((dy.shape[0], *sizes, dy.shape[-1]), dy.dtype)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import StrEnum, auto
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicType
 from mstrain.graph.windows import Ints
+from mstrain.ops.axes import Attributes, NodeShapes, mixing, renumbered
 from mstrain.ops.registry import Array, op, shape_rule
 
 _MOST_TAPS = 2**24
@@ -52,7 +53,20 @@ class Aspect(StrEnum):
     NOT_SMALLER = auto()
 
 
-@op("Resize")
+def _resampled_axes(node: NodeShapes) -> Sequence[int]:
+    """Those that a Resize may change even though they keep their size."""
+    if node.attrs["aspect"] != Aspect.STRETCH or node.attrs["coordinates"] == Coordinates.TF_CROP_AND_RESIZE:
+        return node.axes("axes")
+    if node.attrs["sizes"]:
+        return ()
+    return [axis for axis, scale in zip(node.axes("axes"), node.attrs["scales"]) if scale != 1]
+
+
+def _reordered_resize(node: NodeShapes, order: Ints) -> Attributes:
+    return {"axes": renumbered(node.axes("axes"), order)}
+
+
+@op("Resize", axes=mixing(_resampled_axes, reordered=_reordered_resize))
 def resize(
     x: Array,
     *,

@@ -13,6 +13,8 @@ from mstrain import checks
 from mstrain.graph.enums import Padding
 from mstrain.graph.symbolic import Constraints, SymbolicType
 from mstrain.graph.windows import Geometry, Ints, Pads, geometry
+from mstrain.ops.axes import ALL_MIXED, PER_EXAMPLE, per_image
+from mstrain.ops.images.convolution import convolution_axes
 from mstrain.ops.images.resize import Interpolation, cubic_weight
 from mstrain.ops.registry import Array, op, shape_rule
 
@@ -42,7 +44,7 @@ def _sample(image: Array, taps: list[list[tuple[Array, Any]]]) -> Array:
     return functools.reduce(jnp.add, map(term, itertools.product(*taps)))
 
 
-@op("GridSample", images=(0,), image_outputs=(0,))
+@op("GridSample", images=(0,), image_outputs=(0,), value_inputs=(0,), axes=per_image(0, 1))
 def grid_sample(
     x: Array, grid: Array, *, mode: str = Interpolation.LINEAR, border: str = "zeros", align_corners: bool = False
 ) -> Array:
@@ -85,7 +87,7 @@ def window_cells(path: Geometry) -> list[Array]:
     ]
 
 
-@op("DeformConv", weights=(1, 3), images=(0, 2, 4), filters=(1,), image_outputs=(0,))
+@op("DeformConv", weights=(1, 3), images=(0, 2, 4), filters=(1,), image_outputs=(0,), axes=convolution_axes(0, 2, 4))
 def deform_conv(
     x: Array,
     w: Array,
@@ -125,7 +127,7 @@ def _deform_conv_type(
     return x.with_shape((x.shape[0], *offsets.shape[1:-1], w.shape[-1]))
 
 
-@op("Col2Im")
+@op("Col2Im", axes=PER_EXAMPLE.replace(rank=lambda node: node.count("window") + 2))
 def col_to_image(
     columns: Array,
     *,
@@ -144,7 +146,7 @@ def col_to_image(
     return image.at[:, :, *cells].add(parts, mode="drop", wrap_negative_indices=False)
 
 
-@op("RoiAlign", images=(0,), image_outputs=(0,))
+@op("RoiAlign", images=(0,), image_outputs=(0,), axes=ALL_MIXED)
 def roi_align(
     x: Array,
     boxes: Array,
