@@ -3,12 +3,14 @@
 A scale and its zero point are scalars, or vectors along `axis`, or with a `block` have one entry for that many along it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain.ops.axes import ALONG_AXIS, NodeShapes, mixing, of_rank
 from mstrain.ops.registry import Array, namespace, op
 
 
@@ -34,7 +36,18 @@ def _levels(x: Array, scale: Array, zero_point: Array | None, axis: int, block: 
     return levels if zero_point is None else levels + spread(zero_point, x.shape, axis, block).astype(levels.dtype)
 
 
-@op("Quantize")
+def _axes_with_scales(node: NodeShapes) -> Sequence[int]:
+    if all(size == 1 for size in node.inputs[1]):
+        return ()
+    return range(node.rank) if node.attrs["block"] else node.axes("axis")
+
+
+_AXES = mixing(_axes_with_scales).replace(
+    ordered_inputs=lambda node: () if node.attrs["block"] else (0,), reordered=ALONG_AXIS.reordered
+)
+
+
+@op("Quantize", quantizes=True, axes=_AXES)
 def quantize(
     x: Array,
     scale: Array,
@@ -50,7 +63,7 @@ def quantize(
     return jnp.clip(_levels(x, scale, zero_point, axis, block), low, high).astype(dtype)
 
 
-@op("Dequantize")
+@op("Dequantize", quantizes=True, axes=_AXES, dtypes=(np.float32,))
 def dequantize(x: Array, scale: Array, zero_point: Array | None = None, *, axis: int = 1, block: int = 0) -> Array:
     levels = x.astype(jnp.float32)
     if zero_point is not None:
@@ -58,7 +71,7 @@ def dequantize(x: Array, scale: Array, zero_point: Array | None = None, *, axis:
     return levels * spread(scale, x.shape, axis, block)
 
 
-@op("FakeQuantize")
+@op("FakeQuantize", quantizes=True, axes=_AXES)
 def fake_quantize(
     x: Array, scale: Array, zero_point: Array | None = None, *, low: int, high: int, axis: int = 1, block: int = 0
 ) -> Array:
@@ -69,7 +82,7 @@ def fake_quantize(
     return rounded + jnp.where((levels >= low) & (levels <= high), x - fixed, 0)
 
 
-@op("DynamicRange")
+@op("DynamicRange", axes=of_rank(0), dtypes=(np.float32, np.uint8))
 def dynamic_range(x: Array) -> tuple[Array, Array]:
     """The scale and uint8 zero point whose levels just cover `x` and 0."""
     x = jax.lax.stop_gradient(x)
