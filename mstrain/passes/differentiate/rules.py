@@ -80,7 +80,7 @@ class Backward:
 
 Rule = Callable[[Backward], Gradients]
 RULES: dict[str, Rule] = {}
-"""By op. The fusion pass adds the rules of ops that only kernels have."""
+"""By op."""
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -287,3 +287,17 @@ def _layer_norm(back: Backward) -> Gradients:
         return None
     inputs = (back.dy, x, scale, *back.node.outputs[1:])
     return dict(enumerate(back.builder.add_many("LayerNormGrad", 3, *inputs, name=back.name, **back.node.attrs)))
+
+
+@_rule("KernelRecurrence")
+def _recurrence(back: Backward) -> Gradients:
+    """For the loop over time that `fusion.unfolding` makes of a recurrent layer."""
+    builder, node, attrs = back.builder, back.node, back.only("kind", "reverse")
+    (steps, batch, width), hidden = back.shape(0), back.shape(1)[1]
+    # A GRU's gates give the inputs and the hidden state different gradients.
+    count = 3 if attrs["kind"] == "GRU" else 2
+    initial, *gates = builder.add_many("KernelRecurrenceGrads", count, back.dy, *node.outputs, node.inputs[1], **attrs)
+    first = 1 if attrs["reverse"] else 0
+    before = builder.add("Slice", node.outputs[0], starts=(0, first), ends=(1, first + steps))
+    rows = builder.reshape(gates[-1], (steps * batch, width)), builder.reshape(before, (steps * batch, hidden))
+    return {0: gates[0], 1: back.add("MatMul", *rows, transpose_a=True), 2: back.add("BiasGrad", gates[-1]), 3: initial}

@@ -156,7 +156,7 @@ def _pool(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if node.op == "AvgPoolGrad":
         options["sizes"] = shape[1:-1]
     plan.call(
-        f"Served{node.op}" if is_gradient else "KernelPool", node.inputs, node.outputs, STORE, shape[-1], **options
+        f"Kernel{node.op}" if is_gradient else "KernelPool", node.inputs, node.outputs, STORE, shape[-1], **options
     )
     return True
 
