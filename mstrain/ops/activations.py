@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from mstrain import checks
 from mstrain.graph.enums import Activation
+from mstrain.ops.axes import ALONG_AXIS, mixing
 from mstrain.ops.registry import Array, op
 
 GELU_TANH_SLOPE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -55,12 +56,12 @@ def prelu(x: Array, slope: Array) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-@op("Softmax")
+@op("Softmax", axes=ALONG_AXIS)
 def softmax(x: Array, *, axis: int = -1) -> Array:
     return jax.nn.softmax(x, axis)
 
 
-@op("LogSoftmax")
+@op("LogSoftmax", axes=ALONG_AXIS)
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = x - jax.lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
     # The largest term is 1, and adding it would round away the log of a probability near 1.
@@ -69,7 +70,7 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return shifted - jnp.log1p(rest)
 
 
-@op("Dropout", elementwise=True)
+@op("Dropout", elementwise=True, identity=True)
 def dropout(x: Array, *, rate: float) -> Array:
     """Where a training step drops the share `rate` of the elements. Otherwise the identity."""
     checks.number("rate", rate, minimum=0, maximum=1)
@@ -82,7 +83,7 @@ def dropout_seeds(key: Array, *, stream: int) -> Array:
     return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
 
 
-@op("DropoutTraining")
+@op("DropoutTraining", axes=mixing(lambda node: range(node.rank), reordered=lambda node, order: {}))
 def dropout_training(x: Array, key: Array, *, rate: float, stream: int) -> tuple[Array, Array]:
     """The survivors, scaled up, and their mask of 0 and 1. Nodes with different `stream`s draw independently."""
     # Threefry takes longer on a CPU than the layers around it, so it only seeds a counter hash (MurmurHash3's finaliser).

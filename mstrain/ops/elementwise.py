@@ -8,6 +8,7 @@ import numpy as np
 
 from mstrain.graph import narrow_dtype
 from mstrain.ops import kinks
+from mstrain.ops.axes import FIRST_INPUT
 from mstrain.ops.registry import Array, namespace, namespace_for, op
 
 _UNARY = {
@@ -63,6 +64,20 @@ _BINARY = {
     "ShiftLeft": "left_shift",
     "ShiftRight": "right_shift",
 }
+_PREDICATES = [
+    "Equal",
+    "NotEqual",
+    "Less",
+    "LessEqual",
+    "Greater",
+    "GreaterEqual",
+    "And",
+    "Or",
+    "Xor",
+    "Not",
+    "IsFinite",
+    "IsNaN",
+]
 
 
 def _register_numpy_functions(name: str, function: str) -> None:
@@ -73,14 +88,15 @@ def _register_numpy_functions(name: str, function: str) -> None:
         library = namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b)
         return kinks.call(library, function, a, b)
 
-    op(name, host=True, elementwise=True)(unary if name in _UNARY else binary)
+    dtypes = (bool,) if name in _PREDICATES else (0,)
+    op(name, host=True, elementwise=True, dtypes=dtypes)(unary if name in _UNARY else binary)
 
 
 for _name, _function in (_UNARY | _BINARY).items():
     _register_numpy_functions(_name, _function)
 
 
-@op("Identity", host=True, elementwise=True)
+@op("Identity", host=True, elementwise=True, identity=True)
 def identity(x: Array) -> Array:
     return x
 
@@ -97,7 +113,7 @@ def mark(x: Array) -> Array:
     return x
 
 
-@op("StopGradient", elementwise=True)
+@op("StopGradient", elementwise=True, selects=True)
 def stop_gradient(x: Array) -> Array:
     return jax.lax.stop_gradient(x)
 
@@ -130,19 +146,19 @@ def add_n(*terms: Array) -> Array:
     return functools.reduce(namespace(*terms).add, terms)
 
 
-@op("Where", host=True, elementwise=True)
+@op("Where", host=True, elementwise=True, selects=True, value_inputs=(1, 2), dtypes=(1,))
 def where(condition: Array, a: Array, b: Array) -> Array:
     return namespace(condition, a, b).where(condition, a, b)
 
 
-@op("Clip", host=True, elementwise=True)
+@op("Clip", host=True, elementwise=True, value_inputs=(0,))
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # Unlike `maximum`, `where` does not halve the gradient at a bound.
     x = x if low is None else where(x < low, low, x)
     return x if high is None else where(x > high, high, x)
 
 
-@op("Cast", host=True, elementwise=True)
+@op("Cast", host=True, elementwise=True, casts=True)
 def cast(x: Array, *, dtype: Any) -> Array:
     """Convert to the 32-bit type that stands for `dtype`."""
     return x.astype(narrow_dtype(dtype))
@@ -156,6 +172,6 @@ def bit_cast(x: Array, *, dtype: Any) -> Array:
     return x.view(dtype)
 
 
-@op("CastLike", host=True)
+@op("CastLike", host=True, casts=True, type_only=(1,), dtypes=(1,), axes=FIRST_INPUT)
 def cast_like(x: Array, like: Array) -> Array:
     return x.astype(like.dtype)

@@ -9,6 +9,7 @@ from mstrain.graph import Graph
 from mstrain.graph.enums import Activation
 from mstrain.graph.windows import Ints
 from mstrain.ops.activations import activation
+from mstrain.ops.axes import ALONG_AXIS
 from mstrain.ops.registry import OPS, Array, op
 
 GRADIENT_FROM_OUTPUT = (Activation.RELU, Activation.RELU6, Activation.SIGMOID, Activation.TANH)
@@ -45,7 +46,7 @@ def activation_grad(dy: Array, value: Array, *, kind: str, alpha: float = 0.0, b
     return jax.vjp(lambda x: activation(x, kind=kind, alpha=alpha, beta=beta), value)[1](dy)[0]
 
 
-@op("SoftmaxGrad")
+@op("SoftmaxGrad", axes=ALONG_AXIS)
 def softmax_grad(dy: Array, y: Array, *, axis: int = -1) -> Array:
     return y * (dy - (dy * y).sum(axis, keepdims=True))
 
