@@ -8,29 +8,27 @@ from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
-from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.kernels.terms import Formula, Operand, operation_count, term
 
 
 class Do(StrEnum):
-    """What a step does to the value v. Operands in capitals are tensors like v; the others have one float a channel."""
+    """What a step does with the running value v, and with the value f of its formula."""
 
-    BIAS = auto()  # (b): v + b
-    SCALE = auto()  # (a): v * a
-    AFFINE = auto()  # (a, b): v * a + b
-    ADD = auto()  # (T): v + T
-    MULTIPLY = auto()  # (T): v * T
-    ADD_SCALED = auto()  # (T, a): v + T * a
-    ACTIVATE = auto()  # (): f(v)
-    SLOPE = auto()  # (T) or (T, a, b): the gradient of f for dy = v, at T or at T * a + b
-    STORE = auto()  # (): gives v
-    SUM = auto()  # (): gives the sum of v
-    MOMENTS = auto()  # (): gives the mean and the biased variance of v
-    CENTRED_SUMS = auto()  # (T, m): gives the sums of v and of v * (T - m)
+    APPLY = auto()  # v becomes f
+    STORE = auto()  # gives v
+    SUM = auto()  # gives the sum of v
+    MOMENTS = auto()  # gives the mean and the biased variance of v
+    WEIGHTED_SUMS = auto()  # gives the sums of v and of v * f
 
 
-RESULT_COUNTS = {Do.STORE: 1, Do.SUM: 1, Do.MOMENTS: 2, Do.CENTRED_SUMS: 2}
-READS_TENSOR = (Do.ADD, Do.MULTIPLY, Do.ADD_SCALED, Do.SLOPE, Do.CENTRED_SUMS)
-SUMS = (Do.SUM, Do.MOMENTS, Do.CENTRED_SUMS)
+RESULT_COUNTS = {Do.STORE: 1, Do.SUM: 1, Do.MOMENTS: 2, Do.WEIGHTED_SUMS: 2}
+SUMS = (Do.SUM, Do.MOMENTS, Do.WEIGHTED_SUMS)
+
+VALUE, FIRST, SECOND = Operand(0), Operand(1), Operand(2)
+"""In a step's formula: the running value, and the step's own operands."""
+BIAS = term("Add", VALUE, FIRST)
+AFFINE = term("MulAdd", VALUE, FIRST, SECOND)
+ADD_SCALED = term("MulAdd", FIRST, SECOND, VALUE)
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,13 @@ class Step:
     """One step. Its operands are names in a graph, arrays in an op, and buffers in a kernel.
 
     Attributes:
-        activation: (kind, alpha, beta), for ACTIVATE and SLOPE.
+        tensors: How many operands, from the first on, are shaped like the value. The others have one float a channel.
     """
 
     do: Do
     operands: tuple[Any, ...] = ()
-    activation: tuple[str, float, float] = ("", 0.0, 0.0)
+    formula: Formula = VALUE
+    tensors: int = 0
 
     def map(self, function: Callable[[Any], Any]) -> "Step":
         """Return the step with `function` applied to each operand."""
@@ -52,12 +51,12 @@ class Step:
     @property
     def uses_channels(self) -> bool:
         """Whether it matters which channel an element belongs to."""
-        return self.do in SUMS or len(self.operands) > (self.do in READS_TENSOR)
+        return self.do in SUMS or len(self.operands) > self.tensors
 
     @property
     def cost(self) -> int:
         """Vector operations for each vector, roughly."""
-        return ACTIVATIONS[self.activation[0]].cost if self.activation[0] else 2
+        return max(2, operation_count(self.formula))
 
 
 STORE = (Step(Do.STORE),)

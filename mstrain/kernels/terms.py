@@ -1,48 +1,122 @@
-"""Formulas over views, and their values on vectors. Softmax and its gradient are formulas too."""
+"""The language of fused elementwise work: formulas, and their values on vectors."""
 
+import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Union
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Union
 
 from mstrain.kernels.codegen import functions
-from mstrain.kernels.codegen.activations import ACTIVATIONS
-from mstrain.kernels.codegen.code import Vector
+from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.views import View
 
-Formula = Union["Term", View, float]
+Formula = Union["Term", "Operand", View, float]
 
 
-class Term(NamedTuple):
-    """An operation of `OPERATIONS` or `ROW_REDUCTIONS`. `options` follow its operands in the call."""
+@dataclass(frozen=True, eq=False, init=False)
+class Term:
+    """An operation of `OPERATIONS` or `ROW_REDUCTIONS`, with a result of `dtype`. `options` follow its operands.
+
+    Equal terms are one object, so hashing and comparing take no time, however often a formula shares its parts.
+    """
 
     op: str
     operands: tuple[Formula, ...]
     options: tuple[Any, ...] = ()
+    dtype: str = "float32"
+
+    def __new__(cls, op: str, operands: tuple[Formula, ...], options: tuple = (), dtype: str = "float32") -> "Term":
+        new = super().__new__(cls)
+        vars(new).update(op=op, operands=operands, options=options, dtype=dtype)
+        # Their spelling keeps apart numbers that compare equal, such as 1, 1.0 and True.
+        spelled = tuple(repr(operand) if is_number(operand) else operand for operand in operands)
+        return _TERMS.setdefault((op, spelled, options, dtype), new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Term, (self.op, self.operands, self.options, self.dtype)
 
 
-OPERATIONS: dict[str, Callable[..., Vector]] = {
+_TERMS = weakref.WeakValueDictionary[tuple, Term]()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument of a formula, by its position."""
+
+    index: int
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": operator.truediv,
     "Neg": operator.neg,
+    "Square": lambda x: x * x,
+    "Abs": lambda x: x.code.math("fabs", x),
+    "Sign": lambda x: x.code.math("copysign", 1.0, x).where((x < 0.0) | (x > 0.0), x),
+    "Floor": lambda x: x.code.math("floor", x),
+    "Ceil": lambda x: x.code.math("ceil", x),
+    "Round": lambda x: x.code.math("roundeven", x),
+    "Maximum": lambda a, b: b.where(b.is_nan(), a.at_least(b)),
+    "Minimum": lambda a, b: b.where(b.is_nan(), a.at_most(b)),
     "Sqrt": lambda x: x.code.math("sqrt", x),
+    "Rsqrt": lambda x: 1.0 / x.code.math("sqrt", x),
     "Exp": functions.exp,
-    "Erf": functions.erf,
-    "Decay": functions.decay,
+    "Expm1": functions.expm1,
     "Log": functions.log,
-    "LogOnePlus": functions.log_one_plus,
-    "Where": lambda condition, a, b: a.where(condition > 0.0, b),
-    "Activation": lambda x, kind, alpha, beta: ACTIVATIONS[kind].forward(x, alpha, beta),
-    "ActivationGrad": lambda dy, x, kind, alpha, beta: ACTIVATIONS[kind].gradient(dy, x, alpha, beta),
+    "Log1p": functions.log1p,
+    "Erf": functions.erf,
+    "Sigmoid": functions.sigmoid,
+    "Tanh": functions.tanh,
+    "Less": operator.lt,
+    "LessEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterEqual": operator.ge,
+    "Equal": lambda a, b: a.equals(b),
+    "NotEqual": lambda a, b: ~a.equals(b),
+    "IsFinite": lambda x: x.code.math("fabs", x) < math.inf,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Not": operator.invert,
+    "Xor": operator.xor,
+    "Where": lambda condition, a, b: a.code.select(condition, a, b),
+    # These are no ops. `peepholes.optimized` puts them in the place of slower ones.
+    "MulAdd": lambda a, b, addend: a.code.fma(a, b, addend),
+    "AtLeast": Vector.at_least,
+    "AtMost": Vector.at_most,
+    "ExpOfNonPositive": functions.decay,
+    "Expm1OfNonPositive": functions.expm1_of_non_positive,
+    "Log1pOfFraction": functions.log1p_of_fraction,
+    "OnePlusErf": functions.one_plus_erf,
 }
 ROW_REDUCTIONS = ("RowSum", "RowMax")
 """Taken over the last axis, and the same all along it."""
-_COSTS = {"Div": 6, "Sqrt": 8, "Exp": 24, "Log": 24, "Erf": 32, "Decay": 16, "Activation": 16, "ActivationGrad": 16}
+_COSTS = {
+    "Div": 6,
+    "Sqrt": 8,
+    "Rsqrt": 14,
+    "Exp": 24,
+    "Expm1": 40,
+    "Log": 24,
+    "Log1p": 32,
+    "Erf": 32,
+    "Sigmoid": 21,
+    "Tanh": 22,
+    "ExpOfNonPositive": 16,
+    "Expm1OfNonPositive": 16,
+    "Log1pOfFraction": 12,
+    "OnePlusErf": 12,
+}
 
 
 def term(op: str, *operands: Formula) -> Term:
     return Term(op, operands)
+
+
+def is_number(formula: Formula | None) -> bool:
+    return isinstance(formula, float | int)
 
 
 def parts(formula: Formula, seen: set[Formula] | None = None) -> Iterator[Formula]:
@@ -63,9 +137,21 @@ def row_reductions(formula: Formula) -> list[Term]:
     return [part for part in parts(formula) if isinstance(part, Term) and part.op in ROW_REDUCTIONS]
 
 
+def is_supported(formula: Formula) -> bool:
+    """Tell whether kernels have all the operations of a formula."""
+    return all(
+        part.op in OPERATIONS and part.dtype in ("float32", "bool") for part in parts(formula) if isinstance(part, Term)
+    )
+
+
+def operation_count(formula: Formula) -> int:
+    """Return the arithmetic for each vector, roughly."""
+    return sum(_COSTS.get(part.op, 1) for part in parts(formula) if isinstance(part, Term))
+
+
 def cost(formula: Formula) -> int:
-    """Return the vector operations for each vector, roughly."""
-    return 1 + sum(_COSTS.get(part.op, 1) if isinstance(part, Term) else 1 for part in parts(formula))
+    """Return the same with the loads and the store."""
+    return 1 + operation_count(formula) + sum(not isinstance(part, Term) for part in parts(formula))
 
 
 def length(formula: Formula) -> int:
@@ -73,24 +159,57 @@ def length(formula: Formula) -> int:
     return 1 + sum(map(length, formula.operands)) if isinstance(formula, Term) else 1
 
 
+def rewritten(formula: Formula, change: Callable[[Formula], Formula]) -> Formula:
+    """Return the formula with `change` applied to each part, operands first."""
+    changed: dict[Formula, Formula] = {}
+
+    def of(part: Formula) -> Formula:
+        return changed[part] if isinstance(part, Term) else change(part)
+
+    for part in parts(formula):
+        if isinstance(part, Term):
+            changed[part] = change(replace(part, operands=tuple(map(of, part.operands))))
+    return of(formula)
+
+
 def with_views(formula: Formula, change: Callable[[View], View]) -> Formula:
     """Return the formula with `change` applied to each view."""
-    if isinstance(formula, Term):
-        return formula._replace(operands=tuple(with_views(operand, change) for operand in formula.operands))
-    return change(formula) if isinstance(formula, View) else formula
+    return rewritten(formula, lambda part: change(part) if isinstance(part, View) else part)
+
+
+def substituted(formula: Formula, operands: Sequence[Any]) -> Formula:
+    """Return the formula with `operands[i]` in the place of each `Operand(i)`."""
+    return rewritten(formula, lambda part: operands[part.index] if isinstance(part, Operand) else part)
+
+
+def vector_of(c: Code, formula: Formula, known: dict[Formula, Any]) -> Vector:
+    """Write the code of a formula. `known` holds the values of its operands, and gains those of its other parts."""
+    if isinstance(formula, float):
+        return c.vector(formula)
+    if isinstance(formula, Term) and formula not in known:
+        operands = [vector_of(c, operand, known) for operand in formula.operands]
+        known[formula] = OPERATIONS[formula.op](*operands, *formula.options)
+    return known[formula]
+
+
+def hoist(c: Code, formulas: Sequence[Formula], known: dict[Formula, Any]) -> None:
+    """Add to `known` the parts that follow from it alone, so that a loop need not compute them."""
+    for part in (part for formula in formulas for part in parts(formula)):
+        if isinstance(part, Term) and part.op in OPERATIONS and all(is_number(x) or x in known for x in part.operands):
+            vector_of(c, part, known)
 
 
 def softmax(x: Formula) -> Term:
-    powers = term("Decay", term("Sub", x, term("RowMax", x)))
+    powers = term("ExpOfNonPositive", term("Sub", x, term("RowMax", x)))
     return term("Mul", powers, term("Div", 1.0, term("RowSum", powers)))
 
 
 def log_softmax(x: Formula) -> Term:
     shifted = term("Sub", x, term("RowMax", x))
     # A largest term is 1. It stays out of the sum, which would round away the logarithm of a probability near 1.
-    largest = term("Where", term("Neg", shifted), 0.0, 1.0)
-    smaller = term("RowSum", term("Sub", term("Decay", shifted), largest))
-    return term("Sub", shifted, term("LogOnePlus", term("Add", smaller, term("Sub", term("RowSum", largest), 1.0))))
+    largest = term("Where", Term("Less", (shifted, 0.0), dtype="bool"), 0.0, 1.0)
+    smaller = term("RowSum", term("Sub", term("ExpOfNonPositive", shifted), largest))
+    return term("Sub", shifted, term("Log1p", term("Add", smaller, term("Sub", term("RowSum", largest), 1.0))))
 
 
 def softmax_gradient(dy: Formula, y: Formula) -> Term:

@@ -15,9 +15,35 @@ GELU_TANH_SLOPE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """GELU's approximation is `x * (1 + tanh(slope * (x + cubic * x ** 3))) / 2`."""
 
 
+@jax.custom_jvp
+def _gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+def _gelu_slope(x: Array) -> Array:
+    z = x * 0.5**0.5
+    return 0.5 * (1 + jax.lax.erf(z)) + z * math.pi**-0.5 * jnp.exp(-jnp.square(z))
+
+
+@jax.custom_jvp
+def _softplus(x: Array) -> Array:
+    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+# These slopes take fewer operations than the derived ones. That of expm1 also keeps its precision far below zero.
+_expm1 = jax.custom_jvp(jnp.expm1)
+_expm1.defjvps(lambda dx, y, x: dx * jnp.exp(x))
+_gelu.defjvps(lambda dx, y, x: dx * _gelu_slope(x))
+_softplus.defjvps(lambda dx, y, x: dx * jax.nn.sigmoid(x))
+
+
 def _gelu_tanh(x: Array) -> Array:
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its precision for negative u.
-    return x * jax.nn.sigmoid(2 * GELU_TANH_SLOPE * (x + GELU_TANH_CUBIC * x**3))
+    return x * jax.nn.sigmoid(x * (2 * GELU_TANH_SLOPE + 2 * GELU_TANH_SLOPE * GELU_TANH_CUBIC * jnp.square(x)))
+
+
+def _elu(x: Array, alpha: float) -> Array:
+    return jnp.where(x > 0, x, alpha * _expm1(jnp.where(x > 0, 0, x)))
 
 
 def _hard_sigmoid(x: Array, slope: float, offset: float) -> Array:
@@ -32,14 +58,14 @@ _FUNCTIONS: dict[Activation, Callable[[Array, float, float], Array]] = {
     Activation.LEAKY_RELU: lambda x, alpha, beta: jnp.where(x > 0, x, alpha * x),
     Activation.SIGMOID: lambda x, alpha, beta: jax.nn.sigmoid(x),
     Activation.TANH: lambda x, alpha, beta: jnp.tanh(x),
-    Activation.ELU: lambda x, alpha, beta: jax.nn.elu(x, alpha),
-    Activation.SELU: lambda x, alpha, beta: beta * jax.nn.elu(x, alpha),
-    Activation.GELU: lambda x, alpha, beta: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    Activation.ELU: lambda x, alpha, beta: _elu(x, alpha),
+    Activation.SELU: lambda x, alpha, beta: beta * _elu(x, alpha),
+    Activation.GELU: lambda x, alpha, beta: _gelu(x),
     Activation.GELU_TANH: lambda x, alpha, beta: _gelu_tanh(x),
     Activation.SWISH: lambda x, alpha, beta: jax.nn.silu(x),
     Activation.HARD_SIGMOID: _hard_sigmoid,
     Activation.HARD_SWISH: lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5),
-    Activation.SOFTPLUS: lambda x, alpha, beta: jax.nn.softplus(x),
+    Activation.SOFTPLUS: lambda x, alpha, beta: _softplus(x),
     Activation.SOFTSIGN: lambda x, alpha, beta: jax.nn.soft_sign(x),
     Activation.THRESHOLDED_RELU: lambda x, alpha, beta: jnp.where(x <= alpha, 0, x),
 }

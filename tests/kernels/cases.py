@@ -8,19 +8,21 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain.graph import Node
+from mstrain.graph.enums import Activation
 from mstrain.graph.windows import geometry
 from mstrain.kernels import current_target
-from mstrain.kernels.codegen.activations import ACTIVATIONS
 from mstrain.kernels.operators import convolution, matmul, pooling
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
-from mstrain.kernels.steps import STORE, Do, Source, Step
+from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Source, Step
 from mstrain.kernels.target import baseline_target
+from mstrain.kernels.terms import term
 from mstrain.ops import OPS
+from mstrain.ops.formulas import formula_of
 from mstrain.ops.images.pooling import cell_counts
 
 CHANNELS = [1, 2, 3, 5, 8, 15, 16, 17, 23, 24, 32, 33, 48, 70, 128, 131]
-RELU = ("relu", 0.0, 0.0)
 
 
 class Case(NamedTuple):
@@ -42,8 +44,20 @@ def define(name, *arrays, **attrs):
     return OPS[name](*arrays, **attrs)[0]
 
 
+def activation_step(kind, *values):
+    """The activation, or its gradient if that is given its value."""
+    node = Node("ActivationGrad" if values else "Activation", (), (), {"kind": kind, "alpha": 0.2, "beta": 0.5})
+    operands = (VALUE, FIRST) if values else (VALUE,)
+    formula = formula_of(node, operands, (np.dtype(np.float32),) * len(operands))
+    return Step(Do.APPLY, values, formula, tensors=len(values))
+
+
+def adding(tensor):
+    return Step(Do.APPLY, (tensor,), term("Add", VALUE, FIRST), tensors=1)
+
+
 def rectified(x, a, b, fused):
-    return Source(x, (Step(Do.AFFINE, (a, b)), Step(Do.ACTIVATE, (), RELU))) if fused else Source(x)
+    return Source(x, (Step(Do.APPLY, (a, b), AFFINE), activation_step("relu"))) if fused else Source(x)
 
 
 def rectify(x, a, b, fused):
@@ -88,9 +102,9 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
     shapes = (batch, *sizes, inputs), (*window, depth, outputs), (batch, *path.out_sizes, outputs)
 
     def by_kernels(target, x, w, dy, a, b, bias):
-        source, gradient = rectified(x, a, b, fused), Source(dy, (Step(Do.BIAS, (bias,)),) if fused else ())
-        forward = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.MOMENTS))
-        backward = (Step(Do.ADD, (x,)), *STORE, Step(Do.CENTRED_SUMS, (x, b)))
+        source, gradient = rectified(x, a, b, fused), Source(dy, (Step(Do.APPLY, (bias,), BIAS),) if fused else ())
+        forward = (Step(Do.APPLY, (bias,), BIAS), *STORE, Step(Do.MOMENTS))
+        backward = (adding(x), *STORE, Step(Do.WEIGHTED_SUMS, (x, b), term("Sub", FIRST, SECOND), tensors=1))
         return [
             *convolution.convolve(target, source, w, path, groups, forward),
             *convolution.gradients(target, gradient, source, w, path, groups, backward),
@@ -118,7 +132,7 @@ def matmul_case(rng):
     flags = {"transpose_b": transpose_b} | ({"transpose_a": transpose_a} if stack else {})
 
     def by_kernels(target, a, b, bias):
-        steps = (Step(Do.BIAS, (bias,)), *STORE, Step(Do.SUM))
+        steps = (Step(Do.APPLY, (bias,), BIAS), *STORE, Step(Do.SUM))
         if stack:
             return matmul.batched_matmul(target, a, b, steps, **flags)
         y, total = matmul.matmul(target, Source(a), b, steps, **flags)
@@ -163,13 +177,13 @@ def pool_case(rng):
 
 
 def activation_case(rng, kind=None):
-    kind = kind or pick(rng, *ACTIVATIONS)
+    kind = kind or pick(rng, *Activation)
     shape = (pick(rng, 1, 7, 64, 1001), pick(rng, *CHANNELS))
     attrs = {"kind": kind, "alpha": 0.2, "beta": 0.5}
     x, dy = normal(rng, shape, shape)
 
     def by_kernels(target, x, dy):
-        forward, slope = Step(Do.ACTIVATE, (), (kind, 0.2, 0.5)), Step(Do.SLOPE, (x,), (kind, 0.2, 0.5))
+        forward, slope = activation_step(kind), activation_step(kind, x)
         return [
             *stream(target, Source(x), (forward, *STORE)),
             *stream(target, Source(dy), (slope, *STORE, Step(Do.SUM))),

@@ -9,14 +9,23 @@ import numpy as np
 import pytest
 
 from mstrain import kernels
+from mstrain.graph.enums import Activation
 from mstrain.graph.windows import geometry
 from mstrain.kernels import current_target
-from mstrain.kernels.codegen.activations import ACTIVATIONS
 from mstrain.kernels.operators import convolution, pooling
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import STORE, Do, Source, Step
-from tests.kernels.cases import FAMILIES, activation_case, assert_close, convolution_of, define, normal, some_target
+from tests.kernels.cases import (
+    FAMILIES,
+    activation_case,
+    activation_step,
+    assert_close,
+    convolution_of,
+    define,
+    normal,
+    some_target,
+)
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
@@ -33,16 +42,16 @@ def test_family(family, seed):
     check(FAMILIES[family](rng), rng)
 
 
-@pytest.mark.parametrize("kind", ACTIVATIONS)
+@pytest.mark.parametrize("kind", Activation)
 def test_activation(kind):
     rng = np.random.default_rng(len(kind))
     check(activation_case(rng, kind), rng)
 
 
-@pytest.mark.parametrize("kind", ACTIVATIONS)
+@pytest.mark.parametrize("kind", Activation)
 def test_activation_of_nan_is_nan(kind):
     x = np.array([[math.nan, 1, -math.nan]], np.float32)
-    (y,) = stream(current_target(), Source(x), (Step(Do.ACTIVATE, (), (kind, 0.2, 0.5)), *STORE))
+    (y,) = stream(current_target(), Source(x), (activation_step(kind), *STORE))
     assert np.isnan(y).tolist() == [[True, False, True]]
 
 

@@ -4,14 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from mstrain.kernels.codegen.activations import ACTIVATIONS
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.sums import Moments, Sums
-from mstrain.kernels.steps import READS_TENSOR, RESULT_COUNTS, SUMS, Do, Source, Step
+from mstrain.kernels.steps import RESULT_COUNTS, SUMS, Do, Source, Step
 from mstrain.kernels.target import LINE
+from mstrain.kernels.terms import Operand, vector_of
 
 Apply = Callable[[Sequence[Vector], Index, Sequence[int]], list[Vector]]
 Read = Callable[[Index, Sequence[int]], list[Vector]]
@@ -59,7 +59,7 @@ class Chain:
         """Return what the steps read of some rows, with those rows of `others`; nothing if it stays cached."""
         if 4 * self.rows * self.channels < self.k.target.l2 // 4:
             return []
-        buffers = [*others, *(step.operands[0] for step in self.steps if step.do in READS_TENSOR)]
+        buffers = [*others, *(tensor for step in self.steps for tensor in step.operands[: step.tensors])]
         start = row * self.channels
         return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
 
@@ -82,8 +82,7 @@ class Chain:
     def column(self, c: Code, channel: Index, lanes: int) -> Iterator[Apply]:
         """Yield `apply` for fixed channels, whose constants and sums stay in registers for the whole block."""
         constants = [
-            [c.load(c[operand] + channel, lanes) for operand in step.operands[step.do in READS_TENSOR :]]
-            for step in self.steps
+            [c.load(c[operand] + channel, lanes) for operand in step.operands[step.tensors :]] for step in self.steps
         ]
         # A load cannot take its value from a masked store that is still under way.
         stored = lanes if self.is_grouped else c.width
@@ -91,44 +90,25 @@ class Chain:
 
         def apply(values: Sequence[Vector], row: Index, rows: Sequence[int]) -> list[Vector]:
             first, results = row * self.channels + channel, []
-            tensors = {i: c[step.operands[0]] + first for i, step in enumerate(self.steps) if step.do in READS_TENSOR}
+            tensors = [[c[tensor] + first for tensor in step.operands[: step.tensors]] for step in self.steps]
             stores = {i: c[self._results[i][0]] + first for i, step in enumerate(self.steps) if step.do is Do.STORE}
             for position, (v, offset) in enumerate(zip(values, rows)):
                 for index, step in enumerate(self.steps):
-                    other = c.load(tensors[index] + offset * self.channels, lanes) if index in tensors else v
+                    loaded = [c.load(tensor + offset * self.channels, lanes) for tensor in tensors[index]]
+                    operands = enumerate([v, *loaded, *constants[index]])
+                    computed = vector_of(c, step.formula, {Operand(i): vector for i, vector in operands})
                     if index in stores:
                         c.store(stores[index] + offset * self.channels, v, lanes)
                     elif index in sums:
-                        sums[index].add(v, other - constants[index][0] if index in tensors else v, position, len(rows))
+                        sums[index].add(v, computed, position, len(rows))
                     else:
-                        v = _changed(step, v, other, constants[index])
+                        v = computed
                 results.append(v)
             return results
 
         yield apply
         for partial in sums.values():
             partial.flush()
-
-
-def _changed(step: Step, v: Vector, tensor: Vector, constants: Sequence[Vector]) -> Vector:
-    """Return what a step that gives no result makes of `v`."""
-    c, (kind, alpha, beta) = v.code, step.activation
-    match step.do:
-        case Do.BIAS:
-            return v + constants[0]
-        case Do.SCALE:
-            return v * constants[0]
-        case Do.AFFINE:
-            return c.fma(v, *constants)
-        case Do.ADD:
-            return v + tensor
-        case Do.MULTIPLY:
-            return v * tensor
-        case Do.ADD_SCALED:
-            return c.fma(tensor, constants[0], v)
-        case Do.ACTIVATE:
-            return ACTIVATIONS[kind].forward(v, alpha, beta)
-    return ACTIVATIONS[kind].gradient(v, c.fma(tensor, *constants) if constants else tensor, alpha, beta)
 
 
 class SourceReader:

@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
 from mstrain.kernels import terms
-from mstrain.kernels.codegen.activations import ACTIVATIONS
 from mstrain.kernels.operators.strided import Assignment
 from mstrain.kernels.terms import Formula, Term, term
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
+from mstrain.ops.formulas import formula_of, is_elementwise
 from mstrain.ops.shapes import as_ints
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
 from mstrain.passes.fusion.plan import all_floats
@@ -20,73 +22,10 @@ from mstrain.passes.fusion.views import describe, number, rearranged, stand_in, 
 _MOST_NODES, _MOST_PARTS = 8, 32  # of one call
 _LONGEST = 96  # parts of an operand, written out; softmax repeats its own four times
 
-
-def _power(x: Formula, exponent: Formula) -> Formula | None:
-    square = term("Mul", x, x)
-    return {1.0: x, 2.0: square, 3.0: term("Mul", square, x)}.get(exponent) if isinstance(exponent, float) else None
-
-
-def _activation(op: str) -> Callable[..., Formula | None]:
-    def build(*operands: Formula, kind: str, alpha: float, beta: float) -> Formula | None:
-        return Term(op, operands, (str(kind).lower(), alpha, beta)) if str(kind).lower() in ACTIVATIONS else None
-
-    return build
-
-
-def _power_slope(dy: Formula, x: Formula, exponent: Formula) -> Formula | None:
-    lower = _power(x, exponent - 1) if isinstance(exponent, float) else None
-    return None if lower is None else term("Mul", dy, term("Mul", exponent, lower))
-
-
-def _root_slope(dy: Formula, x: Formula) -> Formula:
-    """It is 0 at zero, as the op defines it. A negative `x` must still give NaN."""
-    root = term("Sqrt", x)
-    return term("Mul", dy, term("Where", x, term("Div", 0.5, root), root))
-
-
-def _clipped(x: Formula, low: Any, high: Any, between: Formula, below: Formula, above: Formula) -> Formula:
-    """One of three values, by where `x` lies. A bound may be None."""
-    if low is not None:
-        x, between = (term("Where", term("Sub", low, x), *pair) for pair in ((low, x), (below, between)))
-    return between if high is None else term("Where", term("Sub", x, high), above, between)
-
-
-def _same(op: str) -> Callable[..., Formula]:
-    return lambda *operands: Term(op, operands)
-
-
-# From the formulas of a node's inputs, and its attributes, to that of its result.
-_ELEMENTWISE: dict[str, Callable[..., Formula | None]] = {
-    **{op: _same(op) for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Exp", "Log", "Erf", "Where")},
-    "Square": lambda x: term("Mul", x, x),
-    "Pow": _power,
-    "PRelu": lambda x, slope: term("Where", x, x, term("Mul", slope, x)),
-    "Clip": lambda x, low=None, high=None: _clipped(x, low, high, x, low, high),
-    "Reciprocal": lambda x: term("Div", 1.0, x),
-    "Rsqrt": lambda x: term("Div", 1.0, term("Sqrt", x)),
-    "Activation": _activation("Activation"),
-    "ActivationGrad": _activation("ActivationGrad"),
-    "DropoutGrad": lambda dy, mask, rate: term("Mul", term("Mul", dy, mask), 1 / (1 - rate) if rate < 1 else 0.0),
-}
 ALONG_ROWS: dict[str, Callable[..., Formula]] = {
     "Softmax": terms.softmax,
     "LogSoftmax": terms.log_softmax,
     "SoftmaxGrad": terms.softmax_gradient,
-}
-# For an op and one of its inputs: from dy and the op's inputs to that input's gradient.
-_SLOPES: dict[tuple[str, int], Callable[..., Formula | None]] = {
-    ("Where", 1): lambda dy, condition, a, b: term("Where", condition, dy, 0.0),
-    ("Where", 2): lambda dy, condition, a, b: term("Where", condition, 0.0, dy),
-    ("PRelu", 0): lambda dy, x, slope: term("Where", x, dy, term("Mul", slope, dy)),
-    ("PRelu", 1): lambda dy, x, slope: term("Where", x, 0.0, term("Mul", x, dy)),
-    ("Clip", 0): lambda dy, x, low=None, high=None: _clipped(x, low, high, dy, 0.0, 0.0),
-    ("Neg", 0): lambda dy, x: term("Neg", dy),
-    ("Exp", 0): lambda dy, x: term("Mul", dy, term("Exp", x)),
-    ("Log", 0): lambda dy, x: term("Div", dy, x),
-    ("Sqrt", 0): _root_slope,
-    ("Square", 0): lambda dy, x: _power_slope(dy, x, 2.0),
-    ("Pow", 0): _power_slope,
-    ("Reciprocal", 0): lambda dy, x: term("Neg", term("Div", dy, term("Mul", x, x))),
 }
 
 
@@ -122,31 +61,32 @@ class _FormulaMatcher:
             return None
         attrs, shape = attributes(node), self.shape(node.outputs[0])
 
-        if node.op in _ELEMENTWISE:
-            return _ELEMENTWISE[node.op](*self._operands(node, shape), **attrs)
         if node.op in ALONG_ROWS and shape and attrs["axis"] in (-1, len(shape) - 1):
             return ALONG_ROWS[node.op](*self._operands(node, shape))
-        return self._slope(node, node.outputs[0]) if self.shape(node.inputs[-1] or node.inputs[0]) == shape else None
+        if node.op == "Gradient" and self.shape(node.inputs[-1] or node.inputs[0]) != shape:
+            return None
+        return self._traced(node, node.outputs[0])
 
     def _operands(self, node: Node, shape: Sequence[int]) -> list[Any]:
         return [self.operand(name, node, shape) if name else None for name in node.inputs]
 
-    def _slope(self, node: Node, output: str) -> Formula | None:
-        """One result of an elementwise op's Gradient node, before it is summed over the axes that were broadcast."""
-        if (
-            node.op != "Gradient"
-            or (key := (node.attrs["of"], node.attrs["wrt"][node.outputs.index(output)])) not in _SLOPES
-        ):
+    def _traced(self, node: Node, output: str) -> Formula | None:
+        """One result of an elementwise node. A gradient is not yet summed over the axes that were broadcast."""
+        if not is_elementwise(node):
             return None
-        *inputs, dy = self._operands(node, self.shape(node.inputs[-1]))
-        return _SLOPES[key](dy, *inputs)
+        operands = self._operands(node, self.shape(node.inputs[-1] if node.op == "Gradient" else output))
+        dtypes = tuple(self.graph.types[name].dtype if name else None for name in node.inputs)
+        for position, dtype in enumerate(dtypes):
+            if dtype == np.bool_:  # the kernel is given it as floats
+                operands[position] = Term("Greater", (operands[position], 0.0), dtype="bool")
+        return formula_of(node, operands, dtypes, node.outputs.index(output))
 
     def parts(self, node: Node, output: str) -> list[Assignment] | None:
         shape, attrs = self.shape(output), attributes(node)
         whole = View.whole(None, shape)
         if (formula := self.elementwise(node)) is not None:
             return [Assignment(formula, whole)]
-        if (formula := self._slope(node, output)) is not None:
+        if node.op == "Gradient" and (formula := self._traced(node, output)) is not None:
             return [Assignment(formula, whole.broadcast(self.shape(node.inputs[-1])))]
         if node.op == "Concat":
             sizes = tuple(self.shape(name)[attrs["axis"]] for name in node.inputs)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from mstrain.kernels.codegen.activations import ACTIVATIONS
+from mstrain.graph.enums import Activation
 from tests.kernels.bare import ARM, ARM_TOOLS, Emulator, run_with
 from tests.kernels.cases import FAMILIES, activation_case, assert_close, pick
 
@@ -34,7 +34,7 @@ def test_family(check, family, seed):
     check(FAMILIES[family](rng), rng)
 
 
-@pytest.mark.parametrize("kind", ACTIVATIONS)
+@pytest.mark.parametrize("kind", Activation)
 def test_activation(check, kind):
     rng = np.random.default_rng(len(kind))
     check(activation_case(rng, kind), rng)

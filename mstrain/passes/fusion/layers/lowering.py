@@ -9,13 +9,16 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Reduction
 from mstrain.graph.windows import Geometry, Ints, geometry
-from mstrain.kernels.codegen.activations import ACTIVATIONS
-from mstrain.kernels.steps import STORE, Do, Step
+from mstrain.kernels.steps import ADD_SCALED, AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Step
+from mstrain.kernels.terms import Formula, Operand, Term, term
 from mstrain.ops import attributes
+from mstrain.ops.formulas import PRIMITIVES, formula_of, is_elementwise
 from mstrain.ops.images.convolution import transposed_pads
 from mstrain.ops.images.pooling import cell_counts
 from mstrain.ops.shapes import as_ints
+from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.views import number
 
 Attrs = Mapping[str, Any]
 Rule = Callable[[FusionBuilder, Node, Attrs], bool]
@@ -38,10 +41,16 @@ def lower(graph: Graph) -> FusionBuilder:
     """Turn every node that a rule accepts into calls."""
     plan = FusionBuilder(graph)
     for node in graph.nodes:
-        if not (node.op in RULES and _suits_kernels(graph, node) and RULES[node.op](plan, node, attributes(node))):
+        chosen = _elementwise if _is_composite(node) else RULES.get(node.op)
+        if not (chosen and _suits_kernels(graph, node) and chosen(plan, node, attributes(node))):
             plan.keep(node)
     plan.prune()
     return plan
+
+
+def _is_composite(node: Node) -> bool:
+    """Whether an elementwise op is a layer of its own. Primitives come in chains, which a strided formula takes whole."""
+    return is_elementwise(node) and forward_node(node).op not in PRIMITIVES.values()
 
 
 def _suits_kernels(graph: Graph, node: Node) -> bool:
@@ -53,7 +62,7 @@ def _suits_kernels(graph: Graph, node: Node) -> bool:
 
 
 def _biased(bias: str) -> tuple[Step, ...]:
-    return (Step(Do.BIAS, (bias,)), *STORE) if bias else STORE
+    return (Step(Do.APPLY, (bias,), BIAS), *STORE) if bias else STORE
 
 
 def _path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | None:
@@ -231,7 +240,7 @@ def _batch_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         plan.apply(x, [Step(Do.MOMENTS)], [mean, var])
         count = math.prod(shape[:-1]) if attrs["unbiased"] else 1
         plan.call("KernelMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
-    affine = Step(Do.AFFINE, _coefficients(plan, scale, offset, mean, var, attrs["epsilon"]))
+    affine = Step(Do.APPLY, _coefficients(plan, scale, offset, mean, var, attrs["epsilon"]), AFFINE)
     plan.apply(x, [affine, *STORE], [plan.value(shape, node.output(0))])
     return True
 
@@ -244,14 +253,15 @@ def _batch_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         return False
     scale_gradient, total = (plan.value(shape[-1:], node.output(position)) for position in (1, 2))
     centred, gain, shift, slope = (plan.value(shape[-1:]) for _ in range(4))
-    plan.apply(dy, [Step(Do.CENTRED_SUMS, (x, mean))], [total, centred])
+    plan.apply(dy, [Step(Do.WEIGHTED_SUMS, (x, mean), term("Sub", FIRST, SECOND), tensors=1)], [total, centred])
     options = {"epsilon": attrs["epsilon"], "count": math.prod(shape[:-1])}
     results = [scale_gradient, gain, shift, slope]
     plan.call("KernelNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
     if attrs["training"]:
-        steps = [Step(Do.AFFINE, (gain, shift)), Step(Do.ADD_SCALED, (x, slope))]
+        steps = [Step(Do.APPLY, (gain, shift), AFFINE), Step(Do.APPLY, (x, slope), ADD_SCALED, tensors=1)]
     else:
-        steps = [Step(Do.SCALE, _coefficients(plan, scale, mean, mean, var, attrs["epsilon"])[:1])]
+        factor = _coefficients(plan, scale, mean, mean, var, attrs["epsilon"])[0]
+        steps = [Step(Do.APPLY, (factor,), term("Mul", VALUE, FIRST))]
     plan.apply(dy, [*steps, *STORE], [plan.value(shape, node.output(0))])
     return True
 
@@ -305,38 +315,32 @@ def _follows_kernel(plan: FusionBuilder, node: Node) -> bool:
     return bool(shape) and any(plan.is_from_kernel(name) and plan.shape(name) == shape for name in node.reads)
 
 
-@rule("Activation", "ActivationGrad")
-def _activation(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    kind = str(attrs["kind"]).lower()
-    if kind not in ACTIVATIONS or not _follows_kernel(plan, node) or len(set(map(plan.shape, node.inputs))) > 1:
+@rule("BiasAdd")
+def _bias_add(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    return _elementwise(plan, Node("Add", node.inputs, node.outputs), {})
+
+
+@rule("Add", "Mul")
+def _elementwise(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    """One step with the node's formula, if each input is a number, has one float a channel or is shaped like the result."""
+    if len(node.outputs) > 1 or not _follows_kernel(plan, node):
         return False
-    step = Step(
-        Do.ACTIVATE if node.op == "Activation" else Do.SLOPE, node.inputs[1:], (kind, attrs["alpha"], attrs["beta"])
-    )
-    plan.apply(node.inputs[0], [step, *STORE], node.outputs)
-    return True
-
-
-def _for_each_channel(plan: FusionBuilder, name: str, channels: int) -> str:
-    """`name`, or if it is a single constant, that constant repeated."""
-    value = plan.writer.constant_value(name) if plan.types[name].size == 1 else None
-    return name if value is None else plan.writer.constant(np.full(channels, value.item(), np.float32))
-
-
-@rule("Add", "AddN", "BiasAdd", "Mul")
-def _arithmetic(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    shape = plan.shape(node.outputs[0])
-    if not _follows_kernel(plan, node):
-        return False
-    whole = [name for name in node.inputs if plan.shape(name) == shape]
-    vectors = [_for_each_channel(plan, name, shape[-1]) for name in node.inputs if plan.shape(name) != shape]
+    shape, names = plan.shape(node.outputs[0]), [name for name in dict.fromkeys(node.inputs) if name]
+    tensors = [name for name in names if plan.shape(name) == shape]
+    if node.op not in ("ActivationGrad", "DropoutGrad"):  # whose second input is only looked up
+        # The operand that comes last is the one whose kernel can take the others in.
+        tensors.sort(key=plan.order, reverse=True)
+    leaves: dict[str, Formula | None] = {name: number(plan.graph, name) for name in names if name not in tensors}
+    vectors = [name for name, value in leaves.items() if value is None]
     if not all(_is_per_channel(plan.shape(name), shape) for name in vectors):
         return False
-    # The operand that comes last is the one whose kernel can take the others in.
-    whole.sort(key=plan.order, reverse=True)
-    with_tensor, with_vector = (Do.MULTIPLY, Do.SCALE) if node.op == "Mul" else (Do.ADD, Do.BIAS)
-    steps = [*(Step(with_tensor, (name,)) for name in whole[1:]), *(Step(with_vector, (name,)) for name in vectors)]
-    plan.apply(whole[0], [*steps, *STORE], node.outputs)
+    leaves |= {name: Operand(index) for index, name in enumerate([*tensors, *vectors])}
+    dtypes = tuple(plan.types[name].dtype if name else None for name in node.inputs)
+    formula = formula_of(node, [leaves.get(name) for name in node.inputs], dtypes)
+    if not isinstance(formula, Term):
+        return False
+    step = Step(Do.APPLY, (*tensors[1:], *vectors), formula, tensors=len(tensors) - 1)
+    plan.apply(tensors[0], [step, *STORE], node.outputs)
     return True
 
 

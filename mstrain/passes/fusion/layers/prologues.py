@@ -9,12 +9,17 @@ So a training step keeps one tensor for each convolution with BatchNorm and acti
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+
+from mstrain.graph import Node
 from mstrain.graph.enums import Activation
-from mstrain.kernels.steps import RESULT_COUNTS, Do, Source, Step
+from mstrain.kernels import terms
+from mstrain.kernels.steps import ADD_SCALED, AFFINE, FIRST, RESULT_COUNTS, VALUE, Do, Source, Step
+from mstrain.kernels.terms import Formula, Operand, Term
+from mstrain.ops.formulas import formula_of
 from mstrain.ops.kernel_ops.calls import COMPUTED_SOURCES, KernelCall
 from mstrain.passes.fusion.plan import FusionBuilder
 
-_CHEAP_STEPS = (Do.BIAS, Do.SCALE, Do.AFFINE, Do.ADD_SCALED, Do.ACTIVATE)
 _MOST_COST, _MOST_READERS = 24, 4
 _SAME_SLOPE_AT_INPUT = (Activation.RELU, Activation.RELU6)
 
@@ -38,7 +43,9 @@ def inline_prologues(plan: FusionBuilder) -> None:
 
 
 def _is_cheap(steps: tuple[Step, ...]) -> bool:
-    return all(step.do in _CHEAP_STEPS for step in steps) and sum(step.cost for step in steps) <= _MOST_COST
+    """Reading a second tensor costs as much as storing the result, unless that is BatchNorm's input, which stays anyway."""
+    reads_no_tensor = all(not step.tensors or step.formula == ADD_SCALED for step in steps)
+    return reads_no_tensor and sum(step.cost for step in steps) <= _MOST_COST
 
 
 def _inline(plan: FusionBuilder, name: str, recipe: Source, channels: int, positions: list[int]) -> None:
@@ -56,16 +63,38 @@ def _recomputing(call: KernelCall, name: str, recipe: Source, channels: int) -> 
         if sources[position].tensor == name and call.shapes[position][-1] == channels:
             sources[position] = Source(recipe.tensor, recipe.steps + sources[position].steps)
     steps = [
-        _slope_from(recipe, step) if (step.do, step.operands, call.channels) == (Do.SLOPE, (name,), channels) else step
+        _slope_from(recipe, step) if _is_slope_at(name, step) and call.channels == channels else step
         for step in call.steps
     ]
     return replace(call, sources=tuple(sources), steps=tuple(steps))
 
 
+def _is_slope_at(name: str, step: Step) -> bool:
+    """Whether a step reads no other tensor than `name`, and does more than add it or multiply by it."""
+    ops = {part.op for part in terms.parts(step.formula) if isinstance(part, Term)}
+    return step.do is Do.APPLY and step.operands[: step.tensors] == (name,) and not ops <= {"Add", "Mul", "MulAdd"}
+
+
 def _slope_from(recipe: Source, slope: Step) -> Step:
     """An activation's gradient, with the value that it needs recomputed from a BatchNorm's input if that works."""
     steps = recipe.steps
-    if slope.activation[0] in _SAME_SLOPE_AT_INPUT and steps[1:] == (Step(Do.ACTIVATE, (), slope.activation),):
+    if len(steps) == 2 and _has_same_slope_at_input(steps[1].formula, slope.formula):
         steps = steps[:1]
-    is_affine = len(steps) == 1 and steps[0].do is Do.AFFINE
-    return replace(slope, operands=(recipe.tensor, *steps[0].operands)) if is_affine else slope
+    if len(steps) != 1 or steps[0].formula != AFFINE:
+        return slope
+    vectors = [Operand(2 + index) for index in range(len(slope.operands) + 1)]
+    normalised = terms.substituted(AFFINE, [FIRST, *vectors[-2:]])
+    formula = terms.substituted(slope.formula, [VALUE, normalised, *vectors[:-2]])
+    return replace(slope, operands=(recipe.tensor, *slope.operands[1:], *steps[0].operands), formula=formula)
+
+
+def _has_same_slope_at_input(activation: Formula, slope: Formula) -> bool:
+    """Whether these are a rectifier and its gradient, which is given the output but could take the input."""
+
+    def formula(op: str, kind: Activation, *operands: Operand) -> Formula | None:
+        return formula_of(Node(op, (), (), {"kind": kind}), operands, (np.dtype(np.float32),) * len(operands))
+
+    return any(
+        activation == formula("Activation", kind, VALUE) and slope == formula("ActivationGrad", kind, VALUE, FIRST)
+        for kind in _SAME_SLOPE_AT_INPUT
+    )

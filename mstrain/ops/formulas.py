@@ -1,0 +1,243 @@
+"""The formulas of elementwise ops, found by tracing their JAX functions on scalars.
+
+So an op's function is its only definition. Kernels compute its formula, and a format that lacks the op gets the formula
+as nodes. A gradient's formula is the trace of `jax.vjp`, in which `jax.custom_jvp` can state a better slope.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from mstrain.graph import Builder, Node, Ref
+from mstrain.graph.enums import Activation, Reduction
+from mstrain.kernels import terms
+from mstrain.kernels.peepholes import optimized
+from mstrain.kernels.terms import Formula, Operand, Term
+from mstrain.ops.registry import OPS
+from mstrain.ops.training.gradient_nodes import forward_node
+
+_SAME_NAME = ["Abs", "Neg", "Sign", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"]
+_SAME_NAME += ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
+PRIMITIVES = {op.lower(): op for op in [*_SAME_NAME, "Add", "Sub", "Mul", "Div", "Pow"]} | {
+    "add_any": "Add",
+    "rem": "Mod",
+    "max": "Maximum",
+    "min": "Minimum",
+    "eq": "Equal",
+    "ne": "NotEqual",
+    "lt": "Less",
+    "le": "LessEqual",
+    "gt": "Greater",
+    "ge": "GreaterEqual",
+    "is_finite": "IsFinite",
+}
+"""The elementwise primitives of JAX that are one op each."""
+
+_ACTIVATIONS = {"Sigmoid": Activation.SIGMOID, "Tanh": Activation.TANH}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_UNCHANGED = ("copy", "stop_gradient", "reshape", "squeeze", "broadcast_in_dim")
+_LARGEST_EXPONENT = 8  # of a power that is computed by products
+
+T = TypeVar("T")
+DTypes = tuple[np.dtype | None, ...]
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether a node is of an elementwise op, or is the Gradient node of one."""
+    return OPS[forward_node(node).op].elementwise
+
+
+def formula_of(node: Node, operands: Sequence[Formula | None], dtypes: DTypes, output: int = 0) -> Formula | None:
+    """One output of an elementwise node as a kernel computes it, or None if kernels lack one of its operations.
+
+    A gradient is not yet summed over the axes that were broadcast.
+
+    Args:
+        operands: What stands for each input; None for an absent one.
+        dtypes: The type of each input; None for an absent one.
+    """
+    numbers = tuple(operand if terms.is_number(operand) else Operand(i) for i, operand in enumerate(operands))
+    formula = _for_kernels(_traced_node(node.op, tuple(node.attrs.items()), dtypes)[output], numbers, dtypes)
+    return None if formula is None else terms.substituted(formula, operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_kernels(formula: Formula, numbers: tuple[Formula, ...], dtypes: DTypes) -> Formula | None:
+    """`dtypes` keeps apart numbers that compare equal, such as 1 and 1.0."""
+    formula = optimized(terms.rewritten(terms.substituted(formula, numbers), _folded))
+    return formula if terms.is_supported(formula) else None
+
+
+def kernel_formulas(function: Callable[..., Any], dtypes: DTypes) -> tuple[Formula, ...]:
+    """Each result of an elementwise JAX function as a kernel computes it. An argument without a dtype is None."""
+    return tuple(map(optimized, _traced(function, dtypes)))
+
+
+def expand(builder: Builder, node: Node, types: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Append the formula of an elementwise node, or of the Gradient node of one, as nodes of primitive ops.
+
+    Args:
+        types: The dtype of each input, and for a Gradient node also its shape.
+
+    Returns:
+        The results, or None if the node is a primitive itself or needs one that is no op.
+    """
+    attrs = forward_node(node).attrs
+    if not is_elementwise(node) or any(isinstance(value, Ref) for value in attrs.values()):
+        return None
+    dtypes = tuple(np.dtype(types[name].dtype) if name else None for name in node.inputs)
+    formulas = _traced_node(node.op, tuple(node.attrs.items()), dtypes)
+    names: dict[Formula, str] = {Operand(index): name for index, name in enumerate(node.inputs) if name}
+    parts = {part for formula in formulas for part in terms.parts(formula)}
+    needed = {part.op for part in parts if isinstance(part, Term)}
+    is_primitive = node.op in needed or (node.op == "Activation" and attrs["kind"] in _ACTIVATIONS.values())
+    if is_primitive or not needed <= OPS.keys() | _ACTIVATIONS.keys():
+        return None
+    if node.op != "Gradient":
+        # An input that the formula ignores would not lend its shape to the result.
+        is_broadcast = all(names.keys() <= set(terms.parts(formula)) for formula in formulas)
+        return tuple(_append(builder, formula, names, dtypes) for formula in formulas) if is_broadcast else None
+    results, dy = [], Operand(len(node.inputs) - 1)
+    for formula, position in zip(formulas, node.attrs["wrt"]):
+        gradient = _append(
+            builder, terms.term("Mul", dy, formula) if terms.is_number(formula) else formula, names, dtypes
+        )
+        results.append(_summed(builder, gradient, types[names[dy]].shape, types[node.inputs[position]].shape))
+    return tuple(results)
+
+
+def _append(builder: Builder, formula: Formula, names: dict[Formula, str], dtypes: DTypes) -> str:
+    """Append the parts of a formula that have no name yet."""
+    for part in terms.parts(formula):
+        if not isinstance(part, Term) or part in names:
+            continue
+        # A number has the type of the operands beside it, which for a comparison is not that of the result.
+        dtype: Any = part.dtype
+        for operand in part.operands if part.dtype == "bool" else ():
+            if isinstance(operand, Term | Operand):
+                dtype = operand.dtype if isinstance(operand, Term) else dtypes[operand.index]
+        inputs = [builder.constant(np.array(x, dtype)) if terms.is_number(x) else names[x] for x in part.operands]
+        if part.op in _ACTIVATIONS:
+            names[part] = builder.add("Activation", *inputs, kind=_ACTIVATIONS[part.op])
+        elif part.op == "Cast":
+            names[part] = builder.add("Cast", *inputs, dtype=np.dtype(part.dtype))
+        else:
+            names[part] = builder.add(part.op, *inputs)
+    return names[formula]
+
+
+def _summed(builder: Builder, name: str, shape: Sequence[int], wanted: Sequence[int]) -> str:
+    """Sum a value of `shape` over the axes along which one of the shape `wanted` is broadcast to it."""
+    padded = (1,) * (len(shape) - len(wanted)) + tuple(wanted)
+    if axes := tuple(axis for axis, size in enumerate(shape) if size != padded[axis]):
+        name = builder.add("Reduce", name, kind=Reduction.SUM, axes=axes, keepdims=True)
+    return name if len(shape) == len(wanted) else builder.add("Reshape", name, shape=tuple(wanted))
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced_node(op: str, attrs: tuple[tuple[str, Any], ...], dtypes: DTypes) -> tuple[Formula, ...]:
+    return _traced(functools.partial(OPS[op], **dict(attrs)), dtypes)
+
+
+def _traced(function: Callable[..., Any], dtypes: DTypes) -> tuple[Formula, ...]:
+    scalars = [None if dtype is None else jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    with jax.enable_x64(False), jax.disable_jit():
+        jaxpr = jax.make_jaxpr(function)(*scalars)
+    operands = [Operand(index) for index, dtype in enumerate(dtypes) if dtype is not None]
+
+    def apply(equation: JaxprEqn, operands: list[Formula]) -> list[Formula]:
+        return [equation_term(equation, operands)] * len(equation.outvars)
+
+    # A table of constants is no operation of kernels or formats, so both refuse a formula that reads one.
+    return tuple(
+        interpret(jaxpr, operands, apply, lambda array: array.item() if array.size == 1 else Term("table", ()))
+    )
+
+
+def interpret(
+    closed: ClosedJaxpr,
+    arguments: Sequence[T],
+    apply: Callable[[JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[np.ndarray], T],
+) -> list[T]:
+    """The results of a jaxpr, where `apply` gives those of an equation and `constant` a literal. Calls are inlined."""
+    values: dict[Any, T] = dict(zip(closed.jaxpr.invars, arguments))
+    values.update((variable, constant(np.asarray(x))) for variable, x in zip(closed.jaxpr.constvars, closed.consts))
+
+    def read(atom: Any) -> T:
+        return constant(np.asarray(atom.val, _dtype(atom))) if isinstance(atom, Literal) else values[atom]
+
+    for equation in closed.jaxpr.eqns:
+        operands = [read(atom) for atom in equation.invars]
+        if equation.primitive.name in _CALLS:
+            body = equation.params[_CALLS[equation.primitive.name]]
+            body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+            values.update(zip(equation.outvars, interpret(body, operands, apply, constant)))
+        else:
+            values.update(zip(equation.outvars, apply(equation, operands)))
+    return [read(atom) for atom in closed.jaxpr.outvars]
+
+
+def _dtype(atom: Any) -> str:
+    return str(atom.aval.dtype)
+
+
+def equation_term(equation: JaxprEqn, operands: Sequence[Formula]) -> Formula:
+    """The formula of one elementwise equation. A primitive that is no op keeps its own name, in lower case."""
+    name, dtype = equation.primitive.name, _dtype(equation.outvars[0])
+    if name in _UNCHANGED or (name == "convert_element_type" and dtype == _dtype(equation.invars[0])):
+        return operands[0]
+    if name == "integer_pow":
+        name, operands = "pow", [*operands, np.array(equation.params["y"], dtype).item()]
+    if name == "convert_element_type":
+        op = "Cast"
+    elif name == "select_n" and _dtype(equation.invars[0]) == "bool":
+        op, operands = "Where", [operands[0], operands[2], operands[1]]
+    elif name in ("and", "or", "xor", "not"):
+        op = name.title() if dtype == "bool" else f"Bitwise{name.title()}"
+    elif name == "round" and equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        op = "Round"
+    else:
+        op = {"logistic": "Sigmoid", "tanh": "Tanh"}.get(name) or PRIMITIVES.get(name, name)
+    return _folded(Term(op, tuple(operands), dtype=dtype))
+
+
+def _folded(formula: Formula) -> Formula:
+    """Simplify a term by what the numbers among its operands allow."""
+    if not isinstance(formula, Term):
+        return formula
+    op, operands, dtype = formula.op, formula.operands, formula.dtype
+    if op in OPS and OPS[op].host and all(map(terms.is_number, operands)):
+        arrays = [np.array(number, np.float32 if isinstance(number, float) else None) for number in operands]
+        with np.errstate(all="ignore"):
+            result = arrays[0] if op == "Cast" else OPS[op](*arrays)[0]
+            return np.asarray(result).astype(dtype).item()
+    match formula:
+        case Term("Where", (bool() as condition, a, b)):
+            return a if condition else b
+        case Term("And" | "Or", (bool() as known, other) | (other, bool() as known)):
+            return other if known == (op == "And") else known
+        case Term("Mul", (x, 1) | (1, x)) | Term("Add", (x, 0) | (0, x)) | Term("Sub", (x, 0)):
+            return x
+        # The gradient of a `where` is the sum of its two sides' gradients, each of which is zero on the other side.
+        case Term("Mul", (float(factor), Term("Where", (flag, 0, x)))) if math.isfinite(factor):
+            return terms.term("Where", flag, 0.0, terms.term("Mul", factor, x))
+        case Term("Add", (Term("Where", (flag, a, 0)), Term("Where", (same, 0, b)))) if flag == same:
+            return replace(formula, op="Where", operands=(flag, a, b))
+        case Term("Pow", (x, float(exponent))) if exponent.is_integer() and abs(exponent) <= _LARGEST_EXPONENT:
+            power = _power(x, int(abs(exponent)))
+            return power if exponent >= 0 else terms.term("Div", 1.0, power)
+    return formula
+
+
+def _power(x: Formula, exponent: int) -> Formula:
+    if exponent < 2:
+        return x if exponent else 1.0
+    square = terms.term("Square", _power(x, exponent // 2))
+    return terms.term("Mul", square, x) if exponent % 2 else square
