@@ -2,13 +2,14 @@
 
 import jax.numpy as jnp
 
+from mstrain.ops.axes import UPDATE
 from mstrain.ops.registry import Array, op
 
 SLOTS = {"SGD": (3, 5), "Adam": (3, 4)}
 """For each optimizer op, the inputs that hold a weight's own state. Their next values follow the weight's."""
 
 
-@op("SGD")
+@op("SGD", axes=UPDATE)
 def sgd(
     w: Array,
     g: Array,
@@ -37,7 +38,7 @@ def sgd(
     return w - rate * direction, moved, first.at[(0,) * first.ndim].min(0)
 
 
-@op("Adam")
+@op("Adam", axes=UPDATE)
 def adam(
     w: Array,
     g: Array,
@@ -74,7 +75,7 @@ def all_finite(*values: Array) -> Array:
     return jnp.stack([jnp.isfinite(value).all() for value in values]).all()
 
 
-@op("Commit")
+@op("Commit", axes=UPDATE)
 def commit(accepted: Array, new: Array, old: Array) -> Array:
     """A variable's value after a step: `new` if the step was accepted, else `old`."""
     return jnp.where(accepted, new.reshape(old.shape), old)
