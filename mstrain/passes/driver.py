@@ -1,6 +1,6 @@
 """Running passes in order, and checking the graph that each gives."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 from mstrain.graph import Graph
@@ -23,7 +23,7 @@ class Pass:
         function: Callable[..., Graph],
         *arguments: Any,
         when: bool = True,
-        changes: Collection[InterfacePart] = (),
+        changes: tuple[InterfacePart, ...] = (),
         **options: Any,
     ) -> None:
         self.name = function.__name__.lstrip("_")
@@ -49,7 +49,7 @@ def run_passes(graph: Graph, passes: Iterable[Pass], observe: Observer | None = 
     return graph
 
 
-def _faults(before: Graph, after: Graph, changes: Collection[InterfacePart]) -> Iterator[str]:
+def _faults(before: Graph, after: Graph, changes: tuple[InterfacePart, ...]) -> Iterator[str]:
     yield from structural_faults(after)
     if before.types or after.types:
         for name in (*after.input_names, *after.tensors, *after.producers):

@@ -12,15 +12,15 @@ from mstrain.passes.rewriter import Rewriter
 
 def unfold(graph: Graph, *, training: bool) -> Graph:
     """Unfold recurrent layers, and convolutions and pools over three space axes, in a channels-last graph."""
-    b = Rewriter(graph)
+    builder = Rewriter(graph)
     for node in graph.nodes:
         is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
         is_image_op = is_plain and attributes(node).get("layout") == Layout.CHANNELS_LAST
         is_volume = is_image_op and graph.types[node.inputs[0]].ndim == 5
         if is_volume and node.op in ("MaxPool", "AvgPool"):
-            unfold_pool(b, node)
+            unfold_pool(builder, node)
         elif is_volume and node.op == "Conv" and attributes(node)["filter_layout"] == FilterLayout.SIO:
-            unfold_convolution(b, node)
-        elif not (is_plain and node.op in CELLS and unfold_recurrent(b, node, saves=training)):
-            b.keep(node)
-    return b.finish()
+            unfold_convolution(builder, node)
+        elif not (is_plain and node.op in CELLS and unfold_recurrent(builder, node, saves=training)):
+            builder.keep(node)
+    return builder.finish()
