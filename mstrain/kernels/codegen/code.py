@@ -1,16 +1,14 @@
-"""Vector code: what the body of a kernel's phase is written with."""
+"""What the body of a kernel's phase is written with: its buffers, and typed loads and stores."""
 
 import math
-import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike
 
-from mstrain.kernels.codegen.integers import IntVector
-from mstrain.kernels.codegen.ir import FLOAT32, Flag, Function, Index, Int, Pointer, V, Value
+from mstrain.kernels.codegen.ir import FLOAT32, Flag, Index, Int, Pointer, Value
+from mstrain.kernels.codegen.vectors import IntVector, Vector, VectorFunction
 from mstrain.kernels.target import Target
 
 ENTRY = "routine"
@@ -46,117 +44,20 @@ class Buffer:
     dtype: np.dtype = FLOAT32
 
 
-class Vector(Value):
-    """A register of floats. A Python number as the other operand stands for all lanes."""
-
-    code: "Code"
-
-    def _binary(self, operation: str, other: "Vector | float") -> "Vector":
-        return self.like(f"{operation} {self}, {self.code.vector(other).name}")
-
-    def _compare(self, relation: str, other: "Vector | float") -> Flag:
-        name = self.code.assign(f"fcmp {relation} {self}, {self.code.vector(other).name}")
-        return Flag(self.code, f"<{self.code.width} x i1>", name)
-
-    def __add__(self, other: "Vector | float") -> "Vector":
-        return self._binary("fadd", other)
-
-    def __sub__(self, other: "Vector | float") -> "Vector":
-        return self._binary("fsub", other)
-
-    def __rsub__(self, other: float) -> "Vector":
-        return self.code.vector(other) - self
-
-    def __mul__(self, other: "Vector | float") -> "Vector":
-        return self._binary("fmul", other)
-
-    def __truediv__(self, other: "Vector | float") -> "Vector":
-        return self._binary("fdiv", other)
-
-    def __rtruediv__(self, other: float) -> "Vector":
-        return self.code.vector(other) / self
-
-    def __neg__(self) -> "Vector":
-        return self.like(f"fneg {self}")
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __lt__(self, other: "Vector | float") -> Flag:
-        return self._compare("olt", other)
-
-    def __le__(self, other: "Vector | float") -> Flag:
-        return self._compare("ole", other)
-
-    def __gt__(self, other: "Vector | float") -> Flag:
-        return self._compare("ogt", other)
-
-    def __ge__(self, other: "Vector | float") -> Flag:
-        return self._compare("oge", other)
-
-    def equals(self, other: "Vector | float") -> Flag:
-        """Compare lane by lane; NaN equals nothing."""
-        return self._compare("oeq", other)
-
-    def widened(self) -> "Vector":
-        """Return the lanes in float64. Such a vector takes operators, but no Python numbers, until it is `narrowed`."""
-        doubles = f"<{self.code.width} x double>"
-        return Vector(self.code, doubles, self.code.assign(f"fpext {self} to {doubles}"))
-
-    def narrowed(self) -> "Vector":
-        """Round a widened vector to float32."""
-        return self.code.vector(0.0).like(f"fptrunc {self} to {self.code.vector_type}")
-
-    def bits(self) -> IntVector:
-        """Return each float's bits as uint32."""
-        return self.code.ints(0, np.uint32).like(f"bitcast {self} to <{self.code.width} x i32>")
-
-    def to_ints(self, dtype: DTypeLike = np.int32) -> IntVector:
-        """Round towards zero, as XLA does: what `dtype` cannot hold becomes its nearest limit, and NaN becomes zero."""
-        c, limits = self.code, np.iinfo(np.dtype(dtype))
-        zero = c.ints(0, dtype)
-        instruction = "fptosi" if zero.signed else "fptoui"
-        whole = zero.like(f"{instruction} {self.at_least(limits.min)} to {zero.type}")
-        return zero.where(self.is_nan(), whole.where(self < limits.max, limits.max))
-
-    def is_nan(self) -> Flag:
-        """Tell which lanes hold NaN."""
-        return self._compare("uno", self)
-
-    def at_least(self, low: "Vector | float") -> "Vector":
-        """Raise lanes below `low` to it. A NaN in this vector stays."""
-        return self.code.select(self < low, self.code.vector(low), self)
-
-    def at_most(self, high: "Vector | float") -> "Vector":
-        """Lower lanes above `high` to it. A NaN in this vector stays."""
-        return self.code.select(self > high, self.code.vector(high), self)
-
-    def where(self, condition: Flag, otherwise: "Vector | float" = 0.0) -> "Vector":
-        """Keep the lanes in which `condition` holds, and take the rest from `otherwise`."""
-        return self.code.select(condition, self, self.code.vector(otherwise))
-
-    def only(self, lanes: int, otherwise: float = 0.0) -> "Vector":
-        """Keep the first `lanes` lanes, and fill the rest with `otherwise`."""
-        return self if lanes == self.code.width else self.where(self.code.first_lanes(lanes), otherwise)
-
-
-class Code(Function):
+class Code(VectorFunction):
     """One routine: the function that a phase runs for each of its tasks.
-
-    Arithmetic is never reordered or contracted: what is written is what runs.
 
     Attributes:
         target: The CPU.
-        width: Floats in a vector.
         task: The number of the running task.
         arguments: The buffers and integers that the routine has asked for, in order.
     """
 
     def __init__(self, target: Target) -> None:
-        super().__init__()
-        self.target, self.width = target, target.width
+        super().__init__(target.width)
+        self.target = target
         self.task = Int(self, "i64", "%task")
         self.arguments: list[Buffer | int] = []
-        self.vector_type = f"<{self.width} x float>"
         self._addresses: dict[Buffer, Pointer] = {}
 
     def _argument(self, argument: Buffer | int, type: str) -> str:
@@ -217,22 +118,6 @@ class Code(Function):
         """Return the start and stop of a task's even share of `range(count)`."""
         return task * count // tasks, (task + 1) * count // tasks
 
-    def vector(self, value: Vector | float) -> Vector:
-        """Return `value` as a vector; a number is rounded to float32 and fills all lanes."""
-        if isinstance(value, Vector):
-            return value
-        (rounded,) = struct.unpack("f", struct.pack("f", value))
-        return Vector(self, self.vector_type, f"splat (float 0x{struct.pack('>d', rounded).hex()})")
-
-    def first_lanes(self, lanes: Index) -> Flag:
-        """Return a mask of the first `lanes` lanes."""
-        if isinstance(lanes, int):
-            return self._mask(lanes, self.width)
-        return self.int_constants(range(self.width)) < lanes
-
-    def _mask(self, lanes: int, size: int) -> Flag:
-        return Flag(self, f"<{size} x i1>", "<" + ", ".join(f"i1 {int(i < lanes)}" for i in range(size)) + ">")
-
     def _is_whole(self, lanes: Index | None) -> bool:
         return lanes is None or (isinstance(lanes, int) and lanes >= self.width)
 
@@ -242,22 +127,6 @@ class Code(Function):
             return self.width, self.first_lanes(lanes)
         size = max(4, 1 << (lanes - 1).bit_length())
         return size, self._mask(lanes, size)
-
-    def ints(self, value: IntVector | Flag | Index, dtype: DTypeLike = np.int32) -> IntVector:
-        """Return `value` as an integer vector, if it is none. Flags become 0 and 1, and a number fills all lanes."""
-        if isinstance(value, IntVector):
-            return value
-        if isinstance(value, Flag):
-            name = self.assign(f"zext {value} to <{self.width} x i32>")
-        elif isinstance(value, Int):
-            name = self._splat(Value(self, "i32", self.assign(f"trunc {value} to i32"))).name
-        else:
-            name = f"splat (i32 {(value + 2**31) % 2**32 - 2**31})"
-        return IntVector(self, name).view(dtype)
-
-    def int_constants(self, values: Iterable[int]) -> IntVector:
-        """Return an int32 vector that holds one of `values` in each lane."""
-        return IntVector(self, "<" + ", ".join(f"i32 {value}" for value in values) + ">")
 
     def _load_elements(self, address: Pointer, lanes: Index | None) -> Value:
         """Load a vector in the type that it has in memory."""
@@ -341,11 +210,6 @@ class Code(Function):
         with self.when(left < self.width):
             self.store(address, value, left)
 
-    def _splat(self, scalar: Value) -> Value:
-        type = f"<{self.width} x {scalar.type}>"
-        first = Value(self, type, self.assign(f"insertelement {type} poison, {scalar}, i32 0"))
-        return self.shuffle(first, first, [0] * self.width)
-
     def _load_element(self, address: Pointer) -> Value:
         element = ELEMENT_TYPES[address.dtype]
         return Value(self, element, self.assign(f"load {element}, {address}, align {address.dtype.itemsize}"))
@@ -357,10 +221,6 @@ class Code(Function):
     def broadcast_int(self, address: Pointer) -> IntVector:
         """Load one integer or boolean into all lanes."""
         return self._as_ints(self._splat(self._load_element(address)), address.dtype)
-
-    def to_float(self, value: Int) -> Vector:
-        """Convert an integer into all lanes."""
-        return self._as_floats(self._splat(Value(self, "float", self.assign(f"sitofp {value} to float"))), FLOAT32)
 
     def load_int(self, address: Pointer) -> Int:
         """Load one integer or boolean. Of a float, this gives the bits."""
@@ -383,57 +243,9 @@ class Code(Function):
         """Ask for a cache line that will be read soon. Any address is allowed."""
         self.call("void", "llvm.prefetch.p0", address, "i32 0", "i32 3", "i32 1")
 
-    def math(self, name: str, *operands: Vector | float) -> Vector:
-        """Apply an LLVM intrinsic that is an instruction: sqrt, fabs, floor, roundeven, copysign or fma."""
-        vectors = map(self.vector, operands)
-        return Vector(self, self.vector_type, self.call(self.vector_type, f"llvm.{name}.v{self.width}f32", *vectors))
-
-    def fma(self, a: Vector | float, b: Vector | float, addend: Vector | float) -> Vector:
-        """Return `a * b + addend`, rounded once."""
-        return self.math("fma", a, b, addend)
-
-    def power_of_two(self, exponent: Vector) -> Vector:
-        """Return 2 ** exponent for whole exponents from -126 to 127; -127 gives zero."""
-        biased = exponent + (2.0**23 + 127)  # the low bits hold the integer
-        return (biased.bits() << 23).as_float_bits()
-
-    def _shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> str:
-        return self.assign(_shuffle_instruction(a, b, lanes))
-
-    def shuffle(self, a: V, b: V, lanes: Sequence[int]) -> V:
-        """Pick lanes by number from `a` followed by `b`."""
-        return a.like(_shuffle_instruction(a, b, lanes))
-
-    def _swaps(self) -> Iterator[int]:
-        return (1 << bit for bit in reversed(range(self.width.bit_length() - 1)))
-
-    def sum_lanes(self, value: Vector) -> Vector:
-        """Return the sum of the lanes, in every lane."""
-        for distance in self._swaps():
-            value = value + self.shuffle(value, value, [i ^ distance for i in range(self.width)])
-        return value
-
-    def max_lanes(self, value: Vector) -> Vector:
-        """Return the largest lane, in every lane. A NaN may be passed over."""
-        for distance in self._swaps():
-            value = value.at_least(self.shuffle(value, value, [i ^ distance for i in range(self.width)]))
-        return value
-
-    def interleave(self, a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
-        """Of runs of `distance` lanes, return the even ones of both vectors in turn, and the odd ones."""
-        width = self.width
-        even = [i - distance + width if i & distance else i for i in range(width)]
-        odd = [i + width if i & distance else i + distance for i in range(width)]
-        return self.shuffle(a, b, even), self.shuffle(a, b, odd)
-
     def load_transposed(self, address: Pointer, pitch: int, rows: int, columns: int) -> list[Vector]:
         """Return the columns of a block of at most `width` by `width` floats, whose rows are `pitch` apart."""
-        square = [self.load(address + row * pitch, columns) for row in range(rows)]
-        square += [self.vector(0.0)] * (self.width - rows)
-        for distance in self._swaps():
-            for row in (row for row in range(self.width) if not row & distance):
-                square[row], square[row + distance] = self.interleave(square[row], square[row + distance], distance)
-        return square[:columns]
+        return self.transposed([self.load(address + row * pitch, columns) for row in range(rows)])[:columns]
 
     def copy(self, destination: Pointer, source: Pointer, count: int) -> None:
         """Copy `count` floats."""
@@ -449,7 +261,3 @@ class Code(Function):
 def _mangled(element: str) -> str:
     """Return an element type as the names of intrinsics spell it."""
     return {"float": "f32", "half": "f16"}.get(element, element)
-
-
-def _shuffle_instruction(a: Value, b: Value, lanes: Sequence[int]) -> str:
-    return f"shufflevector {a}, {b}, <{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
