@@ -6,9 +6,9 @@ from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.loading import KernelLoadError
-from mstrain.kernels.runtime.library import KernelSet, load_kernels, recording
-from mstrain.kernels.runtime.merge import merge_calls
+from mstrain.kernels.runtime.library import KernelSet
 from mstrain.kernels.target import Target, current_target, describe_host
+from mstrain.kernels.tensor import Tensor
 
 __all__ = [
     "Buffer",
@@ -21,15 +21,13 @@ __all__ = [
     "KernelSet",
     "Pointer",
     "Target",
+    "Tensor",
     "Variable",
     "Vector",
     "current_target",
     "describe_host",
     "enabled",
     "fingerprint",
-    "load_kernels",
-    "merge_calls",
-    "recording",
 ]
 
 

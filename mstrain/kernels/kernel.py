@@ -1,16 +1,18 @@
-"""Declaring a kernel, and calling it from a JAX function."""
+"""Declaring a kernel."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
-from mstrain.kernels.codegen.code import Buffer
-from mstrain.kernels.runtime.bridge import kernel_call
+from mstrain.graph import TensorType
+from mstrain.kernels.codegen.code import ELEMENT_TYPES, Buffer
 from mstrain.kernels.runtime.description import Body, Description, Phase
+from mstrain.kernels.runtime.program import run_alone
 from mstrain.kernels.target import Target
+from mstrain.kernels.tracing import active_trace
 
 _TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread
 _TASKS_PER_THREAD = 4
@@ -18,32 +20,32 @@ _LONG_WORK, _MOST_TASKS = 1 << 22, 64
 
 
 class Kernel(Description):
-    """A kernel for fixed shapes. Declare its buffers and phases, then call `run` inside a JAX function.
+    """A kernel for fixed shapes. Declare its buffers and phases, then call `run`.
 
-    All buffers are dense and row-major, with four-byte elements. No code is written until JAX lowers the call.
+    All buffers are dense and row-major, with elements of one type. No code is written until a step is compiled.
     """
 
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, target)
         self._operands: list[Any] = []
+        self._buffers: dict[int, Buffer] = {}
 
-    def input(self, array: Any) -> Buffer:
-        """Declare an array that the kernel reads."""
-        if array.dtype.itemsize != 4:
-            raise TypeError(f"kernel {self.name}: expected four-byte elements, got {array.dtype}.")
-        self._operands.append(array)
-        self.inputs.append(jax.ShapeDtypeStruct(array.shape, array.dtype))
-        return Buffer("input", len(self.inputs) - 1)
+    def input(self, tensor: Any) -> Buffer:
+        """Declare a tensor that the kernel reads."""
+        buffer = self._buffer("input", len(self.inputs), tensor.dtype)
+        self._operands.append(tensor)
+        self.inputs.append(TensorType.of(tensor))
+        self._buffers.setdefault(id(tensor), buffer)
+        return buffer
 
-    def read(self, array: Any) -> Buffer:
-        """Like `input`, but an array that was declared before keeps its buffer."""
-        known = (index for index, operand in enumerate(self._operands) if operand is array)
-        return self.input(array) if (index := next(known, None)) is None else Buffer("input", index)
+    def read(self, tensor: Any) -> Buffer:
+        """Like `input`, but a tensor that was declared before keeps its buffer."""
+        return self._buffers.get(id(tensor)) or self.input(tensor)
 
     def output(
         self,
         shape: Sequence[int],
-        dtype: Any = np.float32,
+        dtype: DTypeLike = np.float32,
         *,
         overwrites: Buffer | None = None,
         may_reuse: Buffer | None = None,
@@ -52,7 +54,7 @@ class Kernel(Description):
 
         Args:
             shape: Its shape.
-            dtype: Its four-byte type.
+            dtype: Its element type.
             overwrites: An input of the same type whose memory and contents the result starts with. The input is
                 copied first if anything else still needs it.
             may_reuse: An input of the same size whose memory the result may take, if that comes for free. The
@@ -62,18 +64,23 @@ class Kernel(Description):
             self.overwrites[len(self.outputs)] = overwrites.index
         if may_reuse and may_reuse.kind == "input":
             self.reuses[len(self.outputs)] = may_reuse.index
-        self.outputs.append(jax.ShapeDtypeStruct(tuple(shape), dtype))
-        return Buffer("output", len(self.outputs) - 1)
+        self.outputs.append(TensorType(tuple(shape), np.dtype(dtype)))
+        return self._buffer("output", len(self.outputs) - 1, dtype)
 
-    def scratch(self, *shape: int) -> Buffer:
-        """Declare floats that all tasks and phases of one call share. They start undefined."""
-        self.scratch_sizes.append(4 * math.prod(shape))
-        return Buffer("scratch", len(self.scratch_sizes) - 1)
+    def scratch(self, *shape: int, dtype: DTypeLike = np.float32) -> Buffer:
+        """Declare elements that all tasks and phases of one call share. They start undefined."""
+        self.scratch_sizes.append(np.dtype(dtype).itemsize * math.prod(shape))
+        return self._buffer("scratch", len(self.scratch_sizes) - 1, dtype)
 
-    def local(self, *shape: int) -> Buffer:
-        """Declare floats of which each thread has its own. They are undefined at the start of each task."""
-        self.local_sizes.append(4 * math.prod(shape))
-        return Buffer("local", len(self.local_sizes) - 1)
+    def local(self, *shape: int, dtype: DTypeLike = np.float32) -> Buffer:
+        """Declare elements of which each thread has its own. They are undefined at the start of each task."""
+        self.local_sizes.append(np.dtype(dtype).itemsize * math.prod(shape))
+        return self._buffer("local", len(self.local_sizes) - 1, dtype)
+
+    def _buffer(self, kind: str, index: int, dtype: DTypeLike) -> Buffer:
+        if np.dtype(dtype) not in ELEMENT_TYPES:
+            raise TypeError(f"kernel {self.name}: a buffer cannot hold {np.dtype(dtype)}.")
+        return Buffer(kind, index, np.dtype(dtype))
 
     def task_count(self, units: int, work: float, per_thread: int = _TASKS_PER_THREAD) -> int:
         """Choose how many tasks share `units` indivisible pieces that take `work` vector operations in all."""
@@ -92,7 +99,10 @@ class Kernel(Description):
         """
         return lambda body: self.phases.append(Phase(tasks, body))
 
-    def run(self) -> list[jax.Array]:
-        """Call the kernel on its inputs and return its outputs, in the order of their declaration."""
-        operands, self._operands = self._operands, []
-        return kernel_call.bind(*map(jax.numpy.asarray, operands), kernel=self)
+    def run(self) -> list[Any]:
+        """Return the kernel's outputs, in the order of their declaration.
+
+        While a step is scheduled, they are `Tensor`s and the kernel joins the trace. Given arrays, it runs at once.
+        """
+        trace = active_trace.get()
+        return trace.add(self, self._operands) if trace else run_alone(self, self._operands)

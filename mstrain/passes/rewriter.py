@@ -10,6 +10,7 @@ import numpy as np
 from mstrain.graph import Builder, Graph, Node, TensorType, limits
 from mstrain.ops import OPS, activations, elementwise, linear, normalization, reductions
 from mstrain.ops.evaluate import apply, blamed_on
+from mstrain.ops.kernel_nodes import is_kernel, trace_node
 from mstrain.ops.training import optimizers
 from mstrain.ops.training.gradient_nodes import forward_node
 
@@ -39,6 +40,9 @@ class Rewriter(Builder):
 
     def infer(self, node: Node) -> tuple[TensorType, ...]:
         """The types of the outputs of a node that reads values of this graph."""
+        if is_kernel(node):
+            with blamed_on(node):
+                return tuple(map(TensorType.of, trace_node(node, self.types).results))
         kinds = tuple(self.types[name] if name else None for name in node.inputs)
         constants = {}
         if forward_node(node).subgraphs:

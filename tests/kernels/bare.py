@@ -11,8 +11,9 @@ from mstrain.kernels import Kernel
 from mstrain.kernels.codegen.code import ENTRY
 from mstrain.kernels.codegen.compiler import Library, compile_module
 from mstrain.kernels.codegen.procedures import Module
-from mstrain.kernels.runtime import program
 from mstrain.kernels.runtime.handler import HANDLER, runtime_module
+from mstrain.kernels.runtime.library import Routine
+from mstrain.kernels.runtime.program import program_of
 from mstrain.kernels.target import NEON
 
 ARM = replace(NEON, triple="aarch64-unknown-linux-gnu")
@@ -26,13 +27,18 @@ def run_with(monkeypatch, runner):
 
     def run(kernel):
         inputs = [np.ascontiguousarray(operand) for operand in kernel._operands]
-        outputs = [np.full(kind.shape, -1, np.int32).view(kind.dtype) for kind in kernel.outputs]  # floats are NaN
+        outputs = [_poisoned(kind) for kind in kernel.outputs]
         for output, operand in kernel.overwrites.items():
             outputs[output][...] = inputs[operand].reshape(outputs[output].shape)
         runner(kernel, inputs, outputs)
         return outputs
 
     monkeypatch.setattr(Kernel, "run", run)
+
+
+def _poisoned(kind):
+    """An array with all bits set, so that floats are NaN."""
+    return np.full(kind.nbytes, 255, np.uint8).view(kind.dtype).reshape(kind.shape)
 
 
 def _guarded(contents, at_end):
@@ -78,12 +84,13 @@ def between_guard_pages(kernel, inputs, outputs):
 class Emulator:
     """Links a kernel's routines with the runtime, and has it called with a call frame like XLA's in a mapped file."""
 
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, folder):
         self.folder, self.routines = folder, {}
         self.runtime = self._compiled("runtime", runtime_module(ARM))
-        monkeypatch.setattr(
-            program, "require_routine", lambda text, _: self.routines.setdefault(text, len(self.routines))
-        )
+
+    def _routine(self, phase, target):
+        code = phase.generate(target)
+        return Routine(self.routines.setdefault(code.module(), len(self.routines)), phase.tasks, code.arguments)
 
     def _compiled(self, name, text):
         path = self.folder / f"{name}.o"
@@ -102,7 +109,8 @@ class Emulator:
 
         addresses = [put(array) for array in (*inputs, *outputs)]
         buffers = [put([48, 0, 11, address]) for address in addresses]
-        words = program.KernelProgram.of(kernel).encode()
+        program, workspace = program_of(kernel)
+        words = program.encode(workspace, {kernel: [self._routine(phase, kernel.target) for phase in kernel.phases]})
         operands, results = (
             [40, 0, len(inputs), 0, put(buffers[: len(inputs)])],
             [40, 0, len(outputs), 0, put(buffers[len(inputs) :])],

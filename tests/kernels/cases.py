@@ -30,6 +30,7 @@ class Case(NamedTuple):
     defined: Callable  # (*arrays) -> arrays
     arrays: list
     label: str
+    scheduled: Callable | None = None  # like `by_kernels`, but as the programs of a step
 
 
 def normal(rng, *shapes):

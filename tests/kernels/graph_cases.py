@@ -1,5 +1,6 @@
 """Generated cases that are small graphs: fused for the kernels, against the same graph through JAX."""
 
+import functools
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from mstrain.passes.fusion.unfolding import unfold
 from mstrain.passes.specialize import specialize
 from mstrain.session.programs.lowering import FUSION
 from tests.kernels.cases import CHANNELS, Case, normal, pick
+from tests.kernels.scheduled import run_scheduled
 
 
 def fuse(graph):
@@ -55,16 +57,17 @@ class Sketch(Builder):
         fused = fuse(unfolded or graph)
         assert not set(gone) & {node.attrs.get("of", node.op) for node in fused.nodes}
 
-        def results(of, arrays):
-            values = run(of, dict(zip(self.arrays, arrays)))
+        def results(of, arrays, runner=run):
+            values = runner(of, dict(zip(self.arrays, arrays)))
             return [values[name] for name in (*of.outputs, *of.updates.values())]
 
-        def by_kernels(target, *arrays):
+        def by_kernels(target, *arrays, runner=run):
             with mock.patch("mstrain.ops.kernel_ops.calls.current_target", lambda: target):
-                return results(fused, arrays)
+                return results(fused, arrays, runner)
 
         label = "; ".join(f"{node.op}{[graph.types[name].shape for name in node.reads]}" for node in graph.nodes)
-        return Case(by_kernels, lambda *arrays: results(graph, arrays), list(self.arrays.values()), label)
+        scheduled = functools.partial(by_kernels, runner=run_scheduled)
+        return Case(by_kernels, lambda *arrays: results(graph, arrays), list(self.arrays.values()), label, scheduled)
 
 
 def left_to_xla(graph):

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on
 
 
 def check(case, rng):
-    by_kernels = jax.jit(kernels.merge_calls(functools.partial(case.by_kernels, some_target(rng))))
+    by_kernels = jax.jit(functools.partial(case.by_kernels, some_target(rng)))
     assert_close(by_kernels(*case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
 

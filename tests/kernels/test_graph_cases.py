@@ -26,7 +26,7 @@ def check_family(monkeypatch, family, seed):
         run_with(monkeypatch, between_guard_pages)
         assert_close(case.by_kernels(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
     else:
-        check(case, rng)
+        assert_close(case.scheduled(some_target(rng), *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -38,7 +38,7 @@ def test_family(monkeypatch, family, seed):
 @pytest.mark.parametrize(("seed", "spoiled"), [(0, math.nan), (1, math.inf), (2, -math.inf)])
 def test_one_non_finite_gradient_stops_every_update(seed, spoiled):
     case = update_case(np.random.default_rng(seed), spoiled)
-    results = jax.jit(kernels.merge_calls(lambda *arrays: case.by_kernels(current_target(), *arrays)))(*case.arrays)
+    results = case.scheduled(current_target(), *case.arrays)
     assert results[0].tolist() == [0]
     for got, wanted in zip(results, case.defined(*case.arrays), strict=True):
         np.testing.assert_array_equal(got, wanted)

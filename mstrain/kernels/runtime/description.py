@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
-
+from mstrain.graph import TensorType
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.target import Target
@@ -39,8 +38,8 @@ class Description:
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self.phases: list[Phase] = []
-        self.inputs: list[jax.ShapeDtypeStruct] = []
-        self.outputs: list[jax.ShapeDtypeStruct] = []
+        self.inputs: list[TensorType] = []
+        self.outputs: list[TensorType] = []
         self.scratch_sizes: list[int] = []
         self.local_sizes: list[int] = []
         self.overwrites: dict[int, int] = {}

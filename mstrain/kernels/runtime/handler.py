@@ -27,16 +27,16 @@ class Header(NamedTuple):
         threads: Threads that may share a phase.
         workspace: Bytes of workspace. It starts with room for a phase's arguments.
         local_stride: Bytes from one thread's local buffers to the next one's.
-        lease_from: The buffer that holds the address of the workspace, or -1 to take one.
-        lease_to: The buffer that receives that address for a later call, or -1 to give the workspace back.
+        handle_in: The buffer that holds the address of the workspace, or -1 to take one.
+        handle_out: The buffer that receives that address for a later call, or -1 to give the workspace back.
     """
 
     phases: int
     threads: int
     workspace: int
     local_stride: int
-    lease_from: int
-    lease_to: int
+    handle_in: int
+    handle_out: int
 
 
 # Offsets and codes from xla/ffi/api/c_api.h, whose layout is stable within major version 0.
@@ -131,20 +131,20 @@ def _define_handler(module: Module) -> None:
         (frame,) = p.arguments
         _answer_version_query(p, frame)
         program = p.read(p.read(p.read(frame + _FRAME_ATTRIBUTES)) + _ARRAY_DATA)
-        lease_from, lease_to = _field(p, program, "lease_from"), _field(p, program, "lease_to")
+        handle_in, handle_out = _field(p, program, "handle_in"), _field(p, program, "handle_out")
         block = Variable(p.int(0))
-        with p.when(lease_from < 0):
+        with p.when(handle_in < 0):
             block.value = p.run("take_workspace", _field(p, program, "workspace"))
-        with p.when(lease_from >= 0):
-            block.value = p.read(p.run("buffer", frame, lease_from))
+        with p.when(handle_in >= 0):
+            block.value = p.read(p.run("buffer", frame, handle_in))
         with p.when(block.value.equals(0)):
             _fail(p, frame, "@no_memory", _RESOURCE_EXHAUSTED)
         p.update("add", p.address("@running"), 1)
         failed = p.run("run_program", frame, program, block.value + _BLOCK_HEADER).differs(0)
         p.update("add", p.address("@running"), -1)
-        with p.when(lease_to >= 0):
-            p.write(p.run("buffer", frame, lease_to), block.value)
-        with p.when(failed | (lease_to < 0)):
+        with p.when(handle_out >= 0):
+            p.write(p.run("buffer", frame, handle_out), block.value)
+        with p.when(failed | (handle_out < 0)):
             p.run("keep_workspace", block.value)
         with p.when(failed):
             _fail(p, frame, "@no_routine", _FAILED_PRECONDITION)

@@ -1,105 +1,102 @@
-"""Kernels, with a place for each of their buffers, as one call of the runtime."""
+"""Kernels that run in turn, as one call of the runtime through XLA's FFI."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from mstrain.graph import TensorType
 from mstrain.kernels.runtime.description import Description
-from mstrain.kernels.runtime.handler import IMMEDIATE, WORKSPACE, Header
-from mstrain.kernels.runtime.library import note_workspace, require_routine
-from mstrain.kernels.sizes import round_up
-from mstrain.kernels.target import APART
+from mstrain.kernels.runtime.handler import HANDLER, IMMEDIATE, WORKSPACE, Header
+from mstrain.kernels.runtime.library import KernelSet, Routine
+from mstrain.kernels.runtime.workspace import ARGUMENT_BYTES, Launch, Workspace, plan_workspace
 
-ARGUMENT_BYTES = 32 << 10  # the start of the workspace holds the arguments of the running phase
-
-
-class Address(NamedTuple):
-    """Where a buffer lies: at `offset` bytes in one of the call's buffers, or in the workspace."""
-
-    source: int
-    offset: int = 0
+HANDLE_TYPE = TensorType((2,), np.dtype(np.uint32))
+"""Of the workspace's address, which one program of a step hands to the next."""
 
 
-@dataclass
-class Placed:
-    """A kernel and the places of its inputs, outputs and scratch buffers."""
-
-    kernel: Description
-    inputs: Sequence[Address]
-    outputs: Sequence[Address]
-    scratch: Sequence[Address]
-
-
-def aligned(size: int) -> int:
-    """Round a number of bytes up, so that buffers share no cache line."""
-    return round_up(size, 4 * APART)
-
-
-def consecutive(sizes: Sequence[int], start: int) -> list[Address]:
-    """Lay buffers out in the workspace, one after another."""
-    return [Address(WORKSPACE, start + sum(map(aligned, sizes[:index]))) for index in range(len(sizes))]
-
-
-def local_bytes(kernel: Description) -> int:
-    """Return the workspace that each thread needs for a kernel's local buffers."""
-    return sum(map(aligned, kernel.local_sizes))
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class KernelProgram:
-    """What one call of the runtime does.
+    """What one call of the runtime does. A buffer that is neither an operand nor a result lies in the workspace.
 
     Attributes:
-        calls: The kernels, in the order in which they run.
-        results: The types of the call's results.
-        aliases: For each operand that is overwritten, the result that it becomes.
-        shared_bytes: Where in the workspace the threads' local buffers start.
-        local_stride: Bytes of local buffers for each thread.
-        threads: Threads that may share a phase.
-        lease: The header's `lease_from` and `lease_to`.
+        operands: The values that XLA hands in.
+        results: The values that it gets back, with their types.
+        aliases: For each result that overwrites an operand, that operand.
+        handle_in: The operand that holds the workspace's address. Without one, the program takes a workspace.
+        handle_out: The result that receives that address. Without one, the program gives the workspace back.
     """
 
-    calls: Sequence[Placed]
-    results: Sequence[jax.ShapeDtypeStruct]
-    aliases: dict[int, int]
-    shared_bytes: int
-    local_stride: int
-    threads: int
-    lease: tuple[int, int] = (-1, -1)
+    launches: Sequence[Launch]
+    operands: Sequence[str]
+    results: Mapping[str, TensorType]
+    aliases: Mapping[str, str]
+    handle_in: str = ""
+    handle_out: str = ""
 
-    def __repr__(self) -> str:
-        return repr([call.kernel for call in self.calls])
+    def encode(self, workspace: Workspace, routines: Mapping[Description, Sequence[Routine]]) -> np.ndarray:
+        """Return the words that the runtime reads; see `handler`."""
+        numbers = {name: number for number, name in enumerate((*self.operands, *self.results))}
 
-    @classmethod
-    def of(cls, kernel: Description) -> "KernelProgram":
-        """Return the program of a single kernel, whose inputs and outputs are the call's operands and results."""
-        count = len(kernel.inputs)
-        places = [Address(index) for index in range(count + len(kernel.outputs))]
-        call = Placed(kernel, places[:count], places[count:], consecutive(kernel.scratch_sizes, ARGUMENT_BYTES))
-        aliases = {operand: result for result, operand in kernel.overwrites.items()}
-        shared_bytes = ARGUMENT_BYTES + sum(map(aligned, kernel.scratch_sizes))
-        return cls([call], kernel.outputs, aliases, shared_bytes, local_bytes(kernel), kernel.target.threads)
+        def addresses(names: Sequence[str]) -> list[tuple[int, int]]:
+            return [(numbers[name], 0) if name in numbers else (WORKSPACE, workspace.offsets[name]) for name in names]
 
-    def encode(self) -> np.ndarray:
-        """Compile the routines that are not loaded yet, and return the words that the runtime reads."""
         words: list[int] = []
-        for call in self.calls:
-            kernel = call.kernel
-            local = consecutive(kernel.local_sizes, self.shared_bytes)
-            places = {"input": call.inputs, "output": call.outputs, "scratch": call.scratch, "local": local}
-            for phase in kernel.phases:
-                code = phase.generate(kernel.target)
-                if 8 * len(code.arguments) > ARGUMENT_BYTES:
-                    raise ValueError(f"kernel {kernel.name}: a phase takes at most {ARGUMENT_BYTES // 8} arguments.")
-                words += [require_routine(code.module(), kernel.target), phase.tasks, len(code.arguments)]
-                for argument in code.arguments:
+        for launch in self.launches:
+            buffers = {
+                "input": addresses(launch.inputs),
+                "output": addresses(launch.outputs),
+                "scratch": addresses(launch.scratch),
+                "local": [(WORKSPACE, offset) for offset in workspace.local_offsets(launch.kernel)],
+            }
+            for key, tasks, arguments in routines[launch.kernel]:
+                if 8 * len(arguments) > ARGUMENT_BYTES:
+                    raise ValueError(f"kernel {launch.kernel}: a phase takes at most {ARGUMENT_BYTES // 8} arguments.")
+                words += key, tasks, len(arguments)
+                for argument in arguments:
                     words += (
-                        (IMMEDIATE, argument) if isinstance(argument, int) else places[argument.kind][argument.index]
+                        (IMMEDIATE, argument) if isinstance(argument, int) else buffers[argument.kind][argument.index]
                     )
-        workspace = self.shared_bytes + self.threads * self.local_stride
-        note_workspace(workspace)
-        phases = sum(len(call.kernel.phases) for call in self.calls)
-        return np.array([*Header(phases, self.threads, workspace, self.local_stride, *self.lease), *words], np.int64)
+        header = Header(
+            phases=sum(len(launch.kernel.phases) for launch in self.launches),
+            threads=workspace.threads,
+            workspace=workspace.nbytes,
+            local_stride=workspace.local_stride,
+            handle_in=numbers.get(self.handle_in, -1),
+            handle_out=numbers.get(self.handle_out, -1),
+        )
+        return np.array([*header, *words], np.int64)
+
+    def call(self, words: np.ndarray, operands: Sequence[Any]) -> Sequence[jax.Array]:
+        """Run the encoded program on arrays, traced or concrete, and return its results."""
+        operand_numbers = {name: number for number, name in enumerate(self.operands)}
+        aliases = {
+            operand_numbers[self.aliases[name]]: number
+            for number, name in enumerate(self.results)
+            if name in self.aliases
+        }
+        types = [jax.ShapeDtypeStruct(*kind) for kind in self.results.values()]
+        return jax.ffi.ffi_call(HANDLER, types, input_output_aliases=aliases)(*operands, program=words)
+
+
+def program_of(kernel: Description) -> tuple[KernelProgram, Workspace]:
+    """Return the program of a single kernel, whose inputs and outputs are the call's operands and results."""
+    inputs, outputs, scratch = (
+        tuple(f"{kind} {number}" for number in range(len(buffers)))
+        for kind, buffers in (("input", kernel.inputs), ("output", kernel.outputs), ("scratch", kernel.scratch_sizes))
+    )
+    launches = [Launch(kernel, inputs, outputs, scratch)]
+    aliases = {outputs[output]: inputs[operand] for output, operand in kernel.overwrites.items()}
+    program = KernelProgram(launches, inputs, dict(zip(outputs, kernel.outputs)), aliases)
+    return program, plan_workspace(launches, set(outputs))
+
+
+_outside_steps = KernelSet()
+
+
+def run_alone(kernel: Description, operands: Sequence[Any]) -> list[jax.Array]:
+    """Run one kernel on arrays. Its code stays loaded for good, so this is for trying a kernel out."""
+    program, workspace = program_of(kernel)
+    return list(program.call(program.encode(workspace, _outside_steps.compile([kernel])), operands))

@@ -12,8 +12,9 @@ from jax.experimental import serialize_executable
 
 from mstrain import checks, kernels
 from mstrain.graph import Graph
-from mstrain.ops import run
 from mstrain.session.interrupts import Deferred
+from mstrain.session.programs.schedule import schedule
+from mstrain.session.programs.step_function import step_function
 
 _SURE_BYTES = 2**20  # for less, the check would slow a small step
 _FEATURE_LIST = re.compile(rb"\+64bit(?:,[+-][\w.-]+){20,}")
@@ -37,6 +38,7 @@ class Executable:
         updated: The variables that it replaces.
         read: The other variables that it reads.
         routines: The CPU kernels that it calls, which stay loaded as long as it does.
+        workspace_bytes: The memory that those take, beside XLA's own buffers.
     """
 
     inputs: tuple[str, ...]
@@ -45,6 +47,7 @@ class Executable:
     outputs: tuple[str, ...]
     compiled: Any
     routines: kernels.KernelSet
+    workspace_bytes: int
 
     # The kernels keep the largest workspace that they have had, for all later calls.
     _largest_workspace: ClassVar[int] = 0
@@ -56,9 +59,16 @@ class Executable:
         inputs, updated = tuple(name for name in graph.input_names if name in needed), tuple(graph.updates)
         names = updated, tuple(sorted(graph.variables.difference(updated))), inputs
 
-        def step(*arguments: list[Any]) -> tuple[list[Any], list[Any]]:
-            values = run(graph, {name: value for side in zip(names, arguments) for name, value in zip(*side)})
-            return [values[graph.updates[name]] for name in updated], [values[name] for name in graph.outputs]
+        scheduled, routines = schedule(graph), kernels.KernelSet()
+        function = step_function(graph, scheduled, routines)
+
+        def step(*arguments: list[Any]) -> tuple[list[Any], ...]:
+            results, handles = function({name: value for side in zip(names, arguments) for name, value in zip(*side)})
+            return (
+                [results[graph.updates[name]] for name in updated],
+                [results[name] for name in graph.outputs],
+                handles,
+            )
 
         def types(side: Sequence[str]) -> list[Any]:
             examples = [
@@ -67,15 +77,14 @@ class Executable:
             ]
             return jax.tree.map(lambda example: jax.ShapeDtypeStruct(example.shape, example.dtype), examples)
 
-        with kernels.recording() as routines:
-            function = jax.jit(kernels.merge_calls(step) if kernels.enabled() else step, donate_argnums=0)
-            compiled = function.lower(*map(types, names)).compile()
-        return cls(inputs, updated, names[1], graph.outputs, compiled, routines)
+        compiled = jax.jit(step, donate_argnums=0).lower(*map(types, names)).compile()
+        workspace = scheduled.workspace.nbytes if scheduled.programs else 0
+        return cls(inputs, updated, names[1], graph.outputs, compiled, routines, workspace)
 
     @cached_property
     def scratch_bytes(self) -> int:
         """The memory that a call takes beside its arguments and results."""
-        return self.compiled.memory_analysis().temp_size_in_bytes + self.routines.workspace_bytes
+        return self.compiled.memory_analysis().temp_size_in_bytes + self.workspace_bytes
 
     @cached_property
     def result_bytes(self) -> int:
@@ -96,19 +105,23 @@ class Executable:
         try:
             # Between the call and the update, the variables' old buffers are gone and their new ones are held by nothing.
             with Deferred():
-                updated, outputs = self.compiled(*arguments, inputs)
+                updated, outputs, _ = self.compiled(*arguments, inputs)
                 variables.update(zip(self.updated, updated))
             outputs[0].block_until_ready()
         except jax.errors.JaxRuntimeError as error:
             if "out of memory" not in str(error).lower():
                 raise
-            lost = " The step held the weights that train, which are lost: load the model or a checkpoint again."
-            raise MemoryError(self._shortage() + lost * bool(self.updated)) from error
+            message = self._shortage()
+            if self.updated:
+                message += (
+                    " The step held the weights that train, which are lost: load the model or a checkpoint again."
+                )
+            raise MemoryError(message) from error
         return outputs
 
     def _require_memory(self) -> None:
         """Try the allocation first, since a call that fails takes its donated variables with it. No page is touched."""
-        workspace = self.routines.workspace_bytes
+        workspace = self.workspace_bytes
         held = workspace if workspace <= Executable._largest_workspace else 0
         try:
             np.empty(self.scratch_bytes + self.result_bytes - held, np.uint8)
@@ -122,10 +135,11 @@ class Executable:
         return jax.default_backend() == "cpu" and self.scratch_bytes + self.result_bytes > _SURE_BYTES
 
     def _shortage(self) -> str:
-        return (
-            f"out of memory: this batch needs {checks.size_text(self.scratch_bytes + self.result_bytes)} beside the model. "
-            f"Use a smaller batch_size{', or compile with a memory_budget' * bool(self.updated)}."
+        needed = checks.size_text(self.scratch_bytes + self.result_bytes)
+        advice = (
+            "Use a smaller batch_size, or compile with a memory_budget" if self.updated else "Use a smaller batch_size"
         )
+        return f"out of memory: this batch needs {needed} beside the model. {advice}."
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("compiled code is never copied or pickled: it suits one machine, and loading it runs it")
@@ -135,13 +149,12 @@ class Executable:
         code, *trees = serialize_executable.serialize(self.compiled)
         compiled = _without_false_alarm(code), *trees
         names = self.inputs, self.updated, self.read, self.outputs
-        return names, compiled, self.routines.object_code(), self.routines.workspace_bytes
+        return names, compiled, self.routines.object_code(), self.workspace_bytes
 
     @classmethod
     def restored(
         cls, names: tuple[Any, Any, Any, Any], code: tuple[Any, Any, Any], object_code: dict[str, bytes], workspace: int
     ) -> "Executable":
-        routines = kernels.load_kernels(object_code)
-        routines.workspace_bytes = workspace
+        routines = kernels.KernelSet(object_code)
         compiled = serialize_executable.deserialize_and_load(*code, execution_devices=jax.devices()[:1])
-        return cls(*names, compiled, routines)
+        return cls(*names, compiled, routines, workspace)

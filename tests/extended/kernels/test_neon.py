@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    run_with(monkeypatch, Emulator(tmp_path, monkeypatch))
+    run_with(monkeypatch, Emulator(tmp_path))
 
     def check(case, rng):
         target = replace(ARM, threads=pick(rng, 1, 2, 4), l2=pick(rng, 32 << 10, 1 << 20))

@@ -13,6 +13,7 @@ from mstrain.passes.specialize import specialize
 from tests.helpers import op_types
 from tests.kernels.cases import pick
 from tests.kernels.graph_cases import fuse
+from tests.kernels.scheduled import run_scheduled
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
@@ -59,11 +60,11 @@ class Network(Builder):
         """Return the fused graph, which gives the same results."""
         fused, x = fuse_layers(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
         assert (fused.inputs, fused.outputs) == (graph.inputs, graph.outputs)
-        actual = jax.jit(kernels.merge_calls(lambda x: evaluate(fused, [x])))(x)
+        actual = run_scheduled(fused, {"x": x})
         exact = in_float64(graph, x)
         # The gradient of a bias ahead of a BatchNorm cancels to zero, and keeps the rounding of the large ones.
         noise = 1e-5 * max(np.abs(exact[name]).max() for name in graph.outputs)
-        for name, value in zip(graph.outputs, actual):
+        for name, value in actual.items():
             bound = noise + 1e-4 * np.abs(exact[name]).max()
             np.testing.assert_allclose(value, exact[name], rtol=0, atol=bound, err_msg=name)
         return fused

@@ -1,4 +1,3 @@
-import gc
 import os
 import pickle
 import subprocess
@@ -12,8 +11,10 @@ import numpy as np
 import pytest
 
 from mstrain import kernels
+from mstrain.graph import TensorType
 from mstrain.kernels import Kernel, Variable, current_target
-from mstrain.kernels.runtime import library
+from mstrain.kernels.runtime import library, program
+from mstrain.kernels.tracing import trace
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
@@ -58,6 +59,19 @@ def add_in_place(x, amount):
     return k.run()[0]
 
 
+def add(a, b):
+    k = Kernel("add", current_target())
+    first, second = k.read(a), k.read(b)
+    y = k.output(a.shape, may_reuse=first)
+
+    @k.phase()
+    def _(c, task):
+        for at, lanes in c.blocks(a.size, c.width):
+            c.store(c[y] + at, c.load(c[first] + at, lanes) + c.load(c[second] + at, lanes), lanes)
+
+    return k.run()[0]
+
+
 def random(*shape):
     return np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
 
@@ -96,43 +110,30 @@ def test_overwritten_input_is_copied_if_still_needed():
     np.testing.assert_array_equal(new, x + 1)
 
 
-def test_shape_inference_compiles_nothing():
-    with kernels.recording() as used:
-        assert jax.eval_shape(column_sums, random(5, 1234)).shape == (1234,)
-    assert not used.object_code()
-
-
-def test_unused_kernels_are_freed_and_then_refused(monkeypatch):
-    monkeypatch.setattr(library, "_RECENT_LIMIT", 0)
-    x = random(3)
-    with kernels.recording() as used:
-        compiled = jax.jit(lambda x: add_in_place(x, 123.0)).lower(x).compile()
-    add_in_place(x, 124.0)
-    np.testing.assert_array_equal(compiled(x), x + 123)
-    del used
-    gc.collect()
-    add_in_place(x, 125.0)
-    with pytest.raises(Exception, match="CPU kernel that is not loaded"):
-        compiled(x).block_until_ready()
+def test_a_trace_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(library, "compile_module", None)
+    traced = trace(lambda x: [column_sums(x)], [TensorType((5, 1234), np.dtype(np.float32))])
+    assert traced.results[0].shape == (1234,) and len(traced.kernels) == 1
 
 
 RELOAD = """
 import pickle, sys, numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load
 from mstrain import kernels
-from mstrain.kernels.runtime import library
+from mstrain.kernels.runtime import library, program
+from mstrain.kernels.tracing import trace
 library.compile_module = None
 code, executable = pickle.load(sys.stdin.buffer)
-held = kernels.load_kernels(code)
+held = kernels.KernelSet(code)
 print(deserialize_and_load(*executable)(np.ones((50, 3), np.float32)))
 """
 
 
-def test_kernels_load_from_bytes_in_another_process():
+def test_kernels_load_from_bytes_in_another_process(monkeypatch):
     from jax.experimental.serialize_executable import serialize
 
-    with kernels.recording() as used:
-        compiled = jax.jit(lambda x: column_sums(x)).lower(random(50, 3)).compile()
+    monkeypatch.setattr(program, "_outside_steps", used := kernels.KernelSet())
+    compiled = jax.jit(lambda x: column_sums(x)).lower(random(50, 3)).compile()
     assert len(used.object_code()) == 3  # two routines and the runtime
     payload = pickle.dumps((used.object_code(), serialize(compiled)))
     done = subprocess.run([sys.executable, "-c", RELOAD], input=payload, capture_output=True, check=True, timeout=120)
@@ -141,7 +142,7 @@ def test_kernels_load_from_bytes_in_another_process():
 
 FORK = """
 import os, signal, warnings, jax, numpy as np
-from tests.kernels.test_bridge import column_sums
+from tests.kernels.test_runtime import column_sums
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # XLA's own threads do not survive a fork
 function, x = jax.jit(lambda x: column_sums(x, threads=3)), jax.device_put(np.ones((5000, 3), np.float32))
 function(x).block_until_ready()
