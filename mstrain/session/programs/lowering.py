@@ -18,6 +18,7 @@ from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
 from mstrain.passes.fusion.group_norm import spell_group_norms
 from mstrain.passes.fusion.layers import fuse_layers
 from mstrain.passes.fusion.resampling import fuse_resampling
+from mstrain.passes.fusion.reshapes import mark_reshapes
 from mstrain.passes.fusion.stacks import fuse_stacked_products
 from mstrain.passes.fusion.unfolding import unfold
 from mstrain.passes.fusion.updates import fuse_updates
@@ -71,6 +72,8 @@ def _step_passes(state: "_Lowering") -> list[Pass]:
 
 
 FUSION = (
+    # All the others look through reshapes.
+    Pass(mark_reshapes),
     # Ops with a kernel of their own.
     Pass(fuse_dropout),
     Pass(fuse_cross_entropy),

@@ -19,7 +19,7 @@ def test_a_batch_is_not_split_where_the_model_computes_with_its_size(by_batch_si
 
     def halves_if_allowed(work, budget, build):
         allowed.append(work.can_split)
-        plan = steps.Plan(4 if work.can_split else 8)
+        plan = steps.MemoryPlan(4 if work.can_split else 8)
         return plan, build(plan)
 
     monkeypatch.setattr(steps, "choose_plan", halves_if_allowed)
