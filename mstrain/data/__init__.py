@@ -5,6 +5,6 @@ from mstrain.data.csv_file import CsvFile
 from mstrain.data.dataset import Dataset
 from mstrain.data.images import ImageFiles, ImageFolder
 from mstrain.data.loader import Loader
-from mstrain.data.preprocessing import TabularInput
+from mstrain.data.preprocessing import Rows
 
-__all__ = ["CsvFile", "Dataset", "IdxFile", "ImageFiles", "ImageFolder", "Loader", "NumpyFile", "TabularInput"]
+__all__ = ["CsvFile", "Dataset", "IdxFile", "ImageFiles", "ImageFolder", "Loader", "NumpyFile", "Rows"]

@@ -17,7 +17,7 @@ from mstrain.data.rows import RowFormat, doubt, recorded_table
 
 
 @dataclass(frozen=True, eq=False)
-class TabularInput:
+class Rows:
     """An array, a frame or a stream of batches, with the word on whether its columns are to be standardised.
 
     Example:
@@ -35,7 +35,7 @@ class TabularInput:
 
     def __post_init__(self) -> None:
         checks.flag("standardize", self.standardize)
-        if isinstance(self.x, Dataset | TabularInput):
+        if isinstance(self.x, Dataset | Rows):
             raise TypeError(f"x: expected an array, a frame or a stream, got {self.x!r}, which has its own options")
 
 
@@ -56,12 +56,12 @@ class Preprocessor:
     """Prepares the data of one call for a model. Over a stream, the first batch settles whether rows are scaled.
 
     Attributes:
-        data: The `x` of the call, without its `TabularInput`.
+        data: The `x` of the call, without its `Rows`.
     """
 
     def __init__(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any], x: Any = None) -> None:
-        self.data = x.x if isinstance(x, TabularInput) else x
-        self._standardize: bool | None = x.standardize if isinstance(x, TabularInput) else None
+        self.data = x.x if isinstance(x, Rows) else x
+        self._standardize: bool | None = x.standardize if isinstance(x, Rows) else None
         self._inputs, self._metadata = inputs, metadata
         self._table = recorded_table(metadata)
 
@@ -82,14 +82,14 @@ class Preprocessor:
 
     def batch(self, x: Any, y: Any) -> tuple[Any, Any]:
         """One batch with its labels, which cannot tell which classes there are."""
-        y, names = self._labels(x.x if isinstance(x, TabularInput) else x, y)
+        y, names = self._labels(x.x if isinstance(x, Rows) else x, y)
         if names and self._metadata.get("classes") is None:
             raise ValueError("y: a batch's labels are text. Set model.metadata['classes'] to the name of each output.")
         return self.batch_inputs(x), y
 
     def _prepared(self, x: Any) -> tuple[Any, dict[str, Any]]:
         """The examples, and the metadata that names their columns."""
-        x, standardize = (x.x, x.standardize) if isinstance(x, TabularInput) else (x, self._standardize)
+        x, standardize = (x.x, x.standardize) if isinstance(x, Rows) else (x, self._standardize)
         if len(self._inputs) != 1:
             if standardize:
                 raise ValueError(f"standardize: expected a model with one input, but this one has {len(self._inputs)}")

@@ -11,7 +11,7 @@ from flwr.common.constant import ErrorCode
 
 from mstrain import Model, checks
 from mstrain.callbacks.base import scalars
-from mstrain.data import Dataset, TabularInput
+from mstrain.data import Dataset, Rows
 from mstrain.data.batches import Batches, Indexed, as_tuple
 from mstrain.federated.mods import Mods
 from mstrain.federated.privacy import Privacy, noisy_logs
@@ -71,7 +71,7 @@ class Client:
                 f"validation_data: expected (x, y), a loader or batches, got {len(self._validation)} items"
             )
         for name, data in (("x", x), ("validation_data", self._validation[0])):
-            if isinstance(data.x if isinstance(data, TabularInput) else data, Iterator):
+            if isinstance(data.x if isinstance(data, Rows) else data, Iterator):
                 raise ValueError(
                     f"{name}: a round also counts the batches, which an iterator gives once. Pass a re-iterable."
                 )

@@ -7,7 +7,7 @@ from PIL import Image
 from sklearn.preprocessing import StandardScaler
 
 import mstrain
-from mstrain.data import CsvFile, ImageFolder, NumpyFile, TabularInput
+from mstrain.data import CsvFile, ImageFolder, NumpyFile, Rows
 
 RNG = np.random.default_rng(0)
 RAW = RNG.normal([1000, -40, 3], [100, 5, 0.2], (24, 3))
@@ -54,10 +54,10 @@ FORMS = {
     "raw file": lambda folder: (NumpyFile(folder / "raw.npz"), None),
     "scaled file": lambda folder: (NumpyFile(folder / "scaled.npz"), None),
     "scaled array": lambda folder: (SCALED, Y),
-    "raw rows": lambda folder: (TabularInput(RAW, standardize=True), Y),
-    "scaled frame": lambda folder: (TabularInput(pd.DataFrame(SCALED, columns=FRAME.columns), standardize=False), Y),
+    "raw rows": lambda folder: (Rows(RAW, standardize=True), Y),
+    "scaled frame": lambda folder: (Rows(pd.DataFrame(SCALED, columns=FRAME.columns), standardize=False), Y),
     "stream of frames": lambda folder: ([(SHUFFLED, KINDS)], None),
-    "stream of raw rows": lambda folder: (TabularInput([{"rows": RAW, "label": Y}], standardize=True), None),
+    "stream of raw rows": lambda folder: (Rows([{"rows": RAW, "label": Y}], standardize=True), None),
 }
 
 
@@ -104,7 +104,7 @@ def test_scales_near_1_leave_every_form_in_doubt(folder):
 
 def test_a_frame_records_its_columns_classes_and_scales(folder):
     model = linear()
-    model.fit(TabularInput(FRAME, standardize=True), KINDS, verbose=False)
+    model.fit(Rows(FRAME, standardize=True), KINDS, verbose=False)
     assert model.metadata["classes"] == ["elm", "oak"]
     np.testing.assert_allclose(model.predict(CsvFile(folder / "rows.csv")), SCALED @ WEIGHTS, atol=1e-4)
     plain = linear()

@@ -9,7 +9,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
 from mstrain.data.dataset import LABEL_NAMES, Dataset
-from mstrain.data.preprocessing import Preprocessor, TabularInput
+from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.session.fitting.data_checks import check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import label_arrays
@@ -21,7 +21,7 @@ DEFAULT_BATCH_SIZE = 32
 
 def is_stream(x: Any) -> bool:
     """Whether `x` gives batches, rather than holds examples."""
-    if isinstance(x, TabularInput):
+    if isinstance(x, Rows):
         return is_stream(x.x)
     if isinstance(x, list | tuple):
         return all(map(_is_batch, x[:2]))

@@ -8,7 +8,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.batches import Arrays, Indexed
 from mstrain.data.dataset import Dataset
-from mstrain.data.preprocessing import Preprocessor, TabularInput
+from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import DEFAULT_BATCH_SIZE, default_batch_size, example_axes, is_stream, stream_of
 from mstrain.session.network.core import Network
@@ -63,7 +63,7 @@ def _is_stream(x: Any) -> bool:
 
     def is_batch(item: Any) -> bool:
         if isinstance(item, tuple):
-            return hasattr(item[0], "shape") or isinstance(item[0], Mapping | TabularInput)
+            return hasattr(item[0], "shape") or isinstance(item[0], Mapping | Rows)
         return isinstance(item, Mapping)
 
     return is_stream(x) and (not isinstance(x, list | tuple) or all(map(is_batch, x)))

@@ -7,7 +7,7 @@ from flwr.serverapp import strategy as strategies
 
 import mstrain
 from mstrain import federated
-from mstrain.data import CsvFile, NumpyFile, TabularInput
+from mstrain.data import CsvFile, NumpyFile, Rows
 from tests.extended.federated.nodes import PARTS, X, Y, compiled, contents, context, grid, request
 from tests.helpers import LITE
 
@@ -204,7 +204,7 @@ def test_a_devices_frame_gets_the_federations_columns_scales_and_classes():
     with pytest.raises(ValueError, match="each device would number its own"):
         federated.Client(model, frame, labels)
     with pytest.raises(ValueError, match="each device would find its own scales"):
-        federated.Client(model, TabularInput(frame, standardize=True), y)
+        federated.Client(model, Rows(frame, standardize=True), y)
     model.metadata |= {"classes": names, "table": {"columns": ["a", "b"], "mean": [100, 100], "std": [5, 5]}}
     reply = federated.Client(model, frame, labels).evaluate(request(federated.get_arrays(model), "evaluate"), context())
     assert dict(reply.content["metrics"]) == {"eval_loss": pytest.approx(want, rel=1e-4), "num-examples": 40}
