@@ -25,6 +25,13 @@ def suggestion(text: str, options: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def first_few(texts: Iterable[str], count: int) -> str:
+    """The first `count` texts, for a message, as in "a, b and 5 more"."""
+    texts = list(texts)
+    shown = ", ".join(texts[:count])
+    return f"{shown} and {len(texts) - count} more" if len(texts) > count else shown
+
+
 def integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     """Return `value` as an int that is at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -42,8 +49,9 @@ def number(name: str, value: Any, *, minimum: float = -math.inf, maximum: float 
         raise TypeError(_expected(name, "a number", value))
     result = float(value)
     if not (math.isfinite(result) and minimum <= result <= maximum):
-        bounds = [f"at least {minimum}"] * (minimum > -math.inf) + [f"at most {maximum}"] * (maximum < math.inf)
-        raise ValueError(_expected(name, " ".join(["a finite number", " and ".join(bounds)]).strip(), value))
+        limits = {"at least": minimum, "at most": maximum}
+        bounds = " and ".join(f"{words} {limit}" for words, limit in limits.items() if math.isfinite(limit))
+        raise ValueError(_expected(name, f"a finite number {bounds}".strip(), value))
     return result
 
 
@@ -105,8 +113,8 @@ def byte_size(name: str, value: Any) -> int:
 
 def size_text(size: float) -> str:
     """Spell a count of bytes in the form that `byte_size` reads, rounded up."""
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale * (10 if unit == "GB" else 1):
+    for unit, scale, smallest in (("GB", 1e9, 1e10), ("MB", 1e6, 1e6), ("kB", 1e3, 1e3)):
+        if size >= smallest:
             return f"{math.ceil(size / scale * 10) / 10:g}{unit}"
     return f"{math.ceil(size)}B"
 
@@ -119,7 +127,7 @@ def numeric(name: str, values: Any) -> np.ndarray:
         array = np.array(array.tolist()) if array.dtype == object and array.ndim else array
     except ValueError as error:
         raise ValueError(f"{name}: expected an array, but its rows differ in length") from error
-    # Kind "V" without fields is bfloat16 and its kin.
+    # Kind "V" without fields is bfloat16, or another type of ml_dtypes.
     if array.dtype.kind not in "biufV" or array.dtype.fields:
         raise TypeError(f"{name}: expected an array of numbers, got {type(values).__name__} of {array.dtype}")
     return array
@@ -134,4 +142,5 @@ def same_but_for_ones(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
 
 def shape_text(shape: Sequence[Any]) -> str:
     """Spell a shape as a tuple, with open axes by their names or as "?"."""
-    return f"({', '.join('?' if size is None else str(size) for size in shape)}{',' * (len(shape) == 1)})"
+    sizes = ", ".join("?" if size is None else str(size) for size in shape)
+    return f"({sizes},)" if len(shape) == 1 else f"({sizes})"

@@ -15,7 +15,7 @@ from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import infer_sizes, typed_example
 
 _PICKING = ("Gather", "Slice", "Split", "SliceFusion", "StridedSlice")
-"""In ONNX's spelling and in Lite's."""
+"""The ops that take a part of a tensor, under their names in ONNX and in Lite."""
 
 
 def require_computed(place: str, names: Sequence[str], graph: Graph) -> None:
@@ -62,7 +62,7 @@ def describe(graph: Graph, names: Sequence[str]) -> dict[str, TensorSpec]:
 
 
 def shaped_by_data(graph: Graph) -> Iterator[tuple[Node, str]]:
-    """The nodes that need an attribute before the model runs which only the data can give, each with that reason."""
+    """The nodes with an attribute that depends on the data, and so cannot be compiled, each with a message."""
     varying = dependents(graph, graph.input_names)
     for node in graph.nodes:
         for key, value in node.attrs.items():
@@ -76,7 +76,7 @@ def refuse_with_cut(
 ) -> None:
     """Refuse a model for any `reasons`, and name the `outputs` that would leave out the `failed` values of its outline.
 
-    Those are the last tensors before the failures of which `is_useful` holds, as for floats that follow from the data.
+    Those are the last tensors before the failures that pass `is_useful`: floats that depend on the model's inputs.
     """
     try:
         refuse(headline, reasons)
@@ -104,7 +104,7 @@ def _last_before(outline: Graph, lost: Collection[str], is_useful: Callable[[str
 
 
 def _rejoined(outline: Graph, names: Sequence[str], is_useful: Callable[[str], bool]) -> list[str]:
-    """`names`, with one tensor in the place of several pieces of it, as a detector's scores are taken class by class."""
+    """`names`, with several slices of one tensor replaced by that tensor, such as a detector's scores for each class."""
 
     def whole_of(name: str) -> str:
         node = outline.producers.get(name)

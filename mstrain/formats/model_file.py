@@ -1,4 +1,4 @@
-"""What readers give and writers take."""
+"""`ModelFile`: the result of every reader, and the argument of every writer."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from mstrain.passes.analysis.roles import Origin, Role, TensorRole, with_role
 
 _ALIASES, _ROLES, _OUTPUTS, _EXPORTS = "mstrain.aliases", "mstrain.roles", "mstrain.outputs", "mstrain.exports"
 FACT_KEYS = (_ALIASES, _ROLES, _OUTPUTS, _EXPORTS)
-"""The keys under which an export holds what its graph cannot say."""
+"""The metadata keys under which an export stores aliases, roles, the meaning of outputs and export settings."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class StoredTraining:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model, apart from how a format spells it.
+    """A model in a form that is independent of its file format.
 
     Attributes:
         graph: The inference graph, with the source's names, layouts and dynamic dimensions. BatchNorm and Dropout
@@ -44,8 +44,8 @@ class ModelFile:
         outputs: The outputs as the source declares them, with its own dtypes.
         aliases: A layer's name for each weight whose own name does not tell it.
         roles: The roles that the source states. Those of the other stored tensors are found from evidence.
-        origins: What the source tells of those others.
-        split_from: For each tensor that the reader has given a layer of its own, the one that the file merged it with.
+        origins: Hints from the source about the tensors without a stated role, such as that one was a parameter.
+        split_from: For each copy that the reader made to undo an exporter's merging of equal tensors, the merged one.
         stated_outputs: What a user has said of outputs, by their names.
         properties: An ONNX file's metadata under other programs' keys, which its exports to ONNX keep.
         keeps_layers: Exports keep dropout, and fold no weight into another, so that they train as this model does.
@@ -69,7 +69,7 @@ class ModelFile:
         return tuple(name for name in with_role(self.roles, Role.WEIGHT, Role.FROZEN) if name in self.graph.tensors)
 
     def facts(self) -> dict[str, str]:
-        """What the graph cannot say, as JSON texts by key, for a writer to store."""
+        """The fields that a graph cannot hold, as JSON texts under `FACT_KEYS`, for a writer to store."""
         roles: dict[str, dict[str, list[str]]] = {}
         for name, (role, reason) in self.roles.items():
             if name in self.graph.tensors:
@@ -82,7 +82,7 @@ class ModelFile:
 
     def with_facts(self, texts: Mapping[str, str] | Mapping[str, bytes]) -> "ModelFile":
         """The model with the `facts` that a reader found among `texts`. Those about tensors that it lacks are dropped."""
-        facts = {key: json_object(texts.get(key, "{}"), f"the metadata under {key!r}") for key in FACT_KEYS}
+        facts = {key: json_entry(texts, key) for key in FACT_KEYS}
         stored = self.graph.tensors
         aliases = {name: alias for name, alias in facts[_ALIASES].items() if name in stored and isinstance(alias, str)}
         roles = {name: role for name, role in stated_roles(texts).items() if name in stored}
@@ -101,6 +101,11 @@ class ModelFile:
         )
 
 
+def json_entry(texts: Mapping[str, str] | Mapping[str, bytes], key: str) -> dict[str, Any]:
+    """The JSON object under one key of a file's metadata, which is empty if the key is absent."""
+    return json_object(texts.get(key, "{}"), f"the metadata under {key!r}")
+
+
 def _parsed_output(written: Any) -> StatedOutput:
     try:
         activation, class_axis = StatedOutput(**written)
@@ -114,7 +119,7 @@ def _parsed_output(written: Any) -> StatedOutput:
 
 def stated_roles(texts: Mapping[str, str] | Mapping[str, bytes]) -> dict[str, TensorRole]:
     """The roles among the `facts` of an export."""
-    written = json_object(texts.get(_ROLES, "{}"), f"the metadata under {_ROLES!r}")
+    written = json_entry(texts, _ROLES)
     try:
         return {
             name: TensorRole(Role(role), reason)

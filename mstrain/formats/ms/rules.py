@@ -47,10 +47,10 @@ class AttributeRule(ABC):
         return True
 
     @abstractmethod
-    def read(self, r: AttributeReader, lite: Node) -> Attrs: ...
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs: ...
 
     @abstractmethod
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         """Give fields, and add to Lite's `inputs`."""
 
 
@@ -67,10 +67,10 @@ class Field(AttributeRule):
     inward: Callable[[Any], Any] = _same
     outward: Callable[[Any], Any] = _same
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
         return {self.attribute: self.inward(lite.attrs[self.field or self.attribute])}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         return {self.field or self.attribute: self.outward(attrs[self.attribute])}
 
 
@@ -88,10 +88,10 @@ class EnumField(AttributeRule):
     def fits_attrs(self, attrs: Attrs) -> bool:
         return attrs[self.attribute] in self.values.values()
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
         return {self.attribute: self.values[lite.attrs[self.field]]}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         return {self.field: next(member for member, value in self.values.items() if value == attrs[self.attribute])}
 
 
@@ -108,15 +108,15 @@ class When(AttributeRule):
     def fits_attrs(self, attrs: Attrs) -> bool:
         return all(_equal(attrs[key], value) for key, value in self.attrs.items())
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
         return self.attrs
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         return self.fields
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """Files hold float32, so that 1/6 has several spellings."""
+    """Compare floats at the precision of float32, in which files store them."""
     return abs(a - b) <= 1e-7 * abs(b) if isinstance(a, float) and isinstance(b, float) else a == b
 
 
@@ -128,51 +128,51 @@ class Input(AttributeRule):
     position: int
     scalar: bool = False
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
         name = lite.input(self.position)
-        return {self.attribute: r.attribute(name, scalar=self.scalar)} if name else {}
+        return {self.attribute: builder.attribute(name, scalar=self.scalar)} if name else {}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        inputs[self.position] = w.ints(attrs[self.attribute])
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        inputs[self.position] = builder.ints(attrs[self.attribute])
         return {}
 
 
 class TargetType(AttributeRule):
     """A dtype, whose code Lite takes as input 1."""
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
-        return {"dtype": dtype_of(r.numbers(lite.inputs[1])[0])}
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
+        return {"dtype": dtype_of(builder.numbers(lite.inputs[1])[0])}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
-        inputs[1] = w.ints(DTYPE_CODES[attrs["dtype"]])
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+        inputs[1] = builder.ints(DTYPE_CODES[attrs["dtype"]])
         return {}
 
 
 @dataclass
 class SpaceSizes(AttributeRule):
-    """Two space sizes, from the shape that a convolution's gradient takes as input 2. Its label tells their place."""
+    """Height and width, from the shape that a convolution's gradient takes as input 2, in that tensor's format."""
 
     attribute: str
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
-        shape = r.numbers(lite.inputs[2])
-        first = r.records.get(lite.inputs[2], {}).get("format") not in ("NHWC", "KHWC")
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
+        shape = builder.numbers(lite.inputs[2])
+        first = builder.records.get(lite.inputs[2], {}).get("format") not in ("NHWC", "KHWC")
         return {self.attribute: shape[2:] if first else shape[1:3]}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         count, height, width, channels = attrs["result_shape"]
-        inputs[2] = w.literal((count, channels, height, width), "int32", channels_first=True)
+        inputs[2] = builder.literal((count, channels, height, width), "int32", channels_first=True)
         return {}
 
 
 @dataclass
 class Pads2D(AttributeRule):
-    """Pads, from `pad_mode` and the field that lists them. Without a field there are none; without `same`, no mode."""
+    """Pads, from `pad_mode` and the `field` that lists them, if any. Unless `same` is set, the mode SAME is ignored."""
 
     field: str
     same: bool = True
 
-    def read(self, r: AttributeReader, lite: Node) -> Attrs:
+    def read(self, builder: AttributeReader, lite: Node) -> Attrs:
         if lite.attrs["pad_mode"] not in ("PAD", "SAME", "VALID"):
             raise ValueError(f"its pad_mode {lite.attrs['pad_mode']} is unknown")
         if self.same and lite.attrs["pad_mode"] == "SAME":
@@ -182,7 +182,7 @@ class Pads2D(AttributeRule):
             raise ValueError(f"{self.field}: expected 4 numbers, none negative, got {pads[:8]}")
         return {"pads": (pads[:2], pads[2:])}
 
-    def write(self, w: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
+    def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         pads: Pads | str = attrs["pads"]
         if pads == Padding.SAME and self.same:
             return {"pad_mode": "SAME", **({self.field: (0, 0, 0, 0)} if self.field else {})}
@@ -206,17 +206,17 @@ class OpMapping:
         self.lite, self.op, self.rules, self.inputs, self.outputs = lite, op, rules, inputs, outputs
         self._attribute_inputs = {rule.position for rule in rules if isinstance(rule, Input)}
 
-    def read(self, r: AttributeReader, lite: Node) -> Node:
-        attrs = {key: value for rule in self.rules for key, value in rule.read(r, lite).items()}
+    def read(self, builder: AttributeReader, lite: Node) -> Node:
+        attrs = {key: value for rule in self.rules for key, value in rule.read(builder, lite).items()}
         positions = self.inputs or [i for i in range(len(lite.inputs)) if i not in self._attribute_inputs]
         outputs = tuple(map(lite.output, self.outputs)) or lite.outputs
         return Node(self.op, tuple(map(lite.input, positions)), outputs, attrs, lite.name)
 
-    def write(self, w: Writer, node: Node, more: Mapping[int, str]) -> tuple[list[str], Attrs]:
+    def write(self, builder: Writer, node: Node, more: Mapping[int, str]) -> tuple[list[str], Attrs]:
         """Lite's inputs, with `more` by their positions, and its fields."""
         inputs = {position: name for position, name in zip(self.inputs or range(len(node.inputs)), node.inputs) if name}
         attrs = attributes(node)
-        fields = {key: value for rule in self.rules for key, value in rule.write(w, attrs, inputs).items()}
+        fields = {key: value for rule in self.rules for key, value in rule.write(builder, attrs, inputs).items()}
         inputs |= more
         if sorted(inputs) != list(range(len(inputs))):
             raise Unwritable(f"Lite's {self.lite} needs an input that it lacks")

@@ -46,8 +46,10 @@ def _fields(table: str) -> tuple[_SchemaField, ...]:
         kind, _, default = rest.partition("=")
         kind, *members = schema.ENUMS.get(kind, kind).split()
         scalar = _SCALARS.get(kind)
-        value: Any = () if kind.startswith("[") else "" if kind == "text" else None
-        if scalar:
+        value: Any = "" if kind == "text" else None
+        if kind.startswith("["):
+            value = ()
+        elif scalar:
             value = members[int(default or 0)] if members else scalar.py_type(float(default or 0))
         found.append(_SchemaField(name, kind, scalar, tuple(members), value))
     return tuple(found)

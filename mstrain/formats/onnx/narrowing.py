@@ -6,17 +6,17 @@ from mstrain.errors import refuse
 from mstrain.formats.onnx.protos import widened
 from mstrain.graph import Graph, Quantized, Stored, narrow_dtype
 
-# Only order matters to these, so the largest int32 serves them as well as any larger number.
+# These only compare their operands, so the largest int32 can stand for any larger number.
 _ORDERING_OPS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Minimum", "Maximum", "Shape")
 
 
 def narrowed(graph: Graph) -> Graph:
-    """Convert the stored values. An integer that does not fit is clamped if it serves only as a bound."""
+    """Convert the stored values. An integer that does not fit is clamped if it is used only as a bound."""
     distinct = {id(values): values for values in graph.tensors.values()}
     converted = {key: _clamped(values) for key, values in distinct.items()}
     clamped = {name for name, values in graph.tensors.items() if converted[id(values)][1]}
     computed_with = set(graph.outputs)
-    for node in reversed(graph.nodes) if clamped else ():
+    for node in reversed(graph.nodes):
         if node.op not in _ORDERING_OPS and not computed_with.isdisjoint(node.outputs):
             computed_with.update(node.inputs[:1] if node.op == "Clip" else node.inputs)
     reasons = (f"tensor {name!r} has integers that do not fit" for name in sorted(clamped & computed_with))

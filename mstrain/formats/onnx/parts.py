@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import onnx
 
+from mstrain import checks
 from mstrain.formats.cutting import refuse_with_cut, require_computed, shaped_by_data
 from mstrain.formats.onnx.hints import FLOAT
 from mstrain.formats.onnx.protos import text
@@ -52,7 +53,7 @@ def refuse_faults(scope: Scope, source: onnx.GraphProto, graph: Graph) -> None:
     """Refuse a file whose translation met faults. `graph` holds the outputs that were translated."""
     model, outline = scope.model, _outline(source)
     unsupported = [
-        f"the op {op_type} is not supported (node {nodes[0]!r}{f' and {len(nodes) - 1} more' * (len(nodes) > 1)})"
+        f"the op {op_type} is not supported (node {checks.first_few(map(repr, nodes), 1)})"
         for op_type, nodes in model.unsupported.items()
     ]
     # What a failed node reads would be needed too, if that node were supported.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
@@ -14,15 +15,6 @@ from mstrain.graph import TensorSpec, limits
 _MOST_SPARSE = 100
 # Types that pack several elements into a byte, or that graphs lack, and the types that hold them in a graph.
 _WIDENED = {"int4": "int8", "int2": "int8", "uint4": "uint8", "uint2": "uint8"}
-_PACKED_BITS = {
-    "int2": 2,
-    "uint2": 2,
-    "int4": 4,
-    "uint4": 4,
-    "float4_e2m1fn": 4,
-    "float6_e2m3fn": 6,
-    "float6_e3m2fn": 6,
-}
 _PLAIN = {"bool", "bfloat16", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -51,7 +43,7 @@ def element_type(code: int) -> np.dtype:
 
 
 def plain_type(code: int) -> np.dtype:
-    """The same, for a value that a graph takes, computes or gives."""
+    """Like `element_type`, for an input, output or computed value, which cannot have a packed or 8-bit float type."""
     dtype = element_type(code)
     if dtype.name not in _PLAIN:
         raise ValueError(f"the data type {TensorProto.DataType.Name(code)} is supported only for stored tensors")
@@ -61,6 +53,13 @@ def plain_type(code: int) -> np.dtype:
 def widened(dtype: np.dtype) -> np.dtype:
     """The plain type that holds every value of `dtype`."""
     return dtype if dtype.name in _PLAIN else np.dtype(_WIDENED.get(dtype.name, "float32"))
+
+
+def _bits(dtype: np.dtype) -> int:
+    """The size of one element in a file, which packs the narrow types."""
+    if dtype.name in _PLAIN:
+        return 8 * dtype.itemsize
+    return jnp.iinfo(dtype).bits if dtype.name in _WIDENED else jnp.finfo(dtype).bits
 
 
 def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
@@ -97,8 +96,7 @@ class TensorDecoder:
         dtype, shape = element_type(tensor.data_type), list(tensor.dims)
         _check_size(shape, dtype)
         if tensor.data_location == TensorProto.EXTERNAL:
-            bits = _PACKED_BITS.get(dtype.name, 8 * dtype.itemsize)
-            payload = self._external(tensor, math.ceil(math.prod(shape) * bits / 8))
+            payload = self._external(tensor, math.ceil(math.prod(shape) * _bits(dtype) / 8))
         elif payload is None and tensor.HasField("raw_data"):
             payload = memoryview(tensor.raw_data)
         if payload is not None and dtype.name in _PLAIN:

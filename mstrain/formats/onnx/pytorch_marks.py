@@ -52,7 +52,7 @@ class PyTorchMarks:
         return [source for source in self._folded.get(name, [name]) if source in self.signature]
 
     def is_without_parameters(self, name: str) -> bool:
-        """Whether the file says that a stored tensor owes nothing to a parameter."""
+        """Whether the file says that a stored tensor is no parameter, and was computed from none."""
         is_listed = name in self.signature or name in self._folded
         return is_listed and not any(self.signature[source] for source in self.sources(name))
 
@@ -99,12 +99,15 @@ class PyTorchMarks:
 def _modules(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
     for node in graph.node:
         for attribute in node.attribute:
-            yield from _modules(attribute.g) if attribute.HasField("g") else ()
+            if attribute.HasField("g"):
+                yield from _modules(attribute.g)
         # The newer exporter writes "['', 'body', 'body.0', 'conv2d']", and the older one names the node "/body/body.0/Conv".
         modules = _QUOTED.findall(_property(node, _NAME_SCOPES))[-2:-1]
         if not modules:
             for part in filter(None, text(node.name).split("/")[:-1]):
-                modules[len(modules) - bool(modules and part.startswith(modules[-1] + ".")) :] = [part]
+                if modules and part.startswith(f"{modules[-1]}."):
+                    modules.pop()
+                modules.append(part)
         yield text(node.name), ".".join(modules)
 
 

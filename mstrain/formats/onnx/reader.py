@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from mstrain.errors import ModelError
-from mstrain.formats.checking import json_object
 from mstrain.formats.cutting import describe, shaped_by_data
-from mstrain.formats.model_file import ModelFile
+from mstrain.formats.model_file import ModelFile, json_entry
 from mstrain.formats.onnx import (
     parts,
     protos,
@@ -64,7 +62,7 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     found = describe(graph, [spec.name for spec in specs if spec.name not in declared])
     specs = tuple(spec._replace(shape=found.get(spec.name, spec).shape) for spec in specs)
     foreign = {key: value for key, value in properties.items() if key.partition(".")[0] != METADATA_KEY}
-    file = ModelFile(graph, specs, metadata=_json_object(properties, METADATA_KEY), properties=foreign)
+    file = ModelFile(graph, specs, metadata=json_entry(properties, METADATA_KEY), properties=foreign)
     return provenance.described(file)
 
 
@@ -76,9 +74,8 @@ def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:
         raise ModelError("the ONNX model is truncated or corrupt: it names no opset")
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        cure = (
-            "onnx.version_converter can raise it" if opsets[""] < OLDEST_OPSET else "a newer onnx package may know it"
-        )
+        is_old = opsets[""] < OLDEST_OPSET
+        cure = "onnx.version_converter can raise it" if is_old else "a newer onnx package may know it"
         raise ModelError(f"expected an ONNX opset from {OLDEST_OPSET} to {newest}, got {opsets['']}; {cure}")
     functions = {(domain_of(f.domain), text(f.name), text(f.overload)): f for f in proto.functions}
     if _expanded_size(graph.node, functions, {}) > limits.NODES:
@@ -100,7 +97,9 @@ def _expanded_size(nodes: Sequence[onnx.NodeProto], functions: Mapping, sizes: d
     if depth > limits.NESTING:
         raise ModelError(f"subgraphs or functions are nested past the limit of {limits.NESTING}")
     count = len(nodes)
-    for node in nodes if count <= limits.NODES else ():
+    if count > limits.NODES:
+        return count
+    for node in nodes:
         if functions and (key := (domain_of(node.domain), text(node.op_type), text(node.overload))) in functions:
             if key not in sizes:
                 sizes[key] = _expanded_size(functions[key].node, functions, sizes, depth + 1)
@@ -145,7 +144,3 @@ def _declare_outputs(scope: Scope, graph: onnx.GraphProto) -> Iterator[TensorSpe
             yield spec if value.type.tensor_type.HasField("shape") else spec._replace(shape=(None,) * (rank or 0))
         except ValueError as error:
             model.faults.append(f"output {text(value.name)!r}: {error}")
-
-
-def _json_object(properties: Mapping[str, str], key: str) -> dict[str, Any]:
-    return json_object(properties.get(key, "{}"), f"the metadata under {key!r}")

@@ -63,7 +63,7 @@ def _missing(graph: Graph, marks: PyTorchMarks) -> list[str]:
 
 
 def _with_own_statistics(graph: Graph) -> Graph:
-    """Give each BatchNorm a copy of a tensor that is both a statistic and a weight, which only merging makes it."""
+    """Give each BatchNorm its own copy of a tensor that an optimiser has merged into both a statistic and a weight."""
     norms = [node for node in graph.nodes if node.op == "BatchNorm"]
     weights = {node.input(position) for node in graph.nodes for position in OPS[node.op].weights}
     merged = weights.intersection(graph.tensors, (name for node in norms for name in node.inputs[3:]))
@@ -72,10 +72,12 @@ def _with_own_statistics(graph: Graph) -> Graph:
     builder, seen = Builder.rewriting(graph), set[str]()
     for node in graph.nodes:
         inputs = list(node.inputs)
-        for position, name in enumerate(inputs if node.op == "BatchNorm" else ()):
-            if name in merged and (name in seen or position > 2):
-                inputs[position] = builder.constant(graph.tensors[name], f"{node.name}.{slot_name(node.op, position)}")
-            seen.add(name)
+        if node.op == "BatchNorm":
+            for position, name in enumerate(node.inputs):
+                if name in merged and (name in seen or position > 2):
+                    own_name = f"{node.name}.{slot_name(node.op, position)}"
+                    inputs[position] = builder.constant(graph.tensors[name], own_name)
+                seen.add(name)
         builder.append(node.replace(inputs=tuple(inputs)))
     return builder.graph(graph.inputs, graph.outputs).pruned()
 
@@ -156,6 +158,6 @@ def _has_a_copy_for_each(graph: Graph, name: str, batch: int) -> bool:
     contents = Contents(tensor)
     if contents.fill is None:
         return contents.repeats_for_each_of(batch)
-    # Equal elements show no copies, but what is joined to a batch along another axis has the batch's size.
+    # A uniform tensor repeats anyway. It has a batch axis if it is concatenated to the data along another axis.
     joins = (node.op == "Concat" and node.attrs["axis"] % tensor.ndim for node in readers)
     return tensor.shape[0] == batch and all(joins) and not graph.tensors.keys() >= set(readers[0].inputs)

@@ -1,9 +1,8 @@
 """What is known while a file is read: of the whole model, and of the names in one graph or function."""
 
-import dataclasses
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from mstrain.graph import Builder, Node, Quantized, Stored, limits
 
 
 class LimitError(ModelError):
-    """Ends the translation at once, where another fault is only noted."""
+    """Ends the translation at once. Other faults are collected, and reported together."""
 
 
 @dataclass
@@ -31,7 +30,7 @@ class ModelContext:
         constants: Those that are not initialisers.
         fixed: The values that follow from constants and shapes.
         containers: Sequences and optionals, which exist only during translation.
-        broken: Values that follow a fault.
+        broken: Values that are undefined, because the node that computes them or an earlier one has a fault.
         dequantized: The float tensor for stored integers and their scales.
         float_products: For the first operand of an integer product, what computes it in floats given the scales.
         preferred: Names that values should take if nothing else has them in the end.
@@ -112,13 +111,8 @@ class Scope:
     def nested(self, **changes: Any) -> "Scope":
         if self.depth >= limits.NESTING:
             raise LimitError(f"subgraphs or functions are nested past the limit of {limits.NESTING}")
-        inner: dict[str, Any] = {
-            "values": self.values.new_child(),
-            "prefix": self.prefix or "",
-            "depth": self.depth + 1,
-            "ranks": {},
-        }
-        return dataclasses.replace(self, **inner | changes)
+        inner = replace(self, values=self.values.new_child(), prefix=self.prefix or "", depth=self.depth + 1, ranks={})
+        return replace(inner, **changes)
 
     def store_initializers(
         self, graph: onnx.GraphProto, payloads: Mapping[int, memoryview], wanted: Collection[str] | None = None
@@ -141,7 +135,7 @@ class Scope:
         self.abandon(outputs)
 
     def abandon(self, outputs: Iterable[str]) -> None:
-        """Mark values that follow a fault, so that their readers report none of their own."""
+        """Mark values as `broken`, so that the nodes which read them report no further faults."""
         for name in filter(None, outputs):
             self.values[name] = self.model.names.fresh(name)
             self.model.broken.add(self.values[name])

@@ -1,11 +1,11 @@
-"""What a reader works with."""
+"""The builder that the reader of one ONNX op adds our nodes to."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mstrain.formats.onnx.hints import FLOAT, Hint, output_hints
+from mstrain.formats.onnx.hints import FLOAT, INT, Hint, output_hints
 from mstrain.formats.onnx.names import without_absent_tail
 from mstrain.formats.onnx.registry import Texts
 from mstrain.formats.onnx.scope import Scope
@@ -14,7 +14,7 @@ from mstrain.ops import OPS
 
 
 class Site:
-    """One ONNX node, with what its reader needs to add ours."""
+    """Adds the nodes for one ONNX node to its scope, and tracks the dtype and rank of each new value."""
 
     def __init__(self, scope: Scope, outline: Node) -> None:
         self.scope, self.model = scope, scope.model
@@ -23,8 +23,10 @@ class Site:
         self.name = (scope.prefix or "") + outline.name if outline.name else (scope.prefix or "").removesuffix("/")
         self.label = self.name or next(filter(None, self.outputs), self.op_type)
 
-    def add(self, op: str, /, *inputs: str, **attrs: Any) -> str:
-        return self.add_many(op, 1, *inputs, **attrs)[0]
+    def add(self, op: str, /, *inputs: str | float | Sequence[int], **attrs: Any) -> str:
+        """Append a node with one output. An input may be Python numbers, which are stored as a constant."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        return self.add_many(op, 1, *names, **attrs)[0]
 
     def add_many(self, op: str, count: int, /, *inputs: str, hints: Sequence[Hint] = (), **attrs: Any) -> Texts:
         """Append a node. One that has subgraphs comes with the `hints` of its outputs."""
@@ -43,7 +45,9 @@ class Site:
 
     def constant(self, values: Any, like: str = "") -> str:
         """Store `values`, in the type of the value `like` if that is given."""
-        dtype = self.hint(like).dtype if like else FLOAT if isinstance(values, float) else None
+        dtype = FLOAT if isinstance(values, float) else None
+        if like:
+            dtype = self.hint(like).dtype
         name = self.model.store(self.model.names.fresh(f"{self.label}/constant"), np.asarray(values, dtype))
         self.model.constants.add(name)
         return name
@@ -62,11 +66,17 @@ class Site:
         return name
 
     def withheld(self, reason: str) -> str:
-        """An output that a file may name, but not use."""
+        """An output that the file may declare, but which raises an error if any node reads it."""
         return self.container(ValueError(f"it uses an output of node {self.label!r}, but {reason}"))
 
     def hint(self, name: str) -> Hint:
         return self.model.hint(name)
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.hint(name).dtype
+
+    def rank(self, name: str) -> int | None:
+        return self.hint(name).rank
 
     def stored(self, name: str) -> np.ndarray | None:
         """The contents of a stored value that is not quantised."""
@@ -95,7 +105,11 @@ class Site:
 
     def size(self, x: str, axis: int) -> str:
         """The size of one axis, as a scalar."""
-        return self.add("Gather", self.add("Shape", x), self.constant(axis))
+        return self.add("Gather", self.add("Shape", x), axis)
+
+    def positions(self, x: str, axis: int, start: int = 0) -> str:
+        """The indices along one axis, as a vector."""
+        return self.add("Range", start=start, limit=Ref(self.size(x, axis)), delta=1, dtype=INT)
 
     def wants(self, output: int) -> bool:
         return any(self.outputs[output : output + 1])

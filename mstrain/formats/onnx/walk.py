@@ -51,7 +51,7 @@ def outline_of(node: onnx.NodeProto) -> Node:
 
 
 def _translate_node(scope: Scope, proto: onnx.NodeProto, outline: Node) -> None:
-    at, model, start = Site(scope, outline), scope.model, len(scope.nodes)
+    builder, model, start = Site(scope, outline), scope.model, len(scope.nodes)
     inputs = [scope.lookup(name) for name in proto.input]
     attributes = {
         text(given.name): scope.arguments[text(given.ref_attr_name)] if given.ref_attr_name else given
@@ -61,20 +61,20 @@ def _translate_node(scope: Scope, proto: onnx.NodeProto, outline: Node) -> None:
     function = model.functions.get((domain_of(proto.domain), text(proto.op_type), text(proto.overload)))
     results: Any = None
     if function is not None:
-        results = _call(at, function, inputs, attributes)
-    elif at.op_type not in READERS:
-        if standard := standard_function(at, inputs, attributes):
-            results = _call(at, standard.body, inputs, standard.arguments)
+        results = _call(builder, function, inputs, attributes)
+    elif builder.op_type not in READERS:
+        if standard := standard_function(builder, inputs, attributes):
+            results = _call(builder, standard.body, inputs, standard.arguments)
     elif model.broken.isdisjoint(scope.values.get(name) for name in outline.inputs):
-        given, values = checked_arguments(READERS[at.op_type], inputs, attributes)
-        results = READERS[at.op_type](at, *given, **values)
+        given, values = checked_arguments(READERS[builder.op_type], inputs, attributes)
+        results = READERS[builder.op_type](builder, *given, **values)
     else:
         _look_for_faults(scope, attributes)
     results = (results,) if isinstance(results, str) else results
     if results is None or not model.broken.isdisjoint(results):
-        scope.abandon(at.outputs)
+        scope.abandon(builder.outputs)
     else:
-        _name_outputs(at, results, start)
+        _name_outputs(builder, results, start)
 
 
 def _look_for_faults(scope: Scope, attributes: Attributes) -> None:
@@ -85,32 +85,32 @@ def _look_for_faults(scope: Scope, attributes: Attributes) -> None:
         translate(inner, graph.node)
 
 
-def _call(at: Site, body: onnx.FunctionProto, inputs: Sequence[str], attributes: Attributes) -> Texts:
+def _call(builder: Site, body: onnx.FunctionProto, inputs: Sequence[str], attributes: Attributes) -> Texts:
     """Translate a function's body in place."""
     if len(inputs) > len(body.input):
         raise ValueError(f"expected at most {len(body.input)} inputs, got {len(inputs)}")
     values = dict.fromkeys(map(text, body.input), "") | dict(zip(map(text, body.input), inputs))
-    inner = at.scope.nested(
-        opsets={**at.scope.opsets, **opsets_of(body.opset_import)},
+    inner = builder.scope.nested(
+        opsets={**builder.scope.opsets, **opsets_of(body.opset_import)},
         values=ChainMap(values),
         arguments={text(default.name): default for default in body.attribute_proto} | dict(attributes),
-        prefix=f"{at.label[NAME_TAIL]}/",
+        prefix=f"{builder.label[NAME_TAIL]}/",
     )
     translate(inner, body.node)
-    return tuple(inner.lookup(name) if wanted else "" for name, wanted in zip(body.output, at.outputs))
+    return tuple(inner.lookup(name) if wanted else "" for name, wanted in zip(body.output, builder.outputs))
 
 
-def _name_outputs(at: Site, results: Sequence[str], start: int) -> None:
+def _name_outputs(builder: Site, results: Sequence[str], start: int) -> None:
     """Give the results the file's names: by renaming those made since `start`, else through an Identity."""
-    scope, model = at.scope, at.model
-    if any(at.outputs[len(results) :]):
-        raise ValueError(f"expected at most {len(results)} outputs, got {len(at.outputs)}")
+    scope, model = builder.scope, builder.model
+    if any(builder.outputs[len(results) :]):
+        raise ValueError(f"expected at most {len(results)} outputs, got {len(builder.outputs)}")
     made = {name for node in scope.nodes[start:] for name in node.outputs}
     names: dict[str, str] = {}
-    for source, result in zip(at.outputs, results):
+    for source, result in zip(builder.outputs, results):
         if source and result and result not in model.stored and result not in model.containers:
             if result not in made or result in names:
-                result = at.add("Identity", result)
+                result = builder.add("Identity", result)
             names[result] = scope.new_name(source)
             hint = model.hints[result]
             model.hints[names[result]] = hint if hint.rank is not None else Hint(hint.dtype, scope.ranks.get(source))

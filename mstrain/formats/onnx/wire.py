@@ -1,4 +1,4 @@
-"""Protobuf's own encoding, by which weights stay where they lie in a file and go into one without a copy."""
+"""Protobuf's wire format, handled directly so that weights are read from and written to a file without a copy."""
 
 from collections.abc import Callable, Iterator
 

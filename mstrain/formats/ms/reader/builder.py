@@ -12,17 +12,21 @@ from mstrain.graph import Builder, Graph, Node, Ref, limits
 from mstrain.graph.symbolic import Dim, Dims, is_static
 from mstrain.passes.analysis.sizes import Sizes
 
+Operand = str | float | Sequence[int]
+"""A value's name, or numbers that are stored as a constant."""
+
 _LARGEST_LITERAL = 16
 
 
-class Reading(Builder):
+class TypedBuilder(Builder):
     """A builder that knows each value's symbolic type.
 
     A size that depends on a dynamic dimension is a `SymbolicSize`. A node that needs it as a number is refused.
 
     Attributes:
+        node_name, node_output: The name and the first output of the Lite node being read.
         records: The file's record of each tensor.
-        lstm_inputs: The inputs of the packed LSTM that gave each sequence. Some of its gradient ops name only that.
+        lstm_inputs: The inputs of each packed LSTM, by its output sequence. Some gradient ops read only the sequence.
         training: The file holds a training step.
         foreign: The file was converted from a framework other than MindSpore.
     """
@@ -43,7 +47,7 @@ class Reading(Builder):
         self.updates: dict[str, str] = {}
         self.producers: dict[str, Node] = {}
         self.lstm_inputs: dict[str, tuple[str, ...]] = {}
-        self.node_name = ""
+        self.node_name = self.node_output = ""
         self._readers: dict[str, list[Node]] = {}
         self._written = source.variables
         self._count = 0
@@ -76,14 +80,29 @@ class Reading(Builder):
             self._readers.setdefault(name, []).append(node)
         super().append(node)
 
-    def add(self, op: str, /, *inputs: str, output: str = "", name: str = "", **attrs: Any) -> str:
-        return super().add(op, *inputs, output=output, name=name or self.node_name, **attrs)
+    def add(self, op: str, /, *inputs: Operand, output: str = "", name: str = "", **attrs: Any) -> str:
+        return super().add(op, *map(self._operand, inputs), output=output, name=name or self.node_name, **attrs)
+
+    def result(self, op: str, /, *inputs: Operand, **attrs: Any) -> None:
+        """Append the node that gives the first output of the Lite node being read."""
+        self.add(op, *inputs, output=self.node_output, **attrs)
+
+    def _operand(self, value: Operand) -> str:
+        if isinstance(value, str):
+            return value
+        return self.scalar(value) if isinstance(value, float) else self.ints(value)
 
     def readers(self, name: str) -> list[Node]:
         return self._readers.get(name, [])
 
     def shape(self, name: str) -> Dims:
         return self.types[name].shape
+
+    def rank(self, name: str) -> int:
+        return len(self.shape(name))
+
+    def dtype(self, name: str) -> np.dtype:
+        return self.types[name].dtype
 
     def sizes(self, name: str, axes: slice = slice(None)) -> tuple[int, ...]:
         """The sizes of those axes of a value that must be fixed."""
@@ -123,18 +142,16 @@ class Reading(Builder):
 
     def length(self, name: str, axis: int) -> str:
         """The size of one axis of a value, as a vector of one element that follows a dynamic dimension."""
-        return self.add("Gather", self.add("Shape", name), self.ints([axis]))
+        return self.add("Gather", self.add("Shape", name), [axis])
 
     def scalar(self, value: float) -> str:
         return self.constant(np.float32(value), f"{self.node_name}/scalar")
 
-    def folded(self, op: str, /, *inputs: str, **attrs: Any) -> str:
+    def folded(self, op: str, /, *inputs: Operand, **attrs: Any) -> str:
         """Like `add`, but for literal inputs the result is a literal."""
         name = self.add(op, *inputs, **attrs)
-        if (
-            all(self.literal(value) is not None for value in inputs)
-            and (result := self.types.constant(name)) is not None
-        ):
+        is_literal = all(self.literal(value) is not None for value in self.nodes[-1].inputs)
+        if is_literal and (result := self.types.constant(name)) is not None:
             self.nodes.pop()
             self.store(name, result)
         return name

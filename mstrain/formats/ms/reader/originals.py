@@ -1,4 +1,4 @@
-"""Finding a model's own weights and layers again, where a file has copies or parts of them for Lite's sake."""
+"""Undoing what our writer does for Lite: it copies tied weights, and splits up grouped convolutions and LayerNorms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,69 +9,70 @@ from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
 from mstrain.formats.ms.conventions import TIES
 from mstrain.formats.ms.quantized import compacted, spread_parts
-from mstrain.formats.ms.reader.builder import Reading
+from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.graph import Graph, Node, Quantized, Stored
 from mstrain.passes.recognize import recognize
 
 
-def restore_weights(r: Reading, stored: Mapping[str, Stored]) -> None:
+def restore_weights(builder: TypedBuilder, stored: Mapping[str, Stored]) -> None:
     """Tie the copies of each weight, and make one convolution of those for the groups of a filter.
 
     A copy stays a weight of its own if another program has given it other values.
     """
-    translated, same = r.nodes[:], dict[str, str]()
-    r.nodes.clear()
+    translated, same = builder.nodes[:], dict[str, str]()
+    builder.nodes.clear()
     if TIES in stored:
         ties = json_object(np.asarray(stored[TIES]).tobytes(), "the model's record of tied weights")
         try:
-            same = _tied(r, ties["parts"], ties["copies"])
+            same = _tied(builder, ties["parts"], ties["copies"])
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ModelError(f"the model's record of tied weights does not fit its tensors: {error!r}") from error
-    r.nodes += [node.renamed(same) for node in translated] if same else translated
-    producers = {name: node for node in r.nodes for name in node.outputs}
-    r.nodes[:] = [_grouped(node, producers) or node for node in r.nodes]
+    builder.nodes += [node.renamed(same) for node in translated] if same else translated
+    producers = {name: node for node in builder.nodes for name in node.outputs}
+    builder.nodes[:] = [_grouped(node, producers) or node for node in builder.nodes]
 
 
-def with_layer_norms(r: Reading, graph: Graph) -> Graph:
+def with_layer_norms(builder: TypedBuilder, graph: Graph) -> Graph:
     """An inference graph with whole ops for the LayerNorms that its file spells out."""
     roots = [node for node in graph.nodes if node.op == "Reciprocal"]
     ranks = {
         name: len(dims)
         for name in graph.ancestors(node.inputs[0] for node in roots)
-        if name in r.types and (dims := r.types[name].dims) is not None
+        if name in builder.types and (dims := builder.types[name].dims) is not None
     }
     return recognize(graph.pruned(), ranks) if roots else graph
 
 
-def _tied(r: Reading, parts: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, str]:
+def _tied(builder: TypedBuilder, parts: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, str]:
     """Compute each copy and part from its weight, and give the value that takes its place."""
     same: dict[str, str] = {}
-    contents = dict(r.tensors)
+    contents = dict(builder.tensors)
     for name, pieces in parts.items():
         contents[name] = _joined([contents[piece] for piece in pieces])
-        if name not in r.types:
-            r.store(name, contents[name])
+        if name not in builder.types:
+            builder.store(name, contents[name])
     for name, (weight, perm) in copies.items():
         if perm is not None:
-            same |= _view(r, contents, name, weight, tuple(perm))
+            same |= _view(builder, contents, name, weight, tuple(perm))
     for name, pieces in parts.items():
-        if np.array_equal(r.tensors[name], contents[name]):
+        if np.array_equal(builder.tensors[name], contents[name]):
             rows = (contents[pieces[0]].shape[0],) * len(pieces)
-            same.update(
-                zip(pieces, r.add_many("Split", len(pieces), same.get(name, name), name=name, axis=0, sizes=rows))
-            )
+            split = builder.add_many("Split", len(pieces), same.get(name, name), name=name, axis=0, sizes=rows)
+            same.update(zip(pieces, split))
     for name, (weight, perm) in copies.items():
         if perm is None and np.array_equal(contents[weight], contents[name]):
             same[name] = same.get(weight, weight)
     return same
 
 
-def _view(r: Reading, contents: Mapping[str, Stored], name: str, weight: str, perm: tuple[int, ...]) -> dict[str, str]:
+def _view(
+    builder: TypedBuilder, contents: Mapping[str, Stored], name: str, weight: str, perm: tuple[int, ...]
+) -> dict[str, str]:
     if not np.array_equal(np.asarray(contents[weight]).transpose(perm).ravel(), np.ravel(contents[name])):
         return {}
-    r.node_name = name
-    moved = weight if perm == tuple(sorted(perm)) else r.add("Transpose", weight, perm=perm)
-    return {name: r.reshaped(moved, contents[name].shape)}
+    builder.node_name = name
+    moved = weight if perm == tuple(sorted(perm)) else builder.add("Transpose", weight, perm=perm)
+    return {name: builder.reshaped(moved, contents[name].shape)}
 
 
 def _joined(pieces: Sequence[Stored]) -> Stored:

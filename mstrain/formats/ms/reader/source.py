@@ -1,10 +1,12 @@
 """A file's records as named tensors and nodes, still in Lite's ops."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from mstrain import checks
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.cutting import refuse_with_cut, require_computed
 from mstrain.formats.ms import wire
@@ -42,7 +44,8 @@ class FileGraph:
         self.nodes = [self._node(index, record) for index, record in enumerate(model["nodes"])]
         self.outputs = self._named(model["outputIndex"], "the model's outputs")
         inputs = self._named(model["inputIndex"], "the model's inputs")
-        self._can_cut = not any(node.op in CONTROL or node.op in OPTIMIZERS for node in self.nodes)
+        self.training = any(node.op in OPTIMIZERS for node in self.nodes)
+        self._can_cut = not self.training and not any(node.op in CONTROL for node in self.nodes)
         if outputs is not None and self._can_cut:
             outline = self._outline()
             require_computed("outputs", outputs, outline)
@@ -50,17 +53,23 @@ class FileGraph:
             self.nodes = [node for node in self.nodes if not needed.isdisjoint(node.outputs)]
             self.outputs, inputs = tuple(outputs), tuple(name for name in inputs if name in needed)
         self._input_names = inputs
-        unsupported = [node for node in self.nodes if node.op not in SUPPORTED]
-        failed = [name for node in unsupported for name in node.outputs]
-        self.refuse("the model has unsupported ops", list(_grouped(unsupported)), failed)
+        self._refuse_unsupported()
         self.inputs = tuple(map(self._input, inputs))
         self.blocks = list(self._blocks(model["subGraph"]))
-        self.training = any(node.op in OPTIMIZERS for node in self.nodes)
         self._storage = storage
         self.tensors = self._stored_tensors()
 
     def _outline(self) -> Graph:
         return Graph(in_running_order(self.nodes), (), self.outputs)
+
+    def _refuse_unsupported(self) -> None:
+        by_op, failed = defaultdict(list), list[str]()
+        for node in self.nodes:
+            if node.op not in SUPPORTED:
+                by_op[node.op].append(repr(node.name))
+                failed += node.outputs
+        reasons = [f"{op}: node {checks.first_few(names, 1)}" for op, names in by_op.items()]
+        self.refuse("the model has unsupported ops", reasons, failed)
 
     def refuse(self, headline: str, reasons: Sequence[str], failed: Collection[str]) -> None:
         """Refuse the file for any `reasons`, with the `outputs` that would leave out the `failed` tensors."""
@@ -169,9 +178,3 @@ def _unique_names(model: Record) -> list[str]:
         tensor["name"] if owners[tensor["name"]] == index else names.fresh(tensor["name"] or f"tensor{index}")
         for index, tensor in enumerate(tensors)
     ]
-
-
-def _grouped(nodes: Sequence[Node]) -> Iterator[str]:
-    for op in dict.fromkeys(node.op for node in nodes):
-        first, *others = (node.name for node in nodes if node.op == op)
-        yield f"{op}: node {first!r}" + (f" and {len(others)} more" if others else "")

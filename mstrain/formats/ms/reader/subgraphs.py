@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from mstrain.errors import ModelError
 from mstrain.formats.ms.open_graphs import detach, free_values
-from mstrain.formats.ms.reader.builder import Reading
+from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.graph import Graph, Node, TensorSpec, limits
 
 CONTROL = ("PartialFusion", "Call", "Switch", "SwitchLayer")
 
 UNROLLED_ROUNDS = 64
-"""A loop whose condition is constant is written out, so that it has a gradient, for up to this many rounds."""
+"""A loop whose condition is constant is unrolled, so that it has a gradient, for up to this many iterations."""
 SUBGRAPHS = 2000
 """The limit on a model's subgraphs."""
 
@@ -58,8 +58,8 @@ class Walker:
             its subgraph, and adds its outputs to those.
     """
 
-    def __init__(self, r: Reading, blocks: Sequence[Block], translate: Translate) -> None:
-        self.r, self.blocks, self.translate = r, blocks, translate
+    def __init__(self, builder: TypedBuilder, blocks: Sequence[Block], translate: Translate) -> None:
+        self.builder, self.blocks, self.translate = builder, blocks, translate
         self._jumps = [self._successors(block) for block in blocks]
         self._budget = min(limits.NODES, 100 * UNROLLED_ROUNDS + 100 * sum(len(block.nodes) for block in blocks))
 
@@ -93,7 +93,9 @@ class Walker:
                 while (earlier := before[path[-1]]) is not None:
                     path.append(earlier)
                 return path[::-1]
-            for following in sorted(self._jumps[block]) if block != _RETURN else ():
+            if block == _RETURN:
+                continue
+            for following in sorted(self._jumps[block]):
                 if following not in before and (following == goal or following not in avoided):
                     before[following] = block
                     queue.append(following)
@@ -122,27 +124,28 @@ class Walker:
         return targets[tail.output(0)] if tail else tuple(values.get(name, name) for name in block.outputs)
 
     def _target(self, node: Node, values: dict[str, str], targets: dict[str, Target]) -> Target:
-        r = self.r
-        r.node_name = node.name
+        builder = self.builder
+        builder.node_name = node.name
         inputs = tuple(values.get(name, name) for name in node.inputs)
         if node.op == "PartialFusion":
-            if unknown := [name for name in inputs if name not in r.types]:
+            if unknown := [name for name in inputs if name not in builder.types]:
                 raise ModelError(f"{node}: its argument {unknown[0]!r} is not a tensor that anything defines")
             return _Closure(node.attrs["sub_graph_index"], inputs)
-        options = [targets.get(name) for name in node.inputs[node.op != "Call" :]]
+        callees = node.inputs if node.op == "Call" else node.inputs[1:]
+        options = [targets.get(name) for name in callees]
         choices = [option for option in options if option]
         expected = {"Call": 1, "Switch": 2}.get(node.op, max(len(options), 1))
         if not len(choices) == len(options) == expected:
             raise ModelError(f"{node}: expected {expected} results of PartialFusion or Switch among its inputs")
         if node.op == "Call":
             return choices[0]
-        if inputs[0] not in r.types or r.types[inputs[0]].size != 1:
+        if inputs[0] not in builder.types or builder.types[inputs[0]].size != 1:
             raise ModelError(f"{node}: expected one element in its condition {inputs[0]!r}")
         if node.op == "Switch":
             return _Branching(inputs[0], *choices)
         target = choices[-1]
         for index in reversed(range(len(choices) - 1)):
-            target = _Branching(r.add("Equal", inputs[0], r.ints(index)), choices[index], target)
+            target = _Branching(builder.add("Equal", inputs[0], index), choices[index], target)
         return target
 
     def _region(self, start: Target, stop: int, loops: frozenset[int], depth: int) -> tuple[str, ...]:
@@ -176,7 +179,7 @@ class Walker:
         return bool(self._path(sorted(self._jumps[block]), block, loops))
 
     def _known(self, condition: str) -> bool | None:
-        value = self.r.types.constant(condition)
+        value = self.builder.types.constant(condition)
         return None if value is None else bool(value.any())
 
     def _branch(self, choice: _Branching, stop: int, loops: frozenset[int], depth: int) -> Target | tuple[str, ...]:
@@ -185,13 +188,13 @@ class Walker:
         starts = [closure.block for closure in _closures(choice)]
         path = self._path(starts, stop, loops)
         join = next((block for block in path[:-1] if not self._path(starts, stop, loops | {block})), stop)
-        r, sides = self.r, list[Graph]()
-        name = r.node_name
+        builder, sides = self.builder, list[Graph]()
+        name = builder.node_name
         for side in (choice.if_true, choice.if_false):
-            mark = len(r.nodes)
-            with r.types.conditionally():
+            mark = len(builder.nodes)
+            with builder.types.conditionally():
                 results = self._region(side, join, loops, depth + 1)
-                sides.append(detach(r, mark, self._like(results, sides[0].outputs) if sides else results))
+                sides.append(detach(builder, mark, self._like(results, sides[0].outputs) if sides else results))
         operands = self._free(sides)
         then_branch, else_branch = (self._closed(side, operands) for side in sides)
         count = len(then_branch.outputs)
@@ -201,58 +204,68 @@ class Walker:
         return results if join == _RETURN else _Closure(join, results)
 
     def _loop(self, entry: _Closure, loops: frozenset[int], depth: int, *, unroll: bool) -> Target:
-        r, header = self.r, entry.block
+        builder, header = self.builder, entry.block
+
+        def returns(side: Target) -> bool:
+            return bool(self._path([closure.block for closure in _closures(side)], header, loops))
+
+        def run_body(body: Target) -> tuple[str, ...]:
+            return self._region(body, header, loops | {header}, depth + 1)
 
         def test(arguments: tuple[str, ...]) -> tuple[str, bool, Target, Target]:
             """The condition, the value at which the loop goes on, its body and what follows it."""
             choice = self._body(_Closure(header, arguments), depth)
             if isinstance(choice, _Branching):
-                sides = choice.if_true, choice.if_false
-                again = [bool(self._path([c.block for c in _closures(side)], header, loops)) for side in sides]
-                if again[0] != again[1]:
-                    return choice.condition, again[0], sides[again[1]], sides[again[0]]
+                if returns(choice.if_true) and not returns(choice.if_false):
+                    return choice.condition, True, choice.if_true, choice.if_false
+                if returns(choice.if_false) and not returns(choice.if_true):
+                    return choice.condition, False, choice.if_false, choice.if_true
             raise ModelError(
                 f"subgraph {header} starts a loop, but does not end in a Switch between its body and its exit"
             )
 
-        mark = len(r.nodes)
+        mark = len(builder.nodes)
         condition, goes_on, body, after = test(entry.arguments)
         if (known := self._known(condition)) is not None and (unroll or known != goes_on):
-            return (
-                _Closure(header, self._region(body, header, loops | {header}, depth + 1)) if known == goes_on else after
-            )
-        del r.nodes[mark:]
-        name = r.node_name
-        carried = tuple(r.fresh(argument) for argument in entry.arguments)
+            return _Closure(header, run_body(body)) if known == goes_on else after
+        del builder.nodes[mark:]
+        name = builder.node_name
+        carried = tuple(builder.fresh(argument) for argument in entry.arguments)
         for parameter, argument in zip(carried, entry.arguments):
-            r.types[parameter] = r.types[argument].with_shape(r.shape(argument))
+            builder.types[parameter] = builder.types[argument].with_shape(builder.shape(argument))
         condition, goes_on, body, _ = test(carried)
-        condition = condition if goes_on else r.add("Not", condition)
-        asks = Graph(tuple(r.nodes[mark:]), (), (condition,)).pruned()
-        with r.types.conditionally():
-            repeats = detach(r, mark, self._like(self._region(body, header, loops | {header}, depth + 1), carried))
-        fixed = [value for value in self._free([asks, repeats]) if value not in carried]
-        asks, repeats = (self._closed(graph, [*carried, *fixed]) for graph in (asks, repeats))
+        condition = condition if goes_on else builder.add("Not", condition)
+        condition_graph = Graph(tuple(builder.nodes[mark:]), (), (condition,)).pruned()
+        with builder.types.conditionally():
+            body_graph = detach(builder, mark, self._like(run_body(body), carried))
+        fixed = [value for value in self._free([condition_graph, body_graph]) if value not in carried]
+        condition_graph, body_graph = (
+            self._closed(graph, [*carried, *fixed]) for graph in (condition_graph, body_graph)
+        )
         operands = (*entry.arguments, *fixed)
-        last = self._add("While", len(carried), operands, name, condition=asks, body=repeats, carried=len(carried))
+        last = self._add(
+            "While", len(carried), operands, name, condition=condition_graph, body=body_graph, carried=len(carried)
+        )
         *_, after = test(last)
         return after
 
     def _add(self, op: str, count: int, inputs: Sequence[str], name: str, /, **attrs: object) -> tuple[str, ...]:
         try:
-            return self.r.add_many(op, count, *inputs, name=name, **attrs)
+            return self.builder.add_many(op, count, *inputs, name=name, **attrs)
         except ValueError as error:
             raise ModelError(f"node {name!r} ({op}): {error}") from error
 
     def _like(self, names: Sequence[str], others: Sequence[str]) -> tuple[str, ...]:
         """`names`, with each scalar spelled as its partner in `others` is: [] or [1]."""
-        r = self.r
-        if len(names) != len(others) or not all(name in r.types for name in (*names, *others)):
+        builder = self.builder
+        if len(names) != len(others) or not all(name in builder.types for name in (*names, *others)):
             raise ModelError(
                 f"two paths through the subgraphs give different results: {list(names)} and {list(others)}"
             )
         return tuple(
-            r.reshaped(name, r.shape(other)) if r.types[name].size == r.types[other].size == 1 else name
+            builder.reshaped(name, builder.shape(other))
+            if builder.types[name].size == builder.types[other].size == 1
+            else name
             for name, other in zip(names, others)
         )
 
@@ -261,7 +274,6 @@ class Walker:
         return list(dict.fromkeys(name for graph in graphs for name in free_values(graph.nodes, graph.outputs)))
 
     def _closed(self, graph: Graph, inputs: Sequence[str]) -> Graph:
-        types = self.r.types
-        return graph.replace(
-            inputs=tuple(TensorSpec(n, (None,) * len(types[n].dims or ()), types[n].dtype) for n in inputs)
-        )
+        types = self.builder.types
+        specs = (TensorSpec(name, (None,) * len(types[name].dims or ()), types[name].dtype) for name in inputs)
+        return graph.replace(inputs=tuple(specs))

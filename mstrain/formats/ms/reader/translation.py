@@ -7,8 +7,8 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
 from mstrain.formats.model_file import FACT_KEYS, ModelFile
-from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, ZERO
-from mstrain.formats.ms.reader.builder import Reading
+from mstrain.formats.ms.conventions import ASSIGNMENTS, IN_PLACE, METADATA, OPTIMIZERS, ZERO
+from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.formats.ms.reader.expansions import translate
 from mstrain.formats.ms.reader.originals import restore_weights, with_layer_norms
 from mstrain.formats.ms.reader.source import FileGraph
@@ -24,12 +24,13 @@ _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
 
 class FileReader:
-    """The reading of one file."""
+    """Translates the nodes of one file, and collects their faults."""
 
     def __init__(self, source: FileGraph) -> None:
         self.source = source
-        writers = (node for node in source.nodes if node.op in IN_PLACE)
-        written = frozenset(name for node in writers for name in node.inputs[: 1 if node.op in ASSIGNMENTS else None])
+        assigned = (node.input(0) for node in source.nodes if node.op in ASSIGNMENTS)
+        optimized = (name for node in source.nodes if node.op in OPTIMIZERS for name in node.inputs)
+        written = frozenset((*assigned, *optimized))
         graph = Graph((), (*source.inputs, _KEY), (), source.tensors, written)
         for spec, shape in zip(source.inputs, example_shapes(graph)):
             if TensorType(shape, spec.dtype).nbytes > limits.TENSOR_BYTES:
@@ -37,24 +38,24 @@ class FileReader:
                     f"input {spec.name!r}: its shape {shape} is past the limit of {limits.TENSOR_BYTES} bytes"
                 )
         names = [*source.names, RANDOM_KEY]
-        self.r = Reading(names, graph, source.records, training=source.training, foreign=source.foreign)
+        self.builder = TypedBuilder(names, graph, source.records, training=source.training, foreign=source.foreign)
         self.faults: list[str] = []
         self._failed: set[str] = set()
         self._used: set[str] = set()
 
     def model(self) -> ModelFile:
-        source, r = self.source, self.r
+        source, builder = self.source, self.builder
         outputs = self._outputs()
-        restore_weights(r, source.tensors)
-        inputs = (*source.inputs, _KEY) if r.readers(RANDOM_KEY) else source.inputs
-        graph = r.graph(inputs, outputs, updates=r.updates if source.training else {})
+        restore_weights(builder, source.tensors)
+        inputs = (*source.inputs, _KEY) if builder.readers(RANDOM_KEY) else source.inputs
+        graph = builder.graph(inputs, outputs, updates=builder.updates if source.training else {})
         training = None
         if source.training:
-            training, graph = split_step(r, graph)
+            training, graph = split_step(builder, graph)
         elif len(source.blocks) > 1:
             graph = self._with_output_names(graph)
         else:
-            graph = with_layer_norms(r, graph)
+            graph = with_layer_norms(builder, graph)
         graph = graph.pruned()
         if training:
             # A weight that only the loss reads is one of the model's all the same.
@@ -66,14 +67,14 @@ class FileReader:
         return model.with_facts(facts)
 
     def _outputs(self) -> tuple[str, ...]:
-        source, r = self.source, self.r
+        source, builder = self.source, self.builder
         arguments = []
         for name, _, dtype in source.inputs:
             if source.is_quantized(name) and dtype.itemsize == 1:
                 name = self._on_grid("Dequantize", name, name)
             arguments.append(name)
         try:
-            results = Walker(r, source.blocks, self._translate).run(arguments)
+            results = Walker(builder, source.blocks, self._translate).run(arguments)
         finally:
             source.refuse("the model cannot run", self.faults, self._failed)
         if len(results) != len(source.outputs):
@@ -83,51 +84,52 @@ class FileReader:
         for name, value in zip(source.outputs, results):
             if source.training and name in unfilled:
                 continue
-            if value not in r.types:
+            if value not in builder.types:
                 raise ModelError(f"nothing defines the output {name!r}")
-            if source.is_quantized(name) and name not in r.types:
+            if source.is_quantized(name) and name not in builder.types:
                 value = self._on_grid("Quantize", value, name, output=name, dtype=source.dtype(name))
-            elif value != name and name not in r.types:
-                value = r.add("Identity", value, output=name)
+            elif value != name and name not in builder.types:
+                value = builder.add("Identity", value, output=name)
             outputs.append(value)
         return tuple(outputs)
 
     def _with_output_names(self, graph: Graph) -> Graph:
-        """Take the outputs' names back from any branch that used them."""
+        """Give the outputs the file's names, which values inside a branch may have taken first."""
         pairs = zip(graph.outputs, self.source.outputs)
         taken = {*graph.producers, *graph.tensors, *graph.input_names}
         return graph.renamed({value: name for value, name in pairs if name not in taken and value in graph.producers})
 
     def _translate(self, lite: Node, values: dict[str, str]) -> None:
-        r, source = self.r, self.source
+        builder, source = self.builder, self.source
         inputs = tuple(values.get(name, name) for name in lite.inputs)
         if lite.op == "AddFusion" and lite.input(1).startswith(ZERO):
             return values.update(zip(lite.outputs, inputs))
         rounded = [source.is_quantized(name) and lite.op != "DynamicQuant" for name in lite.outputs]
         # A subgraph may be translated several times, and a quantised value is its rounded form.
         outputs = tuple(
-            r.fresh(name) if name in self._used or name in r.types or rounds else name
+            builder.fresh(name) if name in self._used or name in builder.types or rounds else name
             for name, rounds in zip(lite.outputs, rounded)
         )
         self._used.update(outputs)
         values.update(zip(lite.outputs, outputs))
         if not self._failed.isdisjoint(inputs):
             return self._failed.update(outputs)
-        r.node_name = lite.name
+        builder.node_name = lite.name
         try:
             with blamed_on(lite):
-                if missing := [name for name in inputs[: 1 if lite.op == "Depend" else None] if name not in r.types]:
+                needed = inputs[:1] if lite.op == "Depend" else inputs
+                if missing := [name for name in needed if name not in builder.types]:
                     raise ValueError(f"nothing defines its input {missing[0]!r}")
-                translate(r, lite.replace(inputs=inputs, outputs=outputs))
+                translate(builder, lite.replace(inputs=inputs, outputs=outputs))
                 for name, value, rounds in zip(lite.outputs, outputs, rounded):
-                    if rounds and r.types[value].is_float:
+                    if rounds and builder.types[value].is_float:
                         values[name] = self._on_grid("FakeQuantize", value, name)
         except ModelError as error:
             self.faults.append(str(error))
             self._failed.update(outputs, lite.outputs)
         else:
             # A weight that is cast to float16 is still the weight.
-            if lite.op == "Cast" and inputs[0] in r.tensors and r.producers[outputs[0]].op == "Identity":
+            if lite.op == "Cast" and inputs[0] in builder.tensors and builder.producers[outputs[0]].op == "Identity":
                 values[lite.outputs[0]] = inputs[0]
 
     def _grid(self, name: str) -> tuple[float, int]:
@@ -138,17 +140,19 @@ class FileReader:
 
     def _on_grid(self, op: str, value: str, name: str, **attrs: Any) -> str:
         """Apply a quantisation op with the parameters of the integer tensor `name`."""
-        r, (scale, zero_point), bounds = self.r, self._grid(name), np.iinfo(self.source.dtype(name))
-        attrs |= {} if op == "Dequantize" else {"low": int(bounds.min), "high": int(bounds.max)}
-        return r.add(op, value, r.scalar(scale), r.ints(zero_point), **attrs)
+        builder, (scale, zero_point), bounds = self.builder, self._grid(name), np.iinfo(self.source.dtype(name))
+        if op != "Dequantize":
+            attrs |= {"low": int(bounds.min), "high": int(bounds.max)}
+        return builder.add(op, value, scale, zero_point, **attrs)
 
     def _output(self, name: str) -> TensorSpec:
-        kind, source = self.r.types[name], self.source
+        kind, source = self.builder.types[name], self.source
         if kind.known_dtype is None:
             raise ModelError(f"the type of the output {name!r} depends on a dynamic size or on the data")
         declared = source.records.get(name, {}).get("dataType", 0)
         dtype = DTYPES[declared] if declared in DTYPES and not source.training else kind.dtype
-        return TensorSpec(name, self.r.types.shape(name), dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype)
+        dtype = dtype if narrow_dtype(dtype) == kind.dtype else kind.dtype
+        return TensorSpec(name, self.builder.types.shape(name), dtype)
 
     def _metadata(self) -> dict[str, Any]:
         if METADATA not in self.source.tensors:

@@ -1,6 +1,6 @@
 """A reader for each ONNX op, by family. Importing a family registers its readers."""
 
-from mstrain.formats.onnx.readers import (
+from mstrain.formats.onnx.readers import (  # noqa: F401
     arithmetic,
     classical,
     contrib,
@@ -13,17 +13,3 @@ from mstrain.formats.onnx.readers import (
     sequences,
     shapes,
 )
-
-__all__ = [
-    "arithmetic",
-    "classical",
-    "contrib",
-    "control",
-    "fused",
-    "layers",
-    "quantized",
-    "recurrent",
-    "sampling",
-    "sequences",
-    "shapes",
-]

@@ -23,20 +23,20 @@ from mstrain.passes.recognize import recognize
 class Body(NamedTuple):
     """A subgraph that may still read values of the graphs around it."""
 
-    at: Site
+    builder: Site
     parameters: Sequence[str]
     results: Sequence[str]
 
 
-def _inside(at: Site) -> Site:
-    inner = copy.copy(at)
-    inner.scope = at.scope.nested(nodes=[])
+def _inside(builder: Site) -> Site:
+    inner = copy.copy(builder)
+    inner.scope = builder.scope.nested(nodes=[])
     return inner
 
 
-def _parameter(at: Site, hint: Hint) -> str:
-    name = at.model.names.fresh(f"{at.label}/parameter")
-    at.model.hints[name] = hint
+def _parameter(builder: Site, hint: Hint) -> str:
+    name = builder.model.names.fresh(f"{builder.label}/parameter")
+    builder.model.hints[name] = hint
     return name
 
 
@@ -54,15 +54,15 @@ def _results_of(inner: Site, graph: onnx.GraphProto, arguments: Sequence[str]) -
 
 def _close(*bodies: Body) -> tuple[list[Graph], list[str]]:
     """Closed graphs, and the outer values that all of them take after their own parameters."""
-    model = bodies[0].at.model
+    model = bodies[0].builder.model
     graphs: list[Graph] = []
     outer: dict[str, None] = {}
-    for at, parameters, results in bodies:
-        graph = Graph(tuple(at.scope.nodes), (), tuple(results)).pruned()
+    for builder, parameters, results in bodies:
+        graph = Graph(tuple(builder.scope.nodes), (), tuple(results)).pruned()
         reads = dict.fromkeys([*(name for node in graph.nodes for name in node.reads), *results])
         free = [name for name in reads if name not in graph.producers and name not in parameters]
         # Weights come in from outside. Small constants stay inside, where shapes may follow from them.
-        own = [name for name in free if name in model.stored and _is_small_constant(at, name)]
+        own = [name for name in free if name in model.stored and _is_small_constant(builder, name)]
         graphs.append(graph.replace(tensors={name: model.stored[name] for name in own}))
         outer |= dict.fromkeys(name for name in free if name not in graphs[-1].tensors)
     specs = [[TensorSpec(name, (), model.hint(name).dtype) for name in (*body.parameters, *outer)] for body in bodies]
@@ -70,37 +70,39 @@ def _close(*bodies: Body) -> tuple[list[Graph], list[str]]:
     return closed, list(outer)
 
 
-def _is_small_constant(at: Site, name: str) -> bool:
-    size = at.model.stored[name].size
-    return (
-        size <= limits.FOLDED_ELEMENTS if at.hint(name).dtype.kind != "f" else size == 1 and name in at.model.constants
-    )
+def _is_small_constant(builder: Site, name: str) -> bool:
+    size = builder.model.stored[name].size
+    if builder.dtype(name).kind == "f":
+        return size == 1 and name in builder.model.constants
+    return size <= limits.FOLDED_ELEMENTS
 
 
 @reader("If")
-def branch(at: Site, condition: str, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto) -> Texts | None:
-    sites = _inside(at), _inside(at)
+def branch(
+    builder: Site, condition: str, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
+) -> Texts | None:
+    sites = _inside(builder), _inside(builder)
     first, second = (_results_of(inner, graph, ()) for inner, graph in zip(sites, (then_branch, else_branch)))
     if first is None or second is None:
         return None
     if len(first) != len(second):
         raise ValueError(f"its branches have {len(first)} and {len(second)} outputs")
-    hints = [at.hint(a).either(at.hint(b)) for a, b in zip(first, second)]
+    hints = [builder.hint(a).either(builder.hint(b)) for a, b in zip(first, second)]
     (yes, no), outer = _close(Body(sites[0], (), first), Body(sites[1], (), second))
-    return at.add_many("If", len(hints), condition, *outer, hints=hints, then_branch=yes, else_branch=no)
+    return builder.add_many("If", len(hints), condition, *outer, hints=hints, then_branch=yes, else_branch=no)
 
 
-def _scan(at: Site, body: Body, initial: Sequence[str], sequences: Sequence[str] = (), **attrs: object) -> Texts:
-    carried = [at.hint(start).either(at.hint(result)) for start, result in zip(initial, body.results)]
-    hints = carried + [at.hint(name).stacked() for name in body.results[len(initial) :]]
+def _scan(builder: Site, body: Body, initial: Sequence[str], sequences: Sequence[str] = (), **attrs: object) -> Texts:
+    carried = [builder.hint(start).either(builder.hint(result)) for start, result in zip(initial, body.results)]
+    hints = carried + [builder.hint(name).stacked() for name in body.results[len(initial) :]]
     (graph,), outer = _close(body)
     counts = {"carried": len(initial), "sequences": len(sequences)}
-    return at.add_many("Scan", len(hints), *initial, *sequences, *outer, hints=hints, body=graph, **counts | attrs)
+    return builder.add_many("Scan", len(hints), *initial, *sequences, *outer, hints=hints, body=graph, **counts | attrs)
 
 
 @reader("Scan")
 def scan(
-    at: Site,
+    builder: Site,
     *operands: str,
     body: onnx.GraphProto,
     num_scan_inputs: int,
@@ -110,7 +112,7 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> Texts | None:
-    if at.opset < 9:
+    if builder.opset < 9:
         if operands[0]:
             raise ValueError("sequence_lens is not supported")
         operands = operands[1:]
@@ -121,90 +123,90 @@ def scan(
     def each(values: Sequence[str], axes: Ints, backwards: Ints) -> "zip[tuple[str, int, int]]":
         return zip(values, axes or (0,) * len(values), backwards or (0,) * len(values), strict=True)
 
-    def over_steps(at: Site, operands: Sequence[str]) -> Texts | None:
+    def over_steps(builder: Site, operands: Sequence[str]) -> Texts | None:
         sequences = [
-            move_axis(at, flip(at, name, axis) if backward else name, axis, 0)
+            move_axis(builder, flip(builder, name, axis) if backward else name, axis, 0)
             for name, axis, backward in each(operands[carried:], scan_input_axes, scan_input_directions or directions)
         ]
-        hints = [*map(at.hint, operands[:carried]), *(at.hint(name).stacked(-1) for name in sequences)]
-        inner, parameters = _inside(at), [_parameter(at, hint) for hint in hints]
+        hints = [*map(builder.hint, operands[:carried]), *(builder.hint(name).stacked(-1) for name in sequences)]
+        inner, parameters = _inside(builder), [_parameter(builder, hint) for hint in hints]
         if (results := _results_of(inner, body, parameters)) is None:
             return None
-        outputs = _scan(at, Body(inner, parameters, results), operands[:carried], sequences)
+        outputs = _scan(builder, Body(inner, parameters, results), operands[:carried], sequences)
         stacked = each(outputs[carried:], scan_output_axes, scan_output_directions)
-        return *outputs[:carried], *(move_axis(at, flip(at, y, 0) if back else y, 0, axis) for y, axis, back in stacked)
+        placed = [move_axis(builder, flip(builder, y, 0) if backward else y, 0, axis) for y, axis, backward in stacked]
+        return *outputs[:carried], *placed
 
-    if at.opset >= 9:
-        return over_steps(at, operands)
+    if builder.opset >= 9:
+        return over_steps(builder, operands)
     # Opset 8 has a batch axis before the steps.
-    inner, examples = _inside(at), [_parameter(at, at.hint(name).stacked(-1)) for name in operands]
+    inner, examples = _inside(builder), [_parameter(builder, builder.hint(name).stacked(-1)) for name in operands]
     results = over_steps(inner, examples)
-    return results and _scan(at, Body(inner, examples, results), (), operands)
+    return results and _scan(builder, Body(inner, examples, results), (), operands)
 
 
 @reader("Loop")
-def loop(at: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.GraphProto) -> Texts | None:
-    if (bound := at.stored(most)) is not None and bound.item() >= END:
+def loop(builder: Site, most: str = "", proceed: str = "", *initial: str, body: onnx.GraphProto) -> Texts | None:
+    if (bound := builder.stored(most)) is not None and bound.item() >= END:
         most = ""
     if not most and not proceed:
         raise ValueError("it has neither a trip count nor a condition, so it never ends")
-    inner = _inside(at)
-    counter, going = _parameter(at, Hint(INT, 0)), _parameter(at, Hint(BOOL, 0))
+    inner = _inside(builder)
+    counter, going = _parameter(builder, Hint(INT, 0)), _parameter(builder, Hint(BOOL, 0))
+    # The loop carries tensors, and sequences to which each iteration appends.
+    tensors = [index for index, name in enumerate(initial) if name not in builder.model.containers]
     arguments = [
-        at.container(Items((), name)) if name in at.model.containers else _parameter(at, at.hint(name))
-        for name in initial
+        _parameter(builder, builder.hint(name)) if index in tensors else builder.container(Items((), name))
+        for index, name in enumerate(initial)
     ]
     if (results := _results_of(inner, body, [counter, going, *arguments])) is None:
         return None
     if len(results) <= len(initial):
         raise ValueError(f"expected a body of at least {len(initial) + 1} outputs, got {len(results)}")
-    tensors = [index for index, name in enumerate(initial) if name not in at.model.containers]
-    lists = {
-        index: _appended(at, name, results[1 + index])
-        for index, name in enumerate(initial)
-        if name in at.model.containers
-    }
+    lists = {i: _appended(builder, name, results[1 + i]) for i, name in enumerate(initial) if i not in tensors}
     # Without the input `proceed`, ONNX has the body's condition ignored.
-    always = not proceed or (_is_true(at, proceed) and _is_true(at, results[0], going))
-    starts = [at.constant(0), at.constant(True) if always else _scalar(at, proceed), *(initial[i] for i in tensors)]
-    nexts = [inner.add("Add", counter, at.constant(1)), going if always else _scalar(inner, results[0])]
+    always = not proceed or (_is_true(builder, proceed) and _is_true(builder, results[0], going))
+    starts = [builder.constant(0), builder.constant(True) if always else _scalar(builder, proceed)]
+    starts += [initial[index] for index in tensors]
+    nexts = [inner.add("Add", counter, 1), going if always else _scalar(inner, results[0])]
     state = Body(inner, [counter, going, *(arguments[i] for i in tensors)], nexts + [results[1 + i] for i in tensors])
-    test = _inside(at)
-    within = test.add("And", going, test.add("Less", counter, _scalar(at, most))) if most else going
+    test = _inside(builder)
+    within = test.add("And", going, test.add("Less", counter, _scalar(builder, most))) if most else going
     condition = Body(test, state.parameters, [within])
-    if always and most in at.model.fixed:
-        count = at.attribute(most, scalar=True)
+    if always and most in builder.model.fixed:
+        count = builder.attribute(most, scalar=True)
     else:
-        count = _trip_count(at, condition, state, starts)
+        count = _trip_count(builder, condition, state, starts)
 
     collected = [*lists.values(), *results[1 + len(initial) :]]
     if count is not None:
-        outputs = _scan(at, state._replace(results=[*state.results, *collected]), starts, length=count)
+        outputs = _scan(builder, state._replace(results=[*state.results, *collected]), starts, length=count)
     else:
         (check, step), outer = _close(condition, state)
-        hints = [at.hint(start).either(at.hint(result)) for start, result in zip(starts, state.results)]
+        hints = [builder.hint(start).either(builder.hint(result)) for start, result in zip(starts, state.results)]
         attrs = {"condition": check, "body": step, "carried": len(starts)}
-        outputs = at.add_many("While", len(starts), *starts, *outer, hints=hints, **attrs)
-        outputs += (at.withheld("the length of that output depends on the data"),) * len(collected)
+        outputs = builder.add_many("While", len(starts), *starts, *outer, hints=hints, **attrs)
+        outputs += (builder.withheld("the length of that output depends on the data"),) * len(collected)
     finals = dict(zip(tensors, outputs[2:]))
-    # A value that counts the rounds may be the trip count of a later loop, so it must follow from shapes too.
-    for index in tensors if isinstance(count, Ref) else ():
-        if _is_number(at, initial[index], 0) and _is_successor(at, results[1 + index], counter):
-            finals[index] = count.name
+    # A value that counts the iterations may be the trip count of a later loop, so it must follow from shapes too.
+    if isinstance(count, Ref):
+        for index in tensors:
+            if _is_number(builder, initial[index], 0) and _is_successor(builder, results[1 + index], counter):
+                finals[index] = count.name
     for index, stacked in zip(lists, outputs[len(starts) :]):
-        if count is not None and (before := at.model.containers[initial[index]].names):
-            stacked = at.add("Concat", stack(at, before), stacked, axis=0)
-        finals[index] = stacked if count is None else at.container(Pieces(stacked, 0))
+        if count is not None and (before := builder.model.containers[initial[index]].names):
+            stacked = builder.add("Concat", stack(builder, before), stacked, axis=0)
+        finals[index] = stacked if count is None else builder.container(Pieces(stacked, 0))
     return *(finals[index] for index in range(len(initial))), *outputs[len(starts) + len(lists) :]
 
 
-def _scalar(at: Site, name: str) -> str:
-    return name if at.hint(name).rank == 0 else at.add("Reshape", name, shape=())
+def _scalar(builder: Site, name: str) -> str:
+    return name if builder.rank(name) == 0 else builder.add("Reshape", name, shape=())
 
 
-def _appended(at: Site, initial: str, result: str) -> str:
-    """The item that each round adds to a sequence."""
-    before, after = at.model.containers[initial], at.model.containers.get(result)
+def _appended(builder: Site, initial: str, result: str) -> str:
+    """The item that each iteration adds to a sequence."""
+    before, after = builder.model.containers[initial], builder.model.containers.get(result)
     if not isinstance(before, Items) or before.earlier or not isinstance(after, Items) or after.earlier != initial:
         raise ValueError("a loop may only append to a sequence that it carries")
     if len(after.names) != 1:
@@ -212,25 +214,25 @@ def _appended(at: Site, initial: str, result: str) -> str:
     return after.names[0]
 
 
-def _is_number(at: Site, name: str, number: int) -> bool:
-    return (value := at.stored(name)) is not None and value.size == 1 and value.item() == number
+def _is_number(builder: Site, name: str, number: int) -> bool:
+    return (value := builder.stored(name)) is not None and value.size == 1 and value.item() == number
 
 
-def _is_true(at: Site, name: str, assumed: str = "") -> bool:
-    name = at.source(name, "Identity", "Cast")
-    return name == assumed or _is_number(at, name, 1)
+def _is_true(builder: Site, name: str, assumed: str = "") -> bool:
+    name = builder.source(name, "Identity", "Cast")
+    return name == assumed or _is_number(builder, name, 1)
 
 
-def _is_successor(at: Site, name: str, counter: str) -> bool:
-    node = at.model.producers.get(at.source(name, "Identity"))
-    if node is None or node.op != "Add" or at.hint(name).rank != 0:
+def _is_successor(builder: Site, name: str, counter: str) -> bool:
+    node = builder.model.producers.get(builder.source(name, "Identity"))
+    if node is None or node.op != "Add" or builder.rank(name) != 0:
         return False
-    return node.inputs[0] == counter and _is_number(at, node.inputs[1], 1)
+    return node.inputs[0] == counter and _is_number(builder, node.inputs[1], 1)
 
 
-def _trip_count(at: Site, condition: Body, state: Body, starts: Sequence[str]) -> Ref | None:
-    """The number of rounds, if constants and the shapes of outer values decide it."""
-    made = {name: node for body in (condition, state) for node in body.at.scope.nodes for name in node.outputs}
+def _trip_count(builder: Site, condition: Body, state: Body, starts: Sequence[str]) -> Ref | None:
+    """The number of iterations, if constants and the shapes of outer values decide it."""
+    made = {name: node for body in (condition, state) for node in body.builder.scope.nodes for name in node.outputs}
     carried = dict(zip(state.parameters, zip(starts, state.results)))
     deciding, pending = set(), list(condition.results)
     while pending:
@@ -240,7 +242,7 @@ def _trip_count(at: Site, condition: Body, state: Body, starts: Sequence[str]) -
         if name in carried:
             pending += carried[name]
         elif name not in made:
-            if name not in at.model.fixed:
+            if name not in builder.model.fixed:
                 return None
         elif made[name].op != "Shape":
             pending += made[name].reads
@@ -248,8 +250,8 @@ def _trip_count(at: Site, condition: Body, state: Body, starts: Sequence[str]) -
             return None
     kept = [name for name in state.parameters if name in deciding]
     nexts = [carried[name][1] for name in kept]
-    (check, step), outer = _close(condition._replace(parameters=kept), Body(state.at, kept, nexts))
+    (check, step), outer = _close(condition._replace(parameters=kept), Body(state.builder, kept, nexts))
     operands = [*(carried[name][0] for name in kept), *outer]
     contents = {f"operand_{index}": Ref(name) for index, name in enumerate(operands) if name in deciding}
     attrs = {"condition": check, "body": step, "carried": len(kept)}
-    return Ref(at.add_many("TripCount", 1, *operands, hints=[Hint(INT, 0)], **attrs, **contents)[0])
+    return Ref(builder.add_many("TripCount", 1, *operands, hints=[Hint(INT, 0)], **attrs, **contents)[0])

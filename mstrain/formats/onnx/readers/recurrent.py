@@ -23,13 +23,14 @@ def _gates(activations: Texts, alphas: Floats, betas: Floats) -> Gates:
 
 @reader("RNN", "GRU", "LSTM")
 def recurrent(
-    at: Site, x: str, w: str, r: str, bias: str = "", lengths: str = "", h: str = "", c: str = "", peepholes: str = "", *,
+    builder: Site, x: str, w: str, r: str, bias: str = "", lengths: str = "", h: str = "", c: str = "",
+    peepholes: str = "", *,
     activations: Texts = (), activation_alpha: Floats = (), activation_beta: Floats = (), clip: float | None = None,
     direction: str = "forward", hidden_size: int = 0, layout: int = 0, linear_before_reset: int = 0, input_forget: int = 0,
 ) -> Texts:  # fmt: skip
-    op = at.op_type if at.op_type in ("RNN", "GRU") else "LSTM"
-    if hidden_size and r in at.model.stored and at.model.stored[r].shape[-1:] != (hidden_size,):
-        raise ValueError(f"hidden_size: expected the last size of {at.model.stored[r].shape}, got {hidden_size}")
+    op = builder.op_type if builder.op_type in ("RNN", "GRU") else "LSTM"
+    if hidden_size and r in builder.model.stored and builder.model.stored[r].shape[-1:] != (hidden_size,):
+        raise ValueError(f"hidden_size: expected the last size of {builder.model.stored[r].shape}, got {hidden_size}")
     attrs: dict[str, Any] = {"direction": checks.member("direction", direction, Direction)}
     if op == "RNN" and attrs["direction"] != Direction.BIDIRECTIONAL:
         activations = activations[:1]  # The schema's own default names two.
@@ -42,10 +43,10 @@ def recurrent(
     attrs |= {key: value for key, value in optional.items() if value}
 
     def swapped(name: str) -> str:
-        return at.add("Transpose", name, perm=(1, 0, 2)) if layout and name else name
+        return builder.add("Transpose", name, perm=(1, 0, 2)) if layout and name else name
 
-    dtype = at.hint(x).dtype
+    dtype = builder.dtype(x)
     hints = [Hint(dtype, 4), *[Hint(dtype, 3)] * (2 if op == "LSTM" else 1)]
     inputs = swapped(x), w, r, bias, lengths, swapped(h), swapped(c), peepholes
-    y, *states = at.add_many(op, len(hints), *inputs, hints=hints, **attrs)
-    return at.add("Transpose", y, perm=(2, 0, 1, 3)) if layout else y, *map(swapped, states)
+    y, *states = builder.add_many(op, len(hints), *inputs, hints=hints, **attrs)
+    return builder.add("Transpose", y, perm=(2, 0, 1, 3)) if layout else y, *map(swapped, states)

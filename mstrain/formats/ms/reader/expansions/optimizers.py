@@ -3,66 +3,63 @@
 import numpy as np
 
 from mstrain.formats.ms.conventions import ASSIGNMENTS, OPTIMIZERS
-from mstrain.formats.ms.reader.builder import Reading
-from mstrain.formats.ms.reader.expansions.registry import counterpart, finish, reads
+from mstrain.formats.ms.reader.builder import TypedBuilder
+from mstrain.formats.ms.reader.expansions.registry import counterpart, reads
 from mstrain.graph import Node
 from mstrain.graph.windows import inverse
 from mstrain.ops.training.optimizers import SLOTS
 
 
 @reads(*ASSIGNMENTS)
-def _assign(r: Reading, lite: Node) -> None:
+def _assign(builder: TypedBuilder, lite: Node) -> None:
     variable, value = lite.inputs[:2]
-    value = r.add("Add", variable, value) if lite.op == "AssignAdd" else value
-    r.update(variable, value)
-    finish(r, lite, "Identity", value)
+    value = builder.add("Add", variable, value) if lite.op == "AssignAdd" else value
+    builder.update(variable, value)
+    builder.result("Identity", value)
 
 
-def _join_decay(r: Reading, node: Node) -> bool:
-    """Make a second update of a weight the decay of its Adam node, if it is that: a step along `w * decay + g * 0`."""
+def _join_decay(builder: TypedBuilder, node: Node) -> bool:
+    """Adam(w, g), then SGD(w, w * decay + g * 0) -> Adam(w, g, decay), which is how our writer spells AdamW."""
     weight, pull, rate = node.inputs[:3]
-    adam, total = r.producers[r.updates[weight]], r.producers.get(pull)
-    if (
-        (node.op, adam.op, len(node.inputs), len(adam.inputs)) != ("SGD", "Adam", 5, 10)
-        or not total
-        or total.op != "Add"
-    ):
+    adam, total = builder.producers[builder.updates[weight]], builder.producers.get(pull)
+    follows_adam = (node.op, len(node.inputs), adam.op, len(adam.inputs)) == ("SGD", 5, "Adam", 10)
+    if not follows_adam or not total or total.op != "Add":
         return False
-    decayed, held = (r.producers.get(name, total) for name in total.inputs)
+    decayed, held = (builder.producers.get(name, total) for name in total.inputs)
     if (decayed.op, decayed.inputs[0], held.op, held.inputs[0], rate) != ("Mul", weight, "Mul", *adam.inputs[1:3]):
         return False
-    if any(name not in r.tensors or np.any(r.tensors[name]) for name in (held.inputs[1], node.inputs[4])):
+    if any(name not in builder.tensors or np.any(builder.tensors[name]) for name in (held.inputs[1], node.inputs[4])):
         return False
-    position = next(index for index in reversed(range(len(r.nodes))) if r.nodes[index] is adam)
-    del r.nodes[position]
-    r.append(adam.replace(inputs=(*adam.inputs, decayed.inputs[1])))
+    position = next(index for index in reversed(range(len(builder.nodes))) if builder.nodes[index] is adam)
+    del builder.nodes[position]
+    builder.append(adam.replace(inputs=(*adam.inputs, decayed.inputs[1])))
     return True
 
 
 @reads(*OPTIMIZERS)
-def _optimizer(r: Reading, lite: Node) -> None:
-    node = counterpart(r, lite)
+def _optimizer(builder: TypedBuilder, lite: Node) -> None:
+    node = counterpart(builder, lite)
     if node.inputs.count("") != (2 if lite.op == "AdamWeightDecay" else 0):
         raise ValueError(f"it has only {len(lite.inputs)} inputs")
     if node.attrs.get("nesterov") and node.attrs.get("dampening"):
         raise ValueError("Nesterov momentum cannot have dampening")
     weight, gradient, *state = node.inputs
-    if weight in r.updates and _join_decay(r, node):
+    if weight in builder.updates and _join_decay(builder, node):
         return
-    gradient = r.reshaped(gradient, r.shape(weight))
-    while (view := r.producers.get(weight)) and view.op in ("Identity", "Reshape", "Transpose"):
+    gradient = builder.reshaped(gradient, builder.shape(weight))
+    while (view := builder.producers.get(weight)) and view.op in ("Identity", "Reshape", "Transpose"):
         weight = view.inputs[0]
         if view.op == "Transpose":
-            gradient = r.add("Transpose", gradient, perm=inverse(view.attrs["perm"]))
-        gradient = r.reshaped(gradient, r.shape(weight))
+            gradient = builder.add("Transpose", gradient, perm=inverse(view.attrs["perm"]))
+        gradient = builder.reshaped(gradient, builder.shape(weight))
     written = [weight, *(name for position in SLOTS[node.op] if (name := node.input(position)))]
     for name in written:
-        if not isinstance(r.tensors.get(name), np.ndarray) or r.types[name].dtype != np.float32:
+        if not isinstance(builder.tensors.get(name), np.ndarray) or builder.dtype(name) != np.float32:
             raise ValueError(f"it updates {name!r}, which is not a stored float tensor")
         # A filter's slots keep another order of dimensions, but pair with it element by element.
-        if name != node.input(5) or r.count(name) > 1:
-            r.store(name, np.asarray(r.tensors[name]).reshape(r.sizes(weight)))
-    outputs = tuple(r.fresh(f"{name}/next") for name in written)
-    r.append(node.replace(inputs=(weight, gradient, *state), outputs=outputs))
+        if name != node.input(5) or builder.count(name) > 1:
+            builder.store(name, np.asarray(builder.tensors[name]).reshape(builder.sizes(weight)))
+    outputs = tuple(builder.fresh(f"{name}/next") for name in written)
+    builder.append(node.replace(inputs=(weight, gradient, *state), outputs=outputs))
     for name, value in zip(written, outputs):
-        r.update(name, value)
+        builder.update(name, value)
