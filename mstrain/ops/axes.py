@@ -133,7 +133,7 @@ def _broadcast_axes(node: NodeShapes) -> Iterator[MappedAxis]:
 
 ELEMENTWISE = AxisMap(
     _broadcast_axes,
-    rank=lambda node: max(map(node.rank, range(len(node.inputs)))),
+    rank=lambda node: max(map(node.rank, range(len(node.inputs))), default=None),
     in_place=True,
     ordered_inputs=lambda node: range(len(node.inputs)),
 )

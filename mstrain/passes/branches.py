@@ -11,6 +11,7 @@ import numpy as np
 
 from mstrain.errors import ModelError, refuse
 from mstrain.graph import Builder, Graph, Node
+from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
 from mstrain.passes.specialize import ConstantFolder, with_input_types
 
@@ -80,7 +81,7 @@ class _BranchFolder(ConstantFolder):
         return self._answer(name, lambda: node.replace(attrs={**node.attrs, "else_branch": node.attrs["then_branch"]}))
 
     def adapted(self, node: Node) -> Node:
-        if node.op not in ("Scan", "While") or not branches_on_inputs(node.attrs["body"]) or self._runs(node):
+        if not OPS[node.op].loops or not branches_on_inputs(node.attrs["body"]) or self._runs(node):
             return node
         body, changing = node.attrs["body"], node.attrs["carried"] + node.attrs.get("sequences", 0)
         varying = body.descendants(body.input_names[:changing])

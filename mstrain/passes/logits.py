@@ -13,7 +13,9 @@ import numpy as np
 from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints
-from mstrain.passes.analysis.context import GraphContext, rearranges, value_inputs
+from mstrain.ops import OPS
+from mstrain.ops.registry import value_inputs
+from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX, OutputMeaning, Scale, find_meaning
 from mstrain.passes.analysis.outputs.ranges import ROUNDS, Ranges, clip_bounds, picks
 from mstrain.passes.analysis.outputs.spellings import OutputActivation, output_activation, summed_axes
@@ -150,7 +152,7 @@ class LogitWriter:
     def _keeps_rows_whole(self, shape: Ints, class_axis: int) -> bool:
         """Whether the output is one softmax, at most rearranged, that has ended up along `class_axis`."""
         for node in self._steps:
-            if not (rearranges(node) or self._changes_nothing(node) or node.op in ("Log", "Exp")):
+            if not (OPS[node.op].rearranges or self._changes_nothing(node) or node.op in ("Log", "Exp")):
                 return False
         axes = find_meaning(self._context, self._output).class_axes or ()
         return [axis % len(shape) for axis in axes] == [class_axis]

@@ -20,7 +20,7 @@ from mstrain.passes.analysis.sizes import Sizes, typed_example
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.layout import to_layout
 from mstrain.passes.ranks import with_known_ranks
-from mstrain.passes.rebatch import rebatch, rebatched_if_possible, takes_any_batch
+from mstrain.passes.rebatch import for_any_batch, rebatch
 from mstrain.passes.specialize import example_shapes, specialize
 
 Shape = tuple[int | None, ...]
@@ -70,7 +70,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     }
     stand_ins = {name: np.broadcast_to(narrow(np.zeros((), x.dtype)), x.shape) for name, x in stored.items()}
     graph = source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored))
-    graph, sizes = simplified(graph if is_branch else _channels_first(with_known_ranks(_any_batch(graph))))
+    graph, sizes = simplified(graph if is_branch else _channels_first(with_known_ranks(for_any_batch(graph))))
     refuse("the model cannot run", sizes.faults)
     tensors: dict[str, Stored] = {name: value for name in sizes if (value := sizes.constant(name)) is not None}
     constants = set(tensors)
@@ -81,11 +81,6 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     return FoldedGraph(
         graph.replace(nodes=tuple(nodes), tensors=tensors, variables=frozenset(weights)).pruned(), sizes, graph
     )
-
-
-def _any_batch(graph: Graph) -> Graph:
-    """The graph without a batch size that it has baked in, if that is proven right."""
-    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
 
 
 def _channels_first(graph: Graph) -> Graph:

@@ -16,8 +16,6 @@ from mstrain.ops import OPS
 from mstrain.passes.analysis.roles import Origin, Role, TensorRole, running_statistics, with_role
 
 _PLACEHOLDER = re.compile(r"(onnx::\w+|val(_0)?)_\d+")
-_NORMALIZATIONS = ("LayerNorm", "GroupNorm", "BatchNorm")
-_QUANTIZERS = ("Quantize", "Dequantize", "FakeQuantize")
 
 
 class Provenance:
@@ -72,12 +70,12 @@ class Provenance:
         """The stored tensors that the file shows never to have been parameters, with the reason."""
         marks, in_weight_slots, found = self._marks, set(), {}
         for owner, node, position, name in _slots(graph):
-            if node.op in _QUANTIZERS and position and name in graph.tensors:
+            if OPS[node.op].quantizes and position and name in graph.tensors:
                 found[name] = "a quantiser's scale"
             elif position in OPS[node.op].weights and name in graph.tensors:
                 in_weight_slots.add(name)
                 # PyTorch fills with ones and zeros the slots that its own layer does not have.
-                unnamed = node.op in _NORMALIZATIONS and (name in self._constants or _PLACEHOLDER.fullmatch(name))
+                unnamed = OPS[node.op].normalizes and (name in self._constants or _PLACEHOLDER.fullmatch(name))
                 unnamed = unnamed or (spells_group_norm(owner, node) and is_anonymous(name))
                 if unnamed and np.all(np.asarray(graph.tensors[name]) == 2 - position):
                     found[name] = "stands for a scale or offset that the norm lacks"

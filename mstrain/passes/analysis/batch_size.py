@@ -20,12 +20,16 @@ def reads_batch_size(graph: Graph) -> bool:
     context = GraphContext(graph)
     leading = (dim for name in graph.input_names for dim in context.shape(name)[:1])
     batch = frozenset().union(*(dim.factors for dim in leading if isinstance(dim, SymbolicSize)))
+    if not batch:
+        return False
     counts: set[str] = set()
-    for node in graph.nodes if batch else ():
+    for node in graph.nodes:
         reads_count = not counts.isdisjoint(inputs_read(node))
         if reads_count and node.output(0) in context.data:
             return True
-        for name in filter(None, node.outputs) if reads_count or OPS[node.op].shape_only else ():
+        if not reads_count and not OPS[node.op].shape_only:
+            continue
+        for name in filter(None, node.outputs):
             contents = context.sizes[name].contents
             if contents is None or any(_may_follow(number, batch) for number in contents.flat):
                 counts.add(name)

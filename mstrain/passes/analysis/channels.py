@@ -7,22 +7,14 @@ from typing import NamedTuple
 from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError, exact_quotient
 from mstrain.ops import OPS, attributes
-from mstrain.ops.linear import einsum_labels
-from mstrain.ops.registry import image_channel_axis
-from mstrain.ops.shapes import as_ints, transpose_perm
-from mstrain.passes.analysis.context import GraphContext, value_inputs
+from mstrain.ops.axes import AxisKind, MappedAxis
+from mstrain.ops.registry import image_channel_axis, mapped_axes, value_inputs
+from mstrain.passes.analysis.context import GraphContext
 
 TO_NCHW = (0, 3, 1, 2)
 
-_ALONG_AXES = {"Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm"}
-_KEEP_AXES = {
-    *_ALONG_AXES,
-    *("Tile", "Expand", "CastLike", "Quantize", "Dequantize", "FakeQuantize", "Accumulate", "TopK"),
-    *("GatherElements", "ScatterElements", "ScatterND", "ReverseSequence"),
-}
-_REDUCTIONS = ("Reduce", "Norm", "LogSumExp", "ArgMax", "ArgMin")
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "DeformConv")
-_RECURRENT = ("RNN", "GRU", "LSTM")
+_PREPARING = ("Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm")
+"""With the elementwise ops, those that may stand between an input image and its first layer."""
 
 
 class Span(NamedTuple):
@@ -104,22 +96,24 @@ def find_channels(
 
 def layer_channels(context: GraphContext, node: Node) -> Spans:
     """Where a layer puts its output channels. None for any other node."""
-    weights = [name not in context.data for name in node.inputs]
-    if node.op in _CONVOLUTIONS:
+    definition, weights = OPS[node.op], [name not in context.data for name in node.inputs]
+    if definition.is_convolution:
         return whole(-1 if image_channel_axis(node) == -1 else 1 - len(context.shape(node.input(1))))
-    if node.op in _RECURRENT:
+    if definition.recurrent:
         return whole(-1, -3)  # the units, and the directions
     if node.op == "Gather" and weights[0] and not weights[1]:
         return whole(-1) if attributes(node)["axis"] == 0 and len(context.shape(node.input(0))) > 1 else None
-    if node.op not in ("MatMul", "Einsum") or not any(weights[:2]) or _resamples(context, node):
+    if not definition.product or not any(weights[:2]) or _resamples(context, node):
         return None
     if node.op == "MatMul":
         stored = context.graph.tensors.get(node.input(1))
         is_vector = stored is not None and stored.ndim == 1
         return whole() if is_vector else whole(-1 if weights[1] else -2)
-    terms, result = _einsum_labels(context, node)
-    taken = {label for term, is_weight in zip(terms, weights) if not is_weight for label in term}
-    return whole(*(axis - len(result) for axis, label in enumerate(result) if label not in taken)) or None
+    rank, own = len(context.shape(node.output(0))), []
+    for axis, mapped in enumerate(_mapped_axes(context, node)):
+        if all(is_weight or source is None for source, is_weight in zip(mapped.inputs, weights)):
+            own.append(axis - rank)
+    return whole(*own) or None
 
 
 def _resamples(context: GraphContext, node: Node) -> bool:
@@ -138,7 +132,7 @@ def channels_after(context: GraphContext, node: Node, found: Mapping[str, Spans]
 
 def _channels_after(context: GraphContext, node: Node, found: Mapping[str, Spans]) -> Spans:
     definition = OPS[node.op]
-    if node.op in ("MatMul", "Einsum"):
+    if definition.product and not definition.is_convolution:
         return _after_product(context, node, found)
     spans = _union(found.get(name) for name in value_inputs(node))
     if node.op == "LayerNorm" and attributes(node)["axis"] == -1 and (spans is None or Span(-1) in spans):
@@ -150,13 +144,11 @@ def _channels_after(context: GraphContext, node: Node, found: Mapping[str, Spans
         return None if node.op == "Concat" else spans
     if definition.elementwise:
         return spans
-    if node.op in _KEEP_AXES or definition.image_outputs:
+    if definition.axes.in_place:
         return frozenset(span for span in spans if span.high is None or _keeps_size(context, node, span.axis)) or None
-    before, after = context.shape(node.input(0)), context.shape(node.output(0))
-    if (kept := _kept_axes(context, node, len(before), len(after))) is not None:
-        moved = {old - len(before): new - len(after) for new, old in enumerate(kept) if old is not None}
-        return frozenset(span._replace(axis=moved[span.axis]) for span in spans if span.axis in moved)
-    return _reshaped(spans, before, after) if definition.reshapes else None
+    if definition.reshapes and not attributes(node).get("axes"):
+        return _reshaped(spans, context.shape(node.input(0)), context.shape(node.output(0)))
+    return _mapped_spans(context, node, found)
 
 
 def _union(parts: Iterable[Spans]) -> Spans:
@@ -168,26 +160,25 @@ def _keeps_size(context: GraphContext, node: Node, axis: int) -> bool:
     return context.shape(node.input(0))[axis] == context.shape(node.output(0))[axis]
 
 
-def _kept_axes(context: GraphContext, node: Node, before: int, after: int) -> list[int | None] | None:
-    """The axis of its input that each axis of a node's result is, for ops that keep axes whole. Ranks are given."""
-    attrs = context.sizes.attributes(node) if node.refs else attributes(node)
-    axes: list[int | None] = list(range(before))
-    if node.op == "Transpose":
-        return list(transpose_perm(attrs, before))
-    if node.op in _REDUCTIONS or (node.op == "Squeeze" and attrs["axes"] != ()):
-        gone = {axis % before for axis in as_ints(attrs.get("axes", attrs.get("axis")))} or set(range(before))
-        return [None if axis in gone else axis for axis in axes if axis not in gone or attrs.get("keepdims")]
-    if node.op == "Unsqueeze":
-        for axis in sorted(axis % after for axis in as_ints(attrs["axes"])):
-            axes.insert(axis, None)
-        return axes
-    if node.op == "Gather":
-        axis = attrs["axis"] % before
-        return axes if before == after else [*axes[:axis], *[None] * (after - before + 1), *axes[axis + 1 :]]
-    if node.op == "GatherND":
-        trailing = axes[attrs["batch_dims"] + context.shape(node.input(1))[-1] :]
-        return [*[None] * (after - len(trailing)), *trailing]
-    return None
+def _mapped_axes(context: GraphContext, node: Node) -> list[MappedAxis]:
+    if node.refs:
+        node = node.replace(attrs=context.sizes.attributes(node))
+    return mapped_axes(node, context.shape)
+
+
+def _mapped_spans(context: GraphContext, node: Node, found: Mapping[str, Spans]) -> Spans:
+    """The spans that the op's axis map carries to its result: none if it reduces them, and None if it loses them."""
+    rank, kept, is_reduced = len(context.shape(node.output(0))), set(), False
+    for mapped in _mapped_axes(context, node):
+        for name, axis in zip(node.inputs, mapped.inputs):
+            if axis is None or name not in value_inputs(node):
+                continue
+            spans = [span for span in found.get(name) or () if span.axis == axis - len(context.shape(name))]
+            if (after := mapped.outputs[0]) is not None:
+                kept.update(span._replace(axis=after - rank) for span in spans)
+            elif spans and mapped.kind == AxisKind.REDUCED:
+                is_reduced = True
+    return frozenset(kept) if kept or is_reduced else None
 
 
 def _strides(shape: Dims) -> dict[int, Dim]:
@@ -215,36 +206,24 @@ def _reshaped(spans: frozenset[Span], before: Dims, after: Dims) -> Spans:
     for low, high in runs:
         for axis, first in new.items():
             last = first * after[axis]
-            start = low if _divides(first, low) else first if _divides(low, first) else None
-            end = high if _divides(high, last) else last if _divides(last, high) else None
-            if start is None or end is None or start == end or not _divides(start, end):
+            if not (_divides(first, low) or _divides(low, first)) or not (_divides(high, last) or _divides(last, high)):
+                continue
+            start = low if _divides(first, low) else first
+            end = high if _divides(high, last) else last
+            if start == end or not _divides(start, end):
                 continue
             result.add(Span(axis) if (start, end) == (first, last) else Span(axis, start // first, end // first))
     return frozenset(result) or None
-
-
-def _einsum_labels(context: GraphContext, node: Node) -> tuple[list[list], list]:
-    ranks = [len(context.shape(name)) for name in node.inputs]
-    return einsum_labels(node.attrs["equation"], ranks, len(context.shape(node.output(0))))
 
 
 def _after_product(context: GraphContext, node: Node, found: Mapping[str, Spans]) -> Spans:
     """Channels outlast a product that sums over another axis, as that of attention with its values does."""
     if not any(found.get(name) for name in node.inputs):
         return None
-    if node.op == "Einsum":
-        terms, result = _einsum_labels(context, node)
-    else:
-        attrs, ranks = attributes(node), [len(context.shape(name)) for name in node.inputs[:2]]
-        if min(ranks) < 2:
-            return None
-        equation = f"...{'ki' if attrs['transpose_a'] else 'ik'},...{'jk' if attrs['transpose_b'] else 'kj'}->...ij"
-        terms, result = einsum_labels(equation, ranks, max(ranks))
-    labelled = [(span, term[span.axis]) for name, term in zip(node.inputs, terms) for span in found.get(name) or ()]
-    kept = {span._replace(axis=result.index(label) - len(result)) for span, label in labelled if label in result}
-    if not kept and node.op == "MatMul" and node.input(1) not in context.data:
-        return whole(-1)
-    return frozenset(kept) or None
+    if node.op == "MatMul" and any(len(context.shape(name)) < 2 for name in node.inputs[:2]):
+        return None
+    kept = _mapped_spans(context, node, found)
+    return whole(-1) if not kept and node.op == "MatMul" and node.input(1) not in context.data else kept
 
 
 def input_channel_axis(graph: Graph, name: str) -> int | None:
@@ -260,11 +239,13 @@ def input_channel_axis(graph: Graph, name: str) -> int | None:
         elif node.op == "Transpose" and not perm and isinstance(node.attrs.get("perm"), tuple):
             perm, name = node.attrs["perm"], node.output(0)
             continue
-        elif definition.elementwise or node.op in _ALONG_AXES:
+        elif definition.elementwise or node.op in _PREPARING:
             name = node.output(0)
             continue
         else:
             # Lite's converter puts this transpose behind an input that it has made channels-last.
             return -1 if perm == TO_NCHW else None
-        return axis if not perm else -1 if perm[axis] == len(perm) - 1 else perm[axis]
+        if not perm:
+            return axis
+        return -1 if perm[axis] == len(perm) - 1 else perm[axis]
     return None

@@ -7,28 +7,10 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import Dims
-from mstrain.ops import OPS
-from mstrain.ops.registry import inputs_read
 from mstrain.passes.analysis.roles import dependents, operands
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 
 _RESULT_SUBGRAPHS = ("then_branch", "else_branch", "body", "forward")
-_FIRST_INPUT_ONLY = (
-    *("Gather", "GatherElements", "GatherND", "ReverseSequence", "GridSample", "Clip"),
-    *("Quantize", "Dequantize", "FakeQuantize"),
-)
-
-
-def value_inputs(node: Node) -> tuple[str, ...]:
-    """The inputs whose elements reach a node's result: not its indices, conditions, bounds or scales."""
-    if node.op == "Where":
-        return node.inputs[1:]
-    return node.inputs[:1] if node.op in _FIRST_INPUT_ONLY else tuple(filter(None, inputs_read(node)))
-
-
-def rearranges(node: Node) -> bool:
-    """Whether a node's result holds just the elements of its input."""
-    return OPS[node.op].reshapes or node.op in ("Identity", "Cast", "CastLike", "Transpose", "Dropout")
 
 
 class GraphContext:

@@ -9,7 +9,8 @@ from mstrain.graph import Builder, Node, Ref
 from mstrain.graph.enums import Reduction
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError, exact_quotient, value_at
 from mstrain.ops import OPS
-from mstrain.passes.analysis.context import GraphContext, value_inputs
+from mstrain.ops.registry import value_inputs
+from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs import SOFTMAX
 from mstrain.passes.analysis.outputs.spellings import output_activation, summed_axes
 from mstrain.passes.analysis.roles import dependents
@@ -47,7 +48,7 @@ class TokenMask(NamedTuple):
         def add(op: str, *inputs: str, **attrs: Any) -> str:
             return builder.add(op, *inputs, name="mask", **attrs)
 
-        if node.op in ("RNN", "GRU", "LSTM"):
+        if OPS[node.op].recurrent:
             count = add("Gather", add("Shape", node.input(0)), builder.constant(np.int32(0)))
             steps = add("Range", start=0, limit=Ref(count), delta=1)
             return add("Cast", add("Less", steps, add("Unsqueeze", self.value, axes=(1,))), dtype=_FLOAT)
@@ -148,11 +149,9 @@ def _on_scores(context: GraphContext, name: str) -> Iterator[TokenMask]:
     pending, seen = [name], set()
     while pending:
         node = context.graph.producers.get(pending.pop())
-        if (
-            not node
-            or node in seen
-            or not (OPS[node.op].elementwise or OPS[node.op].reshapes or node.op == "FakeQuantize")
-        ):
+        if not node or node in seen:
+            continue
+        if not (OPS[node.op].elementwise or OPS[node.op].reshapes or node.op == "FakeQuantize"):
             continue
         seen.add(node)
         operands = [operand for operand in value_inputs(node) if not _is_mask(context, operand)]
@@ -166,7 +165,7 @@ def _on_scores(context: GraphContext, name: str) -> Iterator[TokenMask]:
 
 
 def _on_recurrence(context: GraphContext, node: Node, examples: Dim, tokens: Dim) -> list[TokenMask] | None:
-    if node.op not in ("RNN", "GRU", "LSTM") or not _is_mask(context, node.input(4)):
+    if not OPS[node.op].recurrent or not _is_mask(context, node.input(4)):
         return []
     return [TokenMask(node, 4)] if _agree(context.shape(node.input(0))[0], tokens) else None
 

@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 
 from mstrain.graph import Graph, Node
-from mstrain.graph.enums import FilterLayout
-from mstrain.graph.windows import filter_perm, permuted
+from mstrain.graph.windows import permuted
 from mstrain.ops import OPS, attributes
-from mstrain.ops.linear import einsum_labels
 from mstrain.ops.shapes import transpose_perm
-
-_RECURRENT = ("RNN", "GRU", "LSTM")
-_KEEP_AXES = ("Identity", "Cast", "Slice", "Split", "Concat")
 
 
 def output_axis(layer: Node, position: int, rank: int) -> int | None:
@@ -18,34 +13,23 @@ def output_axis(layer: Node, position: int, rank: int) -> int | None:
 
     None unless that input is a filter, a table, or a matrix that the layer multiplies by.
     """
-    attrs = attributes(layer)
-    if rank < 2:
-        return None
-    if position in OPS[layer.op].filters:
-        return filter_perm(rank, attrs["filter_layout"], FilterLayout.SIO)[-2 if layer.op == "ConvTranspose" else -1]
-    if layer.op == "MatMul" and position < 2:
-        in_rows = attrs["transpose_b"] if position else not attrs["transpose_a"]
-        return rank - 2 if in_rows else rank - 1
-    if layer.op == "Gather":
-        return attrs["axis"] % rank
-    if layer.op == "Einsum":
-        terms, result = einsum_labels(attrs["equation"], [rank] * len(layer.inputs), 0)
-        return max((axis for axis, label in enumerate(terms[position]) if label in result), default=None)
-    return rank - 2 if layer.op in _RECURRENT and position in (1, 2) else None
+    return OPS[layer.op].axes.weight_axis(attributes(layer), position, rank) if rank > 1 else None
 
 
 def layers_of(graph: Graph, weight: str, rank: int) -> Iterator[tuple[Node, int]]:
     """Each layer that reads `weight`, perhaps transposed, in parts or joined, with the weight's output axis there."""
+    if rank < 2:
+        return
     # Each value comes with the weight's axis that each of its own is. A new one is negative.
     pending, seen = [(weight, tuple(range(rank)))], set()
-    for name, axes in pending if rank > 1 else ():
+    for name, axes in pending:
         for node in (node for node in graph.readers(name) if name in node.inputs and node not in seen):
             seen.add(node)
             if _is_known_transpose(node):
                 pending.append((node.output(0), permuted(axes, transpose_perm(node.attrs, len(axes)))))
             elif node.op == "Unsqueeze" and node.attrs["axes"] == (0,):
                 pending.append((node.output(0), (-1, *axes)))
-            elif node.op in _KEEP_AXES:
+            elif node.op in ("Identity", "Cast", "Slice", "Split", "Concat"):
                 pending += [(part, axes) for part in node.outputs if part]
             elif (axis := output_axis(node, node.inputs.index(name), len(axes))) is not None and axes[axis] >= 0:
                 yield node, axes[axis]

@@ -13,16 +13,16 @@ from mstrain.graph.enums import Activation, FilterLayout
 from mstrain.graph.symbolic import Dim, UndecidedError
 from mstrain.graph.windows import filter_perm, permuted
 from mstrain.ops import OPS, attributes
+from mstrain.ops.registry import value_inputs
 from mstrain.passes.analysis.channels import Span, Spans, channels_after, layer_channels, whole
-from mstrain.passes.analysis.context import GraphContext, value_inputs
+from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs import OutputMeaning
 from mstrain.passes.analysis.outputs.ranges import picks
 from mstrain.passes.analysis.outputs.spellings import OutputActivation, output_activation
 
-_LAYERS = ("MatMul", "Einsum", "Conv", "ConvTranspose")
 _FOLLOWERS = (
     *("Softmax", "LogSoftmax", "Resize", "GridSample", "Reduce", "Norm", "LogSumExp", "AvgPool", "MaxPool"),
-    *("BiasAdd", "BatchNorm", "Quantize", "Dequantize", "FakeQuantize", "MatMul", "Einsum"),
+    *("BiasAdd", "BatchNorm", "MatMul", "Einsum"),
 )
 _OUTPUT_ACTIVATIONS = (Activation.SIGMOID, Activation.HARD_SIGMOID, Activation.SOFTPLUS)
 
@@ -45,8 +45,10 @@ class LastLayer(NamedTuple):
     @property
     def spans(self) -> frozenset[Span]:
         """Where its result has the classes."""
-        if self.axis is None or self.outer * self.inner == 1:
-            return whole() if self.axis is None else whole(self.axis)
+        if self.axis is None:
+            return whole()
+        if self.outer * self.inner == 1:
+            return whole(self.axis)
         return frozenset([Span(self.axis, self.inner, self.inner * self.classes)])
 
 
@@ -122,8 +124,8 @@ class _Search:
         if activation := output_activation(self.context, node):
             self.activations[node.output(0)] = activation
             return (activation.logits,)
-        if node.op in _LAYERS and layer_channels(self.context, node) is not None:
-            is_plain = node.op in ("MatMul", "Einsum") or attributes(node)["groups"] == 1
+        if OPS[node.op].product and layer_channels(self.context, node) is not None:
+            is_plain = attributes(node).get("groups", 1) == 1
             (self.layers if is_plain else self.obstacles).insert(0, node)
         elif self._may_follow(node):
             return value_inputs(node)
@@ -133,7 +135,7 @@ class _Search:
 
     def _may_follow(self, node: Node) -> bool:
         if node.op != "Activation":
-            return OPS[node.op].elementwise or picks(node) or node.op in _FOLLOWERS
+            return OPS[node.op].elementwise or OPS[node.op].quantizes or picks(node) or node.op in _FOLLOWERS
         # A model that ends in a hidden layer's activation gives features. SqueezeNet pools a ReLU of its logits, and
         # some models cap theirs by a multiple of a tanh.
         kind, later = node.attrs["kind"], self.context.graph.descendants(node.outputs)
@@ -152,7 +154,7 @@ class _Search:
                 spans |= dict.fromkeys(node.outputs, channels_after(self.context, node, spans))
         return spans
 
-    def _readings(self, node: Node, classes: Dim) -> Iterator[LastLayer]:
+    def _channel_groupings(self, node: Node, classes: Dim) -> Iterator[LastLayer]:
         """The ways in which a layer's channels may hold that many classes."""
         axes = [span.axis for span in layer_channels(self.context, node) or ()]
         width = self.context.shape(node.output(0))[axes[0]] if axes else 1
@@ -169,13 +171,15 @@ class _Search:
         wanted, layers = whole() if axis is None else whole(axis), []
         for node in self.layers:
             arriving = (
-                each for each in self._readings(node, classes) if self._follow([each]).get(self.output) == wanted
+                each
+                for each in self._channel_groupings(node, classes)
+                if self._follow([each]).get(self.output) == wanted
             )
             layers += list(arriving)[:1]
         # A gate of one channel may end up on the class axis too, by broadcasting.
         layers = [layer for layer in layers if layer.classes > 1] or layers
         if not layers:
-            raise ModelError(self._ending())
+            raise ModelError(self._why_no_layers())
         spans = self._follow(layers)
         steps = tuple(node for node in self.steps if node.output(0) in spans)
         head = Head(self.context, self.output, tuple(layers), steps, self.activations, spans)
@@ -194,7 +198,7 @@ class _Search:
             )
         return axes[-1] % len(shape) - len(shape) if axes else None
 
-    def _ending(self) -> str:
+    def _why_no_layers(self) -> str:
         if self.obstacles:
             return f"it ends in {self.obstacles[0]}"
         return f"the channels of {self.layers[-1]} are not its classes" if self.layers else "it ends in its input"
@@ -212,7 +216,9 @@ class _Search:
                 raise ModelError(f"it ends in {node}")
             if (spans := head.spans[node.output(0)]) is None or len(spans) > 1:
                 raise ModelError(f"its classes cannot be followed through {node}")
-            for name in () if node.output(0) in head.activations else node.inputs:
+            if node.output(0) in head.activations:
+                continue
+            for name in node.inputs:
                 if name in context.data and name not in head.spans and varies_by_class(head, node, name):
                     raise ModelError(f"{node} also reads {name!r}, which has a value for each of the old classes")
 

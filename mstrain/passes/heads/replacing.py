@@ -20,7 +20,7 @@ from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import image_channel_axis
 from mstrain.ops.shapes import as_ints
 from mstrain.passes.analysis.channels import Span
-from mstrain.passes.analysis.context import GraphContext, rearranges
+from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX
 from mstrain.passes.analysis.outputs.ranges import picks
 from mstrain.passes.analysis.outputs.spellings import OutputActivation, normalisation, summed_axes
@@ -168,7 +168,7 @@ class _HeadWriter:
     def _stored(self, layer: LastLayer, weight: np.ndarray) -> tuple[str, str]:
         """Layers that shared a weight, as for an image and its mirror image, share the new one."""
         key = layer.node.inputs[weight_position(self.context, layer.node)]
-        while (source := self.context.graph.producers.get(key)) and rearranges(source):
+        while (source := self.context.graph.producers.get(key)) and OPS[source.op].rearranges:
             key = source.input(0)
         if key not in self.weights:
             parts = np.ascontiguousarray(weight, np.float32), self.rows[layer].bias.astype(np.float32)
@@ -208,7 +208,7 @@ class _HeadWriter:
             node = readers[0]
             is_relu = drops_relu and node.op == "Activation" and node.attrs["kind"] == Activation.RELU
             is_affine = _belongs_to_classes(head, node) or node.op == "FakeQuantize"
-            if not (is_relu or is_affine or rearranges(node) or self._is_global_mean(node)):
+            if not (is_relu or is_affine or OPS[node.op].rearranges or self._is_global_mean(node)):
                 break
             chain.append(node)
             value = node.output(0)
@@ -258,7 +258,7 @@ class _HeadWriter:
             self.names[result] = self.names[shares[0]]  # One class's share would always be 1.
         elif node.op == "Gather" and self.classes == 1 and before and self.context.shape(operands[0])[before.axis] == 1:
             self._append(node)
-        elif node.op in ("FakeQuantize", "Quantize", "Dequantize") or _belongs_to_classes(head, node):
+        elif OPS[node.op].quantizes or _belongs_to_classes(head, node):
             self._skip(node, before, after)
         elif before and not after and OPS[node.op].reshapes and self.classes > 1:
             self._require_squeeze(node)

@@ -8,7 +8,7 @@ from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops import OPS
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.layout.rules import Placement, movable_inputs, moved, pinned, working_rank
+from mstrain.passes.layout.placements import Placement, movable_inputs, moved, pinned, working_rank
 from mstrain.passes.layout.views import Transposed, ViewRewriter, axis_groups, moves_elements, plain
 
 
@@ -40,24 +40,24 @@ class _Placer(ViewRewriter):
     def _find_wanted_orders(self) -> None:
         """For each value whose readers agree on an order, note that order and how many want it."""
         types = self.source.types
-        wishes: dict[str, list[Ints]] = defaultdict(list)
+        requests: dict[str, list[Ints]] = defaultdict(list)
 
         def settle(name: str) -> None:
-            if len(set(wishes[name])) == 1:
-                self._wanted[name] = wishes[name][0], len(wishes[name])
+            if len(set(requests[name])) == 1:
+                self._wanted[name] = requests[name][0], len(requests[name])
 
         for name in self.source.results:
-            wishes[name].append(plain(types[name].ndim))
+            requests[name].append(plain(types[name].ndim))
         for node in reversed(self.source.nodes):
             for name in node.outputs:
                 settle(name)
-            for name, order in dict.fromkeys(self._wishes(node)):
+            for name, order in dict.fromkeys(self._requests(node)):
                 if name and len(order) == types[name].ndim:
-                    wishes[name].append(order)
+                    requests[name].append(order)
         for name in (*self.source.input_names, *self.source.variables):
             settle(name)
 
-    def _wishes(self, node: Node) -> list[tuple[str, Ints]]:
+    def _requests(self, node: Node) -> list[tuple[str, Ints]]:
         after = [self._wanted[name][0] for name in node.outputs if name in self._wanted]
         if node.op == "Transpose":
             return [(node.inputs[0], permuted(self._perm(node), order)) for order in after]
@@ -99,14 +99,14 @@ class _Placer(ViewRewriter):
         def cost(order: Ints) -> tuple[float, float]:
             elements = nodes = 0.0
             for name in names:
-                wish, readers = self._wanted.get(name, ((), 1))
+                request, readers = self._wanted.get(name, ((), 1))
                 size, count = self.cost(name, order)
-                elements += size / (readers if wish == order else 1)
+                elements += size / (readers if request == order else 1)
                 nodes += count
-            for name, wish in wanted.items():
+            for name, request in wanted.items():
                 kind = self.source.types[name]
-                if len(wish) == rank and wish != order:
-                    perm = permuted(inverse(order), wish)
+                if len(request) == rank and request != order:
+                    perm = permuted(inverse(order), request)
                     elements += kind.size * moves_elements(permuted(kind.shape, order), perm)
                     nodes += 1
             return elements, nodes

@@ -61,14 +61,14 @@ class ViewRewriter(Rewriter):
 
     def arranged(self, name: str, order: Ints) -> str:
         """The source value `name`, transposed by `order`. One of lower rank is aligned as broadcasting aligns it."""
-        key = base, perm, shape = self._recipe(name, order)
+        key = base, perm, shape = self._route(name, order)
         if key not in self._made:
             self._made[key] = self._make(base, perm, shape)
         return self._made[key]
 
     def cost(self, name: str, order: Ints) -> tuple[int, int]:
         """The elements that `arranged` would move at run time, and the nodes that it would add."""
-        key = base, perm, shape = self._recipe(name, order)
+        key = base, perm, shape = self._route(name, order)
         kind = self.types[base]
         if key in self._made or self.is_constant(base):
             return 0, 0
@@ -99,7 +99,7 @@ class ViewRewriter(Rewriter):
                 names[held] = result
         return self.finish(nodes=tuple(node.renamed(names) for node in self.nodes))
 
-    def _recipe(self, name: str, order: Ints) -> tuple[str, Ints, Ints]:
+    def _route(self, name: str, order: Ints) -> tuple[str, Ints, Ints]:
         """The value to start from, its Transpose, and the shape to end in."""
         base, held = self.view(name)
         missing = len(order) - len(held)

@@ -10,18 +10,18 @@ import numpy as np
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import Dim, is_unknown, value_at
+from mstrain.ops import OPS
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 from mstrain.passes.ranks import with_squeezed_axes, without_dead_ends
-from mstrain.passes.rebatch.proof import BatchAxis, Proof, Setting
+from mstrain.passes.rebatch.proof import Assumptions, BatchAxis, Proof
 from mstrain.passes.rebatch.scopes import Places, SizedGraph
 
-__all__ = ["BATCH", "Rebatched", "rebatch", "rebatched_if_possible", "takes_any_batch"]
+__all__ = ["BATCH", "Rebatched", "for_any_batch", "rebatch", "takes_any_batch"]
 
 BATCH = "batch"
 """The name of the dynamic dimension."""
 
 _MOST_GUESSES = 3
-_RECURRENT = ("RNN", "GRU", "LSTM")
 
 Axes = list[int | None]
 """The axis on which each input has the batch, if it has it."""
@@ -49,7 +49,7 @@ def rebatch(graph: Graph) -> Rebatched:
         ModelError: Naming the node that mixes examples, tells them apart, or is not known to do neither.
     """
     graph, errors = without_dead_ends(graph), []
-    for batch, axes in _readings(graph):
+    for batch, axes in _candidates(graph):
         try:
             return _rebatch(graph, batch, axes)
         except ModelError as error:
@@ -57,10 +57,13 @@ def rebatch(graph: Graph) -> Rebatched:
     raise errors[0] if errors else ModelError("the model has no input with a batch axis")
 
 
-def rebatched_if_possible(graph: Graph) -> Graph:
-    """The graph for any batch size, or as it is where `rebatch` refuses."""
+def for_any_batch(graph: Graph) -> Graph:
+    """The graph without a batch size that it has built in, or as it is where `rebatch` refuses.
+
+    One that has no size built in stays too, since it may compute with the size of its batch.
+    """
     try:
-        return rebatch(graph).graph
+        return graph if takes_any_batch(graph) else rebatch(graph).graph
     except ModelError:
         return graph
 
@@ -83,16 +86,16 @@ def takes_any_batch(graph: Graph) -> bool:
     return all(dims is None or any(map(may_be_batch, dims)) for dims in (sizes[name].dims for name in graph.outputs))
 
 
-def _readings(graph: Graph) -> Iterator[tuple[int, Axes]]:
+def _candidates(graph: Graph) -> Iterator[tuple[int, Axes]]:
     """What the file's batch size and the axes that have it may be, likeliest first."""
     first = next((spec.shape[0] for spec in graph.inputs if spec.shape), 0)
     for batch in [first] if isinstance(first, int) else itertools.islice(_baked_sizes(graph), _MOST_GUESSES):
         leading = [0 if spec.shape and _is_batch(spec.shape[0], first, batch) else None for spec in graph.inputs]
         # A vector of that length may be a setting for the whole batch.
         fewer = [axis if len(spec.shape) > 1 else None for axis, spec in zip(leading, graph.inputs)]
-        readings = [_with_inner_axes(graph, leading, first, batch), leading, fewer]
-        for index, axes in enumerate(readings):
-            if batch > 0 and 0 in axes and axes not in readings[:index]:
+        candidates = [_with_inner_axes(graph, leading, first, batch), leading, fewer]
+        for index, axes in enumerate(candidates):
+            if batch > 0 and 0 in axes and axes not in candidates[:index]:
                 yield batch, axes
 
 
@@ -111,7 +114,7 @@ def _with_inner_axes(graph: Graph, leading: Axes, first: int | str | None, batch
 
 
 def _has_recurrent_layer(graph: Graph) -> bool:
-    return any(node.op in _RECURRENT or any(map(_has_recurrent_layer, node.subgraphs)) for node in graph.nodes)
+    return any(OPS[node.op].recurrent or any(map(_has_recurrent_layer, node.subgraphs)) for node in graph.nodes)
 
 
 def _is_batch(size: int | str | None, first: int | str | None, batch: int) -> bool:
@@ -125,14 +128,15 @@ def _baked_sizes(graph: Graph) -> Iterator[int]:
     leading = (size for shape in shapes if shape is not None for size in np.ravel(shape)[:1].tolist())
     # A Squeeze without axes leaves no trace of a batch of 1.
     squeezes = any(node.op == "Squeeze" and not node.attrs.get("axes") for node in graph.nodes)
-    return iter(dict.fromkeys([1, *[2] * squeezes, *(size for size in leading if size > 0)]))
+    likeliest = [1, 2] if squeezes else [1]
+    return iter(dict.fromkeys([*likeliest, *(size for size in leading if size > 0)]))
 
 
 def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
     pairs = list(zip(graph.inputs, axes))
     declares_any = not any(isinstance(spec.shape[axis], int) for spec, axis in pairs if axis is not None)
-    spelt, sizes = with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
-    scope = SizedGraph(spelt, sizes, Setting(batch, declares_any))
+    explicit, sizes = with_squeezed_axes(graph, [_with_size(spec, axis, batch).shape for spec, axis in pairs])
+    scope = SizedGraph(explicit, sizes, Assumptions(batch, declares_any))
     places = [None if axis is None else BatchAxis(axis) for axis in axes]
     proof = scope.prove(places, Proof.is_whole_axis)
     # Axes of size 1 may leave it open where an output has a batch of 1. A file that runs at 2 settles that.

@@ -10,10 +10,9 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import Dim, Dims, exact_quotient
 from mstrain.ops import OPS, attributes
-from mstrain.ops.registry import inputs_read
-from mstrain.ops.shapes import as_ints, squeezed_axes
+from mstrain.ops.axes import AxisKind, MappedAxis
+from mstrain.ops.registry import inputs_read, mapped_axes
 from mstrain.passes.analysis.sizes import Sizes
-from mstrain.passes.rebatch.lanes import lanes
 
 _MOST_PLACES = 16
 
@@ -23,6 +22,10 @@ class BatchAxis(NamedTuple):
 
     axis: int
     outer: Dim = 1
+
+    def on(self, axis: int | None) -> "BatchAxis | None":
+        """The same merge on another axis, if there is one."""
+        return None if axis is None else BatchAxis(axis, self.outer)
 
 
 class NodeBatchAxes(NamedTuple):
@@ -45,8 +48,10 @@ def reshaped_places(before: Dims, after: Dims, place: BatchAxis, batch: int) -> 
     """Where a Reshape leaves the batch, likeliest first. Only at batch 1 can that be more than one place."""
     ahead = math.prod(before[: place.axis]) * place.outer
     from_batch_on = exact_quotient(math.prod(before[place.axis :]), place.outer)
+    if not math.prod(after):
+        return []
     found = []
-    for axis, size in enumerate(after if math.prod(after) else ()):
+    for axis, size in enumerate(after):
         outer = exact_quotient(ahead, math.prod(after[:axis]))
         if outer is None and from_batch_on is not None:
             # The sizes on one side may be equal only because the Reshape demands it, as `n` and `2 * (n // 2)` are.
@@ -56,23 +61,24 @@ def reshaped_places(before: Dims, after: Dims, place: BatchAxis, batch: int) -> 
     return sorted(found, key=lambda place: (after[place.axis] != batch, place.outer != 1))
 
 
-def named_place(node: Node, before: Dims, after: Dims, place: BatchAxis) -> BatchAxis | None:
-    """Where a Squeeze, Unsqueeze or Flatten leaves the batch at any batch size, if it keeps it."""
-    attrs = attributes(node)
+def _independent_axes(node: Node, sizes: Sizes) -> list[MappedAxis]:
+    return [axis for axis in mapped_axes(node, lambda name: sizes[name].shape) if axis.kind == AxisKind.INDEPENDENT]
+
+
+def named_place(node: Node, sizes: Sizes, place: BatchAxis) -> BatchAxis | None:
+    """Where a reshape that names axes, not sizes, leaves the batch at any batch size. None if it does not keep it."""
     if node.op == "Flatten":
-        cut = len(before[: attrs["axis"]])
-        side = place.axis >= cut
-        return BatchAxis(int(side), math.prod(before[cut * side : place.axis]) * place.outer)
-    if node.op == "Unsqueeze":
-        added = {axis % len(after) for axis in as_ints(attrs["axes"])}
-        return place._replace(axis=[axis for axis in range(len(after)) if axis not in added][place.axis])
-    if node.op == "Squeeze":
-        gone = squeezed_axes(node.attrs, before)
-        return None if place.axis in gone else place._replace(axis=place.axis - sum(axis < place.axis for axis in gone))
+        before = sizes[node.inputs[0]].shape
+        cut = len(before[: attributes(node)["axis"]])
+        side, start = (0, 0) if place.axis < cut else (1, cut)
+        return BatchAxis(side, math.prod(before[start : place.axis]) * place.outer)
+    for axis in _independent_axes(node, sizes):
+        if axis.inputs[0] == place.axis:
+            return place.on(axis.outputs[0])
     return None
 
 
-class Setting(NamedTuple):
+class Assumptions(NamedTuple):
     """What a proof takes for granted.
 
     Attributes:
@@ -97,14 +103,14 @@ class Proof:
         self,
         graph: Graph,
         sizes: Sizes,
-        setting: Setting,
+        assumptions: Assumptions,
         plan_control: Callable[["Proof", Node], NodeBatchAxes],
         *,
         static: bool,
     ) -> None:
         """`graph` has sizes in place of its `Ref`s. If it is `static`, they are all numbers, as are those of its values."""
         self.graph, self.sizes, self.static = graph, sizes, static
-        self.batch, self.declares_any = setting.batch, setting.declares_any
+        self.batch, self.declares_any = assumptions.batch, assumptions.declares_any
         self.options: dict[str, list[BatchAxis]] = {}
         self.places: dict[str, BatchAxis] = {}
         self.plans: dict[Node, NodeBatchAxes] = {}
@@ -175,28 +181,22 @@ class Proof:
             yield from (NodeBatchAxes((place,), (result,)) for result in self._reshape_results(node, place))
             return
         size = self.shape(node.inputs[position])[place.axis]
-        for lane in lanes(node, self.sizes):
-            axes = [*lane.inputs, *[None] * len(node.inputs)]
-            sizes = {self.shape(name)[axis] for name, axis in zip(node.inputs, axes) if name and axis is not None}
-            if axes[position] == place.axis and sizes <= {size, 1}:
-                inputs = (
-                    self._input_place(name, axis, size, place, lane.broadcasts) for name, axis in zip(node.inputs, axes)
-                )
-                yield NodeBatchAxes(
-                    tuple(inputs),
-                    tuple(None if axis is None else BatchAxis(axis, place.outer) for axis in lane.outputs),
-                )
+        for mapped in _independent_axes(node, self.sizes):
+            if mapped.of_input(position) != place.axis:
+                continue
+            inputs: list[BatchAxis | None] = [None] * len(node.inputs)
+            for index, (name, axis) in enumerate(zip(node.inputs, mapped.inputs)):
+                if not name or axis is None:
+                    continue
+                own_size = self.shape(name)[axis]
+                if own_size not in (size, 1):
+                    break
+                is_shared = mapped.broadcasts and own_size == 1 and (size != 1 or name not in self.options)
+                inputs[index] = None if is_shared else place.on(axis)
+            else:
+                yield NodeBatchAxes(tuple(inputs), tuple(map(place.on, mapped.outputs)))
         if self.batch == 1 and place.outer == 1 and self._picks_from_example(node, position, place):
             yield NodeBatchAxes((place, *[BatchAxis(0)] * len(node.inputs[1:])), (place,), picks=True)
-
-    def _input_place(
-        self, name: str, axis: int | None, size: Dim, place: BatchAxis, broadcasts: bool
-    ) -> BatchAxis | None:
-        if not name or axis is None:
-            return None
-        if broadcasts and self.shape(name)[axis] == 1 and (size != 1 or name not in self.options):
-            return None
-        return BatchAxis(axis, place.outer)
 
     def _picks_from_example(self, node: Node, position: int, place: BatchAxis) -> bool:
         """Whether a node reads or writes `x[arange(batch), ...]`, as exporters spell that at batch 1."""
@@ -209,7 +209,7 @@ class Proof:
 
     def _reshape_results(self, node: Node, place: BatchAxis) -> list[BatchAxis]:
         before, after = self.shape(node.inputs[0]), self.shape(node.outputs[0])
-        named = [found] if (found := named_place(node, before, after, place)) else []
+        named = [found] if (found := named_place(node, self.sizes, place)) else []
         if not self.static and node.op != "Reshape":
             return named
         found_places = named + reshaped_places(before, after, place, self.batch)
@@ -231,14 +231,14 @@ class Proof:
             claim = pending.pop()
             if claim not in seen and claim not in self._uniform:
                 seen.add(claim)
-                grounds = self._grounds(*claim)
-                if grounds is None:
+                premises = self._premises(*claim)
+                if premises is None:
                     return False
-                pending += grounds
+                pending += premises
         self._uniform.update(dict.fromkeys(seen, True))
         return True
 
-    def _grounds(self, name: str, place: BatchAxis) -> list[tuple[str, BatchAxis]] | None:
+    def _premises(self, name: str, place: BatchAxis) -> list[tuple[str, BatchAxis]] | None:
         """The values that must be alike for all examples, if this one is to be. None if it is not."""
         shape, node = self.shape(name), self.graph.producers.get(name)
         if (value := self.sizes.constant(name)) is not None and isinstance(place.outer, int):
@@ -247,16 +247,14 @@ class Proof:
         if node is None:
             return None
         if OPS[node.op].reshapes:
-            return [
-                (node.inputs[0], x) for x in reshaped_places(shape, self.shape(node.inputs[0]), place, self.batch)
-            ] or None
-        if (
-            node.op in ("Expand", "Tile")
-            and ((1,) * len(shape) + self.shape(node.inputs[0]))[place.axis - len(shape)] == 1
-        ):
-            return []
-        for lane in lanes(node, self.sizes):
-            if lane.outputs[node.outputs.index(name)] == place.axis:
-                read = [(x, axis) for x, axis in zip(node.inputs, lane.inputs) if x and axis is not None]
+            places = reshaped_places(shape, self.shape(node.inputs[0]), place, self.batch)
+            return [(node.inputs[0], source) for source in places] or None
+        if node.op in ("Expand", "Tile"):
+            padded = (1,) * len(shape) + self.shape(node.inputs[0])
+            if padded[place.axis - len(shape)] == 1:
+                return []
+        for mapped in _independent_axes(node, self.sizes):
+            if mapped.outputs[node.outputs.index(name)] == place.axis:
+                read = [(x, axis) for x, axis in zip(node.inputs, mapped.inputs) if x and axis is not None]
                 return [(x, BatchAxis(axis, place.outer)) for x, axis in read if self.shape(x)[axis] != 1]
         return None

@@ -124,16 +124,13 @@ class BatchWriter(Builder):
     def _reshape(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (start,), (end,) = filter(None, plan.inputs), filter(None, plan.outputs)
         before, after = self.proof.shape(node.inputs[0]), self.proof.shape(node.outputs[0])
-        if end == named_place(known, before, after, start):
+        if end == named_place(known, self.proof.sizes, start):
             if node.op != "Squeeze" or as_ints(attributes(known)["axes"]):
                 return node
             # Without axes it would take a batch of 1 too.
             return with_explicit_axes(node.replace(attrs=known.attrs), before)
         if end not in reshaped_places(before, after, start, self.proof.batch):
-            into, out_of = (
-                (axis, *(i for i in range(len(x)) if i != axis))
-                for axis, x in ((start.axis, before), (end.axis, after))
-            )
+            into, out_of = _axis_first(start.axis, len(before)), _axis_first(end.axis, len(after))
             first = self.add("Transpose", node.inputs[0], perm=into)
             shaped = self.add("Reshape", first, shape=(-1, *(after[axis] for axis in out_of[1:])))
             return node.replace(op="Transpose", inputs=(shaped,), attrs={"perm": inverse(out_of)})
@@ -162,13 +159,15 @@ class BatchWriter(Builder):
     def _slice(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (place,) = filter(None, plan.inputs)
         on_batch = np.equal(sliced_axes(attributes(known), len(self.proof.shape(node.inputs[0]))), place.axis)
-        bounds: dict[str, Any] = {}
+        if not on_batch.any():
+            return node
         size: Any = self.proof.shape(node.inputs[0])[place.axis]
-        for key in ("starts", "ends") if self.proof.declares_any and isinstance(size, int) else ():
-            reaches = itertools.compress(as_ints(known.attrs[key]), on_batch)
-            if any(not isinstance(reach, int) or size < abs(reach) < _AS_GOOD_AS_THE_END for reach in reaches):
-                raise ModelError(f"{node}: it drops examples from a large batch")
-        for key, whole in (("starts", 0), ("ends", _TO_THE_END)) if on_batch.any() else ():
+        bounds: dict[str, Any] = {}
+        for key, whole in (("starts", 0), ("ends", _TO_THE_END)):
+            if self.proof.declares_any and isinstance(size, int):
+                reaches = itertools.compress(as_ints(known.attrs[key]), on_batch)
+                if any(not isinstance(reach, int) or size < abs(reach) < _AS_GOOD_AS_THE_END for reach in reaches):
+                    raise ModelError(f"{node}: it drops examples from a large batch")
             if isinstance(bound := self._attribute(node, known, key), Ref):
                 bounds[key] = Ref(self.add("Where", self.constant(on_batch), self._ints(whole), bound.name))
             else:
@@ -184,9 +183,9 @@ class BatchWriter(Builder):
         others = [index for index, axis in enumerate(axes) if axis != place.axis]
         if isinstance(sizes, Ref):
             sizes = Ref(self.add("Gather", sizes.name, self._ints(others)))
-        return _with(
-            node, axes=permuted(axes, others), sizes=sizes if isinstance(sizes, Ref) else permuted(sizes, others)
-        )
+        else:
+            sizes = permuted(sizes, others)
+        return _with(node, axes=permuted(axes, others), sizes=sizes)
 
     def _pick(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         table, indices, *updates = node.inputs
@@ -205,6 +204,10 @@ class BatchWriter(Builder):
 
 def _with(node: Node, **attrs: Any) -> Node:
     return node.replace(attrs={**node.attrs, **attrs}) if attrs else node
+
+
+def _axis_first(axis: int, rank: int) -> Ints:
+    return (axis, *range(axis), *range(axis + 1, rank))
 
 
 def _free(shape: Sequence[Dim], axis: int) -> Dims:

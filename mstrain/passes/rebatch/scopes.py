@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from mstrain.errors import ModelError, refuse
 from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import UndecidedError
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.passes.analysis.sizes import Sizes
-from mstrain.passes.rebatch.proof import BatchAxis, NodeBatchAxes, Proof, Setting
+from mstrain.passes.rebatch.proof import Assumptions, BatchAxis, NodeBatchAxes, Proof
 from mstrain.passes.rebatch.rewrite import BatchWriter
 
 Places = Sequence[BatchAxis | None]
@@ -20,9 +20,9 @@ _DEEPEST = 3
 class SizedGraph:
     """A graph, with the sizes of its values at the file's batch size."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, setting: Setting) -> None:
+    def __init__(self, graph: Graph, sizes: Sizes, assumptions: Assumptions) -> None:
         refuse("the model cannot run", sizes.faults)
-        self.graph, self.sizes, self.setting = graph, sizes, setting
+        self.graph, self.sizes, self.assumptions = graph, sizes, assumptions
         self._known = {node: self._with_sizes(node) for node in graph.pruned().nodes}
         self._unfolded = graph.replace(nodes=tuple(filter(None, self._known.values())))
         values = (*graph.input_names, *(name for node in self._known for name in node.outputs if name))
@@ -43,8 +43,8 @@ class SizedGraph:
         return node.replace(attrs={key: attrs[key] for key in node.attrs})
 
     def prove(self, inputs: Places, accepts: Callable[[Proof, str, BatchAxis], bool]) -> Proof:
-        plan_control = functools.partial(_plan_control, self.setting)
-        proof = Proof(self._unfolded, self.sizes, self.setting, plan_control, static=self._static)
+        plan_control = functools.partial(_plan_control, self.assumptions)
+        proof = Proof(self._unfolded, self.sizes, self.assumptions, plan_control, static=self._static)
         given = {name: place for name, place in zip(self.graph.input_names, inputs) if place}
         proof.solve(given, functools.partial(accepts, proof))
         return proof
@@ -67,8 +67,8 @@ class SizedGraph:
 class _NodeBody:
     """The subgraph in the attribute `key` of a node."""
 
-    def __init__(self, proof: Proof, node: Node, key: str, setting: Setting) -> None:
-        self._scope = SizedGraph(node.attrs[key], proof.sizes.inside(node, key), setting)
+    def __init__(self, proof: Proof, node: Node, key: str, assumptions: Assumptions) -> None:
+        self._scope = SizedGraph(node.attrs[key], proof.sizes.inside(node, key), assumptions)
 
     def prove(self, inputs: Places, outputs: Places = ()) -> list[BatchAxis | None]:
         """The place of each output, which for a batched one is that in `outputs` if it has one there."""
@@ -89,31 +89,31 @@ class _NodeBody:
         return graph.replace(inputs=specs)
 
 
-def _plan_control(setting: Setting, proof: Proof, node: Node) -> NodeBatchAxes:
-    planners = {"If": _plan_branch, "While": _plan_loop, "Scan": _plan_loop}
+def _plan_control(assumptions: Assumptions, proof: Proof, node: Node) -> NodeBatchAxes:
     try:
-        if node.op not in planners or setting.depth == _DEEPEST:
+        if not (node.op == "If" or OPS[node.op].loops) or assumptions.depth == _DEEPEST:
             raise ModelError("its subgraphs cannot be followed")
+        plan = _plan_branch if node.op == "If" else _plan_loop
         places = [proof.options[name][0] if name in proof.options else None for name in node.inputs]
-        return planners[node.op](node, proof, places, setting._replace(depth=setting.depth + 1))
+        return plan(node, proof, places, assumptions._replace(depth=assumptions.depth + 1))
     except ModelError as error:
         raise ModelError(f"{node}: {error}") from error
 
 
-def _plan_branch(node: Node, proof: Proof, places: list[BatchAxis | None], setting: Setting) -> NodeBatchAxes:
+def _plan_branch(node: Node, proof: Proof, places: list[BatchAxis | None], assumptions: Assumptions) -> NodeBatchAxes:
     if places[0]:
         raise ModelError("its condition depends on the examples")
     keys = ["then_branch", "else_branch"]
     taken = keys
     if (condition := proof.sizes.constant(node.inputs[0])) is not None:
-        taken = [keys[not condition.any()]]
-    branches = [_NodeBody(proof, node, key, setting) for key in taken]
+        taken = keys[:1] if condition.any() else keys[1:]
+    branches = [_NodeBody(proof, node, key, assumptions) for key in taken]
     outputs = [next(filter(None, found), None) for found in zip(*(branch.prove(places[1:]) for branch in branches))]
     graphs = [branch.rewritten(outputs) for branch in branches]
     return NodeBatchAxes(tuple(places), tuple(outputs), dict(zip(keys, graphs * 2)))
 
 
-def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], setting: Setting) -> NodeBatchAxes:
+def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], assumptions: Assumptions) -> NodeBatchAxes:
     carried, sequences = attributes(node)["carried"], attributes(node).get("sequences", 0)
     inner = list(places)
     for position in range(carried, carried + sequences):
@@ -121,11 +121,12 @@ def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], setting
             if place.axis == 0:
                 raise ModelError("it loops over the examples")
             inner[position] = place._replace(axis=place.axis - 1)
-    for position, name in enumerate(node.inputs[:carried] if setting.batch > 1 else ()):
+    if assumptions.batch > 1:
         # Inside the body, nothing shows that a state of zeros has one row for each of the file's examples.
-        rows = (BatchAxis(axis) for axis, size in enumerate(proof.shape(name)) if size == setting.batch)
-        inner[position] = places[position] or next((row for row in rows if proof.can_repeat(name, row)), None)
-    body = _NodeBody(proof, node, "body", setting)
+        for position, name in enumerate(node.inputs[:carried]):
+            rows = (BatchAxis(axis) for axis, size in enumerate(proof.shape(name)) if size == assumptions.batch)
+            inner[position] = places[position] or next((row for row in rows if proof.can_repeat(name, row)), None)
+    body = _NodeBody(proof, node, "body", assumptions)
     # A state that starts the same for all examples may come to depend on them.
     while True:
         found = body.prove(inner, inner[:carried])
@@ -135,7 +136,7 @@ def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], setting
         inner[:carried] = state
     subgraphs = {"body": body.rewritten(state)}
     if node.op == "While":
-        condition = _NodeBody(proof, node, "condition", setting)
+        condition = _NodeBody(proof, node, "condition", assumptions)
         if any(condition.prove(inner)):
             raise ModelError("its condition depends on the examples")
         subgraphs["condition"] = condition.rewritten()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mstrain.formats.cutting import require_computed
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, TensorSpec, validate
-from mstrain.passes.rebatch import rebatched_if_possible, takes_any_batch
+from mstrain.passes.rebatch import for_any_batch
 
 
 class Joined(NamedTuple):
@@ -18,11 +18,6 @@ class Joined(NamedTuple):
 
     file: ModelFile
     head: frozenset[str]
-
-
-def for_any_batch(graph: Graph) -> Graph:
-    """The graph without a batch size that it has built in. One that has none may read its batch's size, and stays."""
-    return graph if takes_any_batch(graph) else rebatched_if_possible(graph)
 
 
 def cut_backbone(backbone: ModelFile, features: Sequence[str] | None) -> Graph:

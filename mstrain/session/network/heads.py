@@ -27,7 +27,8 @@ from mstrain.passes.heads import (
     seeded_rows,
     with_decided_branches,
 )
-from mstrain.session.network.backbones import Joined, cut_backbone, derived_file, for_any_batch
+from mstrain.passes.rebatch import for_any_batch
+from mstrain.session.network.backbones import Joined, cut_backbone, derived_file
 from mstrain.session.network.outputs import float_outputs, output_meaning
 
 _FLOAT = np.dtype(np.float32)

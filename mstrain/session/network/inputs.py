@@ -9,8 +9,8 @@ import numpy as np
 from mstrain import checks
 from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
 from mstrain.graph.tensors import convert
+from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on, resolved
-from mstrain.passes.analysis.context import rearranges
 from mstrain.passes.rebatch import BATCH
 
 _SHORTEST_SIGNAL = 64
@@ -53,7 +53,7 @@ class Inputs:
         self._dtypes = [narrow_dtype(spec.dtype) for spec in self.specs]
         self._lookups = [list(_lookups(graph, name)) for name in self.names]
         self.hold_ids = [bool(lookups) for lookups in self._lookups]
-        self._is_recurrent = any(node.op in ("RNN", "GRU", "LSTM") for node in graph.nodes)
+        self._is_recurrent = any(OPS[node.op].recurrent for node in graph.nodes)
 
     def example_axes(self, any_batch: Callable[[], Graph | None]) -> tuple[int | None, ...]:
         """The axis on which each input has the examples, or None if they share it.
@@ -161,7 +161,7 @@ def _lookups(graph: Graph, name: str) -> Iterator[_Lookup]:
                 with blamed_on(node):
                     rows = graph.tensors[node.input(0)].shape[node.attrs.get("axis", 0)]
                 yield _Lookup(rows, picks)
-            elif rearranges(node) and node.input(0) == value and node.attrs.get("dtype") != np.dtype(bool):
+            elif OPS[node.op].rearranges and node.input(0) == value and node.attrs.get("dtype") != np.dtype(bool):
                 pending.append((node.output(0), picks, reshaped or node.op not in ("Identity", "Cast")))
             elif node.op in ("Gather", "Slice") and node.input(0) == value and not reshaped:
                 constants = {other: graph.constant(other) for other in node.reads[1:]}

@@ -11,7 +11,8 @@ from mstrain.graph.enums import Layout
 from mstrain.graph.windows import image_perm
 from mstrain.passes.analysis.channels import channel_axis, input_channel_axis
 from mstrain.passes.analysis.context import GraphContext
-from mstrain.session.network.backbones import Joined, cut_backbone, derived_file, for_any_batch
+from mstrain.passes.rebatch import for_any_batch
+from mstrain.session.network.backbones import Joined, cut_backbone, derived_file
 
 
 def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | None) -> Joined:

@@ -10,8 +10,9 @@ from mstrain.graph import Node
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.graph.symbolic import UndecidedError
 from mstrain.ops import OPS, attributes
+from mstrain.ops.registry import value_inputs
 from mstrain.passes.analysis.channels import Spans, find_channels, whole, whole_axes
-from mstrain.passes.analysis.context import GraphContext, rearranges, value_inputs
+from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs.spellings import normalisation, output_activation, summed_axes
 from mstrain.passes.analysis.outputs.stated import SIGMOID, SOFTMAX
 
@@ -19,16 +20,9 @@ _TOLERANCE = 0.01
 _LEAST_WIDTH = 0.85
 """Smoothed probabilities cover nearly all from 0 to 1. Halved ones are no longer probabilities."""
 
-PICKS = (
-    *("Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile", "Expand", "ReverseSequence", "StopGradient"),
-    *("Concat", "Where", "Pad"),
-)
-"""Ops whose result consists of elements of their `value_inputs`."""
 ROUNDS = ("FakeQuantize", "Round")
-_KEEP_RANGE = (*PICKS, *ROUNDS, "Resize", "GridSample", "AvgPool", "MaxPool", "TopK")
-_TESTS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual", "Not", "And", "Or", "Xor")
+_KEEP_RANGE = (*ROUNDS, "Resize", "GridSample", "AvgPool", "MaxPool", "TopK")
 _NEVER_NEGATIVE = (Activation.RELU, Activation.SOFTPLUS)
-_PRODUCTS = ("MatMul", "Einsum", "Conv", "ConvTranspose")
 
 
 class Range(NamedTuple):
@@ -106,7 +100,7 @@ class Ranges:
         return () if self._is_layer(node) or output_activation(self.context, node) else value_inputs(node)
 
     def _is_layer(self, node: Node) -> bool:
-        if node.op in _PRODUCTS:
+        if OPS[node.op].product:
             return not self._tables(node)
         return node.op != "Gather" and bool(OPS[node.op].weights)
 
@@ -138,13 +132,13 @@ class Ranges:
             return Range(0, 1, activation.kind, True, activation.logarithm)
         if self._is_layer(node):
             return _SCORES
-        if node.op in _TESTS:
+        if OPS[node.op].is_predicate:
             return Range(0, 1)
         if shares := normalisation(context, node):
             if self[shares[0]].low >= 0 and not self[shares[0]].logarithm:
                 return Range(0, 1, SOFTMAX, True)
             return _SCORES if shares[1].op == "Norm" else Range(math.nan, math.nan, SOFTMAX, True)
-        if rearranges(node) or node.op in _KEEP_RANGE:
+        if OPS[node.op].selects or node.op in _KEEP_RANGE:
             return self._selection(node)
         if node.op == "Reduce":
             return self._reduction(node)
@@ -152,7 +146,7 @@ class Ranges:
             return self._clipped(node)
         if node.op in ("Add", "AddN", "Sub", "Mul", "Div"):
             return self._arithmetic(node)
-        if node.op in _PRODUCTS:
+        if OPS[node.op].product:
             return self._mixed(node)
         return self._function(node)
 
@@ -194,7 +188,7 @@ class Ranges:
     def _sums_to_one(self, name: str, axes: set[int]) -> bool:
         """Whether `name` holds a softmax over `axes`, or a part of one."""
         context = self.context
-        while (node := context.graph.producers.get(name)) and name not in context.data and rearranges(node):
+        while (node := context.graph.producers.get(name)) and name not in context.data and OPS[node.op].rearranges:
             name = node.input(0)
         if name not in context.data:
             return bool(node and node.op == "Softmax")
@@ -288,7 +282,7 @@ def picks(node: Node) -> bool:
     """Whether each element of a node's result is one of its `value_inputs`, chosen by its place alone."""
     if node.op == "Resize":
         return attributes(node)["mode"] == "nearest"
-    return rearranges(node) or node.op in PICKS
+    return OPS[node.op].selects
 
 
 def clip_bounds(context: GraphContext, node: Node) -> tuple[float, float]:

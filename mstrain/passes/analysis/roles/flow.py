@@ -7,14 +7,9 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
-from mstrain.ops.registry import contents_read, inputs_read
+from mstrain.ops.registry import contents_read, inputs_read, value_inputs
 from mstrain.passes.analysis.weight_axes import has_one_output
 
-_REARRANGING = {"Identity", "Cast", "CastLike", "Transpose", "Concat", "Split", "Slice", "Expand", "Tile", "Dropout"}
-_QUANTIZERS = {"Quantize", "Dequantize", "FakeQuantize"}
-_COMPARISONS = {"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"}
-_PRODUCTS = {"MatMul", "Conv", "ConvTranspose", "Einsum"}
-_NORMS = {"LayerNorm", "GroupNorm", "BatchNorm"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Reciprocal"}
 
 
@@ -55,7 +50,7 @@ def _opened(graph: Graph, prefix: str = "") -> Iterator[Node]:
 
 
 def _rearranges(node: Node) -> bool:
-    return node.op in _REARRANGING or node.op in _QUANTIZERS or OPS[node.op].reshapes
+    return OPS[node.op].copies or OPS[node.op].quantizes
 
 
 class Flow:
@@ -72,6 +67,10 @@ class Flow:
     def _nodes(self, *ops: str) -> Iterator[Node]:
         return (node for node in self.graph.nodes if node.op in ops)
 
+    @cached_property
+    def _products(self) -> list[Node]:
+        return [node for node in self.graph.nodes if OPS[node.op].product]
+
     def _upstream(self, names: Iterable[str], through: Callable[[Node], Iterable[str]]) -> set[str]:
         """`names`, and the inputs that `through` gives for the node that makes each value found."""
         found = set(names) - {""}
@@ -84,9 +83,7 @@ class Flow:
         return found
 
     def _unarranged(self, node: Node) -> tuple[str, ...]:
-        if not _rearranges(node):
-            return ()
-        return node.inputs if node.op == "Concat" else node.inputs[:1]
+        return value_inputs(node) if _rearranges(node) else ()
 
     def _reaching(self, names: Iterable[str], *, ops: Collection[str] = ()) -> set[str]:
         """Those of `names` that depend on no input, and what they are made of by rearranging, or by one of `ops`."""
@@ -123,7 +120,7 @@ class Flow:
     def in_products(self) -> set[str]:
         """Matrices and filters."""
         return self._reaching(
-            name for node in self._nodes(*_PRODUCTS) for name in node.inputs[: None if node.op == "Einsum" else 2]
+            name for node in self._products for name in node.inputs[: None if node.op == "Einsum" else 2]
         )
 
     @cached_property
@@ -136,7 +133,7 @@ class Flow:
         """Biases, slopes, the scales of norms, and all that recurrent layers hold: what only a layer has."""
         layers = (node for node in self.graph.nodes if node.op != "Gather" and node.op != "Einsum")
         return self._reaching(
-            node.input(slot) for node in layers for slot in OPS[node.op].weights if slot > 1 or node.op not in _PRODUCTS
+            node.input(slot) for node in layers for slot in OPS[node.op].weights if slot > 1 or not OPS[node.op].product
         )
 
     def with_a_bias(self, is_bias: Callable[[str], bool]) -> set[str]:
@@ -157,7 +154,7 @@ class Flow:
     @cached_property
     def quantization(self) -> set[str]:
         """Scales and zero points."""
-        return self._reaching(name for node in self._nodes(*_QUANTIZERS) for name in node.inputs[1:])
+        return self._reaching(name for node in self.graph.nodes if OPS[node.op].quantizes for name in node.inputs[1:])
 
     @cached_property
     def only_compared(self) -> set[str]:
@@ -166,7 +163,7 @@ class Flow:
         used = set(self.graph.outputs)
         for node in reversed(self.graph.nodes):
             rounds = node.op == "Cast" and np.dtype(node.attrs["dtype"]).kind in "biu"
-            if node.op in _COMPARISONS or rounds:
+            if OPS[node.op].is_predicate or rounds:
                 found.update(node.inputs)
             elif _rearranges(node) and used.isdisjoint(node.outputs) and not found.isdisjoint(node.outputs):
                 found.update(self._unarranged(node))
@@ -228,8 +225,10 @@ class Flow:
             for root in self._fixed_roots
             if any(name in stored for name in self._reaching(root.inputs[:1], ops={"Add"}))
         }
+        if not scaled:
+            return set()
         found = []
-        for node in self.graph.nodes if scaled else ():
+        for node in self.graph.nodes:
             if (node.op in ("Mul", "Div", "Reciprocal") or _rearranges(node)) and not scaled.isdisjoint(node.inputs):
                 if node.output(0) not in self.data:
                     scaled.add(node.output(0))
@@ -255,7 +254,7 @@ class Flow:
             return keeps_sign if keeps_sign and (len(keeps_sign) == 1 or node.op == "Where") else self._unarranged(node)
 
         logged = self._upstream((node.input(0) for node in self._nodes("Log", "Log1p")), through)
-        products = (node for node in self._nodes(*_PRODUCTS) if node.output(0) in logged)
+        products = (node for node in self._products if node.output(0) in logged)
         return self._reaching(name for node in products for name in node.inputs)
 
     def _data_inputs(self, node: Node) -> list[str]:
@@ -273,7 +272,7 @@ class Flow:
     @cached_property
     def after_softmax(self) -> set[str]:
         """What probabilities are multiplied by, as in taking an expectation."""
-        pairs = (self._beside_data(node) for node in self._nodes("Mul", *_PRODUCTS))
+        pairs = (self._beside_data(node) for node in (*self._nodes("Mul"), *self._products))
         return self._reaching(other for x, other in pairs if (maker := self._maker(x)) and maker.op == "Softmax")
 
     @cached_property
@@ -298,7 +297,7 @@ class Flow:
         found: list[str] = []
         for node in self.graph.nodes:
             slots = OPS[node.op].weights
-            if node.op in ("Scan", "While"):
+            if OPS[node.op].loops:
                 found += node.inputs[: node.attrs["carried"]]
             elif node.op == "MatMul" and node.input(1) not in self.data:
                 found.append(node.input(0))
@@ -311,7 +310,7 @@ class Flow:
         """The results of norms without a scale of their own, whether they are ops or arithmetic."""
         found = set()
         for node in self.graph.nodes:
-            if node.op in _NORMS or (_rearranges(node) and node.input(0) in found):
+            if OPS[node.op].normalizes or (_rearranges(node) and node.input(0) in found):
                 found.add(node.output(0))
             elif node.op in ("Mul", "Div") and self.data.issuperset(node.inputs):
                 makers = (self._maker(name) for name in node.inputs)

@@ -32,7 +32,6 @@ _MOST_ELEMENTS = 64
 _LARGEST_INTEGER = 2**30
 """Adding a size to a larger number may overflow."""
 _LARGEST_FLOAT = 2**16
-_MOVING = ("Transpose", "Concat", "Split", "Slice", "Gather", "Tile", "Expand")
 _REDUCTIONS = {Reduction.SUM: "Add", Reduction.PROD: "Mul", Reduction.MAX: "Maximum", Reduction.MIN: "Minimum"}
 _ORDERS = {"Less": (-1, 1), "LessEqual": (-1, 0), "Greater": (1, 1), "GreaterEqual": (1, 0)}
 """Each comparison holds if `sign * (a - b) >= least`."""
@@ -90,9 +89,10 @@ def with_contents(
     # A target such as [unknown, -1, 64] still tells a Reshape's last size.
     if not has_sizes and not (node.op == "Concat" and results[0].dtype == np.int32):
         return results
-    if OPS[node.op].reshapes or node.op in _MOVING:
+    definition = OPS[node.op]
+    if definition.host and definition.selects and not (definition.elementwise or definition.casts):
         found = _moved(node, given, results)
-    elif OPS[node.op].elementwise and OPS[node.op].host and len(given) == len(inputs):
+    elif definition.elementwise and definition.host and len(given) == len(inputs):
         found = [_elementwise(constraints, node, given, results[0])]
     elif node.op == "Reduce" and node.attrs["kind"] in _REDUCTIONS and results[0].size == 1 and not given[0].is_float:
         combine = functools.partial(_element, constraints, _REDUCTIONS[node.attrs["kind"]], results[0].dtype)
@@ -180,7 +180,9 @@ def _of_integers(constraints: Constraints, op: str, dtype: np.dtype, a: Any, b: 
     if op == "Cast":
         if dtype.kind == "b":
             return _of_integers(constraints, "NotEqual", dtype, a, 0)
-        return Ratio(a) if dtype.kind == "f" else a if dtype == np.int32 else None
+        if dtype.kind == "f":
+            return Ratio(a)
+        return a if dtype == np.int32 else None
     if others or b is None:
         unary = {"Neg": operator.neg, "Square": lambda x: x * x, "Abs": lambda x: maximum(x, -x, lowest=lowest)}
         return unary[op](a) if op in unary else None
@@ -198,7 +200,7 @@ def _of_integers(constraints: Constraints, op: str, dtype: np.dtype, a: Any, b: 
     if any(isinstance(operand, int) and abs(operand) > _LARGEST_INTEGER for operand in (a, b)):
         return None
     if op in ("Add", "Sub", "Mul"):
-        return a + b if op == "Add" else a - b if op == "Sub" else a * b
+        return getattr(operator, op.lower())(a, b)
     if op in ("FloorDiv", "FloorMod", "Div", "Mod") and constraints.lower_bound(b) > 0:
         quotient = a // b if op.startswith("Floor") else _truncated(constraints, a, b)
         return quotient if op.endswith("Div") else a - b * quotient

@@ -198,7 +198,7 @@ class Sizes(Mapping[str, SymbolicType]):
         if node.op == "Identity" and len(inputs) == 1:
             return [self[node.inputs[0]]]
         is_static = not node.refs and all(kind.is_static for kind in inputs if kind)
-        if node.op in ("If", "While", "Scan", "CustomDerivative"):
+        if OPS[node.op].loops or node.op in ("If", "CustomDerivative"):
             results = self._through_subgraphs(node, [self[name] for name in node.inputs])
             if is_static and node.op != "If" and not all(kind.is_static for kind in results):
                 # An unrolled loop may grow its values by a fixed amount in each round.
@@ -233,7 +233,7 @@ class Sizes(Mapping[str, SymbolicType]):
         return self._loop(node, operands)
 
     def _enter(self, node: Node, key: str, operands: Sequence[SymbolicType], constraints: Constraints) -> "Sizes":
-        inner = Sizes(constraints, self._loop_depth + (node.op in ("While", "Scan")))
+        inner = Sizes(constraints, self._loop_depth + OPS[node.op].loops)
         inner._types.update(zip(node.attrs[key].input_names, operands, strict=True))
         inner.follow(node.attrs[key])
         self._subgraphs[node.outputs, key] = inner
