@@ -1,5 +1,7 @@
 """Rewrites of a formula into the operations that are fastest on vectors, so that an op's author need not know them."""
 
+from dataclasses import replace
+
 from mstrain.kernels.terms import Formula, Term, rewritten, term
 
 
@@ -16,10 +18,7 @@ def _faster(formula: Formula) -> Formula:
             kept == x or _is_capped(kept, x, low)
         ):
             return term("AtLeast", kept, low)
-        case Term("Where", (Term("Greater" | "GreaterEqual", (x, float(high))), bound, kept)) if (bound, kept) == (
-            high,
-            x,
-        ):
+        case Term("Where", (Term("Greater" | "GreaterEqual", (x, float(high))), cap, y)) if cap == high and y == x:
             return term("AtMost", x, high)
         case Term("Where", (first, 0.0, Term("Where", (second, 0.0, x)))):
             return term("Where", Term("Or", (first, second), dtype="bool"), 0.0, x)
@@ -32,8 +31,11 @@ def _faster(formula: Formula) -> Formula:
         case Term("Log1p", (Term("ExpOfNonPositive") as x,)):
             return term("Log1pOfFraction", x)
         case Term("Add", (1.0, Term("Erf", (x,))) | (Term("Erf", (x,)), 1.0)):
-            # The exponential is an operand because the slope of erf has the same one.
-            return term("OnePlusErf", x, term("ExpOfNonPositive", term("Neg", term("Square", x))))
+            return term("OnePlusErf", x, _gaussian(x))
+        case Term("Sub", (1.0, Term("Erf", (x,)))):
+            return term("OnePlusErf", term("Neg", x), _gaussian(x))
+        case Term("Mul", (x, Term("Sign", (same,)))) if x == same:
+            return term("Abs", x)
         case Term("Add", (Term("Mul", (a, b)), addend) | (addend, Term("Mul", (a, b)))):
             return term("MulAdd", a, b, addend)
         case Term("Sub", (Term("Mul", (a, b)), subtracted)):
@@ -41,6 +43,11 @@ def _faster(formula: Formula) -> Formula:
         case Term("Sub", (addend, Term("Mul", (a, b)))):
             return term("MulAdd", term("Neg", a), b, addend)
     return formula
+
+
+def _gaussian(x: Formula) -> Term:
+    """Return exp(-x * x). OnePlusErf takes it as an operand, so that it is shared with the slope of erf."""
+    return term("ExpOfNonPositive", term("Neg", term("Square", x)))
 
 
 def _is_capped(formula: Formula, x: Formula, low: float) -> bool:
@@ -58,3 +65,19 @@ def _is_never_positive(formula: Formula) -> bool:
         case Term("AtMost", (_, float(high))):
             return high <= 0
     return False
+
+
+def without_clamps(formula: Formula) -> Formula:
+    """Drop each clamp that cannot change the comparison that reads it: `max(x, 0) <= 0` becomes `x <= 0`."""
+    return rewritten(formula, _unclamped)
+
+
+def _unclamped(formula: Formula) -> Formula:
+    match formula:
+        case Term("LessEqual" | "GreaterEqual" as op, (Term("AtLeast", (x, float(low))), float(threshold))):
+            is_needless = low < threshold or (low == threshold and op == "LessEqual")
+        case Term("LessEqual" | "GreaterEqual" as op, (Term("AtMost", (x, float(high))), float(threshold))):
+            is_needless = threshold < high or (threshold == high and op == "GreaterEqual")
+        case _:
+            return formula
+    return _unclamped(replace(formula, operands=(x, threshold))) if is_needless else formula

@@ -39,9 +39,23 @@ PRIMITIVES = {op.lower(): op for op in [*_SAME_NAME, "Add", "Sub", "Mul", "Div",
 }
 """The elementwise primitives of JAX that are one op each."""
 
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "erfc": lambda apply, x: apply("Sub", 1.0, apply("Erf", x)),
+    "exp2": lambda apply, x: apply("Pow", 2.0, x),
+    "log2": lambda apply, x: apply("Div", apply("Log", x), math.log(2)),
+    "one_minus_square": lambda apply, x: apply("Mul", apply("Sub", 1.0, x), apply("Add", 1.0, x)),
+    "cbrt": lambda apply, x: apply("Mul", apply("Sign", x), apply("Pow", apply("Abs", x), 1 / 3)),
+    "clamp": lambda apply, low, x, high: apply("Minimum", apply("Maximum", x, low), high),
+}
+"""Those that take several ops, where `apply(op, *operands)` gives the result of one."""
+
+IDENTITIES = ("copy", "copy_p", "device_put", "name", "sharding_constraint", "stage")
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
+"""The primitives that only run a jaxpr, and the parameter that holds it."""
+
+_INLINED = CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_UNCHANGED = ("stop_gradient", "reshape", "squeeze", "broadcast_in_dim")
 _ACTIVATIONS = {"Sigmoid": Activation.SIGMOID, "Tanh": Activation.TANH}
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-_UNCHANGED = ("copy", "stop_gradient", "reshape", "squeeze", "broadcast_in_dim")
 _LARGEST_EXPONENT = 8  # of a power that is computed by products
 
 T = TypeVar("T")
@@ -175,10 +189,12 @@ def interpret(
 
     for equation in closed.jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in _CALLS:
-            body = equation.params[_CALLS[equation.primitive.name]]
+        if equation.primitive.name in _INLINED:
+            body = equation.params[_INLINED[equation.primitive.name]]
             body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
             values.update(zip(equation.outvars, interpret(body, operands, apply, constant)))
+        elif equation.primitive.name in IDENTITIES:
+            values.update(zip(equation.outvars, operands))
         else:
             values.update(zip(equation.outvars, apply(equation, operands)))
     return [read(atom) for atom in closed.jaxpr.outvars]
@@ -193,6 +209,8 @@ def equation_term(equation: JaxprEqn, operands: Sequence[Formula]) -> Formula:
     name, dtype = equation.primitive.name, _dtype(equation.outvars[0])
     if name in _UNCHANGED or (name == "convert_element_type" and dtype == _dtype(equation.invars[0])):
         return operands[0]
+    if name in COMPOSITES:
+        return COMPOSITES[name](lambda op, *parts: _folded(Term(op, parts, dtype=dtype)), *operands)
     if name == "integer_pow":
         name, operands = "pow", [*operands, np.array(equation.params["y"], dtype).item()]
     if name == "convert_element_type":

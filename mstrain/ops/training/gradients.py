@@ -12,7 +12,9 @@ from mstrain.ops.activations import activation
 from mstrain.ops.axes import ALONG_AXIS
 from mstrain.ops.registry import OPS, Array, op
 
-GRADIENT_FROM_OUTPUT = (Activation.RELU, Activation.RELU6, Activation.SIGMOID, Activation.TANH)
+SATURATING = (Activation.SIGMOID, Activation.TANH)
+"""Their slope is computed from the output's distance to its limit, so it magnifies any rounding of the output."""
+GRADIENT_FROM_OUTPUT = (Activation.RELU, Activation.RELU6, *SATURATING)
 
 
 @op("Gradient", host=True)

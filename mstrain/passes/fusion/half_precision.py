@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from mstrain.graph import Graph, Node
-from mstrain.graph.enums import Activation
 from mstrain.ops.training.gradient_nodes import forward_node
+from mstrain.ops.training.gradients import SATURATING
 from mstrain.passes.rewriter import Rewriter
 
 # The gradients of these change by about as small a share as an operand does. Those of exponentials, sines, losses or
@@ -37,7 +37,7 @@ def _sensitive_operands(graph: Graph, node: Node) -> tuple[str, ...]:
         return () if node.attrs["of"] in _TOLERANT else forward_node(node).reads
     # These subtract nearly equal numbers: a mean, which in a table's columns can dwarf the spread, or a saturated output.
     is_centred = node.op == "LayerNormGrad" or (node.op == "BatchNormGrad" and graph.types[node.input(1)].ndim == 2)
-    saturates = node.op == "ActivationGrad" and node.attrs["kind"] in (Activation.SIGMOID, Activation.TANH)
+    saturates = node.op == "ActivationGrad" and node.attrs["kind"] in SATURATING
     return (node.input(1),) if is_centred or saturates else ()
 
 

@@ -56,9 +56,9 @@ class Network(Builder):
         loss = self.add("Reduce", self.add("Sin", y), kind="sum")
         return differentiate(self.specialized(loss, *moved, *others), loss, self.weights)[0]
 
-    def check(self, graph):
+    def check(self, graph, fuse=fuse_layers):
         """Return the fused graph, which gives the same results."""
-        fused, x = fuse_layers(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
+        fused, x = fuse(graph), self.rng.standard_normal(self.shape, dtype=np.float32)
         assert (fused.inputs, fused.outputs) == (graph.inputs, graph.outputs)
         actual = run_scheduled(fused, {"x": x})
         exact = in_float64(graph, x)

@@ -9,19 +9,14 @@ So a training step keeps one tensor for each convolution with BatchNorm and acti
 from collections import defaultdict
 from dataclasses import replace
 
-import numpy as np
-
-from mstrain.graph import Node
-from mstrain.graph.enums import Activation
 from mstrain.kernels import terms
+from mstrain.kernels.peepholes import without_clamps
 from mstrain.kernels.steps import ADD_SCALED, AFFINE, FIRST, RESULT_COUNTS, VALUE, Do, Source, Step
-from mstrain.kernels.terms import Formula, Operand, Term
-from mstrain.ops.formulas import formula_of
+from mstrain.kernels.terms import Operand, Term
 from mstrain.ops.kernel_ops.calls import COMPUTED_SOURCES, KernelCall
 from mstrain.passes.fusion.plan import FusionBuilder
 
 _MOST_COST, _MOST_READERS = 24, 4
-_SAME_SLOPE_AT_INPUT = (Activation.RELU, Activation.RELU6)
 
 
 def inline_prologues(plan: FusionBuilder) -> None:
@@ -38,8 +33,8 @@ def inline_prologues(plan: FusionBuilder) -> None:
             if step.do not in RESULT_COUNTS:
                 steps += (step,)
             elif step.do is Do.STORE and _is_cheap(steps) and names[0] not in plan.graph.results:
-                recipe = Source(item.sources[0].tensor, steps)
-                _inline(plan, names[0], recipe, item.channels, readers[names[0]])
+                computed = Source(item.sources[0].tensor, steps)
+                _inline(plan, names[0], computed, item.channels, readers[names[0]])
 
 
 def _is_cheap(steps: tuple[Step, ...]) -> bool:
@@ -48,22 +43,22 @@ def _is_cheap(steps: tuple[Step, ...]) -> bool:
     return reads_no_tensor and sum(step.cost for step in steps) <= _MOST_COST
 
 
-def _inline(plan: FusionBuilder, name: str, recipe: Source, channels: int, positions: list[int]) -> None:
+def _inline(plan: FusionBuilder, name: str, computed: Source, channels: int, positions: list[int]) -> None:
     calls = [item for position in positions if isinstance(item := plan.items[position], KernelCall)]
-    changed = [_recomputing(call, name, recipe, channels) for call in calls]
+    changed = [_recomputing(call, name, computed, channels) for call in calls]
     if len(calls) == len(positions) <= _MOST_READERS and not any(name in call.reads for call in changed):
         for position, call in zip(positions, changed):
             plan.items[position] = call
 
 
-def _recomputing(call: KernelCall, name: str, recipe: Source, channels: int) -> KernelCall:
-    """`call` with the recipe wherever it can stand for `name`."""
+def _recomputing(call: KernelCall, name: str, computed: Source, channels: int) -> KernelCall:
+    """`call` with `computed` wherever it can stand for `name`."""
     sources = list(call.sources)
     for position in COMPUTED_SOURCES[call.op]:
         if sources[position].tensor == name and call.shapes[position][-1] == channels:
-            sources[position] = Source(recipe.tensor, recipe.steps + sources[position].steps)
+            sources[position] = Source(computed.tensor, computed.steps + sources[position].steps)
     steps = [
-        _slope_from(recipe, step) if _is_slope_at(name, step) and call.channels == channels else step
+        _slope_from(computed, step) if _is_slope_at(name, step) and call.channels == channels else step
         for step in call.steps
     ]
     return replace(call, sources=tuple(sources), steps=tuple(steps))
@@ -75,26 +70,23 @@ def _is_slope_at(name: str, step: Step) -> bool:
     return step.do is Do.APPLY and step.operands[: step.tensors] == (name,) and not ops <= {"Add", "Mul", "MulAdd"}
 
 
-def _slope_from(recipe: Source, slope: Step) -> Step:
+def _slope_from(computed: Source, slope: Step) -> Step:
     """An activation's gradient, with the value that it needs recomputed from a BatchNorm's input if that works."""
-    steps = recipe.steps
-    if len(steps) == 2 and _has_same_slope_at_input(steps[1].formula, slope.formula):
+    steps = computed.steps
+    if len(steps) == 2 and _has_same_slope_at_input(steps[1], slope):
         steps = steps[:1]
     if len(steps) != 1 or steps[0].formula != AFFINE:
         return slope
     vectors = [Operand(2 + index) for index in range(len(slope.operands) + 1)]
     normalised = terms.substituted(AFFINE, [FIRST, *vectors[-2:]])
     formula = terms.substituted(slope.formula, [VALUE, normalised, *vectors[:-2]])
-    return replace(slope, operands=(recipe.tensor, *slope.operands[1:], *steps[0].operands), formula=formula)
+    return replace(slope, operands=(computed.tensor, *slope.operands[1:], *steps[0].operands), formula=formula)
 
 
-def _has_same_slope_at_input(activation: Formula, slope: Formula) -> bool:
-    """Whether these are a rectifier and its gradient, which is given the output but could take the input."""
-
-    def formula(op: str, kind: Activation, *operands: Operand) -> Formula | None:
-        return formula_of(Node(op, (), (), {"kind": kind}), operands, (np.dtype(np.float32),) * len(operands))
-
-    return any(
-        activation == formula("Activation", kind, VALUE) and slope == formula("ActivationGrad", kind, VALUE, FIRST)
-        for kind in _SAME_SLOPE_AT_INPUT
-    )
+def _has_same_slope_at_input(activation: Step, slope: Step) -> bool:
+    """Whether a gradient that is given an activation's output could as well be given its input, as that of ReLU can."""
+    if activation.operands:
+        return False
+    output = terms.substituted(activation.formula, [FIRST])
+    at_output = terms.rewritten(slope.formula, lambda part: output if part == FIRST else part)
+    return without_clamps(at_output) == slope.formula
