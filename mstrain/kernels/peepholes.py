@@ -31,9 +31,13 @@ def _faster(formula: Formula) -> Formula:
         case Term("Log1p", (Term("ExpOfNonPositive") as x,)):
             return term("Log1pOfFraction", x)
         case Term("Add", (1.0, Term("Erf", (x,))) | (Term("Erf", (x,)), 1.0)):
-            return term("OnePlusErf", x, _gaussian(x))
+            return _one_plus_erf(x)
         case Term("Sub", (1.0, Term("Erf", (x,)))):
-            return term("OnePlusErf", term("Neg", x), _gaussian(x))
+            return _one_plus_erf(term("Neg", x))
+        case Term("Mul", (float(gain), Term("OnePlusErf", (*others, 1.0)))):
+            return term("OnePlusErf", *others, gain)
+        case Term("Neg", (Term("Square", (Term("Mul", (x, float(scale))),)),)):
+            return term("Mul", term("Square", x), -(scale**2))
         case Term("Mul", (x, Term("Sign", (same,)))) if x == same:
             return term("Abs", x)
         case Term("Add", (Term("Mul", (a, b)), addend) | (addend, Term("Mul", (a, b)))):
@@ -45,9 +49,13 @@ def _faster(formula: Formula) -> Formula:
     return formula
 
 
-def _gaussian(x: Formula) -> Term:
-    """Return exp(-x * x). OnePlusErf takes it as an operand, so that it is shared with the slope of erf."""
-    return term("ExpOfNonPositive", term("Neg", term("Square", x)))
+def _one_plus_erf(z: Formula) -> Term:
+    """The exponential is an operand, so that it is shared with the slope of erf."""
+    gaussian = term("ExpOfNonPositive", _faster(term("Neg", term("Square", z))))
+    match z:
+        case Term("Mul", (x, float(scale))) if scale > 0:
+            return term("OnePlusErf", x, gaussian, scale, 1.0)
+    return term("OnePlusErf", z, gaussian, 1.0, 1.0)
 
 
 def _is_capped(formula: Formula, x: Formula, low: float) -> bool:
@@ -62,8 +70,8 @@ def _is_never_positive(formula: Formula) -> bool:
     match formula:
         case Term("Neg", (Term("Abs" | "Square"),)):
             return True
-        case Term("AtMost", (_, float(high))):
-            return high <= 0
+        case Term("AtMost", (_, float(number))) | Term("Mul", (Term("Square"), float(number))):
+            return number <= 0
     return False
 
 

@@ -15,31 +15,35 @@ GELU_TANH_SLOPE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """GELU's approximation is `x * (1 + tanh(slope * (x + cubic * x ** 3))) / 2`."""
 
 
-@jax.custom_jvp
-def _gelu(x: Array) -> Array:
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+def _with_slope(function: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`function` with a slope that takes fewer operations than the derived one, or keeps more precision."""
+    result = jax.custom_jvp(function)
+    result.defjvps(lambda dx, y, x: dx * slope(x))
+    return result
 
 
-def _gelu_slope(x: Array) -> Array:
-    z = x * 0.5**0.5
-    return 0.5 * (1 + jax.lax.erf(z)) + z * math.pi**-0.5 * jnp.exp(-jnp.square(z))
+def _normal_cdf(x: Array) -> Array:
+    return 0.5 * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
-@jax.custom_jvp
-def _softplus(x: Array) -> Array:
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+def _normal_pdf(x: Array) -> Array:
+    return jnp.exp(-jnp.square(x * 0.5**0.5)) * (2 * math.pi) ** -0.5
 
 
-# These slopes take fewer operations than the derived ones. That of expm1 also keeps its precision far below zero.
-_expm1 = jax.custom_jvp(jnp.expm1)
-_expm1.defjvps(lambda dx, y, x: dx * jnp.exp(x))
-_gelu.defjvps(lambda dx, y, x: dx * _gelu_slope(x))
-_softplus.defjvps(lambda dx, y, x: dx * jax.nn.sigmoid(x))
-
-
-def _gelu_tanh(x: Array) -> Array:
+def _gelu_gate(x: Array) -> Array:
     # (1 + tanh(u)) / 2 is sigmoid(2 u), which keeps its precision for negative u.
-    return x * jax.nn.sigmoid(x * (2 * GELU_TANH_SLOPE + 2 * GELU_TANH_SLOPE * GELU_TANH_CUBIC * jnp.square(x)))
+    return jax.nn.sigmoid(x * (2 * GELU_TANH_SLOPE + 2 * GELU_TANH_SLOPE * GELU_TANH_CUBIC * jnp.square(x)))
+
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    gate = _gelu_gate(x)
+    return x * gate * (1 - gate) * (2 * GELU_TANH_SLOPE + 6 * GELU_TANH_SLOPE * GELU_TANH_CUBIC * jnp.square(x)) + gate
+
+
+_gelu = _with_slope(lambda x: x * _normal_cdf(x), lambda x: x * _normal_pdf(x) + _normal_cdf(x))
+_gelu_tanh = _with_slope(lambda x: x * _gelu_gate(x), _gelu_tanh_slope)
+_softplus = _with_slope(lambda x: jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x))), jax.nn.sigmoid)
+_expm1 = _with_slope(jnp.expm1, jnp.exp)
 
 
 def _elu(x: Array, alpha: float) -> Array:

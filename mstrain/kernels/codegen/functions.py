@@ -12,7 +12,7 @@ _LOWEST, _HIGHEST = -88.0, 88.3  # the exponents round to -127, which stands for
 _ERFC_P, _ERFC = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def _polynomial(x: Vector, coefficients: Sequence[Vector | float]) -> Vector:
     """Horner's rule; the constant term comes first."""
     result = x.code.vector(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -37,9 +37,7 @@ def decay(x: Vector) -> Vector:
 def exp(x: Vector) -> Vector:
     """Return exp(x), which overflows to infinity."""
     clipped = x.at_most(_HIGHEST)
-    return decay(clipped) * _polynomial(
-        (x - clipped).where(x > _HIGHEST), [1 / math.factorial(n) for n in range(9)]
-    )
+    return decay(clipped) * _polynomial((x - clipped).where(x > _HIGHEST), [1 / math.factorial(n) for n in range(9)])
 
 
 def log_of_sum(x: Vector) -> Vector:
@@ -92,20 +90,20 @@ def tanh(x: Vector) -> Vector:
     return c.math("copysign", less_one / (less_one + 2.0), x)
 
 
-def _erfc_of_magnitude(x: Vector, gaussian: Vector) -> Vector:
-    """Return erfc(|x|), given exp(-x * x)."""
-    t = 1.0 / x.code.fma(x.code.math("fabs", x), _ERFC_P, 1.0)
-    return t * _polynomial(t, _ERFC) * gaussian
+def _erfc_of_magnitude(x: Vector, gaussian: Vector, scale: Vector | float, gain: Vector | float) -> Vector:
+    """Return gain * erfc(|z|) for z = scale * x, given exp(-z * z). LLVM folds both factors into the coefficients."""
+    t = 1.0 / x.code.fma(x.code.math("fabs", x), scale * _ERFC_P, 1.0)
+    return t * _polynomial(t, [gain * coefficient for coefficient in _ERFC]) * gaussian
 
 
 def erf(x: Vector) -> Vector:
     c = x.code
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
-    far = c.math("copysign", 1.0 - _erfc_of_magnitude(x, decay(-(x * x))), x)
+    far = c.math("copysign", 1.0 - _erfc_of_magnitude(x, decay(-(x * x)), 1.0, 1.0), x)
     return (x * _polynomial(x * x, series)).where(c.math("fabs", x) < 0.5, far)
 
 
-def one_plus_erf(x: Vector, gaussian: Vector) -> Vector:
-    """Return 1 + erf(x), given exp(-x * x)."""
-    tail = _erfc_of_magnitude(x, gaussian)
-    return tail.where(x < 0.0, 2.0 - tail)
+def one_plus_erf(x: Vector, gaussian: Vector, scale: Vector, gain: Vector) -> Vector:
+    """Return gain * (1 + erf(z)) for z = scale * x, given exp(-z * z). `scale` is positive."""
+    tail = _erfc_of_magnitude(x, gaussian, scale, gain)
+    return tail.where(x < 0.0, gain * 2.0 - tail)
