@@ -1,6 +1,7 @@
 """Arithmetic, comparison and logic, with NumPy's broadcasting."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,10 +36,7 @@ _UNARY = {
     "Acosh": "arccosh",
     "Atanh": "arctanh",
     "Expm1": "expm1",
-    "Not": "logical_not",
     "BitwiseNot": "invert",
-    "IsNaN": "isnan",
-    "IsFinite": "isfinite",
 }
 _BINARY = {
     "Add": "add",
@@ -49,6 +47,14 @@ _BINARY = {
     "Mod": "fmod",
     "Maximum": "maximum",
     "Minimum": "minimum",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "ShiftLeft": "left_shift",
+    "ShiftRight": "right_shift",
+}
+_UNARY_PREDICATES = {"Not": "logical_not", "IsNaN": "isnan", "IsFinite": "isfinite"}
+_BINARY_PREDICATES = {
     "Equal": "equal",
     "NotEqual": "not_equal",
     "Less": "less",
@@ -58,42 +64,25 @@ _BINARY = {
     "And": "logical_and",
     "Or": "logical_or",
     "Xor": "logical_xor",
-    "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor",
-    "ShiftLeft": "left_shift",
-    "ShiftRight": "right_shift",
 }
-_PREDICATES = [
-    "Equal",
-    "NotEqual",
-    "Less",
-    "LessEqual",
-    "Greater",
-    "GreaterEqual",
-    "And",
-    "Or",
-    "Xor",
-    "Not",
-    "IsFinite",
-    "IsNaN",
-]
 
 
-def _register_numpy_functions(name: str, function: str) -> None:
-    def unary(x: Array) -> Array:
-        return kinks.call(namespace(x), function, x)
-
-    def binary(a: Array, b: Array) -> Array:
-        library = namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b)
-        return kinks.call(library, function, a, b)
-
-    dtypes = (bool,) if name in _PREDICATES else (0,)
-    op(name, host=True, elementwise=True, dtypes=dtypes)(unary if name in _UNARY else binary)
+def _unary(function: str) -> Callable[[Array], Array]:
+    return lambda x: kinks.call(namespace(x), function, x)
 
 
-for _name, _function in (_UNARY | _BINARY).items():
-    _register_numpy_functions(_name, _function)
+def _binary(function: str) -> Callable[[Array, Array], Array]:
+    return lambda a, b: kinks.call(namespace_for(np.broadcast_shapes(np.shape(a), np.shape(b)), a, b), function, a, b)
+
+
+for _table, _wrap, _dtype in (
+    (_UNARY, _unary, 0),
+    (_BINARY, _binary, 0),
+    (_UNARY_PREDICATES, _unary, bool),
+    (_BINARY_PREDICATES, _binary, bool),
+):
+    for _name, _function in _table.items():
+        op(_name, host=True, elementwise=True, dtypes=(_dtype,))(_wrap(_function))
 
 
 @op("Identity", host=True, elementwise=True, identity=True)
@@ -107,7 +96,7 @@ def absolute(x: Array) -> Array:
     return x * namespace(x).sign(x)
 
 
-@op("Mark", elementwise=True)
+@op("Mark", elementwise=True, selects=True)
 def mark(x: Array) -> Array:
     """The identity, on its way into a file, where its name says what training does there."""
     return x

@@ -123,6 +123,10 @@ def einsum_labels(equation: str, ranks: list[int], result_rank: int | None = Non
     return terms, labels(result, result_rank)
 
 
-@op("Det", axes=AxisMap(lambda node: [MappedAxis([axis], [axis]) for axis in range(node.rank - 2)]))
+def _stack_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    return (MappedAxis([axis], [axis]) for axis in range(node.rank - 2))
+
+
+@op("Det", axes=AxisMap(_stack_axes, rank=lambda node: node.rank(0) - 2))
 def determinant(x: Array) -> Array:
     return jnp.linalg.det(x)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType
+from mstrain.ops.axes import of_rank
 from mstrain.ops.evaluate import evaluate
 from mstrain.ops.registry import Array, op
 
@@ -55,7 +56,7 @@ def unpacked_lstm(shape: tuple[int, ...], features: int, hidden: int, directions
     return builder.graph((TensorSpec(name, (), np.dtype(np.float32)) for name in "xhcw"), (y, h, c))
 
 
-@op("PackedLSTM", weights=(3,))
+@op("PackedLSTM", weights=(3,), axes=of_rank(3))
 def packed_lstm(x: Array, h: Array, c: Array, w: Array) -> tuple[Array, ...]:
     """An LSTM with all its weights in `w`, from `x` [T, N, I] and states [D, N, H] to [T, N, D * H] and the last states."""
     return evaluate(unpacked_lstm(w.shape, x.shape[2], h.shape[2], h.shape[0]), (x, h, c, w))

@@ -11,19 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mstrain.graph import Node, limits
+from mstrain.graph import Node, limits, narrow_dtype
 from mstrain.graph.enums import FilterLayout, Layout
-from mstrain.graph.symbolic import Dims
+from mstrain.graph.symbolic import Dims, UndecidedError
 from mstrain.graph.windows import filter_perm, image_perm
-from mstrain.ops.axes import ELEMENTWISE, Attributes, AxisMap, MappedAxis, NodeShapes
+from mstrain.ops.axes import ELEMENTWISE, Attributes, AxisMap, MappedAxis, NodeRanks, NodeShapes
 
 Array = jax.Array
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NO_AXIS_MAP = AxisMap()
+NO_AXIS_MAP = AxisMap()
 _IMPLIED_TRAITS: dict[str, dict[str, Any]] = {
     "elementwise": {"axes": ELEMENTWISE},
     "quantizes": {"value_inputs": (0,)},
+    "resamples": {"value_inputs": (0,)},
     "identity": {"rearranges": True},
     "casts": {"rearranges": True},
     "reshapes": {"rearranges": True},
@@ -53,6 +54,7 @@ class Op:
         identity: It rearranges, and in a prediction its result is input 0.
         casts: It rearranges by nothing but a change of dtype.
         quantizes: It converts input 0 to or from levels. The other inputs are a scale and a zero point.
+        resamples: Each result element is a weighted mean, or the largest, of some elements of input 0.
         product: It is a matrix product or a convolution of inputs 0 and 1, or of all inputs if it has no bias slot.
         normalizes: It is a normalisation layer, with a scale and an offset as inputs 1 and 2.
         recurrent: It is a recurrent layer with the inputs that `ops.recurrent` describes.
@@ -67,7 +69,7 @@ class Op:
     name: str
     function: Callable[..., Any]
     host: bool = False
-    axes: AxisMap = _NO_AXIS_MAP
+    axes: AxisMap = NO_AXIS_MAP
     dtypes: tuple[Any, ...] | Callable[[Attributes], tuple[Any, ...]] = (0,)
     elementwise: bool = False
     selects: bool = False
@@ -77,6 +79,7 @@ class Op:
     identity: bool = False
     casts: bool = False
     quantizes: bool = False
+    resamples: bool = False
     product: bool = False
     normalizes: bool = False
     recurrent: bool = False
@@ -100,6 +103,16 @@ class Op:
     def is_convolution(self) -> bool:
         """Whether it is a layer with a filter."""
         return bool(self.filters and self.weights)
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether it is a dense layer or a convolution: a product with a bias as input 2."""
+        return self.product and 2 in self.weights
+
+    @property
+    def keeps_elements(self) -> bool:
+        """Whether its result is input 0, perhaps in another dtype."""
+        return self.identity or self.casts
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -190,6 +203,26 @@ def node_shapes(node: Node, shape_of: Callable[[str], Dims]) -> NodeShapes:
 def mapped_axes(node: Node, shape_of: Callable[[str], Dims]) -> list[MappedAxis]:
     """What such a node does with the axes of its inputs."""
     return list(OPS[node.op].axes.follow(node_shapes(node, shape_of)))
+
+
+def declared_types(
+    node: Node, dtypes: Sequence[np.dtype | None], ranks: Sequence[int | None]
+) -> list[tuple[np.dtype | None, int | None]]:
+    """The dtype and rank of each output, from those of the inputs and without a trace. None stands for unknown."""
+    definition, attrs = OPS[node.op], attributes(node)
+    try:
+        rank = definition.axes.rank(NodeRanks(attrs, ranks))
+    except UndecidedError:
+        rank = None
+    declared = definition.dtypes(attrs) if callable(definition.dtypes) else definition.dtypes
+    found = []
+    for index in range(len(node.outputs)):
+        dtype = declared[min(index, len(declared) - 1)] if attrs.get("dtype") is None else attrs["dtype"]
+        if isinstance(dtype, int):
+            dtype = dtypes[dtype] if dtype < len(dtypes) else None
+        is_statistic = definition.image_outputs and index not in definition.image_outputs
+        found.append((None if dtype is None else narrow_dtype(dtype), None if is_statistic else rank))
+    return found
 
 
 def inputs_read(node: Node) -> tuple[str, ...]:

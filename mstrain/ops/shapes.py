@@ -344,7 +344,9 @@ def _as_sizes(constraints: Constraints, attribute: Any) -> Dims:
     return tuple(constraints.unknown() if size is None else size for size in as_ints(attribute))
 
 
-def _range_dtypes(attrs: Attributes) -> tuple[type]:
+def _range_dtypes(attrs: Attributes) -> tuple[type | None]:
+    if not isinstance(attrs["start"], int | float):
+        return (None,)
     return (np.float32 if isinstance(attrs["start"], float) else np.int32,)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain.graph import limits
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicType
-from mstrain.ops.axes import PER_EXAMPLE, AxisMap, MappedAxis, NodeShapes
+from mstrain.ops.axes import PER_EXAMPLE, AxisMap, MappedAxis, NodeShapes, of_rank
 from mstrain.ops.registry import Array, op, shape_rule
 
 
@@ -70,7 +70,7 @@ def _stft_type(
     return x.with_shape((x.shape[0], frames, length // 2 + 1 if onesided else length, 2), np.float32)
 
 
-@op("MelWeightMatrix", host=True, dtypes=(np.float32,))
+@op("MelWeightMatrix", host=True, axes=of_rank(2), dtypes=(np.float32,))
 def mel_weight_matrix(*, bins: int, length: int, sample_rate: int, low: float, high: float) -> np.ndarray:
     """ONNX's triangular filters from the bins of a one-sided DFT of `length` to `bins` mel bands."""
     if not 0 < bins * length <= 256 * limits.FOLDED_ELEMENTS:

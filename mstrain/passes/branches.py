@@ -4,7 +4,7 @@ A compiled If needs both of its branches to suit the inputs and to give the same
 So a model such as one with a network for each sample rate is compiled once for each way through it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from mstrain.errors import ModelError, refuse
 from mstrain.graph import Builder, Graph, Node
 from mstrain.ops import OPS
-from mstrain.ops.registry import contents_read
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.specialize import ConstantFolder, with_input_types
 
 Choices = tuple[tuple[str, bool], ...]
@@ -24,13 +24,28 @@ Decide = Callable[[Graph], bool | None]
 
 def branches_on_inputs(graph: Graph) -> bool:
     """Whether the contents of the inputs or weights may decide an If."""
-    varying = {*graph.input_names, *graph.variables}
+    nodes = [node for node in graph.nodes if node.subgraphs]
+    if not nodes:
+        return False
+    varying = dependents(graph, (*graph.input_names, *graph.variables))
+    return any(
+        (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs))
+        for node in nodes
+        if not varying.isdisjoint(node.outputs)
+    )
+
+
+def with_inlined_branches(graph: Graph, taken: Mapping[Node, str]) -> Graph:
+    """`graph` with each If in `taken` replaced by the branch that this names."""
+    builder = Builder.rewriting(graph)
     for node in graph.nodes:
-        if not varying.isdisjoint(contents_read(node)):
-            if (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs)):
-                return True
-            varying.update(node.outputs)
-    return False
+        if node not in taken:
+            builder.append(node)
+            continue
+        for name, value in zip(node.outputs, builder.inline(node.attrs[taken[node]], node.inputs[1:])):
+            if name:
+                builder.add("Identity", value, output=name)
+    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
 
 
 def take_branches(graph: Graph, shapes: Iterable[Sequence[int]], decide: Decide) -> Graph:

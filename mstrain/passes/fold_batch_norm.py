@@ -7,12 +7,10 @@ import numpy as np
 
 from mstrain.graph import Graph, Node, Quantized
 from mstrain.graph.enums import Layout
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
 from mstrain.passes.analysis.weight_axes import output_axis
 from mstrain.passes.rewriter import Rewriter
-
-_LAYERS = ("Conv", "ConvTranspose", "MatMul")
 
 
 def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
@@ -30,7 +28,7 @@ def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
         layer = graph.producers.get(node.inputs[0]) if node.op == "BatchNorm" else None
         if (
             layer is not None
-            and layer.op in _LAYERS
+            and OPS[layer.op].is_affine
             and graph.sole_reader(node.inputs[0]) is node
             and fixed.issuperset(filter(None, (*layer.inputs[1:], *node.inputs[1:])))
             and (gain_shape := _gain_shape(graph, layer, node)) is not None

@@ -9,7 +9,7 @@ from mstrain import checks
 from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse, permuted
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.passes.analysis.weight_axes import output_axis, swaps_matrix
 
 ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
@@ -83,7 +83,7 @@ def _uses(graph: Graph, weight: str) -> list[tuple[Node, Ints]]:
             if layer.op == "MatMul" and rank == 2 and value in layer.inputs[:2]:
                 upright = output_axis(layer, layer.inputs.index(value), rank) == 0
                 uses.append((layer, (0, 1) if upright != flipped else (1, 0)))
-            elif layer.op in ("Conv", "ConvTranspose") and layer.input(1) == weight:
+            elif OPS[layer.op].product and OPS[layer.op].filters and layer.input(1) == weight:
                 uses.append((layer, filter_perm(rank, attributes(layer)["filter_layout"], FilterLayout.OIS)))
     return uses
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from mstrain.graph import Builder, Graph, Node
+from mstrain.graph import Graph, Node
 from mstrain.graph.symbolic import Dims
-from mstrain.ops.registry import contents_read
 from mstrain.ops.shapes import squeezed_axes
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+from mstrain.passes.branches import with_inlined_branches
 
 _MOST_BRANCHES = 16
 
@@ -69,15 +70,13 @@ def without_dead_ends(graph: Graph) -> Graph:
 
 def _open_ranks(graph: Graph, sizes: Sizes, path: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """Where each If lies that shapes alone decide, and that gives a value of no known rank."""
-    data = {*graph.input_names, *graph.variables}
+    data = dependents(graph, (*graph.input_names, *graph.variables))
     for node in graph.nodes:
         if node.op == "If" and all(sizes[name].known_dtype is not None for name in node.inputs):
             for key in ("then_branch", "else_branch"):
                 yield from _open_ranks(node.attrs[key], sizes.inside(node, key), (*path, (node.outputs, key)))
             if node.inputs[0] not in data and any(sizes[name].dims is None for name in node.outputs if name):
                 yield path, node.outputs
-        if not data.isdisjoint(contents_read(node)):
-            data.update(node.outputs)
 
 
 def _node_giving(graph: Graph, outputs: Sequence[str]) -> Node:
@@ -94,15 +93,8 @@ def _inside(graph: Graph, path: Path) -> Sizes:
 
 def _taking(graph: Graph, path: Path, outputs: tuple[str, ...], branch: str) -> Graph:
     """`graph` with the If that gives `outputs`, in the subgraph at `path`, replaced by its `branch`."""
-    target, builder = _node_giving(graph, path[0][0] if path else outputs), Builder.rewriting(graph)
-    for node in graph.nodes:
-        if node is not target:
-            builder.append(node)
-        elif path:
-            key = path[0][1]
-            builder.append(node.replace(attrs={**node.attrs, key: _taking(node.attrs[key], path[1:], outputs, branch)}))
-        else:
-            for name, value in zip(node.outputs, builder.inline(node.attrs[branch], node.inputs[1:])):
-                if name:
-                    builder.add("Identity", value, output=name)
-    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+    if not path:
+        return with_inlined_branches(graph, {_node_giving(graph, outputs): branch})
+    target, key = _node_giving(graph, path[0][0]), path[0][1]
+    changed = target.replace(attrs={**target.attrs, key: _taking(target.attrs[key], path[1:], outputs, branch)})
+    return graph.replace(nodes=tuple(changed if node is target else node for node in graph.nodes))

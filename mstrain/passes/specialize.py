@@ -1,6 +1,7 @@
 """Fixing a graph's shapes, and folding what follows from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -91,27 +92,36 @@ class ConstantFolder(Rewriter):
                 self.append(Node("Identity", (value,), (name,)))
         elif node.op == "Identity" and len(node.reads) == 1 and node.output(0) not in self.source.results:
             self._same[node.output(0)] = node.inputs[0]
-        elif self._is_constant(node):
-            with blamed_on(node), jax.ensure_compile_time_eval():
-                results = apply(node, [self._argument(name) for name in node.inputs])
+        elif is_foldable(node, self._is_constant, lambda: self.infer(node)):
+            inputs = [(self.types[name], self.constant_value(name)) if name else None for name in node.inputs]
+            with blamed_on(node):
+                results = folded(node, inputs)
             for name, result in zip(node.outputs, results):
                 if name:
                     self.store(name, result)
         else:
             super().append(node)
 
-    def _is_constant(self, node: Node) -> bool:
-        if OPS[node.op].shape_only:
-            return True
-        # A training step may switch a Dropout on.
-        if node.subgraphs or (node.op == "Dropout" and node.attrs["rate"]):
-            return False
-        if any(name not in self.tensors or name in self.source.variables for name in contents_read(node)):
-            return False
-        return sum(kind.size for kind in self.infer(node)) <= limits.FOLDED_ELEMENTS
+    def _is_constant(self, name: str) -> bool:
+        return name in self.tensors and name not in self.source.variables
 
-    def _argument(self, name: str) -> np.ndarray | None:
-        """A constant's contents; for any other value, a stand-in of its type that takes no memory."""
-        if not name or (value := self.constant_value(name)) is not None:
-            return value if name else None
-        return np.broadcast_to(np.zeros((), self.types[name].dtype), self.types[name].shape)
+
+def is_foldable(node: Node, is_constant: Callable[[str], bool], results: Callable[[], Iterable[Any]]) -> bool:
+    """Whether a node with static types is to be computed now. `results` gives the types of its outputs."""
+    if OPS[node.op].shape_only:
+        return True
+    # A training step may switch a Dropout on.
+    if node.subgraphs or (node.op == "Dropout" and node.attrs["rate"]):
+        return False
+    return all(map(is_constant, contents_read(node))) and sum(kind.size for kind in results()) <= limits.FOLDED_ELEMENTS
+
+
+def folded(node: Node, inputs: Iterable[tuple[Any, np.ndarray | None] | None]) -> list[np.ndarray]:
+    """The outputs of such a node, from the type and the contents of each input."""
+
+    def argument(kind: Any, contents: np.ndarray | None) -> np.ndarray:
+        """For a value of which only the type is read, a stand-in that takes no memory."""
+        return np.broadcast_to(np.zeros((), kind.dtype), kind.shape) if contents is None else contents
+
+    with jax.ensure_compile_time_eval():
+        return [np.asarray(result) for result in apply(node, [pair and argument(*pair) for pair in inputs])]

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.graph import Node, narrow_dtype
-from mstrain.graph.symbolic import UndecidedError
-from mstrain.ops import OPS, attributes
-from mstrain.ops.axes import NodeRanks
+from mstrain.ops.registry import declared_types
 
 BOOL, INT, FLOAT = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
 
@@ -35,18 +33,6 @@ class Hint(NamedTuple):
 
 
 def output_hints(node: Node, inputs: Sequence[Hint | None]) -> list[Hint]:
-    """A hint for each output of a node that has no subgraph, from the `dtypes` and the axis map of its op."""
-    definition, attrs = OPS[node.op], attributes(node)
-    try:
-        rank = definition.axes.rank(NodeRanks(attrs, [hint.rank if hint else 0 for hint in inputs]))
-    except UndecidedError:
-        rank = None
-    declared = definition.dtypes(attrs) if callable(definition.dtypes) else definition.dtypes
-    hints = []
-    for index in range(len(node.outputs)):
-        dtype = declared[min(index, len(declared) - 1)] if attrs.get("dtype") is None else attrs["dtype"]
-        if isinstance(dtype, int):
-            dtype = next((hint.dtype for hint in inputs[dtype:] if hint), INT)
-        is_statistic = definition.image_outputs and index not in definition.image_outputs
-        hints.append(Hint(narrow_dtype(dtype), None if is_statistic else rank))
-    return hints
+    """A hint for each output of a node that has no subgraph."""
+    dtypes, ranks = [hint and hint.dtype for hint in inputs], [hint.rank if hint else 0 for hint in inputs]
+    return [Hint(INT if dtype is None else dtype, rank) for dtype, rank in declared_types(node, dtypes, ranks)]

@@ -7,6 +7,7 @@ from functools import cached_property
 import onnx
 
 from mstrain.formats.onnx.protos import text
+from mstrain.ops import OPS
 from mstrain.passes.analysis.roles import Origin
 from mstrain.passes.analysis.roles.naming import is_module_path, names_something_learnt
 
@@ -113,7 +114,7 @@ def _modules(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
 
 def slot_name(op: str, position: int) -> str:
     """What a PyTorch layer calls the tensor at that input of a node."""
-    if op in ("LSTM", "GRU", "RNN"):
+    if OPS[op].recurrent:
         return {1: "weight_ih", 2: "weight_hh", 3: "bias", 7: "peepholes"}.get(position, "state")
     if op == "BatchNorm" and position > 2:
         return "running_mean" if position == 3 else "running_var"

@@ -91,7 +91,7 @@ def with_dropped_biases(graph: Graph, marks: PyTorchMarks) -> Graph:
     for node in graph.nodes:
         weight, module = node.input(1), marks.modules.get(node.name, "")
         bias = weight.removesuffix("weight") + "bias" if weight in marks.signature else f"{module}.bias"
-        is_bare = node.op in ("Conv", "ConvTranspose", "MatMul") and weight in graph.tensors and not node.input(2)
+        is_bare = OPS[node.op].is_affine and weight in graph.tensors and not node.input(2)
         if is_bare and bias in dropped and bias.startswith(module):
             shape, adder = graph.tensors[weight].shape, graph.sole_reader(node.output(0))
             has_added_bias = adder and adder.op == "Add" and not graph.tensors.keys().isdisjoint(adder.inputs)
@@ -142,7 +142,7 @@ def with_single_copies(graph: Graph, marks: PyTorchMarks, literals: Collection[s
 def _is_repeated_state(graph: Graph, name: str, batch: int) -> bool:
     """Whether a tensor is the first state of recurrent layers, which has the examples on its second axis."""
     slots = ((node.op, node.inputs.index(name)) for node in graph.readers(name) if name in node.inputs)
-    if not all(op in ("LSTM", "GRU", "RNN") and position not in (0, *OPS[op].weights) for op, position in slots):
+    if not all(OPS[op].recurrent and position not in (0, *OPS[op].weights) for op, position in slots):
         return False
     state = np.asarray(graph.tensors[name])
     return state.ndim == 3 and state.shape[1] == batch and bool((state == state[:, :1]).all())

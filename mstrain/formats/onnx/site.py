@@ -11,6 +11,7 @@ from mstrain.formats.onnx.registry import Texts
 from mstrain.formats.onnx.scope import Scope
 from mstrain.graph import Node, Ref, Stored, limits
 from mstrain.ops import OPS
+from mstrain.ops.registry import contents_read
 
 
 class Site:
@@ -36,8 +37,7 @@ class Site:
         node = Node(op, inputs, outputs, attrs, self.name)
         known = [self.hint(name) if name else None for name in inputs]
         model.hints.update(zip(outputs, hints or output_hints(node, known)))
-        contents = inputs[:1] if op == "CastLike" else node.reads
-        if OPS[op].shape_only or (op not in ("Scan", "While") and model.fixed.issuperset(contents)):
+        if OPS[op].shape_only or (not OPS[op].loops and model.fixed.issuperset(contents_read(node))):
             model.fixed.update(outputs)
         model.producers.update(dict.fromkeys(outputs, node))
         self.scope.nodes.append(node)

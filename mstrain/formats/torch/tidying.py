@@ -29,7 +29,7 @@ def tidied(graph: Graph, roles: Mapping[str, TensorRole]) -> Graph:
     same: dict[str, str] = {}
     for node in graph.nodes:
         node = _with_known_attributes(node.renamed(same), literals)
-        if node.op in ("Conv", "ConvTranspose") and _is_filled_with_zeros(graph, node.input(2), literals):
+        if OPS[node.op].product and OPS[node.op].filters and _is_filled_with_zeros(graph, node.input(2), literals):
             node = node.replace(inputs=node.inputs[:2])
         passes_on = node.op == "Identity" or (node.op == "StopGradient" and node.input(0) not in varied)
         if graph.results.intersection(node.outputs):
@@ -47,9 +47,7 @@ def tidied(graph: Graph, roles: Mapping[str, TensorRole]) -> Graph:
 
 def _is_filled_with_zeros(graph: Graph, name: str, literals: Mapping[str, np.ndarray]) -> bool:
     """Whether a value is what the exporter puts in the place of a missing bias."""
-    while (
-        name not in literals and (node := graph.producers.get(name)) and node.op in ("Expand", "CastLike", "Identity")
-    ):
+    while name not in literals and (node := graph.producers.get(name)) and OPS[node.op].copies and node.op != "Concat":
         name = node.input(0)
     return name in literals and not literals[name].any()
 

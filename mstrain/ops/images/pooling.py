@@ -34,7 +34,7 @@ def _reduce_windows(x: Any, start: Any, combine: Any, path: Geometry) -> Any:
     return jax.tree.map(lambda part: part[:, *map(slice, path.out_sizes)], y)
 
 
-@op("MaxPool", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
+@op("MaxPool", images=(0,), image_outputs=(0,), resamples=True, axes=_POOL_AXES)
 def max_pool(
     x: Array,
     *,
@@ -82,7 +82,7 @@ def lp_pool(x: Array, *, order: int = 2, **attrs: Any) -> Array:
     return root(_reduce_windows(powers, 0, jax.lax.add, geometry(x.shape[1:-1], **attrs)), order)
 
 
-@op("AvgPool", images=(0,), image_outputs=(0,), axes=_POOL_AXES)
+@op("AvgPool", images=(0,), image_outputs=(0,), resamples=True, axes=_POOL_AXES)
 def avg_pool(
     x: Array,
     *,

@@ -66,7 +66,7 @@ def _reordered_resize(node: NodeShapes, order: Ints) -> Attributes:
     return {"axes": renumbered(node.axes("axes"), order)}
 
 
-@op("Resize", axes=mixing(_resampled_axes, reordered=_reordered_resize))
+@op("Resize", resamples=True, axes=mixing(_resampled_axes, reordered=_reordered_resize))
 def resize(
     x: Array,
     *,

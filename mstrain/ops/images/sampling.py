@@ -44,7 +44,7 @@ def _sample(image: Array, taps: list[list[tuple[Array, Any]]]) -> Array:
     return functools.reduce(jnp.add, map(term, itertools.product(*taps)))
 
 
-@op("GridSample", images=(0,), image_outputs=(0,), value_inputs=(0,), axes=per_image(0, 1))
+@op("GridSample", images=(0,), image_outputs=(0,), resamples=True, axes=per_image(0, 1))
 def grid_sample(
     x: Array, grid: Array, *, mode: str = Interpolation.LINEAR, border: str = "zeros", align_corners: bool = False
 ) -> Array:

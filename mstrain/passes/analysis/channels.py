@@ -13,9 +13,6 @@ from mstrain.passes.analysis.context import GraphContext
 
 TO_NCHW = (0, 3, 1, 2)
 
-_PREPARING = ("Softmax", "LogSoftmax", "Concat", "Split", "Slice", "Pad", "Resize", "LayerNorm")
-"""With the elementwise ops, those that may stand between an input image and its first layer."""
-
 
 class Span(NamedTuple):
     """Where channels lie on an axis, which is counted from the end, so that broadcasting does not move it.
@@ -239,7 +236,7 @@ def input_channel_axis(graph: Graph, name: str) -> int | None:
         elif node.op == "Transpose" and not perm and isinstance(node.attrs.get("perm"), tuple):
             perm, name = node.attrs["perm"], node.output(0)
             continue
-        elif definition.elementwise or node.op in _PREPARING:
+        elif definition.axes.in_place:
             name = node.output(0)
             continue
         else:

@@ -1,7 +1,7 @@
 """A rough count of a graph's arithmetic, for choosing between plans."""
 
 from mstrain.graph import Graph, Node
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import image_channel_axis
 
 OPERATIONS_PER_BYTE = 40
@@ -18,7 +18,7 @@ def _operations(graph: Graph, node: Node) -> int:
     if node.op == "MatMul":
         left = graph.types[node.inputs[0]].shape
         return 2 * results * left[-2 if attributes(node)["transpose_a"] else -1]
-    if node.op in ("Conv", "ConvTranspose"):
+    if OPS[node.op].product and OPS[node.op].filters:
         image = graph.types[node.outputs[0] if node.op == "Conv" else node.inputs[0]]
         channels = image.shape[image_channel_axis(node)]
         return 2 * image.size // max(channels, 1) * graph.types[node.inputs[1]].size

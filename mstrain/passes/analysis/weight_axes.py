@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import permuted
 from mstrain.ops import OPS, attributes
+from mstrain.ops.registry import value_inputs
 from mstrain.ops.shapes import transpose_perm
 
 
@@ -29,7 +30,9 @@ def layers_of(graph: Graph, weight: str, rank: int) -> Iterator[tuple[Node, int]
                 pending.append((node.output(0), permuted(axes, transpose_perm(node.attrs, len(axes)))))
             elif node.op == "Unsqueeze" and node.attrs["axes"] == (0,):
                 pending.append((node.output(0), (-1, *axes)))
-            elif node.op in ("Identity", "Cast", "Slice", "Split", "Concat"):
+            elif (OPS[node.op].keeps_elements or node.op in ("Slice", "Split", "Concat")) and name in value_inputs(
+                node
+            ):
                 pending += [(part, axes) for part in node.outputs if part]
             elif (axis := output_axis(node, node.inputs.index(name), len(axes))) is not None and axes[axis] >= 0:
                 yield node, axes[axis]
@@ -37,10 +40,10 @@ def layers_of(graph: Graph, weight: str, rank: int) -> Iterator[tuple[Node, int]
 
 def has_one_output(graph: Graph, layer: Node) -> bool:
     """Whether a node is a dense layer or a convolution whose stored weight gives it a single output channel."""
-    if layer.op not in ("MatMul", "Conv", "ConvTranspose") or layer.attrs.get("groups", 1) != 1:
+    if not OPS[layer.op].is_affine or layer.attrs.get("groups", 1) != 1:
         return False
     name, flipped = layer.inputs[1], False
-    while (node := graph.producers.get(name)) and (node.op in ("Identity", "Cast") or swaps_matrix(node)):
+    while (node := graph.producers.get(name)) and (OPS[node.op].keeps_elements or swaps_matrix(node)):
         name, flipped = node.inputs[0], flipped != (node.op == "Transpose")
     shape = graph.tensors[name].shape[:: -1 if flipped else 1] if name in graph.tensors else ()
     return (axis := output_axis(layer, 1, len(shape))) is not None and shape[axis] == 1

@@ -1,9 +1,10 @@
 """Nodes that leave their operand's memory as it is become Reshapes, which cost nothing and hide nothing from fusion."""
 
 from mstrain.graph import Graph, Node
+from mstrain.ops import OPS
+from mstrain.ops.axes import AxisKind
+from mstrain.ops.registry import inputs_read, mapped_axes
 from mstrain.passes.rewriter import with_producers
-
-_UNCHANGED_IF_SAME_TYPE = ("Identity", "Dropout", "StopGradient", "Mark", "Cast", "CastLike")
 
 
 def mark_reshapes(graph: Graph) -> Graph:
@@ -17,13 +18,12 @@ def mark_reshapes(graph: Graph) -> Graph:
 
 
 def _moves_nothing(graph: Graph, node: Node) -> bool:
-    if node.op not in (*_UNCHANGED_IF_SAME_TYPE, "Expand", "Tile", "Transpose"):
+    if not OPS[node.op].selects or OPS[node.op].reshapes or len(node.outputs) > 1 or len(inputs_read(node)) > 1:
         return False
     source, result = graph.types[node.inputs[0]], graph.types[node.outputs[0]]
     if source.dtype != result.dtype or source.size != result.size or not source.size:
         return False
-    if node.op != "Transpose":
-        return True
-    order = node.attrs.get("perm") or range(source.ndim)[::-1]
-    long_axes = [axis % source.ndim for axis in order if source.shape[axis] > 1]
-    return long_axes == sorted(long_axes)
+    axes = mapped_axes(node, lambda name: graph.types[name].shape)
+    kept = {axis.inputs[0]: axis.outputs[0] for axis in axes if axis.kind == AxisKind.INDEPENDENT}
+    places = [kept.get(axis) for axis, size in enumerate(source.shape) if size > 1]
+    return places == [axis for axis, size in enumerate(result.shape) if size > 1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.errors import ModelError
-from mstrain.graph import Builder, Graph, Node
+from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Activation, FilterLayout
 from mstrain.graph.symbolic import Dim, UndecidedError
 from mstrain.graph.windows import filter_perm, permuted
@@ -17,13 +17,11 @@ from mstrain.ops.registry import value_inputs
 from mstrain.passes.analysis.channels import Span, Spans, channels_after, layer_channels, whole
 from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.outputs import OutputMeaning
-from mstrain.passes.analysis.outputs.ranges import picks
 from mstrain.passes.analysis.outputs.spellings import OutputActivation, output_activation
+from mstrain.passes.branches import with_inlined_branches
 
-_FOLLOWERS = (
-    *("Softmax", "LogSoftmax", "Resize", "GridSample", "Reduce", "Norm", "LogSumExp", "AvgPool", "MaxPool"),
-    *("BiasAdd", "BatchNorm", "MatMul", "Einsum"),
-)
+_FOLLOWERS = ("Softmax", "LogSoftmax", "Reduce", "Norm", "LogSumExp", "BiasAdd", "BatchNorm", "MatMul", "Einsum")
+"""With the ops that work on single elements or move them, those that may follow a last layer."""
 _OUTPUT_ACTIVATIONS = (Activation.SIGMOID, Activation.HARD_SIGMOID, Activation.SOFTPLUS)
 
 
@@ -85,18 +83,11 @@ class Head:
 
 def with_decided_branches(graph: Graph) -> Graph:
     """`graph` with the branch in the place of each If that shapes alone decide, such as PyTorch writes for a Squeeze."""
-    context, builder, changed = GraphContext(graph), Builder.rewriting(graph), False
+    context, taken = GraphContext(graph), {}
     for node in graph.nodes:
-        condition = context.constant(node.input(0)) if node.op == "If" else None
-        if condition is None:
-            builder.append(node)
-            continue
-        taken, changed = node.attrs["then_branch" if condition.any() else "else_branch"], True
-        for name, value in zip(node.outputs, builder.inline(taken, node.inputs[1:])):
-            builder.add("Identity", value, output=name)
-    if not changed:
-        return graph
-    return with_decided_branches(graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors).pruned())
+        if node.op == "If" and (condition := context.constant(node.input(0))) is not None:
+            taken[node] = "then_branch" if condition.any() else "else_branch"
+    return with_decided_branches(with_inlined_branches(graph, taken).pruned()) if taken else graph
 
 
 def find_head(context: GraphContext, output: str, meaning: OutputMeaning) -> Head:
@@ -135,7 +126,8 @@ class _Search:
 
     def _may_follow(self, node: Node) -> bool:
         if node.op != "Activation":
-            return OPS[node.op].elementwise or OPS[node.op].quantizes or picks(node) or node.op in _FOLLOWERS
+            op = OPS[node.op]
+            return op.elementwise or op.quantizes or op.selects or op.resamples or node.op in _FOLLOWERS
         # A model that ends in a hidden layer's activation gives features. SqueezeNet pools a ReLU of its logits, and
         # some models cap theirs by a multiple of a tanh.
         kind, later = node.attrs["kind"], self.context.graph.descendants(node.outputs)

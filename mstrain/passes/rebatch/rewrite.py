@@ -121,6 +121,12 @@ class BatchWriter(Builder):
         value = node.attrs.get(key)
         return value if isinstance(value, Ref) and value.name not in self.source.tensors else attributes(known)[key]
 
+    def _filled(self, attribute: Ints | Ref, chosen: np.ndarray, value: int) -> Ints | Ref:
+        """An attribute with `value` in the `chosen` entries."""
+        if isinstance(attribute, Ref):
+            return Ref(self.add("Where", self.constant(chosen), self._ints(value), attribute.name))
+        return tuple(np.where(chosen, value, attribute).tolist())
+
     def _reshape(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (start,), (end,) = filter(None, plan.inputs), filter(None, plan.outputs)
         before, after = self.proof.shape(node.inputs[0]), self.proof.shape(node.outputs[0])
@@ -152,9 +158,7 @@ class BatchWriter(Builder):
         target, sizes = self._attribute(node, known, "shape"), as_ints(known.attrs["shape"])
         (end,) = filter(None, plan.outputs)
         on_batch = np.arange(-len(sizes), 0) == end.axis - len(self.proof.shape(node.outputs[0]))
-        if isinstance(target, Ref):
-            return _with(node, shape=Ref(self.add("Where", self.constant(on_batch), self._ints(1), target.name)))
-        return _with(node, shape=tuple(np.where(on_batch, 1, sizes).tolist()))
+        return _with(node, shape=self._filled(target, on_batch, 1))
 
     def _slice(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:
         (place,) = filter(None, plan.inputs)
@@ -168,10 +172,7 @@ class BatchWriter(Builder):
                 reaches = itertools.compress(as_ints(known.attrs[key]), on_batch)
                 if any(not isinstance(reach, int) or size < abs(reach) < _AS_GOOD_AS_THE_END for reach in reaches):
                     raise ModelError(f"{node}: it drops examples from a large batch")
-            if isinstance(bound := self._attribute(node, known, key), Ref):
-                bounds[key] = Ref(self.add("Where", self.constant(on_batch), self._ints(whole), bound.name))
-            else:
-                bounds[key] = tuple(np.where(on_batch, whole, bound).tolist())
+            bounds[key] = self._filled(self._attribute(node, known, key), on_batch, whole)
         return _with(node, **bounds)
 
     def _resize(self, node: Node, known: Node, plan: NodeBatchAxes) -> Node:

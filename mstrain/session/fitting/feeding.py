@@ -10,6 +10,7 @@ from mstrain import checks
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
 from mstrain.data.dataset import LABEL_NAMES, Dataset
 from mstrain.data.preprocessing import Preprocessor, Rows
+from mstrain.ops import OPS
 from mstrain.session.fitting.data_checks import check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import label_arrays
@@ -107,7 +108,7 @@ def example_axes(network: Network) -> tuple[int | None, ...]:
 def _refuse_time_major(network: Network, name: str) -> None:
     """Batches are cut along axis 0, which would shuffle and split the sequences of such a model."""
     graph = network.graph
-    layers = [node for node in graph.nodes if node.op in ("RNN", "GRU", "LSTM")]
+    layers = [node for node in graph.nodes if OPS[node.op].recurrent]
     if layers and not network.any_batch:
         data = graph.descendants(graph.input_names)
         turned = graph.descendants(

@@ -21,7 +21,6 @@ _LEAST_WIDTH = 0.85
 """Smoothed probabilities cover nearly all from 0 to 1. Halved ones are no longer probabilities."""
 
 ROUNDS = ("FakeQuantize", "Round")
-_KEEP_RANGE = (*ROUNDS, "Resize", "GridSample", "AvgPool", "MaxPool", "TopK")
 _NEVER_NEGATIVE = (Activation.RELU, Activation.SOFTPLUS)
 
 
@@ -138,7 +137,7 @@ class Ranges:
             if self[shares[0]].low >= 0 and not self[shares[0]].logarithm:
                 return Range(0, 1, SOFTMAX, True)
             return _SCORES if shares[1].op == "Norm" else Range(math.nan, math.nan, SOFTMAX, True)
-        if OPS[node.op].selects or node.op in _KEEP_RANGE:
+        if OPS[node.op].selects or OPS[node.op].resamples or node.op in (*ROUNDS, "TopK"):
             return self._selection(node)
         if node.op == "Reduce":
             return self._reduction(node)
@@ -158,7 +157,7 @@ class Ranges:
         if self._are_scores(names):
             return _SCORES
         result = _either([self[name] for name in names], [name in self.context.data for name in names])
-        averages = node.op in ("AvgPool", "GridSample") or (node.op == "Resize" and not picks(node))
+        averages = OPS[node.op].resamples and not (node.op == "MaxPool" or picks(node))
         return result.between(math.nan) if averages and result.logarithm else result
 
     def _reduction(self, node: Node) -> Range:
@@ -237,7 +236,7 @@ class Ranges:
             return _SCORES
         source = next(self[name] for name in node.inputs[:2] if name in self.context.data)
         sums = (table.sum(axis) for axis in range(table.ndim))
-        keeps_total = node.op in ("MatMul", "Einsum") and any(np.allclose(total, 1, atol=1e-3) for total in sums)
+        keeps_total = not OPS[node.op].filters and any(np.allclose(total, 1, atol=1e-3) for total in sums)
         return source if keeps_total and not source.logarithm else found
 
     def _function(self, node: Node) -> Range:

@@ -120,7 +120,7 @@ class Flow:
     def in_products(self) -> set[str]:
         """Matrices and filters."""
         return self._reaching(
-            name for node in self._products for name in node.inputs[: None if node.op == "Einsum" else 2]
+            name for node in self._products for name in node.inputs[: 2 if OPS[node.op].is_affine else None]
         )
 
     @cached_property
@@ -139,7 +139,7 @@ class Flow:
     def with_a_bias(self, is_bias: Callable[[str], bool]) -> set[str]:
         """The matrices and filters of the layers that add a stored tensor for which `is_bias` holds."""
         found = []
-        for layer in self._nodes("MatMul", "Conv", "ConvTranspose"):
+        for layer in (node for node in self._products if OPS[node.op].is_affine):
             adder = self.graph.sole_reader(layer.output(0))
             added = adder.inputs if adder and adder.op in ("Add", "BiasAdd") else ()
             if any(name in self.graph.tensors and is_bias(name) for name in self._reaching([layer.input(2), *added])):
@@ -196,9 +196,9 @@ class Flow:
         """The mean and the deviation of `(x - mean) / deviation`, where no distance is taken."""
         found = []
         for node in self._nodes("Div"):
-            centring = self._maker(node.input(0))
+            centring = None if node.input(1) in self.data else self._maker(node.input(0))
             if centring and centring.op == "Sub" and self._beside_data(centring)[0] == centring.input(0):
-                found += [centring.input(1), node.input(1)] if node.input(1) not in self.data else []
+                found += [centring.input(1), node.input(1)]
         return self._reaching(found) - self.centres
 
     @cached_property

@@ -6,18 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorSpec, TensorType, limits, narrow_dtype
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicSize, SymbolicType, UndecidedError, symbol
 from mstrain.ops import OPS, attributes
-from mstrain.ops.evaluate import apply, blamed_on, resolved
-from mstrain.ops.registry import contents_read
+from mstrain.ops.evaluate import blamed_on, resolved
 from mstrain.passes.analysis.sizes import contents
 from mstrain.passes.analysis.sizes.operators import dynamic_types
 from mstrain.passes.rewriter import output_types
+from mstrain.passes.specialize import folded, is_foldable
 
 _LONGEST_EXPRESSION = 240
 """In characters. A longer size becomes an unknown one, which bounds the work for each node."""
@@ -207,21 +206,12 @@ class Sizes(Mapping[str, SymbolicType]):
             return results
         if is_static:
             results = _static_types(node, inputs)
-            if self._is_foldable(node, results):
-                return _folded(node, inputs)
+            if node.op != "Mark" and is_foldable(node, lambda name: self.constant(name) is not None, lambda: results):
+                values = folded(node, [kind and (kind, kind.constant) for kind in inputs])
+                return [SymbolicType(value.shape, value.dtype, value) for value in values]
         else:
             results = dynamic_types(self.constraints, node, inputs, lambda: self.attributes(node))
         return results if node.refs else contents.with_contents(self.constraints, node, inputs, results)
-
-    def _is_foldable(self, node: Node, results: Sequence[SymbolicType]) -> bool:
-        if OPS[node.op].shape_only:
-            return True
-        # A training step may switch a Dropout on.
-        if node.subgraphs or node.op == "Mark" or (node.op == "Dropout" and node.attrs["rate"]):
-            return False
-        if any(self.constant(name) is None for name in contents_read(node)):
-            return False
-        return sum(TensorType.of(kind).size for kind in results) <= limits.FOLDED_ELEMENTS
 
     def _through_subgraphs(self, node: Node, operands: list[SymbolicType]) -> Sequence[SymbolicType]:
         if node.op == "If":
@@ -315,13 +305,3 @@ def _static_types(node: Node, inputs: Sequence[SymbolicType | None]) -> list[Sym
     kinds = tuple(kind and TensorType.of(kind) for kind in inputs)
     constants = {position: kind.constant for position, kind in enumerate(inputs) if kind and kind.constant is not None}
     return [SymbolicType.of(kind) for kind in output_types(node, kinds, constants)]
-
-
-def _folded(node: Node, inputs: Sequence[SymbolicType | None]) -> list[SymbolicType]:
-    def argument(kind: Any) -> np.ndarray:
-        """A constant's contents; for any other value, a stand-in of its type that takes no memory."""
-        return np.broadcast_to(np.zeros((), kind.dtype), kind.shape) if kind.constant is None else kind.constant
-
-    with jax.ensure_compile_time_eval():
-        results = [np.asarray(result) for result in apply(node, [kind and argument(kind) for kind in inputs])]
-    return [SymbolicType(result.shape, result.dtype, result) for result in results]

@@ -5,7 +5,6 @@ An op's shape rule gives them if it has one. Any other op's own function is trac
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,17 +15,15 @@ import numpy as np
 from mstrain.graph import Node, TensorType
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicSize, SymbolicType, UndecidedError
 from mstrain.ops import OPS
-from mstrain.ops.registry import SHAPE_RULES
+from mstrain.ops.registry import NO_AXIS_MAP, SHAPE_RULES, declared_types
 from mstrain.ops.shapes import as_ints
 from mstrain.passes.rewriter import output_types, traced_outputs
 
 Inputs = Sequence[SymbolicType | None]
-Signature = tuple[tuple[tuple[int | str, ...] | None, np.dtype] | None, ...]
+Signature = tuple[tuple[tuple[int | str, ...], np.dtype] | None, ...]
 """The shape and dtype of each input, with a short name for each distinct dynamic size."""
 
 _AXES = ("axis", "axes", "perm")
-_STAND_IN_SIZES = (1, 2, 64)
-_STAND_IN_RANKS = range(6)
 
 
 def dynamic_types(
@@ -70,16 +67,8 @@ def _elementwise_dtypes(node: Node, inputs: Inputs) -> list[np.dtype | None]:
     return [kind.dtype for kind in output_types(node, scalars, {})]
 
 
-def _signature(inputs: Inputs, names: dict[Dim, str]) -> Signature:
-    """`names` gains the name of each dynamic size."""
-
-    def shape(kind: SymbolicType) -> tuple[int | str, ...] | None:
-        return None if kind.dims is None else _named(kind.dims, names)
-
-    return tuple((shape(kind), kind.dtype) if kind else None for kind in inputs)
-
-
 def _named(value: Any, names: dict[Dim, str]) -> Any:
+    """`value` with a short name for each dynamic size. `names` gains those that it lacks."""
     if isinstance(value, tuple):
         return tuple(_named(part, names) for part in value)
     return names.setdefault(value, f"size{len(names)}") if isinstance(value, SymbolicSize) else value
@@ -87,10 +76,10 @@ def _named(value: Any, names: dict[Dim, str]) -> Any:
 
 def _traced(constraints: Constraints, node: Node, inputs: Inputs, attrs: Mapping[str, Any]) -> list[SymbolicType]:
     names: dict[Dim, str] = {}
-    signature = _signature(inputs, names)
+    signature = tuple(kind and (_named(kind.shape, names), kind.dtype) for kind in inputs)
     given = {key: attrs[key] for key in node.attrs}
-    if any(kind and kind.dims is None for kind in inputs) or (node.refs and _has_unknown(tuple(given.values()))):
-        raise UndecidedError("a rank or an attribute is not known")
+    if node.refs and _has_unknown(tuple(given.values())):
+        raise UndecidedError("an attribute is not known")
     spelt = tuple((key, _named(value, names)) for key, value in given.items())
     found = _traced_shapes(node.op, signature, spelt, tuple(names.values()), repr(spelt))
     if found is None:
@@ -135,40 +124,22 @@ def _traced_shapes(
 def _without_sizes(
     constraints: Constraints, node: Node, inputs: Inputs, attrs: Mapping[str, Any] | None
 ) -> Sequence[SymbolicType]:
-    """What the op gives whatever the sizes are: its dtypes, and its ranks if those of its inputs are known."""
+    """What the op declares whatever the sizes are: its dtypes, and its rank if those of its inputs are known."""
     definition = OPS[node.op]
-    if node.op == "Shape":
-        return [SymbolicType((constraints.unknown(),), np.dtype(np.int32))]
     if definition.elementwise:
         return [SymbolicType(None, dtype) for dtype in _elementwise_dtypes(node, inputs)]
-    if definition.reshapes and inputs[0]:
-        return [SymbolicType(None, inputs[0].known_dtype)]
-    found = None
-    if attrs is not None and all(kind.known_dtype is not None for kind in inputs if kind):
-        names: dict[Dim, str] = {}
-        spelt = tuple((key, _named(attrs[key], names)) for key in node.attrs)
-        found = _at_stand_in_sizes(node.op, _signature(inputs, names), spelt, tuple(names.values()), repr(spelt))
-    if found is None:
+    dtypes = [kind and kind.known_dtype for kind in inputs]
+    promotes = (definition.product or node.op == "Concat") and len(
+        {str(kind.known_dtype) for kind in inputs if kind}
+    ) > 1
+    if definition.axes is NO_AXIS_MAP or promotes:
         return [SymbolicType()] * len(node.outputs)
-    if node.op in SHAPE_RULES or any(kind and kind.dims is None for kind in inputs):
-        return [SymbolicType(None, kind.dtype) for kind in found]
-    return [SymbolicType(tuple(constraints.unknown() for _ in kind.shape), kind.dtype) for kind in found]
-
-
-@functools.lru_cache(maxsize=1024)
-def _at_stand_in_sizes(
-    op: str, signature: Signature, attrs: tuple, names: tuple[str, ...], spelling: str
-) -> list[TensorType] | None:
-    """The outputs' types at any sizes that the op takes. An op whose ranks depend on the sizes has a rule."""
-    shapes = [kind[0] for kind in signature if kind]
-    fixed = (size for shape in shapes for size in shape or () if isinstance(size, int))
-    ranks = _STAND_IN_RANKS if None in shapes else [0]
-    for size, rank in itertools.product(dict.fromkeys([*_STAND_IN_SIZES, *fixed]), ranks):
-        sizes = dict.fromkeys(names, size)
-        node = Node(op, (), (), {key: _with_sizes(value, sizes) for key, value in attrs})
-        kinds = [
-            kind and ((size,) * rank if kind[0] is None else _with_sizes(kind[0], sizes), kind[1]) for kind in signature
-        ]
-        with contextlib.suppress(Exception):
-            return [TensorType.of(result) for result in traced_outputs(node, kinds, {})]
-    return None
+    shapes = [kind.dims if kind else () for kind in inputs]
+    has_rank = definition.shape_only or (attrs is not None and None not in shapes)
+    declared = declared_types(node.replace(attrs=attrs or node.attrs), dtypes, [len(dims or ()) for dims in shapes])
+    return [
+        SymbolicType(
+            tuple(constraints.unknown() for _ in range(rank)) if has_rank and rank is not None else None, dtype
+        )
+        for dtype, rank in declared
+    ]
