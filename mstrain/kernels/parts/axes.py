@@ -46,7 +46,7 @@ class Axis:
 
     @cached_property
     def taps(self) -> list[list[Tap]]:
-        """The taps of each class. Within all classes, their indices and cells are spaced alike."""
+        """The taps of each class. In every class their numbers and cells are `spacing` apart."""
         if not self.transposed:
             return [[Tap(t, t * self.dilation - self.pad) for t in range(self.window)]]
         reach = [[(t, c + self.pad - t * self.dilation) for t in range(self.window)] for c in range(self.classes)]

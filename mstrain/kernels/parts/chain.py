@@ -1,4 +1,4 @@
-"""Steps as code: a chain applies them to a kernel's result, and a reader to an operand."""
+"""The code of fused steps: a `Chain` is a kernel's epilogue, and a `SourceReader` an operand with its prologue."""
 
 import contextlib
 import math
@@ -64,7 +64,7 @@ class Chain:
         return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
 
     def prefetch(self, c: Code, row: Index, rows: Sequence[int], channel: Index, columns: int) -> None:
-        """Ask for what `apply` will read of some columns."""
+        """Prefetch what `apply` will read of some columns."""
         for stretch in {stretch.buffer: stretch for stretch in self.stretches(row, 1)}.values():
             first = c[stretch.buffer] + (stretch.start + channel)
             for offset in rows:
@@ -86,29 +86,29 @@ class Chain:
         ]
         # A load cannot take its value from a masked store that is still under way.
         stored = lanes if self.is_grouped else c.width
-        sums = {index: sums.column(c, channel, stored) for index, sums in self._sums.items()}
+        columns = {index: sums.column(c, channel, stored) for index, sums in self._sums.items()}
 
         def apply(values: Sequence[Vector], row: Index, rows: Sequence[int]) -> list[Vector]:
             first, results = row * self.channels + channel, []
             tensors = [[c[tensor] + first for tensor in step.operands[: step.tensors]] for step in self.steps]
             stores = {i: c[self._results[i][0]] + first for i, step in enumerate(self.steps) if step.do is Do.STORE}
-            for position, (v, offset) in enumerate(zip(values, rows)):
+            for position, (value, offset) in enumerate(zip(values, rows)):
                 for index, step in enumerate(self.steps):
                     loaded = [c.load(tensor + offset * self.channels, lanes) for tensor in tensors[index]]
-                    operands = enumerate([v, *loaded, *constants[index]])
+                    operands = enumerate([value, *loaded, *constants[index]])
                     computed = vector_of(c, step.formula, {Operand(i): vector for i, vector in operands})
                     if index in stores:
-                        c.store(stores[index] + offset * self.channels, v, lanes)
-                    elif index in sums:
-                        sums[index].add(v, computed, position, len(rows))
+                        c.store(stores[index] + offset * self.channels, value, lanes)
+                    elif index in columns:
+                        columns[index].add(value, computed, position, len(rows))
                     else:
-                        v = computed
-                results.append(v)
+                        value = computed
+                results.append(value)
             return results
 
         yield apply
-        for partial in sums.values():
-            partial.flush()
+        for column in columns.values():
+            column.flush()
 
 
 class SourceReader:
@@ -147,6 +147,6 @@ class SourceReader:
             return
         for start, length in c.runs(count, 4):
             for channel, lanes in c.blocks(self.channels, c.width):
-                at = destination + (start * pitch + channel)
+                address = destination + (start * pitch + channel)
                 for offset, value in enumerate(self.read(c, row + start, range(length), channel, lanes)):
-                    c.store(at + offset * pitch, value, lanes)
+                    c.store(address + offset * pitch, value, lanes)

@@ -1,4 +1,4 @@
-"""Fetching the next unit's memory a little at a time, while the arithmetic on this unit runs."""
+"""Software prefetching: the next unit's memory is fetched a little at a time, while this unit is multiplied."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,36 +20,36 @@ class Stretch(NamedTuple):
 
 
 class Lookahead:
-    """Prefetches stretches in the course of about `tiles` tiles of `turns` turns each.
+    """Prefetches stretches over about `tiles` tiles, whose inner loops each have `iterations`.
 
-    A unit is first copied or transformed and then multiplied, so by itself it would use memory and arithmetic in turns.
-    A few lines are asked for ahead of each tile; many would stall it, so they are spread over its turns.
+    A unit is first copied or transformed and then multiplied, so by itself it would wait for memory and then leave it idle.
+    A few lines are fetched ahead of each tile; many would stall it, so they are spread over its iterations.
     """
 
-    def __init__(self, c: Code, stretches: Iterable[Stretch] = (), tiles: int = 1, turns: int = 1) -> None:
+    def __init__(self, c: Code, stretches: Iterable[Stretch] = (), tiles: int = 1, iterations: int = 1) -> None:
         self.c = c
-        self._by_tile: list[tuple[Variable[Pointer], int]] = []
-        self._by_turn: list[tuple[Variable[Pointer], int, bool]] = []
+        self._per_tile: list[tuple[Variable[Pointer], int]] = []
+        self._per_iteration: list[tuple[Variable[Pointer], int, bool]] = []
         for buffer, start, floats in {stretch.buffer: stretch for stretch in stretches}.values():
             cursor, share = Variable(c[buffer] + start), ceil_div(floats, max(1, tiles))
-            if share > _FEW_LINES * LINE and turns > 1:
-                self._by_turn.append((cursor, min(ceil_div(share, turns), 4 * LINE), True))
+            if share > _FEW_LINES * LINE and iterations > 1:
+                self._per_iteration.append((cursor, min(ceil_div(share, iterations), 4 * LINE), True))
             else:
-                self._by_tile.append((cursor, min(ceil_div(share, LINE), _MOST_LINES)))
+                self._per_tile.append((cursor, min(ceil_div(share, LINE), _MOST_LINES)))
 
     def follow(self, start: Pointer, stride: int) -> "Lookahead":
-        """Also fetch one line in each turn, `stride` floats apart."""
-        self._by_turn.append((Variable(start), stride, False))
+        """Also fetch one line in each iteration, `stride` floats apart."""
+        self._per_iteration.append((Variable(start), stride, False))
         return self
 
     def tile(self) -> None:
-        """Ask for a tile's share."""
-        for cursor, lines in self._by_tile:
+        """Prefetch the share of one tile."""
+        for cursor, lines in self._per_tile:
             self._advance(cursor, range(0, lines * LINE, LINE), lines * LINE)
 
-    def turns(self, count: int) -> None:
-        """Ask for the share of `count` turns."""
-        for cursor, stride, is_dense in self._by_turn:
+    def iterations(self, count: int) -> None:
+        """Prefetch the share of `count` iterations."""
+        for cursor, stride, is_dense in self._per_iteration:
             self._advance(cursor, range(0, count * stride, LINE if is_dense else stride), count * stride)
 
     def _advance(self, cursor: Variable[Pointer], offsets: range, floats: int) -> None:

@@ -21,7 +21,7 @@ from mstrain.kernels.target import LINE, Target
 class TapLoop(NamedTuple):
     """Filter taps along one axis: how many, the floats between their cells, and the distance of their numbers."""
 
-    turns: Index
+    iterations: Index
     floats: int
     taps: int
 
@@ -126,7 +126,7 @@ class MatrixRows:
                 yield tile(count - rest, rest)
 
     def row_loops(self, c: Code, unit: Int) -> list[tuple[Index, int, int]]:
-        """Return loops over a unit's rows, as (turns, floats of this operand, rows of the result)."""
+        """Return loops over a unit's rows, as (iterations, floats of this operand, rows of the result)."""
         return [(self.extent(c, unit)[1], self.pitch, 1)]
 
     def tap_offsets(self) -> list[list[int]]:
@@ -146,8 +146,10 @@ class ImageWindows:
         self.classes, self.most_units = y.classes * x.classes, self.batch * y.positions()
         self.count = self.batch * y.results * x.results
         self.in_place = reader.is_plain and not (y.needs_zeros or x.needs_zeros or planar)
-        self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
-        self.pitch = target.width if planar else self.pitch
+        if planar:
+            self.pitch = target.width
+        else:
+            self.pitch = reader.channels if self.in_place else staged_pitch(reader.channels, target.width)
         self.line = (x.size if self.in_place else x.cells) * self.pitch
         self.row_stride = self.pitch * x.step
         # Tiles of one line leave out the taps that meet only zeros, where those are many.
@@ -168,7 +170,8 @@ class ImageWindows:
             for n in range(1, 16 // (h * w) + 1):
                 if n == 1 or ((h, w) == (height, widths[0]) and self.batch % n == 0):
                     times = self.batch // n * (height // h)
-                    times = max(1, round(times * self._share_inside)) if h == 1 and self._skips_lines else times
+                    if h == 1 and self._skips_lines:
+                        times = max(1, round(times * self._share_inside))
                     shapes[n, h, w] = [(n * h * run, times * m) for size in set(widths) for run, m in split(size, w)]
         return shapes
 
@@ -237,13 +240,14 @@ class ImageWindows:
         first_image, images, top, positions = self.bounds(c, unit)
         inside = max(0, min(x.size, x.low + x.cells) - max(0, x.low))
         with c.loop(images) as image, c.loop((positions - 1) * y.step + y.span) as line:
-            cell, at = line + (top * y.step + y.low), destination + (image * self.image + line * self.line)
+            cell = line + (top * y.step + y.low)
+            address = destination + (image * self.image + line * self.line)
             with c.when((cell >= 0) & (cell < y.size)):
                 row = ((first_image + image) * y.size + cell) * x.size + max(0, x.low)
-                yield at, min(max(0, -x.low), x.cells), row, inside
+                yield address, min(max(0, -x.low), x.cells), row, inside
             if y.needs_zeros:
                 with c.when((cell < 0) | (cell >= y.size)):
-                    c.fill(at, self.line)
+                    c.fill(address, self.line)
 
     def lines(self, c: Code, unit: Int, address: Pointer, remainder: Index) -> Iterator[tuple[Pointer, Int, Int]]:
         """Loop over one vertical class of a unit, a tile's height at a time, as (cells, result row, position)."""
@@ -260,14 +264,13 @@ class ImageWindows:
         y, x = self.y, self.x
         for y_class, _, y_taps, y_tap, y_cell in _classes(c, y, [range(y.classes)]):
             for cells, row, position in self.lines(c, unit, address, y_class):
-                skipped, y_turns = (
-                    self._taps_inside(c, position) if self.tile[1] == 1 and self._skips_lines else (0, y_taps)
-                )
+                skips_taps = self.tile[1] == 1 and self._skips_lines
+                skipped, y_count = self._taps_inside(c, position) if skips_taps else (0, y_taps)
                 cells += skipped * (y.spacing.cell * self.line)
                 longer = x.results % x.classes
                 for x_class, width, x_taps, x_tap, x_cell in _classes(c, x, [range(longer), range(longer, x.classes)]):
                     taps = (
-                        TapLoop(y_turns, y.spacing.cell * self.line, y.spacing.number * x.window),
+                        TapLoop(y_count, y.spacing.cell * self.line, y.spacing.number * x.window),
                         TapLoop(x_taps, x.spacing.cell * self.pitch, x.spacing.number),
                     )
                     for start, run in c.blocks(width, self.tile[2]):
@@ -291,7 +294,7 @@ class ImageWindows:
         return skipped, c.minimum(y.window, passed) - skipped
 
     def row_loops(self, c: Code, unit: Int) -> list[tuple[Index, int, int]]:
-        """Return loops over the windows of a unit that has one class, as (turns, floats, rows of the result)."""
+        """Return loops over the windows of a unit that has one class, as (iterations, floats, rows of the result)."""
         _, images, _, lines = self.bounds(c, unit)
         width = self.x.results
         return [
@@ -308,12 +311,12 @@ class ImageWindows:
 
 def _classes(c: Code, axis: Axis, runs: Sequence[range]) -> Iterator[tuple[Index, int, Index, Index, Index]]:
     """Loop over runs of classes, as (class, positions, taps, first tap's index, first tap's cell past `low`)."""
-    facts = [(len(taps), taps[0].number, taps[0].cell - axis.low) if taps else (0, 0, 0) for taps in axis.taps]
+    summaries = [(len(taps), taps[0].number, taps[0].cell - axis.low) if taps else (0, 0, 0) for taps in axis.taps]
     for run in filter(None, runs):
         if len(run) == 1:
-            yield run[0], axis.positions(run[0]), *facts[run[0]]
+            yield run[0], axis.positions(run[0]), *summaries[run[0]]
             continue
-        table = c.table([fact for row in facts for fact in row])
+        table = c.table(list(itertools.chain(*summaries)))
         with c.loop(run.start, run.stop) as number:
             taps, index, cell = (c.load_int(table + (number * 3 + column)) for column in range(3))
             yield number, axis.positions(run[0]), taps, index, cell

@@ -57,7 +57,7 @@ class Sums:
 
 
 class Column:
-    """Sums in registers, on their way to a task's fields."""
+    """The sums of one vector of channels, kept in registers until `flush` adds them to the task's fields."""
 
     def __init__(self, c: Code, addresses: Sequence[Pointer], lanes: int) -> None:
         self.c, self.addresses, self.lanes = c, addresses, lanes
@@ -66,7 +66,10 @@ class Column:
 
     def add(self, v: Vector, factor: Vector, position: int, count: int) -> None:
         """Add one of a run of `count` vectors. A run is summed by itself first, which rounds less."""
-        self.run = [self.run[0] + v, self.c.fma(v, factor, self.run[1])] if position else [v, v * factor]
+        if position == 0:
+            self.run = [v, v * factor]
+        else:
+            self.run = [self.run[0] + v, self.c.fma(v, factor, self.run[1])]
         if position == count - 1:
             for total, value in zip(self.totals, self.run):
                 total.value += value
@@ -77,9 +80,10 @@ class Column:
             self._add_to(address, total.value)
 
     def _add_to(self, address: Pointer, value: Vector) -> Vector:
-        """Return what rounding took from the sum."""
+        """Add to a field, and return the rounding error of that addition."""
         before = self.c.load(address, self.lanes)
-        self.c.store(address, after := before + value, self.lanes)
+        after = before + value
+        self.c.store(address, after, self.lanes)
         return value - (after - before)
 
 
@@ -87,8 +91,8 @@ class Moments(Sums):
     """The mean and the biased variance.
 
     A task sums distances from a pivot, the first value that it met, so that a mean far from zero does not swallow the
-    variance. Such sums grow steadily, and an error in them shifts a whole channel, so what rounding takes is kept too.
-    The fields are: the sum of the distances and of their squares, what each has lost, the pivot and the count.
+    variance. Such sums grow steadily, and an error in them shifts a whole channel, so the sums are compensated.
+    The fields are: the sums of the distances and of their squares, their rounding errors, the pivot and the count.
     """
 
     def __init__(self, k: Kernel, tasks: int, channels: int, results: Sequence[Buffer]) -> None:

@@ -10,13 +10,13 @@ from mstrain.kernels.codegen.ir import Flag, Index, Pointer, Variable
 from mstrain.kernels.parts.lookahead import Lookahead
 
 _UNROLLED_FMAS = 32
-_LONGEST_RUN, _SHORT_RUN = 8192, 512  # turns of the innermost loop; a longer one is summed in short runs, to round less
+_LONGEST_RUN, _SHORT_RUN = 8192, 512  # iterations; a longer loop is summed in short runs, to round less
 
 
 class Loop(NamedTuple):
-    """One level of a reduction: its length, and how many floats each operand moves per turn."""
+    """One level of a reduction: its length, and how many floats each operand moves per iteration."""
 
-    turns: Index
+    iterations: Index
     left: int
     right: int
 
@@ -48,26 +48,26 @@ def multiply(
     zero = c.vector(0.0)
     sums = [[Variable(start[v][r] if start else zero) for r in range(len(rows))] for v in range(len(lanes))]
     *outer, inner = _merged(loops)
-    if isinstance(inner.turns, int) and inner.turns > _LONGEST_RUN:
-        for turn, count in c.blocks(inner.turns, _SHORT_RUN):
-            run = [*outer, inner._replace(turns=count)]
-            parts = multiply(c, left + turn * inner.left, rows, right + turn * inner.right, lanes, run, ahead=ahead)
+    if isinstance(inner.iterations, int) and inner.iterations > _LONGEST_RUN:
+        for first, count in c.blocks(inner.iterations, _SHORT_RUN):
+            run = [*outer, inner._replace(iterations=count)]
+            parts = multiply(c, left + first * inner.left, rows, right + first * inner.right, lanes, run, ahead=ahead)
             for variable, part in zip(itertools.chain(*sums), itertools.chain(*parts)):
                 variable.value += part
         return [[variable.value for variable in column] for column in sums]
     unroll = 1
-    if isinstance(inner.turns, int):
+    if isinstance(inner.iterations, int):
         most = max(1, _UNROLLED_FMAS // (len(rows) * len(lanes)))
-        unroll = max(n for n in range(1, most + 1) if inner.turns % n == 0)
+        unroll = max(n for n in range(1, most + 1) if inner.iterations % n == 0)
     with contextlib.ExitStack() as nest:
         for loop in outer:
-            turn = nest.enter_context(c.loop(loop.turns))
-            left, right = left + turn * loop.left, right + turn * loop.right
-        turn = nest.enter_context(c.loop(0, inner.turns, unroll, hot=True))
-        left, right = left + turn * inner.left, right + turn * inner.right
+            iteration = nest.enter_context(c.loop(loop.iterations))
+            left, right = left + iteration * loop.left, right + iteration * loop.right
+        iteration = nest.enter_context(c.loop(0, inner.iterations, unroll, hot=True))
+        left, right = left + iteration * inner.left, right + iteration * inner.right
         values = [[variable.value for variable in column] for column in sums]
         if ahead:
-            ahead.turns(unroll)
+            ahead.iterations(unroll)
         for step in range(unroll):
             vectors = [c.load(right + (step * inner.right + v * c.width), count) for v, count in enumerate(lanes)]
             for r, offset in enumerate(rows):
@@ -103,13 +103,13 @@ def store_tile(
 
 
 def _merged(loops: Sequence[Loop]) -> list[Loop]:
-    """Drop levels of one turn, and join those that continue each other."""
+    """Drop levels of one iteration, and join those that continue each other."""
     merged: list[Loop] = []
     for loop in loops:
-        if isinstance(loop.turns, int):
-            if loop.turns == 1:
+        if isinstance(loop.iterations, int):
+            if loop.iterations == 1:
                 continue
-            if merged and merged[-1][1:] == (loop.turns * loop.left, loop.turns * loop.right):
-                loop = loop._replace(turns=merged.pop().turns * loop.turns)
+            if merged and merged[-1][1:] == (loop.iterations * loop.left, loop.iterations * loop.right):
+                loop = loop._replace(iterations=merged.pop().iterations * loop.iterations)
         merged.append(loop)
     return merged or [Loop(1, 0, 0)]

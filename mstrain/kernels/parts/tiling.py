@@ -43,17 +43,19 @@ def choose_tile(
     """
     needed = ceil_div(columns, target.width)
 
-    def turn_cycles(rows: int, vectors: int) -> float:
+    def iteration_cycles(rows: int, vectors: int) -> float:
         panel = 4 * depth * vectors * target.width
-        per_line = 0 if panel <= target.l1 * 0.7 else 2 if panel <= target.l2 * 0.7 else 6
+        per_line = 0  # cycles to fetch a cache line of the panel
+        if panel > target.l1 * 0.7:
+            per_line = 2 if panel <= target.l2 * 0.7 else 6
         fetch = per_line * vectors * target.width / 16
-        crowding = 1.5 if rows * math.gcd(4 * row_stride, 4096) > 6 * 4096 else 1
+        set_conflicts = 1.5 if rows * math.gcd(4 * row_stride, 4096) > 6 * 4096 else 1
         bound = max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY + 0.5, fetch)
-        return crowding * bound + 0.08 * (rows + vectors) + 0.2 * fetch + 0.3
+        return set_conflicts * bound + 0.08 * (rows + vectors) + 0.2 * fetch + 0.3
 
     def cost(choice: tuple[Shape, int]) -> float:
         tiles, panels = shapes[choice[0]], split(needed, choice[1])
-        cycles = sum(turn_cycles(rows, vectors) * m * n for rows, m in tiles for vectors, n in panels)
+        cycles = sum(iteration_cycles(rows, vectors) * m * n for rows, m in tiles for vectors, n in panels)
         count = ceil_div(needed, choice[1])
         cycles *= min(1.08, max(1, ceil_div(count, shares) * shares / count * 0.98))
         return cycles * (1 + 0.015 * len(tiles) * len(panels))  # each kind of tile is more code to compile

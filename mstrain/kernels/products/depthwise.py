@@ -34,8 +34,8 @@ def add_phases(
         k: The kernel.
         windows: The input; or for an input gradient the result's gradient, with transposed axes.
         filters: [taps, channels], to multiply the windows by.
-        result: What becomes of that product.
-        partner: A tensor of the product's shape, and the buffer for the sums of it times each tap's cells.
+        result: The epilogue of that product.
+        partner: For a filter gradient: its other factor, which has the product's shape, and the buffer for the result.
     """
     target, channels, x = k.target, windows.reader.channels, windows.x
     windows = ImageWindows(target, windows.reader, windows.y, x, planar=True)
@@ -47,11 +47,8 @@ def add_phases(
     )
     windows.cut((1, 1, 1), tasks, budget=min(target.l1 // 2, target.l2 // (8 * vectors * windows.classes)))
     tasks = min(tasks, windows.units)
-    staged, weights, sums = (
-        k.local(windows.staged_size),
-        k.local(windows.taps, target.width),
-        k.local(windows.taps, target.width),
-    )
+    staged = k.local(windows.staged_size)
+    weights, sums = k.local(windows.taps, target.width), k.local(windows.taps, target.width)
     partials = Partials(k, tasks, windows.taps * channels, partner[1]) if partner else None
     most = target.registers // (5 if partner and result else 4)
     run = even_size(x.positions(), max(1, most // x.classes)) * x.classes
@@ -60,9 +57,9 @@ def add_phases(
         with windows.reader.column(c, channel, lanes) as read:
             for line, before, row, count in windows.staged_lines(c, unit, c[staged]):
                 for start, length in c.blocks(count, even_size(max(count, 1), 8)):
-                    to = line + (start + before) * c.width
+                    destination = line + (start + before) * c.width
                     for offset, value in enumerate(read(row + start, range(length))):
-                        c.store(to + offset * c.width, value)
+                        c.store(destination + offset * c.width, value)
 
     def plane(c: Code, unit: Int, channel: Index, lanes: int, ahead: Lookahead) -> None:
         tile = _PlaneOperands(c, windows, ahead)
@@ -91,8 +88,10 @@ def add_phases(
             c.fill(partials.of(c, task), windows.taps * channels)
         with c.loop(*c.share(task, tasks, windows.units)) as unit:
             (row, rows), stretches = windows.results(c, unit + 1), windows.stretches(c, unit + 1)
-            stretches += result.stretches(row, rows) if result else []
-            stretches += partner[0].stretches(row, rows) if partner else []
+            if result:
+                stretches += result.stretches(row, rows)
+            if partner:
+                stretches += partner[0].stretches(row, rows)
             ahead = Lookahead(c, stretches, rows // run * vectors)
             for channel, lanes in c.blocks(channels, c.width):
                 stage(c, unit, channel, lanes)
@@ -150,8 +149,8 @@ class _PlaneOperands:
         if len(taps) * self.windows.x.window <= _UNROLLED_TAPS:
             yield from taps
             return
-        with self.c.loop(len(taps)) as turn:
-            yield turn * y.spacing.number + taps[0].number, turn * y.spacing.cell + taps[0].cell
+        with self.c.loop(len(taps)) as index:
+            yield index * y.spacing.number + taps[0].number, index * y.spacing.cell + taps[0].cell
 
     def emit(self, cells: Pointer, y_class: int, row: Index, count: int) -> None:
         """Write the code for `count` consecutive results."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
@@ -17,6 +18,14 @@ from mstrain.kernels.sizes import ceil_div, even_size, lanes_of
 from mstrain.kernels.target import LINE
 
 _SHORT_RUN = 12  # with fewer contiguous floats in a window, tiles span several runs
+
+
+class _PanelRows(NamedTuple):
+    """One panel of a matrix: where it starts, the floats from row to row, and the lanes of each vector of a row."""
+
+    address: Pointer
+    pitch: int
+    lanes: Sequence[int]
 
 
 class WeightGradient(TwoWayPlan):
@@ -45,8 +54,7 @@ class WeightGradient(TwoWayPlan):
         self.work = left.count * left.taps * self.depth * groups * ceil_div(columns, target.width)
         self.is_small = 4 * self.size <= target.l2 // 2
         least_rows = 128 if self.is_small else 6 * self.size // left.reader.channels // max(1, left.taps // 2)
-        self.by_rows = left.count >= least_rows * target.threads
-        self.by_rows &= left.most_units >= target.threads
+        self.by_rows = left.count >= least_rows * target.threads and left.most_units >= target.threads
 
     def row_tasks(self, work: float) -> int:
         """Return how many tasks should share out the rows; each has a partial sum to write and add."""
@@ -76,9 +84,11 @@ class WeightGradient(TwoWayPlan):
             with c.loop(start, stop) as unit:
                 address = fetch(c, unit)
                 first, count = left.extent(c, unit)
-                rows = c[staged_gradient] if staged_gradient else c[gradient.buffer] + first * pitch
                 if staged_gradient:
+                    rows = c[staged_gradient]
                     gradient.copy(c, first, count, rows, pitch)
+                else:
+                    rows = c[gradient.buffer] + first * pitch
                 upcoming = [*left.stretches(c, unit + 1), *gradient.stretches(*left.results(c, unit + 1))]
                 self.accumulate(c, unit, unit > start, address, rows, pitch, partials.of(c, task), upcoming)
 
@@ -93,7 +103,7 @@ class WeightGradient(TwoWayPlan):
         if 4 * left.count * gradient.channels <= k.target.l2 // 4 and tiles >= 4 * k.target.threads:
             # Every task can afford to pack it all, and then writes whole rows, as the optimizer's tasks read them.
             across, down = 1, k.task_count(tiles, self.work, 1)
-        # A task packs a stretch of its panel of the gradient, and takes it through its part of the result slab by slab.
+        # A task packs some rows of its panel of the gradient, and takes it through its part of the result slab by slab.
         joined = even_size(left.units, k.target.l2 // (16 * panels.size * left.unit_rows))
         packed = k.local(joined * left.unit_rows, panels.size)
         slab = max(1, k.target.l2 // (16 * self.tile * panels.size))
@@ -110,19 +120,12 @@ class WeightGradient(TwoWayPlan):
                             (value,) = gradient.read(c, first + row, [0], channel + v * c.width, length)
                             c.store(c[packed] + (row * panels.size + v * c.width), value)
                     with c.loop(first_tile, last_tile, slab) as tile, c.loop(start, stop) as unit:
-                        self._panel(
-                            c,
-                            unit,
-                            unit > 0,
-                            find(c, unit) + group * self.depth,
-                            (
-                                c[packed] + (left.extent(c, unit)[0] - first) * panels.size,
-                                panels.size,
-                                [c.width] * len(lanes),
-                            ),
-                            (c[self.result] + channel, lanes),
-                            (tile, c.minimum(last_tile, tile + slab)),
-                        )
+                        continues, patches = unit > 0, find(c, unit) + group * self.depth
+                        rows = c[packed] + (left.extent(c, unit)[0] - first) * panels.size
+                        right = _PanelRows(rows, panels.size, [c.width] * len(lanes))
+                        result = _PanelRows(c[self.result] + channel, gradient.channels, lanes)
+                        slab_tiles = tile, c.minimum(last_tile, tile + slab)
+                        self._panel(c, unit, continues, patches, right, result, slab_tiles)
 
     def accumulate(
         self,
@@ -141,10 +144,9 @@ class WeightGradient(TwoWayPlan):
         ahead = Lookahead(c, upcoming, self.panels.total * steps, self.left.unit_rows)
         for _, group, column, columns in self.panels.each(c, 0, self.panels.total):
             channel, lanes = group * self.panels.columns + column, lanes_of(columns, c.width)
-            right = (rows + channel, pitch, lanes)
-            self._panel(
-                c, unit, continues, left + group * self.depth, right, (sums + channel, lanes), (0, tiles), ahead
-            )
+            right, patches = _PanelRows(rows + channel, pitch, lanes), left + group * self.depth
+            result = _PanelRows(sums + channel, self.gradient.channels, lanes)
+            self._panel(c, unit, continues, patches, right, result, (0, tiles), ahead)
 
     def _panel(
         self,
@@ -152,21 +154,20 @@ class WeightGradient(TwoWayPlan):
         unit: Int,
         continues: Flag,
         left: Pointer,
-        right: tuple[Pointer, int, Sequence[int]],
-        result: tuple[Pointer, Sequence[int]],
+        right: _PanelRows,
+        result: _PanelRows,
         tiles: tuple[Index, Index],
         ahead: Lookahead | None = None,
     ) -> None:
-        """`right` is (address, pitch, lanes to read), and `result` is (address, lanes to write)."""
-        loops = [Loop(turns, floats, rows * right[1]) for turns, floats, rows in self.left.row_loops(c, unit)]
-        channels = self.gradient.channels
+        """Multiply a unit by one panel of the gradient, for a range of tiles."""
+        loops = [Loop(count, floats, rows * right.pitch) for count, floats, rows in self.left.row_loops(c, unit)]
         for offset, offsets, row in self._tiles(c, *tiles):
-            first = result[0] + row * channels
+            first = result.address + row * result.pitch
             if self.by_rows and not self.is_small:
-                for r, line in itertools.product(range(len(offsets)), range(0, sum(result[1]), LINE)):
-                    c.prefetch(first + (r * channels + line))
-            sums = multiply(c, left + offset, offsets, right[0], right[2], loops, ahead=ahead)
-            store_tile(c, first, channels, sums, result[1], continues)
+                for r, line in itertools.product(range(len(offsets)), range(0, sum(result.lanes), LINE)):
+                    c.prefetch(first + (r * result.pitch + line))
+            sums = multiply(c, left + offset, offsets, right.address, right.lanes, loops, ahead=ahead)
+            store_tile(c, first, result.pitch, sums, result.lanes, continues)
 
     def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:
         """Loop over a range of tiles, as (offset in a window, offsets from there, first row of the result)."""

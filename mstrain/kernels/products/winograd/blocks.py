@@ -26,12 +26,12 @@ def choose_block(target: Target, batch: int, axes: Sequence[Axis], depth: int, c
         return 0
     inputs, outputs = ceil_div(depth, target.width), ceil_div(columns, target.width)
     cycles = {0: 0.9 * batch * math.prod(axis.results for axis in axes) * 9 * depth * outputs / 2}
-    for block, (entering, leaving, filters) in _TRANSFORM_CYCLES.items():
+    for block, (input_cycles, result_cycles, filter_cycles) in _TRANSFORM_CYCLES.items():
         if block <= largest:
             count = batch * math.prod(ceil_div(axis.results, block) for axis in axes)
             products = 1.1 * (block + 2) ** 2 * depth * outputs / 2
-            cycles[block] = max(count, 8) * products + count * (inputs * entering + outputs * leaving)
-            cycles[block] += depth * outputs * filters
+            cycles[block] = max(count, 8) * products + count * (inputs * input_cycles + outputs * result_cycles)
+            cycles[block] += depth * outputs * filter_cycles
     return min(cycles, key=cycles.__getitem__)
 
 
@@ -77,13 +77,13 @@ class Blocks:
             line, position = (line + top) * block, position * block
             yield number, ((first_image + image) * y.results + line) * x.results + position, line, position
 
-    def lookahead(self, c: Code, unit: Int, results: Chain | SourceReader, tiles: int, turns: int) -> Lookahead:
+    def lookahead(self, c: Code, unit: Int, results: Chain | SourceReader, tiles: int, iterations: int) -> Lookahead:
         """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
         windows, (y, x), block = self.windows, self.axes, self.transforms.block
         image, _, top, _ = windows.bounds(c, unit)
         rows = windows.images * min(y.results, windows.band * block) * x.results
         stretches = results.stretches((image * y.results + top * block) * x.results, rows)
-        return Lookahead(c, [*windows.stretches(c, unit), *stretches], tiles, turns)
+        return Lookahead(c, [*windows.stretches(c, unit), *stretches], tiles, iterations)
 
     def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Write the points of a unit's blocks."""

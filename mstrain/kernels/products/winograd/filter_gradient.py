@@ -35,13 +35,12 @@ class WinogradFilterGradient(TwoWayPlan):
         self.tile, vectors = choose_tile(target, shapes, gradient.channels, 1, widest=widest)
         self.panels = Panels(1, gradient.channels, vectors * target.width)
         self.plane, self.sum_pitch = point_pitch(count, self.panels.size), point_pitch(self.points, self.panels.size)
-        self.spread, self.sums = k.local(self.points, self.plane), k.local(self.tile, self.sum_pitch)
+        self.gradient_points, self.sums = k.local(self.points, self.plane), k.local(self.tile, self.sum_pitch)
 
     def _add_row_phases(self) -> None:
         k, blocks, windows = self.k, self.blocks, self.blocks.windows
-        tasks = k.task_count(
-            windows.units, self.work, 2 if blocks.count * blocks.pitch > 16 * k.target.threads * self.size else 1
-        )
+        are_partials_cheap = blocks.count * blocks.pitch > 16 * k.target.threads * self.size
+        tasks = k.task_count(windows.units, self.work, per_thread=2 if are_partials_cheap else 1)
         partials, inputs = Partials(k, tasks, self.size, self.result), k.local(windows.unit_rows + 1, blocks.pitch)
 
         @k.phase(tasks)
@@ -52,7 +51,7 @@ class WinogradFilterGradient(TwoWayPlan):
                 steps = self.panels.total * ceil_div(blocks.channels, self.tile) * self.points
                 ahead = blocks.lookahead(c, unit + 1, self.gradient, steps, windows.unit_rows)
                 for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
-                    self._spread(c, unit, 0, column, columns)
+                    self._transform_gradient(c, unit, 0, column, columns)
                     count, tiles = windows.extent(c, unit)[1], (0, ceil_div(blocks.channels, self.tile))
                     self._accumulate(
                         c, c[inputs], count, tiles, partials.of(c, task) + column, columns, unit > start, ahead
@@ -71,11 +70,11 @@ class WinogradFilterGradient(TwoWayPlan):
                 with c.loop(0, windows.units, self.joined) as start:
                     stop, first, count = span_of(c, blocks.windows, start, self.joined)
                     with c.loop(start, stop) as unit:
-                        self._spread(c, unit, windows.extent(c, unit)[0] - first, column, columns)
+                        self._transform_gradient(c, unit, windows.extent(c, unit)[0] - first, column, columns)
                     left, share = c[inputs] + first * blocks.pitch, c.share(task // across, down, tiles)
                     self._accumulate(c, left, count, share, c[self.result] + column, columns, start > 0)
 
-    def _spread(self, c: Code, unit: Int, first: Index, column: Index, columns: int) -> None:
+    def _transform_gradient(self, c: Code, unit: Int, first: Index, column: Index, columns: int) -> None:
         """Transform a unit of the result's gradient to [points, blocks, panel] from block `first` on."""
         transforms, (y, x) = self.blocks.transforms, self.blocks.axes
         block = transforms.block
@@ -89,13 +88,13 @@ class WinogradFilterGradient(TwoWayPlan):
                     ]
                     rows = [c.select(flag, row + offset, row) for flag, offset in zip(inside, self.blocks.result_rows)]
                     values = [
-                        self.gradient.read(c, at, [0], column + start, lanes)[0].where(flag)
-                        for at, flag in zip(rows, inside)
+                        self.gradient.read(c, safe_row, [0], column + start, lanes)[0].where(flag)
+                        for safe_row, flag in zip(rows, inside)
                     ]
                 grid = [values[a : a + block] for a in range(0, block**2, block)]
-                to = c[self.spread] + ((number + first) * self.panels.size + start)
+                destination = c[self.gradient_points] + ((number + first) * self.panels.size + start)
                 for point, value in enumerate(to_points(transforms.results, grid)):
-                    c.store(to + point * self.plane, value)
+                    c.store(destination + point * self.plane, value)
 
     def _accumulate(
         self,
@@ -113,7 +112,7 @@ class WinogradFilterGradient(TwoWayPlan):
         with c.loop(*tiles) as tile:
             first = tile * self.tile
             with c.loop(self.points) as point:
-                left, right = inputs + (point * blocks.depth + first), c[self.spread] + point * self.plane
+                left, right = inputs + (point * blocks.depth + first), c[self.gradient_points] + point * self.plane
                 if 4 * self.joined * blocks.windows.unit_rows * blocks.pitch > self.k.target.l2:
                     # The inputs come from further away, a line from each block.
                     following = c.select(point < self.points - 1, left + blocks.depth, inputs + (first + self.tile))
@@ -124,14 +123,8 @@ class WinogradFilterGradient(TwoWayPlan):
                 store_tile(c, c[self.sums] + point * self.panels.size, self.sum_pitch, sums, whole)
             with c.loop(c.minimum(self.tile, blocks.channels - first)) as row:
                 for start, lanes in c.blocks(columns, c.width):
-                    at = c[self.sums] + (row * self.sum_pitch + start)
-                    points = [c.load(at + point * self.panels.size) for point in range(self.points)]
+                    source = c[self.sums] + (row * self.sum_pitch + start)
+                    points = [c.load(source + point * self.panels.size) for point in range(self.points)]
                     taps = [value for part in from_points(blocks.transforms.filters, points) for value in part]
-                    store_tile(
-                        c,
-                        result + ((first + row) * channels + start),
-                        blocks.channels * channels,
-                        [taps],
-                        [lanes],
-                        continues,
-                    )
+                    destination = result + ((first + row) * channels + start)
+                    store_tile(c, destination, blocks.channels * channels, [taps], [lanes], continues)

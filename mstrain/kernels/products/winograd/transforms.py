@@ -64,11 +64,13 @@ def _contract(matrix: np.ndarray, points: Sequence[Vector]) -> list[Vector]:
 
 
 def _dot(weights: Sequence[float] | np.ndarray, values: Sequence[Vector]) -> Vector:
+    """A sum with constant weights, in which 0, 1 and -1 cost no multiplication."""
     terms = [(float(weight), value) for weight, value in zip(weights, values) if abs(weight) > 1e-12]
     (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, value in rest:
-        total = (
-            total + value if weight == 1 else total - value if weight == -1 else total.code.fma(value, weight, total)
-        )
+        if abs(weight) == 1:
+            total = total + value if weight == 1 else total - value
+        else:
+            total = total.code.fma(value, weight, total)
     return total
