@@ -64,6 +64,9 @@ class Op:
         value_inputs: The inputs whose elements reach the result, if others are indices, conditions, bounds or scales.
         weights: The inputs that are weight, bias or table slots.
         statistics: The inputs that are running statistics.
+        state: For an optimizer, the names of the inputs that it updates. It returns the next value of each that is present.
+        scalars: For an optimizer, the names of the inputs of which it uses only the first element. It is elementwise in
+            the others, which have one shape.
     """
 
     name: str
@@ -89,6 +92,8 @@ class Op:
     value_inputs: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
     statistics: tuple[int, ...] = ()
+    state: tuple[str, ...] = ()
+    scalars: tuple[str, ...] = ()
     images: tuple[int, ...] = ()
     image_outputs: tuple[int, ...] = ()
     filters: tuple[int, ...] = ()
@@ -113,6 +118,21 @@ class Op:
     def keeps_elements(self) -> bool:
         """Whether its result is input 0, perhaps in another dtype."""
         return self.identity or self.casts
+
+    @property
+    def is_optimizer(self) -> bool:
+        """Whether it updates a weight. Its first inputs are then `weight`, `gradient` and `rate`."""
+        return bool(self.state)
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+    def arrange(self, **inputs: str) -> tuple[str, ...]:
+        """The inputs of a node, from values by input name."""
+        count = 1 + max(map(self.input_names.index, inputs))
+        return tuple(inputs.get(name, "") for name in self.input_names[:count])
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -187,6 +207,16 @@ def shape_rule(*names: str) -> Callable[[F], F]:
 def attributes(node: Node) -> Mapping[str, Any]:
     """A node's attributes, with its op's defaults filled in."""
     return OPS[node.op].defaults | dict(node.attrs)
+
+
+def named_inputs(node: Node) -> dict[str, str]:
+    """The inputs that are present, by the names that the op's function gives them."""
+    return {name: value for name, value in zip(OPS[node.op].input_names, node.inputs) if value}
+
+
+def state_inputs(node: Node) -> dict[str, str]:
+    """Those of the `named_inputs` that an optimizer node updates, in the order of its outputs. The weight is the first."""
+    return {name: value for name, value in named_inputs(node).items() if name in OPS[node.op].state}
 
 
 def image_channel_axis(node: Node) -> int:

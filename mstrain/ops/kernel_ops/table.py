@@ -91,16 +91,15 @@ def recur_gradients(*operands: Array, kind: str, reverse: bool) -> list[Array]:
 
 
 @op("KernelUpdate")
-def update(accepted: Array, *inputs: Any, rule: str, arity: int, attrs: tuple) -> list[Array]:
-    """The committed state of several nodes of one op, which have `arity` inputs each."""
-    nodes = [inputs[start : start + arity] for start in range(0, len(inputs), arity)]
-    return updates.update(kernel_target(), rule, accepted, nodes, dict(attrs))
+def update(accepted: Array, *operands: Array, rule: updates.UpdateRule, sizes: Ints) -> list[Array]:
+    """The next values of the variables of several updates by one rule. `operands` are those of each in turn."""
+    return updates.update(kernel_target(), rule, accepted, operands, sizes)
 
 
 @op("KernelTableUpdate")
-def update_table(accepted: Array, places: Array, *inputs: Any, rule: str, attrs: tuple) -> list[Array]:
-    """The same for one node, whose gradient is the sums of a KernelSumRows."""
-    return updates.update_table(kernel_target(), rule, accepted, places, inputs, dict(attrs))
+def update_table(accepted: Array, places: Array, *operands: Array, rule: updates.UpdateRule, sums: int) -> list[Array]:
+    """The same for one update, whose operand number `sums` is a gradient as KernelSumRows gives it."""
+    return updates.update_table(kernel_target(), rule, accepted, places, operands, sums)
 
 
 @op("KernelPack")

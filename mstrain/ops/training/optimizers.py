@@ -1,4 +1,7 @@
-"""Optimizer updates. Each takes a weight, its gradient and the learning rate first, and gives the next weight first."""
+"""The update rules of optimizers, and the ops that reject a step.
+
+A rule is written here alone: the update kernel computes its traced formula. See `Op.state` and `Op.scalars`.
+"""
 
 import jax.numpy as jnp
 
@@ -9,10 +12,10 @@ SLOTS = {"SGD": (3, 5), "Adam": (3, 4)}
 """For each optimizer op, the inputs that hold a weight's own state. Their next values follow the weight's."""
 
 
-@op("SGD", axes=UPDATE)
+@op("SGD", axes=UPDATE, state=("weight", "velocity", "first"), scalars=("rate", "momentum", "first"))
 def sgd(
-    w: Array,
-    g: Array,
+    weight: Array,
+    gradient: Array,
     rate: Array,
     velocity: Array | None = None,
     momentum: Array | None = None,
@@ -26,22 +29,31 @@ def sgd(
 
     While element 0 of `first` is positive, the velocity becomes the gradient; the step clears that element.
     """
-    g = g + weight_decay * w if weight_decay else g
+    rate = rate.reshape(())
+    if weight_decay:
+        gradient = gradient + weight_decay * weight
     if velocity is None or momentum is None:
-        return (w - rate.reshape(()) * g,)
-    rate, momentum = rate.reshape(()), momentum.reshape(())
-    moved = momentum * velocity + (1 - dampening) * g
+        return (weight - rate * gradient,)
+    momentum = momentum.reshape(())
+    moved = momentum * velocity + (1 - dampening) * gradient
     if first is None:
-        return w - rate * (g + momentum * moved if nesterov else moved), moved
-    moved = jnp.where(first.reshape(-1)[0] > 0, g, jnp.where(momentum > 0, moved, velocity))
-    direction = jnp.where(momentum > 0, g + momentum * moved if nesterov else moved, g)
-    return w - rate * direction, moved, first.at[(0,) * first.ndim].min(0)
+        return weight - rate * (gradient + momentum * moved if nesterov else moved), moved
+    corner = (0,) * first.ndim
+    moved = jnp.where(first[corner] > 0, gradient, jnp.where(momentum > 0, moved, velocity))
+    direction = jnp.where(momentum > 0, gradient + momentum * moved if nesterov else moved, gradient)
+    cleared = jnp.minimum(first[corner], 0)
+    return weight - rate * direction, moved, first.at[corner].set(cleared) if corner else cleared
 
 
-@op("Adam", axes=UPDATE)
+@op(
+    "Adam",
+    axes=UPDATE,
+    state=("weight", "m", "v"),
+    scalars=("rate", "beta1", "beta2", "epsilon", "power1", "power2", "weight_decay"),
+)
 def adam(
-    w: Array,
-    g: Array,
+    weight: Array,
+    gradient: Array,
     rate: Array,
     m: Array,
     v: Array,
@@ -50,24 +62,28 @@ def adam(
     epsilon: Array,
     power1: Array | None = None,
     power2: Array | None = None,
-    decay: Array | None = None,
+    weight_decay: Array | None = None,
     *,
     nesterov: bool = False,
     corrected_epsilon: bool = False,
 ) -> tuple[Array, Array, Array]:
-    """Adam, with bias correction if it has the betas' powers, and decoupled weight decay if it has a `decay`.
+    """Adam, with bias correction if it has the betas' powers, and decoupled decay if it has a `weight_decay`.
 
     Lite adds epsilon to the uncorrected root; with `corrected_epsilon` it is added to the corrected one, as in PyTorch.
     """
     rate, beta1, beta2, epsilon = (scalar.reshape(()) for scalar in (rate, beta1, beta2, epsilon))
-    m, v = m + (1 - beta1) * (g - m), v + (1 - beta2) * (g * g - v)
+    m = m + (1 - beta1) * (gradient - m)
+    v = v + (1 - beta2) * (gradient * gradient - v)
     step_size = rate
     if power1 is not None and power2 is not None:
         correction = jnp.sqrt(1 - power2.reshape(()))
         step_size = rate * correction / (1 - power1.reshape(()))
-        epsilon = epsilon * correction if corrected_epsilon else epsilon
-    w = w if decay is None else w * (1 - rate * decay.reshape(()))
-    return w - step_size * (beta1 * m + (1 - beta1) * g if nesterov else m) / (jnp.sqrt(v) + epsilon), m, v
+        if corrected_epsilon:
+            epsilon = epsilon * correction
+    if weight_decay is not None:
+        weight = weight * (1 - rate * weight_decay.reshape(()))
+    direction = (beta1 * m + (1 - beta1) * gradient if nesterov else m) / (jnp.sqrt(v) + epsilon)
+    return -step_size * direction + weight, m, v
 
 
 @op("AllFinite")

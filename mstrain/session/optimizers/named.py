@@ -1,63 +1,92 @@
-"""The optimizers that `compile` knows by name."""
+"""The optimizers that `compile` knows by name, and their parts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from mstrain.graph import TensorType
-from mstrain.graph.windows import Ints
-from mstrain.session.optimizers.base import PREFIX, Optimizer, Slot, slot_name
-from mstrain.session.step_builder import StepBuilder
+from mstrain.ops import OPS
+from mstrain.session.optimizers.base import PREFIX, OptimizerChain, OptimizerPart, PendingUpdate, Slot, slot_name
 from mstrain.session.store import Store, blank
 
-NAMES = ("sgd", "momentum", "adam", "adamw")
-DEFAULT_RATE = 0.001
-
 _RATE = f"{PREFIX}learning_rate"
-_SCALAR = TensorType((), np.dtype(np.float32))
-# PyTorch's defaults.
-_MOMENTUM, _BETAS, _EPSILON, _DECAY = 0.9, (0.9, 0.999), 1e-8, 0.01
 
 
 @dataclass(frozen=True)
-class NamedOptimizer(Optimizer):
-    """One of `NAMES`, with PyTorch's rules."""
+class LearningRate(OptimizerPart):
+    """Gives the rule its `rate`, from a variable that the user or a schedule may set."""
 
-    name: str
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    @property
-    def _roles(self) -> tuple[str, ...]:
-        return {"sgd": (), "momentum": ("velocity",)}.get(self.name, ("m", "v"))
+    initial: float = 0.001
 
     def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        yield Slot(_RATE, np.array(DEFAULT_RATE, np.float32))
-        if self.name.startswith("adam"):
-            yield from (Slot(f"{PREFIX}beta{index}_power", np.ones((), np.float32)) for index in (1, 2))
-        yield from (
-            Slot(slot_name(role, name), blank(store.shape(name)), name) for name in weights for role in self._roles
-        )
+        yield Slot(_RATE, np.array(self.initial, np.float32))
 
     def rate_variables(self) -> list[str]:
         return [_RATE]
 
-    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
-        rate, updates = step.variable(_RATE, _SCALAR), {}
-        op, attrs, scalars = "SGD", {}, [step.constant(_MOMENTUM, "momentum")] * (self.name == "momentum")
-        if self.name.startswith("adam"):
-            op, attrs = "Adam", {"corrected_epsilon": True}
-            betas = [step.constant(beta, f"beta{index}") for index, beta in enumerate(_BETAS, 1)]
-            for index, beta in enumerate(betas, 1):
-                power = step.variable(f"{PREFIX}beta{index}_power", _SCALAR)
-                updates[power] = step.add("Mul", power, beta, name=power)
-            scalars = [*betas, step.constant(_EPSILON, "epsilon"), *updates.values()]
-            scalars += [step.constant(_DECAY, "weight_decay")] * (self.name == "adamw")
-        for name, gradient in gradients.items():
-            slots = [step.variable(slot_name(role, name), step.types[name]) for role in self._roles]
-            inputs = (name, gradient, rate, *slots, *scalars)
-            updates.update(zip((name, *slots), step.add_many(op, 1 + len(slots), *inputs, name=PREFIX + name, **attrs)))
-        return updates
+    def apply(self, update: PendingUpdate) -> None:
+        update.scalars["rate"] = update.scalar_variable(_RATE)
+
+
+@dataclass(frozen=True)
+class BiasCorrection(OptimizerPart):
+    """Gives the rule `beta1`, `beta2`, and as `power1` and `power2` their powers for this step."""
+
+    betas: tuple[float, ...]
+
+    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
+        for number, _ in enumerate(self.betas, 1):
+            yield Slot(f"{PREFIX}beta{number}_power", np.ones((), np.float32))
+
+    def apply(self, update: PendingUpdate) -> None:
+        for number, value in enumerate(self.betas, 1):
+            beta = update.builder.constant(value, f"beta{number}")
+            power = update.scalar_variable(f"{PREFIX}beta{number}_power")
+            update.next_values[power] = update.builder.add("Mul", power, beta, name=power)
+            update.scalars |= {f"beta{number}": beta, f"power{number}": update.next_values[power]}
+
+
+@dataclass(frozen=True)
+class ApplyRule(OptimizerPart):
+    """Moves each weight by a node of an optimizer op.
+
+    Attributes:
+        state: The op's inputs that get a variable for each weight. They start at zero.
+        constants: The op's scalar inputs that no earlier part gives.
+    """
+
+    op: str
+    state: tuple[str, ...] = ()
+    constants: Mapping[str, float] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
+        for weight in weights:
+            for role in self.state:
+                yield Slot(slot_name(role, weight), blank(store.shape(weight)), weight)
+
+    def apply(self, update: PendingUpdate) -> None:
+        builder, definition = update.builder, OPS[self.op]
+        scalars = update.scalars | {name: builder.constant(value, name) for name, value in self.constants.items()}
+        for weight, gradient in update.gradients.items():
+            state = {role: update.variable_like(weight, slot_name(role, weight)) for role in self.state}
+            state["weight"] = weight
+            inputs = definition.arrange(gradient=gradient, **state, **scalars)
+            results = builder.add_many(self.op, len(state), *inputs, name=PREFIX + weight, **self.attrs)
+            update.next_values.update(zip((state[role] for role in definition.state if role in state), results))
+
+
+def _adam(**constants: float) -> tuple[OptimizerPart, ...]:
+    rule = ApplyRule("Adam", ("m", "v"), {"epsilon": 1e-8, **constants}, {"corrected_epsilon": True})
+    return LearningRate(), BiasCorrection((0.9, 0.999)), rule
+
+
+# The rules and the defaults are PyTorch's.
+_PARTS: dict[str, tuple[OptimizerPart, ...]] = {
+    "sgd": (LearningRate(), ApplyRule("SGD")),
+    "momentum": (LearningRate(), ApplyRule("SGD", ("velocity",), {"momentum": 0.9})),
+    "adam": _adam(),
+    "adamw": _adam(weight_decay=0.01),
+}
+NAMED_OPTIMIZERS = {name: OptimizerChain(name, parts) for name, parts in _PARTS.items()}

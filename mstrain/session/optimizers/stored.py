@@ -1,6 +1,6 @@
-"""The optimizer of a stored training step, taken apart from its gradients."""
+"""The optimizer of a stored training step, separated from the nodes that compute its gradients."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,21 +8,16 @@ import numpy as np
 
 from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Graph, Node, TensorType
-from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
-from mstrain.ops.training.optimizers import SLOTS
+from mstrain.ops.registry import named_inputs, state_inputs
 from mstrain.passes.analysis.roles import dependents
-from mstrain.session.optimizers.base import Optimizer, Slot, slot_name
-from mstrain.session.step_builder import StepBuilder
+from mstrain.session.optimizers.base import Optimizer, PendingUpdate, Slot, slot_name
 from mstrain.session.store import Store, blank
-
-# Positions among the inputs of an optimizer node.
-_RATE, _FIRST_STEP, _POWERS = 2, 5, slice(8, 10)
 
 
 @dataclass(frozen=True)
 class StoredOptimizer(Optimizer):
-    """The file's optimizer nodes, on gradients from anywhere. A weight without one follows the first node."""
+    """The file's optimizer nodes, applied to any gradients. A weight that has no node is updated like the first."""
 
     training: StoredTraining
 
@@ -33,7 +28,7 @@ class StoredOptimizer(Optimizer):
     @cached_property
     def nodes(self) -> dict[str, Node]:
         """The optimizer node of each weight."""
-        return {node.inputs[0]: node for node in self.training.step.nodes if node.op in SLOTS}
+        return {named_inputs(node)["weight"]: node for node in self.training.step.nodes if OPS[node.op].is_optimizer}
 
     @cached_property
     def _from_data(self) -> set[str]:
@@ -43,17 +38,16 @@ class StoredOptimizer(Optimizer):
     def gradients(self) -> dict[str, str]:
         """The gradient of the loss for each weight, before any weight decay that the file adds with ordinary nodes."""
         step, found = self.training.step, {}
-        # What a loss that reads weights adds is part of its gradient.
+        # If the loss itself reads the weights, their penalty is part of its gradient.
         penalised = not self.nodes.keys().isdisjoint(self.training.loss.tensors)
         for weight, node in self.nodes.items():
-            found[weight] = node.inputs[1]
+            found[weight] = named_inputs(node)["gradient"]
             adder = step.producers.get(found[weight])
             if adder and adder.op in ("Add", "AddN") and not penalised:
                 terms = [name for name in adder.inputs if name in self._from_data]
                 decay = step.ancestors(set(adder.inputs) - self._from_data)
-                if len(terms) == 1 and all(
-                    OPS[step.producers[name].op].elementwise for name in decay & step.producers.keys()
-                ):
+                is_elementwise = all(OPS[step.producers[name].op].elementwise for name in decay & step.producers.keys())
+                if len(terms) == 1 and is_elementwise:
                     found[weight] = terms[0]
         return found
 
@@ -79,64 +73,71 @@ class StoredOptimizer(Optimizer):
     def scalars(self) -> list[str]:
         """The stored variables that the nodes share: rates, betas and powers."""
         step = self.training.step
-        shared = (name for node in self.nodes.values() for name in node.inputs[_RATE:] if name not in self.owners)
+        scalars = (name for node in self.nodes.values() for name in _inputs(node, OPS[node.op].scalars))
+        shared = (name for name in scalars if name not in self.owners)
         return sorted(step.ancestors([*shared, *self.counters]) & step.variables)
 
     def _node_for(self, weight: str) -> Node:
         return self.nodes.get(weight) or next(iter(self.nodes.values()))
 
-    def _slots_of(self, weight: str) -> dict[int, str]:
+    def _slots_of(self, weight: str) -> dict[str, str]:
+        """The variables of a weight's own state, by the name of the node's input."""
         node = self._node_for(weight)
-        positions = (position for position in SLOTS[node.op] if node.input(position))
-        return {at: node.inputs[at] if weight in self.nodes else slot_name(f"slot{at}", weight) for at in positions}
+        slots = {role: name for role, name in state_inputs(node).items() if role != "weight"}
+        if weight in self.nodes:
+            return slots
+        # Checkpoints know these by the input's position.
+        return {role: slot_name(f"slot{OPS[node.op].input_names.index(role)}", weight) for role in slots}
 
     def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
         for weight in weights:
-            for position, name in self._slots_of(weight).items():
-                shape = store.shape(name if name in store.values else weight)
-                yield Slot(name, blank(shape) + 1 if position == _FIRST_STEP else blank(shape), weight)
-        powers = self.training.step.ancestors(name for node in self.nodes.values() for name in node.inputs[_POWERS])
+            for role, name in self._slots_of(weight).items():
+                zeros = blank(store.shape(name if name in store.values else weight))
+                yield Slot(name, zeros + 1 if role == "first" else zeros, weight)
+        powers = [name for node in self.nodes.values() for name in _inputs(node, ("power1", "power2"))]
+        restarted = self.training.step.ancestors(powers) & self.counters.keys()
         for name in self.scalars:
-            yield Slot(
-                name, np.ones_like(store.read(name)) if name in powers and name in self.counters else store.read(name)
-            )
+            yield Slot(name, np.ones_like(store.read(name)) if name in restarted else store.read(name))
 
     def rate_variables(self) -> list[str]:
-        rates = list(dict.fromkeys(node.inputs[_RATE] for node in self.nodes.values()))
+        rates = list(dict.fromkeys(named_inputs(node)["rate"] for node in self.nodes.values()))
         return rates if set(rates) <= set(self.scalars) else []
 
-    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
-        source = self.training.step
-        shared: dict[str, str] = {}
+    def apply(self, update: PendingUpdate) -> None:
+        builder, source = update.builder, self.training.step
+        shared = {"": ""}
 
         def copy(name: str, own: dict[str, str]) -> str:
-            """The value `name` of the stored step, computed in `step`. `own` holds the values of one weight."""
-            if not name or name in own or name in shared:
-                return own.get(name) or shared.get(name, "")
-            if name in source.tensors:
-                tensor = source.tensors[name]
-                is_variable = name in source.variables
-                shared[name] = (
-                    step.variable(name, TensorType.of(tensor)) if is_variable else step.constant(tensor, name)
-                )
+            """Append what computes a value of the stored step. `own` holds the copies that belong to one weight."""
+            if name in own:
+                return own[name]
+            if name in shared:
                 return shared[name]
-            node = source.producers[name]
-            inputs = [copy(value, own) for value in node.inputs]
-            results = step.add_many(node.op, len(node.outputs), *inputs, name=node.name, **node.attrs)
-            (shared if own.keys().isdisjoint(node.inputs) else own).update(zip(node.outputs, results))
+            if name in source.variables:
+                shared[name] = builder.variable(name, TensorType.of(source.tensors[name]))
+            elif name in source.tensors:
+                shared[name] = builder.constant(source.tensors[name], name)
+            else:
+                node = source.producers[name]
+                inputs = [copy(value, own) for value in node.inputs]
+                results = builder.add_many(node.op, len(node.outputs), *inputs, name=node.name, **node.attrs)
+                copies = shared if own.keys().isdisjoint(node.inputs) else own
+                copies.update(zip(node.outputs, results))
             return copy(name, own)
 
-        updates = {copy(name, {}): copy(value, {}) for name, value in self.counters.items()}
-        for weight, gradient in gradients.items():
+        update.next_values |= {copy(name, {}): copy(value, {}) for name, value in self.counters.items()}
+        for weight, gradient in update.gradients.items():
             node = self._node_for(weight)
-            own = {node.inputs[0]: weight, self.gradients[node.inputs[0]]: gradient}
-            for position, name in self._slots_of(weight).items():
-                kind = (
-                    TensorType.of(source.tensors[name])
-                    if name in source.tensors and name not in perms
-                    else step.types[weight]
-                )
-                own[node.inputs[position]] = step.variable(name, kind)
-            changed = [own[name] for name in (node.inputs[0], *(node.inputs[at] for at in self._slots_of(weight)))]
-            updates.update(zip(changed, (copy(name, own) for name in node.outputs)))
-        return updates
+            state = state_inputs(node)
+            own = {state["weight"]: weight, self.gradients[state["weight"]]: gradient}
+            for role, name in self._slots_of(weight).items():
+                if name in source.tensors and name not in update.perms:
+                    own[state[role]] = builder.variable(name, TensorType.of(source.tensors[name]))
+                else:
+                    own[state[role]] = update.variable_like(weight, name)
+            for old, new in zip(state.values(), node.outputs):
+                update.next_values[own[old]] = copy(new, own)
+
+
+def _inputs(node: Node, roles: Sequence[str]) -> list[str]:
+    return [name for role, name in named_inputs(node).items() if role in roles]

@@ -1,16 +1,12 @@
 """FedProx's proximal term, added to the gradients inside the step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from mstrain.graph import TensorType
-from mstrain.graph.windows import Ints
-from mstrain.session.optimizers.base import Optimizer, Slot
-from mstrain.session.step_builder import StepBuilder
-from mstrain.session.store import Store
+from mstrain.session.optimizers.base import OptimizerChain, OptimizerPart, PendingUpdate
 from mstrain.session.training.train_session import TrainSession
 
 _MU = "proximal/mu"
@@ -21,27 +17,14 @@ def _anchor(weight: str) -> str:
 
 
 @dataclass(frozen=True)
-class ProximalOptimizer(Optimizer):
-    """Gives another optimizer `gradient + mu * (weight - anchor)`."""
+class ProximalTerm(OptimizerPart):
+    """Adds `mu * (weight - anchor)` to each gradient. Its variables are not state that a checkpoint stores."""
 
-    inner: Optimizer
-
-    @property
-    def label(self) -> str:
-        return self.inner.label
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        return self.inner.slots(store, weights)
-
-    def rate_variables(self) -> list[str]:
-        return self.inner.rate_variables()
-
-    def update(self, step: StepBuilder, gradients: Mapping[str, str], perms: Mapping[str, Ints]) -> dict[str, str]:
-        mu, pulled = step.variable(_MU, TensorType((), np.dtype(np.float32))), {}
-        for name, gradient in gradients.items():
-            distance = step.add("Sub", name, step.variable(_anchor(name), step.types[name]))
-            pulled[name] = step.add("Add", gradient, step.add("Mul", distance, mu))
-        return self.inner.update(step, pulled, perms)
+    def apply(self, update: PendingUpdate) -> None:
+        builder, mu = update.builder, update.scalar_variable(_MU)
+        for weight, gradient in update.gradients.items():
+            distance = builder.add("Sub", weight, update.variable_like(weight, _anchor(weight)))
+            update.gradients[weight] = builder.add("Add", gradient, builder.add("Mul", distance, mu))
 
 
 @contextmanager
@@ -53,7 +36,7 @@ def proximal_term(session: TrainSession, mu: float) -> Iterator[None]:
     store.write({_MU: np.array(mu, np.float32)})
     for name in weights:
         store.add_slot(_anchor(name), store.read(name), name)
-    session.specs.optimizer = ProximalOptimizer(optimizer)
+    session.specs.optimizer = OptimizerChain(optimizer.label, (ProximalTerm(), optimizer))
     session.steps.forget()
     try:
         yield

@@ -8,7 +8,7 @@ from mstrain import checks
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.losses import Objective
 from mstrain.session.optimizers.base import Optimizer
-from mstrain.session.optimizers.named import NAMES, NamedOptimizer
+from mstrain.session.optimizers.named import NAMED_OPTIMIZERS
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 
@@ -36,11 +36,11 @@ class Setup:
 
 def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> Optimizer:
     if optimizer is None:
-        return StoredOptimizer(network.file.training) if network.file.training else NamedOptimizer("adam")
+        return StoredOptimizer(network.file.training) if network.file.training else NAMED_OPTIMIZERS["adam"]
     if callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None)):
         return OptaxOptimizer(optimizer, tuple(weights.items())).checked()
-    checks.instance("optimizer", optimizer, str, f"one of {', '.join(NAMES)}, or an optax transformation")
-    return NamedOptimizer(checks.choice("optimizer", optimizer, NAMES))
+    checks.instance("optimizer", optimizer, str, f"one of {', '.join(NAMED_OPTIMIZERS)}, or an optax transformation")
+    return NAMED_OPTIMIZERS[checks.choice("optimizer", optimizer, tuple(NAMED_OPTIMIZERS))]
 
 
 def checked_rate(rate: Any) -> Rate:
