@@ -4,16 +4,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mstrain.graph.core import Graph, Node, TensorSpec
+from mstrain.graph.core import Graph, Node, TensorSpec, TensorType
 from mstrain.graph.tensors import Quantized, Stored, narrow
 
 
 class Builder:
-    """Collects nodes and stored values, and hands out names that are not taken."""
+    """Collects nodes and stored values, and hands out names that are not taken.
+
+    Attributes:
+        variables: The stored values that may change.
+    """
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.nodes: list[Node] = []
         self.tensors: dict[str, Stored] = {}
+        self.variables: set[str] = set()
         self._taken = set(taken)
         self._counts: Counter[str] = Counter()
 
@@ -22,6 +27,7 @@ class Builder:
         """A builder that holds the stored values of `graph` and knows its names, but has none of its nodes yet."""
         builder = cls([*graph.input_names, *graph.tensors, *graph.producers])
         builder.tensors.update(graph.tensors)
+        builder.variables.update(graph.variables)
         return builder
 
     @classmethod
@@ -50,6 +56,22 @@ class Builder:
         """Store `values` under a fresh name."""
         return self.store(self.fresh(hint), values)
 
+    def variable(self, name: str, values: Stored) -> str:
+        """Store a variable under exactly `name`, unless it is here already.
+
+        Raises:
+            ValueError: If the name is that of another value, or of a variable of another type.
+        """
+        if name in self.variables:
+            old, new = TensorType.of(self.tensors[name]), TensorType.of(values)
+            if old != new:
+                raise ValueError(f"the variable {name!r} is {old.dtype}{old.shape} here, not {new.dtype}{new.shape}")
+            return name
+        if name in self._taken:
+            raise ValueError(f"the variable {name!r} has the name of another value; rename one of the two")
+        self.variables.add(name)
+        return self.store(name, values)
+
     def append(self, node: Node) -> None:
         self._taken.update(node.outputs)
         self.nodes.append(node)
@@ -67,13 +89,20 @@ class Builder:
         return outputs
 
     def inline(self, graph: Graph, arguments: Sequence[str]) -> tuple[str, ...]:
-        """Append a copy of `graph` that reads `arguments`, and return the names of its outputs."""
+        """Append a call of `graph` on `arguments`, and return the names of its outputs.
+
+        Nodes and constants are copied. Variables keep their names, so all calls share them and their gradients add up.
+        To keep two models apart, rename the variables of one with `Graph.renamed`.
+        """
         names = dict(zip(graph.input_names, arguments, strict=True))
-        names |= {name: self.constant(tensor, name) for name, tensor in graph.tensors.items()}
+        for name in sorted(graph.variables):
+            names[name] = self.variable(name, graph.tensors[name])
+        names |= {name: self.constant(tensor, name) for name, tensor in graph.tensors.items() if name not in names}
         names |= {name: self.fresh(name) for name in graph.producers}
         for node in graph.nodes:
             self.append(node.renamed(names))
         return tuple(names[name] for name in graph.outputs)
 
     def graph(self, inputs: Iterable[TensorSpec], outputs: Iterable[str], **fields: Any) -> Graph:
+        fields.setdefault("variables", frozenset(self.variables))
         return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), dict(self.tensors), **fields)

@@ -15,11 +15,12 @@ class StepBuilder(Rewriter):
         self.keep(*graph.nodes)
         self.variables = set(graph.variables)
 
-    def variable(self, name: str, kind: TensorType) -> str:
-        self.variables.add(name)
-        return self.store(name, blank(*kind))
+    def declare(self, name: str, kind: TensorType) -> str:
+        """Declare a variable whose values are in the store."""
+        return self.variable(name, blank(*kind))
 
     def committed(self, accepted: str, updates: Mapping[str, str]) -> dict[str, str]:
+        """`updates`, each through a Commit node that keeps the old value unless the step is `accepted`."""
         return {name: self.add("Commit", accepted, value, name, name=name) for name, value in updates.items()}
 
     def finish_step(self, outputs: tuple[str, ...], updates: Mapping[str, str]) -> Graph:

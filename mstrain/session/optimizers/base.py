@@ -46,11 +46,11 @@ class PendingUpdate:
 
     def scalar_variable(self, name: str) -> str:
         """Declare a variable that holds one float."""
-        return self.builder.variable(name, TensorType((), np.dtype(np.float32)))
+        return self.builder.declare(name, TensorType((), np.dtype(np.float32)))
 
     def variable_like(self, weight: str, name: str) -> str:
         """Declare a variable of a weight's type."""
-        return self.builder.variable(name, self.builder.types[weight])
+        return self.builder.declare(name, self.builder.types[weight])
 
 
 class OptimizerPart(ABC):

@@ -114,7 +114,7 @@ class StoredOptimizer(Optimizer):
             if name in shared:
                 return shared[name]
             if name in source.variables:
-                shared[name] = builder.variable(name, TensorType.of(source.tensors[name]))
+                shared[name] = builder.declare(name, TensorType.of(source.tensors[name]))
             elif name in source.tensors:
                 shared[name] = builder.constant(source.tensors[name], name)
             else:
@@ -132,7 +132,7 @@ class StoredOptimizer(Optimizer):
             own = {state["weight"]: weight, self.gradients[state["weight"]]: gradient}
             for role, name in self._slots_of(weight).items():
                 if name in source.tensors and name not in update.perms:
-                    own[state[role]] = builder.variable(name, TensorType.of(source.tensors[name]))
+                    own[state[role]] = builder.declare(name, TensorType.of(source.tensors[name]))
                 else:
                     own[state[role]] = update.variable_like(weight, name)
             for old, new in zip(state.values(), node.outputs):

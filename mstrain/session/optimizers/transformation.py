@@ -122,11 +122,11 @@ class OptaxOptimizer(Optimizer):
     def apply(self, update: PendingUpdate) -> None:
         builder, perms, template = update.builder, update.perms, self._abstract_state()
         kinds = map(TensorType.of, jax.eval_shape(_state_arrays, template))
-        state = [builder.variable(name, kind) for name, kind in zip(_leaf_names(template), kinds)]
+        state = [builder.declare(name, kind) for name, kind in zip(_leaf_names(template), kinds)]
         weights, gradients = [], []
         for name, shape in self.weights:
             kept = tuple(shape[axis] for axis in perms.get(name, range(len(shape))))
-            weights.append(builder.variable(name, TensorType(kept, np.dtype(np.float32))))
+            weights.append(builder.declare(name, TensorType(kept, np.dtype(np.float32))))
             gradients.append(update.gradients.get(name) or builder.constant(blank(kept)))
 
         def in_source_layout(arrays: Sequence[Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def finish_step(graph: Graph, spec: ProgramSpec, gradients: Mapping[str, str]) -
         others += tuple(gradients.get(name) or builder.constant(0.0) for name in spec.trainable)
     elif spec.goal == Goal.ACCUMULATE:
         for name, gradient in gradients.items():
-            total = builder.variable(accumulator(name), builder.types[gradient])
+            total = builder.declare(accumulator(name), builder.types[gradient])
             updates[total] = builder.add("Add", total, builder.add("Mul", gradient, weight))
     elif spec.optimizer:
         updates |= spec.optimizer.update(builder, gradients, spec.perms)
@@ -40,10 +40,10 @@ def optimizer_step(spec: ProgramSpec) -> Graph:
     builder = StepBuilder(Graph((), tuple(TensorSpec(name, *kind) for name, kind in given.items()), (), types=given))
     gradients, cleared = {}, {}
     for name, kind in kinds.items():
-        builder.variable(name, kind)
+        builder.declare(name, kind)
         gradients[name] = given_gradient(name)
         if spec.goal == Goal.APPLY_ACCUMULATED:
-            total = builder.variable(accumulator(name), kind)
+            total = builder.declare(accumulator(name), kind)
             builder.append(Node("Div", (total, TOTAL_WEIGHT), (gradients[name],)))
             zero = builder.add("CastLike", builder.constant(0.0), total)
             cleared[total] = builder.add("Expand", zero, shape=kind.shape)
