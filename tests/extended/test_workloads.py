@@ -17,7 +17,8 @@ from benchmarks.workloads import FAMILIES, TUNED, WORKLOADS, batches  # noqa: E4
 
 STEPS = 5
 # Outside the seven workloads. A ReLU's input is 4e-7 from zero there, and the kernels round it to the other sign.
-KNOWN_MISSES = {("densenet", "batch 3")}
+# That moves the gradient by 4.5e-3. Each miss has the distance that it may not exceed.
+KNOWN_MISSES = {("densenet", "batch 3"): 6e-3}
 
 
 class Results(NamedTuple):
@@ -100,6 +101,6 @@ def test_matches_pytorch(workload, mode, monkeypatch):
     assert not any(change.any() for key, change in ours.changes.items() if key not in (*weights, *moved))
     assert losses[0] == pytest.approx(exact.losses[0], rel=1e-5)
     misses = {(name, label): pair for label, pair in (found | run).items() if not pair[0] <= pair[1]}
-    assert misses.keys() <= KNOWN_MISSES, misses
+    assert all(distance <= KNOWN_MISSES.get(key, 0) for key, (distance, _) in misses.items()), misses
     if misses:
         pytest.xfail(str(misses))
