@@ -1,16 +1,20 @@
-"""Holding a signal back until the training state is whole."""
+"""Deferring a signal until the training state is consistent."""
 
-# The wrappers in `signal` take longer than a small model's whole dispatch.
-import _signal
 import os
 import threading
 from typing import Any
+
+try:
+    # The same functions without their conversions to enums, which add several percent to a small model's step.
+    import _signal as signal
+except ImportError:
+    import signal
 
 
 class Deferred:
     """Within `with`, notes the signal instead of handling it; on leaving, delivers it."""
 
-    def __init__(self, number: int = _signal.SIGINT) -> None:
+    def __init__(self, number: int = signal.SIGINT) -> None:
         self.received = False
         self._number = number
         self._previous: Any = None
@@ -24,12 +28,12 @@ class Deferred:
 
     def __enter__(self) -> "Deferred":
         # Only the main thread gets signals, and a handler that was set outside Python cannot be put back.
-        if threading.current_thread() is threading.main_thread() and _signal.getsignal(self._number) is not None:
-            self._previous = _signal.signal(self._number, self._note)
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(self._number) is not None:
+            self._previous = signal.signal(self._number, self._note)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._previous is not None:
-            _signal.signal(self._number, self._previous)
+            signal.signal(self._number, self._previous)
         if self.received:
-            _signal.raise_signal(self._number)
+            signal.raise_signal(self._number)
