@@ -30,9 +30,8 @@ class Callback:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        _refuse_unknown(
-            cls.__name__, (name for name in dir(cls) if name.startswith("on_") and callable(getattr(cls, name)))
-        )
+        methods = [name for name in dir(cls) if name.startswith("on_") and callable(getattr(cls, name))]
+        _refuse_unknown(cls.__name__, methods)
 
     def on_train_begin(self, run: Run) -> None:
         """At the start of `fit`: the place to forget an earlier run."""
@@ -86,10 +85,12 @@ def _refuse_unknown(owner: str, names: Iterable[str]) -> None:
 
 
 def _respelt(name: str) -> str:
-    """A hook's name from Keras or Lightning in our words."""
+    """Our name for a hook of Keras or Lightning."""
     words = {"batch": "step", "start": "begin", "test": "eval", "validation": "eval", "val": "eval", "fit": "train"}
     parts = [words.get(part, part) for part in name.removeprefix("on_").split("_")]
-    return "_".join(["on", *["train"] * (parts[0] in ("epoch", "step", "begin", "end")), *parts])
+    if parts[0] in ("epoch", "step", "begin", "end"):
+        parts.insert(0, "train")
+    return "_".join(["on", *parts])
 
 
 class LambdaCallback(Callback):

@@ -42,7 +42,8 @@ class History(Callback, Mapping[str, list[Any]]):
             self.epochs.append(run.epoch)
         logs, earlier = run.logs, len(self.epochs) - 1
         for name in {**self._values, **logs}:
-            self._values.setdefault(name, [math.nan] * earlier)[earlier:] = [logs.get(name, math.nan)]
+            series = self._values.setdefault(name, [math.nan] * earlier)
+            series[earlier:] = [logs.get(name, math.nan)]
 
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": list(self.epochs), "values": [[name, list(values)] for name, values in self.items()]}

@@ -48,7 +48,10 @@ class Watch:
             hint = " Give fit validation data." if needs_data else checks.suggestion(name, values)
             raise ValueError(f"monitor: expected one of {', '.join(map(repr, values))}, got {name!r}.{hint}")
         better = self.sign * values[name] < self.sign * self.best - self.min_delta
-        self.best, self.wait = (values[name], 0) if better else (self.best, self.wait + 1)
+        if better:
+            self.best, self.wait = values[name], 0
+        else:
+            self.wait += 1
         return better
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Core ML as a delegate: it serves the parts of a model that it has layers for, and mstrain the rest."""
+"""Core ML as a delegate: it runs the parts of a model that it has layers for, and mstrain runs the rest."""
 
 import itertools
 import sys
@@ -30,12 +30,12 @@ Runtime = Callable[[bytes], Callable[[Arrays], Arrays]]
 
 @dataclass(frozen=True)
 class Part:
-    """A run of nodes that one side serves.
+    """Consecutive nodes that run on one side: in Core ML, or in mstrain.
 
     Attributes:
         name: `CoreMLGraph<i>` or `CPUGraph<i>`.
         graph: Its nodes, with the values that it takes from earlier parts and leaves for later ones.
-        reasons: Why Core ML declines each of its nodes. Empty if Core ML serves it.
+        reasons: Why Core ML declines each of its nodes. Empty if Core ML runs it.
     """
 
     name: str
@@ -84,7 +84,7 @@ class Plan:
         return one_or_tuple([np.array(values[spec.name], spec.dtype) for spec in self._outputs])
 
     def save(self, folder: files.PathLike) -> list[Path]:
-        """Write each part that Core ML serves as `<name>.mlmodel` in `folder`, and return the paths."""
+        """Write each part that Core ML runs as `<name>.mlmodel` in `folder`, and return the paths."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         paths = {Path(folder, f"{part.name}.mlmodel"): part for part in self.parts if part.on_coreml}
         for path, part in paths.items():
@@ -114,7 +114,7 @@ def partition(model: Model, *, runtime: Runtime | None = None) -> Plan:
 
     Args:
         model: The model, whose current weights are taken.
-        runtime: What serves Core ML's parts. By default Apple's on macOS; elsewhere mstrain serves them itself.
+        runtime: What runs Core ML's parts. By default Apple's on macOS; elsewhere mstrain runs them itself.
     """
     checks.instance("model", model, Model, "a Model")
     return Plan(model.to_file(), runtime or (_apple_runtime if sys.platform == "darwin" else None))
@@ -152,9 +152,8 @@ def _split(prepared: FoldedGraph) -> tuple[Part, ...]:
         nodes = sorted({*own, *(x for node in own for x in needs[node])}, key=position.__getitem__)
         outputs = [name for node in own for name in node.outputs if name in wanted]
         declined = tuple(dict.fromkeys(reason for node in own for reason in why[node]))
-        parts.append(
-            Part(f"{'CPU' if declined else 'CoreML'}Graph{index // 2}", _part(prepared, nodes, outputs), declined)
-        )
+        name = f"{'CPU' if declined else 'CoreML'}Graph{index // 2}"
+        parts.append(Part(name, _part(prepared, nodes, outputs), declined))
         wanted.update(parts[-1].graph.input_names)
     return tuple(reversed(parts))
 

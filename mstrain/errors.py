@@ -1,6 +1,6 @@
-"""The exceptions of the public API."""
+"""The exceptions of the public API, and the form of their messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_REASONS = 50
 
@@ -11,8 +11,13 @@ class ModelError(ValueError):
 
 def refuse(headline: str, reasons: Iterable[str]) -> None:
     """Raise one `ModelError` that lists all the reasons, if there are any."""
-    distinct = list(dict.fromkeys(reasons))
-    if len(distinct) > _MOST_REASONS:
-        distinct[_MOST_REASONS:] = [f"and {len(distinct) - _MOST_REASONS} more"]
-    if distinct:
-        raise ModelError("\n  ".join([f"{headline}:", *distinct]))
+    if distinct := list(dict.fromkeys(reasons)):
+        raise ModelError(itemized(headline, distinct))
+
+
+def itemized(headline: str, reasons: Sequence[str]) -> str:
+    """A message with one indented line for each of the first reasons."""
+    lines = [f"{headline}:", *reasons[:_MOST_REASONS]]
+    if len(reasons) > _MOST_REASONS:
+        lines.append(f"and {len(reasons) - _MOST_REASONS} more")
+    return "\n  ".join(lines)

@@ -59,7 +59,7 @@ def _classified(scores: np.ndarray, names: list[str] | None, scale: str | None) 
 
 
 def _probabilities(scores: np.ndarray, scale: str | None) -> np.ndarray:
-    """Those of the classes on the last axis. One score stands for the second of two classes."""
+    """The probabilities of the classes on the last axis. One score stands for the second of two classes."""
     if scale == "logits":
         if scores.shape[-1] == 1:
             scores = np.concatenate([np.zeros_like(scores), scores], axis=-1)
@@ -70,7 +70,7 @@ def _probabilities(scores: np.ndarray, scale: str | None) -> np.ndarray:
 
 
 def line(record: Mapping[str, Any]) -> str:
-    """An example's place and answer, parted by tabs."""
+    """An example's location and prediction, separated by tabs."""
     place = record["file"] + (f":{record['example']}" if "example" in record else "")
     if "class" in record:
         cells = [record["class"], "?" if record["probability"] is None else f"{record['probability']:.3f}"]

@@ -67,9 +67,10 @@ def train(options: Namespace) -> Result:
     plan = f"Training on {len(job.data)} examples of {job.data.source}"
     if options.validation_split:
         plan += f", {options.validation_split:.0%} held out"
+    default_epochs = HEAD_EPOCHS if head_alone else EPOCHS
     history = model.fit(
         job.data,
-        epochs=(HEAD_EPOCHS if head_alone else EPOCHS) if options.epochs is None else options.epochs,
+        epochs=default_epochs if options.epochs is None else options.epochs,
         batch_size=options.batch_size,
         validation_split=options.validation_split or None,
         callbacks=[LambdaCallback(on_train_begin=lambda run: note(plan))],
@@ -121,12 +122,12 @@ def _records(model: Model, path: str, data: Loader, batch_size: int | None) -> I
 
 
 def _load(options: Namespace) -> Model:
-    """The model, which knows what the options say of its output."""
+    """Load the model, and apply --scores and --class-axis to it."""
     model = Model.load(options.model, outputs=options.outputs)
     if stated := _stated(options):
         is_single = model.outputs[task.scored_output(model) or 0].shape[1:] in ((), (1,))
         name = getattr(options, "loss", None) or ("binary_cross_entropy" if is_single else "cross_entropy")
-        # A model remembers what a loss states.
+        # The model keeps these options of a loss for later losses and for exports.
         model.compile(loss=Loss(name, **stated))
     return model
 
@@ -163,7 +164,7 @@ def _try_export(model: Model, out: str) -> None:
 
 def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:
     if classes := metadata.get("classes"):
-        more = f" and {len(classes) - _MOST_LISTED} more" * (len(classes) > _MOST_LISTED)
+        more = f" and {len(classes) - _MOST_LISTED} more" if len(classes) > _MOST_LISTED else ""
         yield f"Classes: {', '.join(classes[:_MOST_LISTED])}{more}"
     if image := metadata.get("image"):
         yield "Images: {} by {}, normalisation: {normalize}".format(*image["size"], **image)
@@ -173,7 +174,7 @@ def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _note_guesses(model: Model, data: Loader) -> None:
-    """Tell the preprocessing, unless it is the one that the model records."""
+    """Print the preprocessing that the loader chose by itself, because the model records none."""
     guesses = {key: value for key, value in data.metadata.items() if key not in (*model.metadata, "table")}
     for line in _preparation(guesses):
         note(line)

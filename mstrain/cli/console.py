@@ -30,7 +30,7 @@ _RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from
 
 
 def printable(text: object) -> str:
-    """Text from files and their names, on one line and unable to steer a terminal."""
+    """`text` with control characters escaped, so that a name from a file cannot break a line or drive a terminal."""
     return re.sub(r"[^ -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], str(text))
 
 
@@ -55,7 +55,8 @@ def json_text(value: Any) -> Iterator[str]:
     """The pieces of one line of strict JSON, in which a number that is not finite is null. An iterator is a list."""
     if isinstance(value, Iterator):
         yield "["
-        yield from (", " * bool(number) + json.dumps(_plain(item)) for number, item in enumerate(value))
+        for position, item in enumerate(value):
+            yield (", " if position else "") + json.dumps(_plain(item))
         yield "]\n"
     else:
         yield json.dumps(_plain(value)) + "\n"

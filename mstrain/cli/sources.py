@@ -33,7 +33,7 @@ def open_images(paths: list[str], options: Namespace) -> ImageFiles:
 
 def open_data(path: str, options: Namespace) -> Loader:
     """The loader that a path's name calls for."""
-    os.stat(path)  # A file that is missing is told as that, whatever its suffix.
+    os.stat(path)  # Report a missing file before an unknown suffix.
     suffix, array_options = Path(path).suffix.lower(), _IMAGE_OPTIONS | {"label": "label"}
     if os.path.isdir(path):
         return ImageFolder(path, **_arguments(path, options, _IMAGE_OPTIONS))
@@ -59,6 +59,6 @@ def _table_arguments(path: str, options: Namespace) -> dict[str, Any]:
 def _arguments(path: str, options: Namespace, accepted: dict[str, str]) -> dict[str, Any]:
     values = {name: getattr(options, name, None) for name in _IMAGE_OPTIONS | _TABLE_OPTIONS}
     given = {name: value for name, value in values.items() if (value if name in _SWITCHES else value is not None)}
-    for name in sorted(given.keys() - accepted):
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to {path}")
+    if unwanted := given.keys() - accepted:
+        raise ValueError(f"--{min(unwanted).replace('_', '-')} does not apply to {path}")
     return {"classes": options.classes, **{accepted[name]: value for name, value in given.items()}}

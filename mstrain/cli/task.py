@@ -1,4 +1,4 @@
-"""Telling from the labels and the model's output what is to be learnt."""
+"""Choosing the loss and the metrics from the labels and the model's output."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +81,7 @@ def for_new_head(model: Model, data: Loader, loss: str | None, ignored: int) -> 
 
 
 def _count_of_classes(labels: np.ndarray, ignored: int) -> int:
-    """The classes that labels for each pixel or token are numbered from. Masks often mark what to leave out by 255."""
+    """The number of classes in labels for each pixel or token. A stray large one, such as a mask's 255, is refused."""
     distinct = np.setdiff1d(labels, [ignored])
     count = int(distinct.max(initial=0)) + 1
     if count > max(2 * len(distinct), _MOST_NUMBERED_CLASSES):

@@ -13,7 +13,7 @@ from mstrain import checks
 from mstrain.data import mapping
 from mstrain.data.loader import HELD_OUT_NAMES, Loader, element_count, example_shape, sole_input
 from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first, refuse_unscaled_pixels
-from mstrain.data.rows import RowFormat, doubt, recorded_table
+from mstrain.data.rows import RowFormat, recorded_table, scaling_error
 from mstrain.files import PathLike
 from mstrain.graph import fits
 
@@ -34,9 +34,8 @@ class ArrayLoader(Loader):
         standardize: bool | None = None,
         **options: Any,
     ) -> None:
-        counts = {
-            name: len(array) if array.ndim else 0 for name, array in {**x, "labels": y}.items() if array is not None
-        }
+        arrays = x if y is None else {**x, "labels": y}
+        counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise ValueError(f"{source}: expected the same number of examples, at least 1, in each array, got {counts}")
         if y is not None and y.shape == (len(y), 1) and y.dtype.kind != "f":
@@ -96,14 +95,14 @@ class ArrayLoader(Loader):
             sole_input(inputs, "standardised rows")
 
     def _row_format(self, spec: Any) -> RowFormat | None:
-        """None for rows that are scaled already."""
+        """The format that standardises the rows, or None if they are standardised already."""
         if self._standardize is False:
             return None
         rows = RowFormat.for_model(self._source, spec, self._table, self._view[0].size, True)
-        look_raw = self._standardize or rows.look_raw(self._view)
-        if look_raw is None:
-            raise doubt(self._source, None, "standardize={}")
-        return rows if look_raw else None
+        is_unscaled = self._standardize or rows.is_unscaled(self._view)
+        if is_unscaled is None:
+            raise scaling_error(self._source, None, "standardize={}")
+        return rows if is_unscaled else None
 
     def _preprocessing(self) -> dict[str, Any]:
         if self._rows:
@@ -162,9 +161,8 @@ class NumpyFile(ArrayLoader):
         else:
             names = mapping.npz_names(path)
             if checks.flag("held_out", held_out) and x is None and label is None:
-                x = _choose(
-                    "x", None, names, [name for split in HELD_OUT_NAMES for name in _split_names(split, _USUAL_X)]
-                )
+                candidates = [name for split in HELD_OUT_NAMES for name in _split_names(split, _USUAL_X)]
+                x = _choose("x", None, names, candidates)
             y_name = _choose("label", label, names, _in_split_of(x, _USUAL_Y))
             x_name = _choose("x", x, names, _in_split_of(label, _USUAL_X))
             examples = {name: mapping.npz(path, name) for name in ([x_name] if x_name else names) if name != y_name}
@@ -227,11 +225,9 @@ def _as_pixels(array: np.ndarray, spec: Any) -> np.ndarray:
         array = array.reshape(len(array), *(sides if len(sides) == 2 else (1, -1)))
     if array.ndim == 3:
         return array[..., None]
-    return (
-        array.transpose(0, 2, 3, 1)
-        if array.shape[-1] not in (1, 3, 4) and is_channels_first(array.shape[1:])
-        else array
-    )
+    if array.shape[-1] not in (1, 3, 4) and is_channels_first(array.shape[1:]):
+        return array.transpose(0, 2, 3, 1)
+    return array
 
 
 def _arranged(array: np.ndarray, wanted: tuple[int | None, ...]) -> np.ndarray:

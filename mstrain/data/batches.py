@@ -1,8 +1,8 @@
 """Cutting data into the batches of an epoch."""
 
-import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -28,7 +28,9 @@ class RawBatch(NamedTuple):
 
 def as_tuple(arrays: Any) -> tuple[Any, ...]:
     """Several arrays as they are, one as a tuple of one, and None as an empty tuple."""
-    return arrays if isinstance(arrays, tuple) else () if arrays is None else (arrays,)
+    if arrays is None:
+        return ()
+    return arrays if isinstance(arrays, tuple) else (arrays,)
 
 
 def _rows(array: np.ndarray, axis: int | None, indices: Any) -> np.ndarray:
@@ -95,7 +97,7 @@ class Arrays(Dataset):
         return digests.of_arrays([*self.x, *as_tuple(self.y)])
 
     def gatherer(self, batch_size: int) -> Callable[[np.ndarray], tuple[Any, Any]]:
-        """Like `take`, but each batch's inputs replace the last one's: fresh memory costs more than the copy itself."""
+        """Like `take`, but into buffers that every batch reuses, since allocating costs more than copying."""
         # `np.take` would copy the whole of any other array first.
         if set(self.axes) != {0} or not all(array.flags.c_contiguous and array.flags.aligned for array in self.x):
             return self.take
@@ -137,7 +139,7 @@ class Labelled(Dataset):
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An empty array that XLA can read where it lies."""
+    """An empty array that is aligned, so that XLA reads it without a copy."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
@@ -179,10 +181,10 @@ class Indexed(Batches):
 
     @property
     def steps(self) -> int:
-        return -(-self.count // self.batch_size)
+        return math.ceil(self.count / self.batch_size)
 
     def fitted(self) -> "Indexed":
-        """These batches, with what the data set has yet to learn, such as scales, learnt from their examples."""
+        """These batches, with the data set's preprocessing, such as its scales, fitted to their examples."""
         return replace(self, dataset=self.dataset.fitted_to(self.subset))
 
     def split(self, share: float) -> tuple["Indexed", "Indexed"]:
@@ -220,17 +222,20 @@ class Indexed(Batches):
             rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if self.augment else None
             return RawBatch(*self.dataset.take(rows, rng), self._weights(rows))
 
-        yield from _one_ahead(fetch, steps)
+        yield from _prefetched(fetch, steps)
 
     def _weights(self, rows: Any) -> np.ndarray | None:
         return None if self.sample_weight is None else self.sample_weight[rows]
 
 
-def _one_ahead(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBatch]:
+def _prefetched(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBatch]:
     """Each step's batch, fetched by another thread while the one before it is in use."""
     with ThreadPoolExecutor(1, "mstrain-loader") as loader:
-        futures = itertools.chain((loader.submit(fetch, step) for step in steps), [None])
-        yield from (current.result() for current, _next in itertools.pairwise(futures) if current)
+        pending = deque(loader.submit(fetch, step) for step in steps[:1])
+        for step in steps[1:]:
+            pending.append(loader.submit(fetch, step))
+            yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 @dataclass(frozen=True)
@@ -238,8 +243,8 @@ class Stream(Batches):
     """A user's own batches, in their own order.
 
     Attributes:
-        input_names: Those of the model, which tell a dict's inputs from its labels.
-        output_names: Those of the model, which a dict's labels may have.
+        input_names: The model's inputs. The other entries of a dict may be labels.
+        output_names: The model's outputs, after which a dict's labels may be named.
         prepare: Turns a batch's `x` and `y` into what the model takes.
     """
 
@@ -280,7 +285,7 @@ class Stream(Batches):
         """Each batch without any labels."""
         for batch in self.source:
             if isinstance(batch, Mapping):
-                x = self._parted(batch).x
+                x = self._unpacked(batch).x
             elif isinstance(batch, tuple | list) and (len(self.input_names) == 1 or not hasattr(batch[0], "shape")):
                 x = batch[0]
             else:
@@ -289,7 +294,7 @@ class Stream(Batches):
 
     def _labelled(self, batch: Any, position: int) -> RawBatch:
         if isinstance(batch, Mapping):
-            x, y, weights = self._parted(batch)
+            x, y, weights = self._unpacked(batch)
         elif isinstance(batch, Sequence) and len(batch) in (2, 3):
             x, y, weights = RawBatch(*batch)
         else:
@@ -309,8 +314,8 @@ class Stream(Batches):
             )
         return RawBatch(x, y, weights)
 
-    def _parted(self, batch: Mapping[str, Any]) -> RawBatch:
-        """A dict's inputs, labels and weights. Labels have the outputs' names, or are the one entry named as labels are."""
+    def _unpacked(self, batch: Mapping[str, Any]) -> RawBatch:
+        """A dict's inputs, labels and weights. Labels have one of the `LABEL_NAMES`, or the outputs' names."""
         others = [name for name in batch if name not in self.input_names]
         named = [name for name in LABEL_NAMES if name in others]
         y, taken = None, []

@@ -9,7 +9,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.data import mapping, numerals
-from mstrain.data.labels import find_slip, is_whole
+from mstrain.data.labels import find_typo, is_whole
 from mstrain.data.table import Row, Table
 
 _MOST_NUMBERS_AS_NAMES = 20
@@ -17,7 +17,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Cells:
-    """Converts a table's cells, and names the one that it cannot. Without a `decimal` mark, it finds that."""
+    """Converts a table's cells, and names any cell that fails. The `decimal` mark is detected unless it is given."""
 
     def __init__(self, table: Table, decimal: str | None) -> None:
         self._table = table
@@ -29,8 +29,8 @@ class Cells:
     def _marked(self) -> Iterator[tuple[str, str]]:
         for number, cells in self._table.rows():
             if "." in (text := "".join(cells)) or "," in text:
-                marked = (at for at in self._table.names if "." in cells[at] or "," in cells[at])
-                yield from ((self._table.place(number, at), cells[at]) for at in marked)
+                marked = (column for column in self._table.names if "." in cells[column] or "," in cells[column])
+                yield from ((self._table.place(number, column), cells[column]) for column in marked)
 
     def numbers(self, positions: tuple[int, ...]) -> np.ndarray:
         """These columns as float64, converted once into a temporary file."""
@@ -50,7 +50,7 @@ class Cells:
                 values = np.array(texts if self._decimal == "." else joined.replace(",", ".").split("\0"), np.float64)
                 if len(values) == len(texts) and (abs(values) <= _FLOAT32_MAX).all():
                     return values
-        return np.array([self._number(cells[at], number, at) for number, cells in rows for at in positions])
+        return np.array([self._number(cells[column], number, column) for number, cells in rows for column in positions])
 
     def _number(self, text: str, row: int, position: int) -> float:
         value = numerals.parse(text, self._decimal)
@@ -67,7 +67,7 @@ class Cells:
         return not any(cells[position].strip() for _, cells in self._table.rows())
 
     def labels(self, position: int, known: Collection[str]) -> np.ndarray:
-        """A column as numbers or as text. Text that is one of the `known` classes is never taken for a slip."""
+        """A column as numbers or as text. Text that is one of the `known` classes is never taken for a typo."""
         first_rows: dict[str, int] = {}
         codes: dict[str, int] = {}
 
@@ -78,11 +78,10 @@ class Cells:
 
         column = np.fromiter(itertools.starmap(code, self._table.rows()), np.int32)
         words = [text for text in codes if not numerals.is_number(text)]
-        if not words or (
-            len(codes) - len(words) > max(_MOST_NUMBERS_AS_NAMES, len(words)) and set(words).isdisjoint(known)
-        ):
+        mostly_numbers = len(codes) - len(words) > max(_MOST_NUMBERS_AS_NAMES, len(words))
+        if not words or (mostly_numbers and set(words).isdisjoint(known)):
             values = np.array([self._number(text, row, position) for text, row in first_rows.items()])
             return values.astype(np.int64 if is_whole(values) and abs(values).max() < 2**31 else np.float32)[column]
-        if slip := find_slip(dict(zip(codes, np.bincount(column).tolist())), known):
-            raise ValueError(f"{self._table.place(first_rows[slip[0]], position)}: {slip[1]}.")
+        if typo := find_typo(dict(zip(codes, np.bincount(column).tolist())), known):
+            raise ValueError(f"{self._table.place(first_rows[typo[0]], position)}: {typo[1]}.")
         return np.array(list(codes), object)[column]

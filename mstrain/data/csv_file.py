@@ -36,7 +36,7 @@ class CsvFile(Loader):
             keeps those scales for all other rows.
         header: Whether a row names the columns, for a file that starts with numbers such as years.
         decimal: "." or ",".
-        encoding: That of the file.
+        encoding: The file's text encoding.
     """
 
     def __init__(
@@ -98,11 +98,13 @@ class CsvFile(Loader):
 
     def _guess_label(self) -> int | None:
         named = [self._positions[name] for name in LABEL_NAMES if name in self._positions]
-        wordy = list(self._table.text - self._table.remarks)
+        textual = list(self._table.text - self._table.remarks)
         # Beside "x", "y" is a coordinate.
         if "x" in self._positions and len(self._positions) > 2:
             named = [position for position in named if position != self._positions.get("y")]
-        return named[0] if named else wordy[0] if len(wordy) == 1 else None
+        if named:
+            return named[0]
+        return textual[0] if len(textual) == 1 else None
 
     def _choose_features(self, recorded: tuple[str, ...] | None) -> tuple[int, ...]:
         agreed("columns", *(None if names is None else list(map(key, names)) for names in (self._columns, recorded)))
@@ -122,7 +124,7 @@ class CsvFile(Loader):
         self._match_columns(recorded, element_count(shape))
         if shape != (None,) and element_count(shape) != len(self._features):
             hint = "Name the label column" if self._label_at is None else f"The label is {self.label!r}"
-            if len(self._features) > (element_count(shape) or 0) + (self._label_at is None):
+            if len(self._features) - (element_count(shape) or 0) > (1 if self._label_at is None else 0):
                 hint += ". Choose the features with columns"
             raise ValueError(
                 f"{self._source}: the model takes {checks.shape_text(shape)} features, "
@@ -132,11 +134,8 @@ class CsvFile(Loader):
         values = self._cells.numbers(self._features)
         self._format.check(values, metadata)
         above, last = values[:-1], values[-1]
-        if (
-            len(above) >= _FEWEST_SUMMED
-            and np.allclose(last, above.sum(axis=0), 1e-4)
-            and (last > above.max(axis=0)).any()
-        ):
+        is_sum = len(above) >= _FEWEST_SUMMED and np.allclose(last, above.sum(axis=0), 1e-4)
+        if is_sum and (last > above.max(axis=0)).any():
             raise ValueError(f"{self.place(len(above))}: it holds the sums of the rows above. Remove it.")
 
     def _match_columns(self, recorded: Mapping[str, Any], wanted: int | None) -> None:
@@ -147,9 +146,8 @@ class CsvFile(Loader):
             label_at = self._positions.get(key(str(recorded.get("label") or "")), self._label_at)
             if label_at != self._label_at:
                 self._label_at, self._labels = label_at, None
-        self._features = self._choose_features(
-            checks.texts("columns", recorded["columns"]) if "columns" in recorded else None
-        )
+        columns = checks.texts("columns", recorded["columns"]) if "columns" in recorded else None
+        self._features = self._choose_features(columns)
         if self._columns is None and len(self._features) != wanted:
             numeric = tuple(position for position in self._features if position not in self._table.text)
             self._features = numeric if wanted in (None, len(numeric)) else self._features

@@ -57,7 +57,7 @@ def _opened(file: IO[bytes]) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` would also write the other tags back, which fails if one has a wrong type."""
+    """Apply the EXIF orientation. `ImageOps.exif_transpose` fails if any other tag has a wrong type."""
     try:
         turn = _TURNS.get(_exif_orientation(image.info.get("exif", b"")) or image.getexif().get(_ORIENTATION, 1))
     except Exception:
@@ -66,7 +66,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _exif_orientation(block: bytes) -> int | None:
-    """The tag in the block's first directory. Pillow knows its other places, but gives up at a damaged tag before it."""
+    """The orientation in the first directory of an EXIF block. Pillow gives up if a tag before it is damaged."""
     tiff = block.removeprefix(b"Exif\0\0")
     if not (order := {b"II": "<", b"MM": ">"}.get(tiff[:2])):
         return None
@@ -80,7 +80,7 @@ def _exif_orientation(block: bytes) -> int | None:
 
 
 def resized(pixels: np.ndarray, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
-    """The same for uint8 pixels [height, width, channels]."""
+    """Resize uint8 pixels [height, width, channels] as `read` resizes a file's."""
     return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), form, crop)
 
 

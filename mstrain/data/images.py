@@ -14,15 +14,15 @@ from mstrain import checks
 from mstrain.data import digests
 from mstrain.data.loader import HELD_OUT_NAMES, NUMBERED_CLASSES, Loader
 from mstrain.data.pixels import ImageOptions, Numbers
+from mstrain.errors import itemized
 from mstrain.files import PathLike
 
 _UNREADABLE_PHOTOS = frozenset({".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw"})
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _TRAINING = frozenset({"train", "training"})
 _HELD_OUT = frozenset({*HELD_OUT_NAMES, "eval", "evaluation", "holdout"})
-_MOST_DAMAGED_LISTED = 50
 _VERIFYING_THREADS, _VERIFIED_AT_ONCE = 4, 64
-_KEPT_BYTES = 32_000_000
+_CACHE_BYTES = 32_000_000
 _ENTRY_BYTES = 500
 
 
@@ -37,7 +37,7 @@ class ImageFiles(Loader):
 
     Attributes:
         paths: The file of each example.
-        SUFFIXES: Those of the files that count as images in a folder.
+        SUFFIXES: The suffixes of the files that count as images in a folder.
     """
 
     SUFFIXES = (
@@ -75,7 +75,7 @@ class ImageFiles(Loader):
         super().__init__(source, None if labels is None else np.asarray(labels), classes)
         self._options = ImageOptions(**options)
         self._format = self._options.format(None, {})
-        self._kept: dict[str, tuple[object, np.ndarray]] = {}
+        self._cache: dict[str, tuple[object, np.ndarray]] = {}
         # Bound copies share this, so that a second `fit` does not decode all again.
         self._verified: set[int] = set()
 
@@ -94,11 +94,8 @@ class ImageFiles(Loader):
         with ThreadPoolExecutor(min(_VERIFYING_THREADS, os.cpu_count() or 1)) as threads:
             faults = [fault for found in threads.map(self._faults, parts) for fault in found]
         if faults:
-            lines = [f"{self._source}: {len(faults)} of the {len(self)} images cannot be read. Remove or replace them:"]
-            lines += faults[:_MOST_DAMAGED_LISTED]
-            if len(faults) > _MOST_DAMAGED_LISTED:
-                lines.append(f"and {len(faults) - _MOST_DAMAGED_LISTED} more")
-            raise ValueError("\n  ".join(lines))
+            headline = f"{self._source}: {len(faults)} of the {len(self)} images cannot be read. Remove or replace them"
+            raise ValueError(itemized(headline, faults))
         self._verified.add(state)
 
     def _faults(self, paths: list[str]) -> list[str]:
@@ -116,7 +113,7 @@ class ImageFiles(Loader):
         return self.paths[index]
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
-        self._format, self._kept = self._options.format(inputs, metadata), {}
+        self._format, self._cache = self._options.format(inputs, metadata), {}
 
     def _preprocessing(self) -> dict[str, Any]:
         return self._format.metadata()
@@ -141,11 +138,11 @@ class ImageFiles(Loader):
         if crop is not None:
             return decoding.read(path, self._format, crop)
         version = _version(path)
-        if (kept := self._kept.get(path)) and kept[0] == version:
-            return kept[1]
+        if (cached := self._cache.get(path)) and cached[0] == version:
+            return cached[1]
         pixels = decoding.read(path, self._format, None)
-        if kept or len(self._kept) * (pixels.nbytes + _ENTRY_BYTES) < _KEPT_BYTES:
-            self._kept[path] = (version, pixels)
+        if cached or len(self._cache) * (pixels.nbytes + _ENTRY_BYTES) < _CACHE_BYTES:
+            self._cache[path] = (version, pixels)
         return pixels
 
 
@@ -178,7 +175,7 @@ class ImageFolder(ImageFiles):
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
         super()._adapt(inputs, metadata)
-        # Archives unpack into a folder of their own. A model's classes would show that it is none of them.
+        # An unpacked archive often wraps the class folders in one more folder. Known class names catch that already.
         if self._names is None and self.classes is not None and len(self.classes) == 1:
             inner = os.path.join(self._source, self.classes[0])
             if sum(entry.is_dir() for entry in _entries(inner)) > 1:

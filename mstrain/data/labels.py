@@ -1,4 +1,4 @@
-"""Class names: their slips, and the numbers that a model gets for them."""
+"""Class names: their typos, and the numbers that a model gets for them."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ _RARE = 0.05
 
 
 def key(name: str) -> str:
-    """The name of a column or a class, apart from letter case and the spacing between its words."""
+    """The name of a column or a class, normalised in letter case and in the spacing between its words."""
     return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", " ", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
@@ -26,8 +26,7 @@ def is_whole(values: np.ndarray) -> bool:
 
 def listed(names: Collection[str]) -> str:
     """The first few names, for a message."""
-    shown = ", ".join(map(repr, list(names)[:_MOST_LISTED]))
-    return f"{shown}, ..." if len(names) > _MOST_LISTED else shown
+    return checks.first_few(map(repr, names), _MOST_LISTED)
 
 
 def class_names(argument: str, classes: Any) -> tuple[str, ...]:
@@ -78,21 +77,21 @@ def place_in_y(index: int) -> str:
 
 
 def rarest_class(numbers: np.ndarray, names: list[str], place: Callable[[int], str]) -> str:
-    """A sentence that points at the class with the fewest examples: where there are too many, the likeliest slip."""
+    """A sentence that names the class with the fewest examples. If there are too many classes, it is likely a typo."""
     classes, first, counts = np.unique(numbers, return_index=True, return_counts=True)
     rarest = counts.argmin()
     where = place(int(np.unravel_index(first[rarest], numbers.shape)[0]))
     return f"The rarest is {names[classes[rarest]]!r}, with {counts[rarest]} of the labels: see {where}."
 
 
-def find_slip(counts: Mapping[str, int], known: Collection[str]) -> tuple[str, str] | None:
-    """The first label that is likelier a slip than a class, and why. `counts` has how often each text occurs."""
+def find_typo(counts: Mapping[str, int], known: Collection[str]) -> tuple[str, str] | None:
+    """The first label that is likelier a typo than a class, and why. `counts` has how often each text occurs."""
     # Beside "+", "-" is a class and no dash for a missing one.
     known = {*known, "-"} if "+" in counts else known
     total, worded = sum(counts.values()), sum(count for text, count in counts.items() if not numerals.is_number(text))
     spellings: dict[str, str] = {}
     for text, count in counts.items():
-        # "a" and "A" are plausible classes; "cat" and "Cat" are more likely a slip.
+        # "a" and "A" are plausible classes; "cat" and "Cat" are more likely a typo.
         other = spellings.setdefault(key(text).rstrip(".\0") if len(text) > 2 else text, text)
         if text in known and other in known:
             continue

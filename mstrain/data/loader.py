@@ -53,7 +53,7 @@ class Loader(Dataset):
 
     @abstractmethod
     def _contents(self) -> Iterable[np.ndarray]:
-        """Arrays that differ when the examples do."""
+        """The arrays from which the digest of the examples is taken."""
 
     def place(self, index: int) -> str:
         """Where an example is, for a message."""
@@ -82,12 +82,9 @@ class Loader(Dataset):
         if (names := self._class_names()) is not None:
             return list(names)
         labels = self._raw_labels()
-        if (
-            labels is None
-            or labels.ndim != 1
-            or not is_whole(labels)
-            or not 0 <= labels.min() <= labels.max() < NUMBERED_CLASSES
-        ):
+        if labels is None or labels.ndim != 1 or not is_whole(labels):
+            return None
+        if labels.min() < 0 or labels.max() >= NUMBERED_CLASSES:
             return None
         return [str(number) for number in range(int(labels.max()) + 1)]
 

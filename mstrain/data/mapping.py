@@ -18,6 +18,7 @@ from mstrain import checks
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ZIP_ENTRY = struct.Struct("<26xHH")
+_DAMAGE = (ValueError, EOFError, RuntimeError, struct.error, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error)
 _CHUNK = 1 << 20
 _BLOCK_CELLS = 1 << 14
 
@@ -28,7 +29,7 @@ def block_rows(width: int) -> int:
 
 
 def spooled(chunks: Iterable[bytes], dtype: Any, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
-    """An array on a private temporary file, which has no name and goes with the array."""
+    """An array that is mapped from an unnamed temporary file. The file is deleted with the array."""
     size, free = math.prod(shape) * np.dtype(dtype).itemsize, shutil.disk_usage(tempfile.gettempdir()).free
     if size > free:
         raise ValueError(
@@ -62,15 +63,7 @@ def _reading(path: str, kind: str) -> Iterator[IO[bytes]]:
     with open(path, "rb") as file:
         try:
             yield file
-        except (
-            ValueError,
-            EOFError,
-            RuntimeError,
-            struct.error,
-            zipfile.BadZipFile,
-            gzip.BadGzipFile,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             raise ValueError(f"{path}: cannot read it as {kind}: {error}") from error
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 _MISSING = frozenset({"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 
 _CURRENCY = r"[$€£¥]"
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"(?P<bracket>\()?(?P<sign>[-+]?)(?:{_CURRENCY} ?)?(?P<digits>[-+]?[\d.,][\d.,' ]*?(?:e[-+]?\d+)?)"
     rf"(?P<minus>-)? ?(?:(?P<percent>%)|{_CURRENCY})?(?(bracket)\))"
 )
@@ -30,16 +30,17 @@ def parse(text: str, decimal: str) -> float | None:
     if _BARE[decimal].fullmatch(text):
         return float(text.replace(",", "."))
     text = text.strip().lower().translate(_PLAIN)
-    dressed = _DRESSED.fullmatch(text) if len(text) <= _LONGEST else None
-    if not dressed or not _GROUPED[decimal].fullmatch(digits := dressed["sign"] + dressed["digits"]):
+    match = _FORMATTED.fullmatch(text) if len(text) <= _LONGEST else None
+    if not match or not _GROUPED[decimal].fullmatch(digits := match["sign"] + match["digits"]):
         return _TRUTHS.get(text)
     try:
         value = float(re.sub(rf"[^-+\de{decimal}]", "", digits).replace(",", "."))
     except ValueError:
         return None
-    if dressed["bracket"] or dressed["minus"]:
+    if match["bracket"] or match["minus"]:
         value = -abs(value)
-    value /= 100 if dressed["percent"] else 1
+    if match["percent"]:
+        value /= 100
     return value if math.isfinite(value) else None
 
 
@@ -58,7 +59,7 @@ def is_word(text: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[tuple[str, str]], delimiter: str) -> str:
-    """The decimal mark that the first telling cell uses.
+    """The decimal mark of the first cell that is a number with only one of the two marks.
 
     Args:
         cells: The place and text of the cells that hold a point or a comma.
@@ -71,7 +72,7 @@ def decimal_mark(cells: Iterable[tuple[str, str]], delimiter: str) -> str:
         point, comma = parse(text, "."), parse(text, ",")
         if (point is None) != (comma is None):
             return "." if comma is None else ","
-        # Points group thousands only where semicolons part the cells.
+        # Points group thousands only where semicolons separate the cells.
         if point != comma and doubtful is None and ("," in text or delimiter == ";"):
             doubtful = f"{place}: {text!r} may be {point:g} or {comma:g}. Give the decimal mark: decimal='.' or ','"
     if doubtful:

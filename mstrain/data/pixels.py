@@ -27,12 +27,12 @@ _SMALLEST_CROP = 0.5
 _DEFAULT_SIZE = (224, 224)
 _LARGEST_SIDE = 16384
 _CHANNELS = (1, 3)
-_JUDGED_IMAGES, _BEYOND_NOISE = 4, 4
+_SAMPLED_IMAGES, _NOISE_MARGIN = 4, 4
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How images reach one model. `shape` is that of one example."""
+    """How images become one model's input. `shape` is that of one example."""
 
     size: tuple[int, int]
     channels: int
@@ -111,15 +111,15 @@ class ImageOptions:
             first = is_channels_first(shape)
         size, channels = _geometry(shape, first, agreed("size", self.size, recorded.size), own)
         dtype = np.dtype(np.float32 if spec is None or np.dtype(spec.dtype).kind == "f" else spec.dtype)
-        usual_scale = "none" if dtype.kind != "f" else "imagenet" if channels == 3 else "unit"
-        normalize = agreed("normalize", self.normalize, recorded.normalize) or usual_scale
+        for_floats = "imagenet" if channels == 3 else "unit"
+        default = for_floats if dtype.kind == "f" else "none"
+        normalize = agreed("normalize", self.normalize, recorded.normalize) or default
         if dtype.kind != "f" and (normalize != "none" or not np.can_cast(np.uint8, dtype)):
             raise ValueError(f"normalize: an input of {dtype} cannot hold pixels normalised as {normalize!r}")
         full = (channels, *size) if first else (*size, channels)
         resize = agreed("resize", self.resize, recorded.resize) or "crop"
-        return ImageFormat(
-            size, channels, normalize, resize, first, [(math.prod(full),), size, full][len(shape) - 1], dtype
-        )
+        shape_by_rank = {1: (math.prod(full),), 2: size, 3: full}
+        return ImageFormat(size, channels, normalize, resize, first, shape_by_rank[len(shape)], dtype)
 
     def draw(self, count: int, rng: np.random.Generator | None) -> tuple[np.ndarray, list[Numbers | None]]:
         """For each of `count` images, whether to mirror it, and the area and place of its crop as shares from 0 to 1."""
@@ -135,8 +135,8 @@ def refuse_unscaled_pixels(source: str, values: np.ndarray, metadata: Mapping[st
     if normalize is None:
         return
     mean, std = NORMALIZATIONS[normalize] if isinstance(normalize, str) else normalize
-    brightest, first = (1 - min(mean)) / min(std), values[:_JUDGED_IMAGES]
-    if first.min() >= 0 and first.max() > _BEYOND_NOISE * max(brightest, 1):
+    brightest, first = (1 - min(mean)) / min(std), values[:_SAMPLED_IMAGES]
+    if first.min() >= 0 and first.max() > _NOISE_MARGIN * max(brightest, 1):
         raise ValueError(
             f"{source}: the model was trained with normalize={normalize!r}, which gives at most {brightest:.3g}, but these "
             f"values reach {first.max():g}. Give pixels as uint8, to have them normalised as the model records."
@@ -146,7 +146,7 @@ def refuse_unscaled_pixels(source: str, values: np.ndarray, metadata: Mapping[st
 def _geometry(
     shape: tuple[int | None, ...], channels_first: bool, size: tuple[int, int] | None, own: tuple[int, int, int] | None
 ) -> tuple[tuple[int, int], int]:
-    """The size and the channels of images for an input of `shape`: its own, else the `size` asked for, else theirs."""
+    """The image size and channel count for an input of `shape`. Where that is dynamic, `size` decides, then `own`."""
     channels: float | None
     if len(shape) == 3:
         height, width, channels = (*shape[1:], shape[0]) if channels_first else shape
@@ -178,9 +178,8 @@ def is_channels_first(shape: tuple[int | None, ...]) -> bool:
 
 
 def _size(size: Any) -> tuple[int, int]:
-    sides = [
-        checks.integer("size", side, minimum=1) for side in (size if isinstance(size, tuple | list) else [size] * 2)
-    ]
+    given = size if isinstance(size, tuple | list) else (size, size)
+    sides = [checks.integer("size", side, minimum=1) for side in given]
     if len(sides) != 2 or max(sides) > _LARGEST_SIDE:
         raise ValueError(f"size: expected a side or (height, width) of at most {_LARGEST_SIDE}, got {size!r}")
     return sides[0], sides[1]

@@ -13,12 +13,12 @@ from mstrain.data.dataset import Dataset, is_frame
 from mstrain.data.labels import class_numbers, key, listed, place_in_y, recorded_names, sorted_names
 from mstrain.data.loader import element_count, example_shape
 from mstrain.data.pixels import refuse_unscaled_pixels
-from mstrain.data.rows import RowFormat, doubt, recorded_table
+from mstrain.data.rows import RowFormat, recorded_table, scaling_error
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """An array, a frame or a stream of batches, with the word on whether its columns are to be standardised.
+    """An array, a frame or a stream of batches, and whether its columns are to be standardised.
 
     Example:
         >>> model.fit(Rows(x, standardize=True), y)  # the model keeps the scales
@@ -43,7 +43,7 @@ class PreprocessedData(NamedTuple):
     """Examples and labels for a model.
 
     Attributes:
-        x: A bound loader without labels, where the examples need work; else values for the model as they are.
+        x: A bound loader without labels if the examples need preprocessing, else the values themselves.
         metadata: The column and class names that a model trained on them carries.
     """
 
@@ -81,7 +81,7 @@ class Preprocessor:
         return examples.take(np.arange(len(examples)))[0] if isinstance(examples, ArrayLoader) else examples
 
     def batch(self, x: Any, y: Any) -> tuple[Any, Any]:
-        """One batch with its labels, which cannot tell which classes there are."""
+        """One batch and its labels. Text labels need recorded classes, since a batch may lack some class."""
         y, names = self._labels(x.x if isinstance(x, Rows) else x, y)
         if names and self._metadata.get("classes") is None:
             raise ValueError("y: a batch's labels are text. Set model.metadata['classes'] to the name of each output.")
@@ -159,10 +159,10 @@ class Preprocessor:
         return x
 
     def _is_raw(self, x: np.ndarray, from_frame: bool) -> bool:
-        """A frame is a table in its own units, and an array is the model's input, as long as the values bear that out."""
-        look_raw = RowFormat.for_model("x", self._inputs[0], self._table, x[0].size, None).look_raw(x)
-        if look_raw != from_frame:
-            raise doubt("x", look_raw, "mstrain.data.Rows(x, standardize={})")
+        """A frame counts as unscaled and an array as standardised. Values that do not confirm this are refused."""
+        is_unscaled = RowFormat.for_model("x", self._inputs[0], self._table, x[0].size, None).is_unscaled(x)
+        if is_unscaled != from_frame:
+            raise scaling_error("x", is_unscaled, "mstrain.data.Rows(x, standardize={})")
         return from_frame
 
 

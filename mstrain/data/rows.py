@@ -14,7 +14,7 @@ from mstrain.data.mapping import block_rows
 from mstrain.data.pixels import refuse_unscaled_pixels
 from mstrain.data.scales import Scales
 
-_JUDGED_ROWS = 256
+_SAMPLED_ROWS = 256
 
 
 def recorded_table(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,12 +24,12 @@ def recorded_table(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class RowFormat:
-    """How rows reach one model.
+    """How a table's rows become one model's input.
 
     Attributes:
-        shape: What a row fills, in the order of axes that the model learnt.
+        shape: The shape that a row is given, with the axes in the order that the model was trained with.
         moves_channels: Whether the model now takes that image channels-last, as a .ms export does.
-        scales: None also while `standardize` waits for the rows that train.
+        scales: None without `standardize`, and until `fitted_to` has seen the training rows.
     """
 
     source: str
@@ -100,11 +100,11 @@ class RowFormat:
         batch = rows.astype(self.dtype).reshape(len(rows), *self.shape)
         return np.moveaxis(batch, 1, -1) if self.moves_channels else batch
 
-    def look_raw(self, examples: np.ndarray) -> bool | None:
+    def is_unscaled(self, examples: np.ndarray) -> bool | None:
         """Whether the examples are in the table's own units or scaled already; None unless their values show it."""
         if self.scales is None:
             return None
-        return self.scales.look_raw(self._rows(examples[:: math.ceil(len(examples) / _JUDGED_ROWS)]))
+        return self.scales.is_unscaled(self._rows(examples[:: math.ceil(len(examples) / _SAMPLED_ROWS)]))
 
     def _rows(self, examples: np.ndarray) -> np.ndarray:
         if self.moves_channels and examples.ndim == 4:
@@ -112,9 +112,9 @@ class RowFormat:
         return examples.reshape(len(examples), -1)
 
 
-def doubt(source: str, look_raw: bool | None, remedy: str) -> ValueError:
-    """The refusal of values that may or may not have been scaled. `remedy` has a place for True or False."""
-    finding = {True: "look unscaled", False: "look scaled already", None: "may be scaled already, or not"}[look_raw]
+def scaling_error(source: str, is_unscaled: bool | None, remedy: str) -> ValueError:
+    """The error for values that may or may not be standardised. `remedy` is a format string for True or False."""
+    finding = {True: "look unscaled", False: "look scaled already", None: "may be scaled already, or not"}[is_unscaled]
     return ValueError(
         f"{source}: the model was trained on standardised columns, and these values {finding}. "
         f"Give {remedy.format(True)} to apply the model's scales, or {remedy.format(False)} if they have been applied."

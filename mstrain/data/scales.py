@@ -10,12 +10,11 @@ from mstrain.data.mapping import block_rows
 
 _ROUNDING = 1e-9
 """A column whose deviation is below this share of its mean is constant."""
-_TAIL = 8
-"""The degrees of freedom of the t distribution that standardised values are taken to follow."""
-_CLEAR = math.log(100)
-"""The log of the odds at which values show whether they were scaled."""
-_MOST_WITNESSES = 16
-"""Further rows add no certainty, since a table's rows drift together."""
+_DEGREES_OF_FREEDOM = 8
+"""Standardised values are taken to follow Student's t distribution."""
+_DECISIVE_LOG_ODDS = math.log(100)
+_MOST_INDEPENDENT_ROWS = 16
+"""A table's rows are correlated, so more rows than this count as no further evidence."""
 
 
 class Scales(NamedTuple):
@@ -26,7 +25,7 @@ class Scales(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, rows: np.ndarray) -> "Scales":
-        """Those of the given rows of `values`. A constant column is only shifted."""
+        """The scales of the given rows of `values`. A constant column is only shifted."""
 
         def blocks() -> Iterator[np.ndarray]:
             size = block_rows(values[0].size)
@@ -39,7 +38,7 @@ class Scales(NamedTuple):
 
     @classmethod
     def recorded(cls, table: Mapping[str, Any], count: int) -> "Scales":
-        """Those that a model's metadata holds for `count` columns."""
+        """The scales that a model's metadata holds for `count` columns."""
         mean, std = (np.array(table.get(name), np.float64) for name in cls._fields)
         if not (mean.shape == std.shape == (count,) and np.isfinite([mean, std]).all() and (std > 0).all()):
             raise ValueError(
@@ -50,15 +49,16 @@ class Scales(NamedTuple):
     def apply(self, rows: np.ndarray) -> np.ndarray:
         return (rows - self.mean) / self.std
 
-    def look_raw(self, rows: np.ndarray) -> bool | None:
-        """Whether `rows` are far likelier as a table with these scales than as its standardised form, or far less so."""
+    def is_unscaled(self, rows: np.ndarray) -> bool | None:
+        """A likelihood-ratio test of whether `rows` are yet to be standardised. None if it is inconclusive."""
 
-        def surprise(standardised: np.ndarray) -> np.ndarray:
-            return (_TAIL + 1) / 2 * np.log1p(np.square(standardised, dtype=np.float64) / _TAIL)
+        def neg_log_density(standardised: np.ndarray) -> np.ndarray:
+            squares = np.square(standardised, dtype=np.float64)
+            return (_DEGREES_OF_FREEDOM + 1) / 2 * np.log1p(squares / _DEGREES_OF_FREEDOM)
 
-        log_odds = surprise(rows) - surprise(self.apply(rows)) - np.log(self.std)
-        evidence = log_odds[np.isfinite(rows)].sum() * min(1, _MOST_WITNESSES / len(rows))
-        return bool(evidence > 0) if abs(evidence) > _CLEAR else None
+        log_odds = neg_log_density(rows) - neg_log_density(self.apply(rows)) - np.log(self.std)
+        evidence = log_odds[np.isfinite(rows)].sum() * min(1, _MOST_INDEPENDENT_ROWS / len(rows))
+        return bool(evidence > 0) if abs(evidence) > _DECISIVE_LOG_ODDS else None
 
     def metadata(self) -> dict[str, list[float]]:
         return {"mean": self.mean.tolist(), "std": self.std.tolist()}

@@ -30,7 +30,7 @@ class Table:
     """
 
     def __init__(self, path: str, encoding: str, hints: Collection[str], has_header: bool | None) -> None:
-        """`hints` are keys of names that mark the header, if it has one of them."""
+        """`hints` are normalised column names, such as "label". A row that holds one is the header."""
         try:
             self.path, self._encoding = path, codecs.lookup(encoding).name
         except LookupError as error:
@@ -153,13 +153,13 @@ def _holds_rows(cells: list[str], delimiter: str) -> bool:
 
 
 def _delimiter(samples: dict[str, list[Row]]) -> str:
-    """The first delimiter that sets numbers apart in most rows. Decimal commas do so too, so the comma comes last."""
+    """The first delimiter that separates numbers in most rows. Decimal commas do so too, so the comma is tried late."""
     # Later rows weigh more, since titles stand first.
     fits = {
         delimiter: sum(rank for rank, (_, cells) in enumerate(rows, 1) if len(cells) > 1 and _has_number(cells))
         for delimiter, rows in samples.items()
     }
-    # Spaces also stand in titles, so they must part most rows.
+    # Spaces also stand in titles, so they must separate the cells of most rows.
     if 2 * fits[" "] <= sum(range(len(samples[" "]) + 1)):
         del fits[" "]
     return next((delimiter for delimiter, fit in fits.items() if 3 * fit > max(fits.values())), ",")
@@ -175,7 +175,8 @@ def _header(path: str, rows: list[Row], hints: Collection[str], is_certain: bool
     """The row of column names. Titles and notes above it have fewer cells, or lack the hinted name."""
     filled = [sum(map(bool, cells)) for _, cells in rows]
     width = Counter(count for count, (_, cells) in zip(filled[::-1], rows[::-1]) if _has_number(cells)).most_common(1)
-    full = [row for row, count in zip(rows, filled) if width and count + (not row[1][0]) >= width[0][0]]
+    # A blank first cell counts as filled: it stands above an index.
+    full = [row for row, count in zip(rows, filled) if width and (count if row[1][0] else count + 1) >= width[0][0]]
     found = None
     for position, row in enumerate(full[:-1]):
         cells, below = row[1], [other for _, other in full[position + 1 :]]

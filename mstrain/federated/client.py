@@ -60,8 +60,9 @@ class Client:
         self.local_statistics = checks.flag("local_statistics", local_statistics)
         checks.instance("privacy", privacy, (Privacy, bool, type(None)), "a federated.Privacy, True or False")
         self.privacy = Privacy() if privacy is True else privacy
-        for name in sorted(options.keys() & _NOT_PER_ROUND):
-            raise TypeError(f"{name}: a federated round does not take it. {_NOT_PER_ROUND[name]}")
+        for name, remedy in sorted(_NOT_PER_ROUND.items()):
+            if name in options:
+                raise TypeError(f"{name}: a federated round does not take it. {remedy}")
         if validation_data is None:
             validation_data = (x, y)
         self._training, self._options = (x, y), options
@@ -80,11 +81,11 @@ class Client:
 
     def train(self, message: Message, context: Context) -> Message:
         """Train from the message's weights, and reply with the new ones, the last epoch's logs and the example count."""
-        return _answer(message, lambda: self._train(message, context, Mods(())), discreet=bool(self.privacy))
+        return _answer(message, lambda: self._train(message, context, Mods(())), private=bool(self.privacy))
 
     def evaluate(self, message: Message, context: Context) -> Message:
         """Evaluate the message's weights, and reply with the loss, the metrics and the example count."""
-        return _answer(message, lambda: self._evaluate(message, context, Mods(())), discreet=bool(self.privacy))
+        return _answer(message, lambda: self._evaluate(message, context, Mods(())), private=bool(self.privacy))
 
     def _train(self, message: Message, context: Context, mods: Mods) -> Message:
         logged: list[str] = []
@@ -99,7 +100,7 @@ class Client:
         reply = mods.around(update)(message, context)
         if reply.has_error():
             return reply
-        # A mod of the user's own shows what it is for by changing the weights.
+        # A user's own mod counts as a privacy mod if it changes the weights.
         is_protected = bool(mods.privacy) or _array_bytes(reply.content) != made
         if is_protected:
             for key, arrays in list(reply.content.array_records.items()):
@@ -112,13 +113,11 @@ class Client:
         config = {name: value for record in content.config_records.values() for name, value in record.items()}
         options = {"verbose": False, **self._options}
         try:
-            options["epochs"] = checks.integer(
-                "local-epochs", config.get("local-epochs", options.get("epochs", 1)), minimum=1
-            )
+            epochs = config.get("local-epochs", options.get("epochs", 1))
+            options["epochs"] = checks.integer("local-epochs", epochs, minimum=1)
             # Every round runs in a new process, whose model counts from 0 and would repeat its order and dropout.
-            options["seed"] = options.get("seed", 0) + checks.integer(
-                "server-round", config.get("server-round", 0), minimum=0
-            )
+            server_round = checks.integer("server-round", config.get("server-round", 0), minimum=0)
+            options["seed"] = options.get("seed", 0) + server_round
             mu = checks.number("proximal-mu", config.get("proximal-mu", 0), minimum=0)
             rate = checks.number("lr", config["lr"], minimum=0) if "lr" in config else None
             if rate is not None and self.model.learning_rate is None:
@@ -147,11 +146,10 @@ class Client:
         x, y = self._validation
         is_stream = y is None and feeding.is_stream(x)
         if not privacy:
-            logs = self.model.evaluate(
-                x, y, batch_size=None if is_stream else self._options.get("batch_size"), verbose=False
-            )
+            batch_size = None if is_stream else self._options.get("batch_size")
+            logs = self.model.evaluate(x, y, batch_size=batch_size, verbose=False)
         elif self.local_statistics and self.model.statistic_names:
-            logs = {}  # Through the statistics, one example sways the losses of all.
+            logs = {}  # Through local statistics one example affects every loss, which the noise would not cover.
         else:
             session = self.model._compiled("evaluate")
             singly = not is_stream and session.network.any_batch
@@ -203,14 +201,12 @@ def client_app(make_client: Callable[[Context], Client], *, mods: list[Any] | No
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        return _answer(
-            message, lambda: make_client(context)._train(message, context, chain), discreet=chain.may_protect
-        )
+        return _answer(message, lambda: make_client(context)._train(message, context, chain), private=chain.may_protect)
 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         return _answer(
-            message, lambda: make_client(context)._evaluate(message, context, chain), discreet=chain.may_protect
+            message, lambda: make_client(context)._evaluate(message, context, chain), private=chain.may_protect
         )
 
     return app
@@ -234,8 +230,8 @@ def _adopt_preprocessing(model: Model, data: Dataset) -> None:
     model.metadata.update(data.metadata)
 
 
-def _answer(message: Message, work: Callable[[], Message], *, discreet: bool) -> Message:
-    """The reply of `work`, or an error. A `discreet` one does not even name the exception's type."""
+def _answer(message: Message, work: Callable[[], Message], *, private: bool) -> Message:
+    """The reply of `work`, or an error reply. With `private`, that does not even name the exception's type."""
     try:
         return work()
     except _Refusal as refusal:
@@ -244,7 +240,7 @@ def _answer(message: Message, work: Callable[[], Message], *, discreet: bool) ->
     except Exception as error:
         # Flower would send the error's text, which may quote the names and contents of private files.
         _logger.exception("The task failed")
-        reason = f"{'The task failed' if discreet else type(error).__name__}; the device's log has the details"
+        reason = f"{'The task failed' if private else type(error).__name__}; the device's log has the details"
         return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 

@@ -19,7 +19,7 @@ class Mods:
 
     Attributes:
         privacy: What Flower's own privacy mods among them call for, if there are any.
-        may_protect: Whether there is any but those that log sizes.
+        may_protect: Whether any mod might be for privacy, which all but Flower's loggers of sizes might.
     """
 
     def __init__(self, mods: Iterable[Any]) -> None:
@@ -29,7 +29,9 @@ class Mods:
             _require_supported(mod)
         epsilons = [mod.epsilon for mod in plain if isinstance(mod, flower_mods.LocalDpMod)]
         clips = flower_mods.fixedclipping_mod in plain or flower_mods.adaptiveclipping_mod in plain
-        self.privacy = Privacy(epsilon=min(epsilons)) if epsilons else Privacy() if clips else None
+        self.privacy = Privacy() if clips else None
+        if epsilons:
+            self.privacy = Privacy(epsilon=min(epsilons))
         self.may_protect = any(mod not in (flower_mods.message_size_mod, flower_mods.arrays_size_mod) for mod in plain)
 
     def around(self, handler: Handler) -> Handler:

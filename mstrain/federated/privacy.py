@@ -1,4 +1,4 @@
-"""A loss and an accuracy that give away no example."""
+"""Differentially private loss and accuracy."""
 
 import logging
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Privacy:
 
 
 def noisy_logs(session: TrainSession, batches: Batches, privacy: Privacy) -> dict[str, float]:
-    """The mean loss and accuracy of the batches, by Laplace's mechanism.
+    """The mean loss and accuracy of the batches, by the Laplace mechanism.
 
     A batch adds at most 1 to the count and to each sum, once that is divided by its bound. So noise of the scale
     `totals / epsilon` on each total hides any one batch. No other metric is known to be a bounded mean.
@@ -51,7 +51,8 @@ def noisy_logs(session: TrainSession, batches: Batches, privacy: Privacy) -> dic
                 meter.clear()
                 meter.take(*arguments)
                 values.append(float(meter.value()))
-        clipped += not 0 <= outcome.loss <= privacy.loss_bound
+        if not 0 <= outcome.loss <= privacy.loss_bound:
+            clipped += 1
         totals += [1, *np.clip(np.nan_to_num(values / limits, nan=1), 0, 1)]
     if clipped > _MANY_CLIPPED * totals[0]:
         _logger.warning("%d of %d losses lie outside 0 to Privacy's loss_bound, and count as it", clipped, totals[0])

@@ -1,4 +1,4 @@
-"""The weights that travel, and the checks on those that arrive."""
+"""The weights that devices and the server exchange, and the checks on received ones."""
 
 import logging
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def checked(
     """The contents of `arrays`, if they have the names and shapes of `like` and values that a model can hold.
 
     Args:
-        noisy: Whether noise for privacy may have pushed variances below 0. They then come back by their size.
+        noisy: Whether noise for privacy may have pushed variances below 0. Their absolute values are then taken.
     """
     if arrays.keys() != like.keys():
         missing, extra = (
@@ -46,19 +46,19 @@ def checked(
     for name in variances:
         if name not in weights or not (negative := weights[name] < 0).any():
             continue
-        # Noise has no favourite sign, so it cannot explain a whole layer of them.
+        # Noise is symmetric, so it cannot explain a whole layer of negative variances.
         if not noisy or (negative.all() and negative.size >= _BEYOND_CHANCE):
             raise ValueError(
                 f"arrays: the variance {name!r} is negative. With a strategy that does not average, keep statistics local. "
                 "With one that adds noise, wrap it in Screened."
             )
-        _logger.warning("Took the size of %d negative variances in %r", negative.sum(), name)
+        _logger.warning("Took the absolute value of %d negative variances in %r", negative.sum(), name)
         weights[name] = np.abs(weights[name])
     return weights
 
 
 def with_positive_variances(arrays: ArrayRecord, variances: tuple[str, ...]) -> ArrayRecord:
-    """Noisy `arrays` with each variance's size in its place. That looks at no data, so it costs no privacy."""
+    """Noisy `arrays` with the absolute value of each variance. This is post-processing, so it costs no privacy."""
     return ArrayRecord(
         {name: Array(np.abs(array.numpy())) if name in variances else array for name, array in arrays.items()}
     )
@@ -88,7 +88,7 @@ def get_arrays(model: Model, *, local_statistics: bool = False) -> ArrayRecord:
 def set_arrays(model: Model, arrays: ArrayRecord, *, local_statistics: bool = False) -> None:
     """Give a compiled model shared weights, such as a strategy's result.
 
-    A variance that noise made negative counts by its size.
+    A variance that noise made negative is replaced by its absolute value.
 
     Raises:
         ValueError: If a name, shape or value is wrong. The model is then unchanged.

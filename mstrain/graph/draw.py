@@ -39,8 +39,10 @@ def _statements(graph: Graph, prefix: str, defaults: Mapping[str, Mapping[str, A
         yield f"{sources[name]} [shape=note, style={style}, label={_label(name, _type_text(dtype, tensor.shape))}]"
 
     def edge(name: str, target: str, style: str = "solid") -> str:
-        kind = graph.types.get(name)
-        lines = [name, *([_type_text(kind.dtype, kind.shape)] if kind else [])] if name in graph.producers else []
+        # Inputs and stored tensors have their names and types in their own boxes.
+        lines = [name] if name in graph.producers else []
+        if lines and (kind := graph.types.get(name)):
+            lines.append(_type_text(kind.dtype, kind.shape))
         return f"{sources[name]} -> {target} [style={style}, label={_label(*lines)}]"
 
     for index, node in enumerate(graph.nodes):

@@ -3,7 +3,7 @@
 | Module | Job |
 |---|---|
 | `reader` | The stages, from a module to a `ModelFile`. |
-| `reference` | Holding the finished model against the module. |
+| `reference` | Comparing the finished model with the module. |
 | `tidying` | Removing the exporter's clutter from the graph. |
 | `exporter` | PyTorch's two exporters, and their ONNX under the module's names. |
 | `sizes` | Which axes of the inputs are free. |

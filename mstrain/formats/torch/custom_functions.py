@@ -1,4 +1,4 @@
-"""Custom autograd functions. An export keeps only their `forward`, so each gets one whose gradient is its `backward`."""
+"""Custom autograd functions. An export drops their `backward`, so each is replaced by ordinary ops with that gradient."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from mstrain.formats.torch.runs import Runner, are_close
 
 _SCALES = (1.0, 1e-3, 30.0, 1e4)
 """A `backward` that clips, or that treats large inputs in another way, shows it at one of these."""
-_JUDGED_CALLS = 8
+_RECORDED_CALLS = 8
 
 
 class _Context:
@@ -43,7 +43,7 @@ def _as_tuple(value: Any) -> tuple:
     return value if isinstance(value, tuple) else (value,)
 
 
-class _Spellings:
+class _Decompositions:
     """The ways to compute one function with ordinary ops."""
 
     def __init__(self, function: type[Function]) -> None:
@@ -73,21 +73,21 @@ class _Spellings:
         return y
 
     def choose(self, calls: Sequence[Sequence[Any]]) -> Callable:
-        """A spelling that has the function's gradients, for the arguments of `calls` and for random ones."""
-        for spelling in (self.plain, self.elementwise):
-            if all(self._agrees(spelling, args, scale) for args in calls for scale in _SCALES):
-                return spelling
+        """A decomposition that has the function's gradients, for the arguments of `calls` and for random ones."""
+        for decomposition in (self.plain, self.elementwise):
+            if all(self._agrees(decomposition, args, scale) for args in calls for scale in _SCALES):
+                return decomposition
         raise ModelError(
             f"the custom autograd function {self.function.__name__} cannot be taken over: its backward is neither the "
             "gradient of its forward, nor a product with a slope for each element. Write it with detach() instead."
         )
 
-    def _agrees(self, spelling: Callable, args: Sequence[Any], scale: float) -> bool:
+    def _agrees(self, decomposition: Callable, args: Sequence[Any], scale: float) -> bool:
         varied = [x * scale * (0.5 + torch.rand_like(x)) if _is_float(x) else x for x in args]
         for inputs in (args, varied):
             expected = _gradients(self.function.apply, inputs, scale)
             try:
-                found = _gradients(spelling, inputs, scale)
+                found = _gradients(decomposition, inputs, scale)
             except (RuntimeError, TypeError, AttributeError):
                 return False
             # Far from its usual inputs, a function may overflow or saturate in one form and not in another.
@@ -108,36 +108,36 @@ def _gradients(function: Callable, args: Sequence[Any], scale: float) -> list[Te
     return list(torch.autograd.grad(total, floats))
 
 
-def _replacing_forward(spellings: _Spellings, replacement: Callable[[Sequence[Any], Sequence[Any]], Any]) -> Any:
+def _replacing_forward(candidates: _Decompositions, replacement: Callable[[Sequence[Any], Sequence[Any]], Any]) -> Any:
     """Have the function call `replacement` with all that autograd passes, and with the user's arguments alone."""
 
-    @functools.wraps(spellings.forward)
+    @functools.wraps(candidates.forward)
     def forward(*passed: Any) -> Any:
-        return replacement(passed, passed[spellings.takes_context :])
+        return replacement(passed, passed[1:] if candidates.takes_context else passed)
 
-    return mock.patch.object(spellings.function, "forward", staticmethod(forward))
+    return mock.patch.object(candidates.function, "forward", staticmethod(forward))
 
 
-def _calls_of(spellings: _Spellings, runner: Runner) -> list[Sequence[Any]]:
+def _calls_of(candidates: _Decompositions, runner: Runner) -> list[Sequence[Any]]:
     calls: list[Sequence[Any]] = []
 
     def noting(passed: Sequence[Any], args: Sequence[Any]) -> Any:
-        if len(calls) < _JUDGED_CALLS:
+        if len(calls) < _RECORDED_CALLS:
             calls.append([x.detach().clone() if isinstance(x, Tensor) else x for x in args])
-        return spellings.forward(*passed)
+        return candidates.forward(*passed)
 
-    with _replacing_forward(spellings, noting):
+    with _replacing_forward(candidates, noting):
         functions_used(runner)
     return calls
 
 
-def _with_gradients(spelling: Callable, passed: Sequence[Any], args: Sequence[Any]) -> Any:
+def _with_gradients(decomposition: Callable, passed: Sequence[Any], args: Sequence[Any]) -> Any:
     with torch.enable_grad():
-        return spelling(*args)
+        return decomposition(*args)
 
 
 @contextmanager
-def spelt_out(runner: Runner, flags: Mapping[nn.Module, bool]) -> Iterator[None]:
+def decomposed(runner: Runner, flags: Mapping[nn.Module, bool]) -> Iterator[None]:
     """Within the block, the module's custom functions are ordinary ops with the same gradients.
 
     Args:
@@ -153,11 +153,11 @@ def spelt_out(runner: Runner, flags: Mapping[nn.Module, bool]) -> Iterator[None]
         calls: dict[type[Function], list[Sequence[Any]]] = {}
         for runner.modes in ({}, flags):
             for function in functions_used(runner):
-                calls.setdefault(function, []).extend(_calls_of(_Spellings(function), runner))
-        found = [_Spellings(function) for function in calls]
+                calls.setdefault(function, []).extend(_calls_of(_Decompositions(function), runner))
+        found = [_Decompositions(function) for function in calls]
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(0)
-            chosen = [spellings.choose(calls[spellings.function]) for spellings in found]
-        for spellings, spelling in zip(found, chosen):
-            stack.enter_context(_replacing_forward(spellings, functools.partial(_with_gradients, spelling)))
+            chosen = [candidates.choose(calls[candidates.function]) for candidates in found]
+        for candidates, decomposition in zip(found, chosen):
+            stack.enter_context(_replacing_forward(candidates, functools.partial(_with_gradients, decomposition)))
         yield

@@ -26,7 +26,7 @@ _PREFIX = "module."
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """The exporters warn and log about their own insides, and print whole graphs when they fail."""
+    """The exporters warn and log about their internals, and print whole graphs when they fail."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -62,7 +62,7 @@ def trace(runner: Runner, inputs: Sequence[Tensor], free: Sequence[FreeSize]) ->
             "branch, and leave steps such as non-maximum suppression out of forward."
         ) from error
     except Exception as error:
-        raise ModelError(f"torch.export cannot trace the module{_place(error)}: {_gist(error)}") from error
+        raise ModelError(f"torch.export cannot trace the module{_place(error)}: {_root_cause(error)}") from error
 
 
 def _place(error: BaseException) -> str:
@@ -74,7 +74,7 @@ def _place(error: BaseException) -> str:
     return f", at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else ""
 
 
-def _gist(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     return str(error).strip().split("\n")[0] or type(error).__name__
@@ -95,7 +95,7 @@ def to_onnx(program: ExportedProgram) -> tuple[ir.Model, ExportedProgram]:
             custom_translation_table=operators.TRANSLATIONS,
         )
     except torch.onnx.OnnxExporterError as error:
-        raise ModelError(f"PyTorch cannot write the module as ONNX: {_gist(error)}") from error
+        raise ModelError(f"PyTorch cannot write the module as ONNX: {_root_cause(error)}") from error
     assert result and result.exported_program
     return result.model, result.exported_program
 
@@ -111,7 +111,7 @@ def rename(
 
     Args:
         first_names: For each name of a tensor, the first one that it has. Tied ones become one tensor.
-        parameters: Those that were traced. The exporter takes one for a constant where it comes out of a plain list.
+        parameters: The traced parameters. The exporter treats one that is held in a plain list as a constant.
     """
     graph = model.graph
     stored: dict[str, ir.Value] = {}
@@ -130,16 +130,16 @@ def rename(
     for position, node in enumerate(ends):
         node.outputs[0].type, node.outputs[0].shape = graph.outputs[position].type, graph.outputs[position].shape
         graph.outputs[position] = node.outputs[0]
-    names = Builder()
+    builder = Builder()
     for name, value in stored.items():
-        value.name = names.fresh(name)
+        value.name = builder.fresh(name)
         graph.register_initializer(value)
-    interface = dict(zip((*graph.inputs, *graph.outputs), map(names.fresh, (*inputs, *outputs)), strict=True))
+    interface = dict(zip((*graph.inputs, *graph.outputs), map(builder.fresh, (*inputs, *outputs)), strict=True))
     for node in graph:
         layer = _layer_of(node)
-        node.name = names.fresh(f"{layer}/{node.op_type}" if layer else node.op_type)
+        node.name = builder.fresh(f"{layer}/{node.op_type}" if layer else node.op_type)
         for position, value in enumerate(node.outputs):
-            value.name = names.fresh(node.name) if position else node.name
+            value.name = builder.fresh(node.name) if position else node.name
     for value, name in interface.items():
         value.name = name
     for node in (*graph.all_nodes(), *(node for function in model.functions.values() for node in function)):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mstrain import checks
+from mstrain.graph import Builder
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _CACHES = ("past_key_values", "cache_params")
@@ -26,7 +27,7 @@ class Interface:
     """How a module is called with a flat list of tensors. Arguments that are no arrays stay as the examples have them.
 
     Attributes:
-        names: Those of the inputs.
+        names: The name of each input.
         examples: A tensor for each, with floats as float32.
     """
 
@@ -41,8 +42,8 @@ class Interface:
         except TypeError as error:
             expected = ", ".join(parameters)
             raise TypeError(f"example_inputs: they do not fit forward({expected}): {error}") from error
-        self._args = [self._slots(name, arg) for name, arg in zip(_positional_names(parameters, len(args)), args)]
-        self._kwargs = {name: self._slots(name, arg) for name, arg in kwargs.items()}
+        self._args = list(map(self._with_placeholders, _positional_names(parameters, len(args)), args))
+        self._kwargs = {name: self._with_placeholders(name, arg) for name, arg in kwargs.items()}
         if not self.examples:
             raise TypeError("example_inputs: expected at least one tensor or NumPy array")
         if _is_transformers_model(module):
@@ -50,15 +51,15 @@ class Interface:
             if "use_cache" in parameters or (takes_any and hasattr(module.config, "use_cache")):
                 self._kwargs.setdefault("use_cache", False)
 
-    def _slots(self, name: str, value: Any) -> Any:
+    def _with_placeholders(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray):
-            self.names.append(_unused(name, self.names))
+            self.names.append(Builder(self.names).fresh(name))
             self.examples.append(_tensor(name, value))
             return _Placeholder(len(self.names) - 1)
         if isinstance(value, Mapping):
-            return {key: self._slots(str(key), item) for key, item in value.items()}
+            return {key: self._with_placeholders(str(key), item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return _like(value, [self._slots(f"{name}_{index}", item) for index, item in enumerate(value)])
+            return _like(value, [self._with_placeholders(f"{name}_{index}", item) for index, item in enumerate(value)])
         return value
 
     def call(self, module: nn.Module, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -71,13 +72,13 @@ class Interface:
                 return {key: filled(item) for key, item in value.items()}
             return _like(value, [filled(item) for item in value]) if isinstance(value, list | tuple) else value
 
-        outputs: dict[str, Tensor] = {}
-        for name, tensor in named_tensors(module(*filled(self._args), **filled(self._kwargs))):
-            outputs[_unused(name, [*self.names, *outputs])] = tensor
+        results = named_tensors(module(*filled(self._args), **filled(self._kwargs)))
+        builder = Builder(self.names)
+        outputs = {builder.fresh(name): tensor for name, tensor in results}
         return outputs if self._kept is None else {name: outputs[name] for name in self._kept}
 
     def keep(self, names: Sequence[str], wanted: Sequence[str] | None) -> Sequence[str]:
-        """Of the outputs `names`, have `call` give only the `wanted` ones, and return what it gives."""
+        """Restrict `call` to the `wanted` ones of the outputs `names`, and return the names that remain."""
         if wanted is None:
             return names
         if not wanted:
@@ -139,11 +140,6 @@ def _positional_names(parameters: Mapping[str, inspect.Parameter], count: int) -
     if count == len(names) + 1:
         return [*names, rest]
     return names + [f"{rest}_{index}" for index in range(count - len(names))]
-
-
-def _unused(name: str, taken: Sequence[str]) -> str:
-    candidates = [name, *(f"{name}_{number}" for number in range(1, len(taken) + 1))]
-    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def _tensor(name: str, example: Tensor | np.ndarray) -> Tensor:

@@ -90,11 +90,12 @@ def _repeated_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _recurrent(kind: str, x: Tensor, start: Any, weights: Any, *options: Any) -> tuple[Tensor, ...]:
-    """The exporter would unroll it, which fixes the length, and would lose the dropout between its layers."""
+    """A stack of recurrent layers. The exporter would unroll it to a fixed length, and lose its dropout."""
     if not isinstance(weights, list) or not isinstance(options[0], bool):
         raise ModelError("a PackedSequence has a shape that depends on the data; pass the padded batch")
     has_bias, layers, rate, training, bidirectional, batch_first = options
-    directions, states = 1 + bidirectional, list(start) if kind == "lstm" else [start]
+    directions = 2 if bidirectional else 1
+    states = list(start) if kind == "lstm" else [start]
     count = len(weights) // layers
     if count != directions * (4 if has_bias else 2):
         raise ModelError("an LSTM with proj_size is not supported")
@@ -108,11 +109,10 @@ def _recurrent(kind: str, x: Tensor, start: Any, weights: Any, *options: Any) ->
 
 
 def _adaptive_average(pool: Callable, rank: int, input: Tensor, output_size: Any) -> Tensor:
-    """The exporter would take the windows from the example's sizes. Here a matrix of shares follows from each size."""
+    """Adaptive pooling as products with matrices that follow dynamic sizes. The exporter would fix the windows."""
     sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size] * rank
-    if all(isinstance(size, int) and size == 1 for size in sizes) or all(
-        isinstance(size, int) for size in input.shape[-rank:]
-    ):
+    is_global = all(isinstance(size, int) and size == 1 for size in sizes)
+    if is_global or all(isinstance(size, int) for size in input.shape[-rank:]):
         return pool(input, output_size)
     for axis, count in zip(range(-rank, 0), sizes):
         if count is not None:

@@ -23,7 +23,7 @@ _SAMPLES = 1024
 
 
 class Modes(NamedTuple):
-    """What follows from the layers' modes.
+    """The result of choosing each layer's mode.
 
     Attributes:
         moving: The names of the running statistics that training moves.
@@ -38,27 +38,27 @@ class _CodeSpan(NamedTuple):
     """The part of a layer's own code that runs until it calls another layer, or returns.
 
     Attributes:
-        goal: The layer that it calls, if any.
+        callee: The layer that it calls, if any.
         values: Samples of what it passes or returns.
         has_effects: Whether it drew random numbers other than masks, read a tensor's value, or changed its buffers.
     """
 
     layer: nn.Module
-    goal: nn.Module | None
+    callee: nn.Module | None
     values: list[Tensor]
     has_effects: bool
 
     def equals(self, other: "_CodeSpan") -> bool:
-        same_course = (self.layer, self.goal, len(self.values)) == (other.layer, other.goal, len(other.values))
-        return same_course and all(map(are_close, self.values, other.values))
+        same_path = (self.layer, self.callee, len(self.values)) == (other.layer, other.callee, len(other.values))
+        return same_path and all(map(are_close, self.values, other.values))
 
 
 @dataclass
 class _Recording:
-    """The course of one run."""
+    """The spans of code that one call of the module went through."""
 
     interception: Interception
-    stretches: list[_CodeSpan] = field(default_factory=list)
+    spans: list[_CodeSpan] = field(default_factory=list)
     running: list[nn.Module] = field(default_factory=list)
     error: Exception | None = None
     moving: frozenset[str] = frozenset()
@@ -66,19 +66,19 @@ class _Recording:
 
     def enter(self, layer: nn.Module, args: Any) -> None:
         if self.running:
-            self._end_stretch(layer, args)
+            self._end_span(layer, args)
         self.running.append(layer)
         self._state = self._current_state()
 
     def leave(self, layer: nn.Module, args: Any, result: Any) -> None:
-        self._end_stretch(None, result)
+        self._end_span(None, result)
         self.running.pop()
         self._state = self._current_state() if self.running else None
 
-    def _end_stretch(self, goal: nn.Module | None, values: Any) -> None:
+    def _end_span(self, callee: nn.Module | None, values: Any) -> None:
         with torch._C.DisableTorchFunction():
             samples = [x.flatten()[:: x.numel() // _SAMPLES | 1].clone() for _, x in named_tensors(values)]
-        self.stretches.append(_CodeSpan(self.running[-1], goal, samples, self._state != self._current_state()))
+        self.spans.append(_CodeSpan(self.running[-1], callee, samples, self._state != self._current_state()))
 
     def _current_state(self) -> Any:
         with torch._C.DisableTorchFunction():
@@ -118,7 +118,7 @@ def training_flags(module: nn.Module) -> dict[nn.Module, bool]:
 
 
 def without_norms(flags: dict[nn.Module, bool]) -> dict[nn.Module, bool]:
-    """The flags with BatchNorm's unset. In training mode it would count batches, and its flag says all that a trace can."""
+    """The flags with those of BatchNorm layers cleared. Tracing them in training mode would only add a batch counter."""
     return {layer: flag and not isinstance(layer, _BatchNorm) for layer, flag in flags.items()}
 
 
@@ -140,7 +140,8 @@ def settle_modes(runner: Runner, flags: dict[nn.Module, bool]) -> Modes:
     refuse("the module cannot be taken over", _cumulative_norms(norms, names))
     modes = runner.modes = without_norms(flags)
     left_out = []
-    while culprit := _first_to_differ(recording := _record(runner), reference):
+    recording = _record(runner)
+    while culprit := _first_to_differ(recording, reference):
         # A layer may also act on the flag of one that it holds, or that holds it.
         layers = [culprit] if modes[culprit] else [layer for layer in culprit.modules() if modes[layer]]
         layers = layers or [layer for layer in names if modes[layer]]
@@ -148,6 +149,7 @@ def settle_modes(runner: Runner, flags: dict[nn.Module, bool]) -> Modes:
             raise ModelError(f"{describe(culprit, names)} runs in another way in each call, in evaluation mode too")
         modes.update(dict.fromkeys(layers, False))
         left_out.append(describe(culprit, names))
+        recording = _record(runner)
     statistics = {id(x) for layer in norms for x in layer.buffers(recurse=False)}
     moving = {name for name, x in runner.module.named_buffers() if id(x) in statistics}
     return Modes(recording.moving | moving, left_out)
@@ -172,9 +174,9 @@ def _cumulative_norms(norms: list[_BatchNorm], names: dict[nn.Module, str]) -> I
 
 
 def _first_to_differ(recording: _Recording, reference: _Recording) -> nn.Module | None:
-    for stretch, expected in zip(recording.stretches, reference.stretches):
-        if not stretch.equals(expected) or (stretch.has_effects and not expected.has_effects):
-            return stretch.layer
+    for span, expected in zip(recording.spans, reference.spans):
+        if not span.equals(expected) or (span.has_effects and not expected.has_effects):
+            return span.layer
     if recording.error and recording.running:
         return recording.running[-1]
     return None

@@ -77,7 +77,7 @@ def _recurrent_in_onnx(x: Any, states: list[Any], weights: list[Any], kind: str)
 
 
 def _copy_in_onnx(self: Any, src: Any, non_blocking: bool = False) -> Any:
-    """Without the Expand and Cast that would hide from analyses what an op in place has written."""
+    """`copy_` without a needless Expand or Cast, which would hide the result of an in-place op from analyses."""
     src = src if src.dtype == self.dtype else onnx_op.Cast(src, to=self.dtype)
     same_shape = src.shape is not None and src.shape == self.shape
     return onnx_op.Identity(src) if same_shape else onnx_op.Expand(src, onnx_op.Shape(self))
@@ -86,7 +86,7 @@ def _copy_in_onnx(self: Any, src: Any, non_blocking: bool = False) -> Any:
 def _group_norm_in_onnx(
     input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
 ) -> Any:
-    """As the one op of `OPSET`, which a kernel serves. The exporter would go by way of InstanceNormalization."""
+    """One GroupNormalization, which has a kernel. The exporter would write InstanceNormalization and reshapes."""
     channels = onnx_op.Shape(input, start=1, end=2)
     scale = onnx_op.Expand(onnx_op.Constant(value_float=1.0), channels) if weight is None else weight
     offset = onnx_op.Expand(onnx_op.Constant(value_float=0.0), channels) if bias is None else bias

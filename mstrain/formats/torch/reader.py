@@ -35,7 +35,7 @@ def read_with_reference(
         outputs: The names of the outputs to keep, if not all.
 
     Returns:
-        The model, and some of the module's results to hold it against.
+        The model, and some of the module's results to compare it with.
 
     Raises:
         ModelError: If the module cannot be traced, or would train in a way that a graph cannot.
@@ -45,7 +45,7 @@ def read_with_reference(
     refuse("the module cannot be taken over", _obstacles(module))
     with exporter.quiet(), torch.inference_mode(False):
         runner, flags = Runner(module, Interface(module, examples)), modes.training_flags(module)
-        with custom_functions.spelt_out(runner, modes.without_norms(flags)):
+        with custom_functions.decomposed(runner, modes.without_norms(flags)):
             settled = modes.settle_modes(runner, flags)
             output_names = runner.interface.keep(list(runner.run(runner.interface.examples)), outputs)
             free = sizes.free_sizes(runner)
@@ -74,11 +74,11 @@ def _exported(runner: Runner, free: Sequence[sizes.FreeSize]) -> tuple[ir.Model,
     except ModelError:
         if not free:
             raise
-        # Code may work with numbers where it does not with PyTorch's symbols for them. The batch is the last to go.
+        # Some code traces only with fixed sizes. Fix all but the batch first, and then the batch too.
         batch = [size for size in free if size.name == sizes.BATCH]
         return _exported(runner, batch if len(batch) < len(free) else [])
     verdict = sizes.judge_guards(runner, program, free, inputs)
-    # A size that turns out to be fixed must be the example's, which a 1 was not.
+    # A free size of 1 was traced as 2. If it turns out to be fixed, trace again at the example's size.
     same_inputs = sizes.traced_inputs(runner, verdict.dynamic)
     if [x.shape for x in same_inputs] != [x.shape for x in inputs]:
         return _exported(runner, verdict.dynamic)
@@ -130,8 +130,8 @@ def _roles(module: nn.Module, reached: Set[str], moving: Set[str], model: ir.Mod
 
 
 def _read_onnx(model: ir.Model, roles: Mapping[str, TensorRole]) -> ModelFile:
-    """By way of a file with external data, since one message holds no more than 2 GB."""
-    # With the roles before it, the reader takes no learnt number for a coefficient of GELU or the like.
+    """Read the model through a file with external data, since a protobuf message holds at most 2 GB."""
+    # Given the roles, the reader does not mistake a learnt scalar for a coefficient of GELU or the like.
     stand_ins = Graph((), (), (), dict.fromkeys(model.graph.initializers, np.empty(0)))
     model.metadata_props.update(ModelFile(stand_ins, (), roles=roles).facts())
     with tempfile.TemporaryDirectory(prefix="mstrain-") as folder:

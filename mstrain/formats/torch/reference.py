@@ -1,4 +1,4 @@
-"""Holding a finished model against the module. PyTorch's exporter ignores some ops' arguments, and says nothing."""
+"""Comparing the finished model with the module, since PyTorch's exporter silently ignores some ops' arguments."""
 
 from collections.abc import Callable, Sequence
 

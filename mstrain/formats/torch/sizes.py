@@ -90,7 +90,7 @@ def _union(*groups: Axes) -> Axes:
 
 
 def _with_masks(runner: Runner, axes: Sequence[Axis]) -> list[Axes]:
-    """Each axis alone, but a mask's with those of the input before it. Transformers would pad a mask of another length."""
+    """Group each axis of a mask with that of the input before it, since Transformers pads a mask of another length."""
     leaders = list(range(len(runner.interface.examples)))
     for position in leaders[1:]:
         if _is_mask(runner, position):
@@ -131,12 +131,8 @@ def judge_guards(runner: Runner, program: ExportedProgram, free: Sequence[FreeSi
     """Compare the `program`, traced for `inputs`, with the module at sizes where its guards fail."""
     placeholders = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     stand_ins = [placeholders[name] for name in program.graph_signature.user_inputs]
-    nodes = {
-        size: [
-            x.node for x in (stand_ins[position].shape[axis] for position, axis in size.axes) if not isinstance(x, int)
-        ]
-        for size in free
-    }
+    dims = {size: [stand_ins[position].shape[axis] for position, axis in size.axes] for size in free}
+    nodes = {size: [dim.node for dim in own if not isinstance(dim, int)] for size, own in dims.items()}
     symbolic = {size: own for size, own in nodes.items() if len(own) == len(size.axes) and own[0].expr.free_symbols}
     if not symbolic:
         return Verdict([], {})
@@ -176,10 +172,9 @@ def _sizes_against(guards: Sequence[Any], traced: Mapping[Any, int], own: Sequen
     near = (size + sign * step for step in (1, 2, 3, 4, 8, 16, 32, 64) for sign in (1, -1))
     scaled = (int(size * factor) for factor in (1 / 8, 1 / 4, 1 / 2, 2, 4, 8))
     candidates = {1, 2, 3, *near, *scaled, *(bound + step for bound in bounds if bound < 2**20 for step in (-1, 0, 1))}
-    for side in (
-        sorted((x for x in candidates if 0 < x < size), reverse=True),
-        sorted(x for x in candidates if x > size),
-    ):
+    smaller = sorted((x for x in candidates if 0 < x < size), reverse=True)
+    larger = sorted(x for x in candidates if x > size)
+    for side in (smaller, larger):
         holding = guards
         for other in side:
             still = [guard for guard in holding if _holds(guard, dict.fromkeys(own, other))]

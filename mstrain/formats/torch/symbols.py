@@ -1,4 +1,4 @@
-"""Keeping the formulas short in which PyTorch holds a trace's sizes, since its work grows exponentially with them."""
+"""Keeping PyTorch's symbolic sizes short, since the time of a trace grows exponentially with their length."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def require_simple_shape(x: Tensor) -> None:
 
 
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Pad so that the new size names the old one once. "Same" padding names it thrice, in each layer anew."""
+    """`F.pad` whose symbolic result size uses the input size once. "Same" padding would use it three times a layer."""
     counts = list(pad)
     for side in range(0, len(counts), 2):
         size, before, after = input.shape[-1 - side // 2], counts[side], counts[side + 1]

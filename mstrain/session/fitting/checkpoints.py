@@ -36,7 +36,7 @@ class CheckpointDirectory:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        self._whole: Path | None = None
+        self._last_intact: Path | None = None
         self._was_used = any((self.path / name).exists() for name in (_LOCK, "lock"))  # the latter in version 1
 
     def __enter__(self) -> "CheckpointDirectory":
@@ -54,11 +54,11 @@ class CheckpointDirectory:
         self._lock.release()
 
     def _numbered(self) -> list[tuple[int, Path]]:
-        """All that is named as a checkpoint is, oldest first."""
+        """The paths that have a checkpoint's name, with their numbers, oldest first."""
         return sorted((int(match[1]), path) for path in self.path.iterdir() if (match := _NAME.fullmatch(path.name)))
 
     def load(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if the folder has none at all."""
+        """The newest intact checkpoint, or None if the folder has none at all."""
         faults = []
         for _, path in reversed(self._numbered()):
             if not path.is_file():
@@ -66,7 +66,7 @@ class CheckpointDirectory:
             try:
                 checkpoint = _read(path)
             except ValueError as error:
-                # Damage can wipe out the signature, but not in a folder where no run has been.
+                # Without a signature it may be a user's file. It counts as damaged only if a run has used the folder.
                 if self._was_used or _has_signature(path) or not path.stat().st_size:
                     faults.append(str(error))
                 continue
@@ -80,7 +80,7 @@ class CheckpointDirectory:
                 warnings.warn(
                     f"checkpoint: {fault}. Going on from {path.name}, the one before.", RuntimeWarning, stacklevel=2
                 )
-            self._whole = path
+            self._last_intact = path
             return checkpoint
         if faults:
             raise ValueError(
@@ -89,7 +89,7 @@ class CheckpointDirectory:
         return None
 
     def save(self, state: Mapping[str, Any]) -> None:
-        """Add a checkpoint. Once it is whole, all but it and the last whole one go."""
+        """Write a checkpoint, and then delete the earlier ones except the last intact one."""
         arrays: dict[str, np.ndarray] = {}
         manifest = json.dumps({"version": FORMAT_VERSION, "state": _encode(state, arrays, "state")})
         for leftover in self.path.iterdir():
@@ -99,9 +99,9 @@ class CheckpointDirectory:
         path = self.path / f"checkpoint-{earlier[-1][0] + 1 if earlier else 1:08}.npz"
         write_arrays(path, {_MANIFEST: np.frombuffer(manifest.encode(), np.uint8), **arrays})
         for _, old in earlier:
-            if old != self._whole and not old.is_symlink() and old.is_file() and _has_signature(old):
+            if old != self._last_intact and not old.is_symlink() and old.is_file() and _has_signature(old):
                 old.unlink()
-        self._whole = path
+        self._last_intact = path
 
 
 def _has_signature(path: Path) -> bool:
@@ -135,16 +135,14 @@ def _is_other_archive(path: Path) -> bool:
 def _encode(value: Any, arrays: dict[str, np.ndarray], place: str) -> Any:
     """`value` as JSON, in which every object has one key that tells its kind. Arrays go into `arrays`."""
     if hasattr(value, "__array__") and not np.asarray(value).dtype.hasobject:
-        arrays[name := str(len(arrays))] = np.asarray(value)
+        name = str(len(arrays))
+        arrays[name] = np.asarray(value)
         return {"scalar" if isinstance(value, np.generic) else "array": name}
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, Mapping):
-        return {
-            "dict": [
-                [_encode(key, arrays, place), _encode(item, arrays, f"{place}[{key!r}]")] for key, item in value.items()
-            ]
-        }
+        pairs = value.items()
+        return {"dict": [[_encode(k, arrays, place), _encode(v, arrays, f"{place}[{k!r}]")] for k, v in pairs]}
     if isinstance(value, list | tuple):
         items = [_encode(item, arrays, f"{place}[{index}]") for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}

@@ -16,7 +16,7 @@ _CHECKED_AT_ONCE = 2**20
 
 
 def check_examples(session: TrainSession, data: Dataset, batch_size: int) -> None:
-    """Check all that can be had without reading files: the values of arrays, and the labels of loaders too."""
+    """Check what needs no reading of files: the values and labels of arrays, and the labels of loaders."""
     network = session.network
     if isinstance(data, Arrays):
         network.inputs.check_shapes([array.shape for array in data.x], data.axes)
@@ -70,9 +70,10 @@ def _check_labels(
         stop = min(start + rows, count)
         if not (error := fault(start, stop)):
             continue
-        # What is wrong with the first and the last alike, such as their shape, is no one example's fault.
+        # If both the first and the last example fail, the fault is general, such as a wrong shape.
         if fault(0, 1) and fault(count - 1, count) and not classes:
             raise error
+        # Bisect for the first example that fails.
         while stop - start > 1:
             middle = (start + stop) // 2
             start, stop = (start, middle) if fault(start, middle) else (middle, stop)

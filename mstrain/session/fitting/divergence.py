@@ -1,6 +1,6 @@
 """Noticing that training has left a model unable to predict finite values, and finding the tensor that did it.
 
-A step that is accepted vouches only for the weights before it, so the last update of a fit needs a check of its own.
+A finite step shows only that the weights before its update were sound, so the last update of a fit needs a check of its own.
 """
 
 import copy
@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from mstrain import checks
 from mstrain.passes.analysis.non_finite import NonFiniteSource, find_origin
 from mstrain.session.interrupts import Deferred
 from mstrain.session.meters import Outcome
@@ -22,7 +23,7 @@ _MOST_NAMED = 3
 
 
 class DivergenceGuard:
-    """Follows one `fit`, and keeps what it takes to judge the model afterwards: two batches, and the smallest tensors.
+    """Watches one `fit`. For a check afterwards, it keeps two batches and the smallest tensors' starting values.
 
     Attributes:
         last_step_failed: Whether the latest step was skipped for not being finite.
@@ -33,7 +34,7 @@ class DivergenceGuard:
         self._starting_values = self._store.read_all(self._smallest())
         self._accepted: Batch | None = None
         self._unproven: Batch | None = None
-        self._sound_at: tuple[int, ...] = ()
+        self._finite_at: tuple[int, ...] = ()
         self.last_step_failed = False
 
     def _smallest(self) -> list[str]:
@@ -58,32 +59,32 @@ class DivergenceGuard:
             self._accepted = _kept(batch)
 
     def note_unproven(self, batch: Batch) -> None:
-        """Take note of a batch that the model is not known to have got through."""
+        """Remember a batch that is not known to give finite results."""
         if all(np.isfinite(array).all() for array in batch.inputs):
             self._unproven = _kept(batch)
 
     def note_validation(self, loss: float) -> None:
-        """A finite loss over the validation data spares the check, if nothing speaks against the model."""
+        """A finite validation loss makes the check unnecessary, unless a step failed or the loss may omit an output."""
         if math.isfinite(loss) and self._unproven is None and len(self._network.graph.outputs) == 1:
-            self._sound_at = self._moment()
+            self._finite_at = self._version()
 
-    def _moment(self) -> tuple[int, ...]:
+    def _version(self) -> tuple[int, ...]:
         return self._session.progress.steps, self._session.optimizer.updates, self._store.writes
 
     def cause(self) -> str | None:
-        """Why the model no longer predicts finite values, if so. Where putting tensors back mends it, that is done."""
-        if self._sound_at == self._moment():
+        """Why the model no longer predicts finite values, if so. Tensors are rolled back if that repairs it."""
+        if self._finite_at == self._version():
             return None
         for batch in (self._accepted, self._unproven):
             if batch is None or self._passes(batch):
                 continue
             # Training is not to blame for one example that the model never could take, such as a row of zeros.
             is_exception = batch is self._unproven and self._accepted is not None
-            if is_exception and not self._mends(batch, self._starting_values, keep=False):
+            if is_exception and not self._passes_after_rollback(batch, self._starting_values, keep=False):
                 continue
             if origin := self._origin(batch):
                 return self._explain(batch, origin)
-        self._sound_at = self._moment()
+        self._finite_at = self._version()
         return None
 
     def _passes(self, batch: Batch) -> bool:
@@ -95,21 +96,21 @@ class DivergenceGuard:
             loss = self._session.evaluate(batch).loss
         return math.isfinite(loss) or all(np.isfinite(output).all() for output in self._network.run(batch.inputs))
 
-    def _mends(self, batch: Batch, names: Collection[str], *, keep: bool) -> bool:
+    def _passes_after_rollback(self, batch: Batch, names: Collection[str], *, keep: bool) -> bool:
         """Whether the model passes with these tensors as they were at the start. If so and `keep`, they stay so."""
-        mended = False
+        passes = False
         with self._store.lock, Deferred():
             trained = self._store.read_all(names)
             self._store.write({name: self._starting_values[name] for name in names})
             try:
-                mended = self._passes(batch)
+                passes = self._passes(batch)
             finally:
-                if not (mended and keep):
+                if not (passes and keep):
                     self._store.write(trained)
-        return mended
+        return passes
 
     def _origin(self, batch: Batch) -> NonFiniteSource | None:
-        """Every value of the graph is held for this, so it takes just one failing example where it can."""
+        """The first node that is not finite. This holds every activation, so it runs just one example if it can."""
         network, inputs = self._network, batch.inputs
         if all(network.batched_inputs) and all(axis == 0 for axis in network.batch_axes):
             finite = [np.isfinite(output).reshape(len(output), -1).all(1) for output in network.run(inputs)]
@@ -127,22 +128,24 @@ class DivergenceGuard:
         remedies = [[name] for name in ranges if name in kept] + [turned]
         if kept.keys() == self._session.specs.changing:
             remedies.append(list(kept))
-        put_back = next((names for names in remedies if names and self._mends(batch, names, keep=True)), [])
+        restored = next(
+            (names for names in remedies if names and self._passes_after_rollback(batch, names, keep=True)), []
+        )
 
-        named = put_back if len(put_back) == 1 and put_back[0] in ranges else list(ranges)[:_MOST_NAMED]
+        named = restored if len(restored) == 1 and restored[0] in ranges else list(ranges)[:_MOST_NAMED]
         tensors = " and ".join(f"{name!r} ({ranges[name]})" for name in named)
         return (
             f"The model has stopped predicting finite values: {origin.node} gives {origin.value}, from {tensors}. "
-            f"{self._outcome_text(put_back)} Lower the learning rate; or, for a tensor that must stay positive, such as "
+            f"{self._outcome_text(restored)} Lower the learning rate; or, for a tensor that must stay positive, such as "
             f"a variance or a filter bank, compile with trainable={['!' + named[0]]}."
         )
 
-    def _outcome_text(self, put_back: Sequence[str]) -> str:
-        if not put_back:
+    def _outcome_text(self, restored: Sequence[str]) -> str:
+        if not restored:
             return "The weights are as the last update left them."
-        if len(put_back) == len(self._session.specs.changing):
+        if len(restored) == len(self._session.specs.changing):
             return "The weights were put back as this fit found them."
-        listed = ", ".join(map(repr, put_back[:_MOST_NAMED])) + ", ..." * (len(put_back) > _MOST_NAMED)
+        listed = checks.first_few(map(repr, restored), _MOST_NAMED)
         return f"Putting {listed} back as before this fit has mended the model; all else keeps its training."
 
     def _is_finite(self, name: str) -> bool:

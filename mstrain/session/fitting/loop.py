@@ -26,7 +26,7 @@ def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run
     """One pass over `batches`, and its logs."""
     with session.measuring() as totals:
         run.steps, run.read_logs = batches.steps, totals.logs
-        step_begin, step_end = (at_point(hooks, f"on_eval_step_{edge}") for edge in ("begin", "end"))
+        step_begin, step_end = at_point(hooks, "on_eval_step_begin"), at_point(hooks, "on_eval_step_end")
         at_point(hooks, "on_eval_begin")(run)
         at_point(hooks, "on_eval_epoch_begin")(run)
         for run.step, raw in enumerate(batches.epoch()):
@@ -58,7 +58,7 @@ class Fit:
 
     Attributes:
         resume: Runs after `on_train_begin`, and may restore a position.
-        at_rest: Runs wherever the state is whole and could be saved, and is told whether it must be.
+        at_save_point: Runs at each point where a checkpoint could be saved. It is told whether one is due.
     """
 
     session: TrainSession
@@ -68,7 +68,7 @@ class Fit:
     run: Run
     class_weight: Any = None
     resume: Callable[[], Position] = Position
-    at_rest: Callable[[Callable[[], Position], bool], object] = lambda position, due: None
+    at_save_point: Callable[[Callable[[], Position], bool], object] = lambda position, due: None
     guard: DivergenceGuard = field(init=False)
 
     def __call__(self) -> None:
@@ -120,12 +120,12 @@ class Fit:
         session.progress.epochs += 1
         at_point(self.hooks, "on_train_epoch_end")(run)
         if not cut_short:
-            self.at_rest(Position, True)
+            self.at_save_point(Position, True)
 
     def _train(self, start: Position, totals: Totals) -> bool:
         """Run the epoch's steps, and tell whether a hook stopped them before the last."""
         session, run = self.session, self.run
-        step_begin, step_end = (at_point(self.hooks, f"on_train_step_{edge}") for edge in ("begin", "end"))
+        step_begin, step_end = at_point(self.hooks, "on_train_step_begin"), at_point(self.hooks, "on_train_step_end")
         done, skipped = start.step, start.skipped_in_a_row
 
         def position() -> Position:
@@ -151,14 +151,14 @@ class Fit:
                 if skipped >= MOST_SKIPPED_STEPS:
                     raise self._diverged(skipped)
                 step_end(run)
-                self.at_rest(position, False)
+                self.at_save_point(position, False)
         if cut_short := run.stop_requested and done != run.steps:
-            self.at_rest(position, True)
+            self.at_save_point(position, True)
         session.flush()
         if self.validation:
             # Validation reuses the meters, and a checkpoint may be due in the middle of it.
             finished = position()
-            self.at_rest(lambda: finished, False)
+            self.at_save_point(lambda: finished, False)
         if cut_short:
             return True
         if skipped and not totals.weight:
@@ -169,7 +169,8 @@ class Fit:
 
     def _diverged(self, skipped: int) -> FloatingPointError:
         advice = self.guard.cause() or "Look for NaN in the data, or lower the learning rate."
+        steps = f"{skipped} steps in a row" if skipped > 1 else f"{skipped} step"
         return FloatingPointError(
-            f"epoch {self.run.epoch}, batch {self.run.step}: the loss or a gradient was not finite in {skipped} "
-            f"step{'s in a row' * (skipped > 1)}, which changed nothing. {advice}"
+            f"epoch {self.run.epoch}, batch {self.run.step}: the loss or a gradient was not finite in {steps}, "
+            f"which changed nothing. {advice}"
         )

@@ -59,7 +59,7 @@ def _unlabelled_batches(
 
 
 def _is_stream(x: Any) -> bool:
-    """Nested lists may also be the rows of one array, or one array for each input."""
+    """Stricter than `is_stream`: without labels, nested lists may be one array, or one array for each input."""
 
     def is_batch(item: Any) -> bool:
         if isinstance(item, tuple):

@@ -25,9 +25,9 @@ class _Terminated(BaseException):
 def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Iterator[None]:
     """Make `fit` go on from the checkpoint in the folder `path`, and save there after each epoch and `every` steps."""
     with Deferred(signal.SIGTERM) as termination, CheckpointDirectory(path) as folder:
-        keeper = _Keeper(fit, folder, every, termination)
-        if verbose and (keeper.saved or fit.run.epoch >= fit.run.end_epoch):
-            print(keeper.announcement(), file=sys.stderr)
+        checkpointer = _Checkpointer(fit, folder, every, termination)
+        if verbose and (checkpointer.saved or fit.run.epoch >= fit.run.end_epoch):
+            print(checkpointer.announcement(), file=sys.stderr)
         has_returned = False
         try:
             yield
@@ -36,12 +36,12 @@ def resumable(fit: Fit, path: PathLike, every: int | None, verbose: bool) -> Ite
         except _Terminated:
             pass
         finally:
-            keeper.end(has_returned)
-    # The program's own handler has let the process live.
+            checkpointer.end(has_returned)
+    # Reached only if the program has its own handler for SIGTERM, which did not end the process.
     raise InterruptedError(f"fit was stopped by SIGTERM, and saved in {folder.path}")
 
 
-class _Keeper:
+class _Checkpointer:
     def __init__(self, fit: Fit, folder: CheckpointDirectory, every: int | None, termination: Deferred) -> None:
         self.fit, self.session, self.folder, self.every, self.termination = fit, fit.session, folder, every, termination
         # Hooks are known by class and count, so that adding one that has no state, such as a progress bar, changes nothing.
@@ -65,11 +65,11 @@ class _Keeper:
             self._restore_session(self.saved)
             self._saved_at = self.session.progress.steps
             fit.run.resumed, fit.run.epoch = True, self.session.progress.epochs
-        fit.resume, fit.at_rest = self._restore_hooks, self._at_rest
+        fit.resume, fit.at_save_point = self._restore_hooks, self._at_save_point
         fit.hooks = [*fit.hooks, Hook("", {"on_eval_step_end": self._while_validating}, dict, lambda state: None)]
 
     def end(self, has_returned: bool) -> None:
-        """Let a later `fit` on this folder know the model, whose weights are no longer the starting ones."""
+        """Note the run on the model, so that a later `fit` on this folder accepts its trained weights."""
         progress = self.session.progress
         end_epoch = self.fit.run.end_epoch if has_returned else -1
         progress.last_checkpointed = CheckpointedFit(self._start, progress.steps, end_epoch)
@@ -83,7 +83,8 @@ class _Keeper:
             )
         if epochs >= self.fit.run.end_epoch:
             return f"{self.folder.path} holds a run that has finished {epochs} epochs already: nothing to train."
-        return f"Going on from {self.folder.path}, after {epochs} epochs" + f" and {step} steps" * bool(step) + "."
+        steps = f" and {step} steps" if step else ""
+        return f"Going on from {self.folder.path}, after {epochs} epochs{steps}."
 
     def _require_same_run(self, saved: Mapping[str, Any]) -> None:
         found = list(identity.differences(saved["identity"], self.identity))
@@ -115,11 +116,11 @@ class _Keeper:
         return ["starting weights: their values differ"]
 
     def _edits(self, saved: Mapping[str, Any]) -> set[str]:
-        """If the checkpoint is where the model's last `fit` ended, the variables that were set since. They hold."""
+        """The variables that the user has set since the `fit` that ended at this checkpoint. Restoring skips them."""
         session, progress = self.session, saved["progress"]
         last = session.progress.last_checkpointed
         # When a script runs again, its first fit can restore what only a later one reached.
-        epochs_begun = progress["epochs"] + bool(saved["position"]["step"])
+        epochs_begun = progress["epochs"] + 1 if saved["position"]["step"] else progress["epochs"]
         if not last or progress["steps"] != session.progress.steps or epochs_begun > last.end_epoch:
             return set()
         written = session.network.store.written
@@ -161,7 +162,7 @@ class _Keeper:
             self.hooks[name].set_state(state)
         return Position(**saved["position"])
 
-    def _at_rest(self, position: Callable[[], Position], due: bool) -> None:
+    def _at_save_point(self, position: Callable[[], Position], due: bool) -> None:
         self._last, steps = position, self.session.progress.steps
         if due or self.termination.received or (self.every and steps % self.every == 0 and steps != self._saved_at):
             self._save(position())
@@ -171,12 +172,12 @@ class _Keeper:
 
     def _while_validating(self, run: object) -> None:
         if self.termination.received and self._last:
-            self._at_rest(self._last, True)
+            self._at_save_point(self._last, True)
 
     def _save(self, position: Position) -> None:
         session = self.session
         if self.fit.guard.last_step_failed or session.progress.steps == self._saved_at:
-            # No step has vouched for the last checkpoint's weights, and this one would displace the one before it.
+            # No finite step has run since the last checkpoint, and saving would delete the one before that.
             self.fit.require_finite()
         progress = session.progress
         self.folder.save(

@@ -13,8 +13,8 @@ from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 
-_Questions = dict[Choices, tuple[str, Program] | None]
-"""After each start of a way through the graph, the next condition and what computes it; None at the way's end."""
+_DecisionTree = dict[Choices, tuple[str, Program] | None]
+"""A decision tree: for the branches taken so far, the next condition and its program, or None if there is none."""
 
 
 class Conditions:
@@ -22,15 +22,16 @@ class Conditions:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._by_shapes: Recent[_Questions] = Recent()
+        self._by_shapes: Recent[_DecisionTree] = Recent()
 
     def answer(self, inputs: Mapping[str, np.ndarray], walk: Callable[[Decide], object]) -> Choices:
-        """The choices that `inputs` make. `walk` goes through the graph, which is needed once for each way."""
-        questions = self._by_shapes.get(tuple([array.shape for array in inputs.values()]), dict)
+        """The branches that `inputs` take. `walk` traverses the graph, and is called only for a path not seen before."""
+        tree = self._by_shapes.get(tuple([array.shape for array in inputs.values()]), dict)
         choices: Choices = ()
-        while question := questions.get(choices):
-            choices += ((question[0], self._holds(question[1], inputs)),)
-        if choices in questions:
+        while decision := tree.get(choices):
+            name, program = decision
+            choices += ((name, self._holds(program, inputs)),)
+        if choices in tree:
             return choices
         truths = dict(choices)
 
@@ -38,12 +39,12 @@ class Conditions:
             (name,) = condition.outputs
             if name not in truths:
                 program = self._compile(condition)
-                questions[tuple(truths.items())] = name, program
+                tree[tuple(truths.items())] = name, program
                 truths[name] = self._holds(program, inputs)
             return truths[name]
 
         walk(decide)
-        questions[tuple(truths.items())] = None
+        tree[tuple(truths.items())] = None
         return tuple(truths.items())
 
     def _compile(self, condition: Graph) -> Program:

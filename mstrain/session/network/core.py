@@ -119,19 +119,18 @@ class Network:
         if not self._conditions:
             return ()
         shapes = tuple([array.shape for array in arrays])
-        return self._conditions.answer(
-            dict(zip(self.inputs.names, arrays)), lambda decide: self._choose(shapes, decide)
-        )
+        inputs = dict(zip(self.inputs.names, arrays))
+        return self._conditions.answer(inputs, lambda decide: self._choose(shapes, decide))
 
     def at(self, shapes: Shapes, choices: Choices = ()) -> tuple[Graph, tuple[TensorType, ...]]:
-        """The graph that serves inputs of these shapes which take these branches, and the types of its outputs.
+        """The graph to run for inputs of these shapes which take these branches, and the types of its outputs.
 
-        Without `choices`, the graph keeps its branches, and the types are those of a way through it that suits the shapes.
+        Without `choices`, the graph keeps its branches, and the types are those of a path through it that suits the shapes.
         """
 
         def plan() -> tuple[Graph, tuple[TensorType, ...]]:
-            graph, special = self._choose(shapes, lambda condition: dict(choices).get(condition.outputs[0]))
-            return special if choices else graph, tuple(special.types[name] for name in special.outputs)
+            graph, typed = self._choose(shapes, lambda condition: dict(choices).get(condition.outputs[0]))
+            return typed if choices else graph, tuple(typed.types[name] for name in typed.outputs)
 
         return self._plans.get((shapes, choices), plan)
 
@@ -150,9 +149,9 @@ class Network:
         if all(map(fits, declared, shapes)):
             # A file may declare a dynamic batch and still have one size built in.
             try:
-                graph, special = with_types(self.graph)
-                if all(special.types[name].shape[:1] == shapes[0][:1] for name in graph.outputs) or not self.any_batch:
-                    return graph, special
+                graph, typed = with_types(self.graph)
+                if all(typed.types[name].shape[:1] == shapes[0][:1] for name in graph.outputs) or not self.any_batch:
+                    return graph, typed
             except ModelError:
                 if not self.any_batch:
                     raise
@@ -207,7 +206,7 @@ class Network:
             return tuple([np.asarray(output).astype(spec.dtype) for spec, output in zip(self.file.outputs, outputs)])
 
     def release(self) -> None:
-        """Free the forms of the weights that were prepared for predicting."""
+        """Free the packed and folded copies of the weights that were made for predicting."""
         for program in list(self._programs.items.values()):
             with self.store.lock:
                 program.release()
@@ -219,7 +218,7 @@ class Network:
             hint = checks.suggestion(str(unknown[0]), known)
             if str(unknown[0]).endswith(ADAPTER_SUFFIXES):
                 hint = " Compile with the same lora=LoRA(...) first."
-            raise ValueError(f"{place}: the model has no {', '.join(map(repr, unknown[:10]))}.{hint}")
+            raise ValueError(f"{place}: the model has no {checks.first_few(map(repr, unknown), 10)}.{hint}")
         result = {}
         for name, values in arrays.items():
             label, held = f"{place}[{name!r}]", name in self.store.values

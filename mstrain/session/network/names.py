@@ -21,10 +21,7 @@ def matching(place: str, patterns: Sequence[str], names: Collection[str], aliase
     for pattern in patterns:
         if not (matched := matches(pattern, names, aliases)):
             known = [aliases.get(name, name) for name in names]
-            hint = (
-                checks.suggestion(pattern, known)
-                or f" The weights are {', '.join(known[:6])}{', ...' * (len(known) > 6)}"
-            )
+            hint = checks.suggestion(pattern, known) or f" The weights are {checks.first_few(known, 6)}"
             raise ValueError(f"{place}: the pattern {pattern!r} matches no weight.{hint}")
         found.update(matched)
     return [name for name in names if name in found]

@@ -142,12 +142,12 @@ def test_weights_that_a_callback_sets_after_validation_count():
 
 @pytest.mark.parametrize(("options", "evaluations"), [({}, 1), ({"validation_data": (X[:4], Y[:4])}, 3)])
 def test_the_check_costs_one_batch_in_a_fit_and_none_beside_validation(options, evaluations, monkeypatch):
-    updates, original = [], program.KernelProgram.__call__
+    updates, original = [], program.Program.__call__
 
     def counted(self, *arguments):
         updates.append(bool(self.main.updated))
         return original(self, *arguments)
 
-    monkeypatch.setattr(program.KernelProgram, "__call__", counted)
+    monkeypatch.setattr(program.Program, "__call__", counted)
     compiled(linear()).fit(X, Y, epochs=3, **QUIET | options)
     assert updates.count(False) == evaluations
