@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from mstrain.graph import Builder, Node, Ref
-from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph import Builder, Node
+from mstrain.graph.enums import Activation
 from mstrain.kernels import terms
 from mstrain.kernels.peepholes import optimized
 from mstrain.kernels.terms import Formula, Operand, Term
@@ -94,64 +94,43 @@ def kernel_formulas(function: Callable[..., Any], dtypes: DTypes) -> tuple[Formu
 
 
 def expand(builder: Builder, node: Node, types: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """Append the formula of an elementwise node, or of the Gradient node of one, as nodes of primitive ops.
-
-    Args:
-        types: The dtype of each input, and for a Gradient node also its shape.
+    """Append the formula of an elementwise node as nodes of primitive ops. Of `types` it needs only the dtypes.
 
     Returns:
         The results, or None if the node is a primitive itself or needs one that is no op.
     """
-    attrs = forward_node(node).attrs
-    if not is_elementwise(node) or any(isinstance(value, Ref) for value in attrs.values()):
+    if not OPS[node.op].elementwise or node.refs:
         return None
     dtypes = tuple(np.dtype(types[name].dtype) if name else None for name in node.inputs)
     formulas = _traced_node(node.op, tuple(node.attrs.items()), dtypes)
     names: dict[Formula, str] = {Operand(index): name for index, name in enumerate(node.inputs) if name}
-    parts = {part for formula in formulas for part in terms.parts(formula)}
-    needed = {part.op for part in parts if isinstance(part, Term)}
-    is_primitive = node.op in needed or (node.op == "Activation" and attrs["kind"] in _ACTIVATIONS.values())
-    if is_primitive or not needed <= OPS.keys() | _ACTIVATIONS.keys():
+    parts = dict.fromkeys(part for formula in formulas for part in terms.parts(formula))
+    operations = [part for part in parts if isinstance(part, Term)]
+    needed = {operation.op for operation in operations}
+    is_primitive = node.op in needed or (node.op == "Activation" and node.attrs["kind"] in _ACTIVATIONS.values())
+    # An input that a formula ignores would not lend its shape to the result.
+    reads_all = all(names.keys() <= set(terms.parts(formula)) for formula in formulas)
+    if is_primitive or not reads_all or not needed <= OPS.keys() | _ACTIVATIONS.keys():
         return None
-    if node.op != "Gradient":
-        # An input that the formula ignores would not lend its shape to the result.
-        is_broadcast = all(names.keys() <= set(terms.parts(formula)) for formula in formulas)
-        return tuple(_append(builder, formula, names, dtypes) for formula in formulas) if is_broadcast else None
-    results, dy = [], Operand(len(node.inputs) - 1)
-    for formula, position in zip(formulas, node.attrs["wrt"]):
-        gradient = _append(
-            builder, terms.term("Mul", dy, formula) if terms.is_number(formula) else formula, names, dtypes
-        )
-        results.append(_summed(builder, gradient, types[names[dy]].shape, types[node.inputs[position]].shape))
-    return tuple(results)
-
-
-def _append(builder: Builder, formula: Formula, names: dict[Formula, str], dtypes: DTypes) -> str:
-    """Append the parts of a formula that have no name yet."""
-    for part in terms.parts(formula):
-        if not isinstance(part, Term) or part in names:
-            continue
-        # A number has the type of the operands beside it, which for a comparison is not that of the result.
-        dtype: Any = part.dtype
-        for operand in part.operands if part.dtype == "bool" else ():
-            if isinstance(operand, Term | Operand):
-                dtype = operand.dtype if isinstance(operand, Term) else dtypes[operand.index]
-        inputs = [builder.constant(np.array(x, dtype)) if terms.is_number(x) else names[x] for x in part.operands]
-        if part.op in _ACTIVATIONS:
-            names[part] = builder.add("Activation", *inputs, kind=_ACTIVATIONS[part.op])
-        elif part.op == "Cast":
-            names[part] = builder.add("Cast", *inputs, dtype=np.dtype(part.dtype))
+    for operation in operations:
+        dtype = _dtype_of_numbers(operation, dtypes)
+        inputs = [builder.constant(np.array(x, dtype)) if terms.is_number(x) else names[x] for x in operation.operands]
+        if operation.op in _ACTIVATIONS:
+            names[operation] = builder.add("Activation", *inputs, kind=_ACTIVATIONS[operation.op])
+        elif operation.op == "Cast":
+            names[operation] = builder.add("Cast", *inputs, dtype=np.dtype(operation.dtype))
         else:
-            names[part] = builder.add(part.op, *inputs)
-    return names[formula]
+            names[operation] = builder.add(operation.op, *inputs)
+    return tuple(names[formula] for formula in formulas)
 
 
-def _summed(builder: Builder, name: str, shape: Sequence[int], wanted: Sequence[int]) -> str:
-    """Sum a value of `shape` over the axes along which one of the shape `wanted` is broadcast to it."""
-    padded = (1,) * (len(shape) - len(wanted)) + tuple(wanted)
-    if axes := tuple(axis for axis, size in enumerate(shape) if size != padded[axis]):
-        name = builder.add("Reduce", name, kind=Reduction.SUM, axes=axes, keepdims=True)
-    return name if len(shape) == len(wanted) else builder.add("Reshape", name, shape=tuple(wanted))
+def _dtype_of_numbers(operation: Term, dtypes: DTypes) -> Any:
+    """The dtype of the numbers among a term's operands: that of its result, or for a comparison of its other operand."""
+    if operation.dtype == "bool":
+        for operand in operation.operands:
+            if isinstance(operand, Term | Operand):
+                return operand.dtype if isinstance(operand, Term) else dtypes[operand.index]
+    return operation.dtype
 
 
 @functools.lru_cache(maxsize=1024)

@@ -50,17 +50,16 @@ def defined(node, arrays):
 
 @pytest.mark.parametrize("row", ELEMENTWISE, ids=label)
 def test_expansion_gives_the_same_values(row):
-    nodes, values = nodes_of(row)
-    for node in nodes:
-        builder = Builder(values)
-        results = expand(builder, node, {name: TensorType.of(value) for name, value in values.items()})
-        if results is None:
-            assert not builder.nodes
-            assert row.op not in ("PRelu", "Clip", "LogAddExp", "ActivationGrad") and "gelu" not in label(row)
-            continue
-        found = jax.jit(lambda given: run(builder.graph([], []), given))(values)  # noqa: B023
-        for name, expected in zip(results, defined(node, [values[name] for name in node.inputs]), strict=True):
-            np.testing.assert_allclose(found[name], expected, rtol=1e-5, atol=1e-6, strict=True)
+    (node, *_), values = nodes_of(row)
+    builder = Builder(values)
+    results = expand(builder, node, {name: TensorType.of(value) for name, value in values.items()})
+    if results is None:
+        assert not builder.nodes
+        assert row.op not in ("PRelu", "Clip", "LogAddExp", "ActivationGrad") and "gelu" not in label(row)
+        return
+    found = jax.jit(lambda given: run(builder.graph([], []), given))(values)
+    for name, expected in zip(results, defined(node, row.inputs), strict=True):
+        np.testing.assert_allclose(found[name], expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
 def has_float_formula(row):

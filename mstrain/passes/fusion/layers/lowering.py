@@ -136,8 +136,8 @@ def _matmul(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     rows, columns = left[-1 if transpose_a else -2], right[-2 if transpose_b else -1]
     if math.prod(shape) != math.prod(left[:-2]) * rows * columns:  # the bias is larger than the product
         return False
-    rides = not bias or _is_per_channel(plan.shape(bias), (*left[:-1], columns))
-    steps, outputs = _biased(bias if rides else ""), [plan.value(shape, result if rides else "")]
+    is_fused = not bias or _is_per_channel(plan.shape(bias), (*left[:-1], columns))
+    steps, outputs = _biased(bias if is_fused else ""), [plan.value(shape, result if is_fused else "")]
     if is_one_matrix and not transpose_a:
         plan.call("KernelMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
     elif is_one_matrix and not (transpose_b or bias):
@@ -146,7 +146,7 @@ def _matmul(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         plan.call(
             "KernelBatchedMatMul", [a, b], outputs, steps, columns, transpose_a=transpose_a, transpose_b=transpose_b
         )
-    if not rides:
+    if not is_fused:
         plan.keep(Node("Add", (outputs[0], bias), (result,)))
     return True
 
@@ -164,9 +164,8 @@ def _pool(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         options["divisors"] = tuple(tuple(along.clip(1).tolist()) for along in counts)
     if node.op == "AvgPoolGrad":
         options["sizes"] = shape[1:-1]
-    plan.call(
-        f"Kernel{node.op}" if is_gradient else "KernelPool", node.inputs, node.outputs, STORE, shape[-1], **options
-    )
+    op = f"Kernel{node.op}" if is_gradient else "KernelPool"
+    plan.call(op, node.inputs, node.outputs, STORE, shape[-1], **options)
     return True
 
 
@@ -187,11 +186,8 @@ def _reduce(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if attrs["kind"] == Reduction.SUM and batch == 1:
         plan.call("KernelSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
     else:
-        options = {
-            "path": geometry((cells,), (cells,)),
-            "divisors": ((cells if attrs["kind"] == Reduction.MEAN else 1,),),
-        }
-        plan.call("KernelPool", [(x, view)], node.outputs, STORE, channels, **options)
+        path, divisor = geometry((cells,), (cells,)), cells if attrs["kind"] == Reduction.MEAN else 1
+        plan.call("KernelPool", [(x, view)], node.outputs, STORE, channels, path=path, divisors=((divisor,),))
     return True
 
 
@@ -284,10 +280,8 @@ def _layer_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if not (shape := _as_rows(plan, x, attrs["axis"], (scale, offset))):
         return False
     scale, offset = _scale_and_offset(plan, scale, offset, shape[1])
-    outputs = [
-        *(plan.value(shape[:1], node.output(position)) for position in (1, 2)),
-        plan.value(shape, node.output(0)),
-    ]
+    moments = [plan.value(shape[:1], node.output(position)) for position in (1, 2)]
+    outputs = [*moments, plan.value(shape, node.output(0))]
     plan.call("KernelLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
@@ -300,10 +294,8 @@ def _layer_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         return False
     if any(plan.types[name].size != shape[0] for name in (mean, var)):
         return False
-    outputs = [
-        *(plan.value(shape[1:], node.output(position)) for position in (1, 2)),
-        plan.value(shape, node.output(0)),
-    ]
+    weight_gradients = [plan.value(shape[1:], node.output(position)) for position in (1, 2)]
+    outputs = [*weight_gradients, plan.value(shape, node.output(0))]
     operands: list = [(dy, shape), (x, shape), scale, mean, var]
     plan.call("KernelLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
@@ -327,7 +319,7 @@ def _elementwise(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         return False
     shape, names = plan.shape(node.outputs[0]), [name for name in dict.fromkeys(node.inputs) if name]
     tensors = [name for name in names if plan.shape(name) == shape]
-    if node.op not in ("ActivationGrad", "DropoutGrad"):  # whose second input is only looked up
+    if node.op not in ("ActivationGrad", "DropoutGrad"):  # these always join the kernel that computes dy
         # The operand that comes last is the one whose kernel can take the others in.
         tensors.sort(key=plan.order, reverse=True)
     leaves: dict[str, Formula | None] = {name: number(plan.graph, name) for name in names if name not in tensors}
@@ -346,6 +338,7 @@ def _elementwise(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
 
 @rule("BiasGrad")
 def _bias_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    if has_rows := len(plan.shape(node.inputs[0])) > 1:
-        plan.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
-    return has_rows
+    if len(plan.shape(node.inputs[0])) < 2:
+        return False
+    plan.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
+    return True
