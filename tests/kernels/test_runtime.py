@@ -47,6 +47,18 @@ def column_sums(x, tasks=8, threads=None):
     return k.run()[0]
 
 
+def accumulate(total, x):
+    k = Kernel("accumulate", current_target())
+    y, addend = k.output(total.shape, overwrites=k.input(total)), k.input(x)
+
+    @k.phase()
+    def _(c, task):
+        for at, lanes in c.blocks(x.size, c.width):
+            c.store(c[y] + at, c.load(c[y] + at, lanes) + c.load(c[addend] + at, lanes), lanes)
+
+    return k.run()[0]
+
+
 def add_in_place(x, amount):
     k = Kernel("add", current_target())
     y = k.output(x.shape, overwrites=k.input(x))

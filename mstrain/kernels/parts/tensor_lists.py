@@ -7,8 +7,8 @@ from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div
 
-MOST_TENSORS = 256
-"""Of one phase, whose arguments are limited."""
+MOST_TENSORS = 64
+"""Of one phase. Its arguments are limited, and XLA is slow to compile a call that overwrites many buffers."""
 
 _BLOCK = 256  # floats that stay in one task
 

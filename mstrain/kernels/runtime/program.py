@@ -25,16 +25,32 @@ class KernelProgram:
         operands: The values that XLA hands in.
         results: The values that it gets back, with their types.
         aliases: For each result that overwrites an operand, that operand.
-        handle_in: The operand that holds the workspace's address. Without one, the program takes a workspace.
-        handle_out: The result that receives that address. Without one, the program gives the workspace back.
+        takes_handle: Whether the last operand holds the workspace's address. If not, the program takes a workspace.
+        passes_handle: Whether the last result receives that address. If not, the program gives the workspace back.
     """
 
     launches: Sequence[Launch]
     operands: Sequence[str]
     results: Mapping[str, TensorType]
     aliases: Mapping[str, str]
-    handle_in: str = ""
-    handle_out: str = ""
+    takes_handle: bool = False
+    passes_handle: bool = False
+
+    @classmethod
+    def of(cls, launches: Sequence[Launch], workspace: Workspace, types: Mapping[str, TensorType]) -> "KernelProgram":
+        """Return the program of `launches`, which takes and gives all their buffers that lie outside the workspace."""
+        operands: dict[str, None] = {}
+        results: dict[str, TensorType] = {}
+        aliases: dict[str, str] = {}
+        for launch in launches:
+            for name in launch.inputs:
+                if name not in workspace.offsets and name not in results:
+                    operands[name] = None
+            aliases.update((new, old) for new, old in launch.overwritten.items() if old in operands)
+            for name in launch.outputs:
+                if name not in workspace.offsets:
+                    results[name] = types[aliases.get(name, name)]
+        return cls(launches, list(operands), results, aliases)
 
     def encode(self, workspace: Workspace, routines: Mapping[Description, Sequence[Routine]]) -> np.ndarray:
         """Return the words that the runtime reads; see `handler`."""
@@ -64,8 +80,8 @@ class KernelProgram:
             threads=workspace.threads,
             workspace=workspace.nbytes,
             local_stride=workspace.local_stride,
-            handle_in=numbers.get(self.handle_in, -1),
-            handle_out=numbers.get(self.handle_out, -1),
+            handle_in=len(self.operands) - 1 if self.takes_handle else -1,
+            handle_out=len(self.operands) + len(self.results) - 1 if self.passes_handle else -1,
         )
         return np.array([*header, *words], np.int64)
 
@@ -88,8 +104,7 @@ def program_of(kernel: Description) -> tuple[KernelProgram, Workspace]:
         for kind, buffers in (("input", kernel.inputs), ("output", kernel.outputs), ("scratch", kernel.scratch_sizes))
     )
     launches = [Launch(kernel, inputs, outputs, scratch)]
-    aliases = {outputs[output]: inputs[operand] for output, operand in kernel.overwrites.items()}
-    program = KernelProgram(launches, inputs, dict(zip(outputs, kernel.outputs)), aliases)
+    program = KernelProgram(launches, inputs, dict(zip(outputs, kernel.outputs)), launches[0].overwritten)
     return program, plan_workspace(launches, set(outputs))
 
 

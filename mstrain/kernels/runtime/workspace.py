@@ -29,6 +29,11 @@ class Launch(NamedTuple):
     outputs: tuple[str, ...]
     scratch: tuple[str, ...]
 
+    @property
+    def overwritten(self) -> dict[str, str]:
+        """Each output that is written in place, with the input whose place it takes."""
+        return {self.outputs[output]: self.inputs[operand] for output, operand in self.kernel.overwrites.items()}
+
 
 @dataclass(frozen=True)
 class Workspace:

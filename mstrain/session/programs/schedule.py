@@ -1,10 +1,10 @@
 """Cutting a fused graph into kernel programs and JAX segments, with a place for every value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mstrain.graph import Graph, Node, TensorType
-from mstrain.kernels.runtime.program import HANDLE_TYPE, KernelProgram
+from mstrain.kernels.runtime.program import KernelProgram
 from mstrain.kernels.runtime.workspace import Launch, Workspace, plan_workspace
 from mstrain.session.programs.launches import LoweredGraph, lower_kernels
 
@@ -22,11 +22,13 @@ class Schedule:
 
     Attributes:
         parts: In the order in which they run. Two programs always have a segment between them.
+        types: Of the graph's values, and of those that kernels pass among themselves.
         views: For each value that is only another one in a new shape, the value that holds its memory.
         workspace: The places of the values that only kernels touch. XLA allocates all others.
     """
 
     parts: Sequence[KernelProgram | JaxSegment]
+    types: Mapping[str, TensorType]
     views: Mapping[str, str]
     workspace: Workspace
 
@@ -41,15 +43,13 @@ def schedule(graph: Graph) -> Schedule:
     segments, groups = _partition(lowered)
     external = _external_values(graph, lowered)
     workspace = plan_workspace([launch for group in groups for launch in group], external)
-    programs = [_program(group, workspace, lowered.types) for group in groups]
-    if len(programs) > 1:
-        programs = [_sharing_workspace(program, number, len(programs)) for number, program in enumerate(programs)]
+    programs = [KernelProgram.of(group, workspace, lowered.types) for group in groups]
     parts: list[KernelProgram | JaxSegment] = []
     for number, nodes in enumerate(segments):
         if nodes:
             parts.append(JaxSegment(nodes))
         parts += programs[number : number + 1]
-    return Schedule(parts, lowered.views, workspace)
+    return Schedule(parts, lowered.types, lowered.views, workspace)
 
 
 def _partition(lowered: LoweredGraph) -> tuple[list[list[Node]], list[list[Launch]]]:
@@ -82,36 +82,8 @@ def _external_values(graph: Graph, lowered: LoweredGraph) -> set[str]:
     """Return what XLA must see: the results, what its own nodes read, and its buffers that a kernel overwrites."""
     names = set(graph.results)
     for item in lowered.items:
-        names.update(_overwritten(item) if isinstance(item, Launch) else item.reads)
+        if isinstance(item, Launch):
+            names.update(new for new, old in item.overwritten.items() if new != old)
+        else:
+            names.update(item.reads)
     return set(map(lowered.origin, names))
-
-
-def _overwritten(launch: Launch) -> dict[str, str]:
-    """Return each output that takes the place of another value, with that value."""
-    pairs = ((launch.outputs[output], launch.inputs[operand]) for output, operand in launch.kernel.overwrites.items())
-    return {new: old for new, old in pairs if new != old}
-
-
-def _program(launches: Sequence[Launch], workspace: Workspace, types: Mapping[str, TensorType]) -> KernelProgram:
-    aliases = {new: old for launch in launches for new, old in _overwritten(launch).items()}
-    written = (name for launch in launches for name in launch.outputs if name not in workspace.offsets)
-    results = {name: types[aliases.get(name, name)] for name in written}
-    read = dict.fromkeys(name for launch in launches for name in launch.inputs)
-    operands = [name for name in read if name not in results and name not in workspace.offsets]
-    return KernelProgram(launches, operands, results, aliases)
-
-
-def _sharing_workspace(program: KernelProgram, number: int, count: int) -> KernelProgram:
-    """Hand the workspace's address from each program to the next, which also keeps XLA from changing their order."""
-    handle, next_handle = workspace_handle(number), workspace_handle(number + 1)
-    program = replace(program, results={**program.results, next_handle: HANDLE_TYPE})
-    if number > 0:
-        program = replace(program, operands=[*program.operands, handle], handle_in=handle)
-    if number + 1 < count:
-        program = replace(program, handle_out=next_handle)
-    return program
-
-
-def workspace_handle(programs_run: int) -> str:
-    """The name of the value that stands for the workspace after some programs."""
-    return f"<workspace {programs_run}>"

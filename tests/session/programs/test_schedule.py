@@ -17,13 +17,14 @@ from mstrain.passes.specialize import specialize
 from mstrain.session.programs.schedule import JaxSegment, schedule
 from mstrain.session.programs.step_function import step_function
 from tests.kernels.scheduled import run_scheduled
-from tests.kernels.test_runtime import add, add_in_place, random
+from tests.kernels.test_runtime import accumulate, add, add_in_place, random
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
 FUNCTIONS = {
     "KernelTestProduct": lambda a, b: matmul(current_target(), Source(a), b),
     "KernelTestAdd": add,
+    "KernelTestAccumulate": accumulate,
     "KernelTestInPlace": lambda x, *, amount: add_in_place(x, amount),
 }
 
@@ -74,6 +75,29 @@ def test_equal_layers_share_their_kernel_and_their_memory():
     (program,) = scheduled.parts
     assert len(program.launches) == 50 and len({launch.kernel for launch in program.launches}) == 1
     assert len({scheduled.workspace.offsets[launch.outputs[0]] for launch in program.launches[:-1]}) <= 3
+
+
+def test_a_copy_is_overwritten_in_a_later_program():
+    builder = Builder(["x", "y"])
+    total = builder.add("KernelTestAdd", "x", "y")
+    result = builder.add("KernelTestAccumulate", total, builder.add("Sin", total))
+    graph, x = finished(builder, [result], x=(4, 4), y=(4, 4)), random(4, 4)
+    assert len(schedule(graph).programs) == 2
+    np.testing.assert_allclose(run_scheduled(graph, {"x": x, "y": x})[result], 2 * x + np.sin(2 * x), atol=1e-6)
+
+
+def test_a_program_that_overwrites_many_buffers_runs_as_several_calls():
+    given = {f"x{number}": random(3) + number for number in range(300)}
+    builder = Builder(given)
+    total = builder.add("KernelTestAdd", "x0", "x299")
+    outputs = [builder.add("KernelTestAccumulate", name, total) for name in given]
+    graph = finished(builder, outputs, **dict.fromkeys(given, (3,)))
+    scheduled = schedule(graph)
+    text = jax.jit(step_function(graph, scheduled, KernelSet())).lower(given).as_text()
+    assert len(scheduled.parts) == 1 and text.count("custom_call") == 3
+    results = run_scheduled(graph, given)
+    for name, output in zip(given, outputs):
+        np.testing.assert_array_equal(results[output], given[name] + (given["x0"] + given["x299"]))
 
 
 @pytest.mark.parametrize("seed", range(12))
