@@ -12,7 +12,7 @@ import numpy as np
 from mstrain.errors import ModelError, refuse
 from mstrain.graph import Builder, Graph, Node
 from mstrain.ops import OPS
-from mstrain.passes.analysis.roles import dependents
+from mstrain.ops.registry import contents_read
 from mstrain.passes.specialize import ConstantFolder, with_input_types
 
 Choices = tuple[tuple[str, bool], ...]
@@ -24,15 +24,13 @@ Decide = Callable[[Graph], bool | None]
 
 def branches_on_inputs(graph: Graph) -> bool:
     """Whether the contents of the inputs or weights may decide an If."""
-    nodes = [node for node in graph.nodes if node.subgraphs]
-    if not nodes:
-        return False
-    varying = dependents(graph, (*graph.input_names, *graph.variables))
-    return any(
-        (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs))
-        for node in nodes
-        if not varying.isdisjoint(node.outputs)
-    )
+    varying = {*graph.input_names, *graph.variables}
+    for node in graph.nodes:
+        if not varying.isdisjoint(contents_read(node)):
+            if (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs)):
+                return True
+            varying.update(node.outputs)
+    return False
 
 
 def with_inlined_branches(graph: Graph, taken: Mapping[Node, str]) -> Graph:
