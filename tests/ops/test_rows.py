@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -19,6 +22,7 @@ TESTED_IN_USE = {
     "PackedLSTM": "tests/formats/ms",
 }
 STEP = 2e-3
+DIRECTIONS = 4
 
 
 def test_every_op_has_a_row():
@@ -58,9 +62,16 @@ def test_value_and_gradient(row, tmp_path):
     gradients, outputs = jax.jit(jax.grad(forward, has_aux=True))({index: inputs[index] for index in varied}, inputs)
     for found, wanted in zip(as_tuple(outputs), expected, strict=True):
         assert_near(found, wanted.astype(found.dtype) if row.reference else wanted, 1e-5)
-    for index in varied:
-        direction = generator.choice(np.float32([-1, 1]), inputs[index].shape)
-        moved = ([*inputs[:index], inputs[index] + step * direction, *inputs[index + 1 :]] for step in (STEP, -STEP))
+    # The reference's outputs are rounded to float32, and a difference over a small step magnifies that.
+    rounding = np.finfo(np.float32).eps * math.hypot(*(np.linalg.norm(w * y) for w, y in zip(weights, expected)))
+
+    def agrees(index, direction, step):
+        moved = ([*inputs[:index], inputs[index] + by * direction, *inputs[index + 1 :]] for by in (step, -step))
         above, below = (total(reference(*arrays)) for arrays in moved)
-        allowed = 2e-2 * np.linalg.norm(gradients[index]) + 1e-3
-        assert abs((gradients[index] * direction).sum() - (above - below) / (2 * STEP)) <= allowed, f"input {index}"
+        error = abs((gradients[index] * direction).sum() - (above - below) / (2 * step))
+        return error <= 1e-3 * np.linalg.norm(gradients[index]) + 2 * rounding / step
+
+    for index, _ in itertools.product(varied, range(DIRECTIONS)):
+        direction = generator.choice(np.float32([-1, 1]), inputs[index].shape)
+        # The longer step may cross a kink, such as the bound of a clip.
+        assert agrees(index, direction, STEP) or agrees(index, direction, STEP / 4), f"input {index}"

@@ -36,7 +36,8 @@ def _one_hot(labels: Array, scores: Array) -> Array:
 
 def _weighted_sum(weights: Array, log_probabilities: Array) -> Array:
     """Sum each row, in which a class without weight may be impossible."""
-    return (weights * jnp.where(weights == 0, 0, log_probabilities)).sum(-1)
+    is_left_out = (weights == 0) & ~jnp.isfinite(log_probabilities)
+    return (weights * jnp.where(is_left_out, 0, log_probabilities)).sum(-1)
 
 
 @op("SoftmaxCrossEntropy")
