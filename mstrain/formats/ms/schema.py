@@ -67,6 +67,17 @@ SparseFillEmptyRows SparseReshape SparseSegmentSum ScatterElements Triu Tril Ada
 """.split()
 """The ops, in the order of their union tags."""
 
+_POOL = (
+    "kernel_size:[i64] strides:[i64] pad:[i64] pad_mode:PadMode round_mode:RoundMode format:Format global:bool "
+    "activation_type:ActivationType"
+)
+_WINDOW = "format:Format kernel_size:[i64] stride:[i64] dilation:[i64] pad_mode:PadMode"
+_CONV = "pad_list:[i64] mode:i64 group:i64 in_channel:i64 out_channel:i64 activation_type:ActivationType"
+_LSTM = (
+    "bidirectional:bool has_bias:bool input_size:i64 hidden_size:i64 num_layers:i64 num_directions:i64 "
+    "dropout:f32 zoneout_cell:f32 zoneout_hidden:f32"
+)
+
 TABLES = {
     "MetaGraph": (
         "name:text version:text fmkType:i32 inputIndex:[u32] outputIndex:[u32] mempoolSize:u32 nodes:[CNode] "
@@ -99,10 +110,7 @@ TABLES = {
     "ApplyMomentum": "use_nesterov:bool use_locking:bool gradient_scale:f32",
     "ArgMaxFusion": "axis:i64 top_k:i64=1 keep_dims:bool out_max_value:bool",
     "ArgMinFusion": "axis:i64 top_k:i64 keep_dims:bool out_max_value:bool",
-    "AvgPoolFusion": (
-        "kernel_size:[i64] strides:[i64] pad:[i64] pad_mode:PadMode round_mode:RoundMode format:Format global:bool "
-        "activation_type:ActivationType"
-    ),
+    "AvgPoolFusion": _POOL,
     "AvgPoolGrad": "kernel_size:[i64] strides:[i64] pad_mode:PadMode format:Format",
     "BatchNorm": "epsilon:f32 format:Format is_training:bool",
     "BatchNormGrad": "epsilon:f32 is_training:bool",
@@ -116,22 +124,10 @@ TABLES = {
     "Clip": "max:f32 min:f32",
     "Concat": "axis:i64",
     "ConstantOfShape": "data_type:i64 value:[f32]",
-    "Conv2DBackpropFilterFusion": (
-        "format:Format kernel_size:[i64] stride:[i64] dilation:[i64] pad_mode:PadMode pad_list:[i64] mode:i64 "
-        "group:i64 in_channel:i64 out_channel:i64 activation_type:ActivationType"
-    ),
-    "Conv2DBackpropInputFusion": (
-        "format:Format kernel_size:[i64] stride:[i64] dilation:[i64] pad_mode:PadMode pad:[i64] pad_list:[i64] "
-        "mode:i64 group:i64 in_channel:i64 out_channel:i64 activation_type:ActivationType"
-    ),
-    "Conv2DFusion": (
-        "format:Format kernel_size:[i64] stride:[i64] dilation:[i64] pad_mode:PadMode pad_list:[i64] mode:i64 "
-        "group:i64 in_channel:i64 out_channel:i64 activation_type:ActivationType"
-    ),
-    "Conv2dTransposeFusion": (
-        "format:Format kernel_size:[i64] stride:[i64] dilation:[i64] pad_mode:PadMode pad:[i64] pad_list:[i64] "
-        "mode:i64 group:i64 in_channel:i64 out_channel:i64 activation_type:ActivationType output_paddings:[i64]"
-    ),
+    "Conv2DBackpropFilterFusion": f"{_WINDOW} {_CONV}",
+    "Conv2DBackpropInputFusion": f"{_WINDOW} pad:[i64] {_CONV}",
+    "Conv2DFusion": f"{_WINDOW} {_CONV}",
+    "Conv2dTransposeFusion": f"{_WINDOW} pad:[i64] {_CONV} output_paddings:[i64]",
     "Crop": "axis:i64 offsets:[i64]",
     "CumSum": "exclusive:bool reverse:bool",
     "DeConv2DGradFilter": (
@@ -159,32 +155,17 @@ TABLES = {
     "InstanceNorm": "epsilon:f32",
     "L2NormalizeFusion": "axis:[i64] epsilon:f32 activation_type:ActivationType",
     "LRN": "depth_radius:i64 bias:f32 alpha:f32 beta:f32 norm_region:text",
-    "LSTM": (
-        "bidirectional:bool has_bias:bool input_size:i64 hidden_size:i64 num_layers:i64 num_directions:i64 "
-        "dropout:f32 zoneout_cell:f32 zoneout_hidden:f32 proj_size:i64"
-    ),
-    "LSTMGrad": (
-        "bidirectional:bool has_bias:bool input_size:i64 hidden_size:i64 num_layers:i64 num_directions:i64 "
-        "dropout:f32 zoneout_cell:f32 zoneout_hidden:f32"
-    ),
-    "LSTMGradData": (
-        "bidirectional:bool has_bias:bool input_size:i64 hidden_size:i64 num_layers:i64 num_directions:i64 "
-        "dropout:f32 zoneout_cell:f32 zoneout_hidden:f32"
-    ),
-    "LSTMGradWeight": (
-        "bidirectional:bool has_bias:bool input_size:i64 hidden_size:i64 num_layers:i64 num_directions:i64 "
-        "dropout:f32 zoneout_cell:f32 zoneout_hidden:f32"
-    ),
+    "LSTM": f"{_LSTM} proj_size:i64",
+    "LSTMGrad": _LSTM,
+    "LSTMGradData": _LSTM,
+    "LSTMGradWeight": _LSTM,
     "LayerNormFusion": "begin_norm_axis:i64 epsilon:f32=1e-05 elementwise_affine:bool begin_params_axis:i64",
     "LayerNormGrad": "begin_norm_axis:i64 begin_params_axis:i64",
     "LeakyRelu": "negative_slope:f32",
     "LogSoftmax": "axis:i64",
     "LpNormalization": "axis:i64 p:i64",
     "MatMulFusion": "transpose_a:bool transpose_b:bool activation_type:ActivationType",
-    "MaxPoolFusion": (
-        "kernel_size:[i64] strides:[i64] pad:[i64] pad_mode:PadMode round_mode:RoundMode format:Format global:bool "
-        "activation_type:ActivationType"
-    ),
+    "MaxPoolFusion": _POOL,
     "MaxPoolGrad": "kernel_size:[i64] strides:[i64] pad_mode:PadMode format:Format",
     "MaximumGrad": "grad_x:bool grad_y:bool",
     "MinimumGrad": "grad_x:bool grad_y:bool",

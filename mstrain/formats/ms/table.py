@@ -66,14 +66,13 @@ def _kinds(**kinds: Activation) -> EnumField:
 
 
 _RELUS = _kinds(RELU=Activation.RELU, RELU6=Activation.RELU6, HSWISH=Activation.HARD_SWISH)
-_SQUASHERS = _kinds(SIGMOID=Activation.SIGMOID, TANH=Activation.TANH)
+_SIGMOIDS = _kinds(SIGMOID=Activation.SIGMOID, TANH=Activation.TANH)
 _SLOPED = _kinds(LEAKY_RELU=Activation.LEAKY_RELU, ELU=Activation.ELU)
 _HARD_SIGMOID = When({"activation_type": "HSIGMOID"}, {"kind": Activation.HARD_SIGMOID, "alpha": 1 / 6, "beta": 0.5})
 
 _DIRECTIONS = EnumField("direction", "bidirectional", {False: Direction.FORWARD, True: Direction.BIDIRECTIONAL})
-_RESIZE = (Input("sizes", 1), When({}, {"axes": (1, 2)}))
-_PLACES = (Coordinates.ASYMMETRIC, Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL)
-"""Lite moves a half-pixel place that lies before the first cell onto it, which changes only a cubic result."""
+_COORDINATE_MODES = (Coordinates.ASYMMETRIC, Coordinates.ALIGN_CORNERS, Coordinates.HALF_PIXEL)
+"""Lite clamps a negative half-pixel coordinate to 0, which changes only a cubic result."""
 _ABSENT = 99
 """The position of an input that Lite's op does not have."""
 
@@ -82,11 +81,15 @@ def _coordinates(*members: Coordinates) -> EnumField:
     return EnumField("coordinates", "coordinate_transform_mode", {member.name: member for member in members})
 
 
+def _resize(mode: Interpolation, *rules: EnumField | Field | When) -> OpMapping:
+    method = When({"method": mode.name}, {"mode": mode, "axes": (1, 2)})
+    return OpMapping("Resize", "Resize", Input("sizes", 1), method, *rules)
+
+
 def _nearest(coordinates: Coordinates, nearest: Nearest) -> OpMapping:
     """Lite's rounding follows from its coordinates, whatever `nearest_mode` says."""
-    fields = {"method": "NEAREST", "coordinate_transform_mode": coordinates.name}
-    attrs = {"mode": Interpolation.NEAREST, "coordinates": coordinates, "nearest": nearest}
-    return OpMapping("Resize", "Resize", *_RESIZE, When(fields, attrs))
+    rounding = When({"coordinate_transform_mode": coordinates.name}, {"coordinates": coordinates, "nearest": nearest})
+    return _resize(Interpolation.NEAREST, rounding)
 
 
 _SAME_NAME = """
@@ -106,7 +109,7 @@ ROWS = (
     OpMapping("Cast", "Cast", TargetType(), inputs=(0,)),
     # Activations
     OpMapping("Activation", "Activation", _RELUS),
-    OpMapping("Activation", "Activation", _SQUASHERS),
+    OpMapping("Activation", "Activation", _SIGMOIDS),
     OpMapping("Activation", "Activation", _SLOPED, _ALPHA),
     OpMapping("Activation", "Activation", _HARD_SIGMOID),
     OpMapping("Activation", "Activation", _kinds(SWISH=Activation.SWISH, SOFTPLUS=Activation.SOFTPLUS)),
@@ -135,17 +138,8 @@ ROWS = (
     OpMapping("Gather", "Gather", Input("axis", 2, scalar=True)),
     OpMapping("LSTM", "LSTM", _DIRECTIONS, inputs=(0, 1, 2, 3, _ABSENT, 4, 5)),
     OpMapping("GRU", "GRU", _DIRECTIONS, inputs=(0, 1, 2, 3, 5, 4)),
-    OpMapping(
-        "Resize", "Resize", *_RESIZE, When({"method": "LINEAR"}, {"mode": Interpolation.LINEAR}), _coordinates(*_PLACES)
-    ),
-    OpMapping(
-        "Resize",
-        "Resize",
-        *_RESIZE,
-        When({"method": "CUBIC"}, {"mode": Interpolation.CUBIC}),
-        _coordinates(*_PLACES[:2]),
-        Field("cubic_slope", "cubic_coeff"),
-    ),
+    _resize(Interpolation.LINEAR, _coordinates(*_COORDINATE_MODES)),
+    _resize(Interpolation.CUBIC, _coordinates(*_COORDINATE_MODES[:2]), Field("cubic_slope", "cubic_coeff")),
     _nearest(Coordinates.ASYMMETRIC, Nearest.FLOOR),
     _nearest(Coordinates.HALF_PIXEL, Nearest.FLOOR),
     _nearest(Coordinates.ALIGN_CORNERS, Nearest.ROUND_PREFER_CEIL),
@@ -192,7 +186,7 @@ ROWS = (
     OpMapping("Conv2DBackpropInputFusion", "ConvInputGrad", *_CONV_GRAD, SpaceSizes("sizes"), inputs=(0, 1)),
     OpMapping("Conv2DBackpropFilterFusion", "ConvWeightGrad", *_CONV_GRAD, SpaceSizes("window"), inputs=(0, 1)),
     OpMapping("ActivationGrad", "ActivationGrad", _RELUS, inputs=(0, 1)),
-    OpMapping("ActivationGrad", "ActivationGrad", _SQUASHERS, inputs=(1, 0)),
+    OpMapping("ActivationGrad", "ActivationGrad", _SIGMOIDS, inputs=(1, 0)),
     OpMapping("ActivationGrad", "ActivationGrad", _SLOPED, _ALPHA, inputs=(0, 1)),
     OpMapping("ActivationGrad", "ActivationGrad", _HARD_SIGMOID, inputs=(0, 1)),
     OpMapping("ActivationGrad", "ActivationGrad", _kinds(GELU=Activation.GELU), inputs=(0, 1)),

@@ -94,9 +94,7 @@ class _Decoder:
         for field, offset in zip(fields, struct.unpack_from(f"<{slots}H", self.buffer, vtable + 4)):
             if offset and field.scalar:
                 value = field.scalar.py_type(table.Get(field.scalar, table.Pos + offset))
-                record[field.name] = (
-                    field.members[value] if field.members and 0 <= value < len(field.members) else value
-                )
+                record[field.name] = field.members[value] if 0 <= value < len(field.members) else value
             elif offset:
                 kind = primitive_name(record["value_type"]) if field.kind == "union" else field.kind
                 record[field.name] = self.follow(kind, table.Pos + offset)

@@ -10,14 +10,20 @@ from onnx import AttributeProto, helper
 
 from mstrain.formats.onnx.names import without_absent_tail
 from mstrain.formats.onnx.protos import text
+from mstrain.graph.registry import Registry
 from mstrain.graph.windows import Ints
 
 F = TypeVar("F", bound=Callable[..., Any])
 Floats = tuple[float, ...]
 Texts = tuple[str, ...]
 
-READERS: dict[str, Callable[..., Any]] = {}
+READERS = Registry[Callable[..., Any]]()
 """By op type, with the domain before it if it is not ONNX's own."""
+reader = READERS.register
+"""Register a function that takes a `Site`, the inputs' names and the attributes, and returns the outputs' names.
+
+Its signature is the op's schema: an attribute that it does not name, or of another type, is refused.
+"""
 
 _ATTRIBUTE_TYPES: dict[Any, int] = {
     int: AttributeProto.INT,
@@ -32,19 +38,6 @@ _ATTRIBUTE_TYPES: dict[Any, int] = {
     onnx.TypeProto: AttributeProto.TYPE_PROTO,
 }
 _ATTRIBUTE_TYPES |= {kind | None: code for kind, code in _ATTRIBUTE_TYPES.items()}
-
-
-def reader(*op_types: str) -> Callable[[F], F]:
-    """Register a function that takes a `Site`, the inputs' names and the attributes, and returns the outputs' names.
-
-    Its signature is the op's schema: an attribute that it does not name, or of another type, is refused.
-    """
-
-    def register(function: F) -> F:
-        READERS.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
 
 
 def checked_arguments(

@@ -21,7 +21,8 @@ class Site:
         self.scope, self.model = scope, scope.model
         self.op_type, self.outputs = outline.op, outline.outputs
         self.opset = scope.opsets.get("", 0)
-        self.name = (scope.prefix or "") + outline.name if outline.name else (scope.prefix or "").removesuffix("/")
+        prefix = scope.prefix or ""
+        self.name = prefix + outline.name if outline.name else prefix.removesuffix("/")
         self.label = self.name or next(filter(None, self.outputs), self.op_type)
 
     def add(self, op: str, /, *inputs: str | float | Sequence[int], **attrs: Any) -> str:

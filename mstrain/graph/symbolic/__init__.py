@@ -1,5 +1,7 @@
 """Sizes that are expressions in a graph's dynamic dimensions, and the types that are made of them."""
 
+# ruff: noqa: F401
+
 from mstrain.graph.symbolic.constraints import Constraints
 from mstrain.graph.symbolic.expressions import (
     Dim,
@@ -17,22 +19,3 @@ from mstrain.graph.symbolic.expressions import (
     value_at,
 )
 from mstrain.graph.symbolic.types import SymbolicType, promoted_dtype
-
-__all__ = [
-    "Constraints",
-    "Dim",
-    "Dims",
-    "SymbolicSize",
-    "SymbolicType",
-    "UndecidedError",
-    "ceil_div",
-    "exact_quotient",
-    "is_static",
-    "is_unknown",
-    "lower_bound",
-    "maximum",
-    "minimum",
-    "promoted_dtype",
-    "symbol",
-    "value_at",
-]

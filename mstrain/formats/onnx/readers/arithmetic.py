@@ -31,11 +31,11 @@ def same_meaning(builder: Site, first: str, *others: str) -> str:
     elif builder.op_type != "Pow":
         same_type(builder, first, *others)
     if builder.op_type in ("Floor", "Ceil", "Round"):
-        first = _exactly(builder, first)
+        first = _with_exact_division(builder, first)
     return builder.add(_SAME_MEANING[builder.op_type], first, *others)
 
 
-def _exactly(builder: Site, x: str) -> str:
+def _with_exact_division(builder: Site, x: str) -> str:
     """If `x` is a quotient, compute it by true division, for an op that rounds it.
 
     XLA multiplies by the reciprocal of a constant divisor, so 49 / 49 may fall short of 1. The Where hides the constant.
@@ -140,7 +140,7 @@ def bit_cast(builder: Site, x: str, *, to: int) -> str:
 @reader("Cast")
 def cast(builder: Site, x: str, *, to: int, saturate: int = 1, round_mode: str = "up") -> str:
     dtype = protos.plain_type(to)
-    return cast_to(builder, _exactly(builder, x) if dtype.kind in "iu" else x, dtype)
+    return cast_to(builder, _with_exact_division(builder, x) if dtype.kind in "iu" else x, dtype)
 
 
 @reader("CastLike")

@@ -69,7 +69,8 @@ def conv_transpose(
 
 def _pads_for_sizes(builder: Site, x: str, w: str, sizes: Ints, attrs: dict[str, Any]) -> str:
     """The crops, as [axes, 2], that leave a ConvTranspose's result with the given `sizes`."""
-    sizes = sizes[2 - (builder.rank(w) or len(sizes) + 2) :]
+    if rank := builder.rank(w):
+        sizes = sizes[2 - rank :]  # They may start with the batch and the channels.
     strides, dilations = (np.array(attrs[key] or 1) for key in ("strides", "dilations"))
     total = builder.constant(1 + np.array(attrs["output_pads"] or 0) - strides - dilations - np.array(sizes))
     for value, steps in ((x, strides), (w, dilations)):

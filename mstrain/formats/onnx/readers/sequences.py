@@ -49,7 +49,8 @@ def _items(builder: Site, name: str, *, may_grow: bool = False) -> Items:
 
 def _position(builder: Site, name: str, count: int, *, may_end: bool = False) -> int:
     position = builder.attribute(name, scalar=True)
-    if isinstance(position, Ref) or not -count <= position < count + may_end:
+    last = count if may_end else count - 1
+    if isinstance(position, Ref) or not -count <= position <= last:
         raise ValueError(f"expected a stored position in a sequence of {count}, got {position}")
     return position + count if position < 0 else position
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Reduction
+from mstrain.graph.registry import Registry
 from mstrain.graph.windows import Geometry, Ints, geometry
 from mstrain.kernels.steps import ADD_SCALED, AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Step
 from mstrain.kernels.terms import Formula, Operand, Term, term
@@ -23,18 +24,10 @@ from mstrain.passes.fusion.views import number
 Attrs = Mapping[str, Any]
 Rule = Callable[[FusionBuilder, Node, Attrs], bool]
 
-RULES: dict[str, Rule] = {}
+RULES = Registry[Rule]()
+rule = RULES.register
+"""Register the decorated function for nodes of the named ops that are float32, channels-last and not empty."""
 _LONGEST_WINDOW = 64  # along one axis of a convolution; kernels are unrolled over it
-
-
-def rule(*ops: str) -> Callable[[Rule], Rule]:
-    """Register the decorated function for nodes of `ops` that are float32, channels-last and not empty."""
-
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def lower(graph: Graph) -> FusionBuilder:

@@ -6,19 +6,12 @@ from typing import Any
 from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.formats.ms.table import BY_PRIMITIVE
 from mstrain.graph import Node
+from mstrain.graph.registry import Registry
 
 Expansion = Callable[[TypedBuilder, Node], object]
-EXPANSIONS: dict[str, Expansion] = {}
-
-
-def reads(*primitives: str) -> Callable[[Expansion], Expansion]:
-    """Register a function that appends our nodes for a node of one of Lite's `primitives`."""
-
-    def register(function: Expansion) -> Expansion:
-        EXPANSIONS.update(dict.fromkeys(primitives, function))
-        return function
-
-    return register
+EXPANSIONS = Registry[Expansion]()
+reads = EXPANSIONS.register
+"""Register a function that appends our nodes for a node of one of the named Lite ops."""
 
 
 def affine(builder: TypedBuilder, x: str, scale: float, shift: float) -> str:
