@@ -7,7 +7,7 @@ from mstrain import files
 from mstrain.errors import refuse
 from mstrain.formats.coreml import arithmetic, images, resizing, shapes
 from mstrain.formats.coreml.assembly import add_nodes
-from mstrain.formats.coreml.network import MOST_AXES, LayerWriter
+from mstrain.formats.coreml.network import MOST_AXES, CoreMLBuilder
 from mstrain.formats.coreml.preparation import FoldedGraph, prepare
 from mstrain.formats.coreml.protos import Feature, serialize
 from mstrain.formats.model_file import ModelFile
@@ -23,32 +23,32 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
         ModelError: Naming every node that Core ML's layers cannot express. No file is written.
     """
     prepared = prepare(model.graph)
-    network = LayerWriter(prepared, prepared.graph)
-    files.write_bytes(path, _encoded(prepared, network, model.metadata))
-    first, *others = network.hazards or [""]
+    builder = CoreMLBuilder(prepared, prepared.graph)
+    files.write_bytes(path, _encoded(prepared, builder, model.metadata))
+    first, *others = builder.hazards or [""]
     more = f", and so do {len(others)} more" if others else ""
     return [f"{first}{more}. Core ML's results are right only on the CPU (MLComputeUnits.cpuOnly)"] if first else []
 
 
 def declined(prepared: FoldedGraph) -> dict[Node, str]:
     """The nodes that have no layers, each with the reason."""
-    return add_nodes(LayerWriter(prepared, prepared.graph))
+    return add_nodes(CoreMLBuilder(prepared, prepared.graph))
 
 
 def encode(prepared: FoldedGraph, part: Graph, metadata: Mapping[str, Any]) -> bytes:
     """The bytes of an `.mlmodel` for the prepared graph, or for a part of it."""
-    return _encoded(prepared, LayerWriter(prepared, part), metadata)
+    return _encoded(prepared, CoreMLBuilder(prepared, part), metadata)
 
 
-def _encoded(prepared: FoldedGraph, network: LayerWriter, metadata: Mapping[str, Any]) -> bytes:
-    part = network.graph
-    reasons = [f"{node}: {reason}" for node, reason in add_nodes(network).items()]
+def _encoded(prepared: FoldedGraph, builder: CoreMLBuilder, metadata: Mapping[str, Any]) -> bytes:
+    part = builder.graph
+    reasons = [f"{node}: {reason}" for node, reason in add_nodes(builder).items()]
     reasons += [f"the output {name!r} is an input" for name in part.outputs if name in part.input_names]
     reasons += [
         f"{x!r} has more than {MOST_AXES} axes" for x in part.input_names if len(prepared.shapes[x]) > MOST_AXES
     ]
     reasons += [f"the output {name!r} is empty" for name in part.outputs if 0 in prepared.shapes.get(name, ())]
     refuse("Core ML cannot express the model; mstrain.coreml.partition splits it", reasons)
-    outputs = [Feature(name, prepared.shapes[name], network.dtype(name)) for name in dict.fromkeys(part.outputs)]
-    inputs = [Feature(x, prepared.shapes[x], network.dtype(x), prepared.default_shape(x)) for x in part.input_names]
-    return serialize(network.finish(), inputs, outputs, metadata)
+    outputs = [Feature(name, prepared.shapes[name], builder.dtype(name)) for name in dict.fromkeys(part.outputs)]
+    inputs = [Feature(x, prepared.shapes[x], builder.dtype(x), prepared.default_shape(x)) for x in part.input_names]
+    return serialize(builder.finish(), inputs, outputs, metadata)

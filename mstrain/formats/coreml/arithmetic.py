@@ -1,17 +1,17 @@
 """Layers for arithmetic, activations, reductions and matrix products."""
 
-import functools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from mstrain.formats.coreml.network import MOST_AXES, LayerWriter, require, with_bias, writes
-from mstrain.graph import Quantized, narrow_dtype
+from mstrain.formats.coreml.network import COMPARISONS, HALF_MAX, CoreMLBuilder, with_bias
+from mstrain.formats.coreml.table import require, writes
+from mstrain.formats.legalize import on_floats
+from mstrain.graph import Node, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
-from mstrain.ops.linear import einsum_labels
-from mstrain.ops.quantization import spread
+from mstrain.ops import attributes
 from mstrain.ops.shapes import as_ints
+from mstrain.passes.analysis.sizes import Sizes
 
 _SAME_NAME = "Ceil Floor Sign Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Erf"
 _OWN_LAYER = {op: op.lower() for op in _SAME_NAME.split()} | {
@@ -27,7 +27,7 @@ _OWN_LAYER = {op: op.lower() for op in _SAME_NAME.split()} | {
     "GreaterEqual": "greaterEqual",
     "Where": "whereBroadcastable",
 }
-_BROADCASTING = {"Add": "add", "AddN": "add", "Sub": "subtract", "Mul": "multiply", "Maximum": "max", "Minimum": "min"}
+_BROADCASTING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Maximum": "max", "Minimum": "min"}
 _ACTIVATIONS = {
     Activation.RELU: ("ReLU",),
     Activation.SIGMOID: ("sigmoid",),
@@ -38,285 +38,173 @@ _ACTIVATIONS = {
     Activation.ELU: ("ELU", "alpha"),
     Activation.HARD_SIGMOID: ("sigmoidHard", "alpha", "beta"),
 }
+_GELUS = {Activation.GELU: "EXACT", Activation.GELU_TANH: "TANH_APPROXIMATION"}
 _REDUCTIONS = {Reduction.ALL: "reduceMin", Reduction.ANY: "reduceMax"}
 
 
 @writes("Identity", "Dropout")
-def _identity(net: LayerWriter, x: str) -> str:
+def _identity(builder: CoreMLBuilder, x: str) -> str:
     return x
 
 
 @writes(*_OWN_LAYER)
-def _own_layer(net: LayerWriter, *inputs: str) -> str:
-    return net.add(_OWN_LAYER[net.node.op], *inputs)
+def _own_layer(builder: CoreMLBuilder, x: str, *others: str) -> str:
+    kind, keeps_rank = _OWN_LAYER[builder.node.op], len(builder.shape(x)) == len(builder.result_shape)
+    if builder.node.op in COMPARISONS and keeps_rank and (number := builder.scalar(others[0])) is not None:
+        return builder.add(kind, x, alpha=number)
+    return builder.add(kind, x, *others)
 
 
 @writes(*_BROADCASTING)
-def _broadcasting(net: LayerWriter, *inputs: str) -> str:
-    kind, rank = _BROADCASTING[net.node.op], len(net.result_shape)
-    for x, other in (inputs, inputs[::-1]) if net.node.op in ("Add", "Mul") else ():
-        if (number := net.scalar(other)) is not None and len(net.shape(x)) == rank:
-            return net.binary(kind, x, number)
-    return functools.reduce(functools.partial(net.binary, kind), inputs)
+def _broadcasting(builder: CoreMLBuilder, a: str, b: str) -> str:
+    kind, rank = _BROADCASTING[builder.node.op], len(builder.result_shape)
+    for x, other in ((a, b), (b, a)) if kind in ("add", "multiply") else ():
+        if (number := builder.scalar(other)) is not None and len(builder.shape(x)) == rank:
+            return builder.binary(kind, x, number)
+    return builder.binary(kind, a, b)
+
+
+@writes("Pow", when=on_floats)
+def _power(builder: CoreMLBuilder, base: str, exponent: str) -> str:
+    return builder.binary("pow", base, exponent)
 
 
 @writes("Abs", "Sqrt", "Exp", "Log")
-def _unary(net: LayerWriter, x: str) -> str:
-    return net.unary(net.node.op.upper(), x)
-
-
-@writes("Neg")
-def _negative(net: LayerWriter, x: str) -> str:
-    return net.binary("multiply", x, -1.0)
-
-
-@writes("Square")
-def _square(net: LayerWriter, x: str) -> str:
-    return net.binary("multiply", x, x)
-
-
-@writes("Reciprocal", "Rsqrt")
-def _reciprocal(net: LayerWriter, x: str) -> str:
-    return net.binary("divide", 1.0, net.unary("SQRT", x) if net.node.op == "Rsqrt" else x)
+def _unary(builder: CoreMLBuilder, x: str) -> str:
+    return builder.unary(builder.node.op.upper(), x)
 
 
 @writes("Log1p")
-def _log1p(net: LayerWriter, x: str) -> str:
-    return net.unary("LOG", x, shift=1.0)
+def _log1p(builder: CoreMLBuilder, x: str) -> str:
+    return builder.unary("LOG", x, shift=1.0)
 
 
-@writes("Expm1")
-def _expm1(net: LayerWriter, x: str) -> str:
-    return net.binary("add", net.unary("EXP", x), -1.0)
+def _truncated(builder: CoreMLBuilder, x: str) -> str:
+    return builder.binary("multiply", builder.add("sign", x), builder.add("floor", builder.unary("ABS", x)))
 
 
-@writes("IsNaN")
-def _is_nan(net: LayerWriter, x: str) -> str:
-    return net.add("notEqual", x, x)
-
-
-@writes("IsFinite")
-def _is_finite(net: LayerWriter, x: str) -> str:
-    return net.add("lessThan", net.unary("ABS", x), alpha=math.inf)
-
-
-@writes("Pow")
-def _power(net: LayerWriter, base: str, exponent: str) -> str:
-    power = net.binary("pow", base, exponent)
-    # A power of integers may come out just below its whole number.
-    is_whole = "f" not in (net.dtype(base).kind, net.dtype(exponent).kind)
-    return _round(net, power) if is_whole else _as_result_type(net, power)
-
-
-def _truncated(net: LayerWriter, x: str) -> str:
-    return net.binary("multiply", net.add("sign", x), net.add("floor", net.unary("ABS", x)))
-
-
-def _as_result_type(net: LayerWriter, x: str) -> str:
-    return x if net.dtype(net.node.output(0)).kind == "f" else _truncated(net, x)
+def _as_result_type(builder: CoreMLBuilder, x: str) -> str:
+    return x if builder.dtype(builder.node.output(0)).kind == "f" else _truncated(builder, x)
 
 
 @writes("Div")
-def _divide(net: LayerWriter, a: str, b: str) -> str:
-    return _as_result_type(net, net.binary("divide", a, b))
+def _divide(builder: CoreMLBuilder, a: str, b: str) -> str:
+    return _as_result_type(builder, builder.binary("divide", a, b))
 
 
-@writes("FloorDiv", "FloorMod", "Mod")
-def _floor_divide(net: LayerWriter, a: str, b: str) -> str:
-    whole = _truncated(net, net.binary("divide", a, b))
+@writes("FloorDiv", "Mod")
+def _floor_divide(builder: CoreMLBuilder, a: str, b: str) -> str:
+    whole = _truncated(builder, builder.binary("divide", a, b))
     # An infinite divisor leaves the dividend, where 0 times it would not be a number.
-    rest = net.binary("subtract", a, net.binary("multiply", whole, b))
-    rest = net.add("whereBroadcastable", net.add("equal", whole, alpha=0.0), a, rest)
-    if net.node.op == "Mod":
+    rest = builder.binary("subtract", a, builder.binary("multiply", whole, b))
+    rest = builder.add("whereBroadcastable", builder.add("equal", whole, alpha=0.0), a, rest)
+    if builder.node.op == "Mod":
         return rest
-    opposed = net.add("lessThan", net.binary("multiply", net.add("sign", rest), net.add("sign", b)), alpha=0.0)
-    if net.node.op == "FloorDiv":
-        return net.binary("subtract", whole, opposed)
-    return net.add("whereBroadcastable", opposed, net.binary("add", rest, b), rest)
-
-
-@writes("Round")
-def _round(net: LayerWriter, x: str) -> str:
-    """Core ML's own layer does not say where a half goes; here it goes to the even side."""
-    below = net.add("floor", x)
-    fraction, half = net.binary("subtract", x, below), net.binary("multiply", below, 0.5)
-    odd_tie = net.add(
-        "logicalAnd", net.add("equal", fraction, alpha=0.5), net.add("notEqual", half, net.add("floor", half))
+    opposed = builder.add(
+        "lessThan", builder.binary("multiply", builder.add("sign", rest), builder.add("sign", b)), alpha=0.0
     )
-    return net.binary("add", below, net.add("logicalOr", net.add("greaterThan", fraction, alpha=0.5), odd_tie))
+    return builder.binary("subtract", whole, opposed)
 
 
-@writes("Cast", "CastLike")
-def _cast(net: LayerWriter, x: str, like: str = "") -> str:
-    source, target = net.dtype(x), narrow_dtype(net.dtype(net.node.output(0)))
+def _is_whole(builder: CoreMLBuilder, name: str, depth: int = 4) -> bool:
+    """Whether a value holds only whole numbers, as one does that has just been rounded."""
+    if name in builder.tensors:
+        return not np.any(np.asarray(builder.tensors[name]) % 1)
+    node = builder.graph.producers.get(name)
+    if builder.dtype(name).kind != "f" or (node and node.op in ("Floor", "Ceil")):
+        return True
+    if not depth or not node or node.op not in ("Add", "Clip", "Cast"):
+        return False
+    return all(_is_whole(builder, operand, depth - 1) for operand in node.reads)
+
+
+@writes("Cast")
+def _cast(builder: CoreMLBuilder, x: str) -> str:
+    source, target = builder.dtype(x), narrow_dtype(builder.dtype(builder.node.output(0)))
     if source == target or source.kind == "b" or target.kind == "f":
         return x
     if target.kind == "b":
-        return net.add("notEqual", x, alpha=0.0)
+        return builder.add("notEqual", x, alpha=0.0)
     require(source.kind == "f" or np.can_cast(source, target), "integers that wrap around")
-    return _truncated(net, x) if source.kind == "f" else x
+    return x if _is_whole(builder, x) else _truncated(builder, x)
 
 
 @writes("Clip")
-def _clip(net: LayerWriter, x: str, low: str = "", high: str = "") -> str:
+def _clip(builder: CoreMLBuilder, x: str, low: str = "", high: str = "") -> str:
+    lowest, highest = builder.scalar(low), builder.scalar(high)
+    if lowest is not None and highest is not None and -HALF_MAX < lowest < highest < HALF_MAX:
+        return builder.add("clip", builder.with_rank(x, len(builder.result_shape)), minVal=lowest, maxVal=highest)
     # Exporters spell an absent bound as the largest float32.
     largest = float(np.finfo(np.float32).max)
-    if low and (net.scalar(low) or 0) > -largest:
-        x = net.binary("max", x, low)
-    if high and (net.scalar(high) or 0) < largest:
-        x = net.binary("min", x, high)
+    if low and (lowest or 0) > -largest:
+        x = builder.binary("max", x, low)
+    if high and (highest or 0) < largest:
+        x = builder.binary("min", x, high)
     return x
 
 
-@writes("Quantize", "Dequantize", "FakeQuantize")
-def _quantize(net: LayerWriter, x: str, scale: str, zero_point: str = "") -> str:
-    require(not net.attrs["block"], "quantisation by blocks")
-
-    def parameter(name: str) -> str:
-        return net.constant(spread(net.floats(name, "a scale"), (-1,) * len(net.shape(x)), net.attrs["axis"], 0))
-
-    step, zero = parameter(scale), parameter(zero_point) if zero_point else 0.0
-    if net.node.op != "Dequantize":
-        shifted = net.binary("add", _round(net, net.binary("divide", x, step)), zero)
-        x = net.add("clip", shifted, minVal=net.attrs["low"], maxVal=net.attrs["high"])
-    return x if net.node.op == "Quantize" else net.binary("multiply", net.binary("subtract", x, zero), step)
-
-
-@writes("Activation")
-def _activation(net: LayerWriter, x: str) -> str:
-    kind, alpha, beta = net.fixed("kind", "alpha", "beta")
-    match kind:
-        case Activation.RELU6:
-            return net.add("clip", x, suffix="_activation", minVal=0.0, maxVal=6.0)
-        case Activation.GELU | Activation.GELU_TANH:
-            return net.add(
-                "gelu", x, suffix="_activation", mode="EXACT" if kind == Activation.GELU else "TANH_APPROXIMATION"
-            )
-        case Activation.SWISH:
-            return net.binary("multiply", x, net.activation("sigmoid", x))
-        case Activation.HARD_SWISH:
-            return net.binary("multiply", x, net.activation("sigmoidHard", x, alpha=1 / 6, beta=0.5))
-        case Activation.SELU:
-            return net.binary("multiply", net.activation("ELU", x, alpha=alpha), beta)
-        case Activation.THRESHOLDED_RELU:
-            # Core ML's own keeps a value that equals the threshold.
-            return net.add("whereBroadcastable", net.add("greaterThan", x, alpha=alpha), x, net.constant(0))
+@writes("Activation", when=lambda node, sizes: node.attrs["kind"] in _ACTIVATIONS | _GELUS)
+def _activation(builder: CoreMLBuilder, x: str) -> str:
+    kind = builder.fixed("kind", "alpha", "beta")[0]
+    if kind in _GELUS:
+        return builder.add("gelu", x, suffix="_activation", mode=_GELUS[kind])
     function, *keys = _ACTIVATIONS[kind]
-    return net.activation(function, x, **{key: net.attrs[key] for key in keys})
-
-
-@writes("PRelu")
-def _prelu(net: LayerWriter, x: str, slope: str) -> str:
-    return net.binary("add", net.activation("ReLU", x), net.binary("multiply", net.binary("min", x, 0.0), slope))
+    return builder.activation(function, x, **{key: builder.attrs[key] for key in keys})
 
 
 @writes("Softmax")
-def _softmax(net: LayerWriter, x: str) -> str:
-    return net.add("softmaxND", x, axis=net.fixed("axis")[0])
+def _softmax(builder: CoreMLBuilder, x: str) -> str:
+    return builder.add("softmaxND", x, axis=builder.fixed("axis")[0])
 
 
-def _log_sum_exp(net: LayerWriter, x: str, axes: Sequence[int]) -> tuple[str, str]:
-    """The maximum, and `log(sum(exp(x - maximum)))`, with the axes kept."""
-    top = net.add("reduceMax", x, axes=axes, keepDims=True)
-    total = net.add("reduceSum", net.unary("EXP", net.binary("subtract", x, top)), axes=axes, keepDims=True)
-    return top, net.unary("LOG", total)
-
-
-@writes("LogSoftmax")
-def _log_softmax(net: LayerWriter, x: str) -> str:
-    top, rest = _log_sum_exp(net, x, net.fixed("axis"))
-    return net.binary("subtract", net.binary("subtract", x, top), rest)
-
-
-def _without_axes(net: LayerWriter, y: str, axes: Sequence[int]) -> str:
-    if net.attrs["keepdims"]:
-        return y
-    return net.add("squeeze", y, axes=axes) if net.result_shape else net.reshape(y, ())
-
-
-@writes("Reduce", "Norm", "LogSumExp")
-def _reduce(net: LayerWriter, x: str) -> str:
-    rank = max(len(net.shape(x)), 1)
-    axes = [axis % rank for axis in as_ints(net.fixed("axes")[0]) or range(rank)]
-    if net.node.op == "LogSumExp":
-        return _without_axes(net, net.binary("add", *_log_sum_exp(net, x, axes)), axes)
-    if net.node.op == "Norm":
-        require(net.attrs["order"] in (1, 2), "norms other than L1 and L2")
-        kind = f"reduceL{net.attrs['order']}"
+@writes("Reduce")
+@writes("Norm", when=lambda node, sizes: attributes(node)["order"] <= 2)
+def _reduce(builder: CoreMLBuilder, x: str) -> str:
+    rank, attrs = max(len(builder.shape(x)), 1), builder.attrs
+    axes = [axis % rank for axis in as_ints(builder.fixed("axes")[0]) or range(rank)]
+    if builder.node.op == "Norm":
+        kind = f"reduceL{attrs['order']}"
     else:
-        kind = _REDUCTIONS.get(net.attrs["kind"], f"reduce{net.attrs['kind'].title()}")
-    keeps = net.attrs["keepdims"] or not net.result_shape
-    y = net.add(kind, x, axes=axes, keepDims=keeps)
-    y = _without_axes(net, y, axes) if keeps else y
-    return _as_result_type(net, y) if kind in ("reduceMean", "reduceL2") else y
+        kind = _REDUCTIONS.get(attrs["kind"], f"reduce{attrs['kind'].title()}")
+    y = builder.add(kind, x, axes=axes, keepDims=attrs["keepdims"] or not builder.result_shape)
+    y = y if attrs["keepdims"] or builder.result_shape else builder.reshape(y, ())
+    return _as_result_type(builder, y) if kind in ("reduceMean", "reduceL2") else y
 
 
 @writes("ArgMax", "ArgMin")
-def _arg_extreme(net: LayerWriter, x: str) -> str:
-    kind = "argMax" if net.node.op == "ArgMax" else "argMin"
-    return net.add(kind, x, axis=net.fixed("axis")[0], removeDim=not net.attrs["keepdims"])
+def _arg_extreme(builder: CoreMLBuilder, x: str) -> str:
+    kind = "argMax" if builder.node.op == "ArgMax" else "argMin"
+    return builder.add(kind, x, axis=builder.fixed("axis")[0], removeDim=not builder.attrs["keepdims"])
 
 
 @writes("TopK")
-def _top_k(net: LayerWriter, x: str) -> Sequence[str]:
-    count, axis = net.fixed("count", "axis")
-    return net.add_many("topK", 2, x, K=count, axis=axis, useBottomK=not net.attrs["largest"])
+def _top_k(builder: CoreMLBuilder, x: str) -> Sequence[str]:
+    count, axis = builder.fixed("count", "axis")
+    return builder.add_many("topK", 2, x, K=count, axis=axis, useBottomK=not builder.attrs["largest"])
 
 
 @writes("Accumulate")
-def _accumulate(net: LayerWriter, x: str) -> str:
-    kind, axis, exclusive, reverse = net.fixed("kind", "axis", "exclusive", "reverse")
+def _accumulate(builder: CoreMLBuilder, x: str) -> str:
+    kind, axis, exclusive, reverse = builder.fixed("kind", "axis", "exclusive", "reverse")
     require(kind == Reduction.SUM, "running products")
-    return net.add("cumSum", x, axis=axis, excludeFinalSum=exclusive, reverse=reverse)
+    return builder.add("cumSum", x, axis=axis, excludeFinalSum=exclusive, reverse=reverse)
 
 
-def times_matrix(
-    net: LayerWriter, x: str, rows: np.ndarray | Quantized, bias: np.ndarray | Quantized | None = None
-) -> str:
-    """`x @ rows.T + bias`. Core ML keeps a matrix in that order."""
-    (outputs, inputs), fields = rows.shape, with_bias(rows, bias)
-    return net.add("batchedMatmul", x, weightMatrixFirstDimension=inputs, weightMatrixSecondDimension=outputs, **fields)
+def _multiplies_matrices(node: Node, sizes: Sizes) -> bool:
+    return sizes[node.inputs[0]].ndim > 1 and sizes[node.inputs[1]].ndim > 1
 
 
-@writes("MatMul")
-def _matmul(net: LayerWriter, a: str, b: str, bias: str = "") -> str:
-    flip_a, flip_b = net.attrs["transpose_a"], net.attrs["transpose_b"]
-    ranks = len(net.shape(a)), len(net.shape(b))
-    if b in net.tensors and ranks[1] == 2 and not flip_a and not net.is_shared(b):
-        rows = net.tensors[b] if flip_b else net.tensors[b].transpose((1, 0))
-        if bias in net.tensors and net.shape(bias) == rows.shape[:1]:
-            return times_matrix(net, a, rows, net.tensors[bias])
-        y = times_matrix(net, a, rows)
+@writes("MatMul", when=_multiplies_matrices)
+def _matmul(builder: CoreMLBuilder, a: str, b: str, bias: str = "") -> str:
+    flip_a, flip_b = builder.attrs["transpose_a"], builder.attrs["transpose_b"]
+    if b in builder.tensors and len(builder.shape(b)) == 2 and not flip_a and not builder.is_shared(b):
+        # Core ML keeps a row for each output.
+        rows = builder.tensors[b] if flip_b else builder.tensors[b].transpose((1, 0))
+        own_bias = builder.tensors[bias] if bias in builder.tensors and builder.shape(bias) == rows.shape[:1] else None
+        sizes = {"weightMatrixFirstDimension": rows.shape[1], "weightMatrixSecondDimension": rows.shape[0]}
+        y = builder.add("batchedMatmul", a, **sizes, **with_bias(rows, own_bias))
+        if own_bias is not None:
+            return y
     else:
-        # A vector counts as one row on the left, and as one column on the right.
-        left, right = net.with_rank(a, 2), b if ranks[1] > 1 else net.add("expandDims", b, axes=[1])
-        y = net.add("batchedMatmul", left, right, transposeA=flip_a, transposeB=flip_b)
-        if added := [axis for axis, rank in zip((-2, -1), ranks) if rank == 1]:
-            y = net.add("squeeze", y, axes=added[-max(ranks) :])
-    return net.binary("add", y, bias) if bias else y
-
-
-@writes("Einsum")
-def _einsum(net: LayerWriter, *operands: str) -> str:
-    """A product over one label is a matrix product. All other labels but a row's and a column's broadcast."""
-    terms, result = einsum_labels(net.attrs["equation"], [len(net.shape(x)) for x in operands], len(net.result_shape))
-    summed = list(dict.fromkeys(label for term in terms for label in term if label not in result))
-    plain = all(term and len(set(term)) == len(term) for term in terms)
-    require(plain and result and len(result + summed) <= MOST_AXES, "traces, scalars or more than 5 labels")
-
-    def arranged(side: int, order: list) -> str:
-        y = net.transpose(operands[side], [terms[side].index(label) for label in order if label in terms[side]])
-        missing = [axis for axis, label in enumerate(order) if label not in terms[side]]
-        return net.add("expandDims", y, axes=missing) if missing else y
-
-    own = [
-        [label for label in term if label in result and label not in other] for term, other in zip(terms, terms[::-1])
-    ]
-    if len(terms) == 2 and len(summed) == 1 and all(own) and all(summed[0] in term for term in terms):
-        row, column = own[0][-1], own[1][-1]
-        stack = [label for label in result if label not in (row, column)]
-        y = net.add("batchedMatmul", arranged(0, [*stack, row, *summed]), arranged(1, [*stack, *summed, column]))
-        return net.transpose(y, [[*stack, row, column].index(label) for label in result])
-    factors = (arranged(side, result + summed) for side in range(len(terms)))
-    y = functools.reduce(functools.partial(net.binary, "multiply"), factors)
-    return net.add("reduceSum", y, axes=range(-len(summed), 0)) if summed else y
+        y = builder.add("batchedMatmul", a, b, transposeA=flip_a, transposeB=flip_b)
+    return builder.binary("add", y, bias) if bias else y

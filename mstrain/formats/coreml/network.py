@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.formats.coreml.preparation import FoldedGraph, Shape
-from mstrain.formats.decompositions.loops import USUAL_GATES
+from mstrain.formats.coreml.table import WRITERS, require
+from mstrain.formats.decompositions.builder import Unwritable
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError
 from mstrain.ops import OPS, attributes
@@ -29,13 +30,6 @@ _MOVING = (
     "Concat",
 )
 Writer = Callable[..., str | Sequence[str]]
-W = TypeVar("W", bound=Writer)
-WRITERS: dict[str, Writer] = {}
-"""By op, a function of the network and the node's inputs that adds its layers, and returns the blobs of its outputs."""
-
-
-class DeclinedError(Exception):
-    """Core ML's layers cannot express a node."""
 
 
 class WeightParams(NamedTuple):
@@ -74,19 +68,6 @@ def all_layers(layers: Sequence[Layer]) -> Iterator[Layer]:
             yield from all_layers(branch)
 
 
-def writes(*ops: str) -> Callable[[W], W]:
-    def register(writer: W) -> W:
-        WRITERS.update(dict.fromkeys(ops, writer))
-        return writer
-
-    return register
-
-
-def require(holds: Any, what: str) -> None:
-    if not holds:
-        raise DeclinedError(f"Core ML has no layer for {what}")
-
-
 def moves_elements(node: Node) -> bool:
     """Whether the node's results hold elements of its first input, or of all a Concat's, with their values unchanged."""
     if node.op in ("Cast", "CastLike"):
@@ -94,7 +75,7 @@ def moves_elements(node: Node) -> bool:
     return OPS[node.op].reshapes or node.op in _MOVING
 
 
-class LayerWriter:
+class CoreMLBuilder:
     """Turns nodes into layers. A blob is known by the name of its value; a stored one is loaded when a layer reads it.
 
     Every blob is float32 of rank 1 to 5: a scalar has the shape [1], and a bool is 0 or 1.
@@ -124,7 +105,7 @@ class LayerWriter:
         try:
             return self.sizes.attributes(self.node)[key]
         except UndecidedError as error:
-            raise DeclinedError(f"Core ML has no layer for {key} of a length that varies") from error
+            raise Unwritable(f"Core ML has no layer for {key} of a length that varies") from error
 
     def is_at_least(self, number: Dim | None, least: int) -> bool:
         """Whether that is proven for one of the `numbers`."""
@@ -176,10 +157,10 @@ class LayerWriter:
         """Add the layers of `node`, by default with its op's writer.
 
         Raises:
-            DeclinedError: With the reason. The network is then of no use but to try further nodes on.
+            Unwritable: With the reason. The network is then of no use but to try further nodes on.
         """
-        require(node.op not in (*USUAL_GATES, "Scan"), "a loop whose length is dynamic, or too great to write out")
-        require(node.op in WRITERS, "this op")
+        if not WRITERS.supports(node, self.sizes):
+            raise Unwritable(self._prepared.reasons.get(node.outputs, "Core ML has no layer for this op"))
         require(self.knows(node), "values whose rank varies with the input")
         shapes = [self.shape(name) for name in (*node.inputs, *node.outputs) if name]
         require(
@@ -227,7 +208,7 @@ class LayerWriter:
         """Add a layer with one output, and return that blob."""
         return self.add_many(kind, 1, *inputs, suffix=suffix, **params)[0]
 
-    def add_branch(self, condition: str, sides: Sequence[tuple["LayerWriter", Mapping[str, str]]]) -> tuple[str, ...]:
+    def add_branch(self, condition: str, sides: Sequence[tuple["CoreMLBuilder", Mapping[str, str]]]) -> tuple[str, ...]:
         """Add a choice between two networks, each given with our value for each of its inputs."""
         operands = dict.fromkeys(operand for _, outer in sides for operand in outer.values())
         scalar = self.reshape(condition, ()) if len(self.shape(condition)) > 1 else condition
@@ -271,11 +252,8 @@ class LayerWriter:
     def transpose(self, x: str, perm: Sequence[int]) -> str:
         return x if list(perm) == sorted(perm) else self.add("transpose", x, axes=perm)
 
-    def reshape(self, x: str, shape: Shape, like: str = "") -> str:
-        """`x` in `shape`. If that has several sizes that vary, the blob `like` must have it."""
-        if shape.count(None) > 1:
-            require(like, "this change of several dynamic dimensions")
-            return self.add("reshapeLike", x, like)
+    def reshape(self, x: str, shape: Shape) -> str:
+        """`x` in `shape`, in which one size at most varies."""
         return self.add("reshapeStatic", x, targetShape=[size or -1 for size in shape] or [1])
 
     def reshape_keeping(self, x: str, sizes: Sequence[int]) -> str:

@@ -34,11 +34,13 @@ class FoldedGraph:
         graph: Its variables are the weights, and what has been computed from them.
         sizes: What holds for its values at every size of the dynamic dimensions.
         analysed: The graph before its constants were computed, with stand-ins for the weights.
+        reasons: By its outputs, why a node that has no layers is not decomposed.
     """
 
     graph: Graph
     sizes: Sizes
     analysed: Graph
+    reasons: Mapping[tuple[str, ...], str]
 
     @cached_property
     def shapes(self) -> Mapping[str, Shape]:
@@ -70,7 +72,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     }
     stand_ins = {name: np.broadcast_to(narrow(np.zeros((), x.dtype)), x.shape) for name, x in stored.items()}
     graph = source.replace(tensors={**source.tensors, **stand_ins}, variables=frozenset(stored))
-    graph, sizes = simplified(graph if is_branch else _channels_first(with_known_ranks(for_any_batch(graph))))
+    graph, sizes, reasons = simplified(graph if is_branch else _channels_first(with_known_ranks(for_any_batch(graph))))
     refuse("the model cannot run", sizes.faults)
     tensors: dict[str, Stored] = {name: value for name in sizes if (value := sizes.constant(name)) is not None}
     constants = set(tensors)
@@ -78,9 +80,8 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     nodes = [_without_empty_parts(sizes.resolved(node), sizes) for node in graph.nodes]
     nodes = [node for node in nodes if not _fold(node, sizes, tensors)]
     weights = graph.descendants(stored).intersection(tensors) - constants
-    return FoldedGraph(
-        graph.replace(nodes=tuple(nodes), tensors=tensors, variables=frozenset(weights)).pruned(), sizes, graph
-    )
+    folded = graph.replace(nodes=tuple(nodes), tensors=tensors, variables=frozenset(weights)).pruned()
+    return FoldedGraph(folded, sizes, graph, {node.outputs: reason for node, reason in reasons.items()})
 
 
 def _channels_first(graph: Graph) -> Graph:

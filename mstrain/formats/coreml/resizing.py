@@ -1,91 +1,70 @@
-"""Layers for resizing."""
+"""Layers for resizing the last two axes."""
 
 from typing import Any
 
 import numpy as np
 
-from mstrain.formats.coreml.arithmetic import times_matrix
-from mstrain.formats.coreml.network import LayerWriter, require, writes
-from mstrain.graph.symbolic import exact_quotient
-from mstrain.graph.windows import Ints, inverse
+from mstrain.formats.coreml.network import CoreMLBuilder
+from mstrain.formats.coreml.table import writes
+from mstrain.formats.decompositions.builder import Unwritable
+from mstrain.graph import Node
+from mstrain.graph.symbolic import Dim, exact_quotient
 from mstrain.ops import OPS
-from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, resize_targets
+from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation
+from mstrain.passes.analysis.sizes import Sizes
 
-_LONGEST_RESIZE = 4096
 _SAMPLING = {Coordinates.ALIGN_CORNERS: "STRICT_ALIGN_ENDPOINTS_MODE", Coordinates.ASYMMETRIC: "UPSAMPLE_MODE"}
 _HALF_PIXELS = (Coordinates.HALF_PIXEL, Coordinates.PYTORCH_HALF_PIXEL)
 _SOME_CELLS = 3
 """With a whole factor, all inner cells are resized alike, unless corners are aligned. So this many stand for any length."""
 
 
-@writes("Resize")
-def _resize(net: LayerWriter, x: str) -> str:
-    attrs, before, after = net.attrs, net.shape(x), net.result_shape
-    require(
-        attrs["coordinates"] != Coordinates.TF_CROP_AND_RESIZE and net.dtype(x).kind == "f",
-        "crops, or resizing integers",
-    )
-    rank, scales = len(before), _scales(net, x)
-    planar = rank > 2 and min(scales, default=0) >= rank - 2 and not attrs["antialias"]
-    linear, factors = attrs["mode"] == Interpolation.LINEAR, [scales.get(axis, 1) for axis in (rank - 2, rank - 1)]
-    aligned = attrs["coordinates"] == Coordinates.ALIGN_CORNERS
-    if planar and all(factor and factor >= 1 and factor % 1 == 0 for factor in factors):
-        whole = [int(factor or 0) for factor in factors]
-        if all(_repeats_cells(net, before[axis], factor) for axis, factor in zip((-2, -1), whole)):
-            return net.add("upsample", x, scalingFactor=whole, mode="NN")
+def _layer(node: Node, sizes: Sizes) -> tuple[str, dict[str, Any]] | None:
+    """The kind and the parameters of the layer that equals a Resize, if there is one."""
+    attrs, before, after = sizes.attributes(node), sizes[node.inputs[0]].shape, sizes[node.outputs[0]].shape
+    scales, coordinates = _scales(attrs, before, after), attrs["coordinates"]
+    is_planar = len(before) > 2 and all(scale == 1 for scale in scales[:-2]) and sizes[node.inputs[0]].is_float
+    is_plain = attrs["aspect"] == Aspect.STRETCH and coordinates != Coordinates.TF_CROP_AND_RESIZE
+    if not is_planar or not is_plain or attrs["antialias"]:
+        return None
+    linear, aligned = attrs["mode"] == Interpolation.LINEAR, coordinates == Coordinates.ALIGN_CORNERS
+    is_fixed = all(isinstance(size, int) for size in after[-2:])
+    if all(isinstance(scale, int | float) and scale >= 1 and scale % 1 == 0 for scale in scales[-2:]):
+        factors = [int(scale) for scale in scales[-2:]]
+        if all(_repeats_cells(attrs, length, factor) for length, factor in zip(before[-2:], factors)):
+            return "upsample", {"scalingFactor": factors, "mode": "NN"}
         # Aligned corners on a fixed size have a layer in an older specification.
-        if linear and (attrs["coordinates"] in _HALF_PIXELS or (aligned and None in after[-2:])):
+        if linear and (coordinates in _HALF_PIXELS or (aligned and not is_fixed)):
             corners = "ALIGN_CORNERS_TRUE" if aligned else "ALIGN_CORNERS_FALSE"
-            return net.add("upsample", x, scalingFactor=whole, mode="BILINEAR", linearUpsampleMode=corners)
-    sampling = _SAMPLING.get(attrs["coordinates"]) if _is_stretched(net) or aligned else None
-    if planar and linear and sampling and None not in after[-2:]:
-        return net.add("resizeBilinear", x, targetSize=after[-2:], mode={"samplingMethod": sampling})
-    for axis, scale in scales.items():
-        length, size = before[axis], after[axis]
-        require(length and size and scale, "this resizing of a dynamic dimension")
-        perm: Ints = (*(other for other in range(rank) if other != axis), axis)
-        matrix = _resize_matrix(net, length or 0, size or 0, scale or 0)
-        x = net.transpose(times_matrix(net, net.transpose(x, perm), matrix), inverse(perm))
-    return x
+            return "upsample", {"scalingFactor": factors, "mode": "BILINEAR", "linearUpsampleMode": corners}
+    if linear and is_fixed and coordinates in _SAMPLING and (attrs["sizes"] or aligned):
+        return "resizeBilinear", {"targetSize": after[-2:], "mode": {"samplingMethod": _SAMPLING[coordinates]}}
+    return None
 
 
-def _is_stretched(net: LayerWriter) -> bool:
-    return bool(net.attrs["sizes"]) and net.attrs["aspect"] == Aspect.STRETCH
+@writes("Resize", when=lambda node, sizes: _layer(node, sizes) is not None)
+def _resize(builder: CoreMLBuilder, x: str) -> str:
+    if layer := _layer(builder.node, builder.sizes):
+        return builder.add(layer[0], x, **layer[1])
+    raise Unwritable("Core ML has no layer for this resizing")
 
 
-def _scales(net: LayerWriter, x: str) -> dict[int, float | None]:
-    """The scale of each axis that is not proven to stay as it is; None where it varies with the input."""
-    before, after = net.dims(x), net.dims(net.node.output(0))
-    axes = [axis % len(before) for axis in net.fixed("axes")[0] or range(len(before))]
-    scales: list[Any]
-    if _is_stretched(net):
-        pairs = ((before[axis], after[axis]) for axis in axes)
-        quotients = (b / a if isinstance(a, int) and isinstance(b, int) else exact_quotient(b, a) for a, b in pairs)
-        scales = [quotient if isinstance(quotient, int | float) else None for quotient in quotients]
-    elif net.attrs["sizes"]:
-        lengths: list[Any] = [net.shape(x)[axis] for axis in axes]
-        require(None not in lengths, "keeping the aspect of dynamic dimensions")
-        scales = [scale for _, scale in resize_targets(lengths, *net.fixed("sizes", "scales", "aspect"))]
-    else:
-        scales = [scale if isinstance(scale, int | float) else None for scale in net.numbers("scales")]
-    return {axis: scale for axis, scale in zip(axes, scales) if scale != 1}
+def _scales(attrs: dict[str, Any], before: tuple[Dim, ...], after: tuple[Dim, ...]) -> list[Any]:
+    """The scale of every axis, which is a number unless it varies with the input."""
+    if attrs["sizes"]:
+        return [exact_quotient(new, old) for old, new in zip(before, after)]
+    given = {axis % len(before): scale for axis, scale in zip(attrs["axes"] or range(len(before)), attrs["scales"])}
+    return [given.get(axis, 1) for axis in range(len(before))]
 
 
-def _repeats_cells(net: LayerWriter, length: int | None, factor: int) -> bool:
+def _repeats_cells(attrs: dict[str, Any], length: Dim, factor: int) -> bool:
     """Whether resizing an axis by a whole factor only repeats each of its cells."""
     if factor == 1:
         return True
-    if net.attrs["coordinates"] != Coordinates.ALIGN_CORNERS:
-        length = min(length or _SOME_CELLS, _SOME_CELLS)
-    if length is None:
+    if attrs["coordinates"] != Coordinates.ALIGN_CORNERS:
+        length = min(length, _SOME_CELLS) if isinstance(length, int) else _SOME_CELLS
+    if not isinstance(length, int):
         return False
-    return np.array_equal(_resize_matrix(net, length, length * factor, factor), np.eye(length).repeat(factor, 0))
-
-
-def _resize_matrix(net: LayerWriter, length: int, size: int, scale: float) -> np.ndarray:
-    """Resizing is linear along each axis: these are its weights, as [new length, old length]."""
-    require(length * size <= _LONGEST_RESIZE**2, f"resizing axes of over {_LONGEST_RESIZE} cells")
-    require(_is_stretched(net) or not net.attrs["sizes"] or int(length * scale) == size, "this rounding of a size")
-    target = {"sizes": (size,), "scales": ()} if _is_stretched(net) else {"sizes": (), "scales": (float(scale),)}
-    attrs = net.attrs | target | {"axes": (0,), "roi": ()}
-    return np.asarray(OPS["Resize"](np.eye(length, dtype=np.float32), **attrs)[0])
+    cells = np.eye(length, dtype=np.float32)
+    along_rows = attrs | {"sizes": (), "scales": (float(factor),), "axes": (0,), "roi": ()}
+    return np.array_equal(OPS["Resize"](cells, **along_rows)[0], cells.repeat(factor, 0))

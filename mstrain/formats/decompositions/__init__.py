@@ -1,1 +1,1 @@
-"""What formats share to spell an op as plainer ops, which they append to a `Builder`."""
+"""How to write an op as plainer ops, for the formats that lack it. `formats.legalize` applies these."""

@@ -2,6 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from mstrain.graph import Node
+from mstrain.ops import attributes
+
 END = 2**31 - 1
 """A slice's bound that lies past any size."""
 FAR = 2**30
@@ -16,3 +21,8 @@ def pad_places(axes: Sequence[int], rank: int) -> list[tuple[int, int]]:
         (padded.index(axis), count + padded.index(axis)) if axis in padded else (2 * count, 2 * count)
         for axis in range(rank)
     ]
+
+
+def fixed_widths(node: Node, rank: int) -> np.ndarray:
+    """The counts of a Pad whose attributes are fixed, as [rank, 2]."""
+    return np.take((*node.attrs["pads"], 0), pad_places(attributes(node)["axes"], rank))

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.formats.decompositions.builder import SymbolicBuilder, Unwritable, Values, decomposes
 from mstrain.graph import Builder, Graph, Node, Ref, TensorSpec
 from mstrain.ops import attributes
 from mstrain.ops.recurrent import AFFINE, SCALED_TANH, Direction, Gates
 
 USUAL_GATES = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
 """The activations of one direction of each recurrent op, unless it names others."""
+_MOST_NODES = 20_000
 
 
 def scan_operands(node: Node) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
@@ -20,43 +22,52 @@ def scan_operands(node: Node) -> tuple[tuple[str, ...], tuple[str, ...], tuple[s
     return node.inputs[:carried], node.inputs[carried:end], node.inputs[end:]
 
 
-def unrolled_scan(b: Builder, node: Node, length: int) -> list[str]:
-    """A Scan of `length` steps, one after the other."""
-    attrs, (state, sequences, fixed) = attributes(node), scan_operands(node)
+def scan_length(builder: SymbolicBuilder, node: Node) -> int | None:
+    """The number of steps of a Scan, if it is fixed."""
+    sequences = scan_operands(node)[1]
+    length = builder.shape(sequences[0])[0] if sequences else attributes(node)["length"]
+    return length if isinstance(length, int) else None
+
+
+@decomposes("Scan")
+def _unrolled(builder: SymbolicBuilder, node: Node) -> Values:
+    """One copy of the body for each step. A training step has no other way to loop, so its length is not limited."""
+    attrs, (state, sequences, fixed), length = attributes(node), scan_operands(node), scan_length(builder, node)
+    count = len(builder.nodes) + (length or 0) * (len(attrs["body"].nodes) + len(sequences) + len(node.outputs))
+    if not length or (count > _MOST_NODES and not builder.source.updates):
+        raise Unwritable("the format has no loop whose length is dynamic, or too great to write out")
     # The body's own constants are stored once, not once for each step.
     body = attrs["body"]
-    shared = [b.constant(tensor, name) for name, tensor in body.tensors.items()]
+    shared = [builder.constant(tensor, name) for name, tensor in body.tensors.items()]
     specs = tuple(TensorSpec(name, tensor.shape, tensor.dtype) for name, tensor in body.tensors.items())
     body = body.replace(inputs=body.inputs + specs, tensors={})
     rows = {}
     for step in range(length)[:: -1 if attrs["reverse"] else 1]:
-        results = b.inline(body, [*state, *(_row(b, name, step) for name in sequences), *fixed, *shared])
+        results = builder.inline(body, [*state, *(_row(builder, name, step) for name in sequences), *fixed, *shared])
         state, rows[step] = results[: len(state)], results[len(state) :]
-    return [*state, *(_stack(b, column, 0) for column in zip(*(rows[step] for step in range(length))))]
+    return [*state, *(_stack(builder, column, 0) for column in zip(*(rows[step] for step in range(length))))]
 
 
-def recurrent_as_scans(b: Builder, node: Node, sizes: Sequence[int], unrolled_length: int | None = None) -> list[str]:
-    """An RNN, GRU or LSTM as one Scan for each direction.
-
-    Args:
-        sizes: The shape of its recurrent weights.
-        unrolled_length: The number of steps, if the Scans are to be unrolled too.
-    """
+@decomposes(*USUAL_GATES)
+def _recurrent(builder: SymbolicBuilder, node: Node) -> Values:
+    """An RNN, GRU or LSTM as one Scan for each direction."""
     (x, weights, recurrent, _, lengths), attrs = map(node.input, range(5)), attributes(node)
-    directions, _, hidden = sizes
-    bias, states = explicit_bias_and_states(b, node, sizes)
-    biases = b.add_many("Split", 2, bias, axis=1, count=2)
+    directions, _, hidden = builder.sizes(recurrent)
+    bias, states = explicit_bias_and_states(builder, node)
+    biases = builder.add_many("Split", 2, bias, axis=1, count=2)
     count = len(USUAL_GATES[node.op])
     gates = attrs["activations"] or tuple((kind, 0.0, 0.0) for kind in USUAL_GATES[node.op]) * directions
-    running = [_running(b, x, lengths)] if lengths else []
+    running = [_running(builder, x, lengths)] if lengths else []
     sides = []
     for side in range(directions):
         own_weights, own_recurrent, input_bias, recurrent_bias, *state = (
-            _row(b, name, side) for name in (weights, recurrent, *biases, *states)
+            _row(builder, name, side) for name in (weights, recurrent, *biases, *states)
         )
         # The inputs of all steps take one large product.
-        sequences = [b.add("MatMul", x, own_weights, input_bias, transpose_b=True), *running]
-        peepholes = b.add_many("Split", 3, _row(b, node.input(7), side), axis=0, count=3) if node.input(7) else ()
+        sequences = [builder.add("MatMul", x, own_weights, input_bias, transpose_b=True), *running]
+        peepholes = (
+            builder.add_many("Split", 3, _row(builder, node.input(7), side), axis=0, count=3) if node.input(7) else ()
+        )
         operands = (*state, *sequences, own_recurrent, recurrent_bias, *peepholes)
         options: dict[str, Any] = {
             "body": _CellBuilder(node, hidden, gates[side * count : (side + 1) * count]).body(),
@@ -64,38 +75,37 @@ def recurrent_as_scans(b: Builder, node: Node, sizes: Sequence[int], unrolled_le
             "sequences": len(sequences),
             "reverse": side == 1 or attrs["direction"] == Direction.REVERSE,
         }
-        if unrolled_length:
-            sides.append(unrolled_scan(b, Node("Scan", operands, (), options), unrolled_length))
-        else:
-            sides.append(list(b.add_many("Scan", len(state) + 1, *operands, **options)))
+        sides.append(builder.many("Scan", len(state) + 1, *operands, **options))
     *last_states, outputs = zip(*sides)
-    return [_stack(b, outputs, 1), *(_stack(b, state, 0) for state in last_states)]
+    return [_stack(builder, outputs, 1), *(_stack(builder, state, 0) for state in last_states)]
 
 
-def explicit_bias_and_states(b: Builder, node: Node, sizes: Sequence[int]) -> tuple[str, list[str]]:
+def explicit_bias_and_states(builder: SymbolicBuilder, node: Node) -> tuple[str, list[str]]:
     """The bias and the first states of a recurrent layer in their full shapes, with zeros for those that it lacks."""
-    directions, rows, hidden = sizes
-    batch = b.add("Gather", b.add("Shape", node.inputs[0]), b.constant([1]))
-    shape = Ref(b.add("Concat", b.constant([directions]), batch, b.constant([hidden]), axis=0))
+    directions, rows, hidden = builder.sizes(node.inputs[2])
+    batch = builder.add("Gather", builder.add("Shape", node.inputs[0]), builder.constant([1]))
+    shape = Ref(builder.add("Concat", builder.constant([directions]), batch, builder.constant([hidden]), axis=0))
     given = (node.input(5), node.input(6))[: 2 if node.op == "LSTM" else 1]
-    states = [b.add("Expand", state or b.constant(0.0), shape=shape) for state in given]
-    bias = node.input(3) or b.constant(np.zeros((directions, 2 * rows)))
-    return b.add("Reshape", bias, shape=(directions, 2 * rows)), states
+    states = [builder.add("Expand", state or builder.constant(0.0), shape=shape) for state in given]
+    bias = node.input(3) or builder.constant(np.zeros((directions, 2 * rows)))
+    return builder.add("Reshape", bias, shape=(directions, 2 * rows)), states
 
 
-def _running(b: Builder, x: str, lengths: str) -> str:
+def _running(builder: Builder, x: str, lengths: str) -> str:
     """[T, N, 1]: 1 where an example has not reached its length, and 0 after."""
-    steps = b.add("Range", start=0, limit=Ref(_row(b, b.add("Shape", x), 0)), delta=1)
-    before = b.add("Less", b.add("Reshape", steps, shape=(-1, 1, 1)), b.add("Reshape", lengths, shape=(-1, 1)))
-    return b.add("Cast", before, dtype=np.dtype(np.float32))
+    steps = builder.add("Range", start=0, limit=Ref(_row(builder, builder.add("Shape", x), 0)), delta=1)
+    before = builder.add(
+        "Less", builder.add("Reshape", steps, shape=(-1, 1, 1)), builder.add("Reshape", lengths, shape=(-1, 1))
+    )
+    return builder.add("Cast", before, dtype=np.dtype(np.float32))
 
 
-def _row(b: Builder, name: str, index: int) -> str:
-    return b.add("Gather", name, b.constant(index, "index"))
+def _row(builder: Builder, name: str, index: int) -> str:
+    return builder.add("Gather", name, builder.constant(index, "index"))
 
 
-def _stack(b: Builder, names: Sequence[str], axis: int) -> str:
-    return b.add("Concat", *(b.add("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
+def _stack(builder: Builder, names: Sequence[str], axis: int) -> str:
+    return builder.add("Concat", *(builder.add("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
 
 
 class _CellBuilder(Builder):

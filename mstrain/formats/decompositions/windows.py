@@ -1,4 +1,4 @@
-"""Dilated pools, and pools and convolutions over three space axes, as slices and two-dimensional convolutions."""
+"""Pools as slices, and convolutions as ones that have two space axes and no unusual pads."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from mstrain.formats.decompositions.builder import SymbolicBuilder, Unwritable, Values, decomposes
 from mstrain.formats.decompositions.edges import END
-from mstrain.graph import Builder, Node, Ref
+from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Layout, Padding, Rounding
-from mstrain.graph.windows import Geometry, geometry
+from mstrain.graph.windows import Geometry, Ints, Pads, geometry
 from mstrain.ops import attributes
 from mstrain.ops.images.convolution import transposed_pads
+from mstrain.passes.analysis.sizes import Sizes
 
 Shape = Sequence[int | None]
 
@@ -27,65 +29,109 @@ def path_of(sizes: Shape, window: Sequence[int], attrs: Mapping[str, Any]) -> Ge
     return geometry([size or _ANY_LENGTH for size in sizes], window, **given)
 
 
-def pool_by_slices(b: Builder, node: Node, shape: Shape) -> str | None:
-    """A pool of floats of the given `shape`, axis by axis. None if its pads depend on a dynamic dimension."""
-    x, attrs = node.inputs[0], attributes(node)
+def flat_pads(pads: Pads) -> Ints:
+    """A window's pads in the order of a Pad."""
+    return tuple(int(pair[side]) for side in (0, 1) for pair in pads)
+
+
+def transposed_crops(node: Node, sizes: Sizes) -> Pads:
+    """The pads of a ConvTranspose as numbers. Those of SAME are the same at every size."""
+    attrs, filter_shape = attributes(node), sizes[node.inputs[1]].shape
+    ones, start = (1,) * (len(filter_shape) - 2), attrs["filter_layout"].index("s")
+    taps = zip(filter_shape[start:], attrs["dilations"] or ones, attrs["output_pads"] or (0,) * len(ones))
+    spans = [(count - 1) * dilation + 1 + extra for count, dilation, extra in taps]
+    return transposed_pads(attrs["pads"], ones, attrs["strides"] or ones, spans)
+
+
+@decomposes("Conv", "ConvTranspose")
+def _convolution(builder: SymbolicBuilder, node: Node) -> Values:
+    """The pads become a Pad: before a Conv, and after a ConvTranspose."""
+    x, bias, attrs = node.inputs[0], node.input(2), builder.fixed_attrs(node)
+    axes = tuple(_space_axes(node, builder.rank(x)))
+    if len(axes) > 3:
+        raise Unwritable(f"it can be written for up to three space axes, not for {len(axes)}")
+    if len(axes) == 3:
+        return builder.in_floats(node) or _conv_by_planes(builder, node)
+    if node.op == "ConvTranspose":
+        extras = attrs["output_pads"] or (0,) * len(axes)
+        pads = flat_pads(
+            [(-before, more - after) for (before, after), more in zip(transposed_crops(node, builder.types), extras)]
+        )
+    else:
+        pads = () if isinstance(attrs["pads"], str) else flat_pads(attrs["pads"])
+    if not any(pads):
+        raise Unwritable("the format has no such convolution")
+    if node.op == "Conv":
+        return builder.again(node, builder("Pad", x, pads=pads, axes=axes), *node.inputs[1:], pads=Padding.VALID)
+    # The cells that the Pad adds need the bias too.
+    adds_bias = bias and max(pads) > 0
+    y = builder.again(node, *node.inputs[: 2 if adds_bias else 3], pads=Padding.VALID, output_pads=())[0]
+    y = builder("Pad", y, pads=pads, axes=axes)
+    return builder("BiasAdd", y, bias, layout=attrs["layout"]) if adds_bias else y
+
+
+@decomposes("MaxPool", "AvgPool")
+def _pool_by_slices(builder: SymbolicBuilder, node: Node) -> Values:
+    if values := builder.in_floats(node):
+        return values
+    x, shape, attrs = node.inputs[0], builder.shape(node.inputs[0]), builder.fixed_attrs(node)
     axes = _space_axes(node, len(shape))
     path = path_of([shape[axis] for axis in axes], attrs["window"], attrs)
-    if not all(_can_slice(shape[axis], path, index, attrs) for index, axis in enumerate(axes)):
-        return None
     for index, axis in enumerate(axes):
-        taps = functools.partial(_taps, b, path=path, index=index, is_fixed=shape[axis] is not None)
+        _require_slices(shape[axis], path, index, attrs)
+        taps = functools.partial(_taps, builder, path=path, index=index, is_fixed=shape[axis] is not None)
         if node.op == "MaxPool":
-            x = _combined(b, "Maximum", taps(_padded(b, x, axis, path.reach[index], LOWEST), axis))
+            x = _combined(builder, "Maximum", taps(_padded(builder, x, axis, path.reach[index], LOWEST), axis))
             continue
-        counts = b.constant(np.float32(path.window[index]))
+        counts = builder.constant(np.float32(path.window[index]))
         if any(path.reach[index]):
-            counted = b.add("Expand", b.constant(1.0), shape=_joined(b, _sizes(b, x, axis, axis + 1)))
-            counted = _padded(b, counted, 0, path.pads[index], float(attrs["count_pads"]))
-            counts = _combined(b, "Add", taps(_padded(b, counted, 0, (0, path.overhang[index])), 0))
-            counts = b.add("Maximum", counts, b.constant(1.0))
-            counts = b.add("Reshape", counts, shape=(-1, *(1,) * (len(shape) - axis - 1)))
-        x = b.add("Div", _combined(b, "Add", taps(_padded(b, x, axis, path.reach[index]), axis)), counts)
+            counted = builder.add(
+                "Expand", builder.constant(1.0), shape=_joined(builder, _sizes(builder, x, axis, axis + 1))
+            )
+            counted = _padded(builder, counted, 0, path.pads[index], float(attrs["count_pads"]))
+            counts = _combined(builder, "Add", taps(_padded(builder, counted, 0, (0, path.overhang[index])), 0))
+            counts = builder.add("Maximum", counts, builder.constant(1.0))
+            counts = builder.add("Reshape", counts, shape=(-1, *(1,) * (len(shape) - axis - 1)))
+        x = builder.add(
+            "Div", _combined(builder, "Add", taps(_padded(builder, x, axis, path.reach[index]), axis)), counts
+        )
     return x
 
 
-def conv_by_planes(b: Builder, node: Node, shape: Shape, filter_shape: Shape) -> str | None:
-    """A Conv or ConvTranspose over three axes, as a sum over the planes of its filter, with the depth in the batch.
-
-    None if its pads depend on a dynamic dimension.
-    """
-    attrs = attributes(node)
+def _conv_by_planes(builder: SymbolicBuilder, node: Node) -> Values:
+    """A Conv or ConvTranspose over three axes, as a sum over the planes of its filter, with the depth in the batch."""
+    shape, attrs = builder.shape(node.inputs[0]), attributes(node)
     depth_axis, filter_axis = _space_axes(node, len(shape))[0], attrs["filter_layout"].index("s")
     planar: dict[str, Any] = {key: value[1:] if isinstance(value, tuple) else value for key, value in attrs.items()}
     along_depth = {key: value[:1] if isinstance(value, tuple) else value for key, value in attrs.items()}
-    depth, window = shape[depth_axis], filter_shape[filter_axis]
-    if window is None or window > _MOST_TAPS:
-        return None
-    if node.op == "Conv":
-        path = path_of([depth], [window], along_depth)
-        if not _can_slice(depth, path, 0, attrs):
-            return None
+    depth, (window,) = shape[depth_axis], builder.sizes(node.inputs[1], [filter_axis])
+    # A ConvTranspose slices nothing, so only the length of its window matters.
+    path = path_of([depth], [window], along_depth) if node.op == "Conv" else path_of([None], [window], {})
+    _require_slices(depth, path, 0, attrs)
     depth_second = (0, 1, 2, 3, 4) if depth_axis == 1 else (0, 2, 1, 3, 4)
-    x = b.add("Transpose", node.inputs[0], perm=depth_second)
+    x = builder.add("Transpose", node.inputs[0], perm=depth_second)
 
     def convolved(volume: str, tap: int) -> str:
-        planes = b.add("Reshape", volume, shape=_joined(b, -1, _sizes(b, x, 2, 5)))
-        return b.add(node.op, planes, b.add("Gather", node.inputs[1], b.constant(tap), axis=filter_axis), **planar)
+        planes = builder.add("Reshape", volume, shape=_joined(builder, -1, _sizes(builder, x, 2, 5)))
+        return builder.add(
+            node.op, planes, builder.add("Gather", node.inputs[1], builder.constant(tap), axis=filter_axis), **planar
+        )
 
     if node.op == "Conv":
-        volumes = _taps(b, _padded(b, x, 1, path.pads[0]), 1, path=path, index=0, is_fixed=depth is not None)
+        volumes = _taps(
+            builder, _padded(builder, x, 1, path.pads[0]), 1, path=path, index=0, is_fixed=depth is not None
+        )
         parts = [convolved(volume, tap) for tap, volume in enumerate(volumes)]
-        y = _combined(b, "Add", parts)
+        y = _combined(builder, "Add", parts)
     else:
         parts = [convolved(x, tap) for tap in range(window)]
-        y = _overlaid(b, parts, _sizes(b, x, 0, 2), along_depth)
-    y = b.add("Reshape", y, shape=_joined(b, _sizes(b, x, 0, 1), -1, _sizes(b, parts[0], 1, 4)))
-    y = b.add("Transpose", y, perm=depth_second)
-    return b.add("BiasAdd", y, node.inputs[2], layout=attrs["layout"]) if node.input(2) else y
+        y = _overlaid(builder, parts, _sizes(builder, x, 0, 2), along_depth)
+    y = builder.add("Reshape", y, shape=_joined(builder, _sizes(builder, x, 0, 1), -1, _sizes(builder, parts[0], 1, 4)))
+    y = builder.add("Transpose", y, perm=depth_second)
+    return builder.add("BiasAdd", y, node.inputs[2], layout=attrs["layout"]) if node.input(2) else y
 
 
-def _overlaid(b: Builder, parts: Sequence[str], batch_and_depth: str, attrs: Mapping[str, Any]) -> str:
+def _overlaid(builder: SymbolicBuilder, parts: Sequence[str], batch_and_depth: str, attrs: Mapping[str, Any]) -> str:
     """[N, new depth, cells]: the sum of what each tap of a ConvTranspose gives for the planes, each at its place."""
     (stride,), (dilation,), (extra,) = (
         attrs["strides"] or (1,),
@@ -95,47 +141,52 @@ def _overlaid(b: Builder, parts: Sequence[str], batch_and_depth: str, attrs: Map
     reach = (len(parts) - 1) * dilation
     placed = []
     for tap, part in enumerate(parts):
-        rows = b.add("Reshape", part, shape=_joined(b, batch_and_depth, 1, -1))
-        spaced = _padded(b, rows, 2, (0, stride - 1))
-        spaced = b.add("Reshape", spaced, shape=_joined(b, _sizes(b, rows, 0, 1), -1, _sizes(b, rows, 3, 4)))
-        placed.append(_padded(b, spaced, 1, (tap * dilation, reach - tap * dilation)))
+        rows = builder.add("Reshape", part, shape=_joined(builder, batch_and_depth, 1, -1))
+        spaced = _padded(builder, rows, 2, (0, stride - 1))
+        spaced = builder.add(
+            "Reshape", spaced, shape=_joined(builder, _sizes(builder, rows, 0, 1), -1, _sizes(builder, rows, 3, 4))
+        )
+        placed.append(_padded(builder, spaced, 1, (tap * dilation, reach - tap * dilation)))
     ((before, after),) = transposed_pads(attrs["pads"], (1,), (stride,), [reach + 1 + extra])
-    return _padded(b, _combined(b, "Add", placed), 1, (-before, extra - after - (stride - 1)))
+    return _padded(builder, _combined(builder, "Add", placed), 1, (-before, extra - after - (stride - 1)))
 
 
 def _space_axes(node: Node, rank: int) -> range:
     return range(2, rank) if attributes(node)["layout"] == Layout.CHANNELS_FIRST else range(1, rank - 1)
 
 
-def _can_slice(size: int | None, path: Geometry, index: int, attrs: Mapping[str, Any]) -> bool:
-    """Whether the window is short enough along its axis `index`, and its pads there are the same at every size."""
+def _require_slices(size: int | None, path: Geometry, index: int, attrs: Mapping[str, Any]) -> None:
+    """The window must be short enough along its axis `index`, and its pads there the same at every size."""
     adapts = attrs["pads"] in (Padding.SAME, Padding.SAME_LOWER) or attrs.get("rounding") not in (None, Rounding.FLOOR)
-    return path.window[index] <= _MOST_TAPS and (size is not None or path.strides[index] == 1 or not adapts)
+    if path.window[index] > _MOST_TAPS or (size is None and path.strides[index] > 1 and adapts):
+        raise Unwritable("the format lacks it, and its window is too long for slices or its pads follow a dynamic size")
 
 
-def _taps(b: Builder, padded: str, axis: int, *, path: Geometry, index: int, is_fixed: bool) -> list[str]:
+def _taps(builder: SymbolicBuilder, padded: str, axis: int, *, path: Geometry, index: int, is_fixed: bool) -> list[str]:
     """For each cell of the window along `axis`, what it meets at all of the window's places."""
     stride, dilation = path.strides[index], path.dilations[index]
     reach = (path.window[index] - 1) * dilation
     taps = []
     for start in range(0, reach + 1, dilation):
         end = start + (path.out_sizes[index] - 1) * stride + 1 if is_fixed else start - reach or END
-        taps.append(b.add("Slice", padded, starts=(start,), ends=(end,), axes=(axis,), steps=(stride,)))
+        taps.append(builder.add("Slice", padded, starts=(start,), ends=(end,), axes=(axis,), steps=(stride,)))
     return taps
 
 
-def _padded(b: Builder, x: str, axis: int, pads: tuple[int, int], value: float = 0.0) -> str:
-    return b.add("Pad", x, b.constant(np.float32(value)), pads=pads, axes=(axis,)) if any(pads) else x
+def _padded(builder: SymbolicBuilder, x: str, axis: int, pads: tuple[int, int], value: float = 0.0) -> str:
+    return builder.add("Pad", x, builder.constant(np.float32(value)), pads=pads, axes=(axis,)) if any(pads) else x
 
 
-def _combined(b: Builder, op: str, terms: Sequence[str]) -> str:
-    return functools.reduce(functools.partial(b.add, op), terms)
+def _combined(builder: SymbolicBuilder, op: str, terms: Sequence[str]) -> str:
+    return functools.reduce(functools.partial(builder.add, op), terms)
 
 
-def _sizes(b: Builder, x: str, start: int, end: int) -> str:
-    return b.add("Slice", b.add("Shape", x), starts=(start,), ends=(end,))
+def _sizes(builder: SymbolicBuilder, x: str, start: int, end: int) -> str:
+    return builder.add("Slice", builder.add("Shape", x), starts=(start,), ends=(end,))
 
 
-def _joined(b: Builder, *sizes: str | int) -> Ref:
+def _joined(builder: SymbolicBuilder, *sizes: str | int) -> Ref:
     """A shape from numbers and computed vectors."""
-    return Ref(b.add("Concat", *(size if isinstance(size, str) else b.constant([size]) for size in sizes), axis=0))
+    return Ref(
+        builder.add("Concat", *(size if isinstance(size, str) else builder.constant([size]) for size in sizes), axis=0)
+    )

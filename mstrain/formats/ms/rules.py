@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from mstrain.formats.decompositions.builder import Unwritable
 from mstrain.formats.ms.schema import DTYPE_CODES, dtype_of
 from mstrain.formats.ms.wire import Record
 from mstrain.graph import Node
@@ -13,10 +14,6 @@ from mstrain.graph.windows import Pads
 from mstrain.ops import attributes
 
 Attrs = Mapping[str, Any]
-
-
-class Unwritable(Exception):
-    """A node has no equivalent among Lite's ops. The message says why."""
 
 
 class AttributeReader(Protocol):
@@ -34,7 +31,7 @@ class Writer(Protocol):
 
     def ints(self, values: Any) -> str: ...
 
-    def literal(self, values: Any, dtype: Any, *, channels_first: bool = False) -> str: ...
+    def channels_first_shape(self, shape: tuple[int, ...]) -> str: ...
 
 
 class AttributeRule(ABC):
@@ -161,7 +158,7 @@ class SpaceSizes(AttributeRule):
 
     def write(self, builder: Writer, attrs: Attrs, inputs: dict[int, str]) -> Attrs:
         count, height, width, channels = attrs["result_shape"]
-        inputs[2] = builder.literal((count, channels, height, width), "int32", channels_first=True)
+        inputs[2] = builder.channels_first_shape((count, channels, height, width))
         return {}
 
 

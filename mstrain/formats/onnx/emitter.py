@@ -4,14 +4,15 @@ Inside a written graph floats are float32 and every int32 is an int64, the type 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from onnx import helper
 
 from mstrain.errors import ModelError
+from mstrain.formats.legalize import WriterTable, legalize
 from mstrain.formats.onnx.hints import BOOL, FLOAT, INT, Hint, output_hints
 from mstrain.formats.onnx.names import NAME_TAIL, without_absent_tail
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
@@ -22,24 +23,15 @@ from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on, resolved
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 
-F = TypeVar("F", bound=Callable[..., Any])
 _Path = tuple[tuple[Node, str], ...]
 """The way into a subgraph: each node that holds one, with the key of that attribute."""
 
-WRITERS: dict[str, Callable[..., Any]] = {}
+WRITERS = WriterTable()
+"""Each function takes the builder, the inputs' names and all attributes, and returns the outputs' names."""
+writer = WRITERS.register
 
 USUAL_OPSET = 19
 _LOGIC = ("And", "Or", "Xor", "Not")
-
-
-def writer(*ops: str) -> Callable[[F], F]:
-    """Register a function that takes the builder, the inputs' names and all attributes, and returns the outputs' names."""
-
-    def register(function: F) -> F:
-        WRITERS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def inner_type(dtype: np.dtype) -> np.dtype:
@@ -68,8 +60,12 @@ class OnnxBuilder:
         node: The node of ours that is being written.
     """
 
-    def __init__(self, graph: Graph, taken: Sequence[str]) -> None:
-        self.source = graph
+    def __init__(self, graph: Graph, weights: Collection[str], taken: Sequence[str]) -> None:
+        # A weight counts as a variable, so that no decomposition folds it into a constant.
+        graph = graph.replace(variables=frozenset(weights))
+        self._sizes = infer_sizes(graph)
+        self.source, self._reasons = legalize(graph, WRITERS.supports, self._sizes)
+        graph = self.source
         self.names = Builder([*taken, *graph.input_names, *graph.tensors, *graph.producers])
         self.nodes: list[Node] = []
         self.tensors: dict[str, np.ndarray] = {}
@@ -103,9 +99,6 @@ class OnnxBuilder:
         self.tensors[name] = array.astype(FLOAT) if array.dtype == np.float64 else array
         self.hints[name] = Hint.of(array)
         return name
-
-    def like(self, values: Any, other: str) -> str:
-        return self.constant(values, inner_type(self.hints[other].dtype))
 
     def vector(self, value: Any, dtype: Any = np.int64) -> str:
         """An attribute as an input of rank 1."""
@@ -194,10 +187,6 @@ class OnnxBuilder:
             # The analysis does not enter every subgraph.
             return Sizes()
 
-    @functools.cached_property
-    def _sizes(self) -> Sizes:
-        return infer_sizes(self.source)
-
     def store(self, name: str, tensor: Stored) -> str:
         """Store `tensor` under `name`, and return the value that holds it in a graph's type."""
         if isinstance(tensor, Quantized):
@@ -237,8 +226,8 @@ class OnnxBuilder:
         for node in graph.nodes:
             self.node = node
             try:
-                if node.op not in WRITERS:
-                    raise ModelError(f"{node}: ONNX has no such op")
+                if node in self._reasons:
+                    raise ModelError(f"{node}: {self._reasons[node]}")
                 if all(values.get(name) for name in node.reads):
                     with blamed_on(node):
                         values.update(zip(node.outputs, self._write(node.renamed(values))))

@@ -44,13 +44,13 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
     """
     model = _for_any_batch(model)
     graph = model.graph.pruned()
-    out = OnnxBuilder(graph, [spec.name for spec in model.outputs])
-    results = out.emit(graph, [_taken_in(out, spec) for spec in graph.inputs])
-    refuse(_HEADLINE, out.faults)
-    outputs = _given_out(out, results, model.outputs)
     trainable = graph.tensors.keys() - with_role(model.roles, Role.CONSTANT)
-    nodes, live = _Spelling(out).nodes(out.nodes, {name for name, _ in outputs})
-    arrays = {out.titles.get(name, name): array for name, array in out.tensors.items() if name in live}
+    builder = OnnxBuilder(graph, trainable, [spec.name for spec in model.outputs])
+    results = builder.emit(builder.source, [_taken_in(builder, spec) for spec in graph.inputs])
+    refuse(_HEADLINE, builder.faults)
+    outputs = _given_out(builder, results, model.outputs)
+    nodes, live = _Spelling(builder).nodes(builder.nodes, {name for name, _ in outputs})
+    arrays = {builder.titles.get(name, name): array for name, array in builder.tensors.items() if name in live}
     # What never trains is a Constant node, by which a reader tells it from a weight.
     constants = {
         n: arrays.pop(n) for n, a in list(arrays.items()) if n not in trainable and a.nbytes < _MOST_CONSTANT_BYTES
@@ -59,7 +59,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[Path]:
         helper.make_node("Constant", [], [name], value=numpy_helper.from_array(a)) for name, a in constants.items()
     ]
     takes, gives = ([_value_info(*spec) for spec in side] for side in (graph.inputs, [spec for _, spec in outputs]))
-    opsets = [helper.make_opsetid("", out.opset)]
+    opsets = [helper.make_opsetid("", builder.opset)]
     proto = helper.make_model(
         helper.make_graph([*heads, *nodes], "main", takes, gives),
         producer_name="mstrain",
@@ -94,36 +94,38 @@ def _for_any_batch(model: ModelFile) -> ModelFile:
     return dataclasses.replace(model, graph=graph.replace(inputs=inputs), outputs=outputs)
 
 
-def _taken_in(out: OnnxBuilder, spec: TensorSpec) -> str:
+def _taken_in(builder: OnnxBuilder, spec: TensorSpec) -> str:
     hint = Hint.of(spec)
     dtype = inner_type(hint.dtype)
-    out.node = Node("", (), (spec.name,))
-    name = spec.name if dtype == spec.dtype else out.add("Cast", spec.name, to=type_code(dtype))
-    out.hints[name] = hint
+    builder.node = Node("", (), (spec.name,))
+    name = spec.name if dtype == spec.dtype else builder.add("Cast", spec.name, to=type_code(dtype))
+    builder.hints[name] = hint
     return name
 
 
-def _given_out(out: OnnxBuilder, results: Sequence[str], specs: Sequence[TensorSpec]) -> list[tuple[str, TensorSpec]]:
+def _given_out(
+    builder: OnnxBuilder, results: Sequence[str], specs: Sequence[TensorSpec]
+) -> list[tuple[str, TensorSpec]]:
     """The value that becomes each output, once it has the output's name and type."""
     wanted = {spec.name for spec in specs}
-    out.titles = {name: title for name, title in out.titles.items() if title not in wanted}
-    out.titles |= {name: out.names.fresh(name) for name in wanted.intersection(out.tensors)}
-    computed = {name for node in out.nodes for name in node.outputs}
+    builder.titles = {name: title for name, title in builder.titles.items() if title not in wanted}
+    builder.titles |= {name: builder.names.fresh(name) for name in wanted.intersection(builder.tensors)}
+    computed = {name for node in builder.nodes for name in node.outputs}
     found: dict[str, tuple[str, TensorSpec]] = {}
     for result, spec in zip(results, specs, strict=True):
-        out.node, hint = Node("", (), (spec.name,)), out.hints[result]
+        builder.node, hint = Node("", (), (spec.name,)), builder.hints[result]
         if hint.rank != len(spec.shape) and (hint.rank is not None or not spec.shape):
             # Where the rank varies, the declared one is as good as any.
             with suppress(ValueError):
-                spec = spec._replace(shape=out.shape(result))
-        if spec.name in found or spec.name in out.source.input_names:
+                spec = spec._replace(shape=builder.shape(result))
+        if spec.name in found or spec.name in builder.source.input_names:
             found.setdefault(spec.name, (spec.name, spec))
             continue
         if inner_type(hint.dtype) != spec.dtype:
-            result = out.add("Cast", result, to=type_code(spec.dtype))
-        elif result not in computed or result in out.titles:
-            result = out.add("Identity", result)
-        out.titles[result] = spec.name
+            result = builder.add("Cast", result, to=type_code(spec.dtype))
+        elif result not in computed or result in builder.titles:
+            result = builder.add("Identity", result)
+        builder.titles[result] = spec.name
         found[spec.name] = result, spec
     return [found[spec.name] for spec in specs]
 
@@ -135,8 +137,8 @@ def _value_info(name: str, shape: Sequence[Any] | None, dtype: np.dtype) -> onnx
 class _Spelling:
     """Turns an emitter's nodes into messages, under their final names."""
 
-    def __init__(self, out: OnnxBuilder) -> None:
-        self.out, self.node_names = out, Builder()
+    def __init__(self, builder: OnnxBuilder) -> None:
+        self.builder, self.node_names = builder, Builder()
 
     def nodes(self, nodes: Sequence[Node], live: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
         """The nodes that the `live` values need, and `live` with all that they read."""
@@ -145,7 +147,9 @@ class _Spelling:
             if not live.isdisjoint(node.outputs):
                 live.update(node.inputs)
                 attrs = {key: self._attribute(value, live) for key, value in node.attrs.items()}
-                inputs, outputs = ([self.out.titles.get(n, n) for n in side] for side in (node.inputs, node.outputs))
+                inputs, outputs = (
+                    [self.builder.titles.get(n, n) for n in side] for side in (node.inputs, node.outputs)
+                )
                 name = self.node_names.fresh(node.name or outputs[0])
                 messages.append(helper.make_node(node.op, inputs, outputs, name, **attrs))
         return messages[::-1], live
@@ -154,7 +158,7 @@ class _Spelling:
         if not isinstance(value, Subgraph):
             return value
         live.update(value.outputs)
-        sides = ([(name, self.out.hints[name]) for name in side] for side in (value.inputs, value.outputs))
+        sides = ([(name, self.builder.hints[name]) for name in side] for side in (value.inputs, value.outputs))
         # A size may change from round to round, so only a scalar's shape is declared.
         takes, gives = (
             [_value_info(n, None if h.rank != 0 else (), inner_type(h.dtype)) for n, h in side] for side in sides

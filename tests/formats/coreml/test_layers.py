@@ -5,7 +5,7 @@ import pytest
 
 from mstrain.errors import ModelError
 from mstrain.formats import coreml
-from mstrain.formats.coreml.network import WRITERS
+from mstrain.formats.coreml.table import WRITERS
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Ref, TensorSpec
 from mstrain.graph.enums import Activation, PadMode
@@ -224,7 +224,7 @@ def test_loops_and_branches_are_written_out(tmp_path):
 
 
 def test_every_op_with_layers_is_tested():
-    assert {node.op for family in FAMILIES for node in family_graph(family).nodes} | {"If"} == set(WRITERS) <= set(OPS)
+    assert {node.op for family in FAMILIES for node in family_graph(family).nodes} | {"If"} >= set(WRITERS) <= set(OPS)
 
 
 @pytest.mark.parametrize("seed", range(3))

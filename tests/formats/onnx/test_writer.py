@@ -134,12 +134,12 @@ def test_a_ceil_mode_average_leaves_out_the_overhang(path):
 
 def test_what_onnx_lacks_is_refused_by_node_and_nothing_is_written(path):
     builder = Builder()
-    builder.add("AllFinite", "x", name="guard", output="y")
+    builder.add("DropoutSeeds", "key", name="seeds", output="y", stream=0)
     builder.add("MaxPool", "x", name="pool", output="z", window=(1,), strides=(2,), rounding="ceil_all")
-    graph = builder.graph([TensorSpec("x", (1, 4, 2), FLOAT)], ["y", "z"])
+    graph = builder.graph([TensorSpec("x", (1, 4, 2), FLOAT), TensorSpec("key", (2,), np.dtype("u4"))], ["y", "z"])
     path.write_bytes(b"earlier")
-    with pytest.raises(ModelError, match=r"(?s)'guard' \(AllFinite\).*'pool' \(MaxPool\)"):
-        write(ModelFile(graph, (TensorSpec("y", (), np.dtype(bool)), TensorSpec("z", (1, 3, 2), FLOAT))), path)
+    with pytest.raises(ModelError, match=r"(?s)'seeds' \(DropoutSeeds\).*'pool' \(MaxPool\)"):
+        write(ModelFile(graph, (TensorSpec("y", (2,), np.dtype("u4")), TensorSpec("z", (1, 3, 2), FLOAT))), path)
     assert [each.read_bytes() for each in path.parent.iterdir()] == [b"earlier"]
 
 

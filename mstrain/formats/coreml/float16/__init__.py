@@ -4,18 +4,18 @@ There whole numbers are exact up to 2,048, anything past 65,504 is infinite, and
 """
 
 from mstrain.formats.coreml.float16 import lookups, masks, roots
-from mstrain.formats.coreml.network import LayerWriter, Writer
+from mstrain.formats.coreml.network import CoreMLBuilder, Writer
 from mstrain.graph import Node
 
 
-def careful_writers(net: LayerWriter) -> dict[Node, Writer]:
+def careful_writers(builder: CoreMLBuilder) -> dict[Node, Writer]:
     """Writers for the nodes whose usual layers would fail in float16. It also makes the network's masks finite."""
-    if not all(map(net.knows, net.graph.nodes)):
+    if not all(map(builder.knows, builder.graph.nodes)):
         # The network will be declined.
         return {}
-    return roots.writers(net) | masks.writers(net) | lookups.writers(net)
+    return roots.writers(builder) | masks.writers(builder) | lookups.writers(builder)
 
 
-def hazards(net: LayerWriter) -> list[str]:
+def hazards(builder: CoreMLBuilder) -> list[str]:
     """What a user must know of the nodes that no layers can make safe."""
-    return [*lookups.hazards(net), *masks.hazards(net)] if all(map(net.knows, net.graph.nodes)) else []
+    return [*lookups.hazards(builder), *masks.hazards(builder)] if all(map(builder.knows, builder.graph.nodes)) else []

@@ -9,7 +9,7 @@ from mstrain.formats.coreml.network import (
     COMPARISONS,
     HALF_WHOLE,
     MOST_AXES,
-    LayerWriter,
+    CoreMLBuilder,
     Writer,
     levels_and_gains,
     moves_elements,
@@ -21,43 +21,43 @@ from mstrain.ops.evaluate import apply
 from mstrain.passes.analysis.roles import dependents
 
 
-def writers(net: LayerWriter) -> dict[Node, Writer]:
-    graph = net.graph
-    exact, counts = _exact_values(net), _id_counts(net)
+def writers(builder: CoreMLBuilder) -> dict[Node, Writer]:
+    graph = builder.graph
+    exact, counts = _exact_values(builder), _id_counts(builder)
     found: dict[Node, Writer] = {}
     for node in graph.nodes:
         ids = [name for name in node.inputs if name in counts]
-        if _is_large_lookup(net, node):
+        if _is_large_lookup(builder, node):
             found[node] = functools.partial(_embedding, may_be_negative=node.inputs[1] not in exact)
         elif node.op == "Cast" and ids and node.output(0) in counts:
             # Truncating floats that hold ids would be arithmetic.
-            found[node] = lambda net, x: x
-        elif node.op in ("ArgMax", "ArgMin") and ids and len(net.shape(ids[0])) < MOST_AXES:
+            found[node] = lambda builder, x: x
+        elif node.op in ("ArgMax", "ArgMin") and ids and len(builder.shape(ids[0])) < MOST_AXES:
             found[node] = functools.partial(_extreme_id, count=counts[ids[0]])
-        elif ids and (table := _tabulated(net, node, ids[0], counts[ids[0]])) is not None:
+        elif ids and (table := _tabulated(builder, node, ids[0], counts[ids[0]])) is not None:
             found[node] = functools.partial(_function_of_ids, ids=ids[0], table=table)
     return found
 
 
-def hazards(net: LayerWriter) -> Iterator[str]:
-    exact, data = _exact_values(net), dependents(net.graph, net.graph.input_names)
-    for node in net.graph.nodes:
-        if _is_large_lookup(net, node) and node.inputs[1] in data and node.inputs[1] not in exact:
+def hazards(builder: CoreMLBuilder) -> Iterator[str]:
+    exact, data = _exact_values(builder), dependents(builder.graph, builder.graph.input_names)
+    for node in builder.graph.nodes:
+        if _is_large_lookup(builder, node) and node.inputs[1] in data and node.inputs[1] not in exact:
             yield f"{node} looks up computed ids, which float16 rounds above {HALF_WHOLE}"
 
 
-def _is_large_lookup(net: LayerWriter, node: Node) -> bool:
-    if node.op != "Gather" or node.inputs[0] not in net.tensors:
+def _is_large_lookup(builder: CoreMLBuilder, node: Node) -> bool:
+    if node.op != "Gather" or node.inputs[0] not in builder.tensors:
         return False
-    shape = net.shape(node.inputs[0])
+    shape = builder.shape(node.inputs[0])
     is_large = attributes(node)["axis"] in (0, -len(shape)) and (shape[0] or 0) > HALF_WHOLE
-    return is_large and len(net.shape(node.inputs[1])) < MOST_AXES
+    return is_large and len(builder.shape(node.inputs[1])) < MOST_AXES
 
 
-def _exact_values(net: LayerWriter) -> set[str]:
+def _exact_values(builder: CoreMLBuilder) -> set[str]:
     """The inputs and the places that layers find, and what is only picked from those or rearranged."""
-    exact = set(net.graph.input_names)
-    for node in net.graph.nodes:
+    exact = set(builder.graph.input_names)
+    for node in builder.graph.nodes:
         if node.op in ("ArgMax", "ArgMin", "TopK"):
             exact.add(node.output(node.op == "TopK"))
         elif moves_elements(node) and exact.issuperset(node.inputs if node.op == "Concat" else node.inputs[:1]):
@@ -65,13 +65,13 @@ def _exact_values(net: LayerWriter) -> set[str]:
     return exact
 
 
-def _id_counts(net: LayerWriter) -> dict[str, int]:
+def _id_counts(builder: CoreMLBuilder) -> dict[str, int]:
     """For each value that holds only ids of a large table, how many ids there are."""
-    graph, exact = net.graph, _exact_values(net)
+    graph, exact = builder.graph, _exact_values(builder)
     counts: dict[str, int] = {}
     for node in graph.nodes:
-        if _is_large_lookup(net, node) and node.inputs[1] in exact:
-            rows = net.tensors[node.inputs[0]].shape[0]
+        if _is_large_lookup(builder, node) and node.inputs[1] in exact:
+            rows = builder.tensors[node.inputs[0]].shape[0]
             for name in _with_same_elements(graph, node.inputs[1]):
                 counts[name] = min(rows, counts.get(name, rows))
     for node in graph.nodes:
@@ -88,60 +88,64 @@ def _with_same_elements(graph: Graph, name: str) -> Iterator[str]:
         yield from _with_same_elements(graph, node.inputs[0])
 
 
-def _tabulated(net: LayerWriter, node: Node, ids: str, count: int) -> np.ndarray | None:
+def _tabulated(builder: CoreMLBuilder, node: Node, ids: str, count: int) -> np.ndarray | None:
     """The result of an elementwise node for each id, if only ids vary in it and rounding them would matter."""
     others = [name for name in node.inputs if name and name != ids]
-    numbers = [net.scalar(name) for name in others]
+    numbers = [builder.scalar(name) for name in others]
     if not OPS[node.op].elementwise or moves_elements(node) or not others or None in numbers or node.refs:
         return None
-    if net.dtype(ids).kind == "f" or len(net.shape(ids)) != len(net.shape(node.output(0))):
+    if builder.dtype(ids).kind == "f" or len(builder.shape(ids)) != len(builder.shape(node.output(0))):
         return None
-    if len(net.shape(ids)) == MOST_AXES or (node.op in COMPARISONS and abs(numbers[0] or 0) < HALF_WHOLE):
+    if len(builder.shape(ids)) == MOST_AXES or (node.op in COMPARISONS and abs(numbers[0] or 0) < HALF_WHOLE):
         return None
-    operands = {name: np.ravel(net.tensors[name]) for name in others} | {ids: np.arange(count, dtype=net.dtype(ids))}
+    operands = {name: np.ravel(builder.tensors[name]) for name in others} | {
+        ids: np.arange(count, dtype=builder.dtype(ids))
+    }
     return np.asarray(apply(node, [operands.get(name) for name in node.inputs])[0], np.float32)
 
 
-def _rows(net: LayerWriter, table: Stored, ids: str) -> str:
+def _rows(builder: CoreMLBuilder, table: Stored, ids: str) -> str:
     """The rows of a matrix, for ids whose last axis has the size 1."""
     if isinstance(table, Quantized) and table.scale.shape[0] > 1:
         # The layer has a scale for each column, so that of a row is looked up too.
         levels, gains, shifts = levels_and_gains(table)
-        scaled = net.binary("multiply", _rows(net, levels, ids), _rows(net, gains, ids))
-        return net.binary("add", scaled, _rows(net, shifts, ids)) if shifts.any() else scaled
+        scaled = builder.binary("multiply", _rows(builder, levels, ids), _rows(builder, gains, ids))
+        return builder.binary("add", scaled, _rows(builder, shifts, ids)) if shifts.any() else scaled
     rows, columns = table.shape
-    return net.add("embeddingND", ids, vocabSize=rows, embeddingSize=columns, weights=weights(table.transpose((1, 0))))
+    return builder.add(
+        "embeddingND", ids, vocabSize=rows, embeddingSize=columns, weights=weights(table.transpose((1, 0)))
+    )
 
 
-def _looked_up(net: LayerWriter, table: Stored, ids: str, rank: int) -> str:
+def _looked_up(builder: CoreMLBuilder, table: Stored, ids: str, rank: int) -> str:
     """`table[ids]`, for a vector or a matrix and ids of `rank` axes."""
     matrix = table if table.ndim == 2 else np.asarray(table)[:, None]
-    y = _rows(net, matrix, net.add("expandDims", ids, axes=[-1]))
+    y = _rows(builder, matrix, builder.add("expandDims", ids, axes=[-1]))
     extra = [0] * (rank == 0 and table.ndim == 2) + [-1] * (table.ndim == 1)
-    return net.add("squeeze", y, axes=extra) if extra else y
+    return builder.add("squeeze", y, axes=extra) if extra else y
 
 
-def _embedding(net: LayerWriter, table: str, ids: str, *, may_be_negative: bool) -> str:
-    tensor, rank = net.tensors[table], len(net.shape(ids))
+def _embedding(builder: CoreMLBuilder, table: str, ids: str, *, may_be_negative: bool) -> str:
+    tensor, rank = builder.tensors[table], len(builder.shape(ids))
     if may_be_negative:
-        wrapped = net.binary("add", ids, float(tensor.shape[0]))
-        ids = net.add("whereBroadcastable", net.add("lessThan", ids, alpha=0.0), wrapped, ids)
+        wrapped = builder.binary("add", ids, float(tensor.shape[0]))
+        ids = builder.add("whereBroadcastable", builder.add("lessThan", ids, alpha=0.0), wrapped, ids)
     if tensor.ndim <= 2:
-        return _looked_up(net, tensor, ids, rank)
-    flat = _looked_up(net, np.asarray(tensor).reshape(tensor.shape[0], -1), ids, rank)
-    spread = net.add("expandDims", flat, axes=range(2 - tensor.ndim, 0))
-    return net.reshape_keeping(spread, (*[0] * rank, *tensor.shape[1:]))
+        return _looked_up(builder, tensor, ids, rank)
+    flat = _looked_up(builder, np.asarray(tensor).reshape(tensor.shape[0], -1), ids, rank)
+    spread = builder.add("expandDims", flat, axes=range(2 - tensor.ndim, 0))
+    return builder.reshape_keeping(spread, (*[0] * rank, *tensor.shape[1:]))
 
 
-def _function_of_ids(net: LayerWriter, *inputs: str, ids: str, table: np.ndarray) -> str:
-    return _looked_up(net, table, ids, len(net.shape(ids)))
+def _function_of_ids(builder: CoreMLBuilder, *inputs: str, ids: str, table: np.ndarray) -> str:
+    return _looked_up(builder, table, ids, len(builder.shape(ids)))
 
 
-def _extreme_id(net: LayerWriter, ids: str, *, count: int) -> str:
+def _extreme_id(builder: CoreMLBuilder, ids: str, *, count: int) -> str:
     """The place of the largest or smallest id, as CLIP finds its end token: by the high digits, then by the low ones."""
-    (axis,), rank = net.fixed("axis"), len(net.shape(ids))
-    order = np.arange(count, dtype=np.float32)[:: 1 if net.node.op == "ArgMax" else -1]
-    high, low = (_looked_up(net, digits, ids, rank) for digits in np.divmod(order, HALF_WHOLE))
-    leading = net.add("equal", high, net.add("reduceMax", high, axes=[axis], keepDims=True))
-    scores = net.binary("multiply", leading, net.binary("add", low, 1.0))
-    return net.add("argMax", scores, axis=axis, removeDim=not net.attrs["keepdims"])
+    (axis,), rank = builder.fixed("axis"), len(builder.shape(ids))
+    order = np.arange(count, dtype=np.float32)[:: 1 if builder.node.op == "ArgMax" else -1]
+    high, low = (_looked_up(builder, digits, ids, rank) for digits in np.divmod(order, HALF_WHOLE))
+    leading = builder.add("equal", high, builder.add("reduceMax", high, axes=[axis], keepDims=True))
+    scores = builder.binary("multiply", leading, builder.binary("add", low, 1.0))
+    return builder.add("argMax", scores, axis=axis, removeDim=not builder.attrs["keepdims"])

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from mstrain.errors import ModelError
-from mstrain.formats.ms.writer.generalizer import Generalizer
+from mstrain.formats.decompositions.builder import SymbolicBuilder
 from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
@@ -74,22 +74,22 @@ def with_lite_filters(step: Graph) -> Graph:
     moved = _read_through_transposes(
         step.replace(nodes=tuple(node for node in step.nodes if node not in updaters)), perms
     )
-    b = Builder.extending(moved)
+    builder = Builder.extending(moved)
     for node in updaters:
         weight, gradient, *rest = node.inputs
         for name in filter(None, (weight, *map(node.input, SLOTS[node.op]))):
-            b.tensors[name] = step.tensors[name].transpose(perms[weight])
-        gradient = b.add(
-            "Transpose", gradient, output=b.fresh(f"{weight}/gradient"), name=node.name, perm=perms[weight]
+            builder.tensors[name] = step.tensors[name].transpose(perms[weight])
+        gradient = builder.add(
+            "Transpose", gradient, output=builder.fresh(f"{weight}/gradient"), name=node.name, perm=perms[weight]
         )
-        b.append(node.replace(inputs=(weight, gradient, *rest)))
-    return moved.replace(nodes=tuple(b.nodes), tensors=b.tensors)
+        builder.append(node.replace(inputs=(weight, gradient, *rest)))
+    return moved.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
 
 
 def _read_through_transposes(graph: Graph, perms: Mapping[str, Ints]) -> Graph:
-    b = Builder([*graph.input_names, *graph.tensors, *graph.producers, *graph.results])
-    views = {name: b.add("Transpose", name, name=name, perm=inverse(perm)) for name, perm in perms.items()}
-    nodes = (*b.nodes, *(node.renamed(views) for node in graph.nodes))
+    builder = Builder([*graph.input_names, *graph.tensors, *graph.producers, *graph.results])
+    views = {name: builder.add("Transpose", name, name=name, perm=inverse(perm)) for name, perm in perms.items()}
+    nodes = (*builder.nodes, *(node.renamed(views) for node in graph.nodes))
     return graph.replace(nodes=nodes, outputs=tuple(views.get(name, name) for name in graph.outputs), types={})
 
 
@@ -99,7 +99,7 @@ def arranged(graph: Graph, foldable: Collection[str]) -> Graph:
     Those passes need static shapes. They get an example, with a stand-in for each node that spells a dynamic size.
     They move an axis of size 1 freely, so they are left out unless every dynamic axis is longer in that example.
     """
-    general = Generalizer(graph)
+    general = SymbolicBuilder(graph)
     for node in graph.nodes:
         general.append(node)
     graph = general.finish()
@@ -129,25 +129,25 @@ def arranged(graph: Graph, foldable: Collection[str]) -> Graph:
         # A fold would give each use of a tied weight other values.
         typed = fold_batch_norm(typed, [name for name in foldable if len(typed.readers(name)) == 1])
     typed = to_layout(typed, Layout.CHANNELS_LAST, FilterLayout.OSI)
-    b = Builder([*typed.input_names, *typed.tensors, *typed.producers])
+    builder = Builder([*typed.input_names, *typed.tensors, *typed.producers])
     for node in typed.nodes:
         if node.op == "Opaque":
             inner = node.attrs["node"]
             names = zip((*inner.reads, *filter(None, inner.outputs)), (*node.inputs, *node.outputs))
-            b.append(inner.renamed(dict(names)))
+            builder.append(inner.renamed(dict(names)))
         elif node.op == "Reshape" and dynamic_sizes:
-            _reshape_for_any_size(b, node, typed.types[node.inputs[0]].shape, typed.types[node.outputs[0]].shape)
+            _reshape_for_any_size(builder, node, typed.types[node.inputs[0]].shape, typed.types[node.outputs[0]].shape)
         else:
-            b.append(node)
-    return typed.replace(nodes=tuple(b.nodes), types={})
+            builder.append(node)
+    return typed.replace(nodes=tuple(builder.nodes), types={})
 
 
-def _reshape_for_any_size(b: Builder, node: Node, before: Ints, after: Ints) -> None:
+def _reshape_for_any_size(builder: Builder, node: Node, before: Ints, after: Ints) -> None:
     """The layout pass moves axes of size 1 by a Reshape to the example's shape."""
     if [size for size in before if size != 1] != [size for size in after if size != 1]:
-        return b.append(node)
+        return builder.append(node)
     dropped, added = (tuple(axis for axis, size in enumerate(shape) if size == 1) for shape in (before, after))
-    x = b.add("Squeeze", node.inputs[0], name=node.name, axes=dropped) if dropped else node.inputs[0]
-    b.append(
+    x = builder.add("Squeeze", node.inputs[0], name=node.name, axes=dropped) if dropped else node.inputs[0]
+    builder.append(
         Node("Unsqueeze" if added else "Identity", (x,), node.outputs, {"axes": added} if added else {}, node.name)
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from mstrain.formats.ms.conventions import GRADIENT_SCOPE, IN_PLACE, LOSS_NAMES, LOSS_SCOPE, PRODUCTS, ZERO
 from mstrain.formats.ms.open_graphs import detach, free_values
-from mstrain.formats.ms.writer.builder import Writing
+from mstrain.formats.ms.writer.builder import LiteBuilder
 from mstrain.graph import Graph, Node
 
 _TAKE_ACTIVATIONS = (*PRODUCTS, "AddFusion", "MulFusion")
@@ -30,25 +30,31 @@ def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
     return node.replace(inputs=(*node.inputs, *(name for name in read if name not in listed)))
 
 
-def for_inference(w: Writing, graph: Graph) -> Graph:
+def for_inference(builder: LiteBuilder, graph: Graph) -> Graph:
     """A lowered inference graph, as Lite loads it and runs it fastest."""
-    graph = _with_loadable_prelus(w, fused(w, graph))
-    graph = _with_copied_inputs(w, guarded(w, labelled(w, graph))).replace(tensors=w.tensors).pruned()
-    return _with_every_result_read(w, graph)
+    graph = _with_loadable_prelus(builder, fused(builder, graph))
+    graph = (
+        _with_copied_inputs(builder, guarded(builder, labelled(builder, graph)))
+        .replace(tensors=builder.tensors)
+        .pruned()
+    )
+    return _with_every_result_read(builder, graph)
 
 
-def _with_every_result_read(w: Writing, graph: Graph) -> Graph:
+def _with_every_result_read(builder: LiteBuilder, graph: Graph) -> Graph:
     """Take the Shape of each unwanted result that can grow. Lite 2.0 would keep its memory, at its first size."""
     nodes = []
     for node in graph.nodes:
         nodes.append(node)
         for name in () if node.subgraphs else node.outputs:
-            if None in w.shape(name) and not graph.readers(name) and name not in graph.results:
-                nodes.append(Node("Shape", (name,), (w.spare((w.rank(name),), np.int32),), {}, f"{node.name}/unused"))
+            if None in builder.shape(name) and not graph.readers(name) and name not in graph.results:
+                nodes.append(
+                    Node("Shape", (name,), (builder.spare((builder.rank(name),), np.int32),), {}, f"{node.name}/unused")
+                )
     return graph.replace(nodes=tuple(nodes))
 
 
-def _with_copied_inputs(w: Writing, graph: Graph) -> Graph:
+def _with_copied_inputs(builder: LiteBuilder, graph: Graph) -> Graph:
     """Copy each input that has a view with several readers, or as an output. Lite 2.0 would free the caller's memory."""
 
     def has_shared_view(name: str) -> bool:
@@ -57,17 +63,21 @@ def _with_copied_inputs(w: Writing, graph: Graph) -> Graph:
             not (reader := graph.sole_reader(view)) or reader.subgraphs or has_shared_view(view) for view in views
         )
 
-    inputs = [name for name in graph.input_names if w.dtype(name) in (np.float32, np.int32) and has_shared_view(name)]
-    copies = {name: w.like(name) for name in inputs}
+    inputs = [
+        name for name in graph.input_names if builder.dtype(name) in (np.float32, np.int32) and has_shared_view(name)
+    ]
+    copies = {name: builder.like(name) for name in inputs}
     sums = (
-        Node("AddFusion", (name, w.constant(np.zeros((), w.dtype(name)), ZERO)), (copy,), {}, f"{name}/copy")
+        Node(
+            "AddFusion", (name, builder.constant(np.zeros((), builder.dtype(name)), ZERO)), (copy,), {}, f"{name}/copy"
+        )
         for name, copy in copies.items()
     )
     nodes = graph.replace(inputs=()).renamed_throughout(copies).nodes
     return graph.replace(nodes=(*sums, *nodes))
 
 
-def _with_loadable_prelus(w: Writing, graph: Graph, *, nested: bool = False) -> Graph:
+def _with_loadable_prelus(builder: LiteBuilder, graph: Graph, *, nested: bool = False) -> Graph:
     """Spell out each PReLU with a slope for each channel, unless Lite knows the shape of its input when it loads."""
     dynamic = [spec.name for spec in graph.inputs if not all(isinstance(size, int) for size in spec.shape)]
     unknown = graph.descendants([*dynamic, *(node.outputs[0] for node in graph.nodes if node.op == "Shape")])
@@ -75,19 +85,21 @@ def _with_loadable_prelus(w: Writing, graph: Graph, *, nested: bool = False) -> 
     nodes: list[Node] = []
     for node in graph.nodes:
         if node.op == "PReLUFusion" and not node.attrs["channel_shared"] and (nested or node.inputs[0] in unknown):
-            (x, slope), mark, w.node_name = node.inputs, len(w.nodes), node.name
-            w.emit("AddFusion", [w("Maximum", x, 0), w("Mul", w("Minimum", x, 0), slope)], node.outputs)
-            nodes += detach(w, mark, node.outputs).nodes
+            (x, slope), mark, builder.node_name = node.inputs, len(builder.nodes), node.name
+            builder.emit(
+                "AddFusion", [builder("Maximum", x, 0), builder("Mul", builder("Minimum", x, 0), slope)], node.outputs
+            )
+            nodes += detach(builder, mark, node.outputs).nodes
         else:
-            nodes.append(inside(node, lambda part: _with_loadable_prelus(w, part, nested=True)))
+            nodes.append(inside(node, lambda part: _with_loadable_prelus(builder, part, nested=True)))
     return graph.replace(nodes=tuple(nodes))
 
 
-def fused(w: Writing, graph: Graph) -> Graph:
+def fused(builder: LiteBuilder, graph: Graph) -> Graph:
     """Move each bias and each ReLU or ReLU6 into the node before it, where that is its only reader."""
     nodes: dict[str, Node] = {}
     for node in graph.nodes:
-        node = inside(node, lambda part: fused(w, part))
+        node = inside(node, lambda part: fused(builder, part))
         for position, name in enumerate(node.inputs[:2]):
             before = nodes.get(name)
             if not before or not graph.sole_reader(name) or "activation_type" in before.attrs:
@@ -95,25 +107,25 @@ def fused(w: Writing, graph: Graph) -> Graph:
             if node.op == "Activation" and node.attrs["activation_type"] in ("RELU", "RELU6"):
                 # Without SIMD, Lite's Winograd kernel for this window forgets a ReLU6.
                 is_lost = node.attrs["activation_type"] == "RELU6" and before.attrs.get("kernel_size") == (7, 7)
-                if before.op in _TAKE_ACTIVATIONS and w.dtype(name).kind == "f" and not is_lost:
+                if before.op in _TAKE_ACTIVATIONS and builder.dtype(name).kind == "f" and not is_lost:
                     attrs = {**before.attrs, "activation_type": node.attrs["activation_type"]}
                     node = nodes.pop(name).replace(outputs=node.outputs, attrs=attrs)
                     break
             elif node.op in ("BiasAdd", "AddFusion") and before.op in PRODUCTS and len(before.inputs) == 2:
-                bias, shape = node.inputs[1 - position], w.shape(name)
+                bias, shape = node.inputs[1 - position], builder.shape(name)
                 if (
-                    w.is_fixed(bias)
-                    and w.shape(bias)[-1:] == shape[-1:] == (w.types[bias].size,)
-                    and w.rank(bias) <= len(shape)
+                    builder.is_fixed(bias)
+                    and builder.shape(bias)[-1:] == shape[-1:] == (builder.types[bias].size,)
+                    and builder.rank(bias) <= len(shape)
                 ):
-                    flat = w.reshape(bias, (w.count(bias),))
+                    flat = builder.reshape(bias, (builder.count(bias),))
                     node = nodes.pop(name).replace(inputs=(*before.inputs, flat), outputs=node.outputs)
                     break
         nodes[node.outputs[0]] = node
     return graph.replace(nodes=tuple(nodes.values()))
 
 
-def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
+def labelled(builder: LiteBuilder, graph: Graph, needs: set[str] | None = None) -> Graph:
     """Keep the label NCHW from reaching an op that refuses it.
 
     Lite gives that label to the result of a Transpose by (0, 3, 1, 2) or (0, 2, 1), and passes it on until one by
@@ -121,43 +133,43 @@ def labelled(w: Writing, graph: Graph, needs: set[str] | None = None) -> Graph:
     """
     needs, nodes = set() if needs is None else needs, []
     for node in reversed(graph.nodes):
-        perm = np.asarray(w.tensors.get(node.input(1), ())).tolist() if node.op == "Transpose" else None
+        perm = np.asarray(builder.tensors.get(node.input(1), ())).tolist() if node.op == "Transpose" else None
         wanted = not needs.isdisjoint(node.outputs)
         if node.subgraphs:
             needs.update(name for part in node.subgraphs for name in part.outputs)
-            node = inside(node, lambda part: labelled(w, part, needs))
+            node = inside(node, lambda part: labelled(builder, part, needs))
         if node.subgraphs or _NEED_NHWC.search(node.op) or (wanted and perm != _PERM_TO_NHWC):
             needs.update(name for name in node.inputs if node.op != "Shape")
         if wanted and perm in _PERMS_TO_NCHW:
-            lifted, moved = (_with_unit_axis(w, name, 0) for name in (node.inputs[0], node.outputs[0]))
+            lifted, moved = (_with_unit_axis(builder, name, 0) for name in (node.inputs[0], node.outputs[0]))
             nodes.append(Node("Squeeze", (moved,), node.outputs, {"axis": (0,)}, node.name))
-            nodes.append(node.replace(inputs=(lifted, w.ints((0, *np.add(perm, 1)))), outputs=(moved,)))
+            nodes.append(node.replace(inputs=(lifted, builder.ints((0, *np.add(perm, 1)))), outputs=(moved,)))
             node = Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (0,)}, node.name)
         nodes.append(node)
     return graph.replace(nodes=tuple(reversed(nodes)))
 
 
-def guarded(w: Writing, graph: Graph) -> Graph:
+def guarded(builder: LiteBuilder, graph: Graph) -> Graph:
     """Put an Unsqueeze between a Reshape and a Transpose that may keep its input's shape, or Lite drops the Transpose."""
     nodes = []
     for node in graph.nodes:
-        node = inside(node, lambda part: guarded(w, part))
+        node = inside(node, lambda part: guarded(builder, part))
         before = graph.producers.get(node.inputs[0]) if node.op == "Reshape" else None
         if before and before.op == "Transpose":
-            sizes = zip(w.shape(before.inputs[0]), w.shape(before.outputs[0]))
+            sizes = zip(builder.shape(before.inputs[0]), builder.shape(before.outputs[0]))
             if all(None in pair or pair[0] == pair[1] for pair in sizes):
-                lifted = _with_unit_axis(w, node.inputs[0], axis := w.rank(node.inputs[0]))
+                lifted = _with_unit_axis(builder, node.inputs[0], axis := builder.rank(node.inputs[0]))
                 nodes.append(Node("Unsqueeze", node.inputs[:1], (lifted,), {"axis": (axis,)}, node.name))
                 node = node.replace(inputs=(lifted, *node.inputs[1:]))
         nodes.append(node)
     return graph.replace(nodes=tuple(nodes))
 
 
-def _with_unit_axis(w: Writing, name: str, axis: int) -> str:
+def _with_unit_axis(builder: LiteBuilder, name: str, axis: int) -> str:
     """A fresh name for a value like `name` but with one more axis."""
-    lifted = w.like(name)
-    shape = w.types[name].shape
-    w.types[lifted] = w.types[name].with_shape((*shape[:axis], 1, *shape[axis:]))
+    lifted = builder.like(name)
+    shape = builder.types[name].shape
+    builder.types[lifted] = builder.types[name].with_shape((*shape[:axis], 1, *shape[axis:]))
     return lifted
 
 

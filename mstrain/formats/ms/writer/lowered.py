@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.decompositions.builder import Unwritable
 from mstrain.formats.ms.conventions import IN_PLACE
-from mstrain.formats.ms.rules import Unwritable
 from mstrain.formats.ms.writer import arrangement, finishing
 from mstrain.formats.ms.writer.assembly import Assembler
-from mstrain.formats.ms.writer.builder import Writing
-from mstrain.formats.ms.writer.lowerings import lower
+from mstrain.formats.ms.writer.builder import LiteBuilder
+from mstrain.formats.ms.writer.lowerings import lower, supports
 from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import UndecidedError, value_at
@@ -83,90 +83,96 @@ class Lowered:
             if graph.updates:
                 graph = arrangement.with_lite_filters(specialize(graph, example_shapes(graph)))
             graph = arrangement.arranged(graph, () if keeps_weights else graph.variables - halves)
-        self.w = w = Writing(graph, lower, keeps_weights=keeps_weights and not graph.updates)
+        self.builder = builder = LiteBuilder(graph, supports, lower, keeps_weights=keeps_weights and not graph.updates)
         refuse("the model cannot be written as .ms", self._faults(graph))
-        self.graph = self._step(graph) if w.training else self._named(self._outputs(graph))
+        self.graph = self._step(graph) if builder.training else self._named(self._outputs(graph))
 
     def _faults(self, graph: Graph) -> Iterator[str]:
-        w = self.w
+        builder = self.builder
         for node in graph.nodes:
-            w.node_name = node.name or node.output(0)
+            builder.node_name = node.name or node.output(0)
             try:
-                w.append(node)
+                builder.append(node)
             except (Unwritable, UndecidedError) as error:
                 yield f"{node}: {error}"
 
     def _outputs(self, graph: Graph) -> Graph:
         """The lowered graph, in which each output has a node of its own after the last branch or loop."""
-        w = self.w
-        last = max((position for position, node in enumerate(w.nodes) if node.subgraphs), default=-1)
-        unclaimed = {name for node in w.nodes[last + 1 :] for name in node.outputs}
+        builder = self.builder
+        last = max((position for position, node in enumerate(builder.nodes) if node.subgraphs), default=-1)
+        unclaimed = {name for node in builder.nodes[last + 1 :] for name in node.outputs}
         outputs = []
         for name in graph.outputs:
-            value, w.node_name = w.same.get(name, name), name
+            value, builder.node_name = builder.same.get(name, name), name
             if value not in unclaimed or (value != name and value in graph.outputs):
-                source, value = value, w.like(value)
-                if w.rank(source):
-                    w.emit("Reshape", [source, w.ints(Ref(w("Shape", source)))], [value])
+                source, value = value, builder.like(value)
+                if builder.rank(source):
+                    builder.emit("Reshape", [source, builder.ints(Ref(builder("Shape", source)))], [value])
                 else:
-                    w.emit("Squeeze", [w.reshape(source, (1,))], [value], axis=(0,))
+                    builder.emit("Squeeze", [builder.reshape(source, (1,))], [value], axis=(0,))
             unclaimed.discard(value)
             outputs.append(value)
-        return finishing.for_inference(w, Graph(tuple(w.nodes), self.inputs, tuple(outputs), w.tensors).pruned())
+        return finishing.for_inference(
+            builder, Graph(tuple(builder.nodes), self.inputs, tuple(outputs), builder.tensors).pruned()
+        )
 
     def _step(self, graph: Graph) -> Graph:
-        w = self.w
+        builder = self.builder
         for variable, value in graph.updates.items():
-            value, w.node_name = w.same.get(value, value), variable
-            if w.in_place.get(value, value) != variable:
-                w.emit("Assign", [variable, value], [w.spare()])
-        loss, *predictions = (w.same.get(name, name) for name in graph.outputs)
-        writers = (node for node in w.nodes if node.op in IN_PLACE)
+            value, builder.node_name = builder.same.get(value, value), variable
+            if builder.in_place.get(value, value) != variable:
+                builder.emit("Assign", [variable, value], [builder.spare()])
+        loss, *predictions = (builder.same.get(name, name) for name in graph.outputs)
+        writers = (node for node in builder.nodes if node.op in IN_PLACE)
         inputs = tuple(spec for spec in self.inputs if spec.name != RANDOM_KEY)
-        step = Graph(tuple(w.nodes), inputs, (loss, *(node.outputs[0] for node in writers)), w.tensors).pruned()
+        step = Graph(
+            tuple(builder.nodes), inputs, (loss, *(node.outputs[0] for node in writers)), builder.tensors
+        ).pruned()
         early = (
             f"{node}: it reads {name!r} after its update"
             for node in step.nodes
             for name in node.inputs
-            if name in w.in_place
+            if name in builder.in_place
         )
         refuse("the training step cannot be written as .ms", early)
-        step = for_training(w, step, predictions)
+        step = for_training(builder, step, predictions)
         return self._named(finishing.with_role_names(step, predictions, loss).replace(outputs=(loss,)))
 
     def _named(self, graph: Graph) -> Graph:
         """Give values and weights their source's names back, wherever those are free."""
-        w, source = self.w, self.w.source
+        builder, source = self.builder, self.builder.source
         taken = {*graph.producers, *graph.tensors, *graph.input_names}
         claims = [(value, name) for value, name in zip(graph.outputs, source.outputs) if name not in graph.input_names]
-        names = {name: w.fresh(name) for value, name in claims if value != name and name in taken}
+        names = {name: builder.fresh(name) for value, name in claims if value != name and name in taken}
         names |= {value: name for value, name in claims if name not in source.outputs[: graph.outputs.index(value)]}
         taken.update(names.values())
         # A lowering gives its results under new names, for which the source's own are aliases.
         made_here = graph.producers.keys() - source.producers.keys() - source.types.keys()
-        aliases = [(value, name) for name, value in w.same.items() if name in source.producers and value in made_here]
-        if w.training:
-            aliases += [(w.same.get(name, name), name) for name in source.outputs[1:]]
-        for value, name in (*aliases, *w.origins.items()):
+        aliases = [
+            (value, name) for name, value in builder.same.items() if name in source.producers and value in made_here
+        ]
+        if builder.training:
+            aliases += [(builder.same.get(name, name), name) for name in source.outputs[1:]]
+        for value, name in (*aliases, *builder.origins.items()):
             if name not in taken and value not in names and value in taken and value not in graph.input_names:
                 names[value] = name
                 taken.add(name)
         self._sources = {new: old for old, new in names.items()}
         tensors = {
-            name: np.asarray(tensor, np.float16) if w.origins.get(name) in self.halves else tensor
+            name: np.asarray(tensor, np.float16) if builder.origins.get(name) in self.halves else tensor
             for name, tensor in graph.tensors.items()
         }
         return graph.replace(tensors=tensors).renamed_throughout(names)
 
     @property
     def output_dtypes(self) -> list[np.dtype]:
-        return [self.w.dtype(self._sources.get(name, name)) for name in self.graph.outputs]
+        return [self.builder.dtype(self._sources.get(name, name)) for name in self.graph.outputs]
 
     def roles(self, stated: Mapping[str, TensorRole]) -> dict[str, TensorRole]:
         """The role of each stored float tensor of the file, given those of the model's own."""
         found = {}
         for name in (name for name, tensor in self.graph.tensors.items() if tensor.dtype.kind == "f"):
-            ingredients = sorted(self.w.ingredients.get(self._sources.get(name, name), ()))
+            ingredients = sorted(self.builder.ingredients.get(self._sources.get(name, name), ()))
             # A variable without a role is a weight that a pass has made.
             roles = [stated.get(each, TensorRole(Role.WEIGHT)) for each in ingredients]
             inherited = [
@@ -181,12 +187,12 @@ class Lowered:
         # A graph for any batch size may stand in a file that declares one.
         given: dict[str, Any] = {}
         for spec in self.inputs if _is_static(self.inputs) else ():
-            given.update(zip(map(str, self.w.types[spec.name].shape), spec.shape))
+            given.update(zip(map(str, self.builder.types[spec.name].shape), spec.shape))
 
         def describe(name: str) -> TensorSpec:
             value = self._sources.get(name, name)
-            shape = tuple(value_at(dim, given) for dim in self.w.types[value].shape)
-            return declared.get(name) or TensorSpec(name, shape, self.w.dtype(value))
+            shape = tuple(value_at(dim, given) for dim in self.builder.types[value].shape)
+            return declared.get(name) or TensorSpec(name, shape, self.builder.dtype(value))
 
-        origins = {name: self.w.origins.get(self._sources.get(name, name), name) for name in self.graph.tensors}
-        return Assembler(self.graph, describe, self.w.channels_first, origins)
+        origins = {name: self.builder.origins.get(self._sources.get(name, name), name) for name in self.graph.tensors}
+        return Assembler(self.graph, describe, self.builder.channels_first.values(), origins)

@@ -1,8 +1,9 @@
-"""Nodes that take more than a row of the table to write, by family. Importing a family registers its ops."""
+"""Nodes that take more than a row of the table to write, by family."""
 
+from mstrain.formats.decompositions.builder import Values
 from mstrain.formats.ms.table import BY_OP
-from mstrain.formats.ms.writer.builder import Values, Writing
-from mstrain.formats.ms.writer.lowerings import (
+from mstrain.formats.ms.writer.builder import LiteBuilder
+from mstrain.formats.ms.writer.lowerings import (  # noqa: F401  (they fill the table of lowerings)
     arithmetic,
     control,
     gradients,
@@ -16,27 +17,20 @@ from mstrain.formats.ms.writer.lowerings import (
     shapes,
 )
 from mstrain.formats.ms.writer.lowerings.registry import LOWERINGS, put
-from mstrain.formats.ms.writer.lowerings.traced import traced
 from mstrain.graph import Node
+from mstrain.passes.analysis.sizes import Sizes
 
-__all__ = [
-    "arithmetic",
-    "control",
-    "gradients",
-    "indexing",
-    "layers",
-    "losses",
-    "lower",
-    "norms",
-    "optimizers",
-    "pools",
-    "resizing",
-    "shapes",
-]
+_ONLY_READ = ("Cos", "Round", "GatherElements", "GatherND", "ScatterElements", "RsqrtGrad")
+"""Ops that have a row, but that Lite gets wrong. The 2.0 runtime's Cos is off by 0.002 near pi, and its Round takes
+halves to the even neighbour only within whole vectors."""
 
 
-def lower(w: Writing, node: Node) -> Values:
+def supports(node: Node, sizes: Sizes) -> bool:
+    if node.op in LOWERINGS:
+        return LOWERINGS.supports(node, sizes)
+    return node.op in BY_OP and node.op not in _ONLY_READ
+
+
+def lower(builder: LiteBuilder, node: Node) -> Values:
     """Write `node` as Lite's nodes, or give values that equal its outputs."""
-    if values := layers.in_lite_layout(w, node):
-        return values
-    return LOWERINGS.get(node.op, put if node.op in BY_OP else traced)(w, node)
+    return layers.in_lite_layout(builder, node) or LOWERINGS.get(node.op, put)(builder, node)

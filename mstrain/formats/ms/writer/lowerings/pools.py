@@ -1,48 +1,48 @@
 """Pools."""
 
-from mstrain.formats.decompositions.windows import LOWEST, path_of, pool_by_slices
+from mstrain.formats.decompositions.builder import Unwritable, Values
+from mstrain.formats.decompositions.windows import LOWEST, flat_pads, path_of
 from mstrain.formats.ms.conventions import MOST_POOL_PADS
-from mstrain.formats.ms.rules import Unwritable
-from mstrain.formats.ms.writer.builder import Values, Writing
-from mstrain.formats.ms.writer.lowerings.registry import in_floats, lowers, put
-from mstrain.formats.ms.writer.lowerings.windows import computed_same_pads, decomposed, flat_pads, same_pads_vary
+from mstrain.formats.ms.writer.builder import LiteBuilder
+from mstrain.formats.ms.writer.lowerings.registry import lowers, put
+from mstrain.formats.ms.writer.lowerings.windows import computed_same_pads, same_pads_vary
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Padding, Rounding
 from mstrain.ops import attributes
 
 
 @lowers("MaxPool", "AvgPool")
-def _pool(w: Writing, node: Node) -> Values:
+def _pool(builder: LiteBuilder, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     window, strides, pads = attrs["window"], attrs["strides"] or (1, 1), attrs["pads"]
-    if values := in_floats(w, node):
+    if values := builder.in_floats(node):
         return values
-    is_plain = w.rank(x) == 4 and max(attrs["dilations"], default=1) == 1
+    is_plain = builder.rank(x) == 4 and max(attrs["dilations"], default=1) == 1
     if (
         attrs["rounding"] == Rounding.CEIL
         and not isinstance(pads, str)
-        and (values := _rounded_down(w, node, is_plain))
+        and (values := _rounded_down(builder, node, is_plain))
     ):
         return values
     if not is_plain:
-        return decomposed(pool_by_slices(w, node, w.shape(x)))
+        return builder.decompose(node)
     if isinstance(pads, str):
         if pads == Padding.SAME and not attrs.get("count_pads"):
-            return put(w, node.replace(attrs={**attrs, "rounding": Rounding.FLOOR}), format="NHWC")
-        if pads != Padding.VALID and same_pads_vary(w, x, strides):
-            return _after_computed_pads(w, node)
-        return w.again(node, pads=path_of(w.shape(x)[1:3], window, attrs).pads)
+            return put(builder, node.replace(attrs={**attrs, "rounding": Rounding.FLOOR}), format="NHWC")
+        if pads != Padding.VALID and same_pads_vary(builder, x, strides):
+            return _after_computed_pads(builder, node)
+        return builder.again(node, pads=path_of(builder.shape(x)[1:3], window, attrs).pads)
     flat, rounding = flat_pads(pads), attrs["rounding"]
     rounding = Rounding.FLOOR if rounding == Rounding.FLOOR else Rounding.CEIL_ALL
     if any(flat) and (attrs.get("count_pads") or max(flat) > MOST_POOL_PADS):
         if node.op == "AvgPool" and not attrs["count_pads"]:
             raise Unwritable(f"Lite's pools take at most {MOST_POOL_PADS} cells of padding")
-        padded = w("Pad", x, 0 if node.op == "AvgPool" else LOWEST, pads=flat, axes=(1, 2))
-        return w.again(node, padded, pads=Padding.VALID, rounding=rounding)
-    return put(w, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")
+        padded = builder("Pad", x, 0 if node.op == "AvgPool" else LOWEST, pads=flat, axes=(1, 2))
+        return builder.again(node, padded, pads=Padding.VALID, rounding=rounding)
+    return put(builder, node.replace(attrs={**attrs, "rounding": rounding}), format="NHWC")
 
 
-def _rounded_down(w: Writing, node: Node, is_plain: bool) -> Values:
+def _rounded_down(builder: LiteBuilder, node: Node, is_plain: bool) -> Values:
     """Lower a pool that rounds up as one with longer pads, unless Lite's own rounding is the same.
 
     Lite keeps a last window that starts in the pads.
@@ -56,24 +56,26 @@ def _rounded_down(w: Writing, node: Node, is_plain: bool) -> Values:
     if all(after <= reach for (_, after), reach in zip(pads, reaches)):
         extended = tuple((before, min(cells, reach)) for (before, _), cells, reach in zip(pads, longest, reaches))
     else:
-        extended = path_of(w.sizes(x, slice(1, -1)), attrs["window"], attrs).reach
+        extended = path_of(builder.sizes(x, slice(1, -1)), attrs["window"], attrs).reach
     if node.op == "MaxPool" or not attrs["count_pads"]:
-        return w.again(node, pads=extended, rounding=Rounding.FLOOR)
+        return builder.again(node, pads=extended, rounding=Rounding.FLOOR)
     overhang = tuple((0, reached - after) for (_, reached), (_, after) in zip(extended, pads))
-    padded = w("Pad", x, pads=flat_pads(pads), axes=tuple(range(1, w.rank(x) - 1)))
-    return w.again(node, padded, pads=overhang, rounding=Rounding.FLOOR, count_pads=False)
+    padded = builder("Pad", x, pads=flat_pads(pads), axes=tuple(range(1, builder.rank(x) - 1)))
+    return builder.again(node, padded, pads=overhang, rounding=Rounding.FLOOR, count_pads=False)
 
 
-def _after_computed_pads(w: Writing, node: Node) -> Values:
+def _after_computed_pads(builder: LiteBuilder, node: Node) -> Values:
     """Lower a pool whose SAME pads follow a dynamic size."""
     x, attrs = node.inputs[0], attributes(node)
-    pads = computed_same_pads(w, node, attrs["window"])
+    pads = computed_same_pads(builder, node, attrs["window"])
 
     def pooled(image: str) -> str:
-        padded = w("Pad", image, 0 if node.op == "AvgPool" else LOWEST, pads=pads, axes=(1, 2))
-        return w.again(node, padded, pads=Padding.VALID, rounding=Rounding.FLOOR)[0]
+        padded = builder("Pad", image, 0 if node.op == "AvgPool" else LOWEST, pads=pads, axes=(1, 2))
+        return builder.again(node, padded, pads=Padding.VALID, rounding=Rounding.FLOOR)[0]
 
     if node.op == "MaxPool" or attrs["count_pads"]:
         return pooled(x)
-    plane = w("Concat", w.ints(1), w("Gather", w("Shape", x), w.ints((1, 2))), w.ints(1), axis=0)
-    return w("Div", pooled(x), pooled(w("Expand", w.literal(1), shape=Ref(plane))))
+    plane = builder(
+        "Concat", builder.ints(1), builder("Gather", builder("Shape", x), builder.ints((1, 2))), builder.ints(1), axis=0
+    )
+    return builder("Div", pooled(x), pooled(builder("Expand", builder.literal(1), shape=Ref(plane))))
