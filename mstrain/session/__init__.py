@@ -1,4 +1,4 @@
-"""A model at work. Imports point only down this list.
+"""Training, running and exporting a loaded model. Imports point only down this list.
 
 - `export`, `training_export`, `summary`, `drawing`, `weight_files`, `copying`: getting a model out, as a file or as text.
 - `fitting`: `fit`, `evaluate` and `predict` over data; checkpoints.
@@ -6,7 +6,7 @@
 - `objectives`: losses and labels.
 - `network`: the graph with its weights.
 - `programs`: lowering and compiling.
-- `optimizers`
+- `optimizers`: the nodes and state that turn gradients into updates.
 - `hooks`, `meters` and `run`, which are all that callbacks and adapters see.
 - `step_builder`, `store`, `archive`, `interrupts`, `forks`, `recent`
 """

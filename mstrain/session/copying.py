@@ -1,4 +1,4 @@
-"""Copying and pickling a model. Its parts say what they leave behind: compiled code, caches, locks and a running `fit`."""
+"""Copying and pickling a model. Its parts leave out compiled code, caches, locks and a running `fit`."""
 
 import copy
 import copyreg

@@ -19,8 +19,8 @@ class OutputForm:
         position: The output's place among the model's, or None if labels may describe several.
         exclusive: Each example, token or pixel has one class, as under a cross-entropy.
         ignored: The label that does not count.
-        masks_elements: It may stand for single elements of the output. In a regression it is a value like any other.
-        aligned: Labels have a place in the output, which those of CTC have not.
+        masks_elements: The ignored label may mask single elements of the output. A regression has no such label.
+        aligned: Each label belongs to one position of the output. That is not so under CTC.
     """
 
     meaning: OutputMeaning = field(default_factory=OutputMeaning)
@@ -43,14 +43,14 @@ class Meter(ABC):
 
     @abstractmethod
     def follow(self, form: OutputForm) -> None:
-        """Take on the form of the output. It is called before the meter is used."""
+        """Learn how the loss reads the output and the labels. It is called before the meter is used."""
 
     @abstractmethod
     def clear(self) -> None: ...
 
     @abstractmethod
     def take(self, *batch: Any) -> None:
-        """Take in the result of `batch_sums`, or else a batch's predictions and labels."""
+        """Accumulate the result of `batch_sums`, or else a batch's predictions and labels."""
 
     @abstractmethod
     def value(self) -> Any: ...
@@ -87,7 +87,8 @@ class Totals:
             meter.clear()
 
     def add(self, outcome: Outcome) -> None:
-        self.loss_sum += outcome.loss * outcome.weight if outcome.weight else 0.0
+        if outcome.weight:
+            self.loss_sum += outcome.loss * outcome.weight
         self.weight += outcome.weight
         self.batches += 1
         for meter, arguments in zip(self.meters, outcome.measured):

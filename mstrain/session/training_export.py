@@ -40,22 +40,20 @@ def for_training(model: ModelFile, session: TrainSession, stored_head: ModelFile
 
 def _require_expressible(session: TrainSession) -> None:
     setup = session.setup
-    reasons = {
-        "an optax transformation has no counterpart there; use a named optimizer": isinstance(
-            setup.optimizer, OptaxOptimizer
-        ),
-        "it cannot hold a learning rate schedule; set a constant model.learning_rate": session.optimizer.schedule
-        is not None,
-        "it computes in float32, and cannot hold another `precision`": setup.precision != "float32",
-        "it cannot hold `accumulate`": setup.accumulate > 1,
-        "it cannot hold a loss that is a function; use a named loss": isinstance(setup.objective, CustomLoss),
-        "it has the batch size and label form last trained with, so train first": not (
-            session.last_step or setup.stored
-        ),
-    }
-    refuse(
-        "the model cannot be written as a .ms training graph", (reason for reason, holds in reasons.items() if holds)
-    )
+    reasons = []
+    if isinstance(setup.optimizer, OptaxOptimizer):
+        reasons.append("an optax transformation has no counterpart there; use a named optimizer")
+    if session.optimizer.schedule is not None:
+        reasons.append("it cannot hold a learning rate schedule; set a constant model.learning_rate")
+    if setup.precision != "float32":
+        reasons.append("it computes in float32, and cannot hold another `precision`")
+    if setup.accumulate > 1:
+        reasons.append("it cannot hold `accumulate`")
+    if isinstance(setup.objective, CustomLoss):
+        reasons.append("it cannot hold a loss that is a function; use a named loss")
+    if not session.last_step and not setup.stored:
+        reasons.append("it has the batch size and label form last trained with, so train first")
+    refuse("the model cannot be written as a .ms training graph", reasons)
 
 
 def _compiled_training(session: TrainSession) -> StoredTraining:
@@ -69,10 +67,8 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     spec = session.specs.for_batch(Goal.TRAIN, last.types._replace(weights=(), choices=()), with_predictions=True)
     source = spec.graph
     predictions = source.outputs[spec.reported :]
-    spec = dataclasses.replace(
-        spec, graph=source.replace(outputs=(source.outputs[0], *predictions)), perms={}, frozen=frozenset()
-    )
-    graph, gradients = forward_and_backward(spec)
+    source = source.replace(outputs=(source.outputs[0], *predictions))
+    graph, gradients = forward_and_backward(dataclasses.replace(spec, graph=source, perms={}, frozen=frozenset()))
     builder = StepBuilder(graph)
     updates = {**graph.updates, **setup.optimizer.update(builder, gradients, {})}
     step = network.with_values(builder.finish_step(graph.outputs[: 1 + len(predictions)], updates))

@@ -26,8 +26,11 @@ Contents = tuple[dict[str, np.ndarray], dict[str, str]]
 def save(path: PathLike, network: Network, session: TrainSession | None, names: Iterable[str] | None) -> None:
     """Write the variables `names`, or else all weights and statistics, in the format that the suffix names."""
     arrays = network.store.read_all((*network.weights, *network.statistics) if names is None else names)
-    alpha = _alpha_of(session)
-    metadata = ({} if alpha is None else {_ALPHA: repr(alpha)}) | ({_APART: "true"} if network.file.split_from else {})
+    metadata = {}
+    if (alpha := _alpha_of(session)) is not None:
+        metadata[_ALPHA] = repr(alpha)
+    if network.file.split_from:
+        metadata[_APART] = "true"
     if Path(path).suffix.lower() == ".safetensors":
         import safetensors.numpy
 
@@ -53,11 +56,13 @@ def load(path: PathLike, network: Network, session: TrainSession | None) -> dict
                 f"{'no adapters' if ours is None else f'alpha={ours:g}'}. "
                 f"Compile with the same lora=LoRA(rank={len(downs[0])}, alpha={theirs!r}) first."
             )
-    return _with_single_copies(arrays if _APART in metadata else _taken_apart(arrays, network), network)
+    if _APART not in metadata:
+        arrays = _with_merged_tensors_split(arrays, network)
+    return _with_single_copies(arrays, network)
 
 
-def _taken_apart(arrays: dict[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:
-    """`arrays` with the values of a merged tensor for each one that was split from it, unless they name those too."""
+def _with_merged_tensors_split(arrays: dict[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:
+    """Give each tensor that was split from a merged one that one's values, unless `arrays` has its own for any."""
     split_from, stored = network.file.split_from, network.graph.tensors
     if not arrays.keys().isdisjoint(split_from):
         return arrays
@@ -67,7 +72,7 @@ def _taken_apart(arrays: dict[str, np.ndarray], network: Network) -> dict[str, n
 
 
 def _with_single_copies(arrays: dict[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:
-    """`arrays` with one copy of what 0.1.0 saved for each example of a batch. Copies that differ keep their wrong shape."""
+    """Undo the tiling of tensors that 0.1.0 saved once for each example of a batch, where all copies are equal."""
     found = dict(arrays)
     for name in arrays.keys() & network.store.values.keys():
         array, shape = arrays[name], network.store.shape(name)
@@ -85,7 +90,7 @@ def _alpha_of(session: TrainSession | None) -> float | None:
 
 
 def _is_safetensors(path: PathLike) -> bool:
-    """The contents decide before the name. The format starts with the length of its JSON header, in eight bytes."""
+    """Go by the contents, and only then by the name. The format starts with eight bytes of length, then JSON."""
     with open(path, "rb") as file:
         start = file.read(9)
     return start[8:] == b"{" or (Path(path).suffix.lower() == ".safetensors" and not start.startswith(b"PK\3\4"))

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
+from mstrain.ops.formulas import interpret
 from mstrain.ops.registry import OPS, Array, op
 
 _FLOAT16 = np.finfo(np.float16)
@@ -22,16 +23,15 @@ def float16_product(*operands: Array | None, of: str, attrs: tuple[tuple[str, An
     """
     with jax.disable_jit():
         trace = jax.make_jaxpr(lambda *arrays: OPS[of](*arrays, **dict(attrs))[0])(*operands)
-    values = dict(zip((*trace.jaxpr.constvars, *trace.jaxpr.invars), (*trace.consts, *jax.tree.leaves(operands))))
-    for equation in trace.eqns:
+
+    def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         primitive = equation.primitive
-        inputs = [atom.val if isinstance(atom, Literal) else values[atom] for atom in equation.invars]
         if primitive.name in ("dot_general", "conv_general_dilated"):
-            results = _product(primitive, inputs[0], inputs[1], equation.params)
-        else:
-            results = primitive.bind(*inputs, **equation.params)
-        values.update(zip(equation.outvars, results if primitive.multiple_results else [results]))
-    return values[trace.jaxpr.outvars[0]]
+            return [_product(primitive, inputs[0], inputs[1], equation.params)]
+        results = primitive.bind(*inputs, **equation.params)
+        return results if primitive.multiple_results else [results]
+
+    return interpret(trace, jax.tree.leaves(operands), apply, np.asarray)[0]
 
 
 def _product(primitive: Primitive, a: Array, b: Array, params: Mapping[str, Any]) -> Array:
@@ -39,9 +39,9 @@ def _product(primitive: Primitive, a: Array, b: Array, params: Mapping[str, Any]
     (a_scale, a_fits), (b_scale, b_fits) = _scale(a), _scale(b)
 
     def in_float16() -> Array:
-        halves = (a * a_scale).astype(jnp.float16), (b * b_scale).astype(jnp.float16)
+        scaled = (a * a_scale).astype(jnp.float16), (b * b_scale).astype(jnp.float16)
         options = {**params, "precision": None, "preferred_element_type": np.dtype(np.float32)}
-        return primitive.bind(*halves, **options) * ((1 / a_scale) * (1 / b_scale))
+        return primitive.bind(*scaled, **options) * ((1 / a_scale) * (1 / b_scale))
 
     return jax.lax.cond(a_fits & b_fits, in_float16, lambda: primitive.bind(a, b, **params))
 

@@ -113,13 +113,13 @@ def ctc_losses(logits: Array, labels: Array, frames: Array | None = None) -> Arr
 
 @op("MeanLoss")
 def mean_loss(losses: Array, weights: Array | None = None) -> tuple[Array, Array]:
-    """The same from the losses of each example."""
+    """A batch's weighted mean loss and its weight, from the losses of each example."""
     return _weighted_mean(losses.reshape(len(losses), -1).mean(1), weights)
 
 
 @op("ExampleLosses")
 def example_losses(*operands: Array, loss: Graph, batched: int) -> Array:
-    """Each example's loss under a graph that has its batch size built in: that of a batch of copies of the example.
+    """Each example's loss under a graph of a fixed batch size, which is run on a batch of copies of the example.
 
     The first `batched` operands hold examples; the rest are passed as they are.
     """
@@ -139,7 +139,7 @@ def apply_function(*operands: Array, function: Callable[..., Any]) -> Any:
 
 @op("Prediction")
 def prediction(x: Array) -> Array:
-    """`x`. No pass looks through it, so what reads it reads the model's very output."""
+    """An identity that no pass looks through, so that an exported loss reads the model's output itself."""
     return x
 
 

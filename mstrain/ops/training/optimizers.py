@@ -91,7 +91,7 @@ def all_finite(*values: Array) -> Array:
     return jnp.stack([jnp.isfinite(value).all() for value in values]).all()
 
 
-@op("Commit", axes=UPDATE)
+@op("Commit", axes=UPDATE, dtypes=(1,))
 def commit(accepted: Array, new: Array, old: Array) -> Array:
     """A variable's value after a step: `new` if the step was accepted, else `old`."""
     return jnp.where(accepted, new.reshape(old.shape), old)

@@ -14,8 +14,7 @@ def halve(x: Array, *, dtype: str) -> Array:
 
 @op("After")
 def after(x: Array, earlier: Array) -> Array:
-    """`x`, which XLA cannot have before `earlier`, nor tell from another value."""
+    """`x`, with a data dependency on `earlier`, so that XLA neither hoists its readers nor merges them with equal ones."""
     # XLA's CPU scheduler ignores optimization barriers, so the dependency is a real one. A NaN rejects the step anyway.
-    return jnp.where(
-        jnp.isnan(jax.lax.slice(earlier, (0,) * earlier.ndim, (1,) * earlier.ndim).reshape(())), 0, x
-    ).astype(x.dtype)
+    first = jax.lax.slice(earlier, (0,) * earlier.ndim, (1,) * earlier.ndim).reshape(())
+    return jnp.where(jnp.isnan(first), 0, x).astype(x.dtype)

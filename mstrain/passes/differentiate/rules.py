@@ -1,4 +1,4 @@
-"""Gradients that are spelled as ops, because a kernel serves those ops or Lite has them.
+"""Gradients that are written as ops, because those ops have kernels or exist in Lite.
 
 A rule gives the gradient of each input by position, or None to leave the node to `jax.vjp`. Unwanted ones are pruned.
 """
@@ -44,10 +44,14 @@ class Backward:
     def add(self, op: str, *inputs: str, **attrs: Any) -> str:
         return self.builder.add(op, *inputs, name=self.name, **attrs)
 
-    def only(self, *keys: str) -> dict[str, Any]:
+    def add_each(self, op: str, count: int, *inputs: str, **attrs: Any) -> dict[int, str]:
+        """Add a node whose outputs are the gradients of the first `count` inputs."""
+        return dict(enumerate(self.builder.add_many(op, count, *inputs, name=self.name, **attrs)))
+
+    def attrs(self, *keys: str) -> dict[str, Any]:
         return {key: self.node.attrs[key] for key in keys if key in self.node.attrs}
 
-    def each(self, *gradients: Callable[[], str]) -> dict[int, str]:
+    def wanted_of(self, *gradients: Callable[[], str]) -> dict[int, str]:
         """Build the gradients that are wanted, given a way to build each."""
         return {position: gradients[position]() for position in self.wanted}
 
@@ -75,12 +79,12 @@ class Backward:
         return self.builder.reshape(gradient, want)
 
     def channel_sums(self, position: int) -> str:
-        return self.builder.reshape(self.add("BiasGrad", self.dy, **self.only("layout")), self.shape(position))
+        return self.builder.reshape(self.add("BiasGrad", self.dy, **self.attrs("layout")), self.shape(position))
 
 
 Rule = Callable[[Backward], Gradients]
 RULES: dict[str, Rule] = {}
-"""By op."""
+"""The rule of each op that has one."""
 
 
 def _rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -113,7 +117,7 @@ def _add(back: Backward) -> Gradients:
 
 @_rule("Sub")
 def _subtract(back: Backward) -> Gradients:
-    return back.each(lambda: back.unbroadcast(back.dy, 0), lambda: back.add("Neg", back.unbroadcast(back.dy, 1)))
+    return back.wanted_of(lambda: back.unbroadcast(back.dy, 0), lambda: back.add("Neg", back.unbroadcast(back.dy, 1)))
 
 
 @_rule("Mul")
@@ -127,7 +131,7 @@ def _multiply(back: Backward) -> Gradients:
 @_rule("Div")
 def _divide(back: Backward) -> Gradients:
     quotient = back.add("Div", back.dy, back.node.inputs[1])
-    return back.each(
+    return back.wanted_of(
         lambda: back.unbroadcast(quotient, 0),
         lambda: back.add("Neg", back.unbroadcast(back.add("Mul", quotient, back.node.outputs[0]), 1)),
     )
@@ -137,7 +141,7 @@ def _divide(back: Backward) -> Gradients:
 def _concat(back: Backward) -> Gradients:
     axis, count = back.node.attrs["axis"], len(back.node.inputs)
     sizes = tuple(back.shape(position)[axis] for position in range(count))
-    return dict(enumerate(back.builder.add_many("Split", count, back.dy, name=back.name, axis=axis, sizes=sizes)))
+    return back.add_each("Split", count, back.dy, axis=axis, sizes=sizes)
 
 
 @_rule("Reduce")
@@ -193,12 +197,12 @@ def _without_masked_rows(graph: Graph, y: str) -> str:
 
 @_rule("DropoutTraining")
 def _dropout(back: Backward) -> Gradients:
-    return {0: back.add("DropoutGrad", back.dy, back.node.outputs[1], **back.only("rate"))}
+    return {0: back.add("DropoutGrad", back.dy, back.node.outputs[1], **back.attrs("rate"))}
 
 
 @_rule("BiasAdd")
 def _bias_add(back: Backward) -> Gradients:
-    return back.each(lambda: back.dy, lambda: back.channel_sums(1))
+    return back.wanted_of(lambda: back.dy, lambda: back.channel_sums(1))
 
 
 @_rule("MatMul")
@@ -224,17 +228,17 @@ def _matmul(back: Backward) -> Gradients:
     def right_gradient() -> str:
         # A matrix that every batch shares gets one product over all their rows.
         x, dy = (as_rows(left), as_rows(back.dy)) if len(right_shape) == 2 and not flip_left else (left, back.dy)
-        return back.unbroadcast(
-            product(dy, True, x, flip_left) if flip_right else product(x, not flip_left, dy, False), 1
-        )
+        if flip_right:
+            return back.unbroadcast(product(dy, True, x, flip_left), 1)
+        return back.unbroadcast(product(x, not flip_left, dy, False), 1)
 
-    return back.each(left_gradient, right_gradient, lambda: back.unbroadcast(back.dy, 2))
+    return back.wanted_of(left_gradient, right_gradient, lambda: back.unbroadcast(back.dy, 2))
 
 
 @_rule("Conv")
 def _convolution(back: Backward) -> Gradients:
     (x, w), attrs = back.node.inputs[:2], back.node.attrs
-    return back.each(
+    return back.wanted_of(
         lambda: back.add("ConvInputGrad", back.dy, w, sizes=back.space(0), **attrs),
         lambda: back.add("ConvWeightGrad", back.dy, x, window=back.window(1), **attrs),
         lambda: back.channel_sums(2),
@@ -249,7 +253,7 @@ def _transposed_convolution(back: Backward) -> Gradients:
         return None
     if any(extra >= stride for extra, stride in zip(extras, attrs["strides"] or (1,) * rank)):
         return None
-    return back.each(
+    return back.wanted_of(
         lambda: back.add("Conv", back.dy, w, **attrs),
         lambda: back.add("ConvWeightGrad", x, back.dy, window=back.window(1), **attrs),
         lambda: back.channel_sums(2),
@@ -272,10 +276,8 @@ def _batch_norm(back: Backward) -> Gradients:
     if not back.node.inputs[1] or max(back.wanted) > 2:
         return None
     moments = back.node.outputs[1:3] if training else back.node.inputs[3:5]
-    inputs, attrs = (back.dy, *back.node.inputs[:2], *moments), back.only("epsilon", "layout")
-    return dict(
-        enumerate(back.builder.add_many("BatchNormGrad", 3, *inputs, name=back.name, training=training, **attrs))
-    )
+    inputs, attrs = (back.dy, *back.node.inputs[:2], *moments), back.attrs("epsilon", "layout")
+    return back.add_each("BatchNormGrad", 3, *inputs, training=training, **attrs)
 
 
 @_rule("LayerNorm")
@@ -286,13 +288,13 @@ def _layer_norm(back: Backward) -> Gradients:
     if offset and back.shape(2) != back.shape(1):
         return None
     inputs = (back.dy, x, scale, *back.node.outputs[1:])
-    return dict(enumerate(back.builder.add_many("LayerNormGrad", 3, *inputs, name=back.name, **back.node.attrs)))
+    return back.add_each("LayerNormGrad", 3, *inputs, **back.node.attrs)
 
 
 @_rule("KernelRecurrence")
 def _recurrence(back: Backward) -> Gradients:
     """For the loop over time that `fusion.unfolding` makes of a recurrent layer."""
-    builder, node, attrs = back.builder, back.node, back.only("kind", "reverse")
+    builder, node, attrs = back.builder, back.node, back.attrs("kind", "reverse")
     (steps, batch, width), hidden = back.shape(0), back.shape(1)[1]
     # A GRU's gates give the inputs and the hidden state different gradients.
     count = 3 if attrs["kind"] == "GRU" else 2

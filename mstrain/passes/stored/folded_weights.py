@@ -8,8 +8,8 @@ from mstrain.errors import ModelError
 from mstrain.graph import Builder, Graph, Node, TensorType
 from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import inverse
+from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on
-from mstrain.ops.training.optimizers import SLOTS
 
 
 def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType | SymbolicType]) -> Graph:
@@ -17,26 +17,24 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType | Symbolic
 
         constant  ->  Gather(weight, ids)
 
-    The converter does not know AdamWeightDecay for an optimizer, and so computes what follows from its weights alone. The
-    weight's gradient still retraces that computation, and the constant must equal its result.
+    The converter does not recognise AdamWeightDecay as an optimizer, so it takes that op's weights for constants. The
+    nodes of the weight's gradient still show what was folded, and the constant must equal the result of redoing it.
     """
     forward = step.ancestors(step.outputs)
     folded = [name for name in step.tensors if name.startswith("constfold_") and name in forward]
     builder = Builder.rewriting(step)
     restored: set[str] = set()
     for update in step.nodes if folded else ():
-        if update.op not in SLOTS or update.inputs[0] in forward:
+        if not OPS[update.op].is_optimizer or update.inputs[0] in forward:
             continue
         value, gradient = update.inputs[:2]
         contents, matches = np.asarray(step.tensors[value]), list[str]()
-        while not matches and (node := _undone(step, types, step.producers.get(gradient), value)):
+        while not matches and (node := _forward_of(step, types, step.producers.get(gradient), value)):
             gradient, value = step.producers[gradient].inputs[0], builder.fresh(f"{value}/{node.op}")
             builder.append(node.replace(outputs=(value,)))
             with blamed_on(update):
                 contents = apply(builder.nodes[-1], [contents, *map(step.constant, node.inputs[1:])])[0]
-            matches = [
-                n for n in folded if types[n].shape == contents.shape and np.array_equal(step.tensors[n], contents)
-            ]
+            matches = [name for name in folded if np.array_equal(step.tensors[name], contents)]
         if len(matches) > 1 or not restored.isdisjoint(matches):
             raise ModelError(
                 f"it is unclear which of the constants {matches} stands for the weight {update.inputs[0]!r}"
@@ -48,7 +46,7 @@ def with_unfolded_weights(step: Graph, types: Mapping[str, TensorType | Symbolic
     return step.replace(nodes=(*builder.nodes, *step.nodes), tensors=tensors).pruned()
 
 
-def _undone(
+def _forward_of(
     step: Graph, types: Mapping[str, TensorType | SymbolicType], gradient: Node | None, value: str
 ) -> Node | None:
     """The forward node, applied to `value`, whose gradient is the given node."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mstrain.errors import ModelError
 from mstrain.graph import RANDOM_KEY, Graph, Node
+from mstrain.ops import OPS
 from mstrain.ops.training.lite_losses import LOSSES
-from mstrain.ops.training.optimizers import SLOTS
 
 
 class LossInputs(NamedTuple):
@@ -27,7 +27,7 @@ def find_loss_inputs(step: Graph, loss: str, hints: Collection[Node]) -> LossInp
     """
     graph = step.cut([loss])
     inputs = [name for name in graph.input_names if name != RANDOM_KEY]
-    layers = _trained_layers(graph, {node.inputs[0] for node in step.nodes if node.op in SLOTS}, inputs)
+    layers = _trained_layers(graph, {node.inputs[0] for node in step.nodes if OPS[node.op].is_optimizer}, inputs)
     if not layers:
         raise ModelError(f"the training graph's loss {loss!r} depends on no weight that it trains")
     trunk, learned = graph.ancestors(layers), graph.descendants(layers)

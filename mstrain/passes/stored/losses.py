@@ -10,11 +10,11 @@ from mstrain.ops.training.gradient_nodes import gradient_node
 
 
 def with_compiled_losses(step: Graph, types: Mapping[str, TensorType | SymbolicType]) -> Graph:
-    """Spell a cross-entropy on integer labels as `compile` does.
+    """Write a cross-entropy on integer labels as `compile` does.
 
         SparseCrossEntropy(x, y); SparseCrossEntropyGrad(x, y)  ->  Loss(x, y); Gradient(x, y, of="Loss")
 
-    One kernel then serves both nodes, and an exported step rounds exactly as the step that it came from.
+    One kernel then computes both nodes, and an exported step rounds exactly as the step that it came from.
     """
     builder = Builder.rewriting(step)
     attrs = {"kind": "cross_entropy", "class_axis": -1}

@@ -1,4 +1,4 @@
-"""A checked batch."""
+"""Checking a user's batch, and converting it to the arrays that a step reads."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from mstrain.session.objectives.losses import Arrays, Objective
 
 
 class BatchTypes(NamedTuple):
-    """The types of a batch's arrays. `weights` has one or none. `choices` are the branches that the batch takes."""
+    """The types of a batch's arrays, and the branches that it takes. `weights` is empty or holds one type."""
 
     inputs: tuple[TensorType, ...]
     labels: tuple[TensorType, ...]
@@ -86,8 +86,7 @@ def check_batch(
     count = len(given[0])
     # A recurrent state may come first, with its examples on axis 1.
     is_state = inputs[0].shape[1:2] == (count,) and any(array.shape[:1] == (count,) for array in inputs[1:])
-    counted = () if is_state else inputs[:1]
-    for array in (*counted, *given):
+    for array in given if is_state else (inputs[0], *given):
         if not count or array.shape[:1] != (count,):
             shapes = ", ".join(str(part.shape) for part in given)
             raise ValueError(
@@ -98,7 +97,5 @@ def check_batch(
     labels = objective.labels(given, outputs)
     weights = None if sample_weight is None else label_forms.sample_weights(sample_weight, count)
     if class_weight is not None:
-        weights = label_forms.combined(weights, objective.class_weights(labels, outputs, class_weight)).astype(
-            np.float32
-        )
+        weights = label_forms.combined(weights, objective.class_weights(labels, outputs, class_weight))
     return Batch(inputs, labels, () if weights is None else (weights,), y, choices)

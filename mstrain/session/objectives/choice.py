@@ -1,4 +1,4 @@
-"""From the `loss` of `compile` to an objective, and what the model is to remember of it."""
+"""From the `loss` of `compile` to an objective, and the facts about the output that a `Loss` states."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""Lining users' labels and weights up with a model's output. Nothing is ever broadcast."""
+"""Converting users' labels and weights to the shape that a model's output needs. Nothing is ever broadcast."""
 
 import math
 from collections.abc import Mapping
@@ -39,8 +39,10 @@ def _classes(y: np.ndarray, count: int, ignored: int) -> np.ndarray:
     if y.dtype.kind == "f" or y.min() < 0 or y.max() >= count:
         wrong = y[((y < 0) | (y >= count) | (y != np.floor(y))) & (y != ignored)]
         if wrong.size:
-            hint = " To leave a label out, compile with mstrain.Loss(name, ignore_label=...)." * (wrong[0] in (-1, 255))
-            raise ValueError(f"y: expected classes from 0 to {count - 1}, got {wrong[0]}{'.' * bool(hint)}{hint}")
+            message = f"y: expected classes from 0 to {count - 1}, got {wrong[0]}"
+            if wrong[0] in (-1, 255):
+                message += ". To leave a label out, compile with mstrain.Loss(name, ignore_label=...)."
+            raise ValueError(message)
     return y.astype(np.int32, copy=False)
 
 
@@ -78,8 +80,9 @@ def transcripts(y: np.ndarray, classes: int, frames: int | None, ignored: int) -
         raise ValueError(
             f"y: expected labels from 1, then padding, as class 0 is CTC's blank; got {y[misplaced][0].tolist()}"
         )
-    # A blank must part equal neighbours.
-    needed = ((labels != 0).sum(1) + ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != 0)).sum(1)).max()
+    # Equal neighbours need a blank between them.
+    repeats = ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != 0)).sum(1)
+    needed = ((labels != 0).sum(1) + repeats).max()
     if frames is not None and needed > frames:
         raise ValueError(f"y: a row of labels needs {needed} frames, and the model's output has {frames}")
     return labels
@@ -95,10 +98,8 @@ def sample_weights(values: Any, count: int) -> np.ndarray:
     if weights.shape[:1] != (count,) or weights.size != count:
         raise ValueError(f"sample_weight: expected shape ({count},), got {weights.shape}")
     if count and not 0 <= weights.min() <= weights.max() < math.inf:
-        raise ValueError(
-            f"sample_weight: expected finite weights of at least 0, "
-            f"got {weights[~((weights >= 0) & (weights < math.inf))][0]}"
-        )
+        wrong = weights[~((weights >= 0) & (weights < math.inf))]
+        raise ValueError(f"sample_weight: expected finite weights of at least 0, got {wrong[0]}")
     return weights.reshape(count).astype(np.float32, copy=False)
 
 
@@ -123,6 +124,8 @@ def class_weights(labels: np.ndarray, table: np.ndarray, axis: int) -> np.ndarra
     return np.moveaxis(labels, axis, -1) @ table if labels.dtype.kind == "f" else table.take(labels, mode="clip")
 
 
-def combined(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:
-    """The product of weights for each example and weights for each of their labels."""
-    return second if first is None else first.reshape(-1, *(1,) * (second.ndim - 1)) * second
+def combined(by_example: np.ndarray | None, by_label: np.ndarray) -> np.ndarray:
+    """The product of weights for each example and weights for each of their labels, in float32."""
+    if by_example is not None:
+        by_label = by_example.reshape(-1, *(1,) * (by_label.ndim - 1)) * by_label
+    return by_label.astype(np.float32)

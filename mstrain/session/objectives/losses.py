@@ -22,7 +22,8 @@ from mstrain.session.objectives import label_forms
 Arrays = tuple[np.ndarray, ...]
 Types = Sequence[TensorType]
 
-_UNUSUAL_COUNT = 7919  # of examples, so that an axis of this length is surely theirs
+_UNUSUAL_COUNT = 7919  # a batch size that no other axis is likely to have
+_CATEGORICAL_OPS = ("SoftmaxCrossEntropy", "SparseCrossEntropy", "NegativeLogLikelihood", "LogSoftmax", "OneHot")
 
 
 class LossOperands(NamedTuple):
@@ -44,7 +45,7 @@ class Objective(ABC):
     """A loss on a model.
 
     Attributes:
-        meaning: That of the output which labels describe.
+        meaning: What the output that the labels describe holds, such as logits.
         position: That output's place among the model's, or None if there are several that labels may describe.
     """
 
@@ -58,7 +59,7 @@ class Objective(ABC):
 
     @property
     def class_axis(self) -> int:
-        """The likeliest one, before any labels are seen."""
+        """The likeliest axis of classes, before any labels are seen."""
         return (self.meaning.class_axes or (-1,))[-1]
 
     @property
@@ -103,12 +104,11 @@ class CustomLoss(Objective):
         count = labels[0].shape[0]
 
         def trace(count: int) -> Any:
-            sides = (
-                [jax.ShapeDtypeStruct((count, *kind.shape[1:]), kind.dtype) for kind in side]
-                for side in (outputs, labels)
-            )
+            def resized(kinds: Types) -> list[jax.ShapeDtypeStruct]:
+                return [jax.ShapeDtypeStruct((count, *kind.shape[1:]), kind.dtype) for kind in kinds]
+
             try:
-                return jax.make_jaxpr(self._call)(*sides)
+                return jax.make_jaxpr(self._call)(resized(outputs), resized(labels))
             except TypeError as error:
                 shapes = [", ".join(str(kind.shape) for kind in side) for side in (outputs, labels)]
                 raise TypeError(
@@ -124,9 +124,9 @@ class CustomLoss(Objective):
             output.shape[1:] == (1,) * (output.ndim - 1) and label.ndim != output.ndim and label.size == count
             for output, label in zip(outputs, labels)
         )
-        values = (
-            (value for equation in trace(_UNUSUAL_COUNT).eqns for value in equation.outvars) if column_meets_row else ()
-        )
+        if not column_meets_row:
+            return
+        values = (value for equation in trace(_UNUSUAL_COUNT).eqns for value in equation.outvars)
         if any(getattr(value.aval, "shape", ()).count(_UNUSUAL_COUNT) > 1 for value in values):
             raise ValueError(
                 f"loss: {self.label} broadcasts predictions of shape {outputs[0].shape} against labels of shape "
@@ -159,12 +159,7 @@ class FileLoss(Objective):
 
     @cached_property
     def _categorical(self) -> bool:
-        ops = [node.op for node in self.training.loss.nodes]
-        return any(
-            name in op
-            for op in ops
-            for name in ("SoftmaxCrossEntropy", "SparseCrossEntropy", "NegativeLogLikelihood", "LogSoftmax", "OneHot")
-        )
+        return any(node.op.removesuffix("Grad") in _CATEGORICAL_OPS for node in self.training.loss.nodes)
 
     @cached_property
     def _ignored(self) -> int | None:
@@ -228,7 +223,7 @@ class FileLoss(Objective):
         return builder.add_many("MeanLoss", 2, each, weights, name="loss")
 
     def label_counts(self, builder: Builder, labels: Sequence[str]) -> str | None:
-        """If the loss ignores labels, add the nodes that count each example's other ones, which are its weight."""
+        """If the loss ignores labels, add nodes that give each example's weight: the number of labels that count."""
         if self._ignored is None:
             return None
         counted = builder.add("NotEqual", builder.add("Flatten", labels[0]), builder.constant(np.int32(self._ignored)))

@@ -51,7 +51,7 @@ class NamedLoss(Objective):
         return LogitWriter(builder, graph, graph.outputs[self.position], self.meaning, from_output=operands.exported)
 
     def _shapes(self, operands: LossOperands) -> tuple[Ints, Ints]:
-        """Those of the output and of the labels."""
+        """The shapes of the output and of the labels."""
         return operands.output_types[self.position].shape, operands.label_types[0].shape
 
     def _loss_node(self, builder: Builder, y_pred: str, operands: LossOperands, **attrs: Any) -> tuple[str, ...]:
@@ -79,7 +79,7 @@ class RegressionLoss(NamedLoss):
 
 
 class CrossEntropyLoss(NamedLoss):
-    """The cross-entropy, and the KL divergence, which is that less the labels' entropy."""
+    """The cross-entropy, and the KL divergence, which is the cross-entropy minus the labels' entropy."""
 
     @property
     def form(self) -> OutputForm:
@@ -117,8 +117,8 @@ class BinaryCrossEntropyLoss(NamedLoss):
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         negative, positive = label_forms.class_weight_table(class_weight, 2)
-        shares = labels[0].clip(0, 1)
-        return shares * positive + (1 - shares) * negative
+        targets = labels[0].clip(0, 1)
+        return targets * positive + (1 - targets) * negative
 
 
 class DiceLoss(NamedLoss):
@@ -138,9 +138,10 @@ class DiceLoss(NamedLoss):
 
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         axis = self.meaning.class_axis(*self._shapes(operands), exclusive=False)
-        shares = self._logits(builder, graph, operands).probabilities(SIGMOID if axis is None else SOFTMAX, axis or -1)
+        activation = SIGMOID if axis is None else SOFTMAX
+        probabilities = self._logits(builder, graph, operands).probabilities(activation, axis or -1)
         attrs: dict[str, Any] = {"class_axis": axis, "ignored": self.options.ignore_label}
-        each = builder.add("DiceLosses", shares, *operands.labels, name="loss", **attrs)
+        each = builder.add("DiceLosses", probabilities, *operands.labels, name="loss", **attrs)
         return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
@@ -162,7 +163,7 @@ class CTCLoss(NamedLoss):
         return OutputForm(self.meaning, self.position, aligned=False)
 
     def _axes(self, shape: Ints) -> tuple[int, int, int]:
-        """Those of the examples, the frames and the classes."""
+        """The axes of the examples, the frames and the classes."""
         if len(shape) != 3:
             raise ValueError(f"loss: ctc needs an output of examples, frames and classes, got shape {shape}")
         classes = 2 if self.batch_axis else self._class_axis(shape, None)
@@ -170,7 +171,7 @@ class CTCLoss(NamedLoss):
 
     def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
         _, frames, classes = (shape[axis] for axis in self._axes(shape))
-        # Labels are also checked ahead of a fit, against a shape whose first size is only their own count.
+        # The check ahead of a fit knows no batch, so with frames first it does not know their number.
         return label_forms.transcripts(y, classes, None if self.batch_axis else frames, self.options.ignore_label)
 
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""What a program computes, and the names of what it takes beside the model's own values."""
+"""The specification of a compiled program, and the names of its inputs and variables that are not the model's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Goal(StrEnum):
     APPLY = auto()
     """Takes an optimizer step from the gradients that are its inputs. It reports only whether it was accepted."""
     APPLY_ACCUMULATED = auto()
-    """The same from the accumulators over the input `TOTAL_WEIGHT`, and clears them."""
+    """Takes an optimizer step from the accumulators, divided by the input `TOTAL_WEIGHT`, and clears them."""
 
     @property
     def has_loss(self) -> bool:

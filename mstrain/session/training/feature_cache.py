@@ -1,4 +1,4 @@
-"""Features of examples, by the contents of those examples."""
+"""A cache of the frozen prefix's results, in memory and on disk."""
 
 import contextlib
 import os
@@ -33,10 +33,12 @@ class FeatureCache:
         if row is None:
             return None
         self.hits += 1
-        if isinstance(row, bytes) or not self._file:
-            return row if isinstance(row, bytes) else None
-        self._file.seek(row[0])
-        return self._file.read(row[1])
+        if isinstance(row, bytes):
+            return row
+        assert self._file, "a row on disk is dropped together with the file"
+        offset, length = row
+        self._file.seek(offset)
+        return self._file.read(length)
 
     def put(self, key: Hashable, row: bytes) -> None:
         if key in self._rows:

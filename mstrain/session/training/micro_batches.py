@@ -27,22 +27,21 @@ class MicroBatches:
 
     @property
     def working_bytes(self) -> int:
-        return max(step.working_bytes for step in (*(step for _, step in self.parts), *filter(None, [self.apply])))
+        largest = max(step.working_bytes for _, step in self.parts)
+        return max(largest, self.apply.working_bytes) if self.apply else largest
 
     def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
-        results = [
-            [
-                np.asarray(output)
-                for output in step(store, inputs | {name: inputs[name][examples] for name in self.names})
-            ]
-            for examples, step in self.parts
-        ]
+        results = []
+        for examples, step in self.parts:
+            outputs = step(store, inputs | {name: inputs[name][examples] for name in self.names})
+            results.append([np.asarray(output) for output in outputs])
         reports = np.array([result[0] for result in results], np.float64)
         accepted, losses, weights = reports[:, :REPORT_HEAD].T
         report = reports.sum(0)
-        report[:2] = weights.any() and accepted[weights > 0].all(), losses @ weights / (weights.sum() or 1)
+        report[0] = weights.any() and accepted[weights > 0].all()
+        report[1] = losses @ weights / (weights.sum() or 1)
         if self.apply:
-            # Gradients over NaN are rejected, and the accumulators cleared all the same.
+            # Dividing by NaN makes the step reject the gradients, but still clear the accumulators.
             total = np.float32(weights.sum() if report[0] else np.nan)
             report[0] = np.asarray(self.apply(store, {TOTAL_WEIGHT: total})[0])[0]
         return [report, *map(np.concatenate, zip(*(result[1:] for result in results)))]

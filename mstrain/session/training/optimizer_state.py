@@ -13,7 +13,7 @@ from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.setup import Rate, Setup
 
 RETIRED = ("optimizer/loss_scale", "optimizer/steps_at_this_loss_scale")
-"""What release 0.1.0 saved under float16, which needs no scaled loss any more."""
+"""The state of loss scaling, which release 0.1.0 saved under float16 and which is ignored when read."""
 
 _COUNT = "optimizer/updates"
 
@@ -30,7 +30,7 @@ def check_rate(optimizer: Optimizer, rate: Rate) -> None:
 
 
 class OptimizerState:
-    """Puts an optimizer's variables into the store, and drives its rate.
+    """Puts an optimizer's variables into the store, and sets its learning rate.
 
     Attributes:
         updates: How many updates were accepted, which is the position in a schedule.
@@ -57,17 +57,19 @@ class OptimizerState:
 
     @property
     def rate(self) -> float | None:
-        """The rate of the next update, with the digits that it was given in."""
+        """The rate of the next update. Going through text gives 0.1 for float32's 0.1, not 0.10000000149."""
         return float(str(self._network.store.read(self._rates[0]).reshape(-1)[0])) if self._rates else None
 
     def set_rate(self, rate: Any) -> None:
         if not self._rates:
             check_rate(self._optimizer, rate)
-        self._write_rate(
-            _rate_at(rate, self.updates) if callable(rate) else checks.number("learning_rate", rate, minimum=0)
-        )
+        if callable(rate):
+            self._write_rate(_rate_at(rate, self.updates))
+            self.schedule = _compiled_if_possible(rate)
+        else:
+            self._write_rate(checks.number("learning_rate", rate, minimum=0))
+            self.schedule = None
         self._network.store.written.update(self._rates)
-        self.schedule = _fast(rate) if callable(rate) else None
 
     def _write_rate(self, rate: float) -> None:
         store = self._network.store
@@ -100,7 +102,7 @@ def _rate_at(schedule: Callable[[Any], Any], count: int) -> float:
     return checks.number(f"learning_rate at update {count}", schedule(count), minimum=0)
 
 
-def _fast(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _compiled_if_possible(schedule: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`schedule`, compiled if it computes with JAX: op by op it would take longer than a small model's step."""
     try:
         jax.eval_shape(schedule, 0)

@@ -48,9 +48,8 @@ def start_session(
     adaptation = None
     if options.lora is not None:
         checks.instance("lora", options.lora, LoRA, "a mstrain.LoRA")
-        adaptation = (
-            current if current and current.lora == options.lora else Adaptation.plan(network, options.lora, current)
-        )
+        is_unchanged = current and current.lora == options.lora
+        adaptation = current if is_unchanged else Adaptation.plan(network, options.lora, current)
     setup = _checked_setup(network, options, adaptation, current)
     for meter in meters:
         meter.follow(setup.objective.form)
@@ -78,14 +77,12 @@ def _checked_setup(
     stored = training is not None and options.keep_stored_step
     adapters = adaptation.shapes if adaptation else {}
     weights = [name for name in network.weights if not current or name not in current.shapes]
-    trainable = (
-        tuple(StoredOptimizer(training).nodes)
-        if training and stored
-        else choose_trainable(network, weights, options.trainable, adapters)
-    )
-    require_gradients(
-        network.graph, [*trainable, *(adapter.weight for adapter in (adaptation.adapters if adaptation else ()))]
-    )
+    if training and stored:
+        trainable = tuple(StoredOptimizer(training).nodes)
+    else:
+        trainable = choose_trainable(network, weights, options.trainable, adapters)
+    adapted = [adapter.weight for adapter in adaptation.adapters] if adaptation else []
+    require_gradients(network.graph, [*trainable, *adapted])
     shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
     setup = Setup(
         choose_optimizer(network, options.optimizer, shapes),

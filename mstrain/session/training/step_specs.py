@@ -22,12 +22,12 @@ _WEIGHTS = "<example weights>"
 
 
 class StepSpecs:
-    """Writes the spec for any goal and any types of batch.
+    """Builds the `ProgramSpec` for a goal and the types of a batch.
 
     Attributes:
         optimizer: What makes the updates: the setup's, or one that wraps it.
         moving: The running statistics that steps move.
-        changing: Those and the trainable weights.
+        changing: The `moving` statistics and the trainable weights.
         stored_batch_size: The one batch size of the stored step, if that is what trains.
     """
 
@@ -89,9 +89,8 @@ class StepSpecs:
         graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *sums, *shown, *gradients))
         shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)} | {RANDOM_KEY: (2,)}
         perms = dict(self.network.store.perms)
-        spec = ProgramSpec(
-            goal, graph, tuple(shapes[name] for name in graph.input_names), perms, graph.variables, 2 + len(sums)
-        )
+        input_shapes = tuple(shapes[name] for name in graph.input_names)
+        spec = ProgramSpec(goal, graph, input_shapes, perms, frozen=graph.variables, reported=2 + len(sums))
         if goal == Goal.EVALUATE:
             return spec
         return dataclasses.replace(
@@ -121,9 +120,7 @@ class StepSpecs:
         counts = objective.label_counts(builder, self.label_names(types))
         weight = builder.add("Reduce", counts, kind="sum") if counts else builder.constant(float(types.size))
         loss = builder.add("Reduce", graph.outputs[0], kind="mean"), weight
-        return builder.graph(
-            graph.inputs, (*loss, *graph.outputs[1:]), variables=graph.variables, updates=graph.updates
-        )
+        return builder.graph(graph.inputs, (*loss, *graph.outputs[1:]), updates=graph.updates)
 
     def _with_loss(self, types: BatchTypes, exported: bool) -> Graph:
         """The model with its loss: loss, weight, predictions."""

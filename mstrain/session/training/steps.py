@@ -15,7 +15,7 @@ from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, accumulator
 from mstrain.session.recent import Recent
 from mstrain.session.store import blank
-from mstrain.session.training.budget import MemoryPlan, Workload, choose_plan
+from mstrain.session.training.budget import MemoryPlan, StepCosts, choose_plan
 from mstrain.session.training.micro_batches import MicroBatches
 from mstrain.session.training.step_specs import StepSpecs
 from mstrain.session.training.transfer import AfterPrefix, TransferSession
@@ -25,7 +25,7 @@ _ACCUMULATOR_PASSES = 6  # reads and writes of a gradient's size, for each micro
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """A compiled step.
+    """A step's program, and what it takes to feed it and read its report.
 
     Attributes:
         names: The input that each of a batch's arrays feeds.
@@ -41,8 +41,8 @@ class CompiledStep:
     need: int
 
 
-class Steps:
-    """Compiles steps on demand, within the memory budget.
+class StepCache:
+    """Compiles steps on demand and keeps them, within the memory budget.
 
     Attributes:
         accumulators: The variables that sum gradients, once any step needs them.
@@ -67,8 +67,10 @@ class Steps:
         self.transfer = TransferSession(self._network, self._specs.changing)
 
     def _add_accumulators(self) -> None:
+        if self.accumulators:
+            return
         store = self._network.store
-        for weight in () if self.accumulators else self._setup.trainable:
+        for weight in self._setup.trainable:
             store.add_slot(accumulator(weight), blank(store.shape(weight)), weight)
             self.accumulators.append(accumulator(weight))
 
@@ -79,27 +81,27 @@ class Steps:
         kinds = [(array.shape, array.dtype) for array in batch.arrays]
         key = (goal, self.transfer.active, len(batch.labels), batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
-        if goal == Goal.TRAIN and step.plan.examples < step.types.size:
+        if goal == Goal.TRAIN and step.plan.micro_batch_size < step.types.size:
             self._add_accumulators()
         return step
 
     def build(self, goal: Goal, types: BatchTypes) -> CompiledStep:
         places, budget = self._specs.metric_places(types), self._setup.memory_budget
-        work, plan = self._workload(goal, types), MemoryPlan(types.size)
+        costs, plan = self._costs(goal, types), MemoryPlan(types.size)
         if budget is None:
-            program = self._planned(goal, types, plan)
+            program = self._program_for_plan(goal, types, plan)
         else:
-            plan, program = choose_plan(work, budget, functools.partial(self._planned, goal, types))
+            plan, program = choose_plan(costs, budget, functools.partial(self._program_for_plan, goal, types))
             # Steps that are compiled later may need more of what is left.
-            self.transfer.memory = min(self.transfer.memory, (budget - work.need(plan, program)) // 2)
-        return CompiledStep(program, types, self._specs.input_names(types), places, plan, work.need(plan, program))
+            self.transfer.memory = min(self.transfer.memory, (budget - costs.bytes_needed(plan, program)) // 2)
+        need = costs.bytes_needed(plan, program)
+        return CompiledStep(program, types, self._specs.input_names(types), places, plan, need)
 
-    def _workload(self, goal: Goal, types: BatchTypes) -> Workload:
+    def _costs(self, goal: Goal, types: BatchTypes) -> StepCosts:
         values, specs = self._network.store.values, self._specs
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
-        # A batch is copied once: by shuffling, into memory that the step reads in place, or else for the step.
-        # `fit` keeps one more, on which it checks the model at the end.
         held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
+        # One copy of the batch feeds the step, and `fit` keeps another to check the model on at the end.
         held += 2 * sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not specs.moving and not specs.dropping)
         can_split = bool(
@@ -112,30 +114,30 @@ class Steps:
             and not reads_batch_size(self._network.graph)
         )
         if not can_split:
-            return Workload(types.size, held, gradients, 0.0, False)
+            return StepCosts(types.size, held, gradients, 0.0, False)
         shapes = tuple(kind.shape for kind in types.inputs)
         step_operations = 3 * operations(specialize(self._network.at(shapes, types.choices)[0], shapes))
         cost = max(_ACCUMULATOR_PASSES * gradients * OPERATIONS_PER_BYTE / max(step_operations, 1), 0.01)
-        return Workload(types.size, held, gradients, cost, True)
+        return StepCosts(types.size, held, gradients, cost, True)
 
-    def _planned(self, goal: Goal, types: BatchTypes, plan: MemoryPlan) -> Runnable:
-        if plan.examples == types.size:
-            return self._whole(goal, types, plan.share)
+    def _program_for_plan(self, goal: Goal, types: BatchTypes, plan: MemoryPlan) -> Runnable:
+        if plan.micro_batch_size == types.size:
+            return self._single_program(goal, types, plan.kept_share)
         part_goal = Goal.ACCUMULATE if goal == Goal.TRAIN else goal
-        spans = [slice(start, min(start + plan.examples, types.size)) for start in range(0, types.size, plan.examples)]
+        count, stride = types.size, plan.micro_batch_size
+        spans = [slice(start, min(start + stride, count)) for start in range(0, count, stride)]
         programs = {
-            size: self._whole(part_goal, types.resized(size), plan.share)
+            size: self._single_program(part_goal, types.resized(size), plan.kept_share)
             for size in {span.stop - span.start for span in spans}
         }
         apply = self.for_update(Goal.APPLY_ACCUMULATED) if goal == Goal.TRAIN else None
-        return MicroBatches(
-            [(span, programs[span.stop - span.start]) for span in spans], self._specs.input_names(types), apply
-        )
+        parts = [(span, programs[span.stop - span.start]) for span in spans]
+        return MicroBatches(parts, self._specs.input_names(types), apply)
 
-    def _whole(self, goal: Goal, types: BatchTypes, share: float) -> Runnable:
+    def _single_program(self, goal: Goal, types: BatchTypes, kept_share: float) -> Runnable:
         spec = self._specs.for_batch(goal, types)
         if self._setup.memory_budget:
-            # Every program would keep its own prepared copy of the frozen weights.
-            spec = dataclasses.replace(spec, frozen=frozenset(), kept_share=share)
-        prefix, spec = self.transfer.split(spec, spec.dropping)
+            # No weight counts as frozen, or every program would keep its own prepared copy of it.
+            spec = dataclasses.replace(spec, frozen=frozenset(), kept_share=kept_share)
+        prefix, spec = self.transfer.split(spec)
         return AfterPrefix(self.transfer, prefix, Program(spec)) if prefix else Program(spec)

@@ -20,7 +20,7 @@ from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT, Goal, given
 from mstrain.session.training.optimizer_state import OptimizerState
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.step_specs import StepSpecs
-from mstrain.session.training.steps import CompiledStep, Steps
+from mstrain.session.training.steps import CompiledStep, StepCache
 
 
 class CheckpointedFit(NamedTuple):
@@ -48,11 +48,11 @@ class Progress:
 
 
 class TrainSession:
-    """Trains a network as a setup says.
+    """Holds the optimizer and the compiled steps of one `compile`, and runs them on a network.
 
     Attributes:
         pending: How many batches the accumulators hold, and their total weight.
-        last_step: The step that trained last, a short last batch's aside.
+        last_step: The step that trained last, not counting that of an epoch's short last batch.
         fitting: Whether a `fit` is under way.
         has_fitted: Whether a `fit` has returned since `compile`.
     """
@@ -64,7 +64,7 @@ class TrainSession:
         self.adaptation = adaptation
         self.optimizer = OptimizerState(network, setup)
         self.specs = StepSpecs(network, setup, meters)
-        self.steps = Steps(self.specs, self.optimizer.names)
+        self.steps = StepCache(self.specs, self.optimizer.names)
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
         self.last_step: CompiledStep | None = None
@@ -101,7 +101,8 @@ class TrainSession:
                 self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
             elif outcome.accepted:
                 self.optimizer.count_update()
-        if not (may_be_short and self.last_step and step.types.size < self.last_step.types.size):
+        is_short = may_be_short and self.last_step and step.types.size < self.last_step.types.size
+        if not is_short:
             self.last_step = step
         if self.pending[0] >= self.setup.accumulate:
             self.flush()
@@ -128,7 +129,7 @@ class TrainSession:
             raise ValueError(f"grads: expected a gradient for every trainable weight, got none for {missing[:10]}")
         kept = {given_gradient(name): self.network.store.to_kept(name, array) for name, array in arrays.items()}
         accepted = self._apply(Goal.APPLY, kept)
-        # Dropout follows from this count, and must differ in the next call of `gradients`.
+        # The step count seeds dropout, whose masks must differ in the next call of `gradients`.
         self.progress.steps += 1
         return accepted
 

@@ -14,7 +14,7 @@ def choose_trainable(
 ) -> tuple[str, ...]:
     """The tensors that `trainable=patterns` selects among `weights`, the `adapters` and the constants.
 
-    Patterns that start with "!" exclude, wherever they stand. Without others, they subtract from the default.
+    Patterns that start with "!" exclude, wherever they stand. If there are no others, they subtract from the default.
     """
     default = [name for name in network.default_trainable if name in weights]
     head = [name for name in default if name in network.head]

@@ -31,7 +31,7 @@ class Prefix(NamedTuple):
 
     Attributes:
         features: The name and one example's type of each value that it hands over.
-        values: All that it computes, by which the prefixes through different branches differ.
+        values: All that it computes, which tells apart the prefixes of different branches.
     """
 
     program: Program
@@ -81,19 +81,19 @@ class TransferSession:
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Within `with`, an example that comes back is no sign that the data repeats."""
+        """Within `with`, cache hits are not counted, so `review` does not take them for a sign that the data repeats."""
         cache = self._cache
         hits = cache.hits if cache else 0
         yield
         if cache:
             cache.hits = hits
 
-    def split(self, spec: ProgramSpec, dropping: Collection[str]) -> tuple[Prefix | None, ProgramSpec]:
+    def split(self, spec: ProgramSpec) -> tuple[Prefix | None, ProgramSpec]:
         """The prefix of `spec`, and the spec of the rest; or None and `spec`, where caching would not pay."""
         if not self.active or self._network.graph.variables <= set(self._changing):
             return None, spec
         graph, data = specialize(spec.graph, spec.shapes), self._network.inputs.names
-        late = graph.descendants([*self._changing, *dropping, *set(graph.input_names).difference(data)])
+        late = graph.descendants([*self._changing, *spec.dropping, *set(graph.input_names).difference(data)])
         early = graph.descendants(data) - late
         rest = tuple(node for node in graph.nodes if early.isdisjoint(node.outputs))
         wanted = graph.results.union(*(node.reads for node in rest))
@@ -109,9 +109,8 @@ class TransferSession:
             return None, spec
         inputs = (*graph.inputs, *(TensorSpec(name, *graph.types[name]) for name in prefix.outputs))
         tail = graph.replace(nodes=rest, inputs=inputs).pruned()
-        return compiled, dataclasses.replace(
-            spec, graph=tail, shapes=tuple(graph.types[name].shape for name in tail.input_names)
-        )
+        shapes = tuple(graph.types[name].shape for name in tail.input_names)
+        return compiled, dataclasses.replace(spec, graph=tail, shapes=shapes)
 
     def _compile(self, prefix: Graph) -> Prefix | None:
         """None unless each feature is proven to hold one row for each example, which depends on that example alone."""
@@ -128,18 +127,14 @@ class TransferSession:
         if any(spec.shape[0] != BATCH for spec in graph.inputs):
             return None
         rows = {name: kind._replace(shape=kind.shape[1:]) for name, kind in kinds.items()}
-        chunk = 1
-        while (
-            chunk < min(self._batch_size or count, _LARGEST_CHUNK)
-            and chunk * operations(prefix) < count * _CHUNK_OPERATIONS
-        ):
+        chunk, largest = 1, min(self._batch_size or count, _LARGEST_CHUNK)
+        while chunk < largest and chunk * operations(prefix) < count * _CHUNK_OPERATIONS:
             chunk *= 2
 
         def build() -> Prefix:
             shapes = tuple((chunk, *rows[name].shape) for name in prefix.input_names)
-            program = Program(
-                ProgramSpec(Goal.PREDICT, graph, shapes, self._network.perms_for(graph.variables), graph.variables)
-            )
+            perms = self._network.perms_for(graph.variables)
+            program = Program(ProgramSpec(Goal.PREDICT, graph, shapes, perms, frozen=graph.variables))
             features = tuple((name, rows[name]) for name in prefix.outputs)
             return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk, values)
 
@@ -160,8 +155,9 @@ class TransferSession:
             outputs = prefix.program(store, {name: array[filled] for name, array in zip(prefix.inputs, arrays)})
             for result, output in zip(results, outputs):
                 result[examples] = np.asarray(output)[: len(examples)]
-        for example in missing if cache else ():
-            cache.put(keys[example], b"".join(result[example].tobytes() for result in results))  # type: ignore[union-attr]
+        if cache:
+            for example in missing:
+                cache.put(keys[example], b"".join(result[example].tobytes() for result in results))
         return {name: result for (name, _), result in zip(prefix.features, results)}
 
     def _fresh_cache(self, prefix: Prefix, store: Store) -> FeatureCache | None:
@@ -184,12 +180,15 @@ def _digest(arrays: list[np.ndarray], example: int) -> bytes:
 
 
 def _unpack(row: bytes | None, results: list[np.ndarray], example: int) -> bool:
+    """Copy a cached row into an example's place in each result, and tell whether there was one."""
+    if not row:
+        return False
     offset = 0
-    for result in results if row else ():
+    for result in results:
         place = result[example : example + 1]
-        place[...] = np.frombuffer(row or b"", place.dtype, place.size, offset).reshape(place.shape)
+        place[...] = np.frombuffer(row, place.dtype, place.size, offset).reshape(place.shape)
         offset += place.nbytes
-    return bool(row)
+    return True
 
 
 @dataclasses.dataclass

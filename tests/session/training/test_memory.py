@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mstrain import checks
-from mstrain.session.training.budget import Workload, choose_plan
+from mstrain.session.training.budget import StepCosts, choose_plan
 from tests.models import assert_same, cnn, compiled, examples, mlp
 
 X, Y = examples(8, (2, 16, 16))
@@ -52,7 +52,7 @@ def test_a_refusal_names_the_smallest_budget_that_works_and_dropout_stays_the_sa
 
 
 def test_a_refusal_tells_a_budget_from_a_need_that_rounds_to_the_same_figure():
-    work = Workload(batch_size=1, held=0, gradients=0, split_cost=0, can_split=False)
+    work = StepCosts(batch_size=1, held=0, gradients=0, split_cost=0, can_split=False)
     with pytest.raises(ValueError, match=r"at least 4\.9MB, and the budget is 4,810,000 bytes"):
         choose_plan(work, 4_810_000, lambda plan: SimpleNamespace(working_bytes=4_700_000))
 

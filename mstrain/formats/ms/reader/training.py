@@ -8,7 +8,7 @@ from mstrain.formats.ms.conventions import LOSS_NAMES, LOSS_SCOPE
 from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.graph import Graph, Node, TensorSpec, validate
 from mstrain.graph.enums import Reduction
-from mstrain.ops.training.optimizers import SLOTS
+from mstrain.ops import OPS
 from mstrain.passes.stored import find_loss_inputs, inference_graph, with_compiled_losses, with_unfolded_weights
 
 
@@ -22,7 +22,7 @@ def split_step(builder: TypedBuilder, graph: Graph) -> tuple[StoredTraining, Gra
     graph = with_unfolded_weights(validate(graph.replace(outputs=(loss,)).pruned()), builder.types)
     roles = find_loss_inputs(graph, loss, hints)
     graph = _with_own_rates(builder, graph, loss)
-    state = (name for node in graph.nodes if node.op in SLOTS for name in node.inputs[2:])
+    state = (name for node in graph.nodes if OPS[node.op].is_optimizer for name in node.inputs[2:])
     variables = {*graph.updates, *(name for name in state if name in graph.tensors)}
     step = graph.replace(outputs=(loss, *roles.predictions), variables=frozenset(variables))
     given = tuple(TensorSpec(name, builder.types.shape(name), builder.dtype(name)) for name in roles.predictions)
@@ -46,11 +46,11 @@ def _loss_output(builder: TypedBuilder, graph: Graph, hints: Sequence[Node]) -> 
 def _with_own_rates(builder: TypedBuilder, graph: Graph, loss: str) -> Graph:
     """Give the optimizers a copy of a learning rate that the converter has merged with an equal constant."""
     forward = graph.ancestors([loss])
-    rates = {node.inputs[2] for node in graph.nodes if node.op in SLOTS} & forward & graph.tensors.keys()
+    rates = {node.inputs[2] for node in graph.nodes if OPS[node.op].is_optimizer} & forward & graph.tensors.keys()
     copies = {name: builder.fresh("learning_rate") for name in sorted(rates - graph.updates.keys())}
     nodes = tuple(
         node.replace(inputs=(*node.inputs[:2], copies[node.inputs[2]], *node.inputs[3:]))
-        if node.op in SLOTS and node.inputs[2] in copies
+        if OPS[node.op].is_optimizer and node.inputs[2] in copies
         else node
         for node in graph.nodes
     )

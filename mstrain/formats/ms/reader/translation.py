@@ -16,8 +16,8 @@ from mstrain.formats.ms.reader.subgraphs import Walker
 from mstrain.formats.ms.reader.training import split_step
 from mstrain.formats.ms.schema import DTYPES
 from mstrain.graph import RANDOM_KEY, Graph, Node, TensorSpec, TensorType, limits, narrow_dtype, validate
+from mstrain.ops import OPS
 from mstrain.ops.evaluate import blamed_on
-from mstrain.ops.training.optimizers import SLOTS
 from mstrain.passes.specialize import example_shapes
 
 _KEY = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
@@ -60,7 +60,7 @@ class FileReader:
         if training:
             # A weight that only the loss reads is one of the model's all the same.
             step = training.step
-            trained = {node.inputs[0]: step.tensors[node.inputs[0]] for node in step.nodes if node.op in SLOTS}
+            trained = {node.inputs[0]: step.tensors[node.inputs[0]] for node in step.nodes if OPS[node.op].is_optimizer}
             graph = graph.replace(tensors={**graph.tensors, **trained})
         model = ModelFile(validate(graph), tuple(map(self._output, graph.outputs)), training, self._metadata())
         facts = {key: np.asarray(source.tensors[key]).tobytes() for key in FACT_KEYS if key in source.tensors}

@@ -7,7 +7,7 @@ from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.formats.ms.reader.expansions.registry import counterpart, reads
 from mstrain.graph import Node
 from mstrain.graph.windows import inverse
-from mstrain.ops.training.optimizers import SLOTS
+from mstrain.ops.registry import named_inputs, state_inputs
 
 
 @reads(*ASSIGNMENTS)
@@ -52,12 +52,12 @@ def _optimizer(builder: TypedBuilder, lite: Node) -> None:
         if view.op == "Transpose":
             gradient = builder.add("Transpose", gradient, perm=inverse(view.attrs["perm"]))
         gradient = builder.reshaped(gradient, builder.shape(weight))
-    written = [weight, *(name for position in SLOTS[node.op] if (name := node.input(position)))]
+    written = list((state_inputs(node) | {"weight": weight}).values())
     for name in written:
         if not isinstance(builder.tensors.get(name), np.ndarray) or builder.dtype(name) != np.float32:
             raise ValueError(f"it updates {name!r}, which is not a stored float tensor")
         # A filter's slots keep another order of dimensions, but pair with it element by element.
-        if name != node.input(5) or builder.count(name) > 1:
+        if name != named_inputs(node).get("first") or builder.count(name) > 1:
             builder.store(name, np.asarray(builder.tensors[name]).reshape(builder.sizes(weight)))
     outputs = tuple(builder.fresh(f"{name}/next") for name in written)
     builder.append(node.replace(inputs=(weight, gradient, *state), outputs=outputs))
