@@ -83,7 +83,7 @@ class Node:
         """The values that its attributes refer to."""
         return tuple(value.name for value in self.attrs.values() if isinstance(value, Ref))
 
-    @property
+    @cached_property
     def reads(self) -> tuple[str, ...]:
         """Every value that the node needs, through inputs or attributes."""
         return (*filter(None, self.inputs), *self.refs)

@@ -9,8 +9,9 @@ import hashlib
 import logging
 import os
 import stat
-import sys
 from pathlib import Path
+
+import platformdirs
 
 from mstrain import files
 
@@ -23,16 +24,22 @@ _log = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
-    """`MSTRAIN_CACHE_DIR`, or mstrain's place in the user's cache folder. It may not exist."""
-    if chosen := os.environ.get("MSTRAIN_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    usual = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(base if os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")) else usual, "mstrain")
+    """`MSTRAIN_CACHE_DIR`, or mstrain's place in the user's cache folder. It may not exist.
+
+    Raises:
+        OSError: If it would lie in a home folder, and the user has none.
+    """
+    try:
+        if chosen := os.environ.get("MSTRAIN_CACHE_DIR"):
+            return Path(chosen).expanduser()
+        return platformdirs.user_cache_path("mstrain", appauthor=False)
+    except RuntimeError as error:
+        raise FileNotFoundError("the user has no home folder") from error
 
 
 def _programs() -> Path:
     folder = cache_folder() / "programs"
-    if os.name != "posix" or folder.parts[0].startswith("~"):
+    if os.name != "posix":
         raise PermissionError(f"{folder} cannot be kept private")
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
@@ -82,7 +89,8 @@ def save(key: str, payload: bytes) -> None:
     except OSError as error:
         # On Windows there is no cache, and nothing to mend.
         level = logging.WARNING if os.name == "posix" else logging.INFO
-        _report_once(level, f"The compile cache in {cache_folder()} cannot be written: {error.strerror or error}")
+        place = f" ({Path(error.filename).parent})" if error.filename else ""
+        _report_once(level, f"The compile cache cannot be written: {error.strerror or error}{place}")
 
 
 @functools.cache

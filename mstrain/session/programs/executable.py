@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jax
+import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
 
@@ -24,8 +25,11 @@ def _without_false_alarm(serialized: bytes) -> bytes:
     """Strike AVX-512 off the features that the loader checks; the cache's key covers the CPU.
 
     With it, jaxlib 0.10 takes two tuning flags for missing instructions and logs errors that warn of a crash
-    (https://github.com/openxla/xla/issues/44565). The code itself stays as it was compiled.
+    (https://github.com/openxla/xla/issues/44565). The code itself stays as it was compiled. Later releases are mended,
+    and what they serialise is left alone.
     """
+    if not jaxlib.__version__.startswith("0.10."):
+        return serialized
     return _FEATURE_LIST.sub(lambda found: re.sub(rb"\+(?=avx512|prefer-no-)", b"-", found[0]), serialized)
 
 

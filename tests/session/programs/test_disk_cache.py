@@ -163,6 +163,14 @@ def test_the_default_folder_is_the_users(monkeypatch, tmp_path):
     assert disk_cache.cache_folder() == tmp_path / "mstrain"
 
 
+def test_training_works_for_a_user_without_a_home(monkeypatch, caplog, tmp_path):
+    first = losses()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MSTRAIN_CACHE_DIR", "~nobody-of-this-name/cache")
+    assert losses() == first and "the user has no home folder" in caplog.text
+    assert not list(tmp_path.glob("~*"))
+
+
 def test_the_key_covers_the_code_of_every_package_that_shapes_a_program(tmp_path, monkeypatch):
     package = shutil.copytree(Path(mstrain.__file__).parent, tmp_path / "mstrain", ignore=lambda *_: ["__pycache__"])
     monkeypatch.setattr(fingerprints, "__file__", str(package / "session/programs/fingerprints.py"))
