@@ -78,6 +78,16 @@ def test_private_names_stay_in_their_modules():
     assert not [(own, name) for own, _, name in imports() if name.startswith("_") and not name.endswith("__")]
 
 
+def test_no_two_classes_share_a_name():
+    """A leading underscore does not make a name another one."""
+    places = defaultdict(list)
+    for path in sources():
+        for node in ast.walk(ast.parse((ROOT / path).read_text())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(str(path))
+    assert not {name: paths for name, paths in places.items() if len(paths) > 1}
+
+
 def test_a_clone_without_symlinks_runs_from_its_root(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__", "callbacks", "metrics")
     shutil.copytree(ROOT / "mstrain", tmp_path / "mstrain", ignore=ignored)
