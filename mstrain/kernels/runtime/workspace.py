@@ -61,7 +61,7 @@ class Workspace:
 
 
 @dataclass
-class _Block:
+class _MemoryBlock:
     """Memory that is in use from one launch to another, both included."""
 
     size: int
@@ -86,14 +86,14 @@ def _aligned(size: int) -> int:
     return round_up(size, 4 * APART)
 
 
-def _blocks(launches: Sequence[Launch], external: set[str]) -> tuple[list[_Block], dict[str, int]]:
+def _blocks(launches: Sequence[Launch], external: set[str]) -> tuple[list[_MemoryBlock], dict[str, int]]:
     """Return the blocks in the order of their first use, and the number of each buffer's block."""
     last_use = {
         name: moment
         for moment, launch in enumerate(launches)
         for name in (*launch.inputs, *launch.outputs, *launch.scratch)
     }
-    blocks: list[_Block] = []
+    blocks: list[_MemoryBlock] = []
     numbers: dict[str, int] = {}
     for moment, launch in enumerate(launches):
         kernel = launch.kernel
@@ -107,11 +107,11 @@ def _blocks(launches: Sequence[Launch], external: set[str]) -> tuple[list[_Block
             if name not in external and name not in numbers:
                 numbers[name] = len(blocks)
                 skew = _SKEW if size >= 4096 else 0
-                blocks.append(_Block(_aligned(max(size, 1)) + skew, moment, last_use[name]))
+                blocks.append(_MemoryBlock(_aligned(max(size, 1)) + skew, moment, last_use[name]))
     return blocks, numbers
 
 
-def _lay_out(blocks: Sequence[_Block]) -> list[int]:
+def _lay_out(blocks: Sequence[_MemoryBlock]) -> list[int]:
     """Return each block's offset.
 
     In the order of time, activations pile up and come off like a stack, so what is reused is still cached. Largest first
@@ -124,17 +124,17 @@ def _lay_out(blocks: Sequence[_Block]) -> list[int]:
     return stacked if _end(blocks, stacked) <= _TOLERATED_WASTE * _end(blocks, packed) else packed
 
 
-def _end(blocks: Sequence[_Block], starts: Sequence[int]) -> int:
+def _end(blocks: Sequence[_MemoryBlock], starts: Sequence[int]) -> int:
     return max((start + block.size for block, start in zip(blocks, starts)), default=ARGUMENT_BYTES)
 
 
-def _peak(blocks: Sequence[_Block]) -> int:
+def _peak(blocks: Sequence[_MemoryBlock]) -> int:
     """Return the most bytes that are in use at once, which no layout can beat."""
     changes = sorted([*((b.first, b.size) for b in blocks), *((b.last + 1, -b.size) for b in blocks)])
     return max(itertools.accumulate((change for _, change in changes), initial=ARGUMENT_BYTES))
 
 
-def _first_fit(blocks: Sequence[_Block], order: Iterable[int]) -> list[int]:
+def _first_fit(blocks: Sequence[_MemoryBlock], order: Iterable[int]) -> list[int]:
     """Give each block in turn the lowest offset that is free during its life."""
     starts = [0] * len(blocks)
     placed = np.empty((4, len(blocks)), np.int64)  # start, end, first and last moment; ordered by start
