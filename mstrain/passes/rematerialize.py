@@ -80,9 +80,9 @@ def _choose_cuts(graph: Graph, forward: tuple[Node, ...], backward: tuple[Node, 
     for position, node in enumerate(forward):
         for name in from_data.intersection(node.outputs):
             size = graph.types[name].nbytes
-            saved[position + 1] += size * (
-                name in read_later and not (OPS[node.op].reshapes and node.input(0) in read_later)
-            )
+            is_view_of_saved = OPS[node.op].reshapes and node.input(0) in read_later
+            if name in read_later and not is_view_of_saved:
+                saved[position + 1] += size
             crossing[position + 1] += size
             crossing[last_read.get(name, position) + 1] -= size
     saved, crossing = saved.cumsum(), crossing.cumsum()

@@ -69,12 +69,8 @@ def labelled_batches(
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
         dataset = x.bind(network.graph.inputs, metadata)
     elif y is None and is_stream(x):
-        refused = {
-            "batch_size": batch_size is not None,
-            "shuffle": shuffle,
-            "sample_weight": sample_weight is not None,
-        }
-        for option in (option for option, asked in refused.items() if asked):
+        given = {"batch_size": batch_size, "shuffle": shuffle or None, "sample_weight": sample_weight}
+        if option := next((option for option, value in given.items() if value is not None), None):
             raise ValueError(
                 f"{option}: {name} is a stream, which keeps its own order and batches. Pass arrays, or leave {option} out."
             )
@@ -111,10 +107,8 @@ def _refuse_time_major(network: Network, name: str) -> None:
     layers = [node for node in graph.nodes if OPS[node.op].recurrent]
     if layers and not network.any_batch:
         data = graph.descendants(graph.input_names)
-        turned = graph.descendants(
-            node.output(0) for node in graph.nodes if node.op == "Transpose" and node.input(0) in data
-        )
-        if layers[0].input(0) not in turned:
+        transposes = [node for node in graph.nodes if node.op == "Transpose" and node.input(0) in data]
+        if layers[0].input(0) not in graph.descendants(node.output(0) for node in transposes):
             raise ValueError(
                 f"{name}: {layers[0]} takes time on axis 0, where examples are expected. "
                 "Pass a list of (x, y) batches, or export the model with the batch first."
@@ -160,9 +154,8 @@ class FitData:
             shuffle=shuffle,
         )
         if isinstance(self.training, Indexed):
-            batches = dataclasses.replace(
-                self.training, augment=True, seed=seed, fill=self.training.batch_size == stored
-            )
+            runs_stored_step = self.training.batch_size == stored
+            batches = dataclasses.replace(self.training, augment=True, seed=seed, fill=runs_stored_step)
             if validation_split is not None:
                 batches, self.validation = batches.split(checks.fraction("validation_split", validation_split))
             # Only now, so that no held-out example shapes the preprocessing.

@@ -31,7 +31,7 @@ def cut_backbone(backbone: ModelFile, features: Sequence[str] | None) -> Graph:
 def derived_file(
     backbone: ModelFile, moved: Mapping[str, str], graph: Graph, outputs: Sequence[TensorSpec]
 ) -> ModelFile:
-    """`graph` with what still holds of the backbone's file, whose tensors were renamed as in `moved`."""
+    """A file for `graph` that inherits the backbone's metadata and roles. `moved` renames the backbone's tensors."""
     return ModelFile(
         validate(graph.pruned()),
         tuple(outputs),

@@ -189,8 +189,10 @@ def _with_layers(model: ModelFile, head: Head, kept: Sequence[str], new: NewLaye
         if sizes[name].dims is None:
             return old[name]
         dims, declared = sizes[name].shape, old[name].shape
-        names = [size if isinstance(size, str) else None for size in declared] if len(declared) == len(dims) else []
-        shape = [size if isinstance(size, int) else names[axis] if names else None for axis, size in enumerate(dims)]
+        names = {
+            axis: size for axis, size in enumerate(declared) if isinstance(size, str) and len(declared) == len(dims)
+        }
+        shape = [size if isinstance(size, int) else names.get(axis) for axis, size in enumerate(dims)]
         if dims[:1] == sizes[graph.input_names[0]].shape[:1]:
             shape[:1] = graph.inputs[0].shape[:1]
         return TensorSpec(name, tuple(shape), _FLOAT if name == head.output else old[name].dtype)

@@ -8,7 +8,9 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.graph import Graph, Node, TensorSpec, fits, narrow_dtype
+from mstrain.graph.enums import Layout
 from mstrain.graph.tensors import convert
+from mstrain.graph.windows import image_perm, inverse
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on, resolved
 from mstrain.passes.rebatch import BATCH
@@ -108,11 +110,8 @@ def _hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
     if fits(spec.shape[1:], shape):
         return " Add a batch axis with x[None]."
     if len(shape) == len(spec.shape) > 2:
-        rest = range(2, len(shape))
-        for perm, layout in (
-            ((0, *rest, 1), "channels-last"),
-            ((0, len(shape) - 1, *range(1, len(shape) - 1)), "channels-first"),
-        ):
+        to_last = image_perm(len(shape), Layout.CHANNELS_FIRST, Layout.CHANNELS_LAST)
+        for perm, layout in ((to_last, "channels-last"), (inverse(to_last), "channels-first")):
             if fits(spec.shape[1:], [shape[axis] for axis in perm[1:]]):
                 return f" The model takes {layout} data; transpose with {perm}."
     return ""
@@ -146,7 +145,7 @@ def _is_integer_signal(array: np.ndarray) -> bool:
         return False
     if array.dtype.itemsize == 2:
         return True
-    # Other types also hold masks and counts, which do not swing both ways.
+    # Other types also hold masks and counts, which lack large values of both signs.
     swing = 1 if array.dtype.itemsize == 1 else 127
     return bool(array.min() < -swing and array.max() > swing)
 

@@ -18,26 +18,24 @@ from mstrain.session.network.backbones import Joined, cut_backbone, derived_file
 def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | None) -> Joined:
     """The backbone's features as the inputs of another model, which keeps its stored training step."""
     graph = cut_backbone(backbone, features)
-    head_graph = (
-        head.graph if any(isinstance(spec.shape[0], int) for spec in graph.inputs[:1]) else for_any_batch(head.graph)
-    )
+    has_fixed_batch = any(isinstance(spec.shape[0], int) for spec in graph.inputs[:1])
+    head_graph = head.graph if has_fixed_batch else for_any_batch(head.graph)
     step = head.training.step if head.training else head_graph
     pairs = _pair(graph, head_graph, features is not None)
     theirs = {name for part in (head_graph, step) for name in (*part.tensors, *part.producers)}
     # Both sides keep their names where they can; the head's come first, as it is what trains and is saved.
     taken = Builder([*theirs, *step.input_names, *graph.tensors, *graph.producers, *graph.input_names])
     labels = set(step.input_names) - set(head_graph.input_names)
-    ours = {
-        name: taken.fresh(f"backbone.{name}") for name in (*graph.tensors, *graph.producers) if name in theirs | labels
-    }
-    names = {name: taken.fresh(f"head.{name}") for name in graph.input_names if name in theirs | labels}
+    clashing = theirs | labels
+    ours = {name: taken.fresh(f"backbone.{name}") for name in (*graph.tensors, *graph.producers) if name in clashing}
+    names = {name: taken.fresh(f"head.{name}") for name in graph.input_names if name in clashing}
     graph = graph.renamed(ours)
     builder = Builder.extending(graph)
     for spec, (position, perm) in zip(head_graph.inputs, pairs):
         value = graph.outputs[position]
-        names[spec.name] = (
-            builder.add("Transpose", value, output=taken.fresh(f"{value}/joined"), perm=perm) if perm else value
-        )
+        if perm:
+            value = builder.add("Transpose", value, output=taken.fresh(f"{value}/joined"), perm=perm)
+        names[spec.name] = value
 
     def under(part: Graph) -> Graph:
         part = part.renamed(names)
@@ -70,17 +68,16 @@ def with_head(backbone: ModelFile, head: ModelFile, features: Sequence[str] | No
 def _pair(backbone: Graph, head: Graph, ordered: bool) -> list[tuple[int, tuple[int, ...]]]:
     """For each input of the head, the position of the backbone's output that feeds it, and the transpose between them."""
     context, count = GraphContext(backbone), len(backbone.outputs)
-    if set(head.input_names) <= set(backbone.outputs):
-        positions = [backbone.outputs.index(name) for name in head.input_names]
-    elif len(head.inputs) == count:
+    names_match = set(head.input_names) <= set(backbone.outputs)
+    if len(head.inputs) == count and (ordered or not names_match):
         positions = list(range(count))
+    elif names_match:
+        positions = [backbone.outputs.index(name) for name in head.input_names]
     else:
         raise ValueError(
             f"features: the head takes {list(head.input_names)}, and the backbone gives {list(backbone.outputs)}. "
             "Name one backbone tensor for each input of the head, in its order."
         )
-    if ordered and len(head.inputs) == count:
-        positions = list(range(count))
     pairs = []
     for spec, position in zip(head.inputs, positions):
         name = backbone.outputs[position]
