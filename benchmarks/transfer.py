@@ -3,11 +3,8 @@
 Each measurement runs in a process of its own, with an empty compile cache.
 """
 
-import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,8 +12,7 @@ import warnings
 
 import numpy as np
 
-from benchmarks.driver import ROOT
-from benchmarks.process import KEEP_HEAP, forget_peak, megabytes
+from benchmarks.process import KEEP_HEAP, apart, forget_peak, megabytes, serve_call
 
 PARTS = ["head", "budget", "precision"]
 IMAGES, EPOCHS, STEPS = 512, 20, 6
@@ -103,20 +99,11 @@ def fine_tune(folder: str, name: str, options: dict) -> dict:
     return {"growth": growth, "milliseconds": milliseconds, "losses": losses, "plan": plan, "stated": stated}
 
 
-def apart(function, *arguments):
-    """Call a function of this module in a new process."""
-    with tempfile.TemporaryDirectory() as cache:
-        heap = KEEP_HEAP if function is head_in_pytorch else {}
-        command = [sys.executable, "-m", "benchmarks.transfer", "--call", json.dumps([function.__name__, *arguments])]
-        return json.loads(
-            subprocess.check_output(command, env=os.environ | heap | {"MSTRAIN_CACHE_DIR": cache}, cwd=ROOT)
-        )
-
-
 def main(parts: list[str], folder: str) -> None:
     apart(export, folder)
     if "head" in parts:
-        theirs, cached, uncached = apart(head_in_pytorch, folder), apart(head, folder, True), apart(head, folder, False)
+        theirs = apart(head_in_pytorch, folder, **KEEP_HEAP)
+        cached, uncached = apart(head, folder, True), apart(head, folder, False)
         gap = np.abs(np.subtract(cached["weights"], uncached["weights"])).max()
         print(
             f"new head: PyTorch {theirs:.1f} s, mstrain {cached['seconds']:.1f} s ({theirs / cached['seconds']:.1f}x);",
@@ -133,12 +120,8 @@ def main(parts: list[str], folder: str) -> None:
             print(f"{found['milliseconds']:.0f} ms a step, losses {gap:.0e} apart; {found['plan']}", flush=True)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--call"]:
-        function_name, *given = json.loads(sys.argv[2])
-        print(json.dumps(globals()[function_name](*given)))
-    elif set(sys.argv[1:]) - set(PARTS):
+if __name__ == "__main__" and not serve_call(globals()):
+    if set(sys.argv[1:]) - set(PARTS):
         sys.exit(__doc__)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            main(sys.argv[1:] or PARTS, scratch)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1:] or PARTS, scratch)
