@@ -1,7 +1,8 @@
 """Stored tensors, and the 32-bit types that graphs compute in."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,23 +10,46 @@ from numpy.typing import DTypeLike
 _NARROW = {"float16": "float32", "bfloat16": "float32", "float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
-@dataclass(frozen=True, eq=False)
-class Quantized:
-    """A float32 tensor kept as integers: `(values - zero_point) * scale + offset`.
+class Encoding(NamedTuple):
+    """How the parts of a `Quantized` are laid out.
 
-    The three parameters have one shape, with the rank of `values`, and vary along at most one axis.
+    Attributes:
+        blocks: For each axis, how many neighbours share an entry of the parameters. Empty if there are no blocks.
+        bits: 2 or 4 if each byte of the values holds several along the last axis, the first in its lowest bits.
+            They are signed if the bytes are, and each row starts a new byte.
+        columns: The length of the last axis, if there are `bits`.
     """
 
-    values: np.ndarray
-    scale: np.ndarray
-    zero_point: np.ndarray
-    offset: np.ndarray
+    blocks: tuple[int, ...] = ()
+    bits: int = 0
+    columns: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """A float32 tensor kept in fewer bits: `(values - zero_point) * scale + offset`, or 16-bit floats as they are.
+
+    The three parameters have the rank of `values`. Without blocks they have one shape, and vary along at most one axis.
+    The parts are NumPy's or JAX's arrays, or a kernel's tensors.
+    """
+
+    values: Any
+    scale: Any
+    zero_point: Any
+    offset: Any
+    encoding: Encoding = field(default_factory=Encoding, kw_only=True)
 
     dtype = np.dtype(np.float32)
 
+    @classmethod
+    def of_floats(cls, values: np.ndarray) -> "Quantized":
+        """Keep float16 or bfloat16 `values` as they are."""
+        one = np.ones((1,) * values.ndim, np.float32)
+        return cls(values, one, 0 * one, 0 * one)
+
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+        return (*self.values.shape[:-1], self.encoding.columns) if self.encoding.bits else self.values.shape
 
     @property
     def ndim(self) -> int:
@@ -33,28 +57,82 @@ class Quantized:
 
     @property
     def size(self) -> int:
-        return self.values.size
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
     @property
-    def parts(self) -> tuple[np.ndarray, ...]:
+    def parts(self) -> tuple[Any, Any, Any, Any]:
         return self.values, self.scale, self.zero_point, self.offset
 
+    @property
+    def has_levels(self) -> bool:
+        """Whether the values are integers."""
+        return self.values.dtype.kind in "iu"
+
+    @property
+    def is_per_channel(self) -> bool:
+        """Whether it has integers with one scale for the tensor or for each channel, as all formats can store."""
+        return self.has_levels and not self.encoding.blocks
+
+    def packed(self, bits: int) -> "Quantized":
+        """The same tensor with `bits` for each value, in which its int8 or uint8 values must fit."""
+        per_byte, columns = 8 // bits, self.shape[-1]
+        data = np.zeros((*self.shape[:-1], -(-columns // per_byte)), np.uint8)
+        for place in range(per_byte):
+            fields = self.values[..., place::per_byte].view(np.uint8) & (2**bits - 1)
+            data[..., : fields.shape[-1]] |= fields << (place * bits)
+        encoding = self.encoding._replace(bits=bits, columns=columns)
+        return replace(self, values=data.view(self.values.dtype), encoding=encoding)
+
+    def unpacked(self) -> "Quantized":
+        """The same tensor with a whole byte for each value that was packed."""
+        if not self.encoding.bits:
+            return self
+        values = unpack_bits(self.values, self.encoding.bits)[..., : self.encoding.columns]
+        return replace(self, values=values, encoding=Encoding(self.encoding.blocks))
+
     def transpose(self, perm: tuple[int, ...]) -> "Quantized":
-        return Quantized(*(part.transpose(perm) for part in self.parts))
+        blocks, bits, _ = self.encoding
+        parts = (part.transpose(perm) for part in self.unpacked().parts)
+        result = Quantized(*parts, encoding=Encoding(blocks and tuple(blocks[axis] for axis in perm)))
+        return result.packed(bits) if bits else result
+
+    def without_blocks(self) -> "Quantized":
+        """The same tensor with parameters that broadcast against its values, which are not packed."""
+        values, *parameters = self.unpacked().parts
+        for axis, block in enumerate(self.encoding.blocks):
+            entries = np.arange(self.shape[axis]) // block
+            parameters = [part.take(entries, axis) if min(block, part.shape[axis]) > 1 else part for part in parameters]
+        return Quantized(values, *parameters)
 
     def expand(self) -> Any:
         """The float32 values, as the kind of array that the parts are."""
-        return (self.values.astype(np.float32) - self.zero_point.astype(np.float32)) * self.scale + self.offset
+        values, scale, zero_point, offset = self.without_blocks().parts
+        if not self.has_levels:
+            return values.astype(np.float32)
+        return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale + offset
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.expand(), dtype or self.dtype)
 
 
+def unpack_bits(data: Any, bits: int) -> Any:
+    """The fields of `bits` bits in int8 or uint8 `data`, lowest first, along its last axis."""
+    above = np.arange(8 - bits, -1, -bits, dtype=data.dtype).reshape((1,) * data.ndim + (-1,))
+    return (data[..., None] << above >> (8 - bits)).reshape(*data.shape[:-1], -1)
+
+
 Stored = np.ndarray | Quantized
+
+
+def exportable(tensor: Stored) -> Stored:
+    """`tensor` as every writer takes it: as float32, unless it is quantised per channel."""
+    if not isinstance(tensor, Quantized):
+        return tensor
+    return tensor.unpacked() if tensor.is_per_channel else tensor.expand()
 
 
 def narrow_dtype(dtype: DTypeLike) -> np.dtype:

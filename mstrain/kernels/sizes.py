@@ -1,5 +1,9 @@
 """Cutting counts into blocks."""
 
+import numpy as np
+
+FLOAT_BYTES = np.dtype(np.float32).itemsize  # of what kernels compute in: activations, sums and packed panels
+
 
 def ceil_div(a: int, b: int) -> int:
     """Divide, rounding up."""

@@ -12,7 +12,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, Quantized, Ref, narrow
 from mstrain.ops.registry import OPS
 
-jax.tree_util.register_pytree_node(Quantized, lambda tensor: (tensor.parts, None), lambda _, parts: Quantized(*parts))
+jax.tree_util.register_dataclass(Quantized, ("values", "scale", "zero_point", "offset"), meta_fields=("encoding",))
 
 
 def evaluate(graph: Graph, arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain.graph.tensors import Encoding, Quantized
 from mstrain.ops.axes import ALONG_AXIS, NodeShapes, mixing, of_rank
 from mstrain.ops.registry import Array, namespace, op
 
@@ -69,6 +70,12 @@ def dequantize(x: Array, scale: Array, zero_point: Array | None = None, *, axis:
     if zero_point is not None:
         levels = levels - spread(zero_point, x.shape, axis, block).astype(jnp.float32)
     return levels * spread(scale, x.shape, axis, block)
+
+
+@op("DequantizeWeight")
+def dequantize_weight(values: Array, scale: Array, zero_point: Array, offset: Array, *, encoding: Encoding) -> Array:
+    """The stored tensor that has these parts. Only a compiled step has this op."""
+    return Quantized(values, scale, zero_point, offset, encoding=encoding).expand()
 
 
 @op("FakeQuantize", quantizes=True, axes=_AXES)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Quantized, Stored
 from mstrain.graph.enums import FilterLayout
+from mstrain.graph.tensors import exportable
 from mstrain.graph.windows import Ints, filter_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.session import forks
@@ -66,14 +67,17 @@ class Store:
             return {name: self.read(name) for name in names}
 
     def read_stored(self, name: str) -> Stored:
-        """Like `read`, but a quantised weight stays quantised."""
+        """Like `read`, but a weight that is quantised per channel stays so, as writers take it."""
         with self.lock:
-            return jax.tree.map(lambda part: np.array(self.to_source(name, part), order="C"), self.values[name])
+            tensor = exportable(self._in_source_layout(name, jax.device_get(self.values[name])))
+            return jax.tree.map(lambda part: np.array(part, order="C"), tensor)
 
     def to_source(self, name: str, kept: Any) -> np.ndarray:
         """A view, in the source's layout, of an array that is laid out as the variable `name` is kept."""
-        array = np.asarray(jax.device_get(kept))
-        return array.transpose(inverse(self.perms[name])) if name in self.perms else array
+        return self._in_source_layout(name, np.asarray(jax.device_get(kept)))
+
+    def _in_source_layout(self, name: str, kept: Any) -> Any:
+        return kept.transpose(inverse(self.perms[name])) if name in self.perms else kept
 
     def to_kept(self, name: str, tensor: Stored) -> Any:
         """A copy on the device, laid out as the variable `name` is kept."""
@@ -100,8 +104,8 @@ class Store:
 
     def stand_in(self, name: str) -> Stored:
         """A tensor of the variable's type, in the source's layout, that takes no memory."""
-        kept = jax.tree.map(lambda part: blank(part.shape, part.dtype), self.values[name])
-        return kept.transpose(inverse(self.perms[name])) if name in self.perms else kept
+        # Transposing packed values allocates them.
+        return _blank_like(self._in_source_layout(name, _blank_like(self.values[name])))
 
     def describe(self, graph: Graph) -> Graph:
         """`graph` with stand-ins for the tensors that are variables here."""
@@ -114,6 +118,10 @@ class Store:
 
 def _on_device(tensor: Stored) -> Any:
     return jax.tree.map(lambda part: jax.device_put(np.array(part, order="C")), tensor)
+
+
+def _blank_like(tensor: Stored) -> Stored:
+    return jax.tree.map(lambda part: blank(part.shape, part.dtype), tensor)
 
 
 def blank(shape: Ints, dtype: Any = np.float32) -> np.ndarray:

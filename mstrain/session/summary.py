@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 import numpy as np
 
 from mstrain import checks
-from mstrain.graph import Node, TensorType
+from mstrain.graph import Node, Quantized, TensorType
 from mstrain.passes.analysis.roles import Role, TensorRole
 from mstrain.passes.analysis.roles.naming import is_given_name
 from mstrain.passes.analysis.sizes import infer_sizes
@@ -95,7 +95,7 @@ def _tensors(network: Network, trainable: Set[str]) -> Iterator[str]:
                 text, reason = ("trains", "") if name in trainable else ("frozen", reason)
             else:
                 text = str(role)
-            if name in graph.variables and network.store.is_quantized(name):
+            if isinstance(tensor := graph.tensors[name], Quantized) and tensor.is_per_channel:
                 text += " int"
             label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
             rows.append(

@@ -6,13 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-from mstrain.graph import Node
+from mstrain.graph import Node, Quantized
 from mstrain.graph.enums import Activation
+from mstrain.graph.tensors import Encoding
 from mstrain.graph.windows import geometry
 from mstrain.kernels import current_target
-from mstrain.kernels.operators import convolution, matmul, pooling
+from mstrain.kernels.operators import convolution, embedding, half_precision, matmul, pooling
+from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Source, Step
@@ -197,12 +200,96 @@ def activation_case(rng, kind=None):
     return Case(by_kernels, defined, [4 * x, dy], f"{kind} {shape}")
 
 
+def quantized(rng, *shape):
+    """A weight in one of the encodings, and its values by plain NumPy."""
+    if rng.random() < 0.15:
+        values = normal(rng, shape)[0].astype(pick(rng, np.float16, ml_dtypes.bfloat16))
+        return Quantized.of_floats(values), values.astype(np.float32)
+    bits, dtype = pick(rng, 2, 4, 4, 4, 8, 8), pick(rng, np.int8, np.uint8)
+    low = -(2 ** (bits - 1)) if dtype is np.int8 else 0
+    levels = rng.integers(low, low + 2**bits, shape).astype(dtype)
+    axis, block = pick(rng, len(shape) - 1, int(rng.integers(len(shape)))), pick(rng, 0, 0, 3, 8, 16, 32)
+    blocks = tuple(block if other == axis else 1 for other in range(len(shape))) if block else ()
+    if block:
+        grid = [-(-size // each) for size, each in zip(shape, blocks)]
+    else:
+        grid = [pick(rng, size, size, 1) if other == axis else 1 for other, size in enumerate(shape)]
+    scale, offset = normal(rng, grid, grid)
+    parts = scale / 2**bits, rng.integers(low, low + 2**bits, grid).astype(pick(rng, dtype, np.int32)), offset / 8
+    full = [np.repeat(part, block, axis).take(range(shape[axis]), axis) if block else part for part in parts]
+    weight = Quantized(levels, *parts, encoding=Encoding(blocks))
+    return weight.packed(bits) if bits < 8 else weight, (np.float32(levels) - np.float32(full[1])) * full[0] + full[2]
+
+
+def quantized_label(weight):
+    return f"{weight.shape} {weight.values.dtype} {weight.encoding} {weight.scale.shape}"
+
+
+def quantized_matmul_case(rng):
+    rows, (depth, columns) = pick(rng, 1, 3, 8, 32, 300), (pick(rng, *CHANNELS[3:], 300) for _ in range(2))
+    weight, values = quantized(rng, depth, columns)
+    ids = rng.integers(-depth, depth, (2, 3), dtype=np.int32)
+
+    def by_kernels(target, x, dy, ids, weight):
+        return [
+            *matmul.matmul(target, Source(x), weight),
+            *matmul.matmul(target, Source(dy), weight, transpose_b=True),
+            *embedding.look_up(target, weight, ids),
+            dequantize(target, weight),
+        ]
+
+    def defined(x, dy, ids, weight):
+        return [x @ values, dy @ values.T, jnp.asarray(values)[ids], values]
+
+    arrays = [*normal(rng, (rows, depth), (rows, columns)), ids, weight]
+    return Case(by_kernels, defined, arrays, f"{rows} rows {quantized_label(weight)}")
+
+
+def quantized_filter_case(rng):
+    window, strides = pick(rng, ((3, 3), (1, 1)), ((3, 3), (1, 1)), ((2, 3), (2, 1)), ((1, 1), (1, 1)))
+    groups, depth, columns = pick(rng, 1, 1, 1, 3), pick(rng, *CHANNELS[2:14]), pick(rng, *CHANNELS[2:14])
+    weight, values = quantized(rng, *window, depth, groups * columns)
+    batch, sizes, attrs = pick(rng, 1, 4), (pick(rng, 4, 13), 10), {"strides": strides, "groups": groups}
+    path, ids = geometry(sizes, window, strides), np.int32([0, -1])
+
+    def by_kernels(target, x, dy, ids, weight):
+        return [
+            *convolution.convolve(target, Source(x), weight, path, groups),
+            *convolution.input_gradient(target, Source(dy), weight, sizes, path, groups),
+            *embedding.look_up(target, weight, ids),
+        ]
+
+    def defined(x, dy, ids, weight):
+        w = jnp.asarray(values)
+        return [define("Conv", x, w, **attrs), define("ConvInputGrad", dy, w, sizes=sizes, **attrs), w[ids]]
+
+    arrays = normal(rng, (batch, *sizes, groups * depth), (batch, *path.out_sizes, groups * columns))
+    return Case(by_kernels, defined, [*arrays, ids, weight], f"{batch} {sizes} {attrs} {quantized_label(weight)}")
+
+
+def half_precision_case(rng):
+    dtype, (x,) = pick(rng, "float16", "bfloat16"), normal(rng, (pick(rng, 1, 7, 1001), pick(rng, *CHANNELS)))
+    # Either all of a vector is within float16's range, or none.
+    x = np.copysign(np.abs(x) + 0.01, x) * np.float32(gain := pick(rng, 1, 1e8))
+
+    def by_kernels(target, x):
+        packed = half_precision.pack(target, x, dtype=dtype)
+        assert (packed[0].shape, packed[0].dtype) == (x.shape, dtype)
+        return half_precision.unpack(target, *packed)
+
+    rounded = x.astype(dtype if gain == 1 else ml_dtypes.bfloat16).astype(np.float32)
+    return Case(by_kernels, lambda x: [rounded], [x], f"{x.shape} {dtype} {gain}")
+
+
 FAMILIES = {
     **{
         kind: partial(convolution_case, kind=kind)
         for kind in ("dense", "pointwise", "grouped", "depthwise", "3x3", "narrow")
     },
     "matmul": matmul_case,
+    "quantized_matmul": quantized_matmul_case,
+    "quantized_filter": quantized_filter_case,
+    "half_precision": half_precision_case,
     "pool": pool_case,
     "activation": activation_case,
 }

@@ -10,6 +10,7 @@ import numpy as np
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Graph, Node, TensorSpec
 from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.tensors import Encoding
 from mstrain.ops import OPS
 from mstrain.passes.specialize import specialize
 
@@ -303,6 +304,11 @@ TRAINING = [
     row("AllFinite", X, np.float32([1, np.inf]), reference=lambda *_: np.False_),
     row("Commit", False, Y, DY, reference=lambda accepted, new, old: old),
     row("Halve", X, dtype="float16", reference=lambda x: x.astype(np.float16), smooth=False),
+    row(
+        "DequantizeWeight", np.int8([[0x78, 0x0F]]), np.float32([[2, 3]]), np.int8([[1]]), np.float32([[0.5]]),
+        encoding=Encoding((1, 2), 4, 3), smooth=False,
+        reference=lambda *_: (np.float32([[-8, 7, -1]]) - 1) * [2, 2, 3] + 0.5,
+    ),
     row("After", X, Y, reference=lambda x, earlier: x),
 ]  # fmt: skip
 

@@ -1,10 +1,10 @@
-"""Bringing a graph's stored values from the file's types to 32 bits."""
+"""Bringing a graph's stored values from the file's types to 32 bits. Large 16-bit ones keep their size."""
 
 import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.formats.onnx.protos import widened
-from mstrain.graph import Graph, Quantized, Stored, narrow_dtype
+from mstrain.graph import Graph, Quantized, Stored, limits, narrow_dtype
 
 # These only compare their operands, so the largest int32 can stand for any larger number.
 _ORDERING_OPS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Minimum", "Maximum", "Shape")
@@ -28,6 +28,9 @@ def _clamped(values: Stored) -> tuple[Stored, bool]:
     """`values` in the type that a graph computes in, and whether an integer changed."""
     if isinstance(values, Quantized):
         return values, False
+    # Only a large weight is worth widening in every step.
+    if values.dtype.name in ("float16", "bfloat16") and values.ndim > 1 and values.size > limits.FOLDED_ELEMENTS:
+        return Quantized.of_floats(values), False
     dtype = narrow_dtype(widened(values.dtype))
     with np.errstate(all="ignore"):
         if values.dtype.itemsize < 8:

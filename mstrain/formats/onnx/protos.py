@@ -55,7 +55,7 @@ def widened(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.name in _PLAIN else np.dtype(_WIDENED.get(dtype.name, "float32"))
 
 
-def _bits(dtype: np.dtype) -> int:
+def bits_of(dtype: np.dtype) -> int:
     """The size of one element in a file, which packs the narrow types."""
     if dtype.name in _PLAIN:
         return 8 * dtype.itemsize
@@ -96,7 +96,7 @@ class TensorDecoder:
         dtype, shape = element_type(tensor.data_type), list(tensor.dims)
         _check_size(shape, dtype)
         if tensor.data_location == TensorProto.EXTERNAL:
-            payload = self._external(tensor, math.ceil(math.prod(shape) * _bits(dtype) / 8))
+            payload = self._external(tensor, math.ceil(math.prod(shape) * bits_of(dtype) / 8))
         elif payload is None and tensor.HasField("raw_data"):
             payload = memoryview(tensor.raw_data)
         if payload is not None and dtype.name in _PLAIN:

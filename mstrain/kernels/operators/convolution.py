@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import jax
-
 from mstrain.graph.windows import Geometry
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.operators import matmul
+from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.parts.axes import Axis, axes_of
 from mstrain.kernels.parts.chain import Chain, SourceReader
+from mstrain.kernels.parts.decoding import Weight
 from mstrain.kernels.parts.patches import ImageWindows
-from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.parts.weights import Weights, declare_weight
 from mstrain.kernels.products import depthwise, narrow
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
@@ -19,6 +19,7 @@ from mstrain.kernels.products.winograd.filter_gradient import WinogradFilterGrad
 from mstrain.kernels.products.winograd.product import WinogradProduct
 from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 
 def _is_dense(axes: Sequence[Axis], groups: int) -> bool:
@@ -27,6 +28,11 @@ def _is_dense(axes: Sequence[Axis], groups: int) -> bool:
 
 def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
     return filter_shape[-2] == 1 and filter_shape[-1] == groups > 1
+
+
+def _readable(target: Target, w: Weight, groups: int, columns: int) -> Weight:
+    """Grouped and narrow products cannot decode a filter as they pack it. Theirs are small."""
+    return dequantize(target, w) if groups > 1 or 2 * columns <= target.width else w
 
 
 def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> ImageWindows:
@@ -50,12 +56,12 @@ def _add_product(k: Kernel, left: ImageWindows, right: Weights, result: Chain, l
 def convolve(
     target: Target,
     x: Source,
-    w: jax.Array,
+    w: Weight,
     path: Geometry,
     groups: int = 1,
     steps: Sequence[Step] = STORE,
     largest_block: int = 4,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the results of `steps` on the convolution of `x` [N, *space, I] with `w` [*window, I / groups, O].
 
     `largest_block` limits Winograd's blocks: with 2 they round no more than the direct method.
@@ -63,13 +69,14 @@ def convolve(
     axes, (depth, outputs) = axes_of(x.shape[1:-1], path), w.shape[-2:]
     if _is_dense(axes, groups):
         return matmul.matmul(target, x, w, steps)
+    w = _readable(target, w, groups, outputs)
     k = Kernel("convolve", target)
     left, result = _windows(k, x, axes), Chain(k, steps, (x.shape[0], *path.out_sizes, outputs))
     if _is_depthwise(w.shape, groups):
         depthwise.add_phases(k, left, k.read(w), result)
     else:
         columns = outputs // groups
-        right = Weights(k.read(w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
+        right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
         _add_product(k, left, right, result, largest_block)
     return k.run()
 
@@ -77,28 +84,29 @@ def convolve(
 def input_gradient(
     target: Target,
     dy: Source,
-    w: jax.Array,
+    w: Weight,
     sizes: tuple[int, ...],
     path: Geometry,
     groups: int = 1,
     steps: Sequence[Step] = STORE,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the results of `steps` on the gradient of an input whose space axes have `sizes`."""
     axes, (columns, outputs) = axes_of(sizes, path, transposed=True), w.shape[-2:]
     if _is_dense(axes, groups):
         return matmul.matmul(target, dy, w, steps, transpose_b=True)
+    w = _readable(target, w, groups, columns)
     k = Kernel("input_gradient", target)
     left, result = _windows(k, dy, axes), Chain(k, steps, (dy.shape[0], *sizes, columns * groups))
     if _is_depthwise(w.shape, groups):
         depthwise.add_phases(k, left, k.read(w), result)
     else:
         depth = outputs // groups
-        right = Weights(k.read(w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
+        right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
         _add_product(k, left, right, result, 4)
     return k.run()
 
 
-def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> jax.Array:
+def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> Tensor:
     """Return the gradient of the filter."""
     axes, shape = axes_of(x.shape[1:-1], path), (*path.window, x.shape[-1] // groups, dy.shape[-1])
     if _is_dense(axes, groups):
@@ -115,8 +123,8 @@ def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, group
 
 
 def gradients(
-    target: Target, dy: Source, x: Source, w: jax.Array, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
-) -> list[jax.Array]:
+    target: Target, dy: Source, x: Source, w: Tensor, path: Geometry, groups: int = 1, steps: Sequence[Step] = STORE
+) -> list[Tensor]:
     """Return the gradient of the filter, then the results of `steps` on the gradient of the input.
 
     Pointwise and depthwise convolutions are bound by memory, so they take both from one pass.

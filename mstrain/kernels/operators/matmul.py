@@ -3,40 +3,40 @@
 import math
 from collections.abc import Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain, SourceReader
+from mstrain.kernels.parts.decoding import Weight
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.staging import stage_each
-from mstrain.kernels.parts.weights import Weights
+from mstrain.kernels.parts.weights import Weights, declare_weight
 from mstrain.kernels.products import dots
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
 from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 
-def _matrices(k: Kernel, b: jax.Array, transposed: bool) -> Weights:
+def _matrices(k: Kernel, b: Weight, transposed: bool) -> Weights:
     depth, columns = b.shape[-2:][:: -1 if transposed else 1]
     strides = (1, depth) if transposed else (columns, 1)
-    return Weights(k.read(b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
+    return Weights(declare_weight(k, b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
 
 
 def matmul(
-    target: Target, a: Source, b: jax.Array, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
-) -> list[jax.Array]:
+    target: Target, a: Source, b: Weight, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
+) -> list[Tensor]:
     """Multiply `a` [..., depth] by one matrix, and return the results of `steps`."""
     k = Kernel("matmul", target)
     right = _matrices(k, b, transpose_b)
     result = Chain(k, steps, (*a.shape[:-1], right.columns))
     left = MatrixRows(target, SourceReader(k, a), result.rows)
     if transpose_b and dots.suits_dots(target, result.rows, right.depth):
-        dots.add_phases(k, left, right.buffer, result)
+        dots.add_phases(k, left, right.storage, result)
     else:
         Product(k, left, right, result).add_phases()
     return k.run()
@@ -44,13 +44,13 @@ def matmul(
 
 def batched_matmul(
     target: Target,
-    a: jax.Array,
-    b: jax.Array,
+    a: Tensor,
+    b: Tensor,
     steps: Sequence[Step] = STORE,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Multiply stacks of matrices that have the same leading axes, and return the results of `steps`."""
     k = Kernel("batched_matmul", target)
     right, rows = _matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
@@ -67,16 +67,14 @@ def _matrix_gradient(k: Kernel, x: Source, dy: SourceReader, shape: Sequence[int
     return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
 
 
-def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> jax.Array:
+def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> Tensor:
     """Return the transpose of `x` [..., I] times `dy` [..., O], summed over all leading axes, as [I, O] or `shape`."""
     k = Kernel("matrix_gradient", target)
     _matrix_gradient(k, x, SourceReader(k, dy), shape).add_phases()
     return k.run()[0]
 
 
-def dense_gradients(
-    target: Target, dy: Source, x: Source, w: jax.Array, steps: Sequence[Step] = STORE
-) -> list[jax.Array]:
+def dense_gradients(target: Target, dy: Source, x: Source, w: Tensor, steps: Sequence[Step] = STORE) -> list[Tensor]:
     """Return the gradient of `w` [..., I, O], then the results of `steps` on the gradient of `x`.
 
     Where `w` is small, both come from one pass over `dy` and `x`.

@@ -97,7 +97,7 @@ class _Sweep:
         @k.phase()
         def _(c: Code, task: Int) -> None:
             for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
-                matrix.pack(c, matrix.address(c, 0, column), columns, c[self.packed] + column * matrix.depth)
+                matrix.pack(c, matrix.start(0, column), columns, c[self.packed] + column * matrix.depth)
 
     def own_tiles(self, c: Code) -> Iterator[tuple[Index, int]]:
         """Loop over the running task's tiles, as (first example, examples)."""

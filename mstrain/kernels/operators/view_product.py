@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
@@ -13,6 +11,7 @@ from mstrain.kernels.parts.tiling import Panels, choose_tile, row_shapes
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 from mstrain.kernels.views import View, distance, positions
 
 
@@ -25,8 +24,8 @@ def arranged(left: View, right: View, result: View) -> tuple[View, View, View] |
 
 
 def view_product(
-    target: Target, *arrays: jax.Array, views: tuple[View, View, View], factor: float, shape: Sequence[int]
-) -> list[jax.Array]:
+    target: Target, *arrays: Tensor, views: tuple[View, View, View], factor: float, shape: Sequence[int]
+) -> list[Tensor]:
     """Multiply two views of `arrays`, and by `factor`, into the third view, which covers a result of `shape`."""
     k, (left, right, to) = Kernel("view_product", target), views
     inputs, result = [k.input(array) for array in arrays], k.output(shape)
@@ -43,11 +42,9 @@ def view_product(
     def _(c: Code, task: Int) -> None:
         for _, matrix, column, count in panels.each(c, *c.share(task, tasks, panels.total)):
             position, lanes = positions(matrix, stack), lanes_of(count, c.width)
-            a, b, y = (
-                c[buffer] + (distance(position, view.strides) + view.offset)
-                for buffer, view in zip((inputs[left.tensor], weights.buffer, result), views)
-            )
-            weights.pack(c, b + column * weights.column_stride, count, c[packed])
+            a_start, b_start, y_start = (distance(position, view.strides) + view.offset for view in views)
+            a, y = c[inputs[left.tensor]] + a_start, c[result] + y_start
+            weights.pack(c, b_start + weights.start(0, column), count, c[packed])
             for row, height in c.blocks(rows, tile):
                 offsets, loop = [r * row_stride for r in range(height)], Loop(depth, depth_stride, len(lanes) * c.width)
                 sums = multiply(c, a + row * row_stride, offsets, c[packed], [c.width] * len(lanes), [loop])

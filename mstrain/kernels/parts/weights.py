@@ -1,21 +1,30 @@
 """The right operand of a product, and packing it for the register tile."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mstrain.graph import Quantized
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Pointer
+from mstrain.kernels.codegen.vectors import Vector
+from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.decoding import Decoder, Weight
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import LINE
 
 
+def declare_weight(k: Kernel, weight: Weight) -> Buffer | Decoder:
+    return Decoder(k, weight) if isinstance(weight, Quantized) else k.read(weight)
+
+
 @dataclass(frozen=True)
 class Weights:
-    """The right operand, [groups, taps, depth, columns], with the floats between neighbours on each axis.
+    """The right operand, [groups, taps, depth, columns], with the elements between neighbours on each axis.
 
-    Either its columns or its depth are contiguous.
+    Either its columns or its depth are contiguous. A quantised one has one group, and only `pack` can read it.
     """
 
-    buffer: Buffer
+    storage: Buffer | Decoder
     groups: int
     taps: int
     depth: int
@@ -25,9 +34,18 @@ class Weights:
     depth_stride: int
     column_stride: int
 
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.storage, Decoder)
+
+    def start(self, group: Index, column: Index) -> Index:
+        """Return the number of a column's first element."""
+        return group * self.group_stride + column * self.column_stride
+
     def address(self, c: Code, group: Index, column: Index) -> Pointer:
         """Return the first float of a column."""
-        return c[self.buffer] + (group * self.group_stride + column * self.column_stride)
+        assert isinstance(self.storage, Buffer)
+        return c[self.storage] + self.start(group, column)
 
     def fetches(self, c: Code, source: Pointer, columns: int, number: Index) -> tuple[Pointer, int]:
         """Return the start and stride of `depth` cache lines; the runs numbered from 0 on cover some columns of one tap."""
@@ -40,20 +58,31 @@ class Weights:
         run = c.minimum(number, lines * ceil_div(columns, self.depth) - 1)
         return source + (run % lines * LINE + run // lines * (self.depth * self.column_stride)), self.column_stride
 
-    def pack(self, c: Code, source: Pointer, columns: int, destination: Pointer) -> None:
-        """Copy some columns to [taps, depth, whole vectors], filled up with zeros."""
+    def pack(self, c: Code, first: Index, columns: int, destination: Pointer) -> None:
+        """Copy some columns, from the element `first` on, to float32 [taps, depth, whole vectors], filled up with zeros."""
         lanes = lanes_of(columns, c.width)
         pitch = len(lanes) * c.width
         with c.loop(self.taps) as tap:
-            source, destination = source + tap * self.tap_stride, destination + tap * (self.depth * pitch)
+            first, destination = first + tap * self.tap_stride, destination + tap * (self.depth * pitch)
             if self.column_stride == 1:
                 with c.loop(self.depth) as level:
-                    start, to = source + level * self.depth_stride, destination + level * pitch
-                    for v, count in enumerate(lanes):
-                        c.store(to + v * c.width, c.load(start + v * c.width, count))
+                    pieces = [(v * c.width, count) for v, count in enumerate(lanes)]
+                    to = destination + level * pitch
+                    for v, vector in enumerate(self._load(c, first + level * self.depth_stride, pieces)):
+                        c.store(to + v * c.width, vector)
                 return
             for column, count in c.blocks(columns, c.width):
                 for row, rows in c.blocks(self.depth, c.width):
-                    start, to = source + (column * self.column_stride + row), destination + (row * pitch + column)
-                    for i, vector in enumerate(c.load_transposed(start, self.column_stride, count, rows)):
+                    start, to = first + (column * self.column_stride + row), destination + (row * pitch + column)
+                    square = self._load(c, start, [(i * self.column_stride, rows) for i in range(count)])
+                    for i, vector in enumerate(c.transposed(list(square))[:rows]):
                         c.store(to + i * pitch, vector)
+
+    def _load(self, c: Code, start: Index, pieces: Sequence[tuple[int, int]]) -> Iterator[Vector]:
+        """Load a vector for each (elements after `start`, lanes)."""
+        if isinstance(self.storage, Buffer):
+            address = c[self.storage] + start
+            return (c.load(address + offset, lanes) for offset, lanes in pieces)
+        decoder, length = self.storage, self.storage.columns
+        row, column = start // length, start % length
+        return (decoder.load(c, row + offset // length, column + offset % length, lanes) for offset, lanes in pieces)

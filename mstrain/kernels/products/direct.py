@@ -13,7 +13,7 @@ from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, share_grid
 from mstrain.kernels.parts.weights import Weights
-from mstrain.kernels.sizes import ceil_div, lanes_of
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, lanes_of
 
 _LONG_TILE = 64  # turns after which memory that was asked for at a tile's start has arrived
 
@@ -45,7 +45,7 @@ class Product(TwoWayPlan):
         self.neighbours = neighbours
         target, depth = k.target, right.taps * right.depth
         shapes: dict[Any, list[tuple[int, int]]] = left.tile_shapes()
-        fits = 4 * depth * right.groups * right.columns <= target.l2 // 2
+        fits = FLOAT_BYTES * depth * right.groups * right.columns <= target.l2 // 2
         # With very many rows it is they that must be read only once, even if the weights then come from further away.
         self.by_rows = not group_rows and left.count >= right.groups * right.columns * (0.5 if fits else 12)
         self.by_rows &= left.most_units >= target.threads
@@ -57,7 +57,7 @@ class Product(TwoWayPlan):
         self.tile_rows = shapes[self.tile][0][0]
         row_tiles = sum(times for _, times in shapes[self.tile])
         is_dense = right.depth_stride == right.columns == self.panels.size
-        self.packs = right.column_stride != 1 or not (is_dense or row_tiles <= 2)
+        self.packs = right.is_quantized or right.column_stride != 1 or not (is_dense or row_tiles <= 2)
         self.work = left.count * right.groups * ceil_div(right.columns, target.width) * (depth + result.cost)
 
     def _add_row_phases(self) -> None:
@@ -79,9 +79,7 @@ class Product(TwoWayPlan):
             @k.phase(packers)
             def _(c: Code, task: Int) -> None:
                 for panel, group, column, columns in panels.each(c, *c.share(task, packers, panels.total)):
-                    self.right.pack(
-                        c, self.right.address(c, group, column), columns, c[packed] + panel * self.panel_size
-                    )
+                    self.right.pack(c, self.right.start(group, column), columns, c[packed] + panel * self.panel_size)
 
         @self.result.phase(tasks)
         def _(c: Code, task: Int) -> None:
@@ -117,11 +115,11 @@ class Product(TwoWayPlan):
         @self.result.phase(across * down)
         def _(c: Code, task: Int) -> None:
             for _, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
-                weights = self.right.address(c, group, column)
+                weights = c[packed] if packed else self.right.address(c, group, column)
                 if packed:
-                    self.right.pack(c, weights, columns, c[packed])
+                    self.right.pack(c, self.right.start(group, column), columns, weights)
                 with c.loop(*c.share(task // across, down, left.units)) as unit:
-                    self._multiply(c, unit, find(c, unit), c[packed] if packed else weights, group, column, columns)
+                    self._multiply(c, unit, find(c, unit), weights, group, column, columns)
 
     def _multiply(
         self,

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from mstrain.graph import Node
+from mstrain.graph import Node, Quantized
+from mstrain.graph.tensors import Encoding
 from mstrain.graph.windows import Ints
 from mstrain.kernels import Target, current_target
 from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
-from mstrain.ops.registry import Array, op
+from mstrain.kernels.tensor import Tensor
+from mstrain.ops.registry import op
 
 COMPUTED_SOURCES: dict[str, Ints] = {}
 """For each such op, the positions of the sources that may have steps."""
@@ -22,30 +24,44 @@ def kernel_target() -> Target:
     return target
 
 
-def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Array]]], None]:
+class QuantizedSource(NamedTuple):
+    """An operand that a kernel dequantises as it reads it: the parts of a `Quantized`."""
+
+    parts: tuple[Any, ...]
+    encoding: Encoding
+
+    def map(self, function: Callable[[Any], Any]) -> "QuantizedSource":
+        return QuantizedSource(tuple(map(function, self.parts)), self.encoding)
+
+
+def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Tensor]]], None]:
     """Register `function(target, *operands, steps=..., **options)`, whose nodes a `KernelCall` writes, as an op.
 
-    The operands at the positions `computed` arrive as a `Source` and the others as arrays. `steps` are given to a
-    function that takes them, and are empty if only its own results are needed.
+    The operands at the positions `computed` arrive as a `Source` and the others as arrays or `Quantized`. `steps` are
+    given to a function that takes them, and are empty if only its own results are needed.
     """
 
-    def register(function: Callable[..., Sequence[Array]]) -> None:
+    def register(function: Callable[..., Sequence[Tensor]]) -> None:
         COMPUTED_SOURCES[name] = computed
         takes_steps = "steps" in inspect.signature(function).parameters
 
         @op(name)
         def call(
-            *inputs: Array, sources: tuple, shapes: tuple, steps: tuple, result_shapes: tuple, options: tuple
-        ) -> list[Array]:
+            *inputs: Tensor, sources: tuple, shapes: tuple, steps: tuple, result_shapes: tuple, options: tuple
+        ) -> list[Tensor]:
             arrays = list(inputs)
             for source, shape in zip(sources, shapes):
-                arrays[source.tensor] = arrays[source.tensor].reshape(shape)  # steps read it through the same buffer
+                if isinstance(source, Source):  # steps read it through the same buffer
+                    arrays[source.tensor] = arrays[source.tensor].reshape(shape)
             operands: list[Any] = []
             for position, (source, shape) in enumerate(zip(sources, shapes)):
-                tensor, own_steps = source.map(arrays.__getitem__)
-                operands.append(
-                    Source(tensor.reshape(shape), own_steps) if position in computed else tensor.reshape(shape)
-                )
+                source = source.map(arrays.__getitem__)
+                if isinstance(source, QuantizedSource):
+                    operands.append(Quantized(*source.parts, encoding=source.encoding))
+                elif position in computed:
+                    operands.append(Source(source.tensor.reshape(shape), source.steps))
+                else:
+                    operands.append(source.tensor.reshape(shape))
             bound = {"steps": tuple(step.map(arrays.__getitem__) for step in steps)} if takes_steps else {}
             results = function(kernel_target(), *operands, **bound, **dict(options))
             return [result.reshape(shape) for result, shape in zip(results, result_shapes, strict=True)]
@@ -59,7 +75,7 @@ class KernelCall:
 
     Attributes:
         op: The op's name.
-        sources: Its operands.
+        sources: Its operands, each a `Source`. The last rewrite of a call may make its weight a `QuantizedSource`.
         shapes: The shape in which it reads each of them.
         steps: What becomes of its result.
         outputs: The names of the op's own results, then of those of `steps`.
@@ -68,7 +84,7 @@ class KernelCall:
     """
 
     op: str
-    sources: tuple[Source, ...]
+    sources: tuple[Any, ...]
     shapes: tuple[Ints, ...]
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
@@ -77,8 +93,15 @@ class KernelCall:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        steps = (*(step for source in self.sources for step in source.steps), *self.steps)
-        names = (*(source.tensor for source in self.sources), *(name for step in steps for name in step.operands))
+        names: list[str] = []
+        steps: list[Step] = []
+        for source in self.sources:
+            if isinstance(source, QuantizedSource):
+                names += source.parts
+            else:
+                names.append(source.tensor)
+                steps += source.steps
+        names += (name for step in (*steps, *self.steps) for name in step.operands)
         return tuple(dict.fromkeys(names))
 
     def results_by_step(self) -> list[tuple[Step, tuple[str, ...]]]:

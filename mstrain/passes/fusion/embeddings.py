@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from mstrain.graph import Graph, Node, Quantized
+from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
+from mstrain.passes.fusion.dequantization import absorb_dequantization
 from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 
 
 def _has_rows_by_id(graph: Graph, node: Node) -> bool:
     """Whether a Gather or a SegmentSum has floats and int32 ids, and is not empty."""
-    if isinstance(graph.tensors.get(node.inputs[0]), Quantized):  # XLA expands only the rows that it picks
-        return False
     rows, ids = node.inputs
     return all_floats(graph, rows, *node.outputs) and graph.types[ids].dtype == np.int32
 
@@ -30,4 +29,5 @@ def fuse_embeddings(graph: Graph) -> Graph:
             plan.call("KernelLookUp", node.inputs, node.outputs)
         else:
             plan.keep(node)
+    absorb_dequantization(plan)
     return plan.finish()

@@ -52,15 +52,16 @@ def save_in_half_precision(graph: Graph, kept: Collection[str], loss: str, dtype
     # A tally or a report reads the forward pass too, and gets it as it was.
     late = {node for node in late if node.op not in ("Apply", "Report")}
     saved = {name for node in late for name in node.reads if name in kept and name in forward}
-    builder, packed, unpacked = Rewriter(graph), dict[str, str](), dict[str, str]()
+    builder, packed, unpacked = Rewriter(graph), dict[str, tuple[str, ...]](), dict[str, str]()
+    parts = 2 if dtype == "float16" else 1  # it has flags beside its values
     for node in graph.nodes:
         if node in late:
             for name in node.reads:
                 if name in packed and name not in unpacked:
-                    unpacked[name] = builder.add(
-                        "KernelUnpack", packed[name], shape=graph.types[name].shape, dtype=dtype
-                    )
+                    unpacked[name] = builder.add("KernelUnpack", *packed[name])
             node = node.renamed(unpacked)
         builder.keep(node)
-        packed |= {name: builder.add("KernelPack", name, dtype=dtype) for name in node.outputs if name in saved}
+        for name in node.outputs:
+            if name in saved:
+                packed[name] = builder.add_many("KernelPack", parts, name, dtype=dtype)
     return builder.finish()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax
 
-from mstrain.graph import Graph, Quantized
+from mstrain.graph import Graph
 from mstrain.passes.specialize import specialize
 from mstrain.passes.split import split
 from mstrain.session.programs import disk_cache
@@ -54,9 +54,7 @@ def compile_spec(spec: ProgramSpec) -> Compiled:
 
 
 def _build(graph: Graph, frozen: frozenset[str]) -> Compiled:
-    # Expanding a quantised weight ahead of time would keep it in memory as floats.
-    settled = {name for name in frozen & graph.variables if not isinstance(graph.tensors[name], Quantized)}
-    ahead, main = split(graph, [*graph.input_names, *(graph.variables - settled)])
+    ahead, main = split(graph, [*graph.input_names, *(graph.variables - frozen)])
     return Compiled(Executable.of(ahead) if ahead.outputs else None, Executable.of(main))
 
 

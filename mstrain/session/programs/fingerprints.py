@@ -102,7 +102,9 @@ def _parts(thing: Any) -> Any:
 
 
 def _types(tensor: Any) -> list[Any]:
-    return [(part.shape, part.dtype) for part in (tensor.parts if isinstance(tensor, Quantized) else [tensor])]
+    if isinstance(tensor, Quantized):
+        return [tensor.encoding, *map(_types, tensor.parts)]
+    return [tensor.shape, tensor.dtype]
 
 
 def _traced(graph: Graph, node: Node) -> tuple[Any, ...]:

@@ -7,11 +7,13 @@ from mstrain import kernels
 from mstrain.graph import Graph
 from mstrain.graph.windows import inverse
 from mstrain.passes.dense import merge_dense_layers
+from mstrain.passes.dequantize import dequantize_at_readers
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.driver import Observer, Pass, run_passes
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.fusion import half_precision
 from mstrain.passes.fusion.cross_entropy import fuse_cross_entropy
+from mstrain.passes.fusion.dequantization import fuse_dequantization
 from mstrain.passes.fusion.dropout import fuse_dropout
 from mstrain.passes.fusion.embeddings import fuse_embeddings
 from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
@@ -66,6 +68,8 @@ def _step_passes(state: "_Lowering") -> list[Pass]:
         Pass(compute_in_half_precision, spec.precision, when=is_16_bit and not state.for_kernels),
         # Fusion hides which gradients are sensitive to rounding, and decides which values exist to be saved.
         Pass(state.choose_16_bit_activations, when=is_16_bit and state.for_kernels),
+        # Only now does the graph have all the readers of each weight.
+        Pass(dequantize_at_readers, changes=("inputs",)),
         *(FUSION if state.for_kernels else ()),
         Pass(state.save_16_bit_activations, when=is_16_bit and state.for_kernels),
     ]
@@ -83,6 +87,8 @@ FUSION = (
     Pass(fuse_stacked_products),
     Pass(fuse_softmax),
     Pass(fuse_layers),
+    # After the lookups and layers, which dequantise their own weights.
+    Pass(fuse_dequantization),
     # It writes elementwise nodes and reductions for `fuse_remainder`.
     Pass(spell_group_norms),
     # After `fuse_embeddings`, whose gradients it keeps sparse.

@@ -3,6 +3,7 @@
 import operator
 from typing import Any, Protocol
 
+from mstrain.passes.dequantize import part_names
 from mstrain.session.programs.compiler import compile_spec
 from mstrain.session.programs.spec import ProgramSpec
 from mstrain.session.store import Store
@@ -23,6 +24,9 @@ class Program:
 
     def __init__(self, spec: ProgramSpec) -> None:
         self._ahead, self.main = compile_spec(spec)
+        taken = set(self.main.inputs)
+        parts = {name: part_names(name) for name in spec.graph.variables}
+        self._quantized = {name: names for name, names in parts.items() if not taken.isdisjoint(names)}
         self._prepared: dict[str, Any] = {}
         self._prepared_from: list[Any] = []
 
@@ -36,6 +40,10 @@ class Program:
                     self._prepared = dict(zip(self._ahead.outputs, self._ahead(store.values, {})))
                     self._prepared_from = sources
                 inputs = inputs | self._prepared
+            if self._quantized:
+                inputs = dict(inputs)
+                for name, names in self._quantized.items():
+                    inputs.update(zip(names, store.values[name].parts))
             return self.main(store.values, inputs)
 
     @property

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.formats.onnx.hints import FLOAT
 from mstrain.formats.onnx.readers import arithmetic, layers, recurrent
 from mstrain.formats.onnx.readers.quantized import (
     Grid,
@@ -12,9 +11,11 @@ from mstrain.formats.onnx.readers.quantized import (
     dequantized_bias,
     dynamic_quantize_linear,
     quantized,
+    with_blocks,
 )
 from mstrain.formats.onnx.registry import READERS, Floats, Texts, declare_attributes, reader
 from mstrain.formats.onnx.site import Site
+from mstrain.graph.tensors import Encoding, unpack_bits
 
 
 def _floats(builder: Site, *triples: str) -> list[str]:
@@ -105,7 +106,10 @@ def dynamic_lstm(
         sides, rows, _ = builder.model.stored[levels].shape
         scale = builder.constant(np.reshape(builder.model.stored[scale], (sides, 1, -1)))
         zero_point = builder.constant(np.reshape(builder.model.stored[zero_point], (sides, 1, -1)))
-        return builder.add("Transpose", dequantized(builder, levels, Grid(scale, zero_point, 1, rows)), perm=(0, 2, 1))
+        name = dequantized(builder, levels, Grid(scale, zero_point, 1, rows))
+        # No kernel reads a recurrent weight's levels, and a call may be a single step in time.
+        builder.model.store(name, np.asarray(builder.model.stored[name]))
+        return builder.add("Transpose", name, perm=(0, 2, 1))
 
     return recurrent.recurrent(
         builder, x, weight(w, w_scale, w_zero), weight(r, r_scale, r_zero), *operands, activations=activations,
@@ -123,16 +127,19 @@ def matmul_n_bits(
     if order or bits not in (2, 4, 8) or any(builder.stored(name) is None for name in (b, scales, zero_points) if name):
         raise ValueError("expected stored weights of 2, 4 or 8 bits, without g_idx")
 
-    def rows(name: str, count: int) -> np.ndarray:
-        values = np.reshape(builder.model.stored[name], (N, -1))
-        if values.dtype == np.uint8:
-            values = (values[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)).reshape(N, -1)
-        return values[:, :count]
+    def rows(name: str) -> np.ndarray:
+        return np.reshape(builder.model.stored[name], (N, -1))
 
-    blocks = -(-K // block_size)
-    zero_point = rows(zero_points, blocks) if zero_points else 2 ** (bits - 1)
-    grid = Grid(builder.constant(rows(scales, blocks)), builder.constant(np.asarray(zero_point, FLOAT)), 1, block_size)
-    levels = builder.constant(rows(b, K))
-    weight = dequantized(builder, levels, grid)
-    builder.model.preferred[weight] = b
-    return builder.add("MatMul", a, weight, bias, transpose_b=True)
+    values, count = rows(b), -(-K // block_size)
+    if values.dtype != np.uint8 or not 0 < K * bits <= 8 * values.shape[1]:
+        raise ValueError(
+            f"expected {K} weights of {bits} bits in each row of bytes, got {values.shape} of {values.dtype}"
+        )
+    zero_point = rows(zero_points) if zero_points else np.full((1, 1), 2 ** (bits - 1), np.uint8)
+    if zero_points and zero_point.dtype == np.uint8:
+        zero_point = unpack_bits(zero_point, bits)
+    encoding = Encoding((1, block_size), bits, K) if bits < 8 else Encoding((1, block_size))
+    weight = with_blocks(values[:, : -(-K * bits // 8)], rows(scales)[:, :count], zero_point[:, :count], encoding)
+    name = builder.model.store(builder.model.names.fresh(f"{b}/dequantized"), weight)
+    builder.model.preferred[name] = b
+    return builder.add("MatMul", a, name, bias, transpose_b=True)

@@ -19,8 +19,9 @@ from mstrain.formats.onnx.readers import arithmetic, layers
 from mstrain.formats.onnx.readers.arithmetic import cast_to
 from mstrain.formats.onnx.registry import reader
 from mstrain.formats.onnx.site import Site
-from mstrain.graph import Node, Quantized
+from mstrain.graph import Node, Quantized, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.tensors import Encoding
 from mstrain.ops import OPS
 from mstrain.ops.quantization import spread
 
@@ -109,17 +110,47 @@ def _stored_weight(at: Site, levels: str, grid: Grid) -> str:
     key = levels, grid._replace(axis=0) if _is_scalar(at, grid.scale) else grid
     if key not in at.model.dequantized:
         values = np.asarray(at.stored(levels))
-        values = values.astype(protos.widened(values.dtype), copy=False)
-        given = (at.stored(name) if name else np.zeros((), INT) for name in grid[:2])
-        scale, zero_point = np.broadcast_arrays(*(spread(part, values.shape, grid.axis, grid.block) for part in given))
-        parts = scale.astype(FLOAT), zero_point.astype(FLOAT if values.dtype.kind == "f" else INT)
-        weight = Quantized(values, *parts, np.zeros((1,) * values.ndim if grid.block else scale.shape, FLOAT))
+        bits, values = protos.bits_of(values.dtype), values.astype(protos.widened(values.dtype), copy=False)
+        scale, zero_point = (at.stored(name) if name else np.zeros((), INT) for name in grid[:2])
+        weight = _quantized_tensor(values, scale, zero_point, grid)
+        is_kept = weight.has_levels and weight.size > 1 and (weight.ndim > 1 or not grid.block)
         name = at.model.dequantized[key] = at.model.names.fresh(f"{levels}/dequantized")
-        at.model.store(
-            name, np.asarray(weight) if grid.block or values.dtype.kind == "f" or values.size < 2 else weight
-        )
+        if is_kept and bits < 8:
+            weight = weight.packed(bits)
+        at.model.store(name, weight if is_kept else np.asarray(weight))
         at.model.preferred[name] = levels
     return at.model.dequantized[key]
+
+
+def _quantized_tensor(values: np.ndarray, scale: Any, zero_point: Any, grid: Grid) -> Quantized:
+    """Stored levels of a plain type, with the contents of their grid's scale and zero point."""
+    if grid.block:
+        axis = range(values.ndim)[grid.axis]
+        blocks = tuple(grid.block if other == axis else 1 for other in range(values.ndim))
+        return with_blocks(values, scale, zero_point, Encoding(blocks))
+    parts = np.broadcast_arrays(*(spread(part, values.shape, grid.axis, 0) for part in (scale, zero_point)))
+    zero_point = parts[1].astype(FLOAT if values.dtype.kind == "f" else INT)
+    return _checked(Quantized(values, parts[0].astype(FLOAT), zero_point, np.zeros(zero_point.shape, FLOAT)))
+
+
+def with_blocks(values: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, encoding: Encoding) -> Quantized:
+    """A weight whose scale and zero point are each one number, or have one for each block."""
+    single = (1,) * values.ndim
+    parts = scale.astype(FLOAT, copy=False), zero_point.astype(narrow_dtype(protos.widened(zero_point.dtype)))
+    scale, zero_point = (part.reshape(single) if part.size == 1 else part for part in parts)
+    return _checked(Quantized(values, scale, zero_point, np.zeros(single, FLOAT), encoding=encoding))
+
+
+def _checked(weight: Quantized) -> Quantized:
+    """Kernels index the parameters without looking at their sizes."""
+    blocks = weight.encoding.blocks or (1,) * weight.ndim
+    if min(blocks, default=1) < 1:
+        raise ValueError(f"expected a positive block size, got {min(blocks)}")
+    wanted = tuple(-(-size // block) for size, block in zip(weight.shape, blocks))
+    for part in (weight.scale, weight.zero_point):
+        if part.ndim != weight.ndim or any(size not in (1, count) for size, count in zip(part.shape, wanted)):
+            raise ValueError(f"expected scales and zero points that fit the shape {wanted}, got {part.shape}")
+    return weight
 
 
 # `saturate` concerns only 8-bit floats, and float32 is the one `precision` of graphs.
@@ -214,6 +245,7 @@ def add(at: Site, a: str, b: str) -> str:
     weight, offset = at.model.stored.get(a), at.stored(b)
     if (
         isinstance(weight, Quantized)
+        and weight.is_per_channel
         and offset is not None
         and b in at.model.constants
         and offset.shape == weight.scale.shape

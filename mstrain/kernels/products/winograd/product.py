@@ -13,7 +13,7 @@ from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, padded
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products.winograd.blocks import Blocks, point_pitch
 from mstrain.kernels.products.winograd.transforms import from_points, to_points
-from mstrain.kernels.sizes import ceil_div, round_up, split
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, round_up, split
 from mstrain.kernels.target import LINE
 
 
@@ -29,7 +29,7 @@ class WinogradProduct(TwoWayPlan):
         self.k, self.blocks, self.filters, self.result = k, blocks, filters, result
         target, self.points = k.target, blocks.transforms.points
         self.work = blocks.count * self.points * filters.depth * ceil_div(filters.columns, target.width)
-        filter_bytes = 4 * self.points * filters.depth * filters.columns
+        filter_bytes = FLOAT_BYTES * self.points * filters.depth * filters.columns
         self.by_rows = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
         if self.by_rows:
             # The further away the filters lie, the more blocks must share each visit.
@@ -100,12 +100,13 @@ class WinogradProduct(TwoWayPlan):
                     for number, _, first, count in slices.each(c, 0, slices.total):
                         self._transform_filters(c, first, count, column, columns, c[filters], plane)
                         left = c[inputs] + (first_block * blocks.pitch + first)
-                        is_last = c.int(number).equals(slices.total - 1)
-                        following = c.select(
-                            is_last,
-                            self.filters.address(c, 0, column + panels.size),
-                            self.filters.address(c, 0, column) + (first + self.slice) * self.filters.depth_stride,
-                        )
+                        following = None
+                        if not self.filters.is_quantized:  # quantised ones are few bytes to fetch
+                            following = c.select(
+                                c.int(number).equals(slices.total - 1),
+                                self.filters.address(c, 0, column + panels.size),
+                                self.filters.address(c, 0, column) + (first + self.slice) * self.filters.depth_stride,
+                            )
                         continues = c.int(number) > 0 if slices.total > 1 else None
                         self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
                     with c.loop(start, stop) as unit:
@@ -117,12 +118,14 @@ class WinogradProduct(TwoWayPlan):
     ) -> None:
         """Write [points, count, panel], with points `plane` floats apart, for `count` input channels from `first` on."""
         filters = self.filters
-        source = filters.address(c, 0, column) + first * filters.depth_stride
-        tap_stride, row_stride = filters.tap_stride, filters.depth_stride
-        if filters.column_stride != 1 or columns % c.width:
-            replace(filters, depth=count).pack(c, source, columns, c[self.packed])
+        skipped = first * filters.depth_stride
+        if filters.is_quantized or filters.column_stride != 1 or columns % c.width:
+            replace(filters, depth=count).pack(c, filters.start(0, column) + skipped, columns, c[self.packed])
             row_stride = round_up(columns, c.width)
             source, tap_stride = c[self.packed], count * row_stride
+        else:
+            source = filters.address(c, 0, column) + skipped
+            tap_stride, row_stride = filters.tap_stride, filters.depth_stride
         vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in self.blocks.axes)
         with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
             start, to = source + (row * row_stride + lane), destination + (row * self.panels.size + lane)

@@ -38,9 +38,8 @@ class Contents:
 
     def _at(self, index: tuple[Any, ...]) -> np.ndarray:
         if isinstance(self._tensor, Quantized):
-            return Quantized(
-                *(np.broadcast_to(part, self._tensor.shape)[index] for part in self._tensor.parts)
-            ).expand()
+            parts = self._tensor.without_blocks().parts
+            return Quantized(*(np.broadcast_to(part, self._tensor.shape)[index] for part in parts)).expand()
         return self._tensor[index]
 
     @cached_property
