@@ -64,8 +64,8 @@ def _matmul_type(
     transpose_a: bool,
     transpose_b: bool,
 ) -> SymbolicType:
-    *rows, inner = a.shape[-2:][:: -1 if transpose_a else 1]
-    other, *columns = b.shape[-2:][:: -1 if transpose_b else 1]
+    *rows, inner = reversed(a.shape[-2:]) if transpose_a else a.shape[-2:]
+    other, *columns = reversed(b.shape[-2:]) if transpose_b else b.shape[-2:]
     constraints.require_equal(inner, other, "sizes to contract")
     shape = (*constraints.broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns)
     return a.with_shape(constraints.broadcast(shape, bias.shape if bias else ()), promoted_dtype(a, b, bias))

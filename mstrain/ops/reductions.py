@@ -19,7 +19,9 @@ def extreme(dtype: np.dtype, highest: bool) -> float:
     """The highest or lowest value of a type."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if highest else np.iinfo(dtype).min
-    return highest if dtype.kind == "b" else np.inf if highest else -np.inf
+    if dtype.kind == "b":
+        return highest
+    return np.inf if highest else -np.inf
 
 
 def root(total: Array, order: int) -> Array:

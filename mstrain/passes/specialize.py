@@ -42,10 +42,13 @@ def with_input_types(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
 
 def example_shapes(graph: Graph, batch: int = 1, size: int = 1) -> list[tuple[int, ...]]:
     """The shapes of the inputs, with `batch` on a dynamic first axis and `size` on the other dynamic ones."""
-    return [
-        tuple(dim if isinstance(dim, int) else size if axis else batch for axis, dim in enumerate(spec.shape))
-        for spec in graph.inputs
-    ]
+
+    def example(axis: int, dim: int | str | None) -> int:
+        if isinstance(dim, int):
+            return dim
+        return batch if axis == 0 else size
+
+    return [tuple(example(axis, dim) for axis, dim in enumerate(spec.shape)) for spec in graph.inputs]
 
 
 def _type_of(spec: TensorSpec) -> TensorType:

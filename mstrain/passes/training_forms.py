@@ -14,8 +14,6 @@ from mstrain.passes.rewriter import Rewriter
 
 KEY_SPEC = TensorSpec(RANDOM_KEY, (2,), np.dtype(np.uint32))
 
-_CONTROL = ("If", "Scan", "While")
-
 
 def moving_batch_norms(graph: Graph, trainable: Collection[str], head: Collection[str] = ()) -> list[Node]:
     """The BatchNorm nodes whose weights train, and those without weights that are not in a frozen prefix.
@@ -43,7 +41,7 @@ def moving_batch_norms(graph: Graph, trainable: Collection[str], head: Collectio
 def _nested_batch_norms(graph: Graph, varied: Set[str]) -> Iterator[Node]:
     """The BatchNorm nodes in subgraphs whose scale or offset follows from the `varied` values of `graph`."""
     for node in graph.nodes:
-        for subgraph in node.subgraphs if node.op in _CONTROL else ():
+        for subgraph in _branches_and_bodies(node):
             inner = dependents(subgraph, (name for name, outer in operands(node, subgraph).items() if outer in varied))
             yield from (norm for norm in subgraph.nodes if norm.op == "BatchNorm" and inner & set(norm.inputs[1:3]))
             yield from _nested_batch_norms(subgraph, inner)
@@ -58,9 +56,12 @@ def active_dropouts(graph: Graph, trainable: Collection[str], head: Collection[s
 def _dropped(node: Node) -> list[str]:
     if node.op == "Dropout":
         return [node.output(0)] if node.attrs["rate"] else []
-    subgraphs = node.subgraphs if node.op in _CONTROL else ()
-    inside = [name for subgraph in subgraphs for inner in subgraph.nodes for name in _dropped(inner)]
-    return inside and [*inside, *filter(None, node.outputs)]
+    inside = [name for subgraph in _branches_and_bodies(node) for inner in subgraph.nodes for name in _dropped(inner)]
+    return [*inside, *filter(None, node.outputs)] if inside else []
+
+
+def _branches_and_bodies(node: Node) -> tuple[Graph, ...]:
+    return node.subgraphs if node.op == "If" or OPS[node.op].loops else ()
 
 
 def _frozen_prefix(graph: Graph, trainable: Collection[str], head: Collection[str]) -> set[str]:

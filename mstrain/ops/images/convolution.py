@@ -1,5 +1,6 @@
 """Convolution over any number of space axes, its two gradients, and its transpose."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,9 +73,8 @@ def conv_input_grad(
 ) -> Array:
     """The gradient of Conv for an input whose space axes have the given `sizes`."""
     x = jax.ShapeDtypeStruct((dy.shape[0], *sizes, w.shape[-2] * groups), dy.dtype)
-    return jax.linear_transpose(
-        lambda x: conv(x, w, strides=strides, pads=pads, dilations=dilations, groups=groups), x
-    )(dy)[0]
+    forward = functools.partial(conv, w=w, strides=strides, pads=pads, dilations=dilations, groups=groups)
+    return jax.linear_transpose(forward, x)(dy)[0]
 
 
 @op("ConvWeightGrad", images=(0, 1), filter_outputs=(0,))
@@ -90,9 +90,8 @@ def conv_weight_grad(
 ) -> Array:
     """The gradient of Conv for a filter whose space axes have the sizes of `window`."""
     w = jax.ShapeDtypeStruct((*window, x.shape[-1] // groups, dy.shape[-1]), dy.dtype)
-    return jax.linear_transpose(
-        lambda w: conv(x, w, strides=strides, pads=pads, dilations=dilations, groups=groups), w
-    )(dy)[0]
+    forward = functools.partial(conv, x, strides=strides, pads=pads, dilations=dilations, groups=groups)
+    return jax.linear_transpose(forward, w)(dy)[0]
 
 
 @op(

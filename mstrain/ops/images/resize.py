@@ -164,9 +164,8 @@ def filter_taps(
     """The cells that each place draws on and their weights, both as [taps, places]. Only "nearest" has a single tap."""
     mode = checks.member("mode", mode, Interpolation)
     if mode == Interpolation.NEAREST:
-        return _rounded(places, nearest).clip(0, length - 1).astype(np.int32)[None], np.ones(
-            (1, len(places)), np.float32
-        )
+        cells = _rounded(places, nearest).clip(0, length - 1).astype(np.int32)[None]
+        return cells, np.ones(cells.shape, np.float32)
     squeeze = min(scale, 1) if antialias else 1
     return _taps(places, length, cubic_slope if mode == Interpolation.CUBIC else None, squeeze, exclude_outside)
 

@@ -40,6 +40,12 @@ def _weighted_sum(weights: Array, log_probabilities: Array) -> Array:
     return (weights * jnp.where(is_left_out, 0, log_probabilities)).sum(-1)
 
 
+def _reduced(losses: Array, reduction: str, count: Array | int) -> Array:
+    if reduction == "none":
+        return losses
+    return losses.sum() / count if reduction == "mean" else losses.sum()
+
+
 @op("SoftmaxCrossEntropy")
 def softmax_cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
     """Each row's loss as [N, 1], and its gradient for the logits."""
@@ -88,7 +94,7 @@ def binary_cross_entropy(p: Array, targets: Array, weights: Array | None = None,
     rest = jax.lax.optimization_barrier(1 - p)
     losses = -(targets * jnp.log(p + _TINY) + (1 - targets) * jnp.log(rest + _TINY))
     losses = losses if weights is None else losses * weights
-    return losses if reduction == "none" else losses.sum() / (p.size if reduction == "mean" else 1)
+    return _reduced(losses, reduction, p.size)
 
 
 @op("BinaryCrossEntropyGrad")
@@ -104,7 +110,7 @@ def negative_log_likelihood(logp: Array, labels: Array, class_weights: Array, *,
     """The loss, and the sum of the examples' weights."""
     weights = _one_hot(labels, logp) * class_weights
     losses, total = -_weighted_sum(weights, logp), weights.sum()
-    return losses if reduction == "none" else losses.sum() / (total if reduction == "mean" else 1), total
+    return _reduced(losses, reduction, total), total
 
 
 @op("NegativeLogLikelihoodGrad")

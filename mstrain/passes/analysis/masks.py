@@ -89,8 +89,10 @@ def find_masks(context: GraphContext, name: str, token_axis: int, batch_axis: in
                 found = find(context, node, shape[batch_axis], shape[token_axis])
             except UndecidedError:
                 continue
-            masks_others |= found is None
-            groups += [found] if found else []
+            if found is None:
+                masks_others = True
+            elif found:
+                groups.append(found)
         if groups:
             sources = {_inputs_of(context, *values) for values in {tuple(m.value for m in group) for group in groups}}
             return groups[0], len(sources) > 1

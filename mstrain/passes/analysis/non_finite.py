@@ -30,12 +30,9 @@ def find_origin(graph: Graph, inputs: Sequence[np.ndarray], suspects: Collection
         node = graph.producers[name]
         source = _worst(node.reads, values, affected)
         if source is None or source in suspects:
-            tensors = _nearest(graph, node, suspects)
-            return (
-                NonFiniteSource(node, "NaN" if np.isnan(values[name]).any() else "infinity", tensors)
-                if tensors
-                else None
-            )
+            if not (tensors := _nearest(graph, node, suspects)):
+                return None
+            return NonFiniteSource(node, "NaN" if np.isnan(values[name]).any() else "infinity", tensors)
         name = source
     return None
 

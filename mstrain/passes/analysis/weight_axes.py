@@ -45,7 +45,9 @@ def has_one_output(graph: Graph, layer: Node) -> bool:
     name, flipped = layer.inputs[1], False
     while (node := graph.producers.get(name)) and (OPS[node.op].keeps_elements or swaps_matrix(node)):
         name, flipped = node.inputs[0], flipped != (node.op == "Transpose")
-    shape = graph.tensors[name].shape[:: -1 if flipped else 1] if name in graph.tensors else ()
+    if name not in graph.tensors:
+        return False
+    shape = graph.tensors[name].shape[::-1] if flipped else graph.tensors[name].shape
     return (axis := output_axis(layer, 1, len(shape))) is not None and shape[axis] == 1
 
 

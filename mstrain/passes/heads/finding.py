@@ -162,12 +162,10 @@ class _Search:
         classes = 1 if axis is None else self.context.shape(self.output)[axis]
         wanted, layers = whole() if axis is None else whole(axis), []
         for node in self.layers:
-            arriving = (
-                each
-                for each in self._channel_groupings(node, classes)
-                if self._follow([each]).get(self.output) == wanted
-            )
-            layers += list(arriving)[:1]
+            for layer in self._channel_groupings(node, classes):
+                if self._follow([layer]).get(self.output) == wanted:
+                    layers.append(layer)
+                    break
         # A gate of one channel may end up on the class axis too, by broadcasting.
         layers = [layer for layer in layers if layer.classes > 1] or layers
         if not layers:

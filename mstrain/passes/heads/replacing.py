@@ -165,6 +165,9 @@ class _HeadWriter:
         joined = self.builder.graph(graph.inputs, graph.outputs, variables=graph.variables)
         return NewLayers(joined, self.names[self.head.output], tuple(self.weights.values()))
 
+    def _add(self, op: str, *inputs: str, **attrs: Any) -> str:
+        return self.builder.add(op, *inputs, name="head", **attrs)
+
     def _stored(self, layer: LastLayer, weight: np.ndarray) -> tuple[str, str]:
         """Layers that shared a weight, as for an image and its mirror image, share the new one."""
         key = layer.node.inputs[weight_position(self.context, layer.node)]
@@ -176,21 +179,20 @@ class _HeadWriter:
         return self.weights[key]
 
     def _add_layer(self, layer: LastLayer) -> None:
-        node, builder, weight = layer.node, self.builder, self.rows[layer].weight
+        node, weight = layer.node, self.rows[layer].weight
         position = weight_position(self.context, node)
         if node.op == "MatMul" and position == 1 and weight.ndim == 2:
             attrs = {**node.attrs, "transpose_b": True}
-            result = builder.add("MatMul", node.input(0), *self._stored(layer, weight), name="head", **attrs)
+            result = self._add("MatMul", node.input(0), *self._stored(layer, weight), **attrs)
         else:
             stored, bias = self._stored(layer, np.moveaxis(weight, 0, channel_axis_of_weight(self.context, layer) or 0))
             inputs = (node.input(0), stored) if position else (stored, node.input(1))
             if OPS[node.op].filters:
-                result = builder.add(node.op, *inputs, bias, name="head", **node.attrs)
+                result = self._add(node.op, *inputs, bias, **node.attrs)
             else:
-                column = builder.add("Reshape", bias, name="head", shape=(-1, *[1] * (-1 - (layer.axis or -1))))
-                result = builder.add(
-                    "Add", builder.add(node.op, *inputs, name="head", **node.attrs), column, name="head"
-                )
+                later_axes = 0 if layer.axis is None else -1 - layer.axis
+                column = self._add("Reshape", bias, shape=(-1, *[1] * later_axes))
+                result = self._add("Add", self._add(node.op, *inputs, **node.attrs), column)
         self.names[node.output(0)] = result
         if layer.axis is None:
             self.unsqueezed[node.output(0)] = -1
@@ -230,18 +232,15 @@ class _HeadWriter:
     def _add_pooled_layer(self, layer: LastLayer) -> None:
         rank, weight = len(self.context.shape(layer.node.input(0))), self.rows[layer].weight
         space = tuple(axis for axis in range(1, rank) if axis - rank != layer.axis)
-        vector = self.builder.add("Reduce", layer.node.input(0), name="head", kind=Reduction.MEAN, axes=space)
+        vector = self._add("Reduce", layer.node.input(0), kind=Reduction.MEAN, axes=space)
         stored = self._stored(layer, weight.reshape(len(weight), -1))
-        scores = self.builder.add("MatMul", vector, *stored, name="head", transpose_b=True)
+        scores = self._add("MatMul", vector, *stored, transpose_b=True)
         # A later Reshape may ask for the shape of any of these.
         for name in (layer.node.output(0), *(node.output(0) for node in self.pooling)):
             if (span := self.head.class_span(name)) and is_row_per_example(self.head, name):
                 shape = [-1] + [1] * (len(self.context.shape(name)) - 1)
                 shape[span.axis] = self.classes
-                is_flat = len(shape) == 2
-                self.names[name] = (
-                    scores if is_flat else self.builder.add("Reshape", scores, name="head", shape=tuple(shape))
-                )
+                self.names[name] = scores if len(shape) == 2 else self._add("Reshape", scores, shape=tuple(shape))
 
     def _add_step(self, node: Node) -> None:
         head, result = self.head, node.output(0)
@@ -286,8 +285,8 @@ class _HeadWriter:
             raise ModelError(f"{node} reads one score for each position, and cannot take {self.classes}")
 
     def _activation(self, activation: OutputActivation, class_axis: int) -> str:
-        builder, logits = self.builder, self.names[activation.logits]
-        logits = logits if activation.factor == 1 else builder.add("Neg", logits, name="head")
+        logits = self.names[activation.logits]
+        logits = logits if activation.factor == 1 else self._add("Neg", logits)
         kind, axis = (SOFTMAX if self.exclusive else activation.kind), class_axis
         if activation.over:
             axes, rank = summed_axes(self.context, activation.over), len(self.context.shape(activation.logits))
@@ -297,13 +296,10 @@ class _HeadWriter:
             # The softmax of one class would always be 1.
             kind = SIGMOID if self.classes == 1 and axis == class_axis else kind
         if kind == SOFTMAX:
-            return builder.add("LogSoftmax" if activation.logarithm else "Softmax", logits, name="head", axis=axis)
+            return self._add("LogSoftmax" if activation.logarithm else "Softmax", logits, axis=axis)
         if not activation.logarithm:
-            return builder.add("Activation", logits, name="head", kind=Activation.SIGMOID)
-        softplus = builder.add(
-            "Activation", builder.add("Neg", logits, name="head"), name="head", kind=Activation.SOFTPLUS
-        )
-        return builder.add("Neg", softplus, name="head")
+            return self._add("Activation", logits, kind=Activation.SIGMOID)
+        return self._add("Neg", self._add("Activation", self._add("Neg", logits), kind=Activation.SOFTPLUS))
 
     def _copy(self, node: Node, before: Span | None, after: Span | None) -> None:
         if after and node.op in ("Concat", "Split", "Tile") and not self._keeps_classes(node, before, after):
@@ -333,8 +329,5 @@ class _HeadWriter:
         new = new if isinstance(new, int) else -1
         if all(isinstance(size, int) for size in listed):
             return tuple(new if is_classes else size for is_classes, size in zip(chosen, listed))
-        add, constant = self.builder.add, self.builder.constant
-        others = self.names.get(sizes.name, sizes.name)
-        return Ref(
-            add("Where", constant(chosen, "head/axes"), constant(np.int32(new), "head/size"), others, name="head")
-        )
+        axes_mask, size = self.builder.constant(chosen, "head/axes"), self.builder.constant(np.int32(new), "head/size")
+        return Ref(self._add("Where", axes_mask, size, self.names.get(sizes.name, sizes.name)))

@@ -40,8 +40,8 @@ class BatchWriter(Builder):
         elif known is None or plan is None:
             self.append(node)
         else:
-            places = [*plan.inputs, *[None] * len(node.inputs)]
-            inputs = tuple(self.repeated(name, place) if place else name for name, place in zip(node.inputs, places))
+            pairs = itertools.zip_longest(node.inputs, plan.inputs)
+            inputs = tuple(self.repeated(name, place) if place else name for name, place in pairs)
             node = (known if self.proof.static else node).replace(inputs=inputs)
             if plan.picks:
                 node = self._pick(node, known, plan)
@@ -93,9 +93,8 @@ class BatchWriter(Builder):
     def _factors(self, rank: int, axis: int) -> str:
         """`rank` ones, but for the batch size at `axis`."""
         if (rank, axis) not in self._made:
-            self._made[rank, axis] = self.add(
-                "Where", self.constant(np.arange(rank) == axis), self._batch(), self._ints(1)
-            )
+            on_axis = self.constant(np.arange(rank) == axis)
+            self._made[rank, axis] = self.add("Where", on_axis, self._batch(), self._ints(1))
         return self._made[rank, axis]
 
     def _file_factors(self, rank: int, axis: int) -> str:
@@ -198,9 +197,8 @@ class BatchWriter(Builder):
             return node.replace(inputs=(table, self.add("Where", first, examples, indices), *updates))
         (place,) = filter(None, plan.outputs)
         size = self.add("Div", self._size(table, place.axis), self._batch())
-        return node.replace(
-            inputs=(table, self.add("Add", self.add("FloorMod", indices, size), self.add("Mul", examples, size)))
-        )
+        shifted = self.add("Add", self.add("FloorMod", indices, size), self.add("Mul", examples, size))
+        return node.replace(inputs=(table, shifted))
 
 
 def _with(node: Node, **attrs: Any) -> Node:

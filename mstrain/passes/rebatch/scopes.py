@@ -103,14 +103,13 @@ def _plan_control(assumptions: Assumptions, proof: Proof, node: Node) -> NodeBat
 def _plan_branch(node: Node, proof: Proof, places: list[BatchAxis | None], assumptions: Assumptions) -> NodeBatchAxes:
     if places[0]:
         raise ModelError("its condition depends on the examples")
-    keys = ["then_branch", "else_branch"]
-    taken = keys
+    taken = ["then_branch", "else_branch"]
     if (condition := proof.sizes.constant(node.inputs[0])) is not None:
-        taken = keys[:1] if condition.any() else keys[1:]
+        taken = ["then_branch" if condition.any() else "else_branch"]
     branches = [_NodeBody(proof, node, key, assumptions) for key in taken]
     outputs = [next(filter(None, found), None) for found in zip(*(branch.prove(places[1:]) for branch in branches))]
-    graphs = [branch.rewritten(outputs) for branch in branches]
-    return NodeBatchAxes(tuple(places), tuple(outputs), dict(zip(keys, graphs * 2)))
+    graphs = [branch.rewritten(outputs) for branch in branches]  # A decided If gets the taken branch twice.
+    return NodeBatchAxes(tuple(places), tuple(outputs), {"then_branch": graphs[0], "else_branch": graphs[-1]})
 
 
 def _plan_loop(node: Node, proof: Proof, places: list[BatchAxis | None], assumptions: Assumptions) -> NodeBatchAxes:

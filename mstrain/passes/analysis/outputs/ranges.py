@@ -1,7 +1,8 @@
 """The range of each value since a graph's last layers, and whether it comes from an output activation."""
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -156,7 +157,7 @@ class Ranges:
         names = value_inputs(node)
         if self._are_scores(names):
             return _SCORES
-        result = _either([self[name] for name in names], [name in self.context.data for name in names])
+        result = _either([self[name] for name in names], [self[name] for name in names if name in self.context.data])
         averages = OPS[node.op].resamples and not (node.op == "MaxPool" or picks(node))
         return result.between(math.nan) if averages and result.logarithm else result
 
@@ -174,7 +175,8 @@ class Ranges:
         if self._sums_to_one(node.input(0), axes):
             return found
         product = self.context.graph.producers.get(node.input(0))
-        for weights, values in (product.inputs, product.inputs[::-1]) if product and product.op == "Mul" else ():
+        factors = product.inputs if product and product.op == "Mul" else ()
+        for weights, values in itertools.permutations(factors, 2):
             constant = self.context.constant(weights)
             if constant is not None and constant.size == count and constant.min() >= 0:
                 return self[values].between(*(end * float(constant.sum()) for end in self[values][:2]))
@@ -301,10 +303,9 @@ def _origin(terms: Iterable[Range]) -> Range:
     )
 
 
-def _either(parts: Iterable[Range], varying: Iterable[bool] | None = None) -> Range:
-    """The range of a value that consists of `parts`, of which those that are not `varying` only fill gaps."""
-    parts = list(parts)
-    chief = [part for part, varies in zip(parts, varying or [True] * len(parts)) if varies]
+def _either(parts: Sequence[Range], varying: Sequence[Range] = ()) -> Range:
+    """The range of a value that consists of `parts`. If some are named as `varying`, the others only fill gaps."""
+    chief = varying or parts
     result = _origin(chief)
     if any((part.activated, part.logarithm) != (result.activated, result.logarithm) for part in chief):
         is_unit = all(part.is_unit and not part.logarithm for part in chief)

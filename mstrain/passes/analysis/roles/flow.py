@@ -250,8 +250,10 @@ class Flow:
         """The matrices and filters whose results go to a logarithm, with at most an offset or a floor between."""
 
         def through(node: Node) -> Iterable[str]:
-            keeps_sign = node.op in ("Add", "Mul", "Div", "Clip", "Maximum", "Where") and self._data_inputs(node)
-            return keeps_sign if keeps_sign and (len(keeps_sign) == 1 or node.op == "Where") else self._unarranged(node)
+            varying = self._data_inputs(node)
+            if node.op == "Where" or (node.op in ("Add", "Mul", "Div", "Clip", "Maximum") and len(varying) == 1):
+                return varying
+            return self._unarranged(node)
 
         logged = self._upstream((node.input(0) for node in self._nodes("Log", "Log1p")), through)
         products = (node for node in self._products if node.output(0) in logged)

@@ -141,10 +141,11 @@ def _moved(node: Node, inputs: list[SymbolicType], results: Sequence[SymbolicTyp
 def _elementwise(constraints: Constraints, node: Node, inputs: list[SymbolicType], result: SymbolicType) -> list[Any]:
     """Where all operands are numbers, the op itself gives the element."""
     values = []
+    promotes = len({kind.dtype for kind in (inputs[1:] if node.op == "Where" else inputs)}) > 1
     for operands in zip(*(array.flat for array in np.broadcast_arrays(*map(_elements, inputs)))):
         if all(map(_is_number, operands)):
             values.append(apply(node, [np.array(x).astype(kind.dtype) for x, kind in zip(operands, inputs)])[0].item())
-        elif node.op != "Cast" and len({kind.dtype for kind in inputs[node.op == "Where" :]}) > 1:
+        elif promotes:
             values.append(None)
         else:
             values.append(_element(constraints, node.op, result.dtype, *operands))

@@ -128,18 +128,14 @@ def _without_sizes(
     definition = OPS[node.op]
     if definition.elementwise:
         return [SymbolicType(None, dtype) for dtype in _elementwise_dtypes(node, inputs)]
-    dtypes = [kind and kind.known_dtype for kind in inputs]
-    promotes = (definition.product or node.op == "Concat") and len(
-        {str(kind.known_dtype) for kind in inputs if kind}
-    ) > 1
-    if definition.axes is NO_AXIS_MAP or promotes:
+    mixes_dtypes = len({kind.known_dtype for kind in inputs if kind}) > 1
+    if definition.axes is NO_AXIS_MAP or (mixes_dtypes and (definition.product or node.op == "Concat")):
         return [SymbolicType()] * len(node.outputs)
-    shapes = [kind.dims if kind else () for kind in inputs]
-    has_rank = definition.shape_only or (attrs is not None and None not in shapes)
+    dtypes, shapes = [kind and kind.known_dtype for kind in inputs], [kind.dims if kind else () for kind in inputs]
     declared = declared_types(node.replace(attrs=attrs or node.attrs), dtypes, [len(dims or ()) for dims in shapes])
+    if not definition.shape_only and (attrs is None or None in shapes):
+        return [SymbolicType(None, dtype) for dtype, _ in declared]
     return [
-        SymbolicType(
-            tuple(constraints.unknown() for _ in range(rank)) if has_rank and rank is not None else None, dtype
-        )
+        SymbolicType(None if rank is None else tuple(constraints.unknown() for _ in range(rank)), dtype)
         for dtype, rank in declared
     ]
