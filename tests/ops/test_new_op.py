@@ -5,8 +5,9 @@ import pytest
 
 import mstrain
 from mstrain import kernels
+from tests.formats.coreml import evaluator
 from tests.formats.ms.training import assert_goes_on_training
-from tests.formats.onnx.files import assert_near
+from tests.formats.onnx.files import assert_near, run_onnxruntime
 from tests.helpers import op_types
 from tests.kernels.graph_cases import fuse, left_to_xla
 from tests.models import compiled, examples
@@ -83,9 +84,11 @@ def test_broadcast_operands_and_their_gradients_need_no_xla():
 @pytest.mark.parametrize(
     ("suffix", "predict"),
     [
+        (".onnx", lambda path, x: run_onnxruntime(path, x)[0]),
+        (".mlmodel", lambda path, x: evaluator.run_file(path, x)[0]),
         (".ms", lambda path, x: mstrain.Model.load(path)(x)),
     ],
-    ids=["ms"],
+    ids=["onnx", "coreml", "ms"],
 )
 def test_exports(name, suffix, predict, tmp_path):
     exported, x, path = model(name), 3 * examples()[0], tmp_path / f"model{suffix}"
