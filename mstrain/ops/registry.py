@@ -13,6 +13,7 @@ import numpy as np
 
 from mstrain.graph import Node, limits, narrow_dtype
 from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.graph.registry import Registry
 from mstrain.graph.symbolic import Dims, UndecidedError
 from mstrain.graph.windows import filter_perm, image_perm
 from mstrain.ops.axes import ELEMENTWISE, Attributes, AxisMap, MappedAxis, NodeRanks, NodeShapes
@@ -172,7 +173,13 @@ def _transpose(arrays: list[Any], positions: tuple[int, ...], perm: Callable, so
 
 
 OPS: dict[str, Op] = {}
-SHAPE_RULES: dict[str, Callable[..., Any]] = {}
+SHAPE_RULES = Registry[Callable[..., Any]]()
+shape_rule = SHAPE_RULES.register
+"""Register a function that gives the `SymbolicType`s of an op's outputs where sizes are dynamic.
+
+An op needs one only if JAX cannot trace it with symbolic dimensions: because it compares sizes, or needs those of two
+inputs to agree. A rule takes the `Constraints`, the inputs' types and all attributes, any of which may hold sizes.
+"""
 
 
 def op(name: str, **traits: Any) -> Callable[[F], F]:
@@ -185,20 +192,6 @@ def op(name: str, **traits: Any) -> Callable[[F], F]:
         if name in OPS:
             raise ValueError(f"the op {name!r} is defined twice")
         OPS[name] = Op(name, function, **traits)
-        return function
-
-    return register
-
-
-def shape_rule(*names: str) -> Callable[[F], F]:
-    """Register a function that gives the `SymbolicType`s of an op's outputs where sizes are dynamic.
-
-    An op needs one only if JAX cannot trace it with symbolic dimensions: because it compares sizes, or needs those of two
-    inputs to agree. A rule takes the `Constraints`, the inputs' types and all attributes, any of which may hold sizes.
-    """
-
-    def register(function: F) -> F:
-        SHAPE_RULES.update(dict.fromkeys(names, function))
         return function
 
     return register

@@ -1,6 +1,6 @@
 """Taking a graph's branches before it is compiled.
 
-A compiled If needs both of its branches to suit the inputs and to give the same shapes, and the kernels serve neither.
+A compiled If needs both of its branches to suit the inputs and to give the same shapes, and neither runs on the kernels.
 So a model such as one with a network for each sample rate is compiled once for each way through it.
 """
 

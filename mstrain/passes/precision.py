@@ -14,14 +14,14 @@ def compute_in_half_precision(graph: Graph, dtype: str) -> Graph:
     bfloat16:  MatMul(x, w, b)  ->  Cast(MatMul(Halve(x), Halve(w), Halve(b)))
     float16:   MatMul(x, w, b)  ->  Float16Product(x, w, b), which guards against that type's narrow range
     """
-    builder, halves = Rewriter(graph), {"": ""}
+    builder, narrowed = Rewriter(graph), {"": ""}
     for node in graph.nodes:
         if node.op not in _PRODUCTS or not graph.types[node.outputs[0]].is_float:
             builder.keep(node)
         elif dtype == "float16":
             builder.keep(node.replace(op="Float16Product", attrs={"of": node.op, "attrs": tuple(node.attrs.items())}))
         else:
-            halves |= {name: builder.add("Halve", name, dtype=dtype) for name in node.inputs if name not in halves}
-            result = builder.add(node.op, *(halves[name] for name in node.inputs), name=node.name, **node.attrs)
+            narrowed |= {name: builder.add("Halve", name, dtype=dtype) for name in node.inputs if name not in narrowed}
+            result = builder.add(node.op, *(narrowed[name] for name in node.inputs), name=node.name, **node.attrs)
             builder.add("Cast", result, output=node.outputs[0], dtype="float32")
     return builder.finish()

@@ -12,6 +12,7 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Padding, Reduction
+from mstrain.graph.registry import Registry
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse, permuted
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import as_ints, transpose_perm
@@ -83,16 +84,9 @@ class Backward:
 
 
 Rule = Callable[[Backward], Gradients]
-RULES: dict[str, Rule] = {}
+RULES = Registry[Rule]()
 """The rule of each op that has one."""
-
-
-def _rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+_rule = RULES.register
 
 
 @_rule("Identity", "Dropout", "Cast", *(name for name, definition in OPS.items() if definition.reshapes))

@@ -21,28 +21,28 @@ _NARROWEST = 3  # floats that follow the axis; fewer leave the vectors too empty
 
 
 def fuse_resampling(graph: Graph) -> Graph:
-    """Serve each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
-    plan = FusionBuilder(graph)
+    """Make a kernel op of each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
+    builder = FusionBuilder(graph)
     for node in graph.nodes:
         is_wanted = forward_node(node).op in ("Resize", "Pad") and node.attrs.get("wrt", (0,)) == (0,)
-        if not (is_wanted and _fuse(plan, node)):
-            plan.keep(node)
-    return plan.finish()
+        if not (is_wanted and _fuse(builder, node)):
+            builder.keep(node)
+    return builder.finish()
 
 
-def _fuse(plan: FusionBuilder, node: Node) -> bool:
-    is_gradient, kind, forward = node.op == "Gradient", plan.types[node.inputs[0]], forward_node(node)
+def _fuse(builder: FusionBuilder, node: Node) -> bool:
+    is_gradient, kind, forward = node.op == "Gradient", builder.types[node.inputs[0]], forward_node(node)
     value, attrs = node.inputs[-1] if is_gradient else node.inputs[0], attributes(forward)
-    if not all_floats(plan.graph, node.inputs[0], value, node.outputs[0]):
+    if not all_floats(builder.graph, node.inputs[0], value, node.outputs[0]):
         return False
     if forward.op == "Pad":
-        fills_zeros = all(number(plan.graph, name) == 0 for name in forward.inputs[1:] if name)
+        fills_zeros = all(number(builder.graph, name) == 0 for name in forward.inputs[1:] if name)
         axes = _pad_taps(kind.shape, attrs) if fills_zeros else {}
     else:
         axes = {} if crops(attrs["coordinates"]) else _resize_taps(kind.shape, attrs)
     if not axes or math.prod(kind.shape[max(axes) + 1 :]) < _NARROWEST:
         return False
-    shape = list(plan.shape(value))
+    shape = list(builder.shape(value))
     # The last axis moves the shortest runs, so it goes while the tensor is small.
     order = sorted(axes, reverse=not is_gradient)
     for axis in order:
@@ -53,8 +53,8 @@ def _fuse(plan: FusionBuilder, node: Node) -> bool:
         shape[axis], by_target = kind.shape[axis] if is_gradient else cells.shape[1], np.argsort(targets, kind="stable")
         starts = np.searchsorted(targets[by_target], np.arange(shape[axis] + 1))
         tables = starts.astype(np.int32), sources[by_target].astype(np.int32), weights[taps, places][by_target]
-        result = plan.value(shape, node.outputs[0] if axis == order[-1] else "")
-        plan.call("KernelResample", [(value, rows), *map(plan.writer.constant, tables)], [result])
+        result = builder.value(shape, node.outputs[0] if axis == order[-1] else "")
+        builder.call("KernelResample", [(value, rows), *map(builder.writer.constant, tables)], [result])
         value = result
     return True
 

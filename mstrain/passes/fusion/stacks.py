@@ -2,7 +2,7 @@
 
     Reshape(Transpose(MatMul(p, Transpose(Reshape(v)))))  ->  ViewProduct(p, v)
 
-The rule knows nothing else of attention, so it serves the gradients too, however a file spells them.
+The rule knows nothing else of attention, so it matches the gradients too, however a file spells them.
 """
 
 import itertools
@@ -21,15 +21,15 @@ _LONGEST_CHAIN = 8
 
 
 def fuse_stacked_products(graph: Graph) -> Graph:
-    """Serve each MatMul whose right operand is several matrices."""
-    plan, absorbed = FusionBuilder(graph), set[Node]()
+    """Make a kernel op of each MatMul whose right operand is several matrices."""
+    builder, absorbed = FusionBuilder(graph), set[Node]()
     for node in graph.nodes:
         if node not in absorbed:
-            taken = _fuse(plan, node) if _is_stacked(graph, node) else None
+            taken = _fuse(builder, node) if _is_stacked(graph, node) else None
             absorbed.update(taken or ())
             if taken is None:
-                plan.keep(node)
-    return plan.finish()
+                builder.keep(node)
+    return builder.finish()
 
 
 def _is_stacked(graph: Graph, node: Node) -> bool:
@@ -39,9 +39,9 @@ def _is_stacked(graph: Graph, node: Node) -> bool:
     return all_floats(graph, *node.inputs) and left.ndim > 1 and math.prod(right.shape[:-2]) > 1
 
 
-def _fuse(plan: FusionBuilder, node: Node) -> list[Node] | None:
+def _fuse(builder: FusionBuilder, node: Node) -> list[Node] | None:
     """Append the call, and return the later nodes that it stands for."""
-    graph, attrs, stack = plan.graph, attributes(node), plan.shape(node.outputs[0])[:-2]
+    graph, attrs, stack = builder.graph, attributes(node), builder.shape(node.outputs[0])[:-2]
 
     def ways(name: str, is_transposed: bool) -> list[tuple[View, float]]:
         views = [
@@ -51,29 +51,29 @@ def _fuse(plan: FusionBuilder, node: Node) -> list[Node] | None:
 
     sides = ways(node.inputs[0], attrs["transpose_a"]), ways(node.inputs[1], attrs["transpose_b"])
     for (to, factor, followers), (left, left_factor), (right, right_factor) in itertools.product(
-        _endings(graph, node), *sides
+        _destinations(graph, node), *sides
     ):
         if found := arranged(left, right, to):
-            operands = Operands(plan)
+            operands = Operands(builder)
             views = (*map(operands.numbered, found[:2]), found[2]._replace(tensor=None))
-            options = {"views": views, "factor": factor * left_factor * right_factor, "shape": plan.shape(to.tensor)}
-            plan.call("KernelViewProduct", operands.names, [to.tensor], **options)
+            options = {"views": views, "factor": factor * left_factor * right_factor, "shape": builder.shape(to.tensor)}
+            builder.call("KernelViewProduct", operands.names, [to.tensor], **options)
             return followers
     return None
 
 
-def _endings(graph: Graph, product: Node) -> list[tuple[View, float, list[Node]]]:
+def _destinations(graph: Graph, product: Node) -> list[tuple[View, float, list[Node]]]:
     """The later values that a product can go straight into, farthest first: where, times what, past which nodes."""
     chain = [product]
     while len(chain) < _LONGEST_CHAIN and (reader := graph.sole_reader(chain[-1].outputs[0])):
         if not (reader.op == "Transpose" or OPS[reader.op].reshapes or scaling(graph, reader)):
             break
         chain.append(reader)
-    endings = (_ending(graph, chain[:length]) for length in range(len(chain), 0, -1))
-    return [ending for ending in endings if ending]
+    destinations = (_destination(graph, chain[:length]) for length in range(len(chain), 0, -1))
+    return [destination for destination in destinations if destination]
 
 
-def _ending(graph: Graph, chain: list[Node]) -> tuple[View, float, list[Node]] | None:
+def _destination(graph: Graph, chain: list[Node]) -> tuple[View, float, list[Node]] | None:
     name, factor = chain[-1].outputs[0], 1.0
     array = base = stand_in(graph.types[name].shape)
     for node in chain[:0:-1]:

@@ -71,7 +71,7 @@ def load(key: str) -> bytes | None:
     if check != _check(key, payload):
         _log.warning("The compile cache's entry %s is damaged, so it is compiled again.", path)
         return None
-    with contextlib.suppress(OSError):  # a read-only cache still serves
+    with contextlib.suppress(OSError):  # a read-only cache can still be read
         os.utime(path)
     return payload
 
@@ -104,7 +104,9 @@ def _make_room(folder: Path, needed: int) -> None:
         # Only what `save` writes, or leaves behind when it is killed. Another process may be removing it too.
         if len(path.name) == 2 * _CHECK_BYTES or path.name.endswith(files.PARTIAL_SUFFIX):
             with contextlib.suppress(FileNotFoundError):
-                entries.append(((status := path.lstat()).st_mtime_ns, status.st_size, path))
+                status = path.lstat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
-        if (needed := needed + size) > SIZE_LIMIT:
+        needed += size
+        if needed > SIZE_LIMIT:
             path.unlink(missing_ok=True)

@@ -12,19 +12,19 @@ from mstrain.passes.fusion.plan import FusionBuilder
 _MOST_STEPS = 12  # each is unrolled over a whole register tile
 
 
-def attach_epilogues(plan: FusionBuilder) -> None:
+def attach_epilogues(builder: FusionBuilder) -> None:
     """Merge each call that only applies steps into the call before it, where that is possible."""
     position = 0
-    while position < len(plan.items):
-        item = plan.items[position]
-        if not (isinstance(item, KernelCall) and item.op == "KernelSteps" and _attach(plan, position, item)):
+    while position < len(builder.items):
+        item = builder.items[position]
+        if not (isinstance(item, KernelCall) and item.op == "KernelSteps" and _attach(builder, position, item)):
             position += 1
 
 
-def _attach(plan: FusionBuilder, position: int, follower: KernelCall) -> bool:
+def _attach(builder: FusionBuilder, position: int, follower: KernelCall) -> bool:
     value = follower.sources[0].tensor
-    first = next((i for i in reversed(range(position)) if value in plan.items[i].outputs), None)
-    if first is None or not isinstance(producer := plan.items[first], KernelCall):
+    first = next((i for i in reversed(range(position)) if value in builder.items[i].outputs), None)
+    if first is None or not isinstance(producer := builder.items[first], KernelCall):
         return False
     pairs = producer.results_by_step()
     stored = next((i for i, (step, names) in enumerate(pairs) if step.do is Do.STORE and names == (value,)), None)
@@ -37,4 +37,6 @@ def _attach(plan: FusionBuilder, position: int, follower: KernelCall) -> bool:
     if not only_observes and any(step.do not in RESULT_COUNTS for step, _ in pairs[stored:]):
         return False
     at = stored + 1 if only_observes else len(pairs)
-    return plan.combine(first, position, producer.with_steps([*pairs[:at], *follower.results_by_step(), *pairs[at:]]))
+    return builder.combine(
+        first, position, producer.with_steps([*pairs[:at], *follower.results_by_step(), *pairs[at:]])
+    )

@@ -8,10 +8,10 @@ from mstrain.passes.fusion.plan import FusionBuilder
 _PAIR = ("KernelConvInputGrad", "KernelConvWeightGrad")
 
 
-def join_gradients(plan: FusionBuilder) -> None:
+def join_gradients(builder: FusionBuilder) -> None:
     """Join each input gradient with the filter gradient that has the same incoming gradient and shapes."""
     waiting: dict[tuple, KernelCall] = {}
-    for item in list(plan.items):
+    for item in list(builder.items):
         if not (isinstance(item, KernelCall) and item.op in _PAIR):
             continue
         options = dict(item.options)
@@ -31,4 +31,4 @@ def join_gradients(plan: FusionBuilder) -> None:
             outputs=(*outer.outputs, *inner.outputs),
             options=outer.options,
         )
-        plan.combine(plan.items.index(other), plan.items.index(item), joined)
+        builder.combine(builder.items.index(other), builder.items.index(item), joined)

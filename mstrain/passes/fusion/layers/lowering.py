@@ -32,13 +32,13 @@ _LONGEST_WINDOW = 64  # along one axis of a convolution; kernels are unrolled ov
 
 def lower(graph: Graph) -> FusionBuilder:
     """Turn every node that a rule accepts into calls."""
-    plan = FusionBuilder(graph)
+    builder = FusionBuilder(graph)
     for node in graph.nodes:
         chosen = _elementwise if _is_composite(node) else RULES.get(node.op)
-        if not (chosen and _suits_kernels(graph, node) and chosen(plan, node, attributes(node))):
-            plan.keep(node)
-    plan.prune()
-    return plan
+        if not (chosen and _suits_kernels(graph, node) and chosen(builder, node, attributes(node))):
+            builder.keep(node)
+    builder.prune()
+    return builder
 
 
 def _is_composite(node: Node) -> bool:
@@ -70,28 +70,28 @@ def _convolution_path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | Non
 
 
 @rule("Conv")
-def _conv(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _conv(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, w = node.inputs[:2]
-    if path := _convolution_path(plan.shape(x)[1:-1], plan.shape(w)[:-2], attrs):
-        steps, channels = _biased(node.input(2)), plan.shape(w)[-1]
+    if path := _convolution_path(builder.shape(x)[1:-1], builder.shape(w)[:-2], attrs):
+        steps, channels = _biased(node.input(2)), builder.shape(w)[-1]
         # Large Winograd blocks round three times as much, which tips more of a trained layer's ReLUs the other way.
-        is_trained = any(reader.op == "ConvWeightGrad" for reader in plan.graph.readers(x))
+        is_trained = any(reader.op == "ConvWeightGrad" for reader in builder.graph.readers(x))
         options = {"path": path, "groups": attrs["groups"], "largest_block": 2 if is_trained else 4}
-        plan.call("KernelConv", [x, w], node.outputs, steps, channels, **options)
+        builder.call("KernelConv", [x, w], node.outputs, steps, channels, **options)
     return bool(path)
 
 
 @rule("ConvInputGrad", "ConvTranspose")
-def _conv_input_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    (dy, w), shape = node.inputs[:2], plan.shape(node.outputs[0])
-    sizes, window = shape[1:-1], plan.shape(w)[:-2]
+def _conv_input_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    (dy, w), shape = node.inputs[:2], builder.shape(node.outputs[0])
+    sizes, window = shape[1:-1], builder.shape(w)[:-2]
     if node.op == "ConvInputGrad":
         path = _convolution_path(sizes, window, attrs)
     else:
-        path = _transposed_path(plan.shape(dy)[1:-1], window, attrs)
+        path = _transposed_path(builder.shape(dy)[1:-1], window, attrs)
     if path:
         options = {"path": path, "groups": attrs["groups"], "sizes": sizes}
-        plan.call("KernelConvInputGrad", [dy, w], node.outputs, _biased(node.input(2)), shape[-1], **options)
+        builder.call("KernelConvInputGrad", [dy, w], node.outputs, _biased(node.input(2)), shape[-1], **options)
     return bool(path)
 
 
@@ -106,9 +106,9 @@ def _transposed_path(counts: Ints, window: Ints, attrs: Attrs) -> Geometry | Non
 
 
 @rule("ConvWeightGrad")
-def _conv_weight_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    if path := _convolution_path(plan.shape(node.inputs[1])[1:-1], attrs["window"], attrs):
-        plan.call("KernelConvWeightGrad", node.inputs, node.outputs, path=path, groups=attrs["groups"])
+def _conv_weight_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    if path := _convolution_path(builder.shape(node.inputs[1])[1:-1], attrs["window"], attrs):
+        builder.call("KernelConvWeightGrad", node.inputs, node.outputs, path=path, groups=attrs["groups"])
     return bool(path)
 
 
@@ -117,9 +117,9 @@ def _is_per_channel(shape: Ints, of: Ints) -> bool:
 
 
 @rule("MatMul")
-def _matmul(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _matmul(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     (a, b), bias, result = node.inputs[:2], node.input(2), node.outputs[0]
-    left, right, shape = plan.shape(a), plan.shape(b), plan.shape(result)
+    left, right, shape = builder.shape(a), builder.shape(b), builder.shape(result)
     transpose_a, transpose_b = attrs["transpose_a"], attrs["transpose_b"]
     if min(len(left), len(right)) < 2:
         return False
@@ -129,25 +129,25 @@ def _matmul(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     rows, columns = left[-1 if transpose_a else -2], right[-2 if transpose_b else -1]
     if math.prod(shape) != math.prod(left[:-2]) * rows * columns:  # the bias is larger than the product
         return False
-    is_fused = not bias or _is_per_channel(plan.shape(bias), (*left[:-1], columns))
-    steps, outputs = _biased(bias if is_fused else ""), [plan.value(shape, result if is_fused else "")]
+    is_fused = not bias or _is_per_channel(builder.shape(bias), (*left[:-1], columns))
+    steps, outputs = _biased(bias if is_fused else ""), [builder.value(shape, result if is_fused else "")]
     if is_one_matrix and not transpose_a:
-        plan.call("KernelMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
+        builder.call("KernelMatMul", [a, b], outputs, steps, columns, transpose_b=transpose_b)
     elif is_one_matrix and not (transpose_b or bias):
-        plan.call("KernelMatrixGrad", [a, b], outputs)
+        builder.call("KernelMatrixGrad", [a, b], outputs)
     else:
-        plan.call(
+        builder.call(
             "KernelBatchedMatMul", [a, b], outputs, steps, columns, transpose_a=transpose_a, transpose_b=transpose_b
         )
     if not is_fused:
-        plan.keep(Node("Add", (outputs[0], bias), (result,)))
+        builder.keep(Node("Add", (outputs[0], bias), (result,)))
     return True
 
 
 @rule("MaxPool", "AvgPool", "MaxPoolGrad", "AvgPoolGrad")
-def _pool(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _pool(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     is_gradient = node.op.endswith("Grad")
-    shape = plan.shape(node.outputs[0] if is_gradient else node.inputs[0])
+    shape = builder.shape(node.outputs[0] if is_gradient else node.inputs[0])
     path = _path(shape[1:-1], attrs["window"], attrs)
     if not path or max(path.dilations) > 1 or min(min(pair) for pair in path.pads) < 0:
         return False
@@ -158,7 +158,7 @@ def _pool(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if node.op == "AvgPoolGrad":
         options["sizes"] = shape[1:-1]
     op = f"Kernel{node.op}" if is_gradient else "KernelPool"
-    plan.call(op, node.inputs, node.outputs, STORE, shape[-1], **options)
+    builder.call(op, node.inputs, node.outputs, STORE, shape[-1], **options)
     return True
 
 
@@ -170,97 +170,99 @@ def _around(shape: Ints, axes: list[int]) -> Ints | None:
 
 
 @rule("Reduce")
-def _reduce(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    x, shape = node.inputs[0], plan.shape(node.inputs[0])
+def _reduce(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    x, shape = node.inputs[0], builder.shape(node.inputs[0])
     view = _around(shape, sorted(axis % len(shape) for axis in as_ints(attrs["axes"])))
-    if not (view and view[2] > 1 and plan.is_from_kernel(x) and attrs["kind"] in (Reduction.SUM, Reduction.MEAN)):
+    if not (view and view[2] > 1 and builder.is_from_kernel(x) and attrs["kind"] in (Reduction.SUM, Reduction.MEAN)):
         return False
     batch, cells, channels = view
     if attrs["kind"] == Reduction.SUM and batch == 1:
-        plan.call("KernelSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
+        builder.call("KernelSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
     else:
         path, divisor = geometry((cells,), (cells,)), cells if attrs["kind"] == Reduction.MEAN else 1
-        plan.call("KernelPool", [(x, view)], node.outputs, STORE, channels, path=path, divisors=((divisor,),))
+        builder.call("KernelPool", [(x, view)], node.outputs, STORE, channels, path=path, divisors=((divisor,),))
     return True
 
 
 @rule("Expand")
-def _expand(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    x, shape = node.inputs[0], plan.shape(node.outputs[0])
-    given = (1,) * (len(shape) - len(plan.shape(x))) + plan.shape(x)
+def _expand(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    x, shape = node.inputs[0], builder.shape(node.outputs[0])
+    given = (1,) * (len(shape) - len(builder.shape(x))) + builder.shape(x)
     view = _around(shape, [axis for axis, size in enumerate(given) if size != shape[axis]])
-    if not (view and view[2] > 1 and plan.is_from_kernel(x)):
+    if not (view and view[2] > 1 and builder.is_from_kernel(x)):
         return False
     batch, cells, channels = view
     options = {"sizes": (cells,), "path": geometry((cells,), (cells,)), "divisors": ((1,),)}
-    plan.call("KernelAvgPoolGrad", [(x, (batch, 1, channels))], node.outputs, STORE, channels, **options)
+    builder.call("KernelAvgPoolGrad", [(x, (batch, 1, channels))], node.outputs, STORE, channels, **options)
     return True
 
 
-def _has_channel_vectors(plan: FusionBuilder, x: str, vectors: tuple[str, ...]) -> bool:
-    return all(_is_per_channel(plan.shape(name), plan.shape(x)) for name in vectors if name)
+def _has_channel_vectors(builder: FusionBuilder, x: str, vectors: tuple[str, ...]) -> bool:
+    return all(_is_per_channel(builder.shape(name), builder.shape(x)) for name in vectors if name)
 
 
-def _scale_and_offset(plan: FusionBuilder, scale: str, offset: str, channels: int) -> tuple[str, str]:
+def _scale_and_offset(builder: FusionBuilder, scale: str, offset: str, channels: int) -> tuple[str, str]:
     """A normalisation's operands, with neutral ones for those that it lacks."""
     return (
-        scale or plan.writer.constant(np.ones(channels, np.float32)),
-        offset or plan.writer.constant(np.zeros(channels, np.float32)),
+        scale or builder.writer.constant(np.ones(channels, np.float32)),
+        offset or builder.writer.constant(np.zeros(channels, np.float32)),
     )
 
 
-def _coefficients(plan: FusionBuilder, scale: str, offset: str, mean: str, var: str, epsilon: float) -> tuple[str, ...]:
-    channels = plan.shape(mean)[-1]
-    scale, offset = _scale_and_offset(plan, scale, offset, channels)
-    results = tuple(plan.value((channels,)) for _ in range(2))
-    plan.call("KernelNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
+def _coefficients(
+    builder: FusionBuilder, scale: str, offset: str, mean: str, var: str, epsilon: float
+) -> tuple[str, ...]:
+    channels = builder.shape(mean)[-1]
+    scale, offset = _scale_and_offset(builder, scale, offset, channels)
+    results = tuple(builder.value((channels,)) for _ in range(2))
+    builder.call("KernelNormCoefficients", [scale, offset, mean, var], results, epsilon=epsilon)
     return results
 
 
 @rule("BatchNorm", "BatchNormTraining")
-def _batch_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _batch_norm(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, scale, offset, mean, var = node.inputs
-    shape = plan.shape(x)
-    if not _has_channel_vectors(plan, x, node.inputs[1:]):
+    shape = builder.shape(x)
+    if not _has_channel_vectors(builder, x, node.inputs[1:]):
         return False
     if node.op == "BatchNormTraining":
         running = (mean, var)
-        mean, var, *moved = (plan.value(shape[-1:], node.output(position)) for position in range(1, 5))
-        plan.apply(x, [Step(Do.MOMENTS)], [mean, var])
+        mean, var, *moved = (builder.value(shape[-1:], node.output(position)) for position in range(1, 5))
+        builder.apply(x, [Step(Do.MOMENTS)], [mean, var])
         count = math.prod(shape[:-1]) if attrs["unbiased"] else 1
-        plan.call("KernelMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
-    affine = Step(Do.APPLY, _coefficients(plan, scale, offset, mean, var, attrs["epsilon"]), AFFINE)
-    plan.apply(x, [affine, *STORE], [plan.value(shape, node.output(0))])
+        builder.call("KernelMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
+    affine = Step(Do.APPLY, _coefficients(builder, scale, offset, mean, var, attrs["epsilon"]), AFFINE)
+    builder.apply(x, [affine, *STORE], [builder.value(shape, node.output(0))])
     return True
 
 
 @rule("BatchNormGrad")
-def _batch_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _batch_norm_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     dy, x, scale, mean, var = node.inputs
-    shape = plan.shape(x)
-    if not _has_channel_vectors(plan, x, node.inputs[2:]):
+    shape = builder.shape(x)
+    if not _has_channel_vectors(builder, x, node.inputs[2:]):
         return False
-    scale_gradient, total = (plan.value(shape[-1:], node.output(position)) for position in (1, 2))
-    centred, gain, shift, slope = (plan.value(shape[-1:]) for _ in range(4))
-    plan.apply(dy, [Step(Do.WEIGHTED_SUMS, (x, mean), term("Sub", FIRST, SECOND), tensors=1)], [total, centred])
+    scale_gradient, total = (builder.value(shape[-1:], node.output(position)) for position in (1, 2))
+    centred, gain, shift, slope = (builder.value(shape[-1:]) for _ in range(4))
+    builder.apply(dy, [Step(Do.WEIGHTED_SUMS, (x, mean), term("Sub", FIRST, SECOND), tensors=1)], [total, centred])
     options = {"epsilon": attrs["epsilon"], "count": math.prod(shape[:-1])}
     results = [scale_gradient, gain, shift, slope]
-    plan.call("KernelNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
+    builder.call("KernelNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
     if attrs["training"]:
         steps = [Step(Do.APPLY, (gain, shift), AFFINE), Step(Do.APPLY, (x, slope), ADD_SCALED, tensors=1)]
     else:
-        factor = _coefficients(plan, scale, mean, mean, var, attrs["epsilon"])[0]
+        factor = _coefficients(builder, scale, mean, mean, var, attrs["epsilon"])[0]
         steps = [Step(Do.APPLY, (factor,), term("Mul", VALUE, FIRST))]
-    plan.apply(dy, [*steps, *STORE], [plan.value(shape, node.output(0))])
+    builder.apply(dy, [*steps, *STORE], [builder.value(shape, node.output(0))])
     return True
 
 
-def _as_rows(plan: FusionBuilder, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
+def _as_rows(builder: FusionBuilder, x: str, axis: int, vectors: tuple[str, ...]) -> tuple[int, int] | None:
     """`x` as [rows, channels], where the channels start at `axis`, if each of `vectors` has one float for each."""
-    shape = plan.shape(x)
+    shape = builder.shape(x)
     channels = math.prod(shape[axis:])
     fits = all(
-        plan.types[name].size == math.prod(plan.shape(name)[-len(shape[axis:]) :]) == channels
+        builder.types[name].size == math.prod(builder.shape(name)[-len(shape[axis:]) :]) == channels
         for name in vectors
         if name
     )
@@ -268,70 +270,70 @@ def _as_rows(plan: FusionBuilder, x: str, axis: int, vectors: tuple[str, ...]) -
 
 
 @rule("LayerNorm")
-def _layer_norm(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _layer_norm(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     x, scale, offset = map(node.input, range(3))
-    if not (shape := _as_rows(plan, x, attrs["axis"], (scale, offset))):
+    if not (shape := _as_rows(builder, x, attrs["axis"], (scale, offset))):
         return False
-    scale, offset = _scale_and_offset(plan, scale, offset, shape[1])
-    moments = [plan.value(shape[:1], node.output(position)) for position in (1, 2)]
-    outputs = [*moments, plan.value(shape, node.output(0))]
-    plan.call("KernelLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    scale, offset = _scale_and_offset(builder, scale, offset, shape[1])
+    moments = [builder.value(shape[:1], node.output(position)) for position in (1, 2)]
+    outputs = [*moments, builder.value(shape, node.output(0))]
+    builder.call("KernelLayerNorm", [(x, shape), scale, offset], outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
 
 @rule("LayerNormGrad")
-def _layer_norm_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _layer_norm_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     dy, x, scale, mean, var = node.inputs
-    shape = _as_rows(plan, x, attrs["axis"], (scale,))
-    if not shape or plan.shape(scale) != plan.shape(x)[attrs["axis"] :] or plan.shape(dy) != plan.shape(x):
+    shape = _as_rows(builder, x, attrs["axis"], (scale,))
+    if not shape or builder.shape(scale) != builder.shape(x)[attrs["axis"] :] or builder.shape(dy) != builder.shape(x):
         return False
-    if any(plan.types[name].size != shape[0] for name in (mean, var)):
+    if any(builder.types[name].size != shape[0] for name in (mean, var)):
         return False
-    weight_gradients = [plan.value(shape[1:], node.output(position)) for position in (1, 2)]
-    outputs = [*weight_gradients, plan.value(shape, node.output(0))]
+    weight_gradients = [builder.value(shape[1:], node.output(position)) for position in (1, 2)]
+    outputs = [*weight_gradients, builder.value(shape, node.output(0))]
     operands: list = [(dy, shape), (x, shape), scale, mean, var]
-    plan.call("KernelLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    builder.call("KernelLayerNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"])
     return True
 
 
-def _follows_kernel(plan: FusionBuilder, node: Node) -> bool:
+def _follows_kernel(builder: FusionBuilder, node: Node) -> bool:
     """XLA fuses elementwise nodes well, so they are taken from it only where they continue a kernel's work."""
-    shape = plan.shape(node.outputs[0])
-    return bool(shape) and any(plan.is_from_kernel(name) and plan.shape(name) == shape for name in node.reads)
+    shape = builder.shape(node.outputs[0])
+    return bool(shape) and any(builder.is_from_kernel(name) and builder.shape(name) == shape for name in node.reads)
 
 
 @rule("BiasAdd")
-def _bias_add(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    return _elementwise(plan, Node("Add", node.inputs, node.outputs), {})
+def _bias_add(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    return _elementwise(builder, Node("Add", node.inputs, node.outputs), {})
 
 
 @rule("Add", "Mul")
-def _elementwise(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+def _elementwise(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     """One step with the node's formula, if each input is a number, has one float a channel or is shaped like the result."""
-    if len(node.outputs) > 1 or not _follows_kernel(plan, node):
+    if len(node.outputs) > 1 or not _follows_kernel(builder, node):
         return False
-    shape, names = plan.shape(node.outputs[0]), [name for name in dict.fromkeys(node.inputs) if name]
-    tensors = [name for name in names if plan.shape(name) == shape]
+    shape, names = builder.shape(node.outputs[0]), [name for name in dict.fromkeys(node.inputs) if name]
+    tensors = [name for name in names if builder.shape(name) == shape]
     if node.op not in ("ActivationGrad", "DropoutGrad"):  # these always join the kernel that computes dy
         # The operand that comes last is the one whose kernel can take the others in.
-        tensors.sort(key=plan.order, reverse=True)
-    leaves: dict[str, Formula | None] = {name: number(plan.graph, name) for name in names if name not in tensors}
+        tensors.sort(key=builder.order, reverse=True)
+    leaves: dict[str, Formula | None] = {name: number(builder.graph, name) for name in names if name not in tensors}
     vectors = [name for name, value in leaves.items() if value is None]
-    if not all(_is_per_channel(plan.shape(name), shape) for name in vectors):
+    if not all(_is_per_channel(builder.shape(name), shape) for name in vectors):
         return False
     leaves |= {name: Operand(index) for index, name in enumerate([*tensors, *vectors])}
-    dtypes = tuple(plan.types[name].dtype if name else None for name in node.inputs)
+    dtypes = tuple(builder.types[name].dtype if name else None for name in node.inputs)
     formula = formula_of(node, [leaves.get(name) for name in node.inputs], dtypes)
     if not isinstance(formula, Term):
         return False
     step = Step(Do.APPLY, (*tensors[1:], *vectors), formula, tensors=len(tensors) - 1)
-    plan.apply(tensors[0], [step, *STORE], node.outputs)
+    builder.apply(tensors[0], [step, *STORE], node.outputs)
     return True
 
 
 @rule("BiasGrad")
-def _bias_grad(plan: FusionBuilder, node: Node, attrs: Attrs) -> bool:
-    if len(plan.shape(node.inputs[0])) < 2:
+def _bias_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    if len(builder.shape(node.inputs[0])) < 2:
         return False
-    plan.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
+    builder.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
     return True

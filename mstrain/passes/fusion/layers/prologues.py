@@ -19,22 +19,22 @@ from mstrain.passes.fusion.plan import FusionBuilder
 _MOST_COST, _MOST_READERS = 24, 4
 
 
-def inline_prologues(plan: FusionBuilder) -> None:
+def inline_prologues(builder: FusionBuilder) -> None:
     """Recompute each result of cheap steps in its readers, if all of them can."""
     readers = defaultdict(list)
-    for position, item in enumerate(plan.items):
+    for position, item in enumerate(builder.items):
         for name in item.reads:
             readers[name].append(position)
-    for item in plan.items:  # later items are replaced on the way
+    for item in builder.items:  # later items are replaced on the way
         if not (isinstance(item, KernelCall) and item.op == "KernelSteps"):
             continue
         steps = item.sources[0].steps
         for step, names in item.results_by_step():
             if step.do not in RESULT_COUNTS:
                 steps += (step,)
-            elif step.do is Do.STORE and _is_cheap(steps) and names[0] not in plan.graph.results:
+            elif step.do is Do.STORE and _is_cheap(steps) and names[0] not in builder.graph.results:
                 computed = Source(item.sources[0].tensor, steps)
-                _inline(plan, names[0], computed, item.channels, readers[names[0]])
+                _inline(builder, names[0], computed, item.channels, readers[names[0]])
 
 
 def _is_cheap(steps: tuple[Step, ...]) -> bool:
@@ -43,12 +43,12 @@ def _is_cheap(steps: tuple[Step, ...]) -> bool:
     return reads_no_tensor and sum(step.cost for step in steps) <= _MOST_COST
 
 
-def _inline(plan: FusionBuilder, name: str, computed: Source, channels: int, positions: list[int]) -> None:
-    calls = [item for position in positions if isinstance(item := plan.items[position], KernelCall)]
+def _inline(builder: FusionBuilder, name: str, computed: Source, channels: int, positions: list[int]) -> None:
+    calls = [item for position in positions if isinstance(item := builder.items[position], KernelCall)]
     changed = [_recomputing(call, name, computed, channels) for call in calls]
     if len(calls) == len(positions) <= _MOST_READERS and not any(name in call.reads for call in changed):
         for position, call in zip(positions, changed):
-            plan.items[position] = call
+            builder.items[position] = call
 
 
 def _recomputing(call: KernelCall, name: str, computed: Source, channels: int) -> KernelCall:

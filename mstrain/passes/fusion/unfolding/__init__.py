@@ -1,4 +1,4 @@
-"""Layers that no kernel serves whole are spelled as ones that kernels do. This runs before differentiation."""
+"""Layers without a kernel of their own are decomposed into ops that have one. This runs before differentiation."""
 
 from mstrain.graph import Graph
 from mstrain.graph.enums import FilterLayout, Layout

@@ -35,7 +35,7 @@ def _joined(builder: Rewriter, parts: list[str], axis: int) -> str:
 
 
 def unfold_recurrent(builder: Rewriter, node: Node, *, saves: bool) -> bool:
-    """Append what stands for an RNN, GRU or LSTM node, if the kernel serves it."""
+    """Append what stands for an RNN, GRU or LSTM node, if the kernel supports it."""
     attrs, cell, sides = attributes(node), CELLS[node.op], builder.types[node.inputs[2]].shape[0]
     if node.input(4) or node.input(7) or attrs["clip"] is not None or attrs.get("input_forget"):
         return False
