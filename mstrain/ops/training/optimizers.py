@@ -8,9 +8,6 @@ import jax.numpy as jnp
 from mstrain.ops.axes import UPDATE
 from mstrain.ops.registry import Array, op
 
-SLOTS = {"SGD": (3, 5), "Adam": (3, 4)}
-"""For each optimizer op, the inputs that hold a weight's own state. Their next values follow the weight's."""
-
 
 @op("SGD", axes=UPDATE, state=("weight", "velocity", "first"), scalars=("rate", "momentum", "first"))
 def sgd(

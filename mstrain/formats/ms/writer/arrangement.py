@@ -8,7 +8,7 @@ from mstrain.graph import Builder, Graph, Node, Ref
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.windows import Ints, filter_perm, image_perm, inverse
 from mstrain.ops import OPS, attributes
-from mstrain.ops.training.optimizers import SLOTS
+from mstrain.ops.registry import state_inputs
 from mstrain.passes.analysis.sizes import typed_example
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.fold_batch_norm import fold_batch_norm
@@ -70,14 +70,14 @@ def with_lite_filters(step: Graph) -> Graph:
                 name, perm = view.inputs[0], tuple(view.attrs["perm"][axis] for axis in perm)
             if name in step.updates and perm != tuple(sorted(perm)):
                 perms.setdefault(name, perm)
-    updaters = [node for node in step.nodes if node.op in SLOTS and node.inputs[0] in perms]
+    updaters = [node for node in step.nodes if OPS[node.op].is_optimizer and node.inputs[0] in perms]
     moved = _read_through_transposes(
         step.replace(nodes=tuple(node for node in step.nodes if node not in updaters)), perms
     )
     builder = Builder.extending(moved)
     for node in updaters:
         weight, gradient, *rest = node.inputs
-        for name in filter(None, (weight, *map(node.input, SLOTS[node.op]))):
+        for name in state_inputs(node).values():
             builder.tensors[name] = step.tensors[name].transpose(perms[weight])
         gradient = builder.add(
             "Transpose", gradient, output=builder.fresh(f"{weight}/gradient"), name=node.name, perm=perms[weight]

@@ -15,7 +15,6 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply
 from mstrain.ops.registry import inputs_read
-from mstrain.ops.training.optimizers import SLOTS
 
 Lowering = Callable[["LiteBuilder", Node], Values]
 
@@ -48,7 +47,8 @@ class LiteBuilder(Legalizer):
         self.losses: dict[tuple[Any, ...], tuple[str, str, str]] = {}
         self.epsilons: dict[tuple[str, str], str] = {}
         self._lower, self._keeps_weights = lower, keeps_weights
-        self._changing = {*source.updates, *(name for node in source.nodes if node.op in SLOTS for name in node.inputs)}
+        optimizers = (node for node in source.nodes if OPS[node.op].is_optimizer)
+        self._changing = {*source.updates, *(name for node in optimizers for name in node.inputs)}
         self._folded: dict[tuple[Any, ...], tuple[str, ...]] = {}
 
     def keep(self, node: Node) -> None:
