@@ -88,11 +88,6 @@ def _for_kernels(formula: Formula, numbers: tuple[Formula, ...], dtypes: DTypes)
     return formula if terms.is_supported(formula) else None
 
 
-def kernel_formulas(function: Callable[..., Any], dtypes: DTypes) -> tuple[Formula, ...]:
-    """Each result of an elementwise JAX function as a kernel computes it. An argument without a dtype is None."""
-    return tuple(map(optimized, _traced(function, dtypes)))
-
-
 def expand(builder: Builder, node: Node, types: Mapping[str, Any]) -> tuple[str, ...] | None:
     """Append the formula of an elementwise node as nodes of primitive ops. Of `types` it needs only the dtypes.
 
@@ -135,22 +130,20 @@ def _dtype_of_numbers(operation: Term, dtypes: DTypes) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _traced_node(op: str, attrs: tuple[tuple[str, Any], ...], dtypes: DTypes) -> tuple[Formula, ...]:
-    return _traced(functools.partial(OPS[op], **dict(attrs)), dtypes)
-
-
-def _traced(function: Callable[..., Any], dtypes: DTypes) -> tuple[Formula, ...]:
+    """The formula of each output, in which `Operand(i)` is input `i`."""
     scalars = [None if dtype is None else jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
     with jax.enable_x64(False), jax.disable_jit():
-        jaxpr = jax.make_jaxpr(function)(*scalars)
+        jaxpr = jax.make_jaxpr(functools.partial(OPS[op], **dict(attrs)))(*scalars)
     operands = [Operand(index) for index, dtype in enumerate(dtypes) if dtype is not None]
 
     def apply(equation: JaxprEqn, operands: list[Formula]) -> list[Formula]:
         return [equation_term(equation, operands)] * len(equation.outvars)
 
-    # A table of constants is no operation of kernels or formats, so both refuse a formula that reads one.
-    return tuple(
-        interpret(jaxpr, operands, apply, lambda array: array.item() if array.size == 1 else Term("table", ()))
-    )
+    def constant(array: np.ndarray) -> Formula:
+        # A table is no operation of kernels or formats, so both refuse a formula that reads one.
+        return array.item() if array.size == 1 else Term("table", ())
+
+    return tuple(interpret(jaxpr, operands, apply, constant))
 
 
 def interpret(
