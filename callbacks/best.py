@@ -12,6 +12,7 @@ from mstrain import checks
 from mstrain.callbacks.base import Callback, Run, scalars
 from mstrain.callbacks.watch import Watch
 from mstrain.files import PathLike
+from mstrain.formats import SUFFIXES, TRAINABLE
 
 _WEIGHT_SUFFIXES = (".npz", ".safetensors")
 
@@ -119,7 +120,7 @@ class ModelCheckpoint(Callback):
         training: bool = False,
     ) -> None:
         self.path = os.fspath(path)
-        suffix = checks.choice("path's suffix", Path(path).suffix, (".ms", ".onnx", ".mlmodel", *_WEIGHT_SUFFIXES))
+        suffix = checks.choice("path's suffix", Path(path).suffix, (*SUFFIXES, *_WEIGHT_SUFFIXES))
         self._weights_only = suffix in _WEIGHT_SUFFIXES
         self.save_best_only = (
             monitor is not None if save_best_only is None else checks.flag("save_best_only", save_best_only)
@@ -127,7 +128,9 @@ class ModelCheckpoint(Callback):
         self.every = checks.integer("every", every, minimum=1)
         self.training = checks.flag("training", training)
         if self.training and self._weights_only:
-            raise ValueError(f"training: {self.path!r} holds weights alone. Use a '.ms' file for a training graph.")
+            raise ValueError(
+                f"training: {self.path!r} holds weights alone. Use a '{TRAINABLE}' file for a training graph."
+            )
         self.last_path: str | None = None
         self._watch = Watch(monitor, mode)
         self._model: Callable[[], Any] = lambda: None

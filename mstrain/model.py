@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mstrain import adapters, checks, formats
+from mstrain import adapters, checks
 from mstrain.callbacks import Callback, History
 from mstrain.data.preprocessing import Preprocessor
 from mstrain.files import PathLike
+from mstrain.formats import TRAINABLE, dispatch
 from mstrain.formats.cutting import cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import TensorSpec
@@ -82,7 +83,7 @@ class Model:
             ModelError: If the model is unreadable or unsupported, with all the reasons.
         """
         forks.require_usable_jax()
-        return cls(formats.read(source, None if outputs is None else checks.texts("outputs", outputs)))
+        return cls(dispatch.read(source, None if outputs is None else checks.texts("outputs", outputs)))
 
     @classmethod
     def from_jax(cls, apply: Callable[..., Any], params: Any, *example_inputs: Any) -> "Model":
@@ -447,11 +448,11 @@ class Model:
             ModelError: If the format cannot express the model, naming the nodes.
         """
         kind = None if quantize is None else checks.choice("quantize", quantize, quantization.KINDS)
-        target, file = formats.format_of(path), self.to_file()
+        target, file = dispatch.format_of(path), self.to_file()
         if checks.flag("training", training):
-            if target != "ms" or kind or outputs is not None:
+            if not target.trains or kind or outputs is not None:
                 raise ValueError(
-                    "training: a training graph is a whole .ms file in float32, without quantize or outputs"
+                    f"training: a training graph is a whole {TRAINABLE} file in float32, without quantize or outputs"
                 )
             with self._network.store.lock:
                 file = training_export.for_training(file, self._compiled("export(training=True)"), self._stored_head)

@@ -4,13 +4,14 @@ import argparse
 from typing import NoReturn
 
 from mstrain.cli.console import printable
+from mstrain.formats import READABLE, WRITABLE
 
 EPOCHS, HEAD_EPOCHS, HEAD_RATE = 10, 20, 0.003
 POSITIONAL = frozenset({"command", "model", "data"})
 
-_MODEL = "a .ms or .onnx file"
+_MODEL = f"a {READABLE} file"
 _DATA = "a folder with one subfolder of images per class, or a .csv, .npz, .npy or IDX file"
-_OUT = "the file to write: .ms, .onnx or .mlmodel"
+_OUT = f"the file to write: {WRITABLE}"
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl", "ctc", "mse", "l1", "smooth_l1")
 
 

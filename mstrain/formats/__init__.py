@@ -1,46 +1,12 @@
-"""Readers and writers. They translate at the edge, and know nothing of sessions."""
+"""Readers and writers, and the table of formats. They translate at the edge, and know nothing of sessions.
 
-import importlib
-import os
-from collections.abc import Sequence
-from pathlib import Path
+`dispatch` reads and writes by the table. The command line's help reads it too, so nothing slow is imported here.
+"""
+
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from mstrain import checks
-from mstrain.errors import ModelError
 from mstrain.files import PathLike
-from mstrain.formats.checking import require_file_size
-from mstrain.formats.mapped import map_file
-from mstrain.formats.model_file import ModelFile
-
-SUFFIXES = {".ms": "ms", ".onnx": "onnx", ".mlmodel": "coreml"}
-
-_HEAD_BYTES = 64
-_ONNX_VERSION_TAG = 8
-# What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
-_FOREIGN = (
-    (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX or .ms first"),
-    (4, b"MSL1", "a .ms file in the schema of MindSpore Lite before 1.2. Convert the model again"),
-    (4, b"ORTM", "an ONNX Runtime .ort file. Load the .onnx file that it was made from"),
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run `git lfs pull`"),
-    (
-        0,
-        b"PK\x03\x04",
-        "a zip archive, such as a PyTorch or Keras checkpoint or an .npz file. Export the model to ONNX",
-    ),
-    *(
-        (0, bytes([0x80, protocol]), "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX")
-        for protocol in range(2, 6)
-    ),
-    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
-    (0, b"\x1f\x8b", "a gzip archive. Unpack it first"),
-    (0, b"GGUF", "a GGUF file, which holds weights without a graph"),
-    (8, b'{"', "a safetensors file, which holds weights without a graph. Use Model.from_jax"),
-    (0, b"<!DOCTYPE", "a web page, not the model itself. Download it again"),
-    (0, b"<!doctype", "a web page, not the model itself. Download it again"),
-    (0, b"\x0a\x050.", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
-    (0, b"\x0a\x011\x12", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
-)
 
 
 class Written(NamedTuple):
@@ -50,44 +16,50 @@ class Written(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def read(source: PathLike | bytes | bytearray | memoryview, outputs: Sequence[str] | None = None) -> ModelFile:
-    """Read a `.ms` or ONNX model, whatever its file is called; with `outputs`, only what computes those tensors."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _read(memoryview(source).cast("B").toreadonly(), None, outputs)
-    path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
-    try:
-        return _read(map_file(path), path, outputs)
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
+class Format(NamedTuple):
+    """A kind of model file. Its functions are given as "module:name", and imported when they are first used.
+
+    Attributes:
+        writer: Takes a `ModelFile` and a path, and returns `Written`.
+        reader: Takes the bytes, their folder and the wanted outputs, and returns a `ModelFile`.
+        mark: The offset and the bytes by which its files are known.
+        extra: The extra of mstrain that it needs, and the library which that installs.
+        trains: It can hold a training step.
+        has_dropout: Its inference graphs keep Dropout nodes, so these need no marks.
+        keeps_quantized: Weights that were loaded quantised are written so without being asked.
+    """
+
+    title: str
+    suffix: str
+    writer: str
+    reader: str = ""
+    mark: tuple[int, bytes] | None = None
+    extra: tuple[str, str] | None = None
+    trains: bool = False
+    has_dropout: bool = False
+    keeps_quantized: bool = True
 
 
-def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) -> ModelFile:
-    head, folder = bytes(data[:_HEAD_BYTES]), path.parent if path else None
-    if not head:
-        raise ModelError("the file is empty")
-    require_file_size(len(data))
-    if head[4:8] == b"MSL2":
-        return importlib.import_module(f"{__name__}.ms").read(data, folder, outputs)
-    for offset, mark, description in _FOREIGN:
-        if head.startswith(mark, offset):
-            raise ModelError(f"this is {description}.")
-    # A FlatBuffers file starts with a small offset, which is no protobuf. ONNX's writers start with the IR version.
-    if (any(head[:1]) and head[1:4] == bytes(3)) or (path and path.suffix == ".ms" and head[0] != _ONNX_VERSION_TAG):
-        raise ModelError(
-            f"expected the identifier MSL2 of a .ms file at byte 4, got {head[4:8]!r}. "
-            "If MindSpore Lite before 1.2 made this file, convert the model again."
-        )
-    return importlib.import_module(f"{__name__}.onnx").read(data, folder, outputs)
+FORMATS = (
+    Format(
+        "MindSpore Lite",
+        ".ms",
+        writer="mstrain.formats.ms:write",
+        reader="mstrain.formats.ms:read",
+        mark=(4, b"MSL2"),
+        trains=True,
+        keeps_quantized=False,  # Not every release of Lite loads quantised weights.
+    ),
+    Format("ONNX", ".onnx", writer="mstrain.formats.onnx:write", reader="mstrain.formats.onnx:read", has_dropout=True),
+    Format("Core ML", ".mlmodel", writer="mstrain.formats.coreml:write", extra=("coreml", "coremltools")),
+)
+SUFFIXES = {row.suffix: row for row in FORMATS}
 
 
-def format_of(path: PathLike) -> str:
-    """The format that the suffix of `path` asks for."""
-    return SUFFIXES[checks.choice("path's suffix", Path(path).suffix, SUFFIXES)]
+def _listed(rows: Iterable[Format]) -> str:
+    *others, last = (row.suffix for row in rows)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
-def write(model: ModelFile, path: PathLike) -> Written:
-    """Write `model` whole or not at all."""
-    target = format_of(path)
-    result = importlib.import_module(f"{__name__}.{target}").write(model, path)
-    # Only an ONNX model can take two files, and only its interface is always the model's own.
-    return Written(tuple(result)) if target == "onnx" else Written((path,), tuple(result))
+READABLE, WRITABLE = _listed(row for row in FORMATS if row.reader), _listed(FORMATS)
+TRAINABLE = _listed(row for row in FORMATS if row.trains)

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from mstrain import checks, formats
+from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
+from mstrain.formats import dispatch
 from mstrain.formats.cutting import cut as cut
 from mstrain.formats.model_file import ModelFile
 from mstrain.passes.forward_only import forward_only
@@ -57,19 +58,18 @@ def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[
 
 def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
-    target, graph = formats.format_of(path), model.graph
-    if target != "coreml":  # The other formats can be read again, and then train.
-        graph = with_marks(graph, dropout=target == "ms" and model.keeps_layers)
+    target, graph = dispatch.format_of(path), model.graph
+    if target.reader:  # The file can be read again, and then train.
+        graph = with_marks(graph, dropout=model.keeps_layers and not target.has_dropout)
     error, model = 0.0, dataclasses.replace(model, graph=forward_only(graph))
     if kind:
         graph, error = quantize(model.graph, kind, sorted(model.weights))
         model = dataclasses.replace(model, graph=graph)
-    elif target == "ms":
-        # Not every release of Lite loads quantised weights, so a file has them only on request.
+    elif not target.keeps_quantized:
         tensors = {name: np.asarray(tensor) for name, tensor in model.graph.tensors.items()}
         model = dataclasses.replace(model, graph=model.graph.replace(tensors=tensors))
     try:
-        written = formats.write(model, path)
+        written = dispatch.write(model, path)
     except ModelError as refusal:
         raise ModelError(f"{os.fspath(path)} was not written: {refusal}") from refusal
     for note in written.notes:

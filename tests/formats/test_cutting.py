@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from mstrain import Model, ModelError, formats
+from mstrain import Model, ModelError
+from mstrain.formats import dispatch
 from mstrain.graph import limits
 from tests.formats.ms.files import File
 from tests.formats.onnx.files import assert_near, model_of, normal, run_onnxruntime
@@ -168,7 +169,7 @@ def test_wrong_names(source):
 def test_an_ms_file_without_an_identifier_is_refused_as_such(name, data, tmp_path):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(ModelError, match=r"identifier MSL2.*MindSpore Lite"):
-        formats.read(tmp_path / name)
+        dispatch.read(tmp_path / name)
 
 
 def test_a_report_counts_the_file_of_weights_that_it_wrote(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import jax
 import onnx
 
 from mstrain import ModelError, formats
+from mstrain.formats import dispatch
 from mstrain.formats.ms.reader import SUPPORTED
 from mstrain.formats.onnx.functions import defining_schema
 from mstrain.formats.onnx.registry import READERS
@@ -18,12 +19,12 @@ from tests.ops.rows import FORWARD
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 # An op that Lite lacks is written as the primitives that JAX traces it to, which differ between releases.
 VERSIONS = f"ONNX opset {onnx.defs.onnx_opset_version()} and JAX {jax.__version__}"
-FORMATS = {".onnx": "ONNX", ".ms": "`.ms`", ".mlmodel": "Core ML"}
+FORMATS = {row.suffix: row.title for row in formats.FORMATS}
 
 
 def is_written(row, path):
     try:
-        formats.write(row.file(stored={*OPS[row.op].weights, *OPS[row.op].statistics} - {0}), path)
+        dispatch.write(row.file(stored={*OPS[row.op].weights, *OPS[row.op].statistics} - {0}), path)
     except ModelError:
         return False
     return True

@@ -5,6 +5,7 @@ from typing import Any
 
 from mstrain import files
 from mstrain.errors import refuse
+from mstrain.formats import SUFFIXES, Written, dispatch
 from mstrain.formats.coreml import arithmetic, images, resizing, shapes
 from mstrain.formats.coreml.assembly import add_nodes
 from mstrain.formats.coreml.network import MOST_AXES, CoreMLBuilder
@@ -16,8 +17,8 @@ from mstrain.graph import Graph, Node
 __all__ = ["FoldedGraph", "arithmetic", "declined", "encode", "images", "prepare", "resizing", "shapes", "write"]
 
 
-def write(model: ModelFile, path: files.PathLike) -> list[str]:
-    """Write `model` to `path` as an `.mlmodel`, and return what a user must know before running it in float16.
+def write(model: ModelFile, path: files.PathLike) -> Written:
+    """Write `model` to `path` as an `.mlmodel`, with a note on what a user must know before running it in float16.
 
     Raises:
         ModelError: Naming every node that Core ML's layers cannot express. No file is written.
@@ -25,9 +26,11 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
     prepared = prepare(model.graph)
     builder = CoreMLBuilder(prepared, prepared.graph)
     files.write_bytes(path, _encoded(prepared, builder, model.metadata))
-    first, *others = builder.hazards or [""]
+    if not builder.hazards:
+        return Written((path,))
+    first, *others = builder.hazards
     more = f", and so do {len(others)} more" if others else ""
-    return [f"{first}{more}. Core ML's results are right only on the CPU (MLComputeUnits.cpuOnly)"] if first else []
+    return Written((path,), (f"{first}{more}. Core ML's results are right only on the CPU (MLComputeUnits.cpuOnly)",))
 
 
 def declined(prepared: FoldedGraph) -> dict[Node, str]:
@@ -37,6 +40,7 @@ def declined(prepared: FoldedGraph) -> dict[Node, str]:
 
 def encode(prepared: FoldedGraph, part: Graph, metadata: Mapping[str, Any]) -> bytes:
     """The bytes of an `.mlmodel` for the prepared graph, or for a part of it."""
+    dispatch.require_extra(SUFFIXES[".mlmodel"])
     return _encoded(prepared, CoreMLBuilder(prepared, part), metadata)
 
 

@@ -1,13 +1,9 @@
 """Layers as a Core ML model, in coremltools' protobuf classes."""
 
-import functools
-import importlib
-import importlib.util
 import json
-import sys
+import logging
+import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +14,6 @@ from mstrain.formats.coreml.preparation import Shape
 from mstrain.graph import Quantized, limits
 
 METADATA_KEY = "mstrain.metadata"
-_PACKAGE = "_mstrain_coreml_proto"
 _ROOM_FOR_LAYERS = 2**24
 _FLOAT_VALUE_TAG = b"\x0a"
 
@@ -32,18 +27,17 @@ class Feature(NamedTuple):
     default: Sequence[int] = ()
 
 
-@functools.cache
-def model_module() -> ModuleType:
-    """coremltools' `Model_pb2`, without its package: that imports every framework it finds, for seconds, and logs."""
-    package = importlib.util.find_spec("coremltools")
-    if package is None or not package.origin:
-        raise ModelError("Core ML needs coremltools: pip install 'mstrain[coreml]'")
-    folder = Path(package.origin).with_name("proto")
-    spec = importlib.util.spec_from_file_location(
-        _PACKAGE, folder / "__init__.py", submodule_search_locations=[str(folder)]
-    )
-    sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)  # type: ignore[arg-type]
-    return importlib.import_module(f"{_PACKAGE}.Model_pb2")
+def _model_class() -> Any:
+    # On import, coremltools logs a warning for each framework of a version that its converters were not tested with.
+    logger = logging.getLogger("coremltools")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            from coremltools.proto import Model_pb2
+    finally:
+        logger.setLevel(level)
+    return Model_pb2.Model
 
 
 def serialize(
@@ -57,7 +51,7 @@ def serialize(
     )
     if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - _ROOM_FOR_LAYERS:
         raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
-    model = model_module().Model(specificationVersion=5 if any(map(_needs_ios_14, all_layers(layers))) else 4)
+    model = _model_class()(specificationVersion=5 if any(map(_needs_ios_14, all_layers(layers))) else 4)
     for feature in inputs:
         _describe(model.description.input.add(), feature)
     for feature in outputs:

@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mstrain import files
 from mstrain.errors import ModelError, refuse
+from mstrain.formats import Written
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import (
     wire,
@@ -33,11 +34,8 @@ _MOST_CONSTANT_BYTES = 2**20
 _ALIGNMENT = 2**16
 
 
-def write(model: ModelFile, path: files.PathLike) -> list[Path]:
+def write(model: ModelFile, path: files.PathLike) -> Written:
     """Write `model` to `path`, and if it is too large for one file, its weights to `path` + ".data".
-
-    Returns:
-        The files that it wrote.
 
     Raises:
         ModelError: Naming every node that ONNX cannot express. No file is written.
@@ -177,7 +175,7 @@ def _check(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
     del proto.graph.input[count:]
 
 
-def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> list[Path]:
+def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) -> Written:
     """Stream the large tensors from where they lie into the file."""
     size = proto.ByteSize() + sum(array.nbytes + 4 * len(name) + _SMALL_BYTES for name, array in arrays.items())
     location = f"{path.name}.data"
@@ -203,4 +201,4 @@ def _save(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray], path: Path) 
         # A full disk must show before either file takes its place.
         file.flush()
         os.fsync(file.fileno())
-    return [path, path.with_name(location)] if external else [path]
+    return Written((path, path.with_name(location)) if external else (path,))

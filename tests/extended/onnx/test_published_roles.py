@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from mstrain import formats
+from mstrain.formats import dispatch
 from mstrain.passes.analysis.roles import Role, find_roles, with_role
 from tests.extended.published_architectures import PUBLISHED, Positional, build, example
 
@@ -36,7 +36,7 @@ def exported(module, inputs, path, export):
             torch.onnx.export(module, tuple(map(torch.as_tensor, inputs.values())), path, **EXPORTS[export])
         except torch.onnx.OnnxExporterError as error:
             pytest.skip(f"PyTorch cannot export it: {error}")
-    return formats.read(path)
+    return dispatch.read(path)
 
 
 @pytest.mark.parametrize("export", EXPORTS)

@@ -44,7 +44,7 @@ def cnn():
 @pytest.mark.parametrize("name", ["resnet_sgd", "lstm_nn", "transformer_adamw", "mlp_dropout"])
 def test_a_step_is_written_as_it_was_read(name, path):
     model = ms.read((LITE / f"{name}.ms").read_bytes())
-    assert ms.write(model, path) == []
+    assert ms.write(model, path) == ((path,), ())
     before, after = model.training.step, ms.read(path.read_bytes()).training.step
     assert (after.inputs, after.outputs, after.updates.keys()) == (before.inputs, before.outputs, before.updates.keys())
     assert {op for op in op_types(before) if "Grad" in op or "Train" in op} <= set(op_types(after))

@@ -8,6 +8,7 @@ import numpy as np
 
 from mstrain import files
 from mstrain.errors import ModelError
+from mstrain.formats import Written
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.ms.conventions import METADATA
 from mstrain.formats.ms.writer import arrangement
@@ -17,13 +18,10 @@ from mstrain.graph import Graph, Quantized, TensorSpec, narrow_dtype
 from mstrain.passes.rebatch import rebatch
 
 
-def write(model: ModelFile, path: files.PathLike) -> list[str]:
+def write(model: ModelFile, path: files.PathLike) -> Written:
     """Write the model's training step if it has one, and otherwise its inference graph.
 
     Tensors that are `Quantized` or float16 are stored so.
-
-    Returns:
-        A note for each way in which the file's inputs and outputs differ from the model's.
 
     Raises:
         ModelError: Naming every node that Lite cannot express. No file is written.
@@ -51,7 +49,7 @@ def write(model: ModelFile, path: files.PathLike) -> list[str]:
             notes.append(f"input {name!r} has the shape {shape} in the file: the model runs at no other size")
         if note:
             notes.append(f"{note}: {str(failures[-1]).splitlines()[-1].strip()}")
-        return notes
+        return Written((path,), tuple(notes))
     raise failures[-1]
 
 

@@ -1,0 +1,95 @@
+"""Reading and writing a model in whichever format its file has."""
+
+import importlib.util
+import os
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from mstrain import checks
+from mstrain.errors import ModelError
+from mstrain.files import PathLike
+from mstrain.formats import FORMATS, SUFFIXES, Format, Written
+from mstrain.formats.checking import require_file_size
+from mstrain.formats.mapped import map_file
+from mstrain.formats.model_file import ModelFile
+
+_HEAD_BYTES = 64
+_ONNX_VERSION_TAG = 8
+# What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
+_FOREIGN = (
+    (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX or .ms first"),
+    (4, b"MSL1", "a .ms file in the schema of MindSpore Lite before 1.2. Convert the model again"),
+    (4, b"ORTM", "an ONNX Runtime .ort file. Load the .onnx file that it was made from"),
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run `git lfs pull`"),
+    (
+        0,
+        b"PK\x03\x04",
+        "a zip archive, such as a PyTorch or Keras checkpoint or an .npz file. Export the model to ONNX",
+    ),
+    *(
+        (0, bytes([0x80, protocol]), "a Python pickle, such as a PyTorch checkpoint. Export the model to ONNX")
+        for protocol in range(2, 6)
+    ),
+    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
+    (0, b"\x1f\x8b", "a gzip archive. Unpack it first"),
+    (0, b"GGUF", "a GGUF file, which holds weights without a graph"),
+    (8, b'{"', "a safetensors file, which holds weights without a graph. Use Model.from_jax"),
+    (0, b"<!DOCTYPE", "a web page, not the model itself. Download it again"),
+    (0, b"<!doctype", "a web page, not the model itself. Download it again"),
+    (0, b"\x0a\x050.", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
+    (0, b"\x0a\x011\x12", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
+)
+
+
+def read(source: PathLike | bytes | bytearray | memoryview, outputs: Sequence[str] | None = None) -> ModelFile:
+    """Read a model, whatever its file is called; with `outputs`, only what computes those tensors."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read(memoryview(source).cast("B").toreadonly(), None, outputs)
+    path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
+    try:
+        return _read(map_file(path), path, outputs)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from error
+
+
+def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) -> ModelFile:
+    head = bytes(data[:_HEAD_BYTES])
+    if not head:
+        raise ModelError("the file is empty")
+    require_file_size(len(data))
+    row = next((row for row in FORMATS if row.mark and head.startswith(row.mark[1], row.mark[0])), None)
+    if row is None:
+        _refuse_foreign(head, path)
+        row = SUFFIXES[".onnx"]  # Protobuf has no mark.
+    require_extra(row)
+    return pkgutil.resolve_name(row.reader)(data, path.parent if path else None, outputs)
+
+
+def _refuse_foreign(head: bytes, path: Path | None) -> None:
+    for offset, mark, description in _FOREIGN:
+        if head.startswith(mark, offset):
+            raise ModelError(f"this is {description}.")
+    # A FlatBuffers file starts with a small offset, which is no protobuf. ONNX's writers start with the IR version.
+    if (any(head[:1]) and head[1:4] == bytes(3)) or (path and path.suffix == ".ms" and head[0] != _ONNX_VERSION_TAG):
+        raise ModelError(
+            f"expected the identifier MSL2 of a .ms file at byte 4, got {head[4:8]!r}. "
+            "If MindSpore Lite before 1.2 made this file, convert the model again."
+        )
+
+
+def require_extra(row: Format) -> None:
+    if row.extra and not importlib.util.find_spec(row.extra[1]):
+        raise ModelError(f"{row.title} needs {row.extra[1]}: pip install 'mstrain[{row.extra[0]}]'")
+
+
+def format_of(path: PathLike) -> Format:
+    """The format that the suffix of `path` asks for."""
+    return SUFFIXES[checks.choice("path's suffix", Path(path).suffix, SUFFIXES)]
+
+
+def write(model: ModelFile, path: PathLike) -> Written:
+    """Write `model` whole or not at all."""
+    row = format_of(path)
+    require_extra(row)
+    return pkgutil.resolve_name(row.writer)(model, path)
