@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Union
 
 from mstrain.kernels.codegen import functions
-from mstrain.kernels.codegen.code import Code, Vector
+from mstrain.kernels.codegen.code import Code, IntVector, Vector
+from mstrain.kernels.codegen.ir import Flag
 from mstrain.kernels.views import View
 
 Formula = Union["Term", "Operand", View, float]
@@ -91,6 +92,36 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "Log1pOfFraction": functions.log1p_of_fraction,
     "OnePlusErf": functions.one_plus_erf,
 }
+_INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{op: OPERATIONS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Square", "Where")},
+    "Mod": lambda a, b: a - a / b * b,
+    "Abs": lambda x: (-x).where(x < 0, x),
+    "Sign": lambda x: x.code.ints(x > 0) - x.code.ints(x < 0),
+    "Maximum": lambda a, b: a.where(a > b, b),
+    "Minimum": lambda a, b: a.where(a < b, b),
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "BitwiseNot": lambda x: x ^ -1,
+}
+_COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual")
+
+
+def _cast_to_floats(x: Any) -> Vector:
+    return x if isinstance(x, Vector) else x.code.ints(x).to_floats()
+
+
+def _cast_to_ints(x: Any) -> IntVector:
+    return x.to_ints() if isinstance(x, Vector) else x.code.ints(x)
+
+
+OPERATIONS_BY_DTYPE: dict[str, dict[str, Callable[..., Any]]] = {
+    "float32": OPERATIONS | {"Cast": _cast_to_floats},
+    "int32": _INTEGER_OPERATIONS | {"Cast": _cast_to_ints},
+    "bool": {op: OPERATIONS[op] for op in (*_COMPARISONS, "IsFinite", "And", "Or", "Not", "Xor", "Where")}
+    | {"Cast": lambda x: ~x.equals(0)},
+}
+"""For each dtype that kernels compute in, the operations that have it as their result's."""
 ROW_REDUCTIONS = ("RowSum", "RowMax")
 """Taken over the last axis, and the same all along it."""
 _COSTS = {
@@ -139,9 +170,7 @@ def row_reductions(formula: Formula) -> list[Term]:
 
 def is_supported(formula: Formula) -> bool:
     """Tell whether kernels have all the operations of a formula."""
-    return all(
-        part.op in OPERATIONS and part.dtype in ("float32", "bool") for part in parts(formula) if isinstance(part, Term)
-    )
+    return all(part.op in OPERATIONS_BY_DTYPE.get(part.dtype, ()) for part in parts(formula) if isinstance(part, Term))
 
 
 def operation_count(formula: Formula) -> int:
@@ -182,14 +211,20 @@ def substituted(formula: Formula, operands: Sequence[Any]) -> Formula:
     return rewritten(formula, lambda part: operands[part.index] if isinstance(part, Operand) else part)
 
 
-def vector_of(c: Code, formula: Formula, known: dict[Formula, Any]) -> Vector:
+def vector_of(c: Code, formula: Formula, known: dict[Formula, Any]) -> Any:
     """Write the code of a formula. `known` holds the values of its operands, and gains those of its other parts."""
-    if isinstance(formula, float):
-        return c.vector(formula)
+    if isinstance(formula, float | int):
+        return c.constant(formula)
     if isinstance(formula, Term) and formula not in known:
-        operands = [vector_of(c, operand, known) for operand in formula.operands]
-        known[formula] = OPERATIONS[formula.op](*operands, *formula.options)
+        known[formula] = operate(formula, [vector_of(c, operand, known) for operand in formula.operands])
     return known[formula]
+
+
+def operate(part: Term, operands: Sequence[Any]) -> Any:
+    """Write the code of one operation."""
+    if part.op in _COMPARISONS:
+        operands = [x.code.ints(x) if isinstance(x, Flag) else x for x in operands]
+    return OPERATIONS_BY_DTYPE[part.dtype][part.op](*operands, *part.options)
 
 
 def hoist(c: Code, formulas: Sequence[Formula], known: dict[Formula, Any]) -> None:

@@ -39,6 +39,11 @@ class View(NamedTuple):
         """Whether the last axis is contiguous."""
         return self.strides[-1] == 1 or self.shape[-1] == 1
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether another axis than the last is the contiguous one."""
+        return 1 in self.strides and self.strides[-1] not in (0, 1)
+
 
 def positions(number: Index, sizes: Sequence[int]) -> list[Index]:
     """Return the position on each axis of the element that has `number` in row-major order."""

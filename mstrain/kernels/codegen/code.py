@@ -168,6 +168,26 @@ class Code(VectorFunction):
         """Like `load`, for integers or booleans. All but uint32 become int32."""
         return self._as_ints(self._load_elements(address, lanes), address.dtype)
 
+    def load_strided(
+        self, address: Pointer, stride: int, lanes: Index | None, shifts: IntVector | None = None
+    ) -> Vector | IntVector | Flag:
+        """Load floats, integers or booleans as such. Lane i is `i * stride + shifts[i]` elements past `address`."""
+        if shifts is None and stride in (0, 1):
+            elements = self._load_elements(address, lanes) if stride else self._splat(self._load_element(address))
+        else:
+            offsets = self.int_constants(lane * stride for lane in range(self.width)) + (
+                0 if shifts is None else shifts
+            )
+            element, mask = ELEMENT_TYPES[address.dtype], self.first_lanes(self.width if lanes is None else lanes)
+            places = Value(self, f"<{self.width} x ptr>", self.assign(f"getelementptr {element}, {address}, {offsets}"))
+            zeros = Value(self, f"<{self.width} x {element}>", "zeroinitializer")
+            intrinsic = f"llvm.masked.gather.v{self.width}{_mangled(element)}.v{self.width}p0"
+            elements = Value(self, zeros.type, self.call(zeros.type, intrinsic, places, "i32 1", mask, zeros))
+        if address.dtype.kind not in "iub":
+            return self._as_floats(elements, address.dtype)
+        integers = self._as_ints(elements, address.dtype)
+        return integers.differs(0) if address.dtype.kind == "b" else integers
+
     def _as_elements(self, value: Vector | IntVector | Flag, dtype: np.dtype) -> Value:
         """Convert a vector to the type that `dtype` has in memory."""
         if dtype.kind == "b" and not isinstance(value, Flag):
@@ -203,8 +223,8 @@ class Code(VectorFunction):
             part = Value(self, f"<{size} x {element}>", self._shuffle(elements, elements, range(size)))
             self.call("void", f"llvm.masked.store.v{size}{_mangled(element)}.p0", part, address, f"i32 {align}", mask)
 
-    def store_up_to(self, address: Pointer, value: Vector, left: Int) -> None:
-        """Store a vector, or the `left` floats that remain if they are fewer."""
+    def store_up_to(self, address: Pointer, value: Vector | IntVector | Flag, left: Int) -> None:
+        """Store a vector, or the `left` elements that remain if they are fewer."""
         with self.when(left >= self.width):
             self.store(address, value)
         with self.when(left < self.width):

@@ -1,6 +1,8 @@
 """Running totals of vectors."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Variable
@@ -29,16 +31,30 @@ class Sum:
         return self.c.sum_lanes(self.by_lane())
 
 
-class Maximum:
+class Fold:
+    """Vectors combined lane by lane. `neutral` is the number that changes no result."""
+
+    def __init__(self, c: Code, combine: Callable[[Any, Any], Any], neutral: float) -> None:
+        self.c, self._combine, self._neutral = c, combine, c.constant(neutral)
+        self._total = Variable(self._neutral)
+
+    def add(self, value: Any, lanes: int | None = None) -> None:
+        """Take in a vector, or only its first `lanes` elements."""
+        if lanes is not None and lanes < self.c.width:
+            value = self.c.select(self.c.first_lanes(lanes), value, self._neutral)
+        self._total.value = self._combine(self._total.value, value)
+
+    def by_lane(self) -> Any:
+        """Return each lane's result."""
+        return self._total.value
+
+    def overall(self) -> Any:
+        """Return the result of all lanes, in every lane."""
+        return self.c.fold_lanes(self._total.value, self._combine)
+
+
+class Maximum(Fold):
     """The largest float of some vectors. A NaN may be passed over."""
 
     def __init__(self, c: Code) -> None:
-        self.c, self._highest = c, Variable(c.vector(-math.inf))
-
-    def add(self, value: Vector, lanes: int) -> None:
-        """Take in the first `lanes` floats of a vector."""
-        self._highest.value = self._highest.value.at_least(value.only(lanes, -math.inf))
-
-    def overall(self) -> Vector:
-        """Return the largest, in every lane."""
-        return self.c.max_lanes(self._highest.value)
+        super().__init__(c, Vector.at_least, -math.inf)

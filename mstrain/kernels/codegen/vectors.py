@@ -1,7 +1,7 @@
 """Vectors in registers: of floats, of 32-bit integers, and the operations across their lanes."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -156,6 +156,12 @@ class IntVector(Value):
     def __neg__(self) -> "IntVector":
         return self * -1
 
+    def __truediv__(self, other: "IntVector") -> "IntVector":
+        """Divide int32 as XLA does: towards zero, and by zero to -1. The instruction would trap on both special cases."""
+        by_zero, by_minus_one = other.equals(0), other.equals(-1)
+        quotient = self._binary("sdiv", other.where(~(by_zero | by_minus_one), 1))
+        return (-self).where(by_minus_one, quotient).where(~by_zero, -1)
+
     __radd__, __rmul__ = __add__, __mul__
 
     def __lt__(self, other: "IntVector | Index") -> Flag:
@@ -181,6 +187,10 @@ class IntVector(Value):
     def where(self, condition: Flag, otherwise: "IntVector | Index" = 0) -> "IntVector":
         """Keep the lanes in which `condition` holds, and take the rest from `otherwise`."""
         return self.code.select(condition, self, self.code.ints(otherwise))
+
+    def first(self) -> Int:
+        """Return the first lane of an int32 vector."""
+        return self.code.int(0).like(f"sext i32 {self.code.assign(f'extractelement {self}, i32 0')} to i64")
 
     def view(self, dtype: DTypeLike) -> "IntVector":
         """Return the same bits as int32 or as uint32."""
@@ -223,6 +233,12 @@ class VectorFunction(Function):
         else:
             name = f"splat (i32 {(value + 2**31) % 2**32 - 2**31})"
         return IntVector(self, name).view(dtype)
+
+    def constant(self, number: float) -> Vector | IntVector | Flag:
+        """Return a float, an int or a bool in all lanes."""
+        if isinstance(number, bool):
+            return self._mask(self.width * number, self.width)
+        return self.ints(number) if isinstance(number, int) else self.vector(number)
 
     def int_constants(self, values: Iterable[int]) -> IntVector:
         """Return an int32 vector that holds one of `values` in each lane."""
@@ -271,17 +287,19 @@ class VectorFunction(Function):
     def _swaps(self) -> Iterator[int]:
         return (1 << bit for bit in reversed(range(self.width.bit_length() - 1)))
 
+    def fold_lanes(self, value: V, combine: Callable[[V, V], V]) -> V:
+        """Return all lanes combined, in every lane."""
+        for distance in self._swaps():
+            value = combine(value, self.shuffle(value, value, [i ^ distance for i in range(self.width)]))
+        return value
+
     def sum_lanes(self, value: Vector) -> Vector:
         """Return the sum of the lanes, in every lane."""
-        for distance in self._swaps():
-            value = value + self.shuffle(value, value, [i ^ distance for i in range(self.width)])
-        return value
+        return self.fold_lanes(value, Vector.__add__)
 
     def max_lanes(self, value: Vector) -> Vector:
         """Return the largest lane, in every lane. A NaN may be passed over."""
-        for distance in self._swaps():
-            value = value.at_least(self.shuffle(value, value, [i ^ distance for i in range(self.width)]))
-        return value
+        return self.fold_lanes(value, Vector.at_least)
 
     def interleave(self, a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
         """Of runs of `distance` lanes, return the even ones of both vectors in turn, and the odd ones."""

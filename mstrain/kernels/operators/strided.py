@@ -4,82 +4,118 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
+import numpy as np
 
-from mstrain.graph.windows import Ints
+from mstrain.graph import TensorType
 from mstrain.kernels import terms
-from mstrain.kernels.codegen.code import Buffer, Code, Vector
+from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
-from mstrain.kernels.codegen.totals import Maximum, Sum
+from mstrain.kernels.codegen.totals import Fold, Maximum, Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.target import Target
-from mstrain.kernels.terms import OPERATIONS, Formula, Term
+from mstrain.kernels.tensor import Tensor
+from mstrain.kernels.terms import Formula, Term
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
+_NEUTRAL = {
+    "float32": {"Mul": 1.0, "Maximum": -math.inf, "Minimum": math.inf},
+    "int32": {"Add": 0, "Mul": 1, "Maximum": -(2**31), "Minimum": 2**31 - 1},
+    "bool": {"Or": False, "And": True},
+}
+LOAD = "Load"
+"""The operation of a gather. It reads its first operand, a view, further on by as many elements as its second says."""
 
 
 class Assignment(NamedTuple):
-    """A formula, and the view of the result that it fills. Along an axis where that has stride 0, it is summed."""
+    """A formula, and the view of the result that it fills. A view whose tensor is None is one of the result.
+
+    Attributes:
+        reduction: The operation that combines the values along the axes where `to` has stride 0.
+        shift: The elements by which each place of `to` is moved, in a scatter.
+        in_order: The formula reads what earlier positions have written, or they write the same places.
+    """
 
     formula: Formula
     to: View
+    reduction: str = ""
+    shift: Formula = 0
+    in_order: bool = False
+
+    @property
+    def views(self) -> list[View]:
+        return [self.to, *terms.views_in(self.formula), *terms.views_in(self.shift)]
+
+    def with_views(self, change: Callable[[View], View]) -> "Assignment":
+        formula, shift = terms.with_views(self.formula, change), terms.with_views(self.shift, change)
+        return self._replace(formula=formula, to=change(self.to), shift=shift)
 
     def simplified(self) -> "Assignment":
-        """Return the part with all views in the same, fewest axes."""
-        views, last = terms.views_in(self.formula), len(self.to.shape) - 1
-        apart = [last] if terms.row_reductions(self.formula) else []
-        to, *joined = collapsed([view.broadcast(self.to.shape) for view in (self.to, *views)], apart)
-        return Assignment(terms.with_views(self.formula, dict(zip(views, joined)).__getitem__), to)
+        """Return the assignment with all views in the same, fewest axes."""
+        views, apart = self.views, [len(self.to.shape) - 1] if terms.row_reductions(self.formula) else []
+        joined = collapsed([view.broadcast(self.to.shape) for view in views], apart)
+        return self.with_views(dict(zip(views, joined)).__getitem__)
 
     @property
-    def summed(self) -> list[int]:
-        return [axis for axis, (size, stride) in enumerate(zip(*self.to[2:])) if size > 1 and not stride]
+    def reduced_axes(self) -> list[int]:
+        axes = enumerate(zip(self.to.shape, self.to.strides)) if self.reduction else ()
+        return [axis for axis, (size, stride) in axes if size > 1 and not stride]
 
     @property
-    def is_transpose(self) -> bool:
-        source = self.formula
-        return isinstance(source, View) and source.strides[-1] not in (0, 1) and 1 in source.strides and not self.summed
-
-    def is_supported(self) -> bool:
-        """Tell whether `compute` takes the part."""
-        part = self.simplified()
-        if part.to.strides[-1] not in (0, 1) or (part.summed and terms.row_reductions(part.formula)):
+    def is_scalar(self) -> bool:
+        """Whether a simplified assignment must store its elements one by one."""
+        if self.reduction or self.to.shape[-1] == 1:
             return False
-        return part.is_transpose or all(view.strides[-1] in (0, 1) for view in terms.views_in(part.formula))
+        moves_rows = self.shift != 0 and not any(view.strides[-1] for view in terms.views_in(self.shift))
+        return self.to.strides[-1] != 1 or (self.in_order and not moves_rows)
 
 
 class _Row:
     """A formula along the last axis, at one position on the others. What is the same all along is computed once."""
 
     def __init__(self, c: Code, formula: Formula, locate: Callable[[View], Pointer]) -> None:
-        self.c, self.parts = c, list(terms.parts(formula))
+        self.c, self.parts = c, [part for part in terms.parts(formula) if not terms.is_number(part)]
         self.addresses: dict[Formula, Pointer] = {view: locate(view) for view in terms.views_in(formula)}
-        self.uniform: dict[Formula, Vector] = {}
+        self.uniform: dict[Formula, Any] = {}
         self._hoist()
+
+    def _is_uniform(self, part: Formula) -> bool:
+        return terms.is_number(part) or part in self.uniform
 
     def _hoist(self) -> None:
         for part in (part for part in self.parts if part not in self.uniform):
-            if isinstance(part, float):
-                self.uniform[part] = self.c.vector(part)
-            elif isinstance(part, View):
-                if not part.strides[-1]:
-                    self.uniform[part] = self.c.broadcast(self.addresses[part])
-            elif part.op in OPERATIONS and all(operand in self.uniform for operand in part.operands):
+            if isinstance(part, Term):
+                is_uniform = part.op not in terms.ROW_REDUCTIONS and all(map(self._is_uniform, part.operands))
+            else:
+                is_uniform = isinstance(part, View) and not part.strides[-1]
+            if is_uniform:
                 self.uniform[part] = self.value(part, 0, None)
 
-    def value(self, formula: Formula, column: Index, lanes: Index | None) -> Vector:
+    def value(self, formula: Formula, column: Index, lanes: Index | None) -> Any:
         """Return the vector of a part that starts at `column`."""
-        known = dict(self.uniform)
+        c, known = self.c, dict(self.uniform)
 
-        def of(part: Formula) -> Vector:
-            if part not in known and isinstance(part, Term) and part not in self.addresses:
-                known[part] = OPERATIONS[part.op](*map(of, part.operands), *part.options)
-            elif part not in known:
-                known[part] = self.c.load(self.addresses[part] + column, lanes)
+        def load(view: View, shift: Formula = 0) -> Any:
+            start, stride = self.addresses[view] + column * view.strides[-1], view.strides[-1]
+            if self._is_uniform(shift):
+                return c.load_strided(start + (0 if shift == 0 else of(shift).first()), stride, lanes)
+            return c.load_strided(start, stride, lanes, of(shift))
+
+        def of(part: Any) -> Any:
+            if terms.is_number(part):
+                return c.constant(part)
+            if part not in known:
+                if isinstance(part, View):
+                    known[part] = load(part)
+                elif part in self.addresses:
+                    known[part] = c.load(self.addresses[part] + column, lanes)
+                elif part.op == LOAD:
+                    known[part] = load(*part.operands)
+                else:
+                    known[part] = terms.operate(part, [of(operand) for operand in part.operands])
             return known[part]
 
         return of(formula)
@@ -101,18 +137,20 @@ class _Row:
 
 class _Phases:
     def __init__(self, k: Kernel, inputs: Sequence[Buffer], result: Buffer, part: Assignment) -> None:
-        self.k, self.inputs, self.result, (self.formula, self.to) = k, inputs, result, part
+        self.k, self.inputs, self.result, self.part = k, inputs, result, part
+        self.formula, self.to = part.formula, part.to
         *self.outer, self.length = self.to.shape
         self.work = math.prod(self.outer) * ceil_div(self.length, k.target.width) * terms.cost(self.formula)
 
     def _locate(self, c: Code, view: View, position: Sequence[Index]) -> Pointer:
-        buffer = self.result if view is self.to else self.inputs[view.tensor]
-        return c[buffer] + (distance(position, view.strides) + view.offset)
+        buffer = self.result if view.tensor is None else self.inputs[view.tensor]
+        # As a parameter, the offset lets the pieces of a concatenation share their code.
+        return c[buffer] + (distance(position, view.strides) + (view.offset and c.parameter(view.offset)))
 
     def _add(self, counts: Sequence[int], body: Callable[[Code, list[Index]], None]) -> None:
         """Add a phase that runs `body` at each position of a grid."""
         units = math.prod(counts)
-        tasks = self.k.task_count(units, self.work)
+        tasks = 1 if self.part.in_order else self.k.task_count(units, self.work)
 
         @self.k.phase(tasks)
         def _(c: Code, task: Int) -> None:
@@ -131,10 +169,10 @@ class _Phases:
 
         def body(c: Code, position: list[Index]) -> None:
             *position, chunk = position
-            row, to = (
-                _Row(c, self.formula, lambda view: self._locate(c, view, position)),
-                self._locate(c, self.to, position),
-            )
+            locate = functools.partial(self._locate, c, position=position)
+            row, to = _Row(c, self.formula, locate), locate(self.to)
+            if self.part.shift != 0:
+                to += _Row(c, self.part.shift, locate).value(self.part.shift, 0, None).first()
             for reduction in reductions:
                 row.reduce(reduction, self.length, c[kept[reduction]] if reduction in kept else None)
 
@@ -149,16 +187,22 @@ class _Phases:
 
         self._add([*self.outer, chunks], body)
 
-    def add_sums(self, summed: Sequence[int]) -> None:
+    def _total(self, c: Code, vectors: int) -> Sum | Fold:
+        op, dtype = self.part.reduction, self.result.dtype.name
+        if (op, dtype) == ("Add", "float32"):
+            return Sum(c, vectors)
+        return Fold(c, terms.OPERATIONS_BY_DTYPE[dtype][op], _NEUTRAL[dtype][op])
+
+    def add_reduction(self, reduced: Sequence[int]) -> None:
         width, is_across = self.k.target.width, not self.to.strides[-1]
-        counts = [1 if axis in summed else size for axis, size in enumerate(self.outer)]
+        counts = [1 if axis in reduced else size for axis, size in enumerate(self.outer)]
 
         def body(c: Code, position: list[Index]) -> None:
             *position, vector = position
             to, left = self._locate(c, self.to, position), self.length - vector * width
-            total = Sum(c, math.prod(self.to.shape[axis] for axis in summed) // (width if is_across else 1))
+            total = self._total(c, math.prod(self.to.shape[axis] for axis in reduced) // (width if is_across else 1))
             with contextlib.ExitStack() as nest:
-                for axis in summed[: len(summed) - is_across]:
+                for axis in reduced[: len(reduced) - is_across]:
                     position[axis] = nest.enter_context(c.loop(self.outer[axis]))
                 row = _Row(c, self.formula, functools.partial(self._locate, c, position=position))
                 if is_across:
@@ -181,6 +225,8 @@ class _Phases:
         def body(c: Code, position: list[Index]) -> None:
             position[axis] = top = c.int(position[axis] * width)
             start, to = self._locate(c, source, position), self._locate(c, self.to, position)
+            if start.dtype.itemsize == 4:  # int32 moves as the bits of floats, which hold all narrower integers
+                start, to = start.view(np.float32), to.view(np.float32)
             whole = height - height % width
             for rows, condition in ((width if whole else 0, top < whole), (height % width, top >= whole)):
                 if not rows:
@@ -194,16 +240,18 @@ class _Phases:
         self._add(counts, body)
 
 
-def compute(target: Target, *arrays: jax.Array, parts: Sequence[Assignment], shape: Ints) -> list[jax.Array]:
-    """Return a tensor of `shape` that `parts`, whose views are of `arrays`, fill in their order."""
+def compute(target: Target, *arrays: Tensor, parts: Sequence[Assignment], kind: TensorType) -> list[Tensor]:
+    """Return a tensor that `parts`, whose views are of `arrays`, fill in their order."""
     k = Kernel("strided", target)
-    inputs, result = [k.input(array) for array in arrays], k.output(shape)
+    inputs, result = [k.input(array) for array in arrays], k.output(*kind)
     for part in (part.simplified() for part in parts):
-        phases = _Phases(k, inputs, result, part)
-        if part.summed:
-            phases.add_sums(part.summed)
-        elif isinstance(part.formula, View) and part.is_transpose:
-            phases.add_transpose(part.formula)
+        if part.is_scalar:
+            part = part.with_views(lambda view: view._replace(shape=(*view.shape, 1), strides=(*view.strides, 0)))
+        phases, source = _Phases(k, inputs, result, part), part.formula
+        if part.reduced_axes:
+            phases.add_reduction(part.reduced_axes)
+        elif isinstance(source, View) and source.is_transposed and not part.in_order:
+            phases.add_transpose(source)
         else:
             phases.add_rows()
     return k.run()

@@ -1,80 +1,223 @@
-"""Groups of elementwise, rearranging and summing nodes become one formula on views.
+"""Nodes that have no kernel of their own become formulas on views. One that only another reads is a part of that one's.
 
     Softmax(Add(scores, Expand(mask)))  ->  Formula(scores, mask)
 
-Between two kernels even a cheap node of XLA's is dear: it cuts the step's program in two, and its operand and result
-are fresh memory. So whatever is left there is served, if it can be.
+Even a cheap node of XLA's is dear: it cuts the step's program in two, and its operands and results are fresh memory.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
 
-import numpy as np
+import jax
+from jax.extend.core import ClosedJaxpr
 
-from mstrain.graph import Graph, Node
+from mstrain.graph import Graph, Node, Quantized, TensorType
 from mstrain.kernels import terms
 from mstrain.kernels.operators.strided import Assignment
-from mstrain.ops import OPS
-from mstrain.ops.kernel_ops import PREFIX
-from mstrain.passes.fusion.plan import FusionBuilder
-from mstrain.passes.fusion.translation import ALONG_ROWS, parts_of
-from mstrain.passes.fusion.views import Operands
+from mstrain.kernels.terms import Formula
+from mstrain.kernels.views import View, collapsed
+from mstrain.ops import OPS, attributes
+from mstrain.ops.evaluate import apply
+from mstrain.ops.formulas import formula_of, is_elementwise
+from mstrain.ops.kernel_nodes import is_kernel
+from mstrain.ops.training.gradient_nodes import forward_node
+from mstrain.passes.fusion.lazy_arrays import LARGE, ArrayBuilder, LazyArray, NoFormulaError
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.tracing import require_served, traced_results
+from mstrain.passes.fusion.views import Operands, number, views_of
 
-_WORTH_A_KERNEL = 1024  # elements of a value that is computed before any kernel
-
-
-def _append_call(plan: FusionBuilder, parts: Sequence[Assignment], output: str) -> None:
-    operands = Operands(plan)
-    numbered = tuple(part._replace(formula=terms.with_views(part.formula, operands.numbered)) for part in parts)
-    for position, name in enumerate(operands.names):
-        if plan.types[name].dtype != np.float32:
-            operands.names[position] = plan.add("Cast", name, dtype=np.dtype(np.float32))
-    plan.call("KernelFormula", operands.names, [output], parts=numbered, shape=plan.shape(output))
-
-
-def _fuse(graph: Graph, accepts: Callable[[str, Sequence[Assignment], set[str], set[str]], bool]) -> Graph:
-    """Serve the values that `accepts(name, parts, what kernels read, what XLA reads)`, deciding from the last one back."""
-    chosen: dict[Node, dict[str, Any]] = {}
-    by_kernels, by_xla = set[str](), set(graph.results)
-    for node in reversed(graph.nodes):
-        outputs = [name for name in node.outputs if name in by_kernels or name in by_xla]
-        if node.op.startswith(PREFIX) or OPS[node.op].reshapes:
-            is_kernel = node.op.startswith(PREFIX)
-            by_kernels.update(node.reads if outputs and (is_kernel or outputs[0] in by_kernels) else ())
-            by_xla.update(node.reads if outputs and not is_kernel and outputs[0] in by_xla else ())
-            continue
-        found = {name: parts_of(graph, node, name) for name in outputs}
-        if all(parts and accepts(name, parts, by_kernels, by_xla) for name, parts in found.items()):
-            chosen[node] = found
-            by_kernels.update(
-                view.tensor for parts in found.values() for part in parts or () for view in terms.views_in(part.formula)
-            )
-        else:
-            by_xla.update(node.reads)
-    plan = FusionBuilder(graph)
-    for node in graph.nodes:
-        for output, parts in chosen.get(node, {}).items():
-            _append_call(plan, parts, output)
-        if node not in chosen:
-            plan.keep(node)
-    return plan.finish()
+_MOST_ASSIGNMENTS = 64  # of one node. Each is a routine to compile and a pass over memory
+_ALONG_ROWS: dict[str, Callable[..., Formula]] = {
+    "Softmax": terms.softmax,
+    "LogSoftmax": terms.log_softmax,
+    "SoftmaxGrad": terms.softmax_gradient,
+}
 
 
 def fuse_softmax(graph: Graph) -> Graph:
     """Serve each softmax over the last axis, and its gradient, with the scales and masks around them."""
-    if not any(node.op in ALONG_ROWS for node in graph.nodes):
-        return graph
-    return _fuse(graph, lambda name, parts, *readers: any(terms.row_reductions(part.formula) for part in parts))
+    waiting = [node for node in graph.nodes if _is_along_rows(graph, node)]
+    chosen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        producers = [graph.producers.get(name) for name in node.reads if graph.sole_reader(name) is node]
+        for other in filter(None, (*producers, graph.sole_reader(node.outputs[0]))):
+            if other not in chosen and _joins(graph, other, graph.types[node.outputs[0]]):
+                chosen.add(other)
+                waiting.append(other)
+    return _FormulaWriter(graph, chosen).plan.finish() if chosen else graph
 
 
 def fuse_remainder(graph: Graph) -> Graph:
-    """Serve the nodes between two kernels, and the large ones that only kernels read."""
-    calls = [node for node in graph.nodes if node.op.startswith(PREFIX)]
-    after = graph.descendants(name for node in calls for name in node.outputs if name)
-    before = graph.ancestors(name for node in calls for name in node.reads)
+    """Serve all that formulas can, but for nodes that XLA computes along with one that it must compute anyway."""
+    calls = [node for node in graph.nodes if is_kernel(node)]
+    if not calls:
+        return graph
+    chosen = {node for node in graph.nodes if not is_kernel(node)}
+    writer = _FormulaWriter(graph, chosen)
+    if not writer.refused:
+        return writer.plan.finish()
+    after_kernels = graph.descendants(name for node in calls for name in node.outputs if name)
+    before_kernels = graph.ancestors(name for node in calls for name in node.reads)
+    after_xla = graph.descendants(name for node in writer.refused for name in node.outputs if name)
+    before_xla = graph.ancestors(name for node in writer.refused for name in node.reads)
 
-    def accepts(name: str, parts: Sequence[Assignment], by_kernels: set[str], by_xla: set[str]) -> bool:
-        is_large = graph.types[name].size >= _WORTH_A_KERNEL
-        return (name in before or is_large) if name in after else is_large and name not in by_xla
+    def stays(name: str) -> bool:
+        if name not in after_kernels:
+            return name in before_xla or (name in after_xla and graph.types[name].size < LARGE)
+        return name in after_xla and name not in before_kernels and graph.types[name].size < LARGE
 
-    return _fuse(graph, accepts)
+    chosen = {node for node in chosen - writer.refused if not all(map(stays, filter(None, node.outputs)))}
+    return _FormulaWriter(graph, chosen).plan.finish()
+
+
+def _is_along_rows(graph: Graph, node: Node) -> bool:
+    if node.op not in _ALONG_ROWS or not all_floats(graph, *node.inputs):
+        return False
+    rank = graph.types[node.outputs[0]].ndim
+    return rank > 0 and attributes(node)["axis"] in (-1, rank - 1)
+
+
+def _joins(graph: Graph, node: Node, kind: TensorType) -> bool:
+    """Whether a node can be a part of the formula of a softmax whose result has the type `kind`."""
+    if not is_elementwise(node) or [graph.types.get(name) for name in node.outputs] != [kind]:
+        return False
+    operands = [number(graph, name) or terms.Operand(i) if name else None for i, name in enumerate(node.inputs)]
+    return (
+        formula_of(node, operands, tuple(graph.types[name].dtype if name else None for name in node.inputs)) is not None
+    )
+
+
+class _FormulaWriter:
+    """Writes a graph with formulas for the `chosen` nodes. Each result gets a call, which is pruned if nothing reads it.
+
+    Attributes:
+        refused: The chosen nodes that no formula serves, and that stay as they are.
+    """
+
+    def __init__(self, graph: Graph, chosen: Collection[Node]) -> None:
+        self.graph, self.plan, self.refused = graph, FusionBuilder(graph), set[Node]()
+        self._lazy: dict[str, LazyArray] = {}
+        self._functions: dict[Hashable, ClosedJaxpr] = {}
+        for node in graph.nodes:
+            if node not in chosen:
+                self.plan.keep(node)
+            elif OPS[node.op].reshapes:
+                self._reshape(node)
+            else:
+                try:
+                    self._serve(node)
+                except NoFormulaError:
+                    self.refused.add(node)
+                    self.plan.keep(node)
+
+    def _whole(self, name: str) -> LazyArray:
+        return LazyArray.whole(name, self.plan.types[name])
+
+    def _remember(self, name: str, x: LazyArray) -> None:
+        """Let the only reader of a value compute it. A number costs nothing to repeat."""
+        if self.graph.sole_reader(name) or terms.is_number(x.formula):
+            self._lazy[name] = x
+
+    def _reshape(self, node: Node) -> None:
+        self.plan.keep(node)
+        if (x := self._lazy.get(node.inputs[0])) and not terms.row_reductions(x.formula):
+            arrays = ArrayBuilder(self.plan.writer)
+            result = arrays.reshaped(x, self.plan.shape(node.outputs[0]))
+            if not arrays.assignments:
+                self._remember(node.outputs[0], result)
+
+    def _operand(self, arrays: ArrayBuilder, name: str) -> LazyArray:
+        if (value := self.graph.constant(name)) is not None and value.size == 1:
+            return arrays.constant(value, name)
+        x = self._lazy.get(name)
+        if x is None:
+            views = (view for view, _ in views_of(self.graph, name))
+            view = next(view for view in views if collapsed([view])[0].strides[-1] in (0, 1))
+            x = LazyArray(view, *self.graph.types[name])
+        arrays.stored_as[x] = self._whole(name)
+        return arrays.short(x)
+
+    def _serve(self, node: Node) -> None:
+        graph, arrays = self.graph, ArrayBuilder(self.plan.writer)
+        outputs = [name for name in node.outputs if name]
+        require_served([graph.types[name] for name in (*node.reads, *outputs)])
+        # XLA expands only those elements of a quantised table that are picked.
+        picks_quantized = OPS[node.op].selects and isinstance(graph.tensors.get(node.input(0)), Quantized)
+        if picks_quantized or forward_node(node).subgraphs or len(node.inputs) > _MOST_ASSIGNMENTS:
+            raise NoFormulaError
+        operands = [self._operand(arrays, name) if name else None for name in node.inputs]
+        if is_elementwise(node) or _is_along_rows(graph, node):
+            results = {name: self._elementwise(arrays, node, operands, name) for name in outputs}
+        else:
+            # Rearranging a formula would change the meaning of its reductions along rows.
+            arguments = [arrays.stored(x) if terms.row_reductions(x.formula) else x for x in operands if x]
+            results = dict(zip(node.outputs, traced_results(arrays, self._function(node), arguments)))
+        if sum(map(len, arrays.assignments.values())) > _MOST_ASSIGNMENTS:
+            raise NoFormulaError
+        self._append(arrays, {name: results[name] for name in outputs})
+
+    def _elementwise(
+        self, arrays: ArrayBuilder, node: Node, operands: Sequence[LazyArray | None], output: str
+    ) -> LazyArray:
+        """One result. A gradient is summed over the axes along which its operand was broadcast."""
+        kind = self.graph.types[output]
+        shape = self.plan.shape(node.inputs[-1]) if node.op == "Gradient" else kind.shape
+        formulas = []
+        for x in operands:
+            if x and terms.row_reductions(x.formula) and not x.shape == shape == kind.shape:
+                x = arrays.stored(x)
+            formulas.append(arrays.spread(x, shape).formula if x else None)
+        if node.op in _ALONG_ROWS:
+            return LazyArray(_ALONG_ROWS[node.op](*formulas), *kind)
+        dtypes = tuple(x.dtype if x else None for x in operands)
+        if (formula := formula_of(node, formulas, dtypes, node.outputs.index(output))) is None:
+            raise NoFormulaError
+        result = LazyArray(formula, shape, kind.dtype)
+        if shape == kind.shape:
+            return result
+        padded = (1,) * (len(shape) - kind.ndim) + kind.shape
+        axes = [axis for axis, size in enumerate(shape) if size != padded[axis]]
+        return arrays.reshaped(arrays.reduced(result, "Add", axes), kind.shape)
+
+    def _function(self, node: Node) -> ClosedJaxpr:
+        """The trace of a node's op, which equal nodes share. Its arguments are the inputs that are present."""
+        kinds = tuple(self.graph.types[name] if name else None for name in node.inputs)
+        key = node.op, tuple(node.attrs.items()), repr(node.attrs), kinds
+        if key not in self._functions:
+            with jax.enable_x64(False):
+                examples = [kind and jax.ShapeDtypeStruct(*kind) for kind in kinds]
+                self._functions[key] = jax.make_jaxpr(functools.partial(apply, node))(examples)
+        return self._functions[key]
+
+    def _append(self, arrays: ArrayBuilder, results: dict[str, LazyArray]) -> None:
+        """Append the calls for a node's intermediate tensors and results. Such a tensor may be a result itself."""
+        names, reshapes = dict[str, str](), dict[str, str]()
+        for name, x in results.items():
+            source = x.formula.tensor if isinstance(x.formula, View) else None
+            is_whole = source and self.plan.types[source].size == x.size
+            if not source or not is_whole or x != LazyArray.whole(source, self.plan.types[name]):
+                arrays.assign(self._whole(name), x.formula)
+                self._remember(name, x)
+            elif source in arrays.assignments and source not in names:
+                names[source] = name
+            else:
+                reshapes[name] = source
+        for tensor, parts in arrays.assignments.items():
+            self._append_call(parts, names.get(tensor, tensor))
+            if tensor in names:
+                self._append_reshape(tensor, names[tensor])
+        for name, source in reshapes.items():
+            self._append_reshape(name, source)
+
+    def _append_reshape(self, name: str, source: str) -> None:
+        self.plan.keep(Node("Reshape", (source,), (name,), {"shape": self.plan.shape(name)}))
+
+    def _append_call(self, parts: Sequence[Assignment], output: str) -> None:
+        operands, result = Operands(self.plan), parts[0].to.tensor
+
+        def numbered(view: View) -> View:
+            return view._replace(tensor=None) if view.tensor == result else operands.numbered(view)
+
+        parts = tuple(part.with_views(numbered) for part in parts)
+        self.plan.call("KernelFormula", operands.names, [output], parts=parts, kind=self.plan.types[output])

@@ -1,7 +1,7 @@
 """Seeing through the nodes that only rearrange elements. NumPy works out the strides, on arrays that are never read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,6 +32,15 @@ def reshaped(array: np.ndarray, shape: Ints) -> np.ndarray | None:
         return array.reshape(shape, copy=False)
     except ValueError:
         return None
+
+
+def changed(view: View, change: Callable[[np.ndarray], np.ndarray | None]) -> View | None:
+    """What a NumPy function that moves no element makes of a view. It gives None where it would have to."""
+    array = np.lib.stride_tricks.as_strided(base := stand_in((1,)), view.shape, view.strides)
+    if (result := change(array)) is None:
+        return None
+    found = describe(view.tensor, result, base)
+    return found._replace(offset=view.offset + found.offset)
 
 
 def rearranged(graph: Graph, node: Node, array: np.ndarray) -> Sequence[np.ndarray] | None:

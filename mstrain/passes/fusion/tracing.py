@@ -1,0 +1,88 @@
+"""From an op's JAX function to lazy arrays, so losses, metrics, masks and gradients need no second definition."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from mstrain.graph import TensorType
+from mstrain.kernels import terms
+from mstrain.ops.formulas import equation_term, interpret
+from mstrain.passes.fusion.lazy_arrays import ArrayBuilder, LazyArray, NoFormulaError
+
+_DTYPES = frozenset(map(np.dtype, ("float32", "int32", "bool", "int16", "uint16", "int8", "uint8")))
+_REDUCTIONS = {"sum": "Add", "prod": "Mul", "max": "Maximum", "min": "Minimum", "or": "Or", "and": "And"}
+_SCATTERS = {"": "", "add": "Add", "mul": "Mul", "max": "Maximum", "min": "Minimum"}
+
+
+def require_served(kinds: Sequence[TensorType]) -> None:
+    """Refuse empty arrays, and elements that neither float32 nor int32 stands for."""
+    if any(kind.dtype not in _DTYPES or 0 in kind.shape for kind in kinds):
+        raise NoFormulaError
+
+
+def traced_results(arrays: ArrayBuilder, function: ClosedJaxpr, arguments: Sequence[LazyArray]) -> list[LazyArray]:
+    """Raises `NoFormulaError` for what no formula does, such as a product of matrices, a sort or a loop."""
+    if function.effects:
+        raise NoFormulaError
+    require_served([constant.aval for constant in function.jaxpr.constvars])
+    return interpret(function, arguments, lambda *call: _results(arrays, *call), arrays.constant)
+
+
+def _results(arrays: ArrayBuilder, equation: JaxprEqn, operands: list[LazyArray]) -> list[LazyArray]:
+    require_served([variable.aval for variable in (*equation.invars, *equation.outvars)])
+    params = equation.params
+    match equation.primitive.name:
+        case "unstack":
+            return [arrays.part(operands[0], {params["axis"]: index}) for index in range(len(equation.outvars))]
+        case "split":
+            ends = np.cumsum(params["sizes"]).tolist()
+            return [arrays.part(operands[0], {params["axis"]: slice(*span)}) for span in zip([0, *ends], ends)]
+    if equation.primitive.multiple_results:
+        raise NoFormulaError
+    return [_result(arrays, equation, operands)]
+
+
+def _result(arrays: ArrayBuilder, equation: JaxprEqn, operands: list[LazyArray]) -> LazyArray:
+    name, params = equation.primitive.name, equation.params
+    shape, dtype = TensorType.of(equation.outvars[0].aval)
+    match name, operands:
+        case "iota", _:
+            return arrays.positions(shape, params["dimension"], dtype)
+        case "squeeze", [x]:
+            return arrays.reshaped(x, shape)
+        case "reshape", [x]:
+            return arrays.reshaped(arrays.transposed(x, params["dimensions"]) if params["dimensions"] else x, shape)
+        case "broadcast_in_dim", [x]:
+            return arrays.spread(x, shape, params["broadcast_dimensions"])
+        case "transpose", [x]:
+            return arrays.transposed(x, params["permutation"])
+        case "rev", [x]:
+            return arrays.part(x, dict.fromkeys(params["dimensions"], slice(None, None, -1)))
+        case "slice", [x]:
+            bounds = params["start_indices"], params["limit_indices"], params["strides"] or (1,) * len(shape)
+            return arrays.part(x, dict(enumerate(map(slice, *bounds))))
+        case "tile", [x]:
+            pairs = tuple(size for pair in zip(params["reps"], x.shape) for size in pair)
+            return arrays.reshaped(arrays.spread(x, pairs, range(1, len(pairs), 2)), shape)
+        case "concatenate" | "stack", _:
+            return arrays.joined(operands, shape, params["axis" if name == "stack" else "dimension"])
+        case "pad", [x, filler]:
+            return arrays.padded(x, filler, shape, params["padding_config"])
+        case "argmax" | "argmin", [x] if dtype == np.int32:
+            return arrays.first_extreme(x, _REDUCTIONS[name.removeprefix("arg")], params["axes"][0])
+        case "cumsum" | "cumprod" | "cummax" | "cummin", [x]:
+            return arrays.running(x, _REDUCTIONS[name.removeprefix("cum")], params["axis"], params["reverse"])
+        case "gather", [table, indices]:
+            return arrays.gathered(table, indices, shape, params)
+        case "scatter" | "scatter-add" | "scatter-mul" | "scatter-max" | "scatter-min", [x, indices, updates]:
+            return arrays.scattered(x, indices, updates, _SCATTERS[name.partition("-")[2]], params)
+        case "reduce_sum" | "reduce_prod" | "reduce_max" | "reduce_min" | "reduce_or" | "reduce_and", [x]:
+            return arrays.reduced(x, _REDUCTIONS[name.removeprefix("reduce_")], params["axes"])
+    # Stand-ins show whether the primitive is elementwise at all, which broadcasting its operands relies on.
+    stand_ins = [x.formula if terms.is_number(x.formula) else terms.Operand(i) for i, x in enumerate(operands)]
+    formula = equation_term(equation, stand_ins)
+    if not terms.is_supported(formula):
+        raise NoFormulaError
+    formulas = [arrays.spread(arrays.short(x), shape).formula for x in operands]
+    return LazyArray(terms.substituted(formula, formulas), shape, dtype)
