@@ -11,7 +11,7 @@ _PRODUCTS = ("Conv", "ConvInputGrad", "ConvWeightGrad", "MatMul")
 def compute_in_half_precision(graph: Graph, dtype: str) -> Graph:
     """Run convolutions and matrix products, forward and backward, on 16-bit operands. This is for XLA.
 
-    bfloat16:  MatMul(x, w, b)  ->  Cast(MatMul(Halve(x), Halve(w), Halve(b)))
+    bfloat16:  MatMul(x, w, b)  ->  Cast(MatMul(CastToHalf(x), CastToHalf(w), CastToHalf(b)))
     float16:   MatMul(x, w, b)  ->  Float16Product(x, w, b), which guards against that type's narrow range
     """
     builder, narrowed = Rewriter(graph), {"": ""}
@@ -21,7 +21,9 @@ def compute_in_half_precision(graph: Graph, dtype: str) -> Graph:
         elif dtype == "float16":
             builder.keep(node.replace(op="Float16Product", attrs={"of": node.op, "attrs": tuple(node.attrs.items())}))
         else:
-            narrowed |= {name: builder.add("Halve", name, dtype=dtype) for name in node.inputs if name not in narrowed}
+            narrowed |= {
+                name: builder.add("CastToHalf", name, dtype=dtype) for name in node.inputs if name not in narrowed
+            }
             result = builder.add(node.op, *(narrowed[name] for name in node.inputs), name=node.name, **node.attrs)
             builder.add("Cast", result, output=node.outputs[0], dtype="float32")
     return builder.finish()

@@ -8,5 +8,5 @@
 - `programs`: lowering and compiling.
 - `optimizers`: the nodes and state that turn gradients into updates.
 - `hooks`, `meters` and `run`, which are all that callbacks and adapters see.
-- `step_builder`, `store`, `archive`, `interrupts`, `forks`, `recent`
+- `step_builder`, `store`, `archive`, `interrupts`, `forks`, `lru_cache`
 """

@@ -95,18 +95,16 @@ def _tensors(network: Network, trainable: Set[str]) -> Iterator[str]:
                 text, reason = ("trains", "") if name in trainable else ("frozen", reason)
             else:
                 text = str(role)
-            if isinstance(tensor := graph.tensors[name], Quantized) and tensor.is_per_channel:
+            tensor = graph.tensors[name]
+            if isinstance(tensor, Quantized) and tensor.is_per_channel:
                 text += " int"
             label = f"{name} ({network.file.aliases[name]})" if name in network.file.aliases else name
-            rows.append(
-                (*layer, label, checks.shape_text(graph.tensors[name].shape), f"{text}: {reason}" if reason else text)
-            )
+            rows.append((*layer, label, checks.shape_text(tensor.shape), f"{text}: {reason}" if reason else text))
             layer = ("", "", "")
     yield from _table(rows)
     if numbers:
-        yield _printable(
-            "Constant numbers: " + ", ".join(f"{count} ({reason})" for reason, count in numbers.most_common())
-        )
+        counts = ", ".join(f"{count} ({reason})" for reason, count in numbers.most_common())
+        yield _printable(f"Constant numbers: {counts}")
 
 
 def _layer(node: Node, types: Mapping[str, TensorType]) -> tuple[str, str, str]:
@@ -140,9 +138,8 @@ def _training(session: TrainSession) -> Iterator[str]:
 def _default_types(session: TrainSession) -> BatchTypes | None:
     """The types of the batches that `fit` would make, if the model and its loss tell them."""
     network, objective = session.network, session.setup.objective
-    if isinstance(objective, CustomLoss) or not all(
-        isinstance(size, int) for spec in network.inputs.specs for size in spec.shape[1:]
-    ):
+    is_static = all(isinstance(size, int) for spec in network.inputs.specs for size in spec.shape[1:])
+    if isinstance(objective, CustomLoss) or not is_static:
         return None
     size = default_batch_size(network)
     inputs = [

@@ -303,7 +303,7 @@ TRAINING = [
     row("Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE, reference=adam),
     row("AllFinite", X, np.float32([1, np.inf]), reference=lambda *_: np.False_),
     row("Commit", False, Y, DY, reference=lambda accepted, new, old: old),
-    row("Halve", X, dtype="float16", reference=lambda x: x.astype(np.float16), smooth=False),
+    row("CastToHalf", X, dtype="float16", reference=lambda x: x.astype(np.float16), smooth=False),
     row(
         "DequantizeWeight", np.int8([[0x78, 0x0F]]), np.float32([[2, 3]]), np.int8([[1]]), np.float32([[0.5]]),
         encoding=Encoding((1, 2), 4, 3), smooth=False,

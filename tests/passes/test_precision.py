@@ -12,7 +12,7 @@ def test_only_products_of_floats_are_rounded(dtype, rounding):
     counts = net.constant(np.full((2, 2), 1001))
     before = net.done(net.relu(net.add("MatMul", "x", "x")), net.add("MatMul", counts, counts))
     after, x = compute_in_half_precision(before, dtype), seeded_inputs(before)["x"]
-    product = ["Float16Product"] if dtype == "float16" else ["Halve", "MatMul", "Cast"]
+    product = ["Float16Product"] if dtype == "float16" else ["CastToHalf", "MatMul", "Cast"]
     assert op_types(after) == [*product, "Activation", "MatMul"]
     y, total = run_graph(after, x)
     assert y.dtype == FLOAT

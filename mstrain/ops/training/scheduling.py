@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from mstrain.ops.registry import Array, op
 
 
-@op("Halve")
-def halve(x: Array, *, dtype: str) -> Array:
+@op("CastToHalf")
+def cast_to_half(x: Array, *, dtype: str) -> Array:
     """Round to "bfloat16" or "float16". Cast never leaves 32 bits."""
     return x.astype(dtype)
 

@@ -8,9 +8,9 @@ import numpy as np
 from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
 from mstrain.passes.branches import Choices, Decide
+from mstrain.session.lru_cache import LruCache
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
-from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 
 _DecisionTree = dict[Choices, tuple[str, Program] | None]
@@ -22,7 +22,7 @@ class Conditions:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._by_shapes: Recent[_DecisionTree] = Recent()
+        self._by_shapes: LruCache[_DecisionTree] = LruCache()
 
     def answer(self, inputs: Mapping[str, np.ndarray], walk: Callable[[Decide], object]) -> Choices:
         """The branches that `inputs` take. `walk` traverses the graph, and is called only for a path not seen before."""

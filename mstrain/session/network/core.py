@@ -20,12 +20,12 @@ from mstrain.passes.branches import Choices, Decide, branches_on_inputs, take_br
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.passes.rebatch import rebatch
 from mstrain.passes.specialize import example_shapes
+from mstrain.session.lru_cache import LruCache
 from mstrain.session.network.conditions import Conditions
 from mstrain.session.network.inputs import Inputs
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
-from mstrain.session.recent import Recent
 from mstrain.session.store import Store, filter_perms
 
 Shapes = tuple[Ints, ...]
@@ -67,8 +67,8 @@ class Network:
         self.file = dataclasses.replace(file, graph=self._own(file.graph), training=training)
         self.graph = self.file.graph
         self.inputs = Inputs(self.graph)
-        self._plans: Recent[tuple[Graph, tuple[TensorType, ...]]] = Recent()
-        self._programs: Recent[Program] = Recent()
+        self._plans: LruCache[tuple[Graph, tuple[TensorType, ...]]] = LruCache()
+        self._programs: LruCache[Program] = LruCache()
         self._conditions = Conditions(self.store) if branches_on_inputs(self.graph) else None
         self.__dict__.pop("_rebatched", None)
 

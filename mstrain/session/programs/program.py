@@ -20,10 +20,10 @@ class Runnable(Protocol):
 
 
 class Program:
-    """A spec, compiled. What depends on frozen variables alone runs again only when one of those was replaced."""
+    """A compiled spec. The part that depends only on frozen variables runs once, and again when one is replaced."""
 
     def __init__(self, spec: ProgramSpec) -> None:
-        self._ahead, self.main = compile_spec(spec)
+        self._preparation, self.main = compile_spec(spec)
         taken = set(self.main.inputs)
         parts = {name: part_names(name) for name in spec.graph.variables}
         self._quantized = {name: names for name, names in parts.items() if not taken.isdisjoint(names)}
@@ -33,11 +33,11 @@ class Program:
     def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
         """Run on `inputs`, by name, and apply the updates to `store`."""
         with store.lock:
-            if self._ahead:
-                sources = [store.values[name] for name in self._ahead.read]
+            if self._preparation:
+                sources = [store.values[name] for name in self._preparation.read]
                 if not self._prepared or any(map(operator.is_not, sources, self._prepared_from)):
                     self.release()
-                    self._prepared = dict(zip(self._ahead.outputs, self._ahead(store.values, {})))
+                    self._prepared = dict(zip(self._preparation.outputs, self._preparation(store.values, {})))
                     self._prepared_from = sources
                 inputs = inputs | self._prepared
             if self._quantized:
@@ -48,8 +48,7 @@ class Program:
 
     @property
     def working_bytes(self) -> int:
-        """The memory that a call takes, beside the variables and the batch."""
-        parts = [part for part in (self._ahead, self.main) if part]
+        parts = [part for part in (self._preparation, self.main) if part]
         return sum(part.result_bytes for part in parts) + max(part.scratch_bytes for part in parts)
 
     def release(self) -> None:

@@ -9,11 +9,11 @@ from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.specialize import specialize
+from mstrain.session.lru_cache import LruCache
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, accumulator
-from mstrain.session.recent import Recent
 from mstrain.session.store import blank
 from mstrain.session.training.budget import MemoryPlan, StepCosts, choose_plan
 from mstrain.session.training.micro_batches import MicroBatches
@@ -62,8 +62,8 @@ class StepCache:
 
     def forget(self) -> None:
         """Drop all that was compiled, as the graph has changed."""
-        self._steps: Recent[CompiledStep] = Recent()
-        self._updates: Recent[Program] = Recent()
+        self._steps: LruCache[CompiledStep] = LruCache()
+        self._updates: LruCache[Program] = LruCache()
         self.transfer = TransferSession(self._network, self._specs.changing)
 
     def _add_accumulators(self) -> None:

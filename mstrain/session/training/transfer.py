@@ -15,10 +15,10 @@ from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
+from mstrain.session.lru_cache import LruCache
 from mstrain.session.network.core import Network
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
-from mstrain.session.recent import Recent
 from mstrain.session.store import Store
 from mstrain.session.training.feature_cache import DEFAULT_MEMORY, FeatureCache
 
@@ -56,7 +56,7 @@ class TransferSession:
         self.memory = DEFAULT_MEMORY
         self._cache: FeatureCache | None = None
         self._computed_from: dict[str, Any] = {}
-        self._prefixes: Recent[Prefix] = Recent()
+        self._prefixes: LruCache[Prefix] = LruCache()
 
     @contextmanager
     def running(self, batch_size: int | None, *, keep: bool) -> Iterator[None]:

@@ -18,6 +18,7 @@ from mstrain.formats.ms.writer.lowerings import (  # noqa: F401  (they fill the 
 )
 from mstrain.formats.ms.writer.lowerings.registry import LOWERINGS, put
 from mstrain.graph import Node
+from mstrain.ops import OPS
 from mstrain.passes.analysis.sizes import Sizes
 
 _ONLY_READ = ("Cos", "Round", "GatherElements", "GatherND", "ScatterElements", "RsqrtGrad")
@@ -28,6 +29,8 @@ halves to the even neighbour only within whole vectors."""
 def supports(node: Node, sizes: Sizes) -> bool:
     if node.op in LOWERINGS:
         return LOWERINGS.supports(node, sizes)
+    if OPS[node.op].is_optimizer:
+        return True  # Lite trains only through its own optimizer ops, so `put` refuses any other.
     return node.op in BY_OP and node.op not in _ONLY_READ
 
 

@@ -9,15 +9,15 @@ T = TypeVar("T")
 _MOST_ITEMS = 32
 
 
-class Recent(Generic[T]):
-    """The things that were built most recently, by key, so that ever new shapes do not fill memory."""
+class LruCache(Generic[T]):
+    """Keeps the items that were used last, so that a stream of new shapes does not fill memory."""
 
     def __init__(self) -> None:
         self.items: OrderedDict[Hashable, T] = OrderedDict()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy starts empty, so that compiled code never goes into a pickle."""
-        return Recent, ()
+        return LruCache, ()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if key in self.items:
