@@ -66,10 +66,8 @@ class EarlyStopping(Callback):
         if self._watch.improved(run.logs):
             self.best_epoch, self.stopped_epoch = run.epoch, None
             if self.restore_best_weights:
-                weights = run.model.get_weights()
-                self._weights = {
-                    name: weights[name] for name in (*run.model.trainable_names, *run.model.statistic_names)
-                }
+                weights, changing = run.model.get_weights(), (*run.model.trainable_names, *run.model.statistic_names)
+                self._weights = {name: weights[name] for name in changing}
         elif self._watch.wait >= self.patience:
             self.stopped_epoch, self._end_epoch = run.epoch, run.end_epoch
             run.request_stop()
@@ -122,9 +120,9 @@ class ModelCheckpoint(Callback):
         self.path = os.fspath(path)
         suffix = checks.choice("path's suffix", Path(path).suffix, (*SUFFIXES, *_WEIGHT_SUFFIXES))
         self._weights_only = suffix in _WEIGHT_SUFFIXES
-        self.save_best_only = (
-            monitor is not None if save_best_only is None else checks.flag("save_best_only", save_best_only)
-        )
+        if save_best_only is None:
+            save_best_only = monitor is not None
+        self.save_best_only = checks.flag("save_best_only", save_best_only)
         self.every = checks.integer("every", every, minimum=1)
         self.training = checks.flag("training", training)
         if self.training and self._weights_only:

@@ -54,7 +54,7 @@ class Model:
     def __init__(self, file: ModelFile, head: Iterable[str] = ()) -> None:
         checks.instance("file", file, ModelFile, "a ModelFile; use Model.load for a path")
         self.metadata: dict[str, Any] = copy.deepcopy(dict(file.metadata))
-        self._network = Network(file, frozenset(head))
+        self._unchecked_network = Network(file, frozenset(head))
         self._progress = Progress()
         self._session: TrainSession | None = None
         self._stored_head: ModelFile | None = None
@@ -62,14 +62,14 @@ class Model:
             self.compile()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return copying.copied(self, self._network.store, memo)
+        return copying.copied(self, self._unchecked_network.store, memo)
 
     def __copy__(self) -> "Model":
         # A shallow copy would train the original too.
         return copy.deepcopy(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return copying.reduced(self, self._network.store)
+        return copying.reduced(self, self._unchecked_network.store)
 
     @classmethod
     def load(cls, source: PathLike | bytes, *, outputs: str | Sequence[str] | None = None) -> "Model":
@@ -182,7 +182,6 @@ class Model:
             precision: "bfloat16" or "float16" for activations. Weights and statistics stay float32.
             memory_budget: The bytes that training may add to the loaded model, as a number or as text such as "256MB".
         """
-        forks.require_usable_jax()
         if self._session and self._session.fitting:
             raise ValueError(
                 "compile: the model is in the middle of a fit. Call run.request_stop(), then compile and fit again."
@@ -253,13 +252,9 @@ class Model:
             shuffle=None if shuffle is None else checks.flag("shuffle", shuffle),
             seed=seed,
         )
-        run = Run(
-            self,
-            self._progress.epochs,
-            end_epoch=epochs + (self._progress.epochs if checkpoint is None else 0),
-            training=True,
-        )
-        data.require_servable(run.end_epoch - run.epoch)
+        end_epoch = epochs if checkpoint is not None else self._progress.epochs + epochs
+        run = Run(self, self._progress.epochs, end_epoch=end_epoch, training=True)
+        data.check_all_epochs(run.end_epoch - run.epoch)
         fit = loop.Fit(session, data.training, data.validation, hooks, run, class_weight)
         self._progress.seed = seed
         with ExitStack() as stack:
@@ -285,18 +280,15 @@ class Model:
         session = self._compiled("evaluate")
         batches = feeding.labelled_batches(session, x, y, metadata=self.metadata, batch_size=batch_size)
         hooks = adapters.to_hooks(callbacks, verbose=verbose)
-        return loop.evaluate(
-            session, batches, hooks, Run(self, self._progress.epochs, end_epoch=self._progress.epochs + 1)
-        )
+        run = Run(self, self._progress.epochs, end_epoch=self._progress.epochs + 1)
+        return loop.evaluate(session, batches, hooks, run)
 
     def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
         """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes."""
-        forks.require_usable_jax()
         return one_or_tuple(predicting.predict(self._network, x, batch_size, self.metadata))
 
     def __call__(self, *inputs: Any) -> Any:
         """The outputs for these inputs as one batch."""
-        forks.require_usable_jax()
         x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
         return one_or_tuple(self._network.run(self._network.inputs.arrange(x)))
 
@@ -368,12 +360,12 @@ class Model:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The name, shape and dtype of each input, as the source declares them."""
-        return self._network.graph.inputs
+        return self._unchecked_network.graph.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The name, shape and dtype of each output, as the source declares them."""
-        return self._network.file.outputs
+        return self._unchecked_network.file.outputs
 
     @property
     def output_activation(self) -> str | None:
@@ -395,12 +387,12 @@ class Model:
     @property
     def has_stored_loss(self) -> bool:
         """Whether the model came with a loss and an optimizer, as a `.ms` training graph does."""
-        return self._network.file.training is not None
+        return self._unchecked_network.file.training is not None
 
     @property
     def trainable_names(self) -> tuple[str, ...]:
         """The weights that train, or would with the defaults of `compile`."""
-        return self._session.setup.trainable if self._session else self._network.default_trainable
+        return self._session.setup.trainable if self._session else self._unchecked_network.default_trainable
 
     @property
     def statistic_names(self) -> tuple[str, ...]:
@@ -410,16 +402,14 @@ class Model:
     @property
     def variance_names(self) -> tuple[str, ...]:
         """The running statistics that are variances."""
-        return self._network.variances
+        return self._unchecked_network.variances
 
     def summary(self) -> str:
         """A table of the layers and their tensors, what trains, and the memory that it needs."""
-        forks.require_usable_jax()
         return summary.summarize(self._network, self._session)
 
     def draw(self, path: PathLike, *, passes: bool = False) -> None:
         """Write the graph as Graphviz text; with `passes`, also one numbered file after each pass, beside it."""
-        forks.require_usable_jax()
         drawing.draw(self._network.example(), path)
         if checks.flag("passes", passes):
             drawing.draw_passes(self._network, path)
@@ -459,6 +449,12 @@ class Model:
         elif outputs is not None:
             file = cut(file, checks.texts("outputs", outputs))
         return exporting.write(file, path, kind)
+
+    @property
+    def _network(self) -> Network:
+        """All that computes goes through this. `_unchecked_network` is for descriptions, which a forked child may read."""
+        forks.require_usable_jax()
+        return self._unchecked_network
 
     def _preprocessor(self) -> Preprocessor:
         return Preprocessor(self.inputs, self.metadata)

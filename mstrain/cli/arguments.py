@@ -27,16 +27,18 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        one = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        one.add_argument("model", metavar="MODEL", help=_MODEL)
-        one.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
-        one.add_argument(
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.add_argument("model", metavar="MODEL", help=_MODEL)
+        subparser.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON"
+        )
+        subparser.add_argument(
             "--outputs",
             action="append",
             metavar="NAME",
             help="keep only what computes this tensor of the model; repeatable",
         )
-        return one
+        return subparser
 
     inspect = command("inspect", "show a model's inputs, outputs, layers and metadata")
     inspect.add_argument("--dot", metavar="FILE", help="also write the graph as Graphviz text")
@@ -54,8 +56,8 @@ def parser() -> argparse.ArgumentParser:
         "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
     )
 
-    for one in (train, evaluate, predict):
-        _add_data_options(one, has_loss=one is not predict)
+    for subparser in (train, evaluate, predict):
+        _add_data_options(subparser, has_loss=subparser is not predict)
 
     convert = command("convert", "write a model in another format")
     convert.add_argument("out", metavar="OUT", help=_OUT)

@@ -201,7 +201,7 @@ class FitData:
         augments = isinstance(self.training, Indexed) and self.training.dataset.augments
         return not augments or self.validation is not None
 
-    def require_servable(self, epochs: int) -> None:
+    def check_all_epochs(self, epochs: int) -> None:
         """Refuse now what would fail only at the end of an epoch, or in the next."""
         network = self._session.network
         for batches in (self.training, self.validation):
