@@ -1,6 +1,5 @@
 """The cross-entropy of logits, and its gradient, in one pass over each row."""
 
-import jax
 import numpy as np
 
 from mstrain.kernels.codegen import functions
@@ -10,6 +9,7 @@ from mstrain.kernels.codegen.totals import Maximum, Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div, round_up
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 
 def _total(c: Code, address: Pointer, count: int) -> Vector:
@@ -21,15 +21,15 @@ def _total(c: Code, address: Pointer, count: int) -> Vector:
 
 def cross_entropy(
     target: Target,
-    logits: jax.Array,
-    labels: jax.Array,
-    weights: jax.Array | None = None,
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
     *,
     ignored: int,
     slope: float | None,
     smoothing: float = 0.0,
     normalised: bool = False,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the weighted mean loss of `logits` [rows, classes] and the sum of the weights.
 
     Args:

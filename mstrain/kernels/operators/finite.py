@@ -1,15 +1,14 @@
 """The check for non-finite values."""
 
-import jax
-
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.tensor_lists import task_count, visit_share
 from mstrain.kernels.target import APART, Target
+from mstrain.kernels.tensor import Tensor
 
 
-def check_finite(target: Target, *values: jax.Array, yes: float, no: float) -> list[jax.Array]:
+def check_finite(target: Target, *values: Tensor, yes: float, no: float) -> list[Tensor]:
     """Return the float `yes` if all of `values` are finite, else `no`. A product with zero is NaN unless it is zero."""
     k = Kernel("check_finite", target)
     records, sizes = [[k.input(value)] for value in values], [value.size for value in values]

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int
 from mstrain.kernels.codegen.totals import Sum
@@ -13,6 +11,7 @@ from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.steps import STORE, Step
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 
 def _height(target: Target) -> int:
@@ -42,8 +41,8 @@ def _means(c: Code, channels: int, count: int, summands: Callable[[Index, int], 
 
 
 def layer_norm(
-    target: Target, x: jax.Array, scale: jax.Array, offset: jax.Array, *, epsilon: float, steps: Sequence[Step] = STORE
-) -> list[jax.Array]:
+    target: Target, x: Tensor, scale: Tensor, offset: Tensor, *, epsilon: float, steps: Sequence[Step] = STORE
+) -> list[Tensor]:
     """Return the mean and variance of each row of `x` [rows, channels], then the results of `steps`."""
     k, (count, channels) = Kernel("layer_norm", target), x.shape
     source, gains, offsets = map(k.read, (x, scale, offset))
@@ -78,8 +77,8 @@ def layer_norm(
 
 
 def layer_norm_gradients(
-    target: Target, *arrays: jax.Array, epsilon: float, steps: Sequence[Step] = STORE
-) -> list[jax.Array]:
+    target: Target, *arrays: Tensor, epsilon: float, steps: Sequence[Step] = STORE
+) -> list[Tensor]:
     """From dy, x, scale, mean and variance: the gradients of scale and offset, then the results of `steps` on x's."""
     k, (count, channels) = Kernel("layer_norm_gradients", target), arrays[0].shape
     dy, x, gains, mean, variance = map(k.read, arrays)

@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 Formula = Callable[..., Sequence[Vector]]
 
 
-def _per_channel(
-    target: Target, name: str, arrays: Sequence[jax.Array], results: int, formula: Formula
-) -> list[jax.Array]:
+def _per_channel(target: Target, name: str, arrays: Sequence[Tensor], results: int, formula: Formula) -> list[Tensor]:
     """Apply `formula(code, *vectors)` across arrays of one size."""
     k, size = Kernel(name, target), arrays[0].size
     inputs, outputs = [k.input(array) for array in arrays], [k.output((size,)) for _ in range(results)]
@@ -31,8 +28,8 @@ def _per_channel(
 
 
 def coefficients(
-    target: Target, scale: jax.Array, offset: jax.Array, mean: jax.Array, var: jax.Array, epsilon: float
-) -> list[jax.Array]:
+    target: Target, scale: Tensor, offset: Tensor, mean: Tensor, var: Tensor, epsilon: float
+) -> list[Tensor]:
     """Return a and b for which the normalised, scaled and offset x is `x * a + b`."""
 
     def formula(c: Code, scale: Vector, offset: Vector, mean: Vector, var: Vector) -> list[Vector]:
@@ -42,7 +39,7 @@ def coefficients(
     return _per_channel(target, "norm_coefficients", (scale, offset, mean, var), 2, formula)
 
 
-def moved_statistics(target: Target, *statistics: jax.Array, momentum: float, count: int) -> list[jax.Array]:
+def moved_statistics(target: Target, *statistics: Tensor, momentum: float, count: int) -> list[Tensor]:
     """Move the running mean and variance toward the batch's; `statistics` are those four.
 
     The batch's variance is unbiased for `count` values; 1 leaves it as it is.
@@ -55,7 +52,7 @@ def moved_statistics(target: Target, *statistics: jax.Array, momentum: float, co
     return _per_channel(target, "moved_statistics", statistics, 2, formula)
 
 
-def gradient_coefficients(target: Target, *values: jax.Array, epsilon: float, count: int) -> list[jax.Array]:
+def gradient_coefficients(target: Target, *values: Tensor, epsilon: float, count: int) -> list[Tensor]:
     """Return the gradient of the scale, then a, b and c for which the input's gradient is `dy * a + b + x * c`.
 
     `values` are the sums over `count` rows of dy and of dy * (x - mean), then the scale, mean and variance.

@@ -6,8 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Variable
 from mstrain.kernels.codegen.totals import Sum
@@ -18,6 +16,7 @@ from mstrain.kernels.parts.tiling import Panels
 from mstrain.kernels.sizes import ceil_div, even_size
 from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 _UNROLLED_TAPS = 16
 _RUN = 16  # results along a line that are done for one vector of channels before the next
@@ -89,7 +88,7 @@ def pool(
     axes: Sequence[Axis],
     divisors: Sequence[Sequence[int]] = (),
     steps: Sequence[Step] = STORE,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the results of `steps` on a pool of the given `shape`, whose windows are not dilated.
 
     It is an average pool if `divisors` give, for each axis, the cells that each window counts; else a max pool.
@@ -122,7 +121,7 @@ def average_pool_gradient(
     axes: Sequence[Axis],
     divisors: Sequence[Sequence[int]],
     steps: Sequence[Step] = STORE,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the results of `steps` on the gradient of an input of the given `shape`."""
     k = Kernel("average_pool_gradient", target)
     reader, result = SourceReader(k, dy), Chain(k, steps, shape)
@@ -147,7 +146,7 @@ def average_pool_gradient(
 
 def max_pool_gradient(
     target: Target, dy: Source, x: Source, axes: Sequence[Axis], steps: Sequence[Step] = STORE
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the results of `steps` on the gradient of `x`. Each window's gradient goes to its first maximum."""
     k = Kernel("max_pool_gradient", target)
     gradient, inputs, result = SourceReader(k, dy), SourceReader(k, x), Chain(k, steps, x.shape)

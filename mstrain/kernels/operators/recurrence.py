@@ -8,8 +8,6 @@ of them through all steps.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
-
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.functions import sigmoid, tanh
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
@@ -19,6 +17,7 @@ from mstrain.kernels.parts.tiling import Panels, choose_tile, row_shapes
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 Vectors = Sequence[Vector]
 
@@ -147,15 +146,15 @@ def _store(c: Code, addresses: Sequence[Pointer], values: Vectors, lanes: int) -
 
 def recur(
     target: Target,
-    fed: jax.Array,
-    r: jax.Array,
-    bias: jax.Array,
-    initial: jax.Array,
+    fed: Tensor,
+    r: Tensor,
+    bias: Tensor,
+    initial: Tensor,
     *,
     kind: str,
     reverse: bool,
     saves: bool,
-) -> list[jax.Array]:
+) -> list[Tensor]:
     """Return the states, given the recurrent matrix [G * H, H], its bias and the first states [S, N, H].
 
     With `saves`, a second result holds what `recur_gradients` needs.
@@ -193,7 +192,7 @@ def recur(
     return k.run()
 
 
-def recur_gradients(target: Target, *arrays: jax.Array, kind: str, reverse: bool) -> list[jax.Array]:
+def recur_gradients(target: Target, *arrays: Tensor, kind: str, reverse: bool) -> list[Tensor]:
     """From the states' gradient, the states, the saved values and the matrix: the gradients of the first states and `fed`.
 
     A GRU gives that of the recurrent product too; for the other cells it is that of `fed`.

@@ -2,18 +2,17 @@
 
 import math
 
-import jax
-
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 _VECTORS = 4  # that share the loop over the taps
 
 
-def resample(target: Target, x: jax.Array, starts: jax.Array, cells: jax.Array, weights: jax.Array) -> list[jax.Array]:
+def resample(target: Target, x: Tensor, starts: Tensor, cells: Tensor, weights: Tensor) -> list[Tensor]:
     """Return [outer, places, inner]: place j sums `weights[t] * x[:, cells[t]]` for t from `starts[j]` to the next."""
     k, (outer, length, inner), places = Kernel("resample", target), x.shape, starts.size - 1
     source, first_taps, cell_of, weight_of = map(k.input, (x, starts, cells, weights))

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import jax
-
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
@@ -12,11 +10,12 @@ from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.steps import Source, Step
 from mstrain.kernels.target import Target
+from mstrain.kernels.tensor import Tensor
 
 _ROWS = 8
 
 
-def stream(target: Target, source: Source, steps: Sequence[Step]) -> list[jax.Array]:
+def stream(target: Target, source: Source, steps: Sequence[Step]) -> list[Tensor]:
     """Apply steps to a tensor [..., channels] and return their results."""
     k, shape = Kernel("stream", target), source.shape
     size = math.prod(shape)

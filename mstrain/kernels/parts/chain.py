@@ -9,6 +9,7 @@ from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.sums import Moments, Sums
+from mstrain.kernels.sizes import FLOAT_BYTES
 from mstrain.kernels.steps import RESULT_COUNTS, SUMS, Do, Source, Step
 from mstrain.kernels.target import LINE
 from mstrain.kernels.terms import Operand, vector_of
@@ -57,7 +58,7 @@ class Chain:
 
     def stretches(self, row: Index, rows: int, *others: Buffer) -> list[Stretch]:
         """Return what the steps read of some rows, with those rows of `others`; nothing if it stays cached."""
-        if 4 * self.rows * self.channels < self.k.target.l2 // 4:
+        if FLOAT_BYTES * self.rows * self.channels < self.k.target.l2 // 4:
             return []
         buffers = [*others, *(tensor for step in self.steps for tensor in step.operands[: step.tensors])]
         start = row * self.channels

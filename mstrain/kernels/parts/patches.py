@@ -14,7 +14,7 @@ from mstrain.kernels.parts.axes import Axis
 from mstrain.kernels.parts.chain import SourceReader
 from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.tiling import row_shapes
-from mstrain.kernels.sizes import ceil_div, even_size, round_up, split
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size, round_up, split
 from mstrain.kernels.target import LINE, Target
 
 
@@ -178,7 +178,7 @@ class ImageWindows:
     def cut(self, tile: tuple[int, int, int], least_units: int, most_rows: int = 0, budget: int = 0) -> None:
         """Fix the tile's shape and the units, of at most about `most_rows` results and `budget` staged bytes."""
         y, height = self.y, self.y.positions()
-        lines = (budget or self.target.l2 // 8) // (4 * self.line)
+        lines = (budget or self.target.l2 // 8) // (FLOAT_BYTES * self.line)
         fitting = max((lines - y.span) // y.step + 1, y.span)
         # A band that is lower than its windows would be staged mostly for its margins.
         wanted = max(ceil_div(most_rows or self.count, self.x.results), 1 if self.in_place else y.span // y.step)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div
 
 MOST_TENSORS = 64
 """Of one phase. Its arguments are limited, and XLA is slow to compile a call that overwrites many buffers."""
@@ -18,7 +18,7 @@ Visit = Callable[[Code, list[Pointer], Int, Int], None]
 def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:
     """Return how many tasks should share tensors of `sizes` floats, at `cost` operations a vector."""
     # Tensors that stay cached from step to step lose more by moving to another core than sharing out evenly gains.
-    per_thread = 1 if 4 * sum(sizes) <= k.target.l2 * k.target.threads else 4
+    per_thread = 1 if FLOAT_BYTES * sum(sizes) <= k.target.l2 * k.target.threads else 4
     return k.task_count(sum(ceil_div(size, _BLOCK) for size in sizes), sum(sizes) * cost / k.target.width, per_thread)
 
 

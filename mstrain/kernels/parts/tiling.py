@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Index
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.sizes import ceil_div, split
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, split
 from mstrain.kernels.target import Target
 
 Shape = TypeVar("Shape")
@@ -44,12 +44,12 @@ def choose_tile(
     needed = ceil_div(columns, target.width)
 
     def iteration_cycles(rows: int, vectors: int) -> float:
-        panel = 4 * depth * vectors * target.width
+        panel = FLOAT_BYTES * depth * vectors * target.width
         per_line = 0  # cycles to fetch a cache line of the panel
         if panel > target.l1 * 0.7:
             per_line = 2 if panel <= target.l2 * 0.7 else 6
         fetch = per_line * vectors * target.width / 16
-        set_conflicts = 1.5 if rows * math.gcd(4 * row_stride, 4096) > 6 * 4096 else 1
+        set_conflicts = 1.5 if rows * math.gcd(FLOAT_BYTES * row_stride, 4096) > 6 * 4096 else 1
         bound = max(rows * vectors / 2, (rows + vectors) / 2, _FMA_LATENCY + 0.5, fetch)
         return set_conflicts * bound + 0.08 * (rows + vectors) + 0.2 * fetch + 0.3
 

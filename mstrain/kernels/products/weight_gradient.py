@@ -14,7 +14,7 @@ from mstrain.kernels.parts.patches import ImageWindows, Patches, span_of, staged
 from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, row_shapes, share_grid
-from mstrain.kernels.sizes import ceil_div, even_size, lanes_of
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size, lanes_of
 from mstrain.kernels.target import LINE
 
 _SHORT_RUN = 12  # with fewer contiguous floats in a window, tiles span several runs
@@ -50,9 +50,11 @@ class WeightGradient(TwoWayPlan):
         shapes = row_shapes(self.run * len(self.runs) if self.is_unrolled else self.run)
         self.tile, vectors = choose_tile(target, shapes, columns, 1)
         self.panels = Panels(groups, columns, vectors * target.width)
-        self.block_rows = max(32, target.l1 * 2 // (3 * 4 * self.panels.size))  # a panel of them stays in the cache
+        self.block_rows = max(
+            32, target.l1 * 2 // (3 * FLOAT_BYTES * self.panels.size)
+        )  # a panel of them stays in the cache
         self.work = left.count * left.taps * self.depth * groups * ceil_div(columns, target.width)
-        self.is_small = 4 * self.size <= target.l2 // 2
+        self.is_small = FLOAT_BYTES * self.size <= target.l2 // 2
         least_rows = 128 if self.is_small else 6 * self.size // left.reader.channels // max(1, left.taps // 2)
         self.by_rows = left.count >= least_rows * target.threads and left.most_units >= target.threads
 
@@ -100,13 +102,13 @@ class WeightGradient(TwoWayPlan):
         find = stage_all(k, left)
         tiles = 1 if self.is_unrolled else len(self.runs) * ceil_div(self.run, self.tile)
         across, down = share_grid(k, panels.total, tiles // 4, self.work)
-        if 4 * left.count * gradient.channels <= k.target.l2 // 4 and tiles >= 4 * k.target.threads:
+        if FLOAT_BYTES * left.count * gradient.channels <= k.target.l2 // 4 and tiles >= 4 * k.target.threads:
             # Every task can afford to pack it all, and then writes whole rows, as the optimizer's tasks read them.
             across, down = 1, k.task_count(tiles, self.work, 1)
         # A task packs some rows of its panel of the gradient, and takes it through its part of the result slab by slab.
-        joined = even_size(left.units, k.target.l2 // (16 * panels.size * left.unit_rows))
+        joined = even_size(left.units, k.target.l2 // 4 // (FLOAT_BYTES * panels.size * left.unit_rows))
         packed = k.local(joined * left.unit_rows, panels.size)
-        slab = max(1, k.target.l2 // (16 * self.tile * panels.size))
+        slab = max(1, k.target.l2 // 4 // (FLOAT_BYTES * self.tile * panels.size))
 
         @k.phase(across * down)
         def _(c: Code, task: Int) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.kernels.runtime.description import Description
-from mstrain.kernels.sizes import round_up
+from mstrain.kernels.sizes import FLOAT_BYTES, round_up
 from mstrain.kernels.target import APART
 
 ARGUMENT_BYTES = 32 << 10
@@ -83,7 +83,7 @@ def plan_workspace(launches: Sequence[Launch], external: set[str]) -> Workspace:
 
 def _aligned(size: int) -> int:
     """Round a number of bytes up, so that buffers share no cache line."""
-    return round_up(size, 4 * APART)
+    return round_up(size, FLOAT_BYTES * APART)
 
 
 def _blocks(launches: Sequence[Launch], external: set[str]) -> tuple[list[_MemoryBlock], dict[str, int]]:

@@ -11,7 +11,7 @@ from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
 from mstrain.kernels.products.winograd.blocks import Blocks, point_pitch
 from mstrain.kernels.products.winograd.transforms import from_points, to_points
-from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div
 
 
 class WinogradFilterGradient(TwoWayPlan):
@@ -22,7 +22,7 @@ class WinogradFilterGradient(TwoWayPlan):
         target, self.points, depth = k.target, blocks.transforms.points, blocks.channels
         self.size = 9 * depth * gradient.channels
         self.work = blocks.count * self.points * depth * ceil_div(gradient.channels, target.width)
-        is_small = 4 * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
+        is_small = FLOAT_BYTES * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
         # All the inputs' points at once may take far more memory than a partial sum for each thread.
         self.by_rows = is_small or blocks.count * blocks.pitch > 4 * target.threads * self.size
         blocks.cut(target.threads, 64)
@@ -113,7 +113,7 @@ class WinogradFilterGradient(TwoWayPlan):
             first = tile * self.tile
             with c.loop(self.points) as point:
                 left, right = inputs + (point * blocks.depth + first), c[self.gradient_points] + point * self.plane
-                if 4 * self.joined * blocks.windows.unit_rows * blocks.pitch > self.k.target.l2:
+                if FLOAT_BYTES * self.joined * blocks.windows.unit_rows * blocks.pitch > self.k.target.l2:
                     # The inputs come from further away, a line from each block.
                     following = c.select(point < self.points - 1, left + blocks.depth, inputs + (first + self.tile))
                     ahead = Lookahead(c).follow(following + (self.tile - 1), blocks.pitch)

@@ -50,7 +50,9 @@ class WinogradProduct(TwoWayPlan):
         self.rows = round_up(count, self.tile)
         self.sum_pitch = point_pitch(self.points, self.panels.size)
         self.sums = k.local(self.rows, self.sum_pitch)
-        self.slice = min(filters.depth, max(16, target.l2 // (16 * self.points * self.panels.size) // 16 * 16))
+        self.slice = min(
+            filters.depth, max(16, target.l2 // 4 // (FLOAT_BYTES * self.points * self.panels.size) // 16 * 16)
+        )
         self.packed = k.local(9, self.slice, self.panels.size)
         self.spill = k.local(blocks.transforms.block**2, target.width)
 
