@@ -172,7 +172,8 @@ class Proof:
         ]
         self._require(node, plans)
         for index, name in enumerate(node.outputs):
-            if name and (places := [place for plan in plans if (place := plan.outputs[index])]):
+            candidates = (plan.outputs[index] for plan in plans)
+            if name and (places := list(filter(None, candidates))):
                 self.options[name] = list(dict.fromkeys(places))[:_MOST_PLACES]
         return plans
 
