@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from mstrain.formats.onnx.hints import Hint, output_hints
-from mstrain.graph import Node, TensorType
+from mstrain.graph import Node, TensorType, narrow_dtype
+from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.ops import OPS
 from mstrain.ops.axes import AxisKind
-from mstrain.ops.registry import mapped_axes, value_inputs
+from mstrain.ops.registry import NO_AXIS_MAP, declared_types, inputs_read, mapped_axes, value_inputs
 from mstrain.passes.analysis.weight_axes import output_axis
-from mstrain.passes.layout.placements import movable_inputs, moved, working_rank
-from tests.ops.rows import ROWS, Y, positive, real, row, whole
+from mstrain.passes.layout.placements import movable_inputs, moved, pinned, working_rank
+from tests.ops.rows import FORWARD, ROWS, Y, positive, real, row, whole
 
 X = real(2, 3, 4)
 # These have axes that keep their size without being independent, or take paths that the rows do not.
@@ -127,11 +127,33 @@ def test_an_op_that_takes_any_order_of_axes_commutes_with_a_transpose(example):
 
 
 def test_declared_dtypes_and_ranks(example):
-    if example.node.subgraphs or example.op.function.__module__.startswith("mstrain.ops.training"):
-        return  # No file holds these, or their readers give the hints.
-    hints = output_hints(example.node, [None if x is None else Hint.of(x) for x in example.row.inputs])
-    for hint, result in zip(hints, example.outputs, strict=True):
-        assert hint.dtype == Hint.of(result).dtype and hint.rank in (result.ndim, None)
+    if example.op.axes is NO_AXIS_MAP:
+        return
+    dtypes = [None if x is None else x.dtype for x in example.row.inputs]
+    declared = declared_types(example.node, dtypes, list(map(np.ndim, example.row.inputs)))
+    for (dtype, rank), result in zip(declared, example.outputs, strict=True):
+        assert dtype == narrow_dtype(result.dtype) and rank in (result.ndim, None)
+
+
+def test_only_ops_that_no_model_file_holds_may_lack_an_axis_map():
+    """The others would stop the size analysis, the ONNX reader and writer, and rebatching."""
+    has_subgraphs = {row.op for row in FORWARD if Node(row.op, (), (), row.attrs).subgraphs}
+    assert [row.op for row in FORWARD if OPS[row.op].axes is NO_AXIS_MAP and row.op not in has_subgraphs] == []
+
+
+def test_an_op_that_treats_examples_alike_and_on_their_own_says_so(example):
+    """Or else a model with it would be bound to the batch size of its file."""
+    inputs, result = example.row.inputs, example.outputs[0]
+    if not any(example.row is each for each in FORWARD) or example.node.subgraphs or example.op.reshapes:
+        return
+    if not inputs or min(inputs[0].ndim, result.ndim) < 2 or not 1 < len(inputs[0]) == len(result):
+        return
+    size = len(result)
+    copies = ((index, example.run(taken(inputs, [0], [index] * size))[0]) for index in range(size))
+    if all(np.allclose(found, result[[index] * size], atol=1e-5) for index, found in copies):
+        assert any(
+            (axis.inputs[0], axis.outputs[0], axis.kind) == (0, 0, AxisKind.INDEPENDENT) for axis in example.axes
+        )
 
 
 def test_traits_on_moving_elements(example):
@@ -145,6 +167,86 @@ def test_traits_on_moving_elements(example):
         np.testing.assert_array_equal(np.sort(results[0], None), np.sort(sources))
     if op.reshapes or op.identity:
         np.testing.assert_array_equal(results[0].ravel(), sources)
+
+
+def test_identities_and_casts_keep_each_element_in_place(example):
+    if example.op.keeps_elements:
+        (result,) = example.outputs
+        np.testing.assert_array_equal(result, example.row.inputs[0].astype(result.dtype), strict=True)
+        assert example.op.casts or result.dtype == example.row.inputs[0].dtype
+
+
+def test_inputs_of_which_only_the_type_is_read(example):
+    read = len(inputs_read(example.node))
+    if read < len(example.row.inputs):
+        found = example.run([*example.row.inputs[:read], *map(np.zeros_like, example.row.inputs[read:])])
+        assert_same(found[0], example.outputs[0])
+
+
+def test_a_host_op_gives_numpy_arrays(example):
+    if example.op.host and not example.node.subgraphs and example.row.op != "Gradient":
+        results = example.op(*example.row.inputs, **example.row.attrs)
+        assert all(isinstance(result, np.ndarray | np.generic) for result in results)
+
+
+def test_a_resampled_image_of_ones_holds_ones_or_fades_to_its_padding(example):
+    if example.op.resamples:
+        x, *others = example.row.inputs
+        (ones,), (doubled,) = example.run([np.ones_like(x), *others]), example.run([2 * x, *others])
+        assert ones.min() >= 0 and np.isclose(ones.max(), 1)
+        assert_same(doubled, 2 * example.outputs[0])
+
+
+def test_products_are_linear_in_each_factor_and_add_their_bias(example):
+    if not example.op.product:
+        return
+    factors = list(example.row.inputs[: 2 if example.op.is_affine else None])
+    (bare,) = example.run(factors)
+    for position, factor in enumerate(factors):
+        assert_same(example.run([*factors[:position], -2 * factor, *factors[position + 1 :]])[0], -2 * bare)
+    if len(example.row.inputs) > len(factors):
+        assert_same(example.run([*factors, np.ones_like(example.row.inputs[2])])[0], bare + 1)
+
+
+def test_norms_end_in_a_scale_and_an_offset(example):
+    if example.op.normalizes and example.node.input(2):
+        x, scale, offset, *others = example.row.inputs
+        bare = example.run([x, np.ones_like(scale), np.zeros_like(offset), *others])[0]
+        assert_same(example.outputs[0], bare * scale + offset)
+
+
+def test_quantizers_take_a_scale_and_a_zero_point(example):
+    if example.op.quantizes:
+        x, scale, *zero_point = example.row.inputs
+        levels = np.arange(x.size).reshape(x.shape).astype(x.dtype)
+        assert_same(example.run([levels, np.ones_like(scale), *map(np.zeros_like, zero_point)])[0], levels)
+
+
+def test_recurrent_layers_look_only_back_in_time(example):
+    if example.op.recurrent and "direction" not in example.row.attrs:
+        x, *others = example.row.inputs
+        (outputs, *_), (changed, *_) = example.outputs, example.run([np.concatenate([x[:-1], -x[-1:]]), *others])
+        assert outputs.shape[:3] == (len(x), 1, x.shape[1]) and not np.allclose(changed[-1], outputs[-1])
+        assert_same(changed[:-1], outputs[:-1])
+
+
+def test_loops_carry_values_through_a_body(example):
+    assert example.op.loops == ("body" in example.row.attrs and not example.op.shape_only)
+    if example.op.loops:
+        carried = example.row.attrs["carried"]
+        assert [y.shape for y in example.outputs[:carried]] == [x.shape for x in example.row.inputs[:carried]]
+
+
+def test_images_and_filters_follow_the_layouts(example):
+    """The op gives the same in the other layouts, if just the inputs and outputs that it lists are transposed."""
+    if "layout" not in example.op.defaults:
+        return
+    types = {name: TensorType.of(value) for name, value in example.values.items() if name}
+    placement = pinned(example.node, types, Layout.CHANNELS_FIRST, FilterLayout.OSI)
+    inputs = [None if x is None else x.transpose(order) for x, order in zip(example.row.inputs, placement.inputs)]
+    found = jax.jit(lambda inputs: example.op(*inputs, **placement.attrs))(inputs)
+    for result, expected, order in zip(found, example.outputs, placement.outputs):
+        assert_same(np.asarray(result), expected.transpose(order))
 
 
 def test_a_slice_of_a_weight_belongs_to_one_output_channel(example):
