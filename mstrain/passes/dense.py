@@ -3,7 +3,8 @@
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
 from mstrain.passes.analysis.weight_axes import swaps_matrix
-from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.patterns import Match, Op, Value
+from mstrain.passes.rules import RuleBuilder, rewrite, rule
 
 
 def merge_dense_layers(graph: Graph) -> Graph:
@@ -13,37 +14,28 @@ def merge_dense_layers(graph: Graph) -> Graph:
 
     A product that anything else reads keeps its Add.
     """
-    builder = Rewriter(graph)
-    absorbed: set[Node] = set()
-    same: dict[str, str] = {}
-    for node in graph.nodes:
-        if node.op == "Dropout" and node.output(0) not in graph.results:
-            same[node.output(0)] = same.get(node.input(0), node.input(0))
-        elif node not in absorbed:
-            if node.op == "MatMul":
-                node = _with_transposes(graph, node)
-                if adder := _bias_adder(graph, node):
-                    absorbed.add(adder)
-                    bias = next(name for name in adder.inputs if name != node.output(0))
-                    node = node.replace(inputs=(*node.inputs[:2], bias), outputs=adder.outputs)
-            builder.keep(node.renamed(same))
-    return builder.finish()
+    return rewrite(graph, [_dropout, _transposes, _bias])
 
 
-def _with_transposes(graph: Graph, node: Node) -> Node:
-    inputs, attrs = list(node.inputs), dict(attributes(node))
+@rule(Op("Dropout", Value("x")))
+def _dropout(builder: RuleBuilder, match: Match) -> str | None:
+    return None if builder.root.output(0) in builder.source.results else match["x"]
+
+
+@rule(Op("MatMul"))
+def _transposes(builder: RuleBuilder, match: Match) -> Node:
+    inputs, attrs = list(builder.root.inputs), dict(attributes(builder.root))
     for position, flag in enumerate(("transpose_a", "transpose_b")):
-        producer = graph.producers.get(inputs[position])
-        is_matrix = graph.types[inputs[position]].ndim == 2
-        if producer and is_matrix and swaps_matrix(producer):
+        producer = builder.producers.get(inputs[position])
+        if producer and builder.rank(inputs[position]) == 2 and swaps_matrix(producer):
             inputs[position], attrs[flag] = producer.inputs[0], not attrs[flag]
-    return node.replace(inputs=tuple(inputs), attrs=attrs)
+    return builder.root.replace(inputs=tuple(inputs), attrs=attrs)
 
 
-def _bias_adder(graph: Graph, node: Node) -> Node | None:
-    product = node.output(0)
-    adder = graph.sole_reader(product)
-    if node.input(2) or not adder or adder.op not in ("Add", "BiasAdd") or "layout" in adder.attrs:
+@rule(Op(("Add", "BiasAdd"), Op("MatMul").named("y"), Value("bias")))
+def _bias(builder: RuleBuilder, match: Match) -> Node | None:
+    product, bias = builder.producers[match["y"]], builder.tensors.get(match["bias"])
+    if bias is None or product.input(2) or "layout" in builder.root.attrs or not builder.has_one_reader(match["y"]):
         return None
-    biases = [name for name in adder.inputs if name in graph.tensors]
-    return adder if biases and graph.types[biases[0]].shape == graph.types[product].shape[-1:] else None
+    fits = bias.shape == builder.shape(match["y"])[-1:]
+    return product.replace(inputs=(*product.inputs[:2], match["bias"])) if fits else None

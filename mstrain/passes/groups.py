@@ -1,30 +1,34 @@
-"""Finding GroupNorm where an exporter has spelt it as an instance normalisation between reshapes."""
+"""Finding GroupNorm where a source has spelt it as another normalisation between reshapes."""
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout
-from mstrain.ops import OPS, attributes
-from mstrain.passes.rewriter import with_producers
+from mstrain.passes.patterns import RESHAPES, Match, Op, Value
+from mstrain.passes.rules import RuleBuilder, new_node, rewrite, rule
+
+_GROUPED = Op(RESHAPES, Value("x")).named("grouped")
+_NORM = Op("GroupNorm", _GROUPED, groups=0, layout=Layout.CHANNELS_FIRST) | Op("LayerNorm", _GROUPED)
 
 
 def merge_group_norms(graph: Graph) -> Graph:
-    """Normalise the images themselves, so that the layout pass can keep them channels-last. The graph is specialised.
+    """Normalise the images themselves, so that the layout pass can keep them channels-last.
 
     Reshape(GroupNorm(Reshape(x, [N, G, -1]), ones, zeros), x.shape)  ->  GroupNorm(x, groups=G)
     """
-    return with_producers(graph, filter(None, (_whole(graph, node) for node in graph.nodes if node.op == "GroupNorm")))
+    return rewrite(graph, [reshaped_group_norm])
 
 
-def _whole(graph: Graph, norm: Node) -> Node | None:
-    attrs, first, last = attributes(norm), graph.producers.get(norm.inputs[0]), graph.sole_reader(norm.outputs[0])
-    if attrs["groups"] or attrs["layout"] != Layout.CHANNELS_FIRST or not (first and last):
-        return None
-    if not (OPS[first.op].reshapes and OPS[last.op].reshapes):
+@rule(Op(RESHAPES, _NORM.named("y")))
+def reshaped_group_norm(builder: RuleBuilder, match: Match) -> Node | None:
+    norm, shape, grouped = builder.producers[match["y"]], builder.shape(match["x"]), builder.shape(match["grouped"])
+    if norm.op == "LayerNorm" and (len(grouped) < 4 or norm.attrs.get("axis", -1) % len(grouped) != 2):
         return None
     for name, neutral in zip(norm.inputs[1:], (1, 0)):
-        if name and ((values := graph.constant(name)) is None or (values != neutral).any()):
+        if name and ((values := builder.source.constant(name)) is None or (values != neutral).any()):
             return None
-    shape, (batch, groups, *_) = graph.types[first.inputs[0]].shape, graph.types[norm.inputs[0]].shape
-    restored = graph.types[last.outputs[0]].shape == shape
-    if not restored or len(shape) < 3 or shape[0] != batch or not groups or shape[1] % groups:
+    if len(shape) < 3 or builder.shape(builder.root.output(0)) != shape or not builder.has_one_reader(match["y"]):
         return None
-    return Node("GroupNorm", (first.inputs[0], "", ""), last.outputs, {**norm.attrs, "groups": groups}, norm.name)
+    batch, groups = grouped[:2]
+    if batch != shape[0] or not isinstance(groups, int) or not groups or shape[1] % groups != 0:
+        return None
+    attrs = {"groups": groups, "epsilon": norm.attrs["epsilon"], "layout": Layout.CHANNELS_FIRST}
+    return new_node("GroupNorm", match["x"], "", "", **attrs).replace(name=norm.name)

@@ -1,12 +1,15 @@
 """Dimensions that are numbers, or JAX's symbolic expressions in the batch size."""
 
 import ast
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
+from mstrain.graph.symbolic import Dims, maximum, minimum, symbol
 from mstrain.passes.rebatch import BATCH
 
 Dim = Any
@@ -17,11 +20,11 @@ _OPS: dict[str, tuple[str, Callable]] = {
     "Add": ("Add", operator.add),
     "Sub": ("Sub", operator.sub),
     "Mult": ("Mul", operator.mul),
-    "Pow": ("Pow", operator.pow),
+    "Pow": ("Pow", lambda base, count: math.prod([base] * count)),
     "floordiv": ("FloorDiv", operator.floordiv),
     "mod": ("FloorMod", operator.mod),
-    "max": ("Maximum", max),
-    "min": ("Minimum", min),
+    "max": ("Maximum", maximum),
+    "min": ("Minimum", minimum),
 }
 
 
@@ -53,7 +56,7 @@ def padded(shape: Shape, rank: int) -> Shape:
 
 
 def compute(dim: Dim, batch: T, number: Callable[[int], T], combine: Callable[[str, Callable, T, T], T]) -> T:
-    """Work out an expression. `combine` gets the name of an op, the same as a function of ints, and two operands."""
+    """Work out an expression. `combine` gets the name of an op, the same as a function of sizes, and two operands."""
 
     def walk(term: Any) -> T:
         if isinstance(term, ast.Name):
@@ -70,5 +73,11 @@ def compute(dim: Dim, batch: T, number: Callable[[int], T], combine: Callable[[s
     return walk(ast.parse(str(dim).replace("^", "**"), mode="eval").body)
 
 
-def at_batch(shape: Shape, batch: int) -> tuple[int, ...]:
-    return tuple(compute(dim, batch, int, lambda _, function, a, b: function(a, b)) for dim in shape)
+@functools.lru_cache(maxsize=256)
+def _parsed(text: str) -> Any:
+    return compute(text, symbol(BATCH), int, lambda _, function, a, b: function(a, b))
+
+
+def symbolic(shape: Shape) -> Dims:
+    """A shape as the analysis of sizes gives it."""
+    return tuple(dim if isinstance(dim, int) else _parsed(str(dim)) for dim in shape)

@@ -79,9 +79,6 @@ class JaxprBuilder(Builder):
         """The number that a constant of one element holds, else None."""
         return None if x.size != 1 or (value := self.known(x)) is None else value.item()
 
-    def is_parameter(self, x: TracedValue) -> bool:
-        return x.name in self.tensors and x.name not in self.constants
-
     def made_by(self, x: TracedValue, *ops: str) -> Node | None:
         node = self.producers.get(x.name)
         return node if node and node.op in ops else None
@@ -96,14 +93,6 @@ class JaxprBuilder(Builder):
 
     def unexpanded(self, x: TracedValue) -> TracedValue:
         return (self.operands(x, "Expand") or [x])[0]
-
-    def scaling(self, y: TracedValue) -> tuple[TracedValue, float] | None:
-        """`x` and the number, if `y` is `x` multiplied by a constant number, or divided by one."""
-        if operands := self.operands(y, "Mul"):
-            pairs = ((x, self.scalar(other)) for x, other in (operands, operands[::-1]))
-            return next(((x, factor) for x, factor in pairs if factor is not None), None)
-        operands = self.operands(y, "Div")
-        return (operands[0], 1 / divisor) if operands and (divisor := self.scalar(operands[1])) else None
 
     def append(self, node: Node) -> None:
         super().append(node)
@@ -223,15 +212,11 @@ class JaxprBuilder(Builder):
             result = cores[0]
         else:
             shape = dims.broadcast(*(x.shape for x in cores))
-            result = self.whole(self.emit(op, cores, shape, dtype if to is None else to, **attrs))
+            result = self.emit(op, cores, shape, dtype if to is None else to, **attrs)
         return self.expand(result, dims.broadcast(*(x.shape for x in operands)))
 
     def cast(self, x: TracedValue, dtype: np.dtype) -> TracedValue:
         return x if x.dtype == dtype else self.elementwise("Cast", x, to=dtype, dtype=dtype)
-
-    def whole(self, x: TracedValue) -> TracedValue:
-        """The result of an elementwise node, or the same value from one op that does the work of several."""
-        return x
 
     def _core(self, x: TracedValue) -> TracedValue:
         """`x` without its broadcast, and a weight or constant also without the leading axes that it was given for that."""

@@ -39,11 +39,13 @@ def read(apply: Callable[..., Any], params: Any, example_inputs: Sequence[Any]) 
     }
     if repeated := [name for name, count in Counter(stored.values()).items() if count > 1]:
         raise ValueError(f"params: two leaves have the name {repeated[0]!r}")
-    at = Translator(list(stored.values()))
+    builder = Translator(list(stored.values()))
     for position, name in stored.items():
-        at.store(name, np.array(paths[position][1]))
-    weights = [at.declare(name, at.tensors[name].shape, at.tensors[name].dtype) for name in stored.values()]
-    specs = [spec._replace(name=at.fresh(spec.name)) for spec in _input_specs(apply, example_inputs)]
+        builder.store(name, np.array(paths[position][1]))
+    weights = [
+        builder.declare(name, builder.tensors[name].shape, builder.tensors[name].dtype) for name in stored.values()
+    ]
+    specs = [spec._replace(name=builder.fresh(spec.name)) for spec in _input_specs(apply, example_inputs)]
 
     def function(*arrays: Any) -> Any:
         given = dict(zip(stored, arrays))
@@ -56,15 +58,16 @@ def read(apply: Callable[..., Any], params: Any, example_inputs: Sequence[Any]) 
         function, [jax.ShapeDtypeStruct(x.shape, dtype) for x, dtype in zip(weights, dtypes)], specs
     )
     inputs = [
-        at.input(spec.name, x.shape, narrow_dtype(x.dtype)) for spec, x in zip(specs, jaxpr.in_avals[len(stored) :])
+        builder.input(spec.name, x.shape, narrow_dtype(x.dtype))
+        for spec, x in zip(specs, jaxpr.in_avals[len(stored) :])
     ]
-    names = [at.fresh(name) for name in _output_names(results)]
-    outputs = at.call(jaxpr, weights + inputs)
-    graph = at.finish([spec._replace(shape=dims.declared(x.shape)) for spec, x in zip(specs, inputs)], outputs)
+    names = [builder.fresh(name) for name in _output_names(results)]
+    outputs = builder.call(jaxpr, weights + inputs)
+    graph = builder.finish([spec._replace(shape=dims.declared(x.shape)) for spec, x in zip(specs, inputs)], outputs)
     refuse("the function cannot be read", unsupported(graph))
     graph = _with_output_names(graph, names)
     fixed = _statistics(graph, set(stored.values()))
-    graph = graph.replace(tensors={**{x.name: at.tensors[x.name] for x in weights}, **graph.tensors})
+    graph = graph.replace(tensors={**{x.name: builder.tensors[x.name] for x in weights}, **graph.tensors})
     roles = dict.fromkeys(graph.tensors, TensorRole(Role.CONSTANT, "not a leaf of params"))
     roles |= dict.fromkeys(stored.values(), TensorRole(Role.WEIGHT))
     roles |= dict.fromkeys(fixed, TensorRole(Role.CONSTANT, "a running statistic"))
@@ -117,17 +120,17 @@ def _input_specs(apply: Callable[..., Any], examples: Sequence[Any]) -> list[Ten
 def _trace(function: Callable[..., Any], weights: list[Any], specs: list[TensorSpec]) -> tuple[Any, Any]:
     rows = next(spec.shape[0] for spec in specs if spec.shape)
 
-    def at(batch: dims.Dim) -> tuple[Any, Any]:
+    def traced(batch: dims.Dim) -> tuple[Any, Any]:
         shapes = [(batch, *spec.shape[1:]) if spec.shape[:1] == (rows,) else spec.shape for spec in specs]
         inputs = [jax.ShapeDtypeStruct(shape, narrow_dtype(spec.dtype)) for shape, spec in zip(shapes, specs)]
         return jax.make_jaxpr(function, return_shape=True)(*weights, *inputs)
 
     try:
-        return at(*jax.export.symbolic_shape(BATCH))
+        return traced(*jax.export.symbolic_shape(BATCH))
     except Exception:
         # A symbolic size fails in users' code with exceptions of every kind. A real fault fails again below.
         pass
-    return at(rows)
+    return traced(rows)
 
 
 def _output_names(results: Any) -> list[str]:

@@ -12,14 +12,10 @@ from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.derivatives import backward_of, has_rule_from_jax
 from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
-from mstrain.formats.jaxpr.recognition.activations import Curves
-from mstrain.formats.jaxpr.recognition.affine import absorb_scales_and_biases
-from mstrain.formats.jaxpr.recognition.dropout import Dropouts, merge_dropouts
-from mstrain.formats.jaxpr.recognition.means import mean
-from mstrain.formats.jaxpr.recognition.norms import normalization
-from mstrain.formats.jaxpr.recognition.running import use_running_statistics
-from mstrain.formats.jaxpr.recognition.softmax import softmax
+from mstrain.formats.jaxpr.recognition import with_layers
 from mstrain.graph import Graph, TensorSpec, narrow_dtype
+from mstrain.graph.symbolic import SymbolicType
+from mstrain.passes.analysis.sizes import Sizes
 
 Body = Callable[["Translator", list[TracedValue]], Sequence[TracedValue]]
 
@@ -28,21 +24,13 @@ _RANDOM = "random numbers serve only as dropout masks; trace the model in its de
 
 
 class Translator(JaxprBuilder):
-    """An emitter that takes whole jaxprs, and recognises the ops that JAX spells as arithmetic."""
+    """A builder that takes whole jaxprs."""
 
     def __init__(self, taken: Sequence[str] = (), *, trains: bool = True) -> None:
         """Without `trains` the graph is never differentiated, so custom derivatives do not matter in it."""
         super().__init__(taken)
         self._trains = trains
-        self._curves = Curves(self)
-        self._dropouts = Dropouts(self)
         self._closed_over: dict[int, tuple[Any, TracedValue]] = {}
-
-    def whole(self, x: TracedValue) -> TracedValue:
-        if x.name not in self.producers:
-            return x
-        found = mean(self, x) or softmax(self, x) or normalization(self, x)
-        return found or self._dropouts.dropout(x) or self._curves.activation(x)
 
     def call(self, function: ClosedJaxpr | Jaxpr, arguments: Sequence[TracedValue]) -> list[TracedValue]:
         """Append what `function` computes from `arguments`, and return its results."""
@@ -63,9 +51,19 @@ class Translator(JaxprBuilder):
         return [read(atom) for atom in jaxpr.outvars]
 
     def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[TracedValue]) -> Graph:
-        use_running_statistics(self)
-        graph = self.graph(inputs, [x.name for x in outputs]).pruned()
-        return absorb_scales_and_biases(self, merge_dropouts(self, graph))
+        return self._with_layers(0, [x.name for x in outputs]).replace(inputs=tuple(inputs), variables=frozenset())
+
+    def _with_layers(self, start: int, outputs: Sequence[str]) -> Graph:
+        """The graph of the nodes from position `start` on, with whole ops for their arithmetic."""
+        nodes, sizes = tuple(self.nodes[start:]), Sizes()
+        names = dict.fromkeys([*(name for node in nodes for name in (*node.reads, *node.outputs)), *outputs])
+        tensors = {name: self.tensors[name] for name in names if name in self.tensors}
+        for x in (self.values[name] for name in names if name not in tensors):
+            # The analysis follows the contents of the integers and scalars that are computed from the batch size.
+            if x.name in self.on_data or x.name not in self.producers or (x.shape and x.dtype.kind == "f"):
+                sizes[x.name] = SymbolicType(dims.symbolic(x.shape), x.dtype)
+        graph = Graph(nodes, (), tuple(outputs), tensors, frozenset(tensors.keys() - self.constants))
+        return with_layers(graph, sizes, self.on_data)
 
     def _closure(self, const: Any, var: Any) -> TracedValue:
         if id(const) not in self._closed_over:
@@ -94,9 +92,10 @@ class Translator(JaxprBuilder):
         control = {"cond": self._cond, "while": self._while, "scan": self._scan}
         try:
             if self._trains and self._is_uniform_draw(eq, operands):
-                return self.emit_many(
-                    UNSUPPORTED, [], eq.results, reason=self._at_place("uniform", _RANDOM), uniform=True
-                )
+                # A Dropout of these ones takes its place, if it is a mask.
+                ones = self.expand(self.literal(1, eq.dtype), eq.shape)
+                reason = self._at_place("uniform", _RANDOM)
+                return self.emit_many(UNSUPPORTED, [ones], eq.results, reason=reason, uniform=True)
             if name in _CALLS:
                 return self.call(eqn.params[_CALLS[name]], operands)
             if name in control:
@@ -171,9 +170,9 @@ class Translator(JaxprBuilder):
         # A last branch needs no index to choose it.
         inner = operands if len(others) > 1 else arguments
         bodies: dict[str, Body] = {
-            "then_branch": lambda at, values: at.call(branch, values[len(inner) - len(arguments) :]),
-            "else_branch": lambda at, values: (
-                at._cond(eq, values, first + 1) if others[1:] else at.call(others[0], values)
+            "then_branch": lambda builder, values: builder.call(branch, values[len(inner) - len(arguments) :]),
+            "else_branch": lambda builder, values: (
+                builder._cond(eq, values, first + 1) if others[1:] else builder.call(others[0], values)
             ),
         }
         return self._control("If", [self.elementwise("Equal", index, first, to=BOOL), *inner], inner, eq, bodies)
@@ -182,8 +181,10 @@ class Translator(JaxprBuilder):
         carried, own = len(eq.results), eq.params["cond_nconsts"]
         fixed, state = operands[: len(operands) - carried], operands[len(operands) - carried :]
         bodies: dict[str, Body] = {
-            "condition": lambda at, xs: at.call(eq.params["cond_jaxpr"], xs[carried : carried + own] + xs[:carried]),
-            "body": lambda at, xs: at.call(eq.params["body_jaxpr"], xs[carried + own :] + xs[:carried]),
+            "condition": lambda builder, xs: builder.call(
+                eq.params["cond_jaxpr"], xs[carried : carried + own] + xs[:carried]
+            ),
+            "body": lambda builder, xs: builder.call(eq.params["body_jaxpr"], xs[carried + own :] + xs[:carried]),
         }
         if eq.params["cond_jaxpr"].out_avals[0].shape:
             return self._masked_while(eq, state, fixed, bodies)
@@ -194,14 +195,16 @@ class Translator(JaxprBuilder):
     ) -> list[TracedValue]:
         """A loop under `vmap`: it runs while any example's condition holds, and changes only those examples."""
 
-        def condition(at: Translator, values: list[TracedValue]) -> list[TracedValue]:
-            return [at.emit("Reduce", bodies["condition"](at, values), (), kind="any")]
+        def condition(builder: Translator, values: list[TracedValue]) -> list[TracedValue]:
+            return [builder.emit("Reduce", bodies["condition"](builder, values), (), kind="any")]
 
-        def body(at: Translator, values: list[TracedValue]) -> list[TracedValue]:
-            (running,) = bodies["condition"](at, values)
+        def body(builder: Translator, values: list[TracedValue]) -> list[TracedValue]:
+            (running,) = bodies["condition"](builder, values)
             return [
-                at.elementwise("Where", at.reshape(running, running.shape + (1,) * (old.ndim - running.ndim)), new, old)
-                for new, old in zip(bodies["body"](at, values), values)
+                builder.elementwise(
+                    "Where", builder.reshape(running, running.shape + (1,) * (old.ndim - running.ndim)), new, old
+                )
+                for new, old in zip(bodies["body"](builder, values), values)
             ]
 
         masked: dict[str, Body] = {"condition": condition, "body": body}
@@ -215,7 +218,9 @@ class Translator(JaxprBuilder):
         fixed = operands[: len(operands) - carried - sequences]
         moving = operands[len(fixed) :]
         inner = _as_data(moving[:carried]) + [x._replace(shape=x.shape[1:]) for x in moving[carried:]] + fixed
-        bodies: dict[str, Body] = {"body": lambda at, xs: at.call(step, xs[len(moving) :] + xs[: len(moving)])}
+        bodies: dict[str, Body] = {
+            "body": lambda builder, xs: builder.call(step, xs[len(moving) :] + xs[: len(moving)])
+        }
         length = None if sequences else self.number(eq.params["length"])
         attrs = {"carried": carried, "sequences": sequences, "length": length, "reverse": eq.params["reverse"]}
         return self._control("Scan", moving + fixed, inner, eq, bodies, **attrs)
@@ -225,8 +230,9 @@ class Translator(JaxprBuilder):
     ) -> list[TracedValue]:
         function = eqn.params["call_jaxpr"]
         if has_rule_from_jax(eqn):
-            results = self.call(function, operands)
-            if self.made_by(results[0], "Activation", "Softmax", "LogSoftmax"):
+            start, results = len(self.nodes), self.call(function, operands)
+            last = self._with_layers(start, [results[0].name]).producers.get(results[0].name)
+            if last and last.op in ("Activation", "Softmax", "LogSoftmax"):
                 return results
         first = eqn.params["num_consts"]
         wrt = tuple(
@@ -255,8 +261,8 @@ def unsupported(graph: Graph) -> Iterator[str]:
             yield from unsupported(subgraph)
 
 
-def _called(function: ClosedJaxpr, at: Translator, arguments: list[TracedValue]) -> list[TracedValue]:
-    return at.call(function, arguments)
+def _called(function: ClosedJaxpr, builder: Translator, arguments: list[TracedValue]) -> list[TracedValue]:
+    return builder.call(function, arguments)
 
 
 def _as_data(values: Sequence[TracedValue]) -> list[TracedValue]:

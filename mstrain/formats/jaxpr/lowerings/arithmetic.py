@@ -31,140 +31,148 @@ _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": 
 
 
 @lowers("copy", "copy_p", "device_put", "name", "optimization_barrier", "sharding_constraint", "stage")
-def _unchanged(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> Sequence[TracedValue]:
+def _unchanged(builder: JaxprBuilder, eq: Equation, *operands: TracedValue) -> Sequence[TracedValue]:
     return operands
 
 
 @lowers(*_ELEMENTWISE)
-def _elementwise(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
-    operands = operands if eq.dtype == BOOL else tuple(at.cast(x, eq.dtype) for x in operands)
-    return at.elementwise(_ELEMENTWISE[eq.primitive], *operands, to=eq.dtype)
+def _elementwise(builder: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
+    operands = operands if eq.dtype == BOOL else tuple(builder.cast(x, eq.dtype) for x in operands)
+    return builder.elementwise(_ELEMENTWISE[eq.primitive], *operands, to=eq.dtype)
 
 
 @lowers("and", "or", "xor", "not")
-def _logic(at: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
-    return at.elementwise(("" if eq.dtype == BOOL else "Bitwise") + eq.primitive.title(), *operands)
+def _logic(builder: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
+    return builder.elementwise(("" if eq.dtype == BOOL else "Bitwise") + eq.primitive.title(), *operands)
 
 
 @lowers("logistic", "tanh")
-def _squash(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Activation", x, kind=Activation.TANH if eq.primitive == "tanh" else Activation.SIGMOID)
+def _squash(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise("Activation", x, kind=Activation.TANH if eq.primitive == "tanh" else Activation.SIGMOID)
 
 
 @lowers("erfc")
-def _erfc(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Sub", 1, at.elementwise("Erf", x))
+def _erfc(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise("Sub", 1, builder.elementwise("Erf", x))
 
 
 @lowers("exp2")
-def _exp2(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Pow", 2, x)
+def _exp2(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise("Pow", 2, x)
 
 
 @lowers("log2")
-def _log2(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Div", at.elementwise("Log", x), math.log(2))
+def _log2(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise("Div", builder.elementwise("Log", x), math.log(2))
 
 
 @lowers("one_minus_square")
-def _one_minus_square(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Mul", at.elementwise("Sub", 1, x), at.elementwise("Add", 1, x))
+def _one_minus_square(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise("Mul", builder.elementwise("Sub", 1, x), builder.elementwise("Add", 1, x))
 
 
 @lowers("cbrt")
-def _cbrt(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.elementwise("Mul", at.elementwise("Sign", x), at.elementwise("Pow", at.elementwise("Abs", x), 1 / 3))
+def _cbrt(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.elementwise(
+        "Mul", builder.elementwise("Sign", x), builder.elementwise("Pow", builder.elementwise("Abs", x), 1 / 3)
+    )
 
 
 @lowers("atan2")
-def _atan2(at: JaxprBuilder, eq: Equation, y: TracedValue, x: TracedValue) -> TracedValue:
+def _atan2(builder: JaxprBuilder, eq: Equation, y: TracedValue, x: TracedValue) -> TracedValue:
     def where(test: str, value: TracedValue, then: TracedValue | float, otherwise: TracedValue | float) -> TracedValue:
-        arms = (arm if isinstance(arm, TracedValue) else at.literal(arm, eq.dtype) for arm in (then, otherwise))
-        return at.elementwise("Where", at.elementwise(test, value, 0, to=BOOL), *arms)
+        arms = (arm if isinstance(arm, TracedValue) else builder.literal(arm, eq.dtype) for arm in (then, otherwise))
+        return builder.elementwise("Where", builder.elementwise(test, value, 0, to=BOOL), *arms)
 
     # Dividing by the larger coordinate keeps the quotient, and its gradient, finite.
-    steep = at.elementwise("Sub", at.elementwise("Abs", y), at.elementwise("Abs", x))
+    steep = builder.elementwise("Sub", builder.elementwise("Abs", y), builder.elementwise("Abs", x))
     small, large = where("Greater", steep, x, y), where("Greater", steep, y, x)
-    angle = at.elementwise("Atan", at.elementwise("Div", small, where("Equal", large, 1, large)))
+    angle = builder.elementwise("Atan", builder.elementwise("Div", small, where("Equal", large, 1, large)))
     half_turn = where("Less", y, -math.pi, math.pi)
-    upright = at.elementwise("Sub", at.elementwise("Div", half_turn, 2), angle)
-    return where("Greater", steep, upright, where("Less", x, at.elementwise("Add", angle, half_turn), angle))
+    upright = builder.elementwise("Sub", builder.elementwise("Div", half_turn, 2), angle)
+    return where("Greater", steep, upright, where("Less", x, builder.elementwise("Add", angle, half_turn), angle))
 
 
 @lowers("integer_pow")
-def _integer_pow(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+def _integer_pow(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     op = {1: "Identity", 2: "Square", -1: "Reciprocal"}.get(eq.params["y"])
-    return at.elementwise(op, x) if op else at.elementwise("Pow", x, eq.params["y"])
+    return builder.elementwise(op, x) if op else builder.elementwise("Pow", x, eq.params["y"])
 
 
 @lowers("round")
-def _round(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+def _round(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     if eq.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-        return at.elementwise("Round", x)
-    size = at.elementwise("Floor", at.elementwise("Add", at.elementwise("Abs", x), np.nextafter(np.float32(0.5), 0)))
-    return at.elementwise("Mul", at.elementwise("Sign", x), size)
+        return builder.elementwise("Round", x)
+    size = builder.elementwise(
+        "Floor", builder.elementwise("Add", builder.elementwise("Abs", x), np.nextafter(np.float32(0.5), 0))
+    )
+    return builder.elementwise("Mul", builder.elementwise("Sign", x), size)
 
 
 @lowers("clamp")
-def _clamp(at: JaxprBuilder, eq: Equation, low: TracedValue, x: TracedValue, high: TracedValue) -> TracedValue:
-    return at.elementwise("Minimum", at.elementwise("Maximum", x, low), high)
+def _clamp(builder: JaxprBuilder, eq: Equation, low: TracedValue, x: TracedValue, high: TracedValue) -> TracedValue:
+    return builder.elementwise("Minimum", builder.elementwise("Maximum", x, low), high)
 
 
 @lowers("select_n")
 def _select(
-    at: JaxprBuilder, eq: Equation, which: TracedValue, result: TracedValue, *others: TracedValue
+    builder: JaxprBuilder, eq: Equation, which: TracedValue, result: TracedValue, *others: TracedValue
 ) -> TracedValue:
     for index, case in enumerate(others, 1):
-        chosen = which if which.dtype == BOOL else at.elementwise("Equal", which, index, to=BOOL)
-        result = at.elementwise("Where", chosen, case, result)
+        chosen = which if which.dtype == BOOL else builder.elementwise("Equal", which, index, to=BOOL)
+        result = builder.elementwise("Where", chosen, case, result)
     return result
 
 
 @lowers("convert_element_type")
-def _convert(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return at.cast(x, eq.dtype)
+def _convert(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+    return builder.cast(x, eq.dtype)
 
 
 @lowers("dim_as_value")
-def _dimension(at: JaxprBuilder, eq: Equation) -> TracedValue:
-    return at.size(eq.params["dim"])
+def _dimension(builder: JaxprBuilder, eq: Equation) -> TracedValue:
+    return builder.size(eq.params["dim"])
 
 
 @lowers("iota")
-def _iota(at: JaxprBuilder, eq: Equation) -> TracedValue:
+def _iota(builder: JaxprBuilder, eq: Equation) -> TracedValue:
     axis = eq.params["dimension"]
-    return at.expand(at.cast(at.count(eq.shape[axis], axis, len(eq.shape)), eq.dtype), eq.shape)
+    return builder.expand(builder.cast(builder.count(eq.shape[axis], axis, len(eq.shape)), eq.dtype), eq.shape)
 
 
 @lowers(*(f"reduce_{name}" for name in _REDUCTIONS))
-def _reduce(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+def _reduce(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     kind, axes = Reduction(_REDUCTIONS[eq.primitive.removeprefix("reduce_")]), dims.normalized(eq.params["axes"])
     if kind in (Reduction.ALL, Reduction.ANY) and x.dtype != BOOL:
         raise UnsupportedError("bitwise reductions have no op")
-    return at.emit("Reduce", [x], eq.shape, kind=kind, axes=tuple(sorted(axes))) if axes else x
+    return builder.emit("Reduce", [x], eq.shape, kind=kind, axes=tuple(sorted(axes))) if axes else x
 
 
 @lowers("argmax", "argmin")
-def _arg_extreme(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+def _arg_extreme(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     op = "ArgMax" if eq.primitive == "argmax" else "ArgMin"
-    return at.cast(at.emit(op, [x], eq.shape, INT, axis=int(eq.params["axes"][0])), eq.dtype)
+    return builder.cast(builder.emit(op, [x], eq.shape, INT, axis=int(eq.params["axes"][0])), eq.dtype)
 
 
 @lowers("cumsum", "cumprod")
-def _accumulate(at: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
+def _accumulate(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     kind = Reduction(eq.primitive.removeprefix("cum"))
-    return at.emit("Accumulate", [x], eq.shape, kind=kind, axis=int(eq.params["axis"]), reverse=eq.params["reverse"])
+    return builder.emit(
+        "Accumulate", [x], eq.shape, kind=kind, axis=int(eq.params["axis"]), reverse=eq.params["reverse"]
+    )
 
 
 @lowers("top_k")
-def _top_k(at: JaxprBuilder, eq: Equation, x: TracedValue) -> Sequence[TracedValue]:
-    return at.emit_many("TopK", [x], eq.results, count=at.number(eq.params["k"]), axis=int(eq.params["axis"]))
+def _top_k(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> Sequence[TracedValue]:
+    return builder.emit_many("TopK", [x], eq.results, count=builder.number(eq.params["k"]), axis=int(eq.params["axis"]))
 
 
 @lowers("sort")
-def _sort(at: JaxprBuilder, eq: Equation, keys: TracedValue, *others: TracedValue) -> Sequence[TracedValue]:
+def _sort(builder: JaxprBuilder, eq: Equation, keys: TracedValue, *others: TracedValue) -> Sequence[TracedValue]:
     if eq.params["num_keys"] > 1:
         raise UnsupportedError("sorting by several keys has no op")
     axis, kinds = int(eq.params["dimension"]), [keys, keys._replace(dtype=INT)]
-    ordered, order = at.emit_many("TopK", [keys], kinds, count=at.number(keys.shape[axis]), axis=axis, largest=False)
-    return [ordered, *(at.emit("GatherElements", [x, order], x.shape, axis=axis) for x in others)]
+    ordered, order = builder.emit_many(
+        "TopK", [keys], kinds, count=builder.number(keys.shape[axis]), axis=axis, largest=False
+    )
+    return [ordered, *(builder.emit("GatherElements", [x, order], x.shape, axis=axis) for x in others)]

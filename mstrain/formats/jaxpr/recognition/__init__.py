@@ -1,5 +1,33 @@
 """Finding the layers that JAX spells as arithmetic.
 
-`passes.recognize` matches the few spellings that exporters write into files. A jaxpr has no such habits, so here layers are
-told by what they compute, while the graph is being built and every value has a shape.
+The rules of `passes.recognize` serve every reader. Those here would change the roles of a file's tensors, or how it
+trains. A jaxpr has no layers of its own, so it has no such promise to keep.
 """
+
+from collections.abc import Set
+
+from mstrain.formats.jaxpr.recognition.batch_norms import batch_norms
+from mstrain.formats.jaxpr.recognition.dropout import dropouts, merged_dropout
+from mstrain.formats.jaxpr.recognition.vectors import scales_and_biases
+from mstrain.graph import Graph
+from mstrain.passes.analysis.sizes import Sizes
+from mstrain.passes.groups import reshaped_group_norm
+from mstrain.passes.recognize.activations import ALL_KINDS, activations
+from mstrain.passes.recognize.norms import group_norm, layer_norm, transposed_layer_norm
+from mstrain.passes.recognize.reductions import mean, softmax
+from mstrain.passes.rules import rewrite
+
+
+def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
+    """`graph` with whole ops, and without dead nodes. Its variables are the function's parameters.
+
+    Args:
+        on_data: The values that depend on the model's inputs.
+    """
+    # A BatchNorm's moving averages are usually results that the function drops.
+    unread = [name for name in graph.producers if not graph.readers(name)]
+    whole = rewrite(graph.replace(outputs=(*graph.outputs, *unread)), [mean], sizes=sizes)
+    norms = [batch_norms(whole, on_data), layer_norm, group_norm, transposed_layer_norm]
+    layers = [softmax, *norms, *dropouts(), activations(ALL_KINDS)]
+    merges = [merged_dropout, reshaped_group_norm, scales_and_biases(on_data)]
+    return rewrite(whole.replace(outputs=graph.outputs).pruned(), layers, merges, sizes=sizes)

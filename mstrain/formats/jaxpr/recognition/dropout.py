@@ -1,112 +1,86 @@
 """Dropout: a product with a mask that compares uniform random numbers with a constant."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from mstrain.formats.jaxpr.emitter import UNSUPPORTED, JaxprBuilder, TracedValue
-from mstrain.graph import Graph, Node
+from mstrain.formats.jaxpr.emitter import UNSUPPORTED
+from mstrain.graph import Node
+from mstrain.passes.patterns import Match, Number, Op, Pattern, Through, Value, reshaped
+from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 
-_KEEPS_BELOW = {"Less": True, "LessEqual": True, "Greater": False, "GreaterEqual": False}
-
-
-class _Mask(NamedTuple):
-    """True where the random numbers `draw` are below a bound, or with `below` unset above it: a `share` of the time."""
-
-    draw: TracedValue
-    below: bool
-    share: float
-
-    def inverted(self) -> "_Mask":
-        return _Mask(self.draw, not self.below, 1 - self.share)
-
-    def is_offset_by(self, factor: float) -> bool:
-        return math.isclose(self.share * factor, 1, rel_tol=1e-5)
+_BELOW, _ABOVE = ("Less", "LessEqual"), ("Greater", "GreaterEqual")
+_DRAW = reshaped(Op(UNSUPPORTED, Value("ones")).named("draw"), "steps")
+_MASK = Through(("Reshape", "Cast", "Not"), Op(_BELOW + _ABOVE, _DRAW, Number("bound")).named("test"), "steps")
 
 
-class Dropouts:
-    """Puts `share * Dropout(ones)` in the place of a mask in a product. A mask that several values share stays one.
+def _scaled(pattern: Pattern) -> Pattern:
+    return pattern * Number("factor") | pattern / Number("divisor")
 
-    Outside training that is the mask's mean. Any other use of the random numbers is left alone, and so refused.
+
+def _undoes(match: Match, share: float) -> bool:
+    """Whether a match of `_scaled` divides by `share`."""
+    return math.isclose(share * match.get("factor", 1), match.get("divisor", 1), rel_tol=1e-5)
+
+
+def dropouts() -> list[Rule]:
+    """The rules, for one sweep, that put `share * Dropout(ones)` in the place of a mask in a product.
+
+    Outside training that is the mask's mean. A mask that several values share stays one. Any other use of the random
+    numbers is left alone, and so refused.
     """
+    drawn: dict[str, tuple[tuple[bool, float], str]] = {}
 
-    def __init__(self, at: JaxprBuilder) -> None:
-        self._at = at
-        self._multipliers: dict[str, tuple[_Mask, TracedValue]] = {}
-        # The values that have been multiplied by a mask's share, which a later factor may undo.
-        self._shrunk: dict[str, tuple[_Mask, TracedValue]] = {}
+    def multiplier(builder: RuleBuilder, match: Match) -> tuple[str, float]:
+        """`mask / share`, and the share that the mask keeps. Numbers that give two different masks have no such form."""
+        negations = sum(step.op == "Not" for step in match["steps"]) + ("dropped" in match)
+        keeps_below = (builder.producers[match["test"]].op in _BELOW) == (negations % 2 == 0)
+        bound = min(max(match["bound"], 0), 1)
+        share = bound if keeps_below else 1 - bound
+        if match["draw"] not in drawn:
+            dropout = builder.emit(new_node("Dropout", match["ones"], rate=round(1 - share, 7)))
+            drawn[match["draw"]] = (keeps_below, share), dropout
+        first, name = drawn[match["draw"]]
+        for step in match["steps"]:
+            name = builder.emit(step.replace(inputs=(name,))) if step.op == "Reshape" else name
+        return name if first == (keeps_below, share) else "", share
 
-    def dropout(self, y: TracedValue) -> TracedValue | None:
-        """`y` by way of a Dropout node, if it is such a product."""
-        at = self._at
-        if scaling := at.scaling(y):
-            return self._rescaled(*scaling)
-        for x, flags in (operands, operands[::-1]) if (operands := at.operands(y, "Mul")) else ():
-            if mask := self._mask(flags):
-                return self._masked(x, mask, flags)
-        match at.operands(y, "Where"):
-            case [flags, yes, no] if (mask := self._mask(flags)) and y.dtype.kind == "f":
-                if at.scalar(no) == 0:
-                    return self._masked(yes, mask, flags)
-                if at.scalar(yes) == 0:
-                    return self._masked(no, mask.inverted(), flags)
-        return None
+    def is_float(builder: RuleBuilder, match: Match) -> bool:
+        return builder.producers[match["draw"]].attrs.get("uniform") and builder.type(builder.root.output(0)).is_float
 
-    def _mask(self, flags: TracedValue) -> _Mask | None:
-        at = self._at
-        node = at.made_by(at.unshaped(flags), "Cast", "Not", *_KEEPS_BELOW)
-        if node is None:
+    @rule(_scaled(_MASK))
+    def scaled_mask(builder: RuleBuilder, match: Match) -> str | None:
+        name, share = multiplier(builder, match) if is_float(builder, match) else ("", 0)
+        return name if _undoes(match, share) else None
+
+    @rule(Value("x") * _MASK | Op("Where", _MASK, Value("x"), 0) | Op("Where", _MASK, 0, Value("x").named("dropped")))
+    def masked(builder: RuleBuilder, match: Match) -> Node | None:
+        if builder.number(match["x"]) is not None or not is_float(builder, match):
             return None
-        first, *others = (at.values[name] for name in node.inputs)
-        if not others:
-            mask = self._mask(first)
-            return mask.inverted() if mask and node.op == "Not" else mask
-        source, bound = at.made_by(draw := at.unshaped(first), UNSUPPORTED), at.scalar(others[0])
-        if not source or not source.attrs.get("uniform") or bound is None:
+        name, share = multiplier(builder, match)
+        if not name:
             return None
-        mask = _Mask(draw, True, min(max(bound, 0), 1))
-        return mask if _KEEPS_BELOW[node.op] else mask.inverted()
+        if (scaling := builder.match(_scaled(Value("x")), match["x"])) and _undoes(scaling, share):
+            return new_node("Mul", scaling["x"], name)
+        product = builder.emit(new_node("Mul", match["x"], name))
+        shares[builder.root.output(0)] = product, share
+        return new_node("Mul", product, builder.constant(np.float32(share)))
 
-    def _multiplier(self, mask: _Mask, flags: TracedValue) -> TracedValue | None:
-        """`flags / share`. Random numbers that give two different masks have no such form."""
-        at = self._at
-        if mask.draw.name not in self._multipliers:
-            ones = at.expand(at.literal(1, np.dtype(np.float32)), mask.draw.shape)
-            self._multipliers[mask.draw.name] = (
-                mask,
-                at.emit_many("Dropout", [ones], [ones], rate=round(1 - mask.share, 7))[0],
-            )
-        first, multiplier = self._multipliers[mask.draw.name]
-        return at.reshape(multiplier, flags.shape) if first == mask and flags.size == multiplier.size else None
+    shares: dict[str, tuple[str, float]] = {}
 
-    def _masked(self, x: TracedValue, mask: _Mask, flags: TracedValue) -> TracedValue | None:
-        at = self._at
-        if x.dtype.kind != "f" or at.scalar(x) is not None or not (multiplier := self._multiplier(mask, flags)):
-            return None
-        if (scaling := at.scaling(x)) and mask.is_offset_by(scaling[1]):
-            return at.elementwise("Mul", scaling[0], multiplier)
-        dropped = at.elementwise("Mul", x, multiplier)
-        shrunk = at.elementwise("Mul", dropped, mask.share)
-        self._shrunk[shrunk.name] = mask, dropped
-        return shrunk
+    @rule(_scaled(Value("y")))
+    def rescaled(builder: RuleBuilder, match: Match) -> Node | None:
+        product, share = shares.get(match["y"], ("", 0))
+        return builder.producers[product] if product and _undoes(match, share) else None
 
-    def _rescaled(self, x: TracedValue, factor: float) -> TracedValue | None:
-        if x.name in self._shrunk:
-            mask, dropped = self._shrunk[x.name]
-            return dropped if mask.is_offset_by(factor) else None
-        found = self._mask(x)
-        return self._multiplier(found, x) if found and found.is_offset_by(factor) and x.dtype.kind == "f" else None
+    return [scaled_mask, masked, rescaled]
 
 
-def merge_dropouts(at: JaxprBuilder, graph: Graph) -> Graph:
+@rule(Value("x") * Op("Dropout").named("mask"))
+def merged_dropout(builder: RuleBuilder, match: Match) -> Node | None:
     """`Mul(x, Dropout(ones))` as `Dropout(x)`, where the mask has the shape of `x` and serves nothing else."""
-
-    def merged(node: Node) -> Node:
-        for x, mask in (node.inputs, node.inputs[::-1]) if node.op == "Mul" else ():
-            source = at.made_by(at.values[mask], "Dropout")
-            if source and x != mask and at.values[x].shape == at.values[mask].shape and graph.sole_reader(mask):
-                return source.replace(inputs=(x,), outputs=node.outputs)
-        return node
-
-    return graph.replace(nodes=tuple(map(merged, graph.nodes))).pruned()
+    x, mask = match["x"], match["mask"]
+    is_new = builder.source.producers[mask].op == "Dropout"
+    if x == mask or not is_new or builder.shape(x) != builder.shape(mask) or not builder.has_one_reader(mask):
+        return None
+    return builder.producers[mask].replace(inputs=(x,))
