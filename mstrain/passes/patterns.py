@@ -172,5 +172,5 @@ def reshaped(pattern: Pattern, label: str = "reshapes") -> Pattern:
 
 
 def squared(pattern: Pattern) -> Pattern:
-    """`pattern` needs a label, by which the two factors of a product are the same."""
+    """The labels in `pattern` make the two factors of a product equal."""
     return Op("Square", pattern) | Op("Pow", pattern, 2) | pattern * pattern

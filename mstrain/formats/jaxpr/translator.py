@@ -15,11 +15,11 @@ from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
 from mstrain.formats.jaxpr.recognition import with_layers
 from mstrain.graph import Graph, TensorSpec, narrow_dtype
 from mstrain.graph.symbolic import SymbolicType
+from mstrain.ops.formulas import CALLS
 from mstrain.passes.analysis.sizes import Sizes
 
 Body = Callable[["Translator", list[TracedValue]], Sequence[TracedValue]]
 
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
 _RANDOM = "random numbers serve only as dropout masks; trace the model in its deterministic mode"
 
 
@@ -96,8 +96,8 @@ class Translator(JaxprBuilder):
                 ones = self.expand(self.literal(1, eq.dtype), eq.shape)
                 reason = self._at_place("uniform", _RANDOM)
                 return self.emit_many(UNSUPPORTED, [ones], eq.results, reason=reason, uniform=True)
-            if name in _CALLS:
-                return self.call(eqn.params[_CALLS[name]], operands)
+            if name in CALLS:
+                return self.call(eqn.params[CALLS[name]], operands)
             if name in control:
                 return control[name](eq, operands)
             if name in ("custom_jvp_call", "custom_vjp_call"):

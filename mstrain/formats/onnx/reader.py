@@ -54,8 +54,7 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     has_weights = any(model.hints[name].dtype.kind == "f" for name in model.stored.keys() - model.constants)
     provenance = Provenance(proto.graph, model.constants if has_weights else set(), properties)
     graph = provenance.restored(validate(narrowed(graph)))
-    ranks = {name: hint.rank for name, hint in model.hints.items()}
-    graph = recognize(graph.replace(variables=provenance.learnt_numbers(graph)), ranks).replace(variables=frozenset())
+    graph = recognize(graph.replace(variables=provenance.learnt_numbers(graph))).replace(variables=frozenset())
     live = {*graph.input_names, *graph.tensors, *graph.producers}
     free = {wanted: name for name, wanted in model.preferred.items() if name in live and wanted not in live}
     graph = graph.renamed_throughout({name: wanted for wanted, name in free.items()})

@@ -76,7 +76,7 @@ _OPS: dict[str, Callable[..., Polynomial | float]] = {
     "Add": lambda piece, a, b: a + b,
     "Sub": lambda piece, a, b: a - b,
     "Mul": lambda piece, a, b: a * b,
-    "Div": lambda piece, a, b: a * piece.call(reciprocal, b),
+    "Div": Piece.quotient,
     "Neg": lambda piece, x: -x,
     "Square": lambda piece, x: x * x,
     "Pow": _power,

@@ -21,7 +21,7 @@ _INVERSE = reshaped(Op("Rsqrt", _PADDED) | Op("Pow", _PADDED, -0.5) | Op("Recipr
 _DIVISOR, _FACTOR = _ROOT.named("spread"), _INVERSE.named("spread")
 _GAIN = reshaped(_FACTOR * _SCALE | _SCALE / _DIVISOR, "gain reshapes")
 _NUMERATOR = _CENTRED | _CENTRED * _SCALE
-NORMALIZED = _NUMERATOR / _DIVISOR | _NUMERATOR * _FACTOR | _CENTRED * _GAIN
+NORMALIZED = _NUMERATOR / _DIVISOR | _NUMERATOR * _FACTOR | _CENTRED * _GAIN | _CENTRED / (_DIVISOR / _SCALE)
 
 
 class Norm(NamedTuple):
@@ -62,7 +62,7 @@ def _mean_of(operand: Pattern, label: str) -> Pattern:
 
 _MEAN = _mean_of(Value("averaged"), "mean")
 _CENTRE, _SOURCE = _MEAN.named("centre"), Value("source")
-_TWO_PASS = _mean_of(squared((_SOURCE - _CENTRE).named("deviation")), "squares")
+_TWO_PASS = _mean_of(squared(_SOURCE - _CENTRE), "squares").named("two passes")
 _UNCLIPPED = reshaped(_TWO_PASS | _mean_of(squared(_SOURCE), "squares") - squared(_CENTRE))
 # A variance is clipped at 0 against rounding.
 _VARIANCE = _UNCLIPPED | reshaped(Op("Maximum", _UNCLIPPED, 0) | Op("Activation", _UNCLIPPED, kind=Activation.RELU))
@@ -100,7 +100,7 @@ def moment_runs(builder: RuleBuilder, x: str, mean_name: str, variance_name: str
     if not mean or not variance:
         return None
     source, axes = variance["source"], reduced_axes(builder, variance["squares"])
-    if "deviation" in variance and not broadcasts_over(builder, variance["centre"], source, axes):
+    if "two passes" in variance and not broadcasts_over(builder, variance["centre"], source, axes):
         return None
     found = _runs_in(builder, x, source, axes)
     means = (_runs_in(builder, x, each["averaged"], reduced_axes(builder, each["mean"])) for each in (mean, variance))

@@ -38,6 +38,11 @@ class Polynomial:
     def number(self) -> float | None:
         return None if any(self.terms) else self.terms.get((), 0.0)
 
+    @property
+    def rises(self) -> bool:
+        """Whether its leading coefficient is positive."""
+        return self.terms[max(self.terms)] > 0
+
     def equals(self, other: "Polynomial") -> bool:
         return not (self - other).terms
 
@@ -70,13 +75,28 @@ class Piece:
     def call(self, function: Callable[[float], float], argument: Polynomial) -> Polynomial:
         if argument.number is not None:
             return Polynomial.of(function(argument.number))
-        if function is math.erf and argument.terms[max(argument.terms)] < 0:
+        # Of two atoms that mirror each other, only one is used.
+        if function is math.erf and not argument.rises:
             return -self.call(function, -argument)
+        if function is reciprocal and (exponent := self._exponent(argument - 1)) and exponent.rises:
+            return -self.call(function, self.call(math.exp, -exponent) + 1) + 1
         for index, (known_function, known_argument) in enumerate(self._atoms):
             if function is known_function and argument.equals(known_argument):
                 return Polynomial([((index,), 1.0)])
         self._atoms.append((function, argument))
         return self.call(function, argument)
+
+    def quotient(self, a: Polynomial, b: Polynomial) -> Polynomial:
+        """For an exponential `a`, the form of `a / (a + c)` is `1 - c / (a + c)`."""
+        inverse = self.call(reciprocal, b)
+        return (a - b) * inverse + 1 if self._exponent(a) and (a - b).number else a * inverse
+
+    def _exponent(self, value: Polynomial) -> Polynomial | None:
+        """The polynomial of which `value` is the exponential, if any."""
+        for index, (function, argument) in enumerate(self._atoms):
+            if function is math.exp and value.terms == {(index,): 1}:
+                return argument
+        return None
 
     def sign(self, value: Polynomial) -> int:
         """Raises an `UndecidedError` unless it is the same on the whole piece."""

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from mstrain.graph import Node
 from mstrain.graph.enums import Activation, Reduction
-from mstrain.graph.symbolic import SymbolicSize, UndecidedError
+from mstrain.graph.symbolic import Dim, UndecidedError, is_static
 from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.registry import image_channel_axis
+from mstrain.passes.analysis.sizes.contents import as_attribute
 from mstrain.passes.analysis.weight_axes import has_one_output
 from mstrain.passes.patterns import RESHAPES, Match, Number, Op, Through, Value, reshaped
 from mstrain.passes.rules import RuleBuilder, new_node, rule
@@ -35,30 +37,31 @@ def keeps_axes(builder: RuleBuilder, name: str) -> bool:
 
 
 _SUM = Op("Reduce", kind=Reduction.SUM).named("total") | Op("AvgPool").named("total") * Number("cells")
+_MOVED_SUM = Through((*RESHAPES, "Transpose"), _SUM, "moves")
 # A count that follows from a dynamic size is cast from an integer. `jnp.var` takes its degrees of freedom from it.
 _COUNT = (Number("number") | Op("Cast") | Op("Cast") - 0).named("count")
-_QUOTIENT = Through((*RESHAPES, "Transpose"), _SUM, "moves") / _COUNT
-_PRODUCT = Through((*RESHAPES, "Transpose"), _SUM, "moves") * Number("share")
-_GUARDED = Op("Where", Op("Greater", _COUNT, 0), Through(RESHAPES, Op("Reduce").named("mean"), "moves"), Number("nan"))
 
 
-@rule(_QUOTIENT | _PRODUCT | _GUARDED)
+def _cells(builder: RuleBuilder, name: str) -> Dim:
+    """How many elements the Reduce that gives `name` makes one of."""
+    shape = builder.shape(builder.producers[name].input(0))
+    return math.prod(shape[axis] for axis in reduced_axes(builder, name))
+
+
+def _count(builder: RuleBuilder, name: str) -> Any:
+    count = builder.type(name)
+    return as_attribute(count) if count.ndim == 0 else builder.number(name)
+
+
+@rule(_MOVED_SUM / _COUNT | _MOVED_SUM * Number("share"))
 def mean(builder: RuleBuilder, match: Match) -> Node | None:
-    """A sum over axes or windows that is divided by its count, and `jnp.var`'s NaN for a count of 0."""
-    node = builder.producers[match.get("total") or match["mean"]]
-    if node.op == "AvgPool":
-        cells = match["cells"]
-    else:
-        shape = builder.shape(node.input(0))
-        cells = math.prod(shape[axis] for axis in reduced_axes(builder, node.output(0)))
+    """A sum over axes or windows that is divided by its count."""
+    node = builder.producers[match["total"]]
+    cells = match["cells"] if node.op == "AvgPool" else _cells(builder, match["total"])
     if "share" in match:
-        fits = not isinstance(cells, SymbolicSize) and math.isclose(match["share"] * cells, 1, rel_tol=1e-6)
+        fits = is_static(cells) and math.isclose(match["share"] * cells, 1, rel_tol=1e-6)
     else:
-        count = builder.type(match["count"])
-        fits = count.contents is not None and count.size == 1 and count.contents.item() == cells
-        fits = fits and count.ndim <= builder.rank(builder.root.input(1 if "mean" in match else 0))
-    if "mean" in match:
-        fits = fits and node.attrs["kind"] == Reduction.MEAN and math.isnan(match["nan"])
+        fits = _count(builder, match["count"]) == cells and not builder.numbers_add_axes(builder.root)
     if not fits or not builder.type(node.input(0)).is_float:
         return None
     if node.op == "Reduce":
@@ -66,9 +69,19 @@ def mean(builder: RuleBuilder, match: Match) -> Node | None:
     return builder.followed_by(node, match["moves"])
 
 
+_MEAN = reshaped(Op("Reduce", kind=Reduction.MEAN).named("mean")).named("result")
+
+
+@rule(Op("Where", Op("Greater", _COUNT, 0), _MEAN, Number("otherwise")))
+def guarded_mean(builder: RuleBuilder, match: Match) -> str | None:
+    """`jnp.var` gives NaN for a count of 0, as a mean does by itself."""
+    fits = builder.rank(match["count"]) == 0 and _count(builder, match["count"]) == _cells(builder, match["mean"])
+    return match["result"] if fits and math.isnan(match["otherwise"]) else None
+
+
 _POWERS = Op("Exp", Value("logits")).named("powers")
 _TOTAL = reshaped(Op("Reduce", _POWERS, kind=Reduction.SUM).named("total"))
-_SHIFTED = Value("x") - (Op("Reduce", Value("x"), keepdims=True).named("top") | Value("shift"))
+_SHIFTED = Value("x") - (Op("Reduce", Value("x"), kind=Reduction.MAX, keepdims=True).named("top") | Value("shift"))
 
 
 @rule(_POWERS / _TOTAL | Value("logits") - reshaped(Op("Log", _TOTAL)))
@@ -79,16 +92,17 @@ def softmax(builder: RuleBuilder, match: Match) -> Node | None:
     if len(axes) != 1 or not (is_direct or broadcasts_over(builder, builder.root.input(1), x, axes)):
         return None
     if shifted := builder.match(_SHIFTED, x):
-        if "top" in shifted:
-            is_per_row = reduced_axes(builder, shifted["top"]) == axes
-        else:
-            shape = builder.shape(x)
-            is_per_row = (
-                builder.shape(shifted["x"]) == shape and builder.shape(shifted["shift"], len(shape))[axes[0]] == 1
-            )
-        x = shifted["x"] if is_per_row else x
+        if "top" in shifted and axes[0] not in reduced_axes(builder, shifted["top"]):
+            return None
+        if "top" in shifted or _is_row_shift(builder, shifted["x"], shifted["shift"], axes[0]):
+            x = shifted["x"]
     (axis,) = builder.producers[match["total"]].attrs["axes"]
     return new_node("Softmax" if builder.root.op == "Div" else "LogSoftmax", x, axis=axis)
+
+
+def _is_row_shift(builder: RuleBuilder, x: str, shift: str, axis: int) -> bool:
+    shape = builder.shape(x)
+    return shape == builder.shape(builder.root.output(0)) and builder.shape(shift, len(shape))[axis] == 1
 
 
 _POSITIVE = Op("Activation", Value("logit"), kind=Activation.SIGMOID).named("positive")

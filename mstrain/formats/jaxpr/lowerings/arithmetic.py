@@ -10,27 +10,13 @@ from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.emitter import BOOL, INT, JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings.table import Equation, lowers
 from mstrain.graph.enums import Activation, Reduction
+from mstrain.ops.formulas import COMPOSITES, IDENTITIES, PRIMITIVES
 
-_SAME_NAME = ["Abs", "Neg", "Sign", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"]
-_SAME_NAME += ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
-_ELEMENTWISE = {op.lower(): op for op in [*_SAME_NAME, "Add", "Sub", "Mul", "Div", "Pow"]} | {
-    "add_any": "Add",
-    "rem": "Mod",
-    "max": "Maximum",
-    "min": "Minimum",
-    "eq": "Equal",
-    "ne": "NotEqual",
-    "lt": "Less",
-    "le": "LessEqual",
-    "gt": "Greater",
-    "ge": "GreaterEqual",
-    "is_finite": "IsFinite",
-    "stop_gradient": "StopGradient",
-}
+_ELEMENTWISE = PRIMITIVES | {"stop_gradient": "StopGradient"}
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
 
 
-@lowers("copy", "copy_p", "device_put", "name", "optimization_barrier", "sharding_constraint", "stage")
+@lowers(*IDENTITIES, "optimization_barrier")
 def _unchanged(builder: JaxprBuilder, eq: Equation, *operands: TracedValue) -> Sequence[TracedValue]:
     return operands
 
@@ -51,31 +37,9 @@ def _squash(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
     return builder.elementwise("Activation", x, kind=Activation.TANH if eq.primitive == "tanh" else Activation.SIGMOID)
 
 
-@lowers("erfc")
-def _erfc(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return builder.elementwise("Sub", 1, builder.elementwise("Erf", x))
-
-
-@lowers("exp2")
-def _exp2(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return builder.elementwise("Pow", 2, x)
-
-
-@lowers("log2")
-def _log2(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return builder.elementwise("Div", builder.elementwise("Log", x), math.log(2))
-
-
-@lowers("one_minus_square")
-def _one_minus_square(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return builder.elementwise("Mul", builder.elementwise("Sub", 1, x), builder.elementwise("Add", 1, x))
-
-
-@lowers("cbrt")
-def _cbrt(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
-    return builder.elementwise(
-        "Mul", builder.elementwise("Sign", x), builder.elementwise("Pow", builder.elementwise("Abs", x), 1 / 3)
-    )
+@lowers(*COMPOSITES)
+def _composite(builder: JaxprBuilder, eq: Equation, *operands: TracedValue) -> TracedValue:
+    return COMPOSITES[eq.primitive](builder.elementwise, *operands)
 
 
 @lowers("atan2")
@@ -107,11 +71,6 @@ def _round(builder: JaxprBuilder, eq: Equation, x: TracedValue) -> TracedValue:
         "Floor", builder.elementwise("Add", builder.elementwise("Abs", x), np.nextafter(np.float32(0.5), 0))
     )
     return builder.elementwise("Mul", builder.elementwise("Sign", x), size)
-
-
-@lowers("clamp")
-def _clamp(builder: JaxprBuilder, eq: Equation, low: TracedValue, x: TracedValue, high: TracedValue) -> TracedValue:
-    return builder.elementwise("Minimum", builder.elementwise("Maximum", x, low), high)
 
 
 @lowers("select_n")

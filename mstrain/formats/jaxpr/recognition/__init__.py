@@ -9,13 +9,14 @@ from collections.abc import Set
 from mstrain.formats.jaxpr.recognition.batch_norms import batch_norms
 from mstrain.formats.jaxpr.recognition.dropout import dropouts, merged_dropout
 from mstrain.formats.jaxpr.recognition.vectors import scales_and_biases
-from mstrain.graph import Graph
+from mstrain.graph import Graph, Node
 from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.groups import reshaped_group_norm
+from mstrain.passes.patterns import Match, Op, Value
 from mstrain.passes.recognize.activations import ALL_KINDS, activations
 from mstrain.passes.recognize.norms import group_norm, layer_norm, transposed_layer_norm
-from mstrain.passes.recognize.reductions import mean, softmax
-from mstrain.passes.rules import rewrite
+from mstrain.passes.recognize.reductions import guarded_mean, mean, softmax
+from mstrain.passes.rules import RuleBuilder, rewrite, rule
 
 
 def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
@@ -26,8 +27,16 @@ def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
     """
     # A BatchNorm's moving averages are usually results that the function drops.
     unread = [name for name in graph.producers if not graph.readers(name)]
-    whole = rewrite(graph.replace(outputs=(*graph.outputs, *unread)), [mean], sizes=sizes)
+    whole = rewrite(graph.replace(outputs=(*graph.outputs, *unread)), [mean, guarded_mean], sizes=sizes)
     norms = [batch_norms(whole, on_data), layer_norm, group_norm, transposed_layer_norm]
     layers = [softmax, *norms, *dropouts(), activations(ALL_KINDS)]
-    merges = [merged_dropout, reshaped_group_norm, scales_and_biases(on_data)]
-    return rewrite(whole.replace(outputs=graph.outputs).pruned(), layers, merges, sizes=sizes)
+    merges = [merged_dropout, reshaped_group_norm, _merged_reshapes, scales_and_biases(on_data)]
+    live = whole.replace(outputs=graph.outputs, nodes=whole.cut(graph.outputs).nodes)
+    return rewrite(live, layers, merges, sizes=sizes).pruned()
+
+
+@rule(Op("Reshape", Op("Reshape", Value("x"))))
+def _merged_reshapes(builder: RuleBuilder, match: Match) -> Node | str:
+    """The reader merges those that it sees, but a Div that is now part of a mean may have stood between two."""
+    is_restored = builder.shape(match["x"]) == builder.shape(builder.root.output(0))
+    return match["x"] if is_restored else builder.root.replace(inputs=(match["x"],))

@@ -34,13 +34,8 @@ def restore_weights(builder: TypedBuilder, stored: Mapping[str, Stored]) -> None
 
 def with_layer_norms(builder: TypedBuilder, graph: Graph) -> Graph:
     """An inference graph with whole ops for the LayerNorms that its file spells out."""
-    roots = [node for node in graph.nodes if node.op == "Reciprocal"]
-    ranks = {
-        name: len(dims)
-        for name in graph.ancestors(node.inputs[0] for node in roots)
-        if name in builder.types and (dims := builder.types[name].dims) is not None
-    }
-    return recognize(graph.pruned(), ranks) if roots else graph
+    has_norms = any(node.op == "Reciprocal" for node in graph.nodes)
+    return recognize(graph.pruned(), builder.types) if has_norms else graph
 
 
 def _tied(builder: TypedBuilder, parts: Mapping[str, Any], copies: Mapping[str, Any]) -> dict[str, str]:

@@ -17,6 +17,7 @@ from mstrain.formats.onnx.site import Site
 from mstrain.formats.onnx.walk import translate
 from mstrain.graph import Graph, Ref, TensorSpec, limits
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.recognize import recognize
 
 
@@ -66,7 +67,8 @@ def _close(*bodies: Body) -> tuple[list[Graph], list[str]]:
         graphs.append(graph.replace(tensors={name: model.stored[name] for name in own}))
         outer |= dict.fromkeys(name for name in free if name not in graphs[-1].tensors)
     specs = [[TensorSpec(name, (), model.hint(name).dtype) for name in (*body.parameters, *outer)] for body in bodies]
-    closed = [recognize(narrowed(graph.replace(inputs=tuple(inputs)))) for graph, inputs in zip(graphs, specs)]
+    # The shapes of the inputs are not known here.
+    closed = [recognize(narrowed(graph.replace(inputs=tuple(own))), Sizes()) for graph, own in zip(graphs, specs)]
     return closed, list(outer)
 
 
