@@ -3,7 +3,7 @@
 from mstrain.graph import Graph, Node
 from mstrain.ops import attributes
 from mstrain.passes.analysis.weight_axes import swaps_matrix
-from mstrain.passes.patterns import Match, Op, Value
+from mstrain.passes.patterns import Apply, Capture, Match
 from mstrain.passes.rules import RuleBuilder, rewrite, rule
 
 
@@ -17,12 +17,12 @@ def merge_dense_layers(graph: Graph) -> Graph:
     return rewrite(graph, [_dropout, _transposes, _bias])
 
 
-@rule(Op("Dropout", Value("x")))
+@rule(Apply("Dropout", Capture("x")))
 def _dropout(builder: RuleBuilder, match: Match) -> str | None:
     return None if builder.root.output(0) in builder.source.results else match["x"]
 
 
-@rule(Op("MatMul"))
+@rule(Apply("MatMul"))
 def _transposes(builder: RuleBuilder, match: Match) -> Node:
     inputs, attrs = list(builder.root.inputs), dict(attributes(builder.root))
     for position, flag in enumerate(("transpose_a", "transpose_b")):
@@ -32,7 +32,7 @@ def _transposes(builder: RuleBuilder, match: Match) -> Node:
     return builder.root.replace(inputs=tuple(inputs), attrs=attrs)
 
 
-@rule(Op(("Add", "BiasAdd"), Op("MatMul").named("y"), Value("bias")))
+@rule(Apply(("Add", "BiasAdd"), Apply("MatMul").named("y"), Capture("bias")))
 def _bias(builder: RuleBuilder, match: Match) -> Node | None:
     product, bias = builder.producers[match["y"]], builder.tensors.get(match["bias"])
     if bias is None or product.input(2) or "layout" in builder.root.attrs or not builder.has_one_reader(match["y"]):

@@ -2,11 +2,11 @@
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout
-from mstrain.passes.patterns import RESHAPES, Match, Op, Value
+from mstrain.passes.patterns import RESHAPES, Apply, Capture, Match
 from mstrain.passes.rules import RuleBuilder, new_node, rewrite, rule
 
-_GROUPED = Op(RESHAPES, Value("x")).named("grouped")
-_NORM = Op("GroupNorm", _GROUPED, groups=0, layout=Layout.CHANNELS_FIRST) | Op("LayerNorm", _GROUPED)
+_GROUPED = Apply(RESHAPES, Capture("x")).named("grouped")
+_NORM = Apply("GroupNorm", _GROUPED, groups=0, layout=Layout.CHANNELS_FIRST) | Apply("LayerNorm", _GROUPED)
 
 
 def merge_group_norms(graph: Graph) -> Graph:
@@ -17,7 +17,7 @@ def merge_group_norms(graph: Graph) -> Graph:
     return rewrite(graph, [reshaped_group_norm])
 
 
-@rule(Op(RESHAPES, _NORM.named("y")))
+@rule(Apply(RESHAPES, _NORM.named("y")))
 def reshaped_group_norm(builder: RuleBuilder, match: Match) -> Node | None:
     norm, shape, grouped = builder.producers[match["y"]], builder.shape(match["x"]), builder.shape(match["grouped"])
     if norm.op == "LayerNorm" and (len(grouped) < 4 or norm.attrs.get("axis", -1) % len(grouped) != 2):

@@ -1,7 +1,7 @@
 """Patterns of nodes, written as the arithmetic that they match.
 
-    x = Value("x")
-    SWISH = x * Op("Activation", x, kind="sigmoid")
+    x = Capture("x")
+    SWISH = x * Apply("Activation", x, kind="sigmoid")
     Matcher(graph).match(SWISH, "y")  # {"x": "hidden"}, or None
 
 A pattern looks back from one value, so a match costs the same in a graph of any size.
@@ -56,25 +56,25 @@ class Pattern:
         raise NotImplementedError
 
     def named(self, label: str) -> "Pattern":
-        return Value(label, self)
+        return Capture(label, self)
 
     def __or__(self, other: "Pattern") -> "Pattern":
         return _Either(self, other)
 
     def __add__(self, other: "Pattern | float") -> "Pattern":
-        return Op("Add", self, other)
+        return Apply("Add", self, other)
 
     def __sub__(self, other: "Pattern | float") -> "Pattern":
-        return Op("Sub", self, other)
+        return Apply("Sub", self, other)
 
     def __mul__(self, other: "Pattern | float") -> "Pattern":
-        return Op("Mul", self, other)
+        return Apply("Mul", self, other)
 
     def __truediv__(self, other: "Pattern | float") -> "Pattern":
-        return Op("Div", self, other)
+        return Apply("Div", self, other)
 
 
-class Value(Pattern):
+class Capture(Pattern):
     """Any value, or one that fits `pattern`. A label that appears twice stands for the same value both times."""
 
     def __init__(self, label: str, pattern: Pattern | None = None) -> None:
@@ -105,7 +105,7 @@ class Number(Pattern):
             yield match
 
 
-class Op(Pattern):
+class Apply(Pattern):
     """The first output of a node with one of the ops, and with these first inputs and these attributes.
 
     The operands of a sum, a product or an extreme may come in either order.
@@ -173,4 +173,4 @@ def reshaped(pattern: Pattern, label: str = "reshapes") -> Pattern:
 
 def squared(pattern: Pattern) -> Pattern:
     """The labels in `pattern` make the two factors of a product equal."""
-    return Op("Square", pattern) | Op("Pow", pattern, 2) | pattern * pattern
+    return Apply("Square", pattern) | Apply("Pow", pattern, 2) | pattern * pattern

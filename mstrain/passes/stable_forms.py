@@ -2,10 +2,10 @@
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Activation
-from mstrain.passes.patterns import Match, Op, Value
+from mstrain.passes.patterns import Apply, Capture, Match
 from mstrain.passes.rules import RuleBuilder, new_node, rewrite, rule
 
-_SIGMOID = Op("Activation", Value("x"), kind=Activation.SIGMOID)
+_SIGMOID = Apply("Activation", Capture("x"), kind=Activation.SIGMOID)
 
 
 def stable_forms(graph: Graph) -> Graph:
@@ -20,7 +20,7 @@ def stable_forms(graph: Graph) -> Graph:
     return rewrite(graph, [_log_sigmoid, _log_add_exp, _arc_tangent, _guarded_division])
 
 
-@rule(Op("Log", _SIGMOID | Value("one") - _SIGMOID))
+@rule(Apply("Log", _SIGMOID | Capture("one") - _SIGMOID))
 def _log_sigmoid(builder: RuleBuilder, match: Match) -> Node | None:
     x = match["x"]
     if "one" in match:
@@ -32,17 +32,17 @@ def _log_sigmoid(builder: RuleBuilder, match: Match) -> Node | None:
     return new_node("Neg", builder.emit(new_node("Activation", x, kind=Activation.SOFTPLUS)))
 
 
-@rule(Op("Log", Op("Exp", Value("a")) + Op("Exp", Value("b"))))
+@rule(Apply("Log", Apply("Exp", Capture("a")) + Apply("Exp", Capture("b"))))
 def _log_add_exp(builder: RuleBuilder, match: Match) -> Node:
     return new_node("LogAddExp", match["a"], match["b"])
 
 
-@rule(Op("Atan", Value("y") / Value("x")))
+@rule(Apply("Atan", Capture("y") / Capture("x")))
 def _arc_tangent(builder: RuleBuilder, match: Match) -> Node:
     return new_node("AtanOfRatio", match["y"], match["x"])
 
 
-@rule(Op("Where", Op("Equal").named("test"), Value("guard"), (Value("n") / Value("d")).named("ratio")))
+@rule(Apply("Where", Apply("Equal").named("test"), Capture("guard"), (Capture("n") / Capture("d")).named("ratio")))
 def _guarded_division(builder: RuleBuilder, match: Match) -> Node | None:
     # A division by a constant, such as the scale before an attention's mask, needs no guard.
     is_constant = builder.source.constant(match["d"]) is not None

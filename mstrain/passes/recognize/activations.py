@@ -13,7 +13,7 @@ from mstrain.graph.enums import Activation
 from mstrain.graph.symbolic import UndecidedError
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
-from mstrain.passes.patterns import Match, Op
+from mstrain.passes.patterns import Apply, Match
 from mstrain.passes.recognize.pieces import Piece, Polynomial, reciprocal
 from mstrain.passes.rules import Rule, RuleBuilder, new_node
 
@@ -100,7 +100,7 @@ _OPS: dict[str, Callable[..., Polynomial | float]] = {
 }
 
 
-class _Spelling(NamedTuple):
+class _Arithmetic(NamedTuple):
     """An op or a kind of activation, applied to numbers and other spellings. Without an op it is the argument itself.
 
     Attributes:
@@ -116,13 +116,13 @@ class _Spelling(NamedTuple):
     def on(self, piece: Piece) -> Polynomial:
         if not self.op:
             return piece.x
-        operands = [each.on(piece) if isinstance(each, _Spelling) else Polynomial.of(each) for each in self.operands]
+        operands = [each.on(piece) if isinstance(each, _Arithmetic) else Polynomial.of(each) for each in self.operands]
         return Polynomial.of((_OPS.get(self.op) or _KINDS[Activation(self.op)])(piece, *operands))
 
 
 def activations(kinds: frozenset[Activation]) -> Rule:
     """The rule, for one sweep, that replaces each value which is one of these activations of an earlier value."""
-    known: dict[str, dict[str, _Spelling]] = {}
+    known: dict[str, dict[str, _Arithmetic]] = {}
 
     def replace(builder: RuleBuilder, match: Match) -> Node | None:
         node = builder.root
@@ -135,17 +135,17 @@ def activations(kinds: frozenset[Activation]) -> Rule:
                 return new_node("Activation", x, **attrs)
         return None
 
-    return Rule(Op((*_OPS, "Activation")), replace)
+    return Rule(Apply((*_OPS, "Activation")), replace)
 
 
-def _spellings(builder: RuleBuilder, node: Node, known: dict[str, dict[str, _Spelling]]) -> dict[str, _Spelling]:
+def _spellings(builder: RuleBuilder, node: Node, known: dict[str, dict[str, _Arithmetic]]) -> dict[str, _Arithmetic]:
     """The node's result in terms of each value that it is a function of alone, the earliest first."""
     op, parameters = node.op, []
     if op == "Activation":
         attrs = attributes(node)
         op, parameters = attrs["kind"], [attrs["alpha"], attrs["beta"]]
     numbers = {name: number for name in node.inputs if (number := builder.number(name)) is not None}
-    varied = {name: known.get(name, {}) | {name: _Spelling()} for name in node.inputs if name not in numbers}
+    varied = {name: known.get(name, {}) | {name: _Arithmetic()} for name in node.inputs if name not in numbers}
     # The arithmetic of integers has other laws.
     are_floats = op == "Pow" or all(builder.tensors[name].dtype.kind == "f" for name in numbers)
     if not (are_floats and all(abs(number) <= _LARGEST_NUMBER for number in numbers.values())):
@@ -156,12 +156,12 @@ def _spellings(builder: RuleBuilder, node: Node, known: dict[str, dict[str, _Spe
         size = 1 + sum(parts[name].size for name in node.inputs if name in parts)
         if len(parts) == len(varied) and size <= _MOST_NODES:
             rank = max([*(part.rank for part in parts.values()), *(builder.tensors[name].ndim for name in numbers)])
-            found[x] = _Spelling(op, (*map((numbers | parts).get, node.inputs), *parameters), size, rank)
+            found[x] = _Arithmetic(op, (*map((numbers | parts).get, node.inputs), *parameters), size, rank)
     return found
 
 
 @functools.lru_cache(maxsize=4096)
-def _identified(spelling: _Spelling) -> dict[str, Any] | None:
+def _identified(spelling: _Arithmetic) -> dict[str, Any] | None:
     """The attributes of the activation that equals `spelling` on every piece. Equal layers are proven once."""
     pieces = list(itertools.starmap(Piece, _PIECES))
     try:

@@ -10,14 +10,16 @@ from mstrain.graph.enums import Activation, Layout, Reduction
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError, exact_quotient
 from mstrain.graph.windows import Ints, inverse, permuted
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.patterns import Match, Number, Op, Pattern, Value, reshaped, squared
+from mstrain.passes.patterns import Apply, Capture, Match, Number, Pattern, reshaped, squared
 from mstrain.passes.recognize.reductions import broadcasts_over, keeps_axes, reduced_axes
 from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 
-_CENTRED, _SCALE = Value("x") - Value("mean"), Value("scale")
-_PADDED = reshaped(Value("variance") + Number("epsilon"))
-_ROOT = reshaped(Op("Sqrt", _PADDED) | Op("Pow", _PADDED, 0.5))
-_INVERSE = reshaped(Op("Rsqrt", _PADDED) | Op("Pow", _PADDED, -0.5) | Op("Reciprocal", _ROOT) | Op("Div", 1, _ROOT))
+_CENTRED, _SCALE = Capture("x") - Capture("mean"), Capture("scale")
+_PADDED = reshaped(Capture("variance") + Number("epsilon"))
+_ROOT = reshaped(Apply("Sqrt", _PADDED) | Apply("Pow", _PADDED, 0.5))
+_INVERSE = reshaped(
+    Apply("Rsqrt", _PADDED) | Apply("Pow", _PADDED, -0.5) | Apply("Reciprocal", _ROOT) | Apply("Div", 1, _ROOT)
+)
 _DIVISOR, _FACTOR = _ROOT.named("spread"), _INVERSE.named("spread")
 _GAIN = reshaped(_FACTOR * _SCALE | _SCALE / _DIVISOR, "gain reshapes")
 _NUMERATOR = _CENTRED | _CENTRED * _SCALE
@@ -57,15 +59,17 @@ class Norm(NamedTuple):
 
 
 def _mean_of(operand: Pattern, label: str) -> Pattern:
-    return reshaped(Op("Reduce", operand, kind=Reduction.MEAN).named(label))
+    return reshaped(Apply("Reduce", operand, kind=Reduction.MEAN).named(label))
 
 
-_MEAN = _mean_of(Value("averaged"), "mean")
-_CENTRE, _SOURCE = _MEAN.named("centre"), Value("source")
+_MEAN = _mean_of(Capture("averaged"), "mean")
+_CENTRE, _SOURCE = _MEAN.named("centre"), Capture("source")
 _TWO_PASS = _mean_of(squared(_SOURCE - _CENTRE), "squares").named("two passes")
 _UNCLIPPED = reshaped(_TWO_PASS | _mean_of(squared(_SOURCE), "squares") - squared(_CENTRE))
 # A variance is clipped at 0 against rounding.
-_VARIANCE = _UNCLIPPED | reshaped(Op("Maximum", _UNCLIPPED, 0) | Op("Activation", _UNCLIPPED, kind=Activation.RELU))
+_VARIANCE = _UNCLIPPED | reshaped(
+    Apply("Maximum", _UNCLIPPED, 0) | Apply("Activation", _UNCLIPPED, kind=Activation.RELU)
+)
 
 
 def runs(shape: Dims, axes: Collection[int]) -> list[tuple[bool, Dim]]:
@@ -149,10 +153,10 @@ def layer_norm_weights(source: Graph) -> Rule:
         fits = weight.ndim == -norm.attrs["axis"] and min(weight.shape) > 1
         return norm.replace(inputs=(*norm.inputs, match["weight"]), name="") if fits else None
 
-    return Rule(Op(("Mul", "Add"), Op("LayerNorm").named("y"), Value("weight")), replace)
+    return Rule(Apply(("Mul", "Add"), Apply("LayerNorm").named("y"), Capture("weight")), replace)
 
 
-_REPEATED = reshaped(Op("Expand", Value("moment")).named("repeated")) | Value("moment")
+_REPEATED = reshaped(Apply("Expand", Capture("moment")).named("repeated")) | Capture("moment")
 
 
 @rule(NORMALIZED)

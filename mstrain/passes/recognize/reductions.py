@@ -12,7 +12,7 @@ from mstrain.ops import attributes
 from mstrain.ops.registry import image_channel_axis
 from mstrain.passes.analysis.sizes.contents import as_attribute
 from mstrain.passes.analysis.weight_axes import has_one_output
-from mstrain.passes.patterns import RESHAPES, Match, Number, Op, Through, Value, reshaped
+from mstrain.passes.patterns import RESHAPES, Apply, Capture, Match, Number, Through, reshaped
 from mstrain.passes.rules import RuleBuilder, new_node, rule
 
 
@@ -36,10 +36,10 @@ def keeps_axes(builder: RuleBuilder, name: str) -> bool:
     return attributes(builder.producers[name])["keepdims"]
 
 
-_SUM = Op("Reduce", kind=Reduction.SUM).named("total") | Op("AvgPool").named("total") * Number("cells")
+_SUM = Apply("Reduce", kind=Reduction.SUM).named("total") | Apply("AvgPool").named("total") * Number("cells")
 _MOVED_SUM = Through((*RESHAPES, "Transpose"), _SUM, "moves")
 # A count that follows from a dynamic size is cast from an integer. `jnp.var` takes its degrees of freedom from it.
-_COUNT = (Number("number") | Op("Cast") | Op("Cast") - 0).named("count")
+_COUNT = (Number("number") | Apply("Cast") | Apply("Cast") - 0).named("count")
 
 
 def _cells(builder: RuleBuilder, name: str) -> Dim:
@@ -69,22 +69,24 @@ def mean(builder: RuleBuilder, match: Match) -> Node | None:
     return builder.followed_by(node, match["moves"])
 
 
-_MEAN = reshaped(Op("Reduce", kind=Reduction.MEAN).named("mean")).named("result")
+_MEAN = reshaped(Apply("Reduce", kind=Reduction.MEAN).named("mean")).named("result")
 
 
-@rule(Op("Where", Op("Greater", _COUNT, 0), _MEAN, Number("otherwise")))
+@rule(Apply("Where", Apply("Greater", _COUNT, 0), _MEAN, Number("otherwise")))
 def guarded_mean(builder: RuleBuilder, match: Match) -> str | None:
     """`jnp.var` gives NaN for a count of 0, as a mean does by itself."""
     fits = builder.rank(match["count"]) == 0 and _count(builder, match["count"]) == _cells(builder, match["mean"])
     return match["result"] if fits and math.isnan(match["otherwise"]) else None
 
 
-_POWERS = Op("Exp", Value("logits")).named("powers")
-_TOTAL = reshaped(Op("Reduce", _POWERS, kind=Reduction.SUM).named("total"))
-_SHIFTED = Value("x") - (Op("Reduce", Value("x"), kind=Reduction.MAX, keepdims=True).named("top") | Value("shift"))
+_POWERS = Apply("Exp", Capture("logits")).named("powers")
+_TOTAL = reshaped(Apply("Reduce", _POWERS, kind=Reduction.SUM).named("total"))
+_SHIFTED = Capture("x") - (
+    Apply("Reduce", Capture("x"), kind=Reduction.MAX, keepdims=True).named("top") | Capture("shift")
+)
 
 
-@rule(_POWERS / _TOTAL | Value("logits") - reshaped(Op("Log", _TOTAL)))
+@rule(_POWERS / _TOTAL | Capture("logits") - reshaped(Apply("Log", _TOTAL)))
 def softmax(builder: RuleBuilder, match: Match) -> Node | None:
     """`exp(x) / sum(exp(x))` and `x - log(sum(exp(x)))`. Taking one number from a whole row of `x` changes neither."""
     x, axes = match["logits"], reduced_axes(builder, match["total"])
@@ -105,15 +107,15 @@ def _is_row_shift(builder: RuleBuilder, x: str, shift: str, axis: int) -> bool:
     return shape == builder.shape(builder.root.output(0)) and builder.shape(shift, len(shape))[axis] == 1
 
 
-_POSITIVE = Op("Activation", Value("logit"), kind=Activation.SIGMOID).named("positive")
-_NEGATIVE = Op("Sub", 1, _POSITIVE) | (Op("Neg", _POSITIVE) | _POSITIVE * -1) + 1 | (_POSITIVE - 1) * -1
+_POSITIVE = Apply("Activation", Capture("logit"), kind=Activation.SIGMOID).named("positive")
+_NEGATIVE = Apply("Sub", 1, _POSITIVE) | (Apply("Neg", _POSITIVE) | _POSITIVE * -1) + 1 | (_POSITIVE - 1) * -1
 
 
-@rule(Op("Concat", _NEGATIVE, _POSITIVE))
+@rule(Apply("Concat", _NEGATIVE, _POSITIVE))
 def binary_softmax(builder: RuleBuilder, match: Match) -> Node | None:
     """`[1 - sigmoid(z), sigmoid(z)]` as `softmax([0, z])`, if `z` is a layer's one output. Losses then find the logits."""
     logit, axis = match["logit"], builder.root.attrs["axis"]
-    terms = builder.producers[logit].inputs if builder.match(Op("Add").named("sum"), logit) else (logit,)
+    terms = builder.producers[logit].inputs if builder.match(Apply("Add").named("sum"), logit) else (logit,)
     layers = [builder.producers.get(x) for x in terms if x not in builder.tensors or builder.tensors[x].size > 1]
     if len(builder.root.inputs) != 2 or not layers:
         return None

@@ -12,7 +12,7 @@ from mstrain.formats.jaxpr.recognition.vectors import scales_and_biases
 from mstrain.graph import Graph, Node
 from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.groups import reshaped_group_norm
-from mstrain.passes.patterns import Match, Op, Value
+from mstrain.passes.patterns import Apply, Capture, Match
 from mstrain.passes.recognize.activations import ALL_KINDS, activations
 from mstrain.passes.recognize.norms import group_norm, layer_norm, transposed_layer_norm
 from mstrain.passes.recognize.reductions import guarded_mean, mean, softmax
@@ -35,7 +35,7 @@ def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
     return rewrite(live, layers, merges, sizes=sizes).pruned()
 
 
-@rule(Op("Reshape", Op("Reshape", Value("x"))))
+@rule(Apply("Reshape", Apply("Reshape", Capture("x"))))
 def _merged_reshapes(builder: RuleBuilder, match: Match) -> Node | str:
     """The reader merges those that it sees, but a Div that is now part of a mean may have stood between two."""
     is_restored = builder.shape(match["x"]) == builder.shape(builder.root.output(0))

@@ -8,11 +8,11 @@ from mstrain.formats.jaxpr.recognition.vectors import along, in_shape
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout
 from mstrain.graph.symbolic import Dim
-from mstrain.passes.patterns import RESHAPES, Match, Matcher, Number, Op, Value, reshaped
+from mstrain.passes.patterns import RESHAPES, Apply, Capture, Match, Matcher, Number, reshaped
 from mstrain.passes.recognize.norms import NORMALIZED, Norm, moment_runs, runs, with_axes_last
 from mstrain.passes.rules import Rule, RuleBuilder, new_node
 
-_OLD, _NEW = reshaped(Value("old")), Value("new")
+_OLD, _NEW = reshaped(Capture("old")), Capture("new")
 _AVERAGE = (
     reshaped(_OLD * Number("kept")) + _NEW
     | _OLD + (_NEW - _OLD) * Number("share")
@@ -90,7 +90,7 @@ def _moving_averages(graph: Graph, on_data: Set[str]) -> dict[str, _Average]:
     return found
 
 
-_STEP = Op((*RESHAPES, "StopGradient"), Value("x")) | Op(("Mul", "Div"), Value("x"), Value("factor"))
+_STEP = Apply((*RESHAPES, "StopGradient"), Capture("x")) | Apply(("Mul", "Div"), Capture("x"), Capture("factor"))
 
 
 def _unscaled(matcher: Matcher, name: str, on_data: Set[str]) -> tuple[str, float]:

@@ -6,12 +6,12 @@ import numpy as np
 
 from mstrain.formats.jaxpr.emitter import UNSUPPORTED
 from mstrain.graph import Node
-from mstrain.passes.patterns import Match, Number, Op, Pattern, Through, Value, reshaped
+from mstrain.passes.patterns import Apply, Capture, Match, Number, Pattern, Through, reshaped
 from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 
 _BELOW, _ABOVE = ("Less", "LessEqual"), ("Greater", "GreaterEqual")
-_DRAW = reshaped(Op(UNSUPPORTED, Value("ones")).named("draw"), "steps")
-_MASK = Through(("Reshape", "Cast", "Not"), Op(_BELOW + _ABOVE, _DRAW, Number("bound")).named("test"), "steps")
+_DRAW = reshaped(Apply(UNSUPPORTED, Capture("ones")).named("draw"), "steps")
+_MASK = Through(("Reshape", "Cast", "Not"), Apply(_BELOW + _ABOVE, _DRAW, Number("bound")).named("test"), "steps")
 
 
 def _scaled(pattern: Pattern) -> Pattern:
@@ -53,14 +53,18 @@ def dropouts() -> list[Rule]:
         name, share = multiplier(builder, match) if is_float(builder, match) else ("", 0)
         return name if _undoes(match, share) else None
 
-    @rule(Value("x") * _MASK | Op("Where", _MASK, Value("x"), 0) | Op("Where", _MASK, 0, Value("x").named("dropped")))
+    @rule(
+        Capture("x") * _MASK
+        | Apply("Where", _MASK, Capture("x"), 0)
+        | Apply("Where", _MASK, 0, Capture("x").named("dropped"))
+    )
     def masked(builder: RuleBuilder, match: Match) -> Node | None:
         if builder.number(match["x"]) is not None or not is_float(builder, match):
             return None
         name, share = multiplier(builder, match)
         if not name:
             return None
-        if (scaling := builder.match(_scaled(Value("x")), match["x"])) and _undoes(scaling, share):
+        if (scaling := builder.match(_scaled(Capture("x")), match["x"])) and _undoes(scaling, share):
             return new_node("Mul", scaling["x"], name)
         product = builder.emit(new_node("Mul", match["x"], name))
         shares[builder.root.output(0)] = product, share
@@ -68,7 +72,7 @@ def dropouts() -> list[Rule]:
 
     shares: dict[str, tuple[str, float]] = {}
 
-    @rule(_scaled(Value("y")))
+    @rule(_scaled(Capture("y")))
     def rescaled(builder: RuleBuilder, match: Match) -> Node | None:
         product, share = shares.get(match["y"], ("", 0))
         return builder.producers[product] if product and _undoes(match, share) else None
@@ -76,7 +80,7 @@ def dropouts() -> list[Rule]:
     return [scaled_mask, masked, rescaled]
 
 
-@rule(Value("x") * Op("Dropout").named("mask"))
+@rule(Capture("x") * Apply("Dropout").named("mask"))
 def merged_dropout(builder: RuleBuilder, match: Match) -> Node | None:
     """`Mul(x, Dropout(ones))` as `Dropout(x)`, where the mask has the shape of `x` and serves nothing else."""
     x, mask = match["x"], match["mask"]

@@ -6,12 +6,12 @@ from mstrain.graph import Node
 from mstrain.graph.symbolic import Dims, is_static
 from mstrain.ops import attributes
 from mstrain.ops.registry import image_channel_axis
-from mstrain.passes.patterns import Match, Op, Value
+from mstrain.passes.patterns import Apply, Capture, Match
 from mstrain.passes.rules import Rule, RuleBuilder, new_node
 
 _NORMS = ("BatchNorm", "GroupNorm", "LayerNorm")
-_SCALED = Op(_NORMS).named("y") * Value("vector")
-_BIASED = Op((*_NORMS, "Conv", "ConvTranspose", "MatMul")).named("y") + Value("vector")
+_SCALED = Apply(_NORMS).named("y") * Capture("vector")
+_BIASED = Apply((*_NORMS, "Conv", "ConvTranspose", "MatMul")).named("y") + Capture("vector")
 
 
 def scales_and_biases(on_data: Set[str]) -> Rule:
