@@ -36,7 +36,8 @@ class Matcher:
         return float(value.item()) if is_single and (value := self.source.constant(name)) is not None else None
 
     def rank(self, name: str) -> int:
-        return self.source.types[name].ndim
+        """A value has at least this many axes."""
+        return self.source.types[name].ndim if name in self.source.types else 0
 
     def numbers_add_axes(self, node: Node) -> bool:
         """Whether a number among the operands, such as one of the shape [1, 1], has more axes than the others."""

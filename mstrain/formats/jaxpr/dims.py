@@ -42,7 +42,8 @@ def normalized(dims: Sequence[Dim]) -> Shape:
 
 def declared(shape: Shape) -> tuple[int | str | None, ...]:
     """A shape as a `TensorSpec` gives it."""
-    return tuple(dim if is_static(dim) else BATCH if is_batch(dim) else None for dim in shape)
+    named = (BATCH if is_batch(dim) else dim for dim in shape)
+    return tuple(dim if is_static(dim) else None for dim in named)
 
 
 def broadcast(*shapes: Shape) -> Shape:

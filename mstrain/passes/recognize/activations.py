@@ -131,21 +131,29 @@ def activations(kinds: frozenset[Activation]) -> Rule:
             if node.op == "Activation" and x == node.input(0):
                 continue
             attrs = _identified(spelling)
-            if attrs and attrs["kind"] in kinds and (not spelling.rank or spelling.rank <= builder.rank(x)):
+            if not attrs or attrs["kind"] not in kinds or _is_padded(spelling, attrs):
+                continue
+            if not spelling.rank or spelling.rank <= builder.rank(x):
                 return new_node("Activation", x, **attrs)
         return None
 
     return Rule(Apply((*_OPS, "Activation")), replace)
 
 
+def _is_padded(spelling: _Arithmetic, attrs: dict[str, Any]) -> bool:
+    """Whether it is an activation with steps that change nothing. Their number may be a bias of 0 or a gain of 1."""
+    parts = [each for each in spelling.operands if isinstance(each, _Arithmetic)]
+    return spelling.op == attrs["kind"] or (len(parts) == 1 and _identified(parts[0]) == attrs)
+
+
 def _spellings(builder: RuleBuilder, node: Node, known: dict[str, dict[str, _Arithmetic]]) -> dict[str, _Arithmetic]:
-    """The node's result in terms of each value that it is a function of alone, the earliest first."""
+    """The node's result in terms of each value that it is a function of alone, the nearest first."""
     op, parameters = node.op, []
     if op == "Activation":
         attrs = attributes(node)
         op, parameters = attrs["kind"], [attrs["alpha"], attrs["beta"]]
     numbers = {name: number for name in node.inputs if (number := builder.number(name)) is not None}
-    varied = {name: known.get(name, {}) | {name: _Arithmetic()} for name in node.inputs if name not in numbers}
+    varied = {name: {name: _Arithmetic()} | known.get(name, {}) for name in node.inputs if name not in numbers}
     # The arithmetic of integers has other laws.
     are_floats = op == "Pow" or all(builder.tensors[name].dtype.kind == "f" for name in numbers)
     if not (are_floats and all(abs(number) <= _LARGEST_NUMBER for number in numbers.values())):

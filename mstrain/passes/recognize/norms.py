@@ -17,9 +17,8 @@ from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 _CENTRED, _SCALE = Capture("x") - Capture("mean"), Capture("scale")
 _PADDED = reshaped(Capture("variance") + Number("epsilon"))
 _ROOT = reshaped(Apply("Sqrt", _PADDED) | Apply("Pow", _PADDED, 0.5))
-_INVERSE = reshaped(
-    Apply("Rsqrt", _PADDED) | Apply("Pow", _PADDED, -0.5) | Apply("Reciprocal", _ROOT) | Apply("Div", 1, _ROOT)
-)
+_INVERTED_ROOT = Apply("Reciprocal", _ROOT) | Apply("Div", 1, _ROOT)
+_INVERSE = reshaped(Apply("Rsqrt", _PADDED) | Apply("Pow", _PADDED, -0.5) | _INVERTED_ROOT)
 _DIVISOR, _FACTOR = _ROOT.named("spread"), _INVERSE.named("spread")
 _GAIN = reshaped(_FACTOR * _SCALE | _SCALE / _DIVISOR, "gain reshapes")
 _NUMERATOR = _CENTRED | _CENTRED * _SCALE

@@ -1,12 +1,13 @@
 """The table of primitives."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.formats.jaxpr import dims
 from mstrain.formats.jaxpr.emitter import TracedValue
+from mstrain.graph.registry import Registry
 
 
 class Equation(NamedTuple):
@@ -25,17 +26,6 @@ class Equation(NamedTuple):
         return self.results[0].dtype
 
 
-Lowering = Callable[..., TracedValue | Sequence[TracedValue]]
-F = TypeVar("F", bound=Lowering)
-LOWERINGS: dict[str, Lowering] = {}
-"""By primitive, a function of the emitter, the `Equation` and the operands."""
-
-
-def lowers(*primitives: str) -> Callable[[F], F]:
-    """Enter a function in `LOWERINGS`."""
-
-    def register(function: F) -> F:
-        LOWERINGS.update(dict.fromkeys(primitives, function))
-        return function
-
-    return register
+LOWERINGS = Registry[Callable[..., TracedValue | Sequence[TracedValue]]]()
+"""By primitive, a function of the builder, the `Equation` and the operands."""
+lowers = LOWERINGS.register

@@ -7,7 +7,7 @@ trains. A jaxpr has no layers of its own, so it has no such promise to keep.
 from collections.abc import Set
 
 from mstrain.formats.jaxpr.recognition.batch_norms import batch_norms
-from mstrain.formats.jaxpr.recognition.dropout import dropouts, merged_dropout
+from mstrain.formats.jaxpr.recognition.dropout import Dropouts, merged_dropout
 from mstrain.formats.jaxpr.recognition.vectors import scales_and_biases
 from mstrain.graph import Graph, Node
 from mstrain.passes.analysis.sizes import Sizes
@@ -29,7 +29,7 @@ def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
     unread = [name for name in graph.producers if not graph.readers(name)]
     whole = rewrite(graph.replace(outputs=(*graph.outputs, *unread)), [mean, guarded_mean], sizes=sizes)
     norms = [batch_norms(whole, on_data), layer_norm, group_norm, transposed_layer_norm]
-    layers = [softmax, *norms, *dropouts(), activations(ALL_KINDS)]
+    layers = [softmax, *norms, *Dropouts().rules, activations(ALL_KINDS)]
     merges = [merged_dropout, reshaped_group_norm, _merged_reshapes, scales_and_biases(on_data)]
     live = whole.replace(outputs=graph.outputs, nodes=whole.cut(graph.outputs).nodes)
     return rewrite(live, layers, merges, sizes=sizes).pruned()

@@ -1,6 +1,7 @@
 """Dropout: a product with a mask that compares uniform random numbers with a constant."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,66 +19,73 @@ def _scaled(pattern: Pattern) -> Pattern:
     return pattern * Number("factor") | pattern / Number("divisor")
 
 
-def _undoes(match: Match, share: float) -> bool:
-    """Whether a match of `_scaled` divides by `share`."""
-    return math.isclose(share * match.get("factor", 1), match.get("divisor", 1), rel_tol=1e-5)
+class _Mask(NamedTuple):
+    """True where the random numbers are below a bound, or with `below` unset above it: a `share` of the time."""
+
+    below: bool
+    share: float
+
+    @classmethod
+    def of(cls, builder: RuleBuilder, match: Match) -> "_Mask | None":
+        if "uniform" not in builder.producers[match["draw"]].attrs or not builder.type(builder.root.output(0)).is_float:
+            return None
+        negations = [step.op for step in match["steps"]].count("Not") + ("inverted" in match)
+        below = (builder.producers[match["test"]].op in _BELOW) == (negations % 2 == 0)
+        bound = min(max(match["bound"], 0), 1)
+        return cls(below, bound if below else 1 - bound)
+
+    def is_offset_by(self, scaling: Match) -> bool:
+        """Whether a match of `_scaled` divides by the share."""
+        return math.isclose(self.share * scaling.get("factor", 1), scaling.get("divisor", 1), rel_tol=1e-5)
 
 
-def dropouts() -> list[Rule]:
+class Dropouts:
     """The rules, for one sweep, that put `share * Dropout(ones)` in the place of a mask in a product.
 
     Outside training that is the mask's mean. A mask that several values share stays one. Any other use of the random
     numbers is left alone, and so refused.
     """
-    drawn: dict[str, tuple[tuple[bool, float], str]] = {}
 
-    def multiplier(builder: RuleBuilder, match: Match) -> tuple[str, float]:
-        """`mask / share`, and the share that the mask keeps. Numbers that give two different masks have no such form."""
-        negations = sum(step.op == "Not" for step in match["steps"]) + ("dropped" in match)
-        keeps_below = (builder.producers[match["test"]].op in _BELOW) == (negations % 2 == 0)
-        bound = min(max(match["bound"], 0), 1)
-        share = bound if keeps_below else 1 - bound
-        if match["draw"] not in drawn:
-            dropout = builder.emit(new_node("Dropout", match["ones"], rate=round(1 - share, 7)))
-            drawn[match["draw"]] = (keeps_below, share), dropout
-        first, name = drawn[match["draw"]]
+    def __init__(self) -> None:
+        x = Capture("x")
+        masked = x * _MASK | Apply("Where", _MASK, x, 0) | Apply("Where", _MASK, 0, x.named("inverted"))
+        self.rules = [
+            Rule(_scaled(_MASK), self._scaled_mask),
+            Rule(masked, self._masked),
+            Rule(_scaled(x), self._rescaled),
+        ]
+        self._dropouts: dict[str, tuple[_Mask, str]] = {}
+        # The values that have been multiplied by a mask's share, which a later factor may undo.
+        self._shrunk: dict[str, tuple[_Mask, Node]] = {}
+
+    def _multiplier(self, builder: RuleBuilder, match: Match, mask: _Mask) -> str | None:
+        """`mask / share`. Random numbers that give two different masks have no such form."""
+        if match["draw"] not in self._dropouts:
+            dropout = builder.emit(new_node("Dropout", match["ones"], rate=round(1 - mask.share, 7)))
+            self._dropouts[match["draw"]] = mask, dropout
+        first, name = self._dropouts[match["draw"]]
         for step in match["steps"]:
-            name = builder.emit(step.replace(inputs=(name,))) if step.op == "Reshape" else name
-        return name if first == (keeps_below, share) else "", share
+            if step.op == "Reshape":
+                name = builder.emit(step.replace(inputs=(name,)))
+        return name if first == mask else None
 
-    def is_float(builder: RuleBuilder, match: Match) -> bool:
-        return builder.producers[match["draw"]].attrs.get("uniform") and builder.type(builder.root.output(0)).is_float
+    def _scaled_mask(self, builder: RuleBuilder, match: Match) -> str | None:
+        mask = _Mask.of(builder, match)
+        return self._multiplier(builder, match, mask) if mask and mask.is_offset_by(match) else None
 
-    @rule(_scaled(_MASK))
-    def scaled_mask(builder: RuleBuilder, match: Match) -> str | None:
-        name, share = multiplier(builder, match) if is_float(builder, match) else ("", 0)
-        return name if _undoes(match, share) else None
-
-    @rule(
-        Capture("x") * _MASK
-        | Apply("Where", _MASK, Capture("x"), 0)
-        | Apply("Where", _MASK, 0, Capture("x").named("dropped"))
-    )
-    def masked(builder: RuleBuilder, match: Match) -> Node | None:
-        if builder.number(match["x"]) is not None or not is_float(builder, match):
+    def _masked(self, builder: RuleBuilder, match: Match) -> Node | None:
+        x, mask = match["x"], _Mask.of(builder, match)
+        if not mask or builder.number(x) is not None or not (multiplier := self._multiplier(builder, match, mask)):
             return None
-        name, share = multiplier(builder, match)
-        if not name:
-            return None
-        if (scaling := builder.match(_scaled(Capture("x")), match["x"])) and _undoes(scaling, share):
-            return new_node("Mul", scaling["x"], name)
-        product = builder.emit(new_node("Mul", match["x"], name))
-        shares[builder.root.output(0)] = product, share
-        return new_node("Mul", product, builder.constant(np.float32(share)))
+        if (scaling := builder.match(_scaled(Capture("x")), x)) and mask.is_offset_by(scaling):
+            return new_node("Mul", scaling["x"], multiplier)
+        dropped = new_node("Mul", x, multiplier)
+        self._shrunk[builder.root.output(0)] = mask, dropped
+        return new_node("Mul", builder.emit(dropped), builder.constant(np.float32(mask.share)))
 
-    shares: dict[str, tuple[str, float]] = {}
-
-    @rule(_scaled(Capture("y")))
-    def rescaled(builder: RuleBuilder, match: Match) -> Node | None:
-        product, share = shares.get(match["y"], ("", 0))
-        return builder.producers[product] if product and _undoes(match, share) else None
-
-    return [scaled_mask, masked, rescaled]
+    def _rescaled(self, builder: RuleBuilder, match: Match) -> Node | None:
+        mask, dropped = self._shrunk.get(match["x"], (None, None))
+        return dropped if mask and mask.is_offset_by(match) else None
 
 
 @rule(Capture("x") * Apply("Dropout").named("mask"))
