@@ -35,6 +35,7 @@ class _Placer(ViewRewriter):
         super().__init__(source)
         self._layouts = layout, filter_layout
         self._wanted: dict[str, tuple[Ints, int]] = {}
+        self._movable = {node: movable_inputs(node, source.types) for node in source.nodes}
         self._find_wanted_orders()
 
     def _find_wanted_orders(self) -> None:
@@ -63,7 +64,7 @@ class _Placer(ViewRewriter):
             return [(node.inputs[0], permuted(self._perm(node), order)) for order in after]
         if OPS[node.op].reshapes or node.op == "AllFinite":
             return []
-        if positions := movable_inputs(node, self.source.types):
+        if positions := self._movable[node]:
             return [(node.inputs[position], order) for position in positions for order in after]
         return list(zip(node.inputs, pinned(node, self.source.types, *self._layouts).inputs))
 
@@ -79,7 +80,7 @@ class _Placer(ViewRewriter):
             self.keep(node.replace(inputs=tuple(self.view(name).base for name in node.inputs)))
         elif OPS[node.op].reshapes and types[node.inputs[0]].size:
             self._reshape(node)
-        elif positions := movable_inputs(node, types):
+        elif positions := self._movable[node]:
             self._apply(node, moved(node, types, positions, self._best_order(node, positions)))
         else:
             self._apply(node, pinned(node, types, *self._layouts))
