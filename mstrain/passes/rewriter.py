@@ -27,6 +27,7 @@ class Rewriter(Builder):
         super().__init__([*source.input_names, *source.tensors, *source.producers])
         self.source = source
         self.tensors.update(source.tensors)
+        self.variables.update(source.variables)
         self.types = dict(source.types)
 
     def store(self, name: str, values: Any) -> str:
@@ -36,7 +37,7 @@ class Rewriter(Builder):
 
     def constant_value(self, name: str) -> np.ndarray | None:
         """The contents of a stored value that never changes."""
-        return np.asarray(self.tensors[name]) if name in self.tensors and name not in self.source.variables else None
+        return np.asarray(self.tensors[name]) if name in self.tensors and name not in self.variables else None
 
     def infer(self, node: Node) -> tuple[TensorType, ...]:
         """The types of the outputs of a node that reads values of this graph."""
@@ -67,7 +68,7 @@ class Rewriter(Builder):
     def finish(self, **changes: Any) -> Graph:
         """The new graph, with the source's interface unless `changes` say otherwise, and without dead nodes."""
         fields = {"nodes": tuple(self.nodes), "tensors": self.tensors, "types": self.types}
-        return self.source.replace(**fields | changes).pruned()
+        return self.source.replace(**fields | {"variables": frozenset(self.variables)} | changes).pruned()
 
 
 def with_producers(graph: Graph, nodes: Iterable[Node]) -> Graph:

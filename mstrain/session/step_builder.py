@@ -13,7 +13,6 @@ class StepBuilder(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         self.keep(*graph.nodes)
-        self.variables = set(graph.variables)
 
     def declare(self, name: str, kind: TensorType) -> str:
         """Declare a variable whose values are in the store."""
@@ -22,6 +21,3 @@ class StepBuilder(Rewriter):
     def committed(self, accepted: str, updates: Mapping[str, str]) -> dict[str, str]:
         """`updates`, each through a Commit node that keeps the old value unless the step is `accepted`."""
         return {name: self.add("Commit", accepted, value, name, name=name) for name, value in updates.items()}
-
-    def finish_step(self, outputs: tuple[str, ...], updates: Mapping[str, str]) -> Graph:
-        return self.finish(outputs=outputs, updates=updates, variables=frozenset(self.variables))

@@ -71,7 +71,7 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     graph, gradients = forward_and_backward(dataclasses.replace(spec, graph=source, perms={}, frozen=frozenset()))
     builder = StepBuilder(graph)
     updates = {**graph.updates, **setup.optimizer.update(builder, gradients, {})}
-    step = network.with_values(builder.finish_step(graph.outputs[: 1 + len(predictions)], updates))
+    step = network.with_values(builder.finish(outputs=graph.outputs[: 1 + len(predictions)], updates=updates))
     labels = session.specs.label_names(last.types)
     return StoredTraining(step, labels, _loss_part(step, labels))
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from mstrain.graph import Builder, TensorSpec, validate
+from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.specialize import specialize
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.store import Store, filter_perms
@@ -66,6 +68,14 @@ def test_a_call_shares_variables_with_the_graph_that_it_extends():
     builder = Builder.extending(model)
     builder.inline(model, ["x"])
     assert builder.tensors.keys() - model.tensors.keys() == {"constant_1"}
+
+
+def test_a_rewriter_shares_its_own_variables_and_keeps_new_ones():
+    model = specialize(encoder(), [SHAPE])
+    builder = Rewriter(model)
+    builder.keep(*model.nodes)
+    tied, apart = (builder.inline(graph, ["x"]) for graph in (model, model.renamed({"fc.bias": "other"})))
+    assert validate(builder.finish(outputs=(*tied, *apart))).variables == model.variables | {"other"}
 
 
 def test_renamed_variables_stay_apart():

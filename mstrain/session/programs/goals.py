@@ -28,7 +28,7 @@ def finish_step(graph: Graph, spec: ProgramSpec, gradients: Mapping[str, str]) -
     elif spec.optimizer:
         updates |= spec.optimizer.update(builder, gradients, spec.perms)
     report = builder.add("Report", accepted, *reported)
-    return builder.finish_step((report, *others), builder.committed(accepted, updates))
+    return builder.finish(outputs=(report, *others), updates=builder.committed(accepted, updates))
 
 
 def optimizer_step(spec: ProgramSpec) -> Graph:
@@ -49,4 +49,5 @@ def optimizer_step(spec: ProgramSpec) -> Graph:
             cleared[total] = builder.add("Expand", zero, shape=kind.shape)
     accepted = builder.add("AllFinite", *gradients.values())
     updates = spec.optimizer.update(builder, gradients, spec.perms) if spec.optimizer else {}
-    return builder.finish_step((builder.add("Report", accepted),), builder.committed(accepted, updates) | cleared)
+    report = builder.add("Report", accepted)
+    return builder.finish(outputs=(report,), updates=builder.committed(accepted, updates) | cleared)
