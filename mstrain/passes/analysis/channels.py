@@ -165,7 +165,7 @@ def _mapped_axes(context: GraphContext, node: Node) -> list[MappedAxis]:
 
 def _mapped_spans(context: GraphContext, node: Node, found: Mapping[str, Spans]) -> Spans:
     """The spans that the op's axis map carries to its result: none if it reduces them, and None if it loses them."""
-    rank, kept, is_reduced = len(context.shape(node.output(0))), set(), False
+    rank, kept, is_reduced = len(context.shape(node.output(0))), set[Span](), False
     for mapped in _mapped_axes(context, node):
         for name, axis in zip(node.inputs, mapped.inputs):
             if axis is None or name not in value_inputs(node):

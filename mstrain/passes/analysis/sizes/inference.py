@@ -207,7 +207,7 @@ class Sizes(Mapping[str, SymbolicType]):
         if is_static:
             results = _static_types(node, inputs)
             if node.op != "Mark" and is_foldable(node, lambda name: self.constant(name) is not None, lambda: results):
-                values = folded(node, [kind and (kind, kind.constant) for kind in inputs])
+                values = folded(node, [(kind, kind.constant) if kind else None for kind in inputs])
                 return [SymbolicType(value.shape, value.dtype, value) for value in values]
         else:
             results = dynamic_types(self.constraints, node, inputs, lambda: self.attributes(node))

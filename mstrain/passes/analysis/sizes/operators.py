@@ -131,7 +131,8 @@ def _without_sizes(
     mixes_dtypes = len({kind.known_dtype for kind in inputs if kind}) > 1
     if definition.axes is NO_AXIS_MAP or (mixes_dtypes and (definition.product or node.op == "Concat")):
         return [SymbolicType()] * len(node.outputs)
-    dtypes, shapes = [kind and kind.known_dtype for kind in inputs], [kind.dims if kind else () for kind in inputs]
+    dtypes = [kind.known_dtype if kind else None for kind in inputs]
+    shapes = [kind.dims if kind else () for kind in inputs]
     declared = declared_types(node.replace(attrs=attrs or node.attrs), dtypes, [len(dims or ()) for dims in shapes])
     if not definition.shape_only and (attrs is None or None in shapes):
         return [SymbolicType(None, dtype) for dtype, _ in declared]
