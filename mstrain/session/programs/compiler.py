@@ -7,7 +7,7 @@ import functools
 import gc
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -42,14 +42,14 @@ def compile_spec(spec: ProgramSpec) -> Compiled:
         # The entry is whole and the user's own, but XLA may still refuse it, in ways of its own.
         except Exception as error:
             _log.warning("The compile cache's entry %s does not load, so it is compiled again: %r", key, error)
-    compiled = _build(lowered(), spec.frozen)
+    with _collecting_afterwards():
+        compiled = _build(lowered(), spec.frozen)
+        lowered.cache_clear()
     if key:
         try:
             disk_cache.save(key, pickle.dumps([part.serialized() if part else None for part in compiled]))
         except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
             _log.warning("XLA cannot save a program for the compile cache, so each process compiles it: %r", error)
-    lowered.cache_clear()
-    _give_back_memory()
     return compiled
 
 
@@ -79,8 +79,17 @@ def _with_traceable_functions(spec: ProgramSpec) -> ProgramSpec:
     return dataclasses.replace(spec, graph=specialize(spec.graph, spec.shapes))
 
 
-def _give_back_memory() -> None:
-    """Compilers leave many small blocks free all over the heap, which glibc would keep."""
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """Collect garbage once, at the end: the passes make many objects and few cycles, and each collection visits all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
     gc.collect()
+    # Compilers leave many small blocks free all over the heap, which glibc would keep.
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)
