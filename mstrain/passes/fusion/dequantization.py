@@ -14,25 +14,25 @@ def _source(node: Node) -> QuantizedSource:
     return QuantizedSource(node.inputs, node.attrs["encoding"])
 
 
-def absorb_dequantization(plan: FusionBuilder) -> None:
+def absorb_dequantization(builder: FusionBuilder) -> None:
     """KernelMatMul(x, DequantizeWeight(*parts))  ->  KernelMatMul(x, parts), unless it reads another shape."""
-    for index, call in enumerate(plan.items):
+    for index, call in enumerate(builder.items):
         if not (isinstance(call, KernelCall) and call.op in _WEIGHT_OPERANDS):
             continue
         sources, position = list(call.sources), _WEIGHT_OPERANDS[call.op]
         weight = sources[position].tensor
-        node = plan.graph.producers.get(weight)
-        if node and node.op == "DequantizeWeight" and plan.shape(weight) == call.shapes[position]:
+        node = builder.graph.producers.get(weight)
+        if node and node.op == "DequantizeWeight" and builder.shape(weight) == call.shapes[position]:
             sources[position] = _source(node)
-            plan.items[index] = replace(call, sources=tuple(sources))
+            builder.items[index] = replace(call, sources=tuple(sources))
 
 
 def fuse_dequantization(graph: Graph) -> Graph:
     """Give a kernel of its own to each DequantizeWeight that no reader has absorbed."""
-    plan = FusionBuilder(graph)
+    builder = FusionBuilder(graph)
     for node in graph.nodes:
         if node.op == "DequantizeWeight":
-            shape = plan.shape(node.outputs[0])
-            node = KernelCall("KernelDequantize", (_source(node),), (shape,), (), node.outputs).node(plan.shape)
-        plan.keep(node)
-    return plan.finish()
+            shape = builder.shape(node.outputs[0])
+            node = KernelCall("KernelDequantize", (_source(node),), (shape,), (), node.outputs).node(builder.shape)
+        builder.keep(node)
+    return builder.finish()

@@ -6,13 +6,15 @@ from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 
 def fuse_dropout(graph: Graph) -> Graph:
     """Draw each mask in a kernel."""
-    plan = FusionBuilder(graph)
+    builder = FusionBuilder(graph)
     for node in graph.nodes:
         if node.op != "DropoutTraining" or not all_floats(graph, node.inputs[0]):
-            plan.keep(node)
+            builder.keep(node)
             continue
         (x, key), rate, stream = node.inputs, node.attrs["rate"], node.attrs["stream"]
-        mask = plan.value(plan.shape(x), node.output(1))
-        plan.call("KernelDropoutMask", [key], [mask], stream=stream, shape=plan.shape(x), threshold=round(rate * 2**24))
-        plan.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))
-    return plan.finish()
+        mask = builder.value(builder.shape(x), node.output(1))
+        builder.call(
+            "KernelDropoutMask", [key], [mask], stream=stream, shape=builder.shape(x), threshold=round(rate * 2**24)
+        )
+        builder.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))
+    return builder.finish()

@@ -16,18 +16,18 @@ def _has_rows_by_id(graph: Graph, node: Node) -> bool:
 
 def fuse_embeddings(graph: Graph) -> Graph:
     """Serve each Gather of rows that is no view, and each SegmentSum."""
-    plan = FusionBuilder(graph)
+    builder = FusionBuilder(graph)
     for node in graph.nodes:
         if node.op == "SegmentSum" and _has_rows_by_id(graph, node):
-            plan.call("KernelSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
+            builder.call("KernelSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
         elif (
             node.op == "Gather"
             and _has_rows_by_id(graph, node)
-            and plan.shape(node.inputs[1])
+            and builder.shape(node.inputs[1])
             and not attributes(node)["axis"]
         ):
-            plan.call("KernelLookUp", node.inputs, node.outputs)
+            builder.call("KernelLookUp", node.inputs, node.outputs)
         else:
-            plan.keep(node)
-    absorb_dequantization(plan)
-    return plan.finish()
+            builder.keep(node)
+    absorb_dequantization(builder)
+    return builder.finish()

@@ -112,8 +112,8 @@ def _followed(graph: Graph, source: str, chain: Sequence[tuple[Node, str]]) -> t
 class Operands:
     """Numbers the tensors that a call's views read."""
 
-    def __init__(self, plan: FusionBuilder) -> None:
-        self.plan, self.names = plan, list[str]()
+    def __init__(self, builder: FusionBuilder) -> None:
+        self.plan, self.names = builder, list[str]()
 
     def numbered(self, view: View) -> View:
         name = self.plan.origin(view.tensor)

@@ -43,83 +43,85 @@ class Grid(NamedTuple):
         return {"axis": self.axis, "block": self.block}
 
 
-def _is_scalar(at: Site, name: str) -> bool:
-    return at.model.stored[name].size == 1 if name in at.model.stored else at.hint(name).rank == 0
+def _is_scalar(builder: Site, name: str) -> bool:
+    return builder.model.stored[name].size == 1 if name in builder.model.stored else builder.hint(name).rank == 0
 
 
-def _same_grid(at: Site, a: Grid, b: Grid) -> bool:
+def _same_grid(builder: Site, a: Grid, b: Grid) -> bool:
     def same(first: str, second: str) -> bool:
-        values = [at.stored(name) if name else np.zeros(()) for name in (first, second)]
+        values = [builder.stored(name) if name else np.zeros(()) for name in (first, second)]
         return first == second or (values[0] is not None and values[1] is not None and np.array_equal(*values))  # type: ignore[arg-type]
 
-    return same(a.scale, b.scale) and same(a.zero_point, b.zero_point) and (a[2:] == b[2:] or _is_scalar(at, a.scale))
+    return (
+        same(a.scale, b.scale) and same(a.zero_point, b.zero_point) and (a[2:] == b[2:] or _is_scalar(builder, a.scale))
+    )
 
 
-def quantized(at: Site, x: str, grid: Grid, dtype: np.dtype | None = None) -> str:
+def quantized(builder: Site, x: str, grid: Grid, dtype: np.dtype | None = None) -> str:
     """The levels of `x`: of the zero point's type, else of `dtype`, else uint8."""
     if grid.zero_point:
-        stored = at.stored(grid.zero_point)
-        dtype = at.hint(grid.zero_point).dtype if stored is None else stored.dtype
+        stored = builder.stored(grid.zero_point)
+        dtype = builder.hint(grid.zero_point).dtype if stored is None else stored.dtype
     dtype = dtype or np.dtype(np.uint8)
     if (wide := protos.widened(dtype)).kind not in "iu":
         raise ValueError(f"quantising to {dtype} is not supported")
     bounds = ml_dtypes.iinfo(dtype)
     limits = {"low": int(bounds.min), "high": int(bounds.max), "dtype": wide}
-    return at.add("Quantize", cast_to(at, x, FLOAT), *grid[:2], **limits, **grid.attrs)
+    return builder.add("Quantize", cast_to(builder, x, FLOAT), *grid[:2], **limits, **grid.attrs)
 
 
-def dequantized(at: Site, levels: str, grid: Grid, done: dict[str, str] | None = None) -> str:
+def dequantized(builder: Site, levels: str, grid: Grid, done: dict[str, str] | None = None) -> str:
     """The floats that `levels` stand for, by a way that gradients can take. `done` holds results for the same grid."""
     done = {} if done is None else done
     if levels not in done:
-        done[levels] = _dequantized(at, levels, grid, done)
+        done[levels] = _dequantized(builder, levels, grid, done)
     return done[levels]
 
 
-def _dequantized(at: Site, levels: str, grid: Grid, done: dict[str, str]) -> str:
-    if all(at.stored(name) is not None for name in (levels, *grid[:2]) if name):
-        return _stored_weight(at, levels, grid)
-    source = at.model.producers.get(levels)
+def _dequantized(builder: Site, levels: str, grid: Grid, done: dict[str, str]) -> str:
+    if all(builder.stored(name) is not None for name in (levels, *grid[:2]) if name):
+        return _stored_weight(builder, levels, grid)
+    source = builder.model.producers.get(levels)
     if source and source.op == "Quantize":
         own = Grid(source.input(1), source.input(2), source.attrs["axis"], source.attrs["block"])
-        rounded = at.add("FakeQuantize", *source.inputs, **{k: v for k, v in source.attrs.items() if k != "dtype"})
-        if _same_grid(at, own, grid):
+        rounded = builder.add("FakeQuantize", *source.inputs, **{k: v for k, v in source.attrs.items() if k != "dtype"})
+        if _same_grid(builder, own, grid):
             return rounded
-        if _is_scalar(at, own.scale):
-            levels = at.add("Div", rounded, own.scale)
-            levels = at.add("Add", levels, cast_to(at, own.zero_point, FLOAT)) if own.zero_point else levels
-    elif source and _is_scalar(at, grid.scale) and (node := _commuting(at, source)):
+        if _is_scalar(builder, own.scale):
+            levels = builder.add("Div", rounded, own.scale)
+            levels = builder.add("Add", levels, cast_to(builder, own.zero_point, FLOAT)) if own.zero_point else levels
+    elif source and _is_scalar(builder, grid.scale) and (node := _commuting(builder, source)):
         inputs, chosen = list(node.inputs), _COMMUTING.get(node.op, slice(1))
-        inputs[chosen] = [name and dequantized(at, name, grid, done) for name in inputs[chosen]]
-        done.update(zip(node.outputs, at.add_many(node.op, len(node.outputs), *inputs, **node.attrs)))
+        inputs[chosen] = [name and dequantized(builder, name, grid, done) for name in inputs[chosen]]
+        done.update(zip(node.outputs, builder.add_many(node.op, len(node.outputs), *inputs, **node.attrs)))
         return done[levels]
-    return at.add("Dequantize", levels, *grid[:2], **grid.attrs)
+    return builder.add("Dequantize", levels, *grid[:2], **grid.attrs)
 
 
-def _commuting(at: Site, node: Node) -> Node | None:
+def _commuting(builder: Site, node: Node) -> Node | None:
     """`node` in a form that may run on floats instead of levels."""
     if (node.op == "Pad" and not node.input(1)) or node.attrs.get("kind") == Activation.RELU:
-        inputs = node.inputs[0], at.constant(0, like=node.inputs[0])
+        inputs = node.inputs[0], builder.constant(0, like=node.inputs[0])
         return node.replace(inputs=inputs) if node.op == "Pad" else Node("Clip", inputs, node.outputs)
     picks = node.op == "Resize" or (node.op == "Reduce" and node.attrs["kind"] in (Reduction.MAX, Reduction.MIN))
     return node if picks or node.op in _COMMUTING or OPS[node.op].reshapes else None
 
 
-def _stored_weight(at: Site, levels: str, grid: Grid) -> str:
+def _stored_weight(builder: Site, levels: str, grid: Grid) -> str:
     """One tensor for all the nodes that dequantise the same integers alike, so that a tied weight stays tied."""
-    key = levels, grid._replace(axis=0) if _is_scalar(at, grid.scale) else grid
-    if key not in at.model.dequantized:
-        values = np.asarray(at.stored(levels))
+    key = levels, grid._replace(axis=0) if _is_scalar(builder, grid.scale) else grid
+    if key not in builder.model.dequantized:
+        values = np.asarray(builder.stored(levels))
         bits, values = protos.bits_of(values.dtype), values.astype(protos.widened(values.dtype), copy=False)
-        scale, zero_point = (at.stored(name) if name else np.zeros((), INT) for name in grid[:2])
+        scale, zero_point = (builder.stored(name) if name else np.zeros((), INT) for name in grid[:2])
         weight = _quantized_tensor(values, scale, zero_point, grid)
         is_kept = weight.has_levels and weight.size > 1 and (weight.ndim > 1 or not grid.block)
-        name = at.model.dequantized[key] = at.model.names.fresh(f"{levels}/dequantized")
+        name = builder.model.dequantized[key] = builder.model.names.fresh(f"{levels}/dequantized")
         if is_kept and bits < 8:
             weight = weight.packed(bits)
-        at.model.store(name, weight if is_kept else np.asarray(weight))
-        at.model.preferred[name] = levels
-    return at.model.dequantized[key]
+        builder.model.store(name, weight if is_kept else np.asarray(weight))
+        builder.model.preferred[name] = levels
+    return builder.model.dequantized[key]
 
 
 def _quantized_tensor(values: np.ndarray, scale: Any, zero_point: Any, grid: Grid) -> Quantized:
@@ -156,127 +158,144 @@ def _checked(weight: Quantized) -> Quantized:
 # `saturate` concerns only 8-bit floats, and float32 is the one `precision` of graphs.
 @reader("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize_linear(
-    at: Site, x: str, scale: str, zero_point: str = "", *,
+    builder: Site, x: str, scale: str, zero_point: str = "", *,
     axis: int = 1, block_size: int = 0, output_dtype: int = 0, saturate: int = 1, precision: int = 0,
 ) -> str:  # fmt: skip
     dtype = protos.element_type(output_dtype) if output_dtype else None
-    return quantized(at, x, Grid(scale, zero_point, axis, block_size), dtype)
+    return quantized(builder, x, Grid(scale, zero_point, axis, block_size), dtype)
 
 
 # Every `output_dtype` is a float type, and so float32 in a graph.
 @reader("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(
-    at: Site, x: str, scale: str, zero_point: str = "", *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    builder: Site,
+    x: str,
+    scale: str,
+    zero_point: str = "",
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> str:
-    return dequantized(at, x, Grid(scale, zero_point, axis, block_size))
+    return dequantized(builder, x, Grid(scale, zero_point, axis, block_size))
 
 
 @reader("DynamicQuantizeLinear")
-def dynamic_quantize_linear(at: Site, x: str) -> tuple[str, str, str]:
-    scale, zero_point = at.add_many("DynamicRange", 2, x)
-    return quantized(at, x, Grid(scale, zero_point)), scale, zero_point
+def dynamic_quantize_linear(builder: Site, x: str) -> tuple[str, str, str]:
+    scale, zero_point = builder.add_many("DynamicRange", 2, x)
+    return quantized(builder, x, Grid(scale, zero_point)), scale, zero_point
 
 
-def dequantized_bias(at: Site, bias: str, x_scale: str, w_scale: str) -> str:
+def dequantized_bias(builder: Site, bias: str, x_scale: str, w_scale: str) -> str:
     """An int32 bias counts in steps of the product of the two scales."""
     if not bias:
         return ""
-    x, w = at.stored(x_scale), at.stored(w_scale)
-    scale = at.add("Mul", x_scale, w_scale) if x is None or w is None else at.constant(x.astype(FLOAT) * w)
-    return dequantized(at, bias, Grid(scale, axis=-1))
+    x, w = builder.stored(x_scale), builder.stored(w_scale)
+    scale = builder.add("Mul", x_scale, w_scale) if x is None or w is None else builder.constant(x.astype(FLOAT) * w)
+    return dequantized(builder, bias, Grid(scale, axis=-1))
 
 
 @reader("QLinearConv")
 @layers.windowed
 def qlinear_conv(
-    at: Site, x: str, x_scale: str, x_zero: str, w: str, w_scale: str, w_zero: str, y_scale: str, y_zero: str,
+    builder: Site, x: str, x_scale: str, x_zero: str, w: str, w_scale: str, w_zero: str, y_scale: str, y_zero: str,
     bias: str = "", *, group: int = 1, **window: Any,
 ) -> str:  # fmt: skip
-    inputs = dequantized(at, x, Grid(x_scale, x_zero)), dequantized(at, w, Grid(w_scale, w_zero, 0))
-    y = layers.conv(at, *inputs, dequantized_bias(at, bias, x_scale, w_scale), group=group, **window)
-    return quantized(at, y, Grid(y_scale, y_zero))
+    inputs = dequantized(builder, x, Grid(x_scale, x_zero)), dequantized(builder, w, Grid(w_scale, w_zero, 0))
+    y = layers.conv(builder, *inputs, dequantized_bias(builder, bias, x_scale, w_scale), group=group, **window)
+    return quantized(builder, y, Grid(y_scale, y_zero))
 
 
 @reader("QLinearMatMul")
 def qlinear_matmul(
-    at: Site, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, b_zero: str, y_scale: str, y_zero: str
+    builder: Site, a: str, a_scale: str, a_zero: str, b: str, b_scale: str, b_zero: str, y_scale: str, y_zero: str
 ) -> str:
-    y = at.add("MatMul", dequantized(at, a, Grid(a_scale, a_zero, -2)), dequantized(at, b, Grid(b_scale, b_zero, -1)))
-    return quantized(at, y, Grid(y_scale, y_zero, -2))
+    y = builder.add(
+        "MatMul", dequantized(builder, a, Grid(a_scale, a_zero, -2)), dequantized(builder, b, Grid(b_scale, b_zero, -1))
+    )
+    return quantized(builder, y, Grid(y_scale, y_zero, -2))
 
 
-def _integer_product(at: Site, product: Callable[[Site, str, str], str], *operands: tuple[str, str, int]) -> str:
+def _integer_product(builder: Site, product: Callable[[Site, str, str], str], *operands: tuple[str, str, int]) -> str:
     """The int32 `product` of two operands, each its levels, zero point and the axis along which that may vary."""
 
     def centred(levels: str, zero_point: str, axis: int) -> str:
-        zero_point = cast_to(at, zero_point, INT) if zero_point else at.constant(0)
-        if at.hint(zero_point).rank == 1:
-            trailing = (at.hint(levels).rank or 1) - 1 if axis == 0 else -1 - axis
-            zero_point = at.add("Reshape", zero_point, shape=(-1, *(1,) * trailing))
-        return at.add("Sub", cast_to(at, levels, INT), zero_point)
+        zero_point = cast_to(builder, zero_point, INT) if zero_point else builder.constant(0)
+        if builder.hint(zero_point).rank == 1:
+            trailing = (builder.hint(levels).rank or 1) - 1 if axis == 0 else -1 - axis
+            zero_point = builder.add("Reshape", zero_point, shape=(-1, *(1,) * trailing))
+        return builder.add("Sub", cast_to(builder, levels, INT), zero_point)
 
-    def in_floats(at: Site, *scales: str) -> str:
+    def in_floats(builder: Site, *scales: str) -> str:
         grids = (Grid(scale, zero_point, axis) for scale, (_, zero_point, axis) in zip(scales, operands))
-        return product(at, *(dequantized(at, operand[0], grid) for operand, grid in zip(operands, grids)))
+        return product(builder, *(dequantized(builder, operand[0], grid) for operand, grid in zip(operands, grids)))
 
     a, b = (centred(*operand) for operand in operands)
-    if all(not zero_point or (at.hint(zero_point).rank or 0) < 2 for _, zero_point, _ in operands):
-        at.model.float_products[a] = in_floats
-    return product(at, a, b)
+    if all(not zero_point or (builder.hint(zero_point).rank or 0) < 2 for _, zero_point, _ in operands):
+        builder.model.float_products[a] = in_floats
+    return product(builder, a, b)
 
 
 @reader("MatMulInteger")
-def matmul_integer(at: Site, a: str, b: str, a_zero: str = "", b_zero: str = "") -> str:
-    return _integer_product(at, arithmetic.matmul, (a, a_zero, -2), (b, b_zero, -1))
+def matmul_integer(builder: Site, a: str, b: str, a_zero: str = "", b_zero: str = "") -> str:
+    return _integer_product(builder, arithmetic.matmul, (a, a_zero, -2), (b, b_zero, -1))
 
 
 @reader("ConvInteger")
 @layers.windowed
-def conv_integer(at: Site, x: str, w: str, x_zero: str = "", w_zero: str = "", *, group: int = 1, **window: Any) -> str:
-    def product(at: Site, x: str, w: str) -> str:
-        return layers.conv(at, x, w, group=group, **window)
+def conv_integer(
+    builder: Site, x: str, w: str, x_zero: str = "", w_zero: str = "", *, group: int = 1, **window: Any
+) -> str:
+    def product(builder: Site, x: str, w: str) -> str:
+        return layers.conv(builder, x, w, group=group, **window)
 
-    return _integer_product(at, product, (x, x_zero, -1), (w, w_zero, 0))
+    return _integer_product(builder, product, (x, x_zero, -1), (w, w_zero, 0))
 
 
 @reader("Add")
-def add(at: Site, a: str, b: str) -> str:
+def add(builder: Site, a: str, b: str) -> str:
     """Also where a dequantised weight gets an offset, for which ONNX has no slot."""
-    weight, offset = at.model.stored.get(a), at.stored(b)
+    weight, offset = builder.model.stored.get(a), builder.stored(b)
     if (
         isinstance(weight, Quantized)
         and weight.is_per_channel
         and offset is not None
-        and b in at.model.constants
+        and b in builder.model.constants
         and offset.shape == weight.scale.shape
     ):
-        name = at.model.store(at.model.names.fresh(a), dataclasses.replace(weight, offset=weight.offset + offset))
-        at.model.preferred[name] = at.model.preferred.get(a, a)
+        name = builder.model.store(
+            builder.model.names.fresh(a), dataclasses.replace(weight, offset=weight.offset + offset)
+        )
+        builder.model.preferred[name] = builder.model.preferred.get(a, a)
         return name
-    return arithmetic.same_meaning(at, a, b)
+    return arithmetic.same_meaning(builder, a, b)
 
 
 @reader("Mul")
-def multiply(at: Site, a: str, b: str) -> str:
+def multiply(builder: Site, a: str, b: str) -> str:
     """Also where an integer product gets its scales."""
-    producers = at.model.producers
+    producers = builder.model.producers
     for scaled, factor in ((a, b), (b, a)):
         cast = producers.get(scaled)
         product = (
-            producers.get(cast.inputs[0]) if cast and cast.op == "Cast" and at.hint(scaled).dtype == FLOAT else None
+            producers.get(cast.inputs[0])
+            if cast and cast.op == "Cast" and builder.hint(scaled).dtype == FLOAT
+            else None
         )
-        if product and (in_floats := at.model.float_products.get(product.input(0))):
+        if product and (in_floats := builder.model.float_products.get(product.input(0))):
             pair = producers[factor].inputs if factor in producers and producers[factor].op == "Mul" else None
-            first, second = sorted(pair or (at.constant(1.0), factor), key=lambda name: name in at.model.stored)
-            if _is_scalar(at, first) and _is_per_channel(at, second, product):
-                return in_floats(at, first, second)
-            return at.add("Mul", in_floats(at, at.constant(1.0), at.constant(1.0)), factor)
-    return arithmetic.same_meaning(at, a, b)
+            first, second = sorted(
+                pair or (builder.constant(1.0), factor), key=lambda name: name in builder.model.stored
+            )
+            if _is_scalar(builder, first) and _is_per_channel(builder, second, product):
+                return in_floats(builder, first, second)
+            return builder.add("Mul", in_floats(builder, builder.constant(1.0), builder.constant(1.0)), factor)
+    return arithmetic.same_meaning(builder, a, b)
 
 
-def _is_per_channel(at: Site, scale: str, product: Node) -> bool:
+def _is_per_channel(builder: Site, scale: str, product: Node) -> bool:
     """Whether `scale`, as a factor of the result, varies along nothing but the output channels."""
-    if (values := at.stored(scale)) is None or values.size == 1:
-        return _is_scalar(at, scale)
-    axis = -1 if product.op == "MatMul" else 1 - (at.hint(product.inputs[1]).rank or 0)
+    if (values := builder.stored(scale)) is None or values.size == 1:
+        return _is_scalar(builder, scale)
+    axis = -1 if product.op == "MatMul" else 1 - (builder.hint(product.inputs[1]).rank or 0)
     return values.ndim >= -axis > 0 and values.shape[axis] == values.size
