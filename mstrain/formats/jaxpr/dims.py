@@ -76,7 +76,8 @@ def compute(dim: Dim, batch: T, number: Callable[[int], T], combine: Callable[[s
 
 @functools.lru_cache(maxsize=256)
 def _parsed(text: str) -> Any:
-    return compute(text, symbol(BATCH), int, lambda _, function, a, b: function(a, b))
+    batch: Any = symbol(BATCH)
+    return compute(text, batch, int, lambda _, function, a, b: function(a, b))
 
 
 def symbolic(shape: Shape) -> Dims:

@@ -37,25 +37,25 @@ def _hard_sigmoid(piece: Piece, x: Polynomial, slope: float, offset: float) -> P
 
 
 # Each takes a piece, the argument, and the node's alpha and beta.
-_KINDS: dict[Activation, Callable[..., Polynomial]] = {
-    Activation.RELU: lambda piece, x, *_: piece.maximum(x, 0),
-    Activation.RELU6: lambda piece, x, *_: piece.minimum(piece.maximum(x, 0), 6),
-    Activation.LEAKY_RELU: lambda piece, x, alpha, _: x if piece.sign(x) > 0 else x * alpha,
-    Activation.ELU: lambda piece, x, alpha, _: _elu(piece, x, alpha),
+_KINDS: dict[Activation, Callable[[Piece, Polynomial, Any, Any], Polynomial]] = {
+    Activation.RELU: lambda piece, x, alpha, beta: piece.maximum(x, 0),
+    Activation.RELU6: lambda piece, x, alpha, beta: piece.minimum(piece.maximum(x, 0), 6),
+    Activation.LEAKY_RELU: lambda piece, x, alpha, beta: x if piece.sign(x) > 0 else x * alpha,
+    Activation.ELU: lambda piece, x, alpha, beta: _elu(piece, x, alpha),
     Activation.SELU: lambda piece, x, alpha, beta: _elu(piece, x, alpha) * beta,
-    Activation.SOFTPLUS: lambda piece, x, *_: (
+    Activation.SOFTPLUS: lambda piece, x, alpha, beta: (
         piece.maximum(x, 0) + piece.call(math.log, piece.call(math.exp, piece.minimum(x, -x)) + 1)
     ),
-    Activation.SIGMOID: lambda piece, x, *_: _sigmoid(piece, x),
-    Activation.TANH: lambda piece, x, *_: _sigmoid(piece, x * 2) * 2 - 1,
-    Activation.GELU: lambda piece, x, *_: x * (piece.call(math.erf, x * 0.5**0.5) + 1) * 0.5,
-    Activation.GELU_TANH: lambda piece, x, *_: (
+    Activation.SIGMOID: lambda piece, x, alpha, beta: _sigmoid(piece, x),
+    Activation.TANH: lambda piece, x, alpha, beta: _sigmoid(piece, x * 2) * 2 - 1,
+    Activation.GELU: lambda piece, x, alpha, beta: x * (piece.call(math.erf, x * 0.5**0.5) + 1) * 0.5,
+    Activation.GELU_TANH: lambda piece, x, alpha, beta: (
         x * _sigmoid(piece, (x + x * x * x * GELU_TANH_CUBIC) * GELU_TANH_SLOPE * 2)
     ),
-    Activation.SWISH: lambda piece, x, *_: x * _sigmoid(piece, x),
+    Activation.SWISH: lambda piece, x, alpha, beta: x * _sigmoid(piece, x),
     Activation.HARD_SIGMOID: _hard_sigmoid,
-    Activation.HARD_SWISH: lambda piece, x, *_: x * _hard_sigmoid(piece, x, 1 / 6, 0.5),
-    Activation.SOFTSIGN: lambda piece, x, *_: x * piece.call(reciprocal, piece.maximum(x, -x) + 1),
+    Activation.HARD_SWISH: lambda piece, x, alpha, beta: x * _hard_sigmoid(piece, x, 1 / 6, 0.5),
+    Activation.SOFTSIGN: lambda piece, x, alpha, beta: x * piece.call(reciprocal, piece.maximum(x, -x) + 1),
 }
 ALL_KINDS = frozenset(_KINDS)
 SMOOTH_AT_ZERO = ALL_KINDS - {"relu", "relu6", "leaky_relu", "elu", "selu", "softplus"}

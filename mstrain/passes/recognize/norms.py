@@ -187,7 +187,7 @@ def group_norm(builder: RuleBuilder, match: Match) -> Node | None:
 
 
 def _repeat_runs(builder: RuleBuilder, match: Match) -> list[tuple[bool, Dim]]:
-    shape = builder.shape(match.get("repeated", match["moment"]))
+    shape = builder.shape(match.get("repeated") or match["moment"])
     before = builder.shape(match["moment"], len(shape))
     return runs(shape, [axis for axis, size in enumerate(before, -len(shape)) if size == 1])
 

@@ -25,6 +25,11 @@ ACTIVATIONS = [
     (jax.nn.hard_swish, "hard_swish"),
     (jax.nn.softplus, "softplus"),
     (jax.nn.soft_sign, "softsign"),
+    (lambda x: (x + abs(x)) / 2, "relu"),
+    (lambda x: jnp.clip(x, 0, 6), "relu6"),
+    (lambda x: jnp.maximum(x, 0.1 * x), "leaky_relu"),
+    (lambda x: jnp.maximum(0, x) + jnp.minimum(0, jnp.exp(x) - 1), "elu"),
+    (lambda x: 1 - jax.nn.sigmoid(-x), "sigmoid"),
 ]
 
 
@@ -69,6 +74,67 @@ def test_softmax_and_a_norm_over_a_middle_axis():
     apply = gated(jax.nn.softmax, lambda x: jax.nn.log_softmax(x, 1), standardized)
     graph = assert_same_as_jax(apply, GAIN, normal(2, 3, 4, 5)).graph
     assert set(op_types(graph)) == {"Mul", "Softmax", "LogSoftmax", "Transpose", "LayerNorm"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.maximum(x, 1e-7),
+        lambda x: jnp.where(abs(x - 1.234) < 1e-3, 0, jnp.maximum(x, 0)),
+        lambda x: jnp.where(x == 0, 1, jnp.maximum(x, 0)),
+    ],
+    ids=["floor", "notch", "one point"],
+)
+def test_a_relu_with_any_exception_keeps_it(function):
+    x = np.float32([[-1, 0, 1.234, 2, 7]])
+    np.testing.assert_array_equal(run_graph(read(lambda p, x: function(x), {}, [x]).graph, x)[0], function(x))
+
+
+def group_norm(axis, spread):
+    """Two groups of the six channels on `axis`. `spread` gives each channel the moment of a group."""
+
+    def apply(x):
+        grouped = x.reshape(*x.shape[:axis], 2, 3, *x.shape[axis + 1 :])
+        axes = tuple(each for each in range(1, grouped.ndim) if each != axis)
+        shape = [x.shape[0], *(6 if each == axis else 1 for each in range(1, x.ndim))]
+        mean, var = (spread(moment).reshape(shape) for moment in (grouped.mean(axes), grouped.var(axes)))
+        return (x - mean) * jax.lax.rsqrt(var + 1e-5)
+
+    return lambda p, x: apply(x * p["gain"])
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_group_norm_needs_each_moment_on_its_own_channels(axis):
+    gain, x = {"gain": normal(6)}, normal(3, 6, 6)
+    repeated = assert_same_as_jax(group_norm(axis, lambda moment: jnp.repeat(moment, 3, 1)), gain, x)
+    assert op_types(repeated.graph) == ["Mul", "GroupNorm"]
+    tiled = group_norm(axis, lambda moment: jnp.broadcast_to(moment[:, None], (moment.shape[0], 3, 2)))
+    assert "GroupNorm" not in op_types(assert_same_as_jax(tiled, gain, x).graph)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_moments_must_meet_their_own_rows(swapped):
+    def standardized(x):
+        source = x.swapaxes(1, 2) if swapped else x
+        return (x - source.mean(-1, keepdims=True)) / jnp.sqrt(source.var(-1, keepdims=True) + 1e-5)
+
+    graph = assert_same_as_jax(gated(standardized), GAIN, normal(2, 5, 5, 5)).graph
+    assert ("LayerNorm" in op_types(graph)) != swapped
+
+
+def test_a_parameter_is_no_coefficient_and_a_shared_result_keeps_its_bias_apart():
+    def apply(p, x):
+        y = x @ p["w"]
+        return y * jax.nn.sigmoid(p["beta"] * y), y + p["b"]
+
+    params = {"w": normal(5, 5), "b": normal(5), "beta": np.float32(1)}
+    assert op_types(assert_same_as_jax(apply, params, normal(4, 5)).graph) == [
+        "MatMul",
+        "Mul",
+        "Activation",
+        "Mul",
+        "Add",
+    ]
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 1), (4, 1), (5,)])

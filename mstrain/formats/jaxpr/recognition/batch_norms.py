@@ -72,7 +72,7 @@ def _statistic(builder: RuleBuilder, name: str, channels: Dim) -> str:
 
 def _moving_averages(graph: Graph, on_data: Set[str]) -> dict[str, _Average]:
     """By the value that is averaged."""
-    matcher, found = Matcher(graph), {}
+    matcher, found = Matcher(graph), dict[str, _Average]()
     # A layer that is used twice starts its second average from its first.
     stored = {name: name for name in graph.variables}
     for node in graph.nodes:
