@@ -10,7 +10,8 @@ from mstrain.graph.enums import Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
 from mstrain.passes.analysis.weight_axes import output_axis
-from mstrain.passes.rewriter import Rewriter
+from mstrain.passes.patterns import Apply, Capture, Match
+from mstrain.passes.rules import RuleBuilder, new_node, rewrite, rule
 
 
 def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
@@ -23,20 +24,20 @@ def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
     if anything else reads the layer's result, or if a tensor is quantised.
     """
     fixed = _fixed_values(graph, frozenset(frozen))
-    folder = _NormFolder(graph)
-    for node in graph.nodes:
-        layer = graph.producers.get(node.inputs[0]) if node.op == "BatchNorm" else None
-        if (
-            layer is not None
-            and OPS[layer.op].is_affine
-            and graph.sole_reader(node.inputs[0]) is node
-            and fixed.issuperset(filter(None, (*layer.inputs[1:], *node.inputs[1:])))
-            and (gain_shape := _gain_shape(graph, layer, node)) is not None
-        ):
-            folder.fold(layer, node, gain_shape)
-        else:
-            folder.keep(node)
-    return folder.finish()
+
+    @rule(Apply("BatchNorm", Capture("y")))
+    def fold(builder: RuleBuilder, match: Match) -> Node | None:
+        layer, norm = graph.producers.get(match["y"]), builder.root
+        if not layer or not OPS[layer.op].is_affine or not builder.has_one_reader(match["y"]):
+            return None
+        if not fixed.issuperset(filter(None, (*layer.inputs[1:], *norm.inputs[1:]))):
+            return None
+        gain_shape = _gain_shape(graph, layer, norm)
+        if gain_shape is None or any(builder.shape(name) != gain_shape[:1] for name in norm.inputs[1:] if name):
+            return None
+        return _folded(builder, layer, norm, gain_shape)
+
+    return rewrite(graph, [fold])
 
 
 def _fixed_values(graph: Graph, frozen: frozenset[str]) -> set[str]:
@@ -66,27 +67,20 @@ def _gain_shape(graph: Graph, layer: Node, norm: Node) -> tuple[int, ...] | None
     return None if axis is None else (weight.shape[axis], *(1,) * (weight.ndim - axis - 1))
 
 
-class _NormFolder(Rewriter):
-    def fold(self, layer: Node, norm: Node, gain_shape: tuple[int, ...]) -> None:
-        scale, offset, mean, var = norm.inputs[1:]
-        channels = gain_shape[0]
-        if any(self.types[name].shape != (channels,) for name in norm.inputs[1:] if name):
-            self.keep(norm)
-            return
-        x, weight, bias = (layer.input(position) for position in range(3))
-        epsilon = self.constant(np.float32(norm.attrs["epsilon"]), "epsilon")
-        deviation = self._compute("Sqrt", self._compute("Add", var, epsilon))
-        gain = self._compute("Div", scale, deviation) if scale else self._compute("Reciprocal", deviation)
-        if bias and layer.op != "MatMul" and self.types[bias].ndim != 1:
-            bias = self._compute("Reshape", bias, shape=(channels,))
-        centred = self._compute("Sub", bias, mean) if bias else self._compute("Neg", mean)
-        shift = self._compute("Mul", centred, gain)
-        shift = self._compute("Add", shift, offset) if offset else shift
-        spread = self._compute("Reshape", gain, shape=gain_shape) if len(gain_shape) > 1 else gain
-        self.keep(layer.replace(inputs=(x, self._compute("Mul", weight, spread), shift), outputs=norm.outputs))
+def _folded(builder: RuleBuilder, layer: Node, norm: Node, gain_shape: tuple[int, ...]) -> Node:
+    def compute(op: str, *inputs: str, **attrs: Any) -> str:
+        if any(name not in builder.tensors or name in builder.source.variables for name in inputs):
+            return builder.add(op, *inputs, output=builder.fresh(f"{inputs[0]}/{op}"), **attrs)
+        values = [np.asarray(builder.tensors[name]) for name in inputs]
+        return builder.constant(apply(new_node(op, **attrs), values)[0], f"{inputs[0]}/{op}")
 
-    def _compute(self, op: str, *inputs: str, **attrs: Any) -> str:
-        values = [self.constant_value(name) for name in inputs]
-        if any(value is None for value in values):
-            return self.add(op, *inputs, output=self.fresh(f"{inputs[0]}/{op}"), **attrs)
-        return self.constant(apply(Node(op, inputs, ("",), attrs), values)[0], f"{inputs[0]}/{op}")
+    scale, offset, mean, var = norm.inputs[1:]
+    x, weight, bias = map(layer.input, range(3))
+    deviation = compute("Sqrt", compute("Add", var, builder.constant(np.float32(norm.attrs["epsilon"]), "epsilon")))
+    gain = compute("Div", scale, deviation) if scale else compute("Reciprocal", deviation)
+    if bias and layer.op != "MatMul" and builder.rank(bias) != 1:
+        bias = compute("Reshape", bias, shape=gain_shape[:1])
+    shift = compute("Mul", compute("Sub", bias, mean) if bias else compute("Neg", mean), gain)
+    shift = compute("Add", shift, offset) if offset else shift
+    spread = compute("Reshape", gain, shape=gain_shape) if len(gain_shape) > 1 else gain
+    return layer.replace(inputs=(x, compute("Mul", weight, spread), shift))

@@ -50,7 +50,8 @@ class RuleBuilder(Builder, Matcher):
     """The graph up to the node that is being matched, which is `root`. Types are inferred when a rule asks for them."""
 
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
-        Builder.__init__(self, [*graph.input_names, *graph.tensors, *graph.producers, *sizes])
+        # A value that is gone may still have a type, so its name stays taken.
+        Builder.__init__(self, [*graph.input_names, *graph.tensors, *graph.producers, *graph.types, *sizes])
         Matcher.__init__(self, graph)
         self.tensors.update(graph.tensors)
         self.producers, self._sizes = dict(graph.producers), sizes

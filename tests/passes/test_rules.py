@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mstrain.graph import Builder, TensorSpec
+from mstrain.graph import Builder, TensorSpec, TensorType
 from mstrain.passes.patterns import Apply, Capture, Matcher, Number, reshaped
 from mstrain.passes.rules import RuleBuilder, new_node, rewrite, rule
 from mstrain.passes.specialize import specialize
@@ -77,6 +77,12 @@ def test_a_rule_sees_earlier_replacements_and_outputs_keep_their_names():
 def test_new_values_of_a_typed_graph_get_types():
     after = rewrite(one_node("Abs", "a"), [root_of_square])
     assert [after.types[name].shape for name in after.producers] == [(2, 3), (2, 3)]
+
+
+def test_a_new_value_does_not_inherit_the_type_of_one_that_is_gone():
+    graph = one_node("Abs", "a")
+    after = rewrite(graph.replace(types={**graph.types, "Square": TensorType((7,), np.dtype(bool))}), [root_of_square])
+    assert after.types[after.nodes[0].output(0)] == graph.types["a"]
 
 
 def test_a_value_that_replaces_a_shared_one_is_shared():

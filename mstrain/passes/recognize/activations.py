@@ -63,11 +63,11 @@ SMOOTH_AT_ZERO = ALL_KINDS - {"relu", "relu6", "leaky_relu", "elu", "selu", "sof
 
 
 def _power(piece: Piece, base: Polynomial, exponent: Polynomial) -> Polynomial:
-    if exponent.number not in (-1, 2, 3):
+    if exponent.number == -1:
+        return piece.call(reciprocal, base)
+    if exponent.number not in (2, 3):
         raise UndecidedError("no activation has this power")
-    return (
-        piece.call(reciprocal, base) if exponent.number == -1 else base * base * (base if exponent.number == 3 else 1)
-    )
+    return base * base * base if exponent.number == 3 else base * base
 
 
 # Each takes a piece and the operands. A comparison gives 1 or 0.
@@ -117,7 +117,8 @@ class _Arithmetic(NamedTuple):
         if not self.op:
             return piece.x
         operands = [each.on(piece) if isinstance(each, _Arithmetic) else Polynomial.of(each) for each in self.operands]
-        return Polynomial.of((_OPS.get(self.op) or _KINDS[Activation(self.op)])(piece, *operands))
+        function: Callable[..., Any] = _OPS.get(self.op) or _KINDS[Activation(self.op)]
+        return Polynomial.of(function(piece, *operands))
 
 
 def activations(kinds: frozenset[Activation]) -> Rule:
@@ -164,7 +165,8 @@ def _spellings(builder: RuleBuilder, node: Node, known: dict[str, dict[str, _Ari
         size = 1 + sum(parts[name].size for name in node.inputs if name in parts)
         if len(parts) == len(varied) and size <= _MOST_NODES:
             rank = max([*(part.rank for part in parts.values()), *(builder.tensors[name].ndim for name in numbers)])
-            found[x] = _Arithmetic(op, (*map((numbers | parts).get, node.inputs), *parameters), size, rank)
+            operands = [numbers[name] if name in numbers else parts[name] for name in node.inputs]
+            found[x] = _Arithmetic(op, (*operands, *parameters), size, rank)
     return found
 
 
@@ -179,14 +181,13 @@ def _identified(spelling: _Arithmetic) -> dict[str, Any] | None:
         return None
     leftmost, rightmost = values[0].terms, values[len(_KINKS)].terms
     slope, floor, gain = leftmost.get((0,), 0.0), -leftmost.get((), 0.0), rightmost.get((0,), 0.0)
-    candidates = dict.fromkeys(_KINDS, (0.0, 0.0)) | {Activation.HARD_SIGMOID: (1 / 6, 0.5)}
+    candidates = {kind: (0.0, 0.0) for kind in _KINDS if kind not in ("leaky_relu", "elu", "selu")}
+    candidates[Activation.HARD_SIGMOID] = 1 / 6, 0.5
     if 0 < slope < 1:
         candidates[Activation.LEAKY_RELU] = float(np.float32(slope)), 0.0
     if floor > 0 and gain > 0:
         candidates |= {Activation.ELU: (floor, 0.0), Activation.SELU: (floor / gain, gain)}
     for kind, (alpha, beta) in candidates.items():
-        if kind == Activation.SELU and not alpha:
-            continue
         if all(value.equals(_KINDS[kind](piece, piece.x, alpha, beta)) for piece, value in zip(pieces, values)):
             return {"kind": kind, "alpha": alpha, "beta": beta} if alpha else {"kind": kind}
     return None

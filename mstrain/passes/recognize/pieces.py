@@ -29,6 +29,8 @@ class Polynomial:
         self.terms = {atoms: coefficient for atoms, coefficient in sums.items() if coefficient}
         if len(self.terms) > _MOST_TERMS or any(len(atoms) > _HIGHEST_DEGREE for atoms in self.terms):
             raise UndecidedError("the polynomial is too long")
+        if not all(map(math.isfinite, self.terms.values())):
+            raise UndecidedError("a coefficient overflows")
 
     @classmethod
     def of(cls, value: "Polynomial | float") -> "Polynomial":
