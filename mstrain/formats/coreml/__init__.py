@@ -8,9 +8,10 @@ from mstrain.errors import refuse
 from mstrain.formats import SUFFIXES, Written, dispatch
 from mstrain.formats.coreml import arithmetic, images, resizing, shapes
 from mstrain.formats.coreml.assembly import add_nodes
-from mstrain.formats.coreml.network import MOST_AXES, CoreMLBuilder
+from mstrain.formats.coreml.network import CoreMLBuilder
 from mstrain.formats.coreml.preparation import FoldedGraph, prepare
 from mstrain.formats.coreml.protos import Feature, serialize
+from mstrain.formats.coreml.table import MOST_AXES
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Graph, Node
 
@@ -48,9 +49,8 @@ def _encoded(prepared: FoldedGraph, builder: CoreMLBuilder, metadata: Mapping[st
     part = builder.graph
     reasons = [f"{node}: {reason}" for node, reason in add_nodes(builder).items()]
     reasons += [f"the output {name!r} is an input" for name in part.outputs if name in part.input_names]
-    reasons += [
-        f"{x!r} has more than {MOST_AXES} axes" for x in part.input_names if len(prepared.shapes[x]) > MOST_AXES
-    ]
+    too_deep = (name for name in part.input_names if len(prepared.shapes[name]) > MOST_AXES)
+    reasons += [f"{name!r} has more than {MOST_AXES} axes" for name in too_deep]
     reasons += [f"the output {name!r} is empty" for name in part.outputs if 0 in prepared.shapes.get(name, ())]
     refuse("Core ML cannot express the model; mstrain.coreml.partition splits it", reasons)
     outputs = [Feature(name, prepared.shapes[name], builder.dtype(name)) for name in dict.fromkeys(part.outputs)]

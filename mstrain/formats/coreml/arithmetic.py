@@ -100,9 +100,8 @@ def _floor_divide(builder: CoreMLBuilder, a: str, b: str) -> str:
     rest = builder.add("whereBroadcastable", builder.add("equal", whole, alpha=0.0), a, rest)
     if builder.node.op == "Mod":
         return rest
-    opposed = builder.add(
-        "lessThan", builder.binary("multiply", builder.add("sign", rest), builder.add("sign", b)), alpha=0.0
-    )
+    signs = builder.binary("multiply", builder.add("sign", rest), builder.add("sign", b))
+    opposed = builder.add("lessThan", signs, alpha=0.0)
     return builder.binary("subtract", whole, opposed)
 
 

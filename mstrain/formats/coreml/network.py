@@ -7,28 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.formats.coreml.preparation import FoldedGraph, Shape
-from mstrain.formats.coreml.table import WRITERS, require
+from mstrain.formats.coreml.table import MOST_AXES, WRITERS, require
 from mstrain.formats.decompositions.builder import Unwritable
 from mstrain.graph import Builder, Graph, Node, Quantized, Ref, Stored
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError
 from mstrain.ops import OPS, attributes
 
-MOST_AXES = 5
 HALF_WHOLE, HALF_MAX, HALF_TINY = 2048, 65504.0, 2.0**-14
 """Of float16: the end of its exact whole numbers, its largest number, and its smallest normal one."""
 COMPARISONS = ("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual")
-_MOVING = (
-    "Identity",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "GatherElements",
-    "GatherND",
-    "Expand",
-    "Tile",
-    "Concat",
-)
 Writer = Callable[..., str | Sequence[str]]
 
 
@@ -70,9 +57,9 @@ def all_layers(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 def moves_elements(node: Node) -> bool:
     """Whether the node's results hold elements of its first input, or of all a Concat's, with their values unchanged."""
-    if node.op in ("Cast", "CastLike"):
-        return "dtype" not in node.attrs or np.dtype(node.attrs["dtype"]).kind != "b"
-    return OPS[node.op].reshapes or node.op in _MOVING
+    if node.op == "Cast":
+        return np.dtype(node.attrs["dtype"]).kind != "b"
+    return OPS[node.op].copies or node.op in ("Gather", "GatherElements", "GatherND")
 
 
 class CoreMLBuilder:
@@ -81,7 +68,7 @@ class CoreMLBuilder:
     Every blob is float32 of rank 1 to 5: a scalar has the shape [1], and a bool is 0 or 1.
 
     Attributes:
-        graph: The prepared graph, or the part of it that this network serves.
+        graph: The prepared graph, or the part of it that this network computes.
         hazards: What may go wrong in float16, whatever layers are chosen.
     """
 
@@ -113,9 +100,8 @@ class CoreMLBuilder:
 
     def fixed(self, *keys: str) -> list[Any]:
         """Attributes that must not follow a dynamic dimension."""
-        require(
-            not any(isinstance(self.attrs[key], Ref) for key in keys), f"{' or '.join(keys)} that vary with the input"
-        )
+        varies = any(isinstance(self.attrs[key], Ref) for key in keys)
+        require(not varies, f"{' or '.join(keys)} that vary with the input")
         return [self.attrs[key] for key in keys]
 
     def shape(self, value: str) -> Shape:
@@ -149,9 +135,8 @@ class CoreMLBuilder:
 
     def scalar(self, value: str) -> float | None:
         """The number that a stored value of one element holds."""
-        return (
-            float(np.ravel(self.tensors[value])[0]) if value in self.tensors and self.tensors[value].size == 1 else None
-        )
+        tensor = self.tensors.get(value)
+        return float(np.ravel(tensor)[0]) if tensor is not None and tensor.size == 1 else None
 
     def add_node(self, node: Node, writer: Writer | None = None) -> None:
         """Add the layers of `node`, by default with its op's writer.
@@ -163,17 +148,14 @@ class CoreMLBuilder:
             raise Unwritable(self._prepared.reasons.get(node.outputs, "Core ML has no layer for this op"))
         require(self.knows(node), "values whose rank varies with the input")
         shapes = [self.shape(name) for name in (*node.inputs, *node.outputs) if name]
-        require(
-            all(len(shape) <= MOST_AXES and 0 not in shape for shape in shapes), "empty tensors or more than 5 axes"
-        )
+        fits = all(len(shape) <= MOST_AXES and 0 not in shape for shape in shapes)
+        require(fits, "empty tensors or more than 5 axes")
         self.node, first = node, len(self.layers)
         results = (writer or WRITERS[node.op])(self, *node.inputs)
         blobs = [results] if isinstance(results, str) else list(results)
         wanted = (name for name in node.outputs[len(blobs) :] if name)
-        require(
-            not any(self._prepared.graph.readers(x) or x in self._prepared.graph.outputs for x in wanted),
-            "its later outputs",
-        )
+        whole = self._prepared.graph
+        require(not any(whole.readers(name) or name in whole.outputs for name in wanted), "its later outputs")
         own = {blob for layer in self.layers[first:] if layer.kind != "loadConstantND" for blob in layer.outputs}
         names = {blob: name for blob, name in zip(blobs, node.outputs) if name and blob in own}
         self.layers[first:] = [layer.renamed(names) for layer in self.layers[first:]]
@@ -222,9 +204,8 @@ class CoreMLBuilder:
             layers = [layer.renamed(names, self._layer_names.fresh) for layer in layers]
             # Only a copy may write a blob that another layer writes too.
             for result, output in zip(inner.graph.outputs, outputs):
-                layers.append(
-                    Layer(self._layer_names.fresh(f"CoreML_{output}"), "copy", (names[result],), (output,), {})
-                )
+                name = self._layer_names.fresh(f"CoreML_{output}")
+                layers.append(Layer(name, "copy", (names[result],), (output,), {}))
             branches.append(layers)
             self.hazards += inner.hazards
         self.layers[-1] = self.layers[-1]._replace(branches=tuple(branches))

@@ -1,27 +1,27 @@
 """Bringing a graph into the form that Core ML's layers take: channels first, any batch size, constants computed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from mstrain.errors import ModelError, refuse
+from mstrain.errors import refuse
+from mstrain.formats.arrangement import arranged
 from mstrain.formats.coreml.simplification import simplified, with_first_branches
+from mstrain.formats.coreml.table import WRITERS
+from mstrain.formats.quantized import rearranged
 from mstrain.graph import Graph, Node, Quantized, Stored, TensorType, limits, narrow
-from mstrain.graph.enums import FilterLayout, Layout
+from mstrain.graph.enums import Layout
+from mstrain.graph.tensors import exportable
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.analysis.batch_size import reads_batch_size
-from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import Sizes, typed_example
 from mstrain.passes.forward_only import forward_only
-from mstrain.passes.layout import to_layout
 from mstrain.passes.ranks import with_known_ranks
-from mstrain.passes.rebatch import for_any_batch, rebatch
-from mstrain.passes.specialize import example_shapes, specialize
+from mstrain.passes.rebatch import for_any_batch
 
 Shape = tuple[int | None, ...]
 
@@ -66,7 +66,7 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
     """
     source = forward_only(source).pruned()
     stored = {
-        name: tensor
+        name: exportable(tensor)
         for name, tensor in source.tensors.items()
         if name in source.variables or isinstance(tensor, Quantized) or tensor.dtype == np.float16
     }
@@ -85,27 +85,8 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
 
 
 def _channels_first(graph: Graph) -> Graph:
-    """The graph after the layout pass, where that needs no dynamic dimension to be fixed for good."""
-    last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
-    if not last or not all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]):
-        return graph
-    shapes = example_shapes(graph, 2)
-    try:
-        moved = to_layout(specialize(graph, shapes), Layout.CHANNELS_FIRST, FilterLayout.OIS)
-        if all(spec.shape == shape for spec, shape in zip(graph.inputs, shapes)):
-            return moved
-        # A batch of 2 stands for any other only where the examples are independent, and nothing counts them.
-        rebatch(graph)
-        freed = rebatch(moved).graph
-    except ModelError:
-        return graph
-    before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
-    return freed if before == after and not _counts_examples(graph) else graph
-
-
-def _counts_examples(graph: Graph) -> bool:
-    """Whether a dynamic batch size meets the data as a number, or is an output."""
-    return reads_batch_size(graph) or not dependents(graph, graph.input_names).issuperset(graph.outputs)
+    is_last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
+    return arranged(graph, WRITERS.layouts) if is_last else graph
 
 
 def _without_empty_parts(node: Node, sizes: Sizes) -> Node:
@@ -128,11 +109,12 @@ def _fold(node: Node, sizes: Sizes, tensors: dict[str, Stored]) -> bool:
     if node.op in ("Identity", "Transpose") and (x := operands[0]) is not None:
         tensors[outputs[0]] = x if node.op == "Identity" else x.transpose(transpose_perm(node.attrs, x.ndim))
         return True
-    with blamed_on(node):
-        results = apply(node, [None if x is None else narrow(x) for x in operands])
-    rearranges = OPS[node.op].reshapes or node.op in ("Slice", "Split")
-    halves = rearranges and tensors[node.inputs[0]].dtype == np.float16
-    tensors.update(
-        (name, np.asarray(x, np.float16 if halves else None)) for name, x in zip(node.outputs, results) if name
-    )
+    results: Sequence[Stored] | None = rearranged(node, operands, TensorType.of(sizes[outputs[0]]).shape)
+    if results is None:
+        with blamed_on(node):
+            arrays = apply(node, [None if x is None else narrow(x) for x in operands])
+        moves = OPS[node.op].reshapes or node.op in ("Slice", "Split")
+        stays_float16 = moves and tensors[node.inputs[0]].dtype == np.float16
+        results = [np.asarray(x, np.float16 if stays_float16 else None) for x in arrays]
+    tensors.update((name, x) for name, x in zip(node.outputs, results) if name)
     return True

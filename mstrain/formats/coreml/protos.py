@@ -43,12 +43,8 @@ def _model_class() -> Any:
 def serialize(
     layers: Sequence[Layer], inputs: Sequence[Feature], outputs: Sequence[Feature], metadata: Mapping[str, Any]
 ) -> bytes:
-    tensors = (
-        value.tensor
-        for layer in all_layers(layers)
-        for value in layer.params.values()
-        if isinstance(value, WeightParams)
-    )
+    values = (value for layer in all_layers(layers) for value in layer.params.values())
+    tensors = (value.tensor for value in values if isinstance(value, WeightParams))
     if (size := sum(tensor.nbytes for tensor in tensors)) > limits.FILE_BYTES - _ROOM_FOR_LAYERS:
         raise ModelError(f"its weights take {size} bytes, and a Core ML file holds under {limits.FILE_BYTES}")
     model = _model_class()(specificationVersion=5 if any(map(_needs_ios_14, all_layers(layers))) else 4)
@@ -78,9 +74,8 @@ def _fill_network(network: Any, layers: Sequence[Layer]) -> None:
 
 
 def _needs_ios_14(layer: Layer) -> bool:
-    return (
-        layer.kind == "cumSum" or "linearUpsampleMode" in layer.params or (layer.kind, len(layer.inputs)) == ("tile", 2)
-    )
+    has_computed_repeats = layer.kind == "tile" and len(layer.inputs) == 2
+    return layer.kind == "cumSum" or "linearUpsampleMode" in layer.params or has_computed_repeats
 
 
 def _describe(description: Any, feature: Feature) -> None:

@@ -48,6 +48,12 @@ def _length(builder: CoreMLBuilder, x: str, axis: int) -> str:
     return _element(builder, builder.add("getShape", x), axis)
 
 
+def _wrapped(builder: CoreMLBuilder, indices: str, length: str) -> str:
+    """`indices` with the negative ones counted from `length`."""
+    is_negative = builder.add("lessThan", indices, alpha=0.0)
+    return builder.binary("add", indices, builder.binary("multiply", is_negative, length))
+
+
 def _between(builder: CoreMLBuilder, x: str, axis: int, start: str, end: str, step: int = 1) -> str:
     """A slice whose bounds are blobs, and lie within the axis."""
     return builder.add("gather", x, builder.add("rangeDynamic", end, start, stepSizeValue=step), axis=axis)
@@ -74,12 +80,10 @@ def _reshape(builder: CoreMLBuilder, x: str) -> str:
         units = [axis for axis, size in enumerate(builder.shape(x)) if size == 1]
         return builder.add("squeeze", x, axes=axes) if (axes := as_ints(builder.fixed("axes")[0]) or units) else x
     target, rank = _blob(builder, "shape"), len(builder.shape(x))
-    if builder.attrs["copy_zeros"] and not all(
-        size == -1 or builder.is_at_least(size, 1) for size in builder.numbers("shape")
-    ):
-        own = builder.add(
-            "gather", builder.add("getShape", x), builder.constant(np.arange(len(shape)).clip(max=rank - 1)), axis=0
-        )
+    copies = builder.numbers("shape") if builder.attrs["copy_zeros"] else ()
+    if not all(size == -1 or builder.is_at_least(size, 1) for size in copies):
+        places = builder.constant(np.arange(len(shape)).clip(max=rank - 1))
+        own = builder.add("gather", builder.add("getShape", x), places, axis=0)
         target = builder.add("whereBroadcastable", builder.add("equal", target, alpha=0.0), own, target)
     return builder.add("reshapeDynamic", x, target)
 
@@ -102,11 +106,9 @@ def _split(builder: CoreMLBuilder, x: str) -> str | Sequence[str]:
     require(length, "splitting a dynamic dimension")
     sizes = sizes or [len(part) for part in OPS["Split"](np.empty(length or 0), axis=0, count=builder.attrs["count"])]
     require(all(sizes), "empty tensors")
-    return (
-        builder.add_many("splitND", len(sizes), x, axis=axis, numSplits=len(sizes), splitSizes=sizes)
-        if sizes[1:]
-        else x
-    )
+    if len(sizes) == 1:
+        return x
+    return builder.add_many("splitND", len(sizes), x, axis=axis, numSplits=len(sizes), splitSizes=sizes)
 
 
 @writes("Slice")
@@ -136,9 +138,7 @@ def _computed_slice(builder: CoreMLBuilder, x: str, axis: int, index: int, step:
         if isinstance(number, int) and number > FAR:
             return length
         given = _element(builder, _blob(builder, key), index)
-        counted = builder.binary(
-            "add", given, builder.binary("multiply", builder.add("lessThan", given, alpha=0.0), length)
-        )
+        counted = _wrapped(builder, given, length)
         return builder.binary("min", builder.binary("max", counted, 0.0), length)
 
     return _between(builder, x, axis, bound("starts"), bound("ends"), step)
@@ -172,18 +172,12 @@ def _computed_pad(builder: CoreMLBuilder, x: str, value: str) -> str:
     widths = (*builder.numbers("pads"), 0)
     sides = enumerate(pad_places(axes, rank))
     cropped = [axis for axis, places in sides if not all(builder.is_at_least(widths[place], 0) for place in places)]
-    y = builder.add(
-        "constantPad", x, builder.binary("max", amounts, 0.0) if cropped else amounts, value=_fill_value(builder, value)
-    )
+    added = builder.binary("max", amounts, 0.0) if cropped else amounts
+    y = builder.add("constantPad", x, added, value=_fill_value(builder, value))
     for axis in cropped:
         before, after = (builder.binary("min", _element(builder, amounts, 2 * axis + side), 0.0) for side in (0, 1))
-        y = _between(
-            builder,
-            y,
-            axis,
-            builder.binary("multiply", before, -1.0),
-            builder.binary("add", _length(builder, y, axis), after),
-        )
+        end = builder.binary("add", _length(builder, y, axis), after)
+        y = _between(builder, y, axis, builder.binary("multiply", before, -1.0), end)
     return y
 
 
@@ -239,7 +233,5 @@ def _gather_nd(builder: CoreMLBuilder, x: str, indices: str) -> str:
     require(not builder.attrs["batch_dims"] and builder.result_shape, "gathering with batch axes, or of one element")
     require(builder.shape(indices)[-1], "indices of a length that varies")
     sizes = sliced(builder, builder.add("getShape", x), [slice(None, builder.shape(indices)[-1])])
-    wrapped = builder.binary(
-        "add", indices, builder.binary("multiply", builder.add("lessThan", indices, alpha=0.0), sizes)
-    )
+    wrapped = _wrapped(builder, indices, sizes)
     return builder.add("gatherND", x, wrapped)

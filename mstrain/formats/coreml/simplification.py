@@ -24,16 +24,12 @@ def simplified(graph: Graph) -> tuple[Graph, Sizes, dict[Node, str]]:
     plainer = _rewritten(graph, functools.partial(_branch, sizes=sizes, data=dependents(graph, graph.input_names)))
     if plainer is not graph:
         return simplified(plainer)
+    # What follows from stored values alone is computed before any layer is written.
     of_weights = graph.producers.keys() - graph.descendants(graph.input_names)
-    plainer, reasons = legalize(graph, functools.partial(_can_stay, of_weights=of_weights), sizes)
+    plainer, reasons = legalize(graph, WRITERS, sizes, kept=of_weights)
     # A loop that has been written out may hold branches, and more is known of its results.
     before, after = ({node.outputs for node in each.nodes if node.subgraphs} for each in (graph, plainer))
     return (plainer, sizes, reasons) if before == after else simplified(plainer)
-
-
-def _can_stay(node: Node, sizes: Sizes, of_weights: set[str]) -> bool:
-    """What follows from stored values alone is computed before any layer is written."""
-    return not of_weights.isdisjoint(node.outputs) or WRITERS.supports(node, sizes)
 
 
 def with_first_branches(graph: Graph) -> Graph:
@@ -64,17 +60,15 @@ def _rewritten(graph: Graph, replace: Callable[[Builder, Node], Sequence[str] | 
 def _branch(builder: Builder, node: Node, sizes: Sizes, data: set[str]) -> Sequence[str] | None:
     condition, *operands = node.inputs
     if (truth := sizes.constant(condition)) is not None:
-        return builder.inline(node.attrs[BRANCHES[not truth.any()]], operands)
+        return builder.inline(node.attrs["then_branch" if truth.any() else "else_branch"], operands)
     possible = [key for key in BRANCHES if not sizes.inside(node, key).faults]
     if len(possible) == 1:
         return builder.inline(node.attrs[possible[0]], operands)
     if condition not in data or not all(_always_runs(node, key, sizes) for key in BRANCHES):
         return None
     choice = builder.add("Reshape", condition, shape=())
-    return [
-        builder.add("Where", choice, *pair)
-        for pair in zip(*(builder.inline(node.attrs[key], operands) for key in BRANCHES))
-    ]
+    sides = [builder.inline(node.attrs[key], operands) for key in BRANCHES]
+    return [builder.add("Where", choice, *pair) for pair in zip(*sides)]
 
 
 def _always_runs(node: Node, key: str, sizes: Sizes) -> bool:

@@ -3,9 +3,13 @@
 from typing import Any
 
 from mstrain.formats.decompositions.builder import Unwritable
+from mstrain.formats.decompositions.layouts import Layouts
 from mstrain.formats.legalize import WriterTable
+from mstrain.graph.enums import FilterLayout, Layout
 
-WRITERS = WriterTable()
+MOST_AXES = 5
+_PLANAR = ("Conv", "ConvTranspose", "MaxPool", "AvgPool", "LRN")
+WRITERS = WriterTable(Layouts(Layout.CHANNELS_FIRST, FilterLayout.OIS, _PLANAR), MOST_AXES)
 writes = WRITERS.register
 
 

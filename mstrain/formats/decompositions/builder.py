@@ -8,23 +8,15 @@ from typing import Any
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, Ref
+from mstrain.graph.registry import Registry
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
 
 Values = str | Sequence[str] | None
-Decomposition = Callable[["SymbolicBuilder", Node], Values]
-DECOMPOSITIONS: dict[str, Decomposition] = {}
-
-
-def decomposes(*ops: str) -> Callable[[Decomposition], Decomposition]:
-    """Register a function that appends plainer nodes and returns their results, or None if it has none for this node."""
-
-    def register(function: Decomposition) -> Decomposition:
-        DECOMPOSITIONS.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+DECOMPOSITIONS = Registry[Callable[["SymbolicBuilder", Node], Values]]()
+"""Each function appends plainer nodes and returns their results, or None if it has none for this node."""
+decomposes = DECOMPOSITIONS.register
 
 
 class Unwritable(Exception):
@@ -40,6 +32,7 @@ class SymbolicBuilder(Builder):
         types: The symbolic type of each value. Unless an analysis of `source` is given, it grows with the nodes.
         same: For a value that no node computes, the one that stands for it.
         node_name: The name that new nodes get.
+        planar: The ops that the format has only for two space axes.
     """
 
     def __init__(self, source: Graph, types: Sizes | None = None) -> None:
@@ -49,6 +42,7 @@ class SymbolicBuilder(Builder):
         self.types = infer_sizes(source.replace(nodes=())) if types is None else types
         self.same: dict[str, str] = {}
         self.node_name = ""
+        self.planar: tuple[str, ...] = ()
         self._literals: dict[tuple[Any, ...], str] = {}
 
     def store(self, name: str, values: Any) -> str:
@@ -97,9 +91,8 @@ class SymbolicBuilder(Builder):
             return
         dims = tuple(map(self.types.constraints.require_equal, known.dims, kind.dims))
         is_arithmetic = kind.constant is None and known.contents is not None and kind.dtype == known.dtype
-        self.types[value] = dataclasses.replace(
-            kind, dims=dims, contents=known.contents if is_arithmetic else kind.contents
-        )
+        contents = known.contents if is_arithmetic else kind.contents
+        self.types[value] = dataclasses.replace(kind, dims=dims, contents=contents)
 
     def _with_plain_target(self, node: Node) -> Node:
         """A Reshape whose target needs no arithmetic, if -1 and leading zeros can stand for its dynamic sizes."""
@@ -177,6 +170,9 @@ class SymbolicBuilder(Builder):
         """`name` in the given shape, through a Reshape only if it has another."""
         return name if self.shape(name) == tuple(shape) else self("Reshape", name, shape=tuple(shape))
 
+    def transpose(self, name: str, perm: Ints) -> str:
+        return name if list(perm) == sorted(perm) else self("Transpose", name, perm=perm)
+
     def reshape_like(self, name: str, other: str) -> str:
         return self("Reshape", name, shape=Ref(self("Shape", other)))
 
@@ -200,6 +196,17 @@ class SymbolicBuilder(Builder):
     def length(self, name: str, axis: int) -> str:
         """The size of one axis of a value, as a scalar."""
         return self("Gather", self("Shape", name), self.literal(axis, np.int32))
+
+    def lengths(self, name: str, axes: Iterable[int]) -> str:
+        """The sizes of some axes of a value, as a vector."""
+        return self("Gather", self("Shape", name), self.ints(list(axes)))
+
+    def joined(self, *sizes: Any) -> str:
+        """A vector of sizes, from computed vectors and from numbers or attributes."""
+        return self("Concat", *(size if isinstance(size, str) else self.ints(size) for size in sizes), axis=0)
+
+    def arange(self, count: str) -> str:
+        return self("Range", start=0, limit=Ref(self.reshape(count, ())), delta=1)
 
     def in_floats(self, node: Node) -> Values:
         """Append `node` with its integer inputs converted, and convert its result back. None if it has no such input."""

@@ -144,9 +144,8 @@ def _activation(builder: SymbolicBuilder, node: Node) -> Values:
 @decomposes("PRelu")
 def _prelu(builder: SymbolicBuilder, node: Node) -> Values:
     x, slope = node.inputs
-    return builder(
-        "Add", builder("Activation", x, kind=Activation.RELU), builder("Mul", builder("Minimum", x, 0), slope)
-    )
+    above = builder("Activation", x, kind=Activation.RELU)
+    return builder("Add", above, builder("Mul", builder("Minimum", x, 0), slope))
 
 
 @decomposes("Quantize", "Dequantize", "FakeQuantize")

@@ -20,7 +20,7 @@ def _one_hot(builder: SymbolicBuilder, node: Node) -> Values:
     indices, off, on = node.inputs
     depth, rank = builder.ints(node.attrs["depth"]), builder.rank(indices) + 1
     axis = attributes(node)["axis"] % rank
-    classes = builder("Range", start=0, limit=Ref(builder.reshape(depth, ())), delta=1)
+    classes = builder.arange(depth)
     classes = builder("Reshape", classes, shape=(-1, *(1,) * (rank - axis - 1)))
     chosen = builder("Unsqueeze", wrapped(builder, indices, builder.reshape(depth, ())), axes=(axis,))
     return builder("Where", builder("Equal", chosen, classes), on, off)
@@ -37,9 +37,7 @@ def _flat_places(builder: SymbolicBuilder, node: Node) -> str:
             own = wrapped(builder, indices, size)
         else:
             count = builder.length(indices, index)
-            own = builder(
-                "Reshape", builder("Range", start=0, limit=Ref(count), delta=1), shape=(-1, *(1,) * (rank - index - 1))
-            )
+            own = builder.reshape(builder.arange(count), (-1, *(1,) * (rank - index - 1)))
         places = builder("Add", builder("Mul", places, size), own)
     return places
 
@@ -52,11 +50,8 @@ def _gather_elements(builder: SymbolicBuilder, node: Node) -> Values:
 @decomposes("ScatterElements")
 def _scatter_elements(builder: SymbolicBuilder, node: Node) -> Values:
     x, _, updates = node.inputs
-    flat = (
-        builder.reshape(x, (-1,)),
-        builder.reshape(_flat_places(builder, node), (-1, 1)),
-        builder.reshape(updates, (-1,)),
-    )
+    places = builder.reshape(_flat_places(builder, node), (-1, 1))
+    flat = builder.reshape(x, (-1,)), places, builder.reshape(updates, (-1,))
     return builder.reshape_like(builder("ScatterND", *flat, reduction=attributes(node)["reduction"]), x)
 
 
@@ -71,9 +66,7 @@ def _gather_nd(builder: SymbolicBuilder, node: Node) -> Values:
         size, own = (builder("Gather", name, builder.literal(index, np.int32), axis=-1) for name in (shape, indices))
         places = builder("Add", builder("Mul", places, size), wrapped(builder, own, size))
     rest = [builder("Slice", shape, starts=(depth,), ends=(builder.rank(x),))] if depth < builder.rank(x) else []
-    return builder(
-        "Gather", builder("Reshape", x, shape=Ref(builder("Concat", builder.ints(-1), *rest, axis=0))), places
-    )
+    return builder("Gather", builder("Reshape", x, shape=Ref(builder.joined(-1, *rest))), places)
 
 
 @decomposes("Pad")
@@ -93,7 +86,7 @@ def _pad(builder: SymbolicBuilder, node: Node) -> Values:
         if builder.value(before) != 0 or builder.value(after) != 0:
             length = builder.length(x, axis)
             count = builder("Add", builder("Add", before, length), after)
-            places = builder("Sub", builder("Range", start=0, limit=Ref(count), delta=1), before)
+            places = builder("Sub", builder.arange(count), before)
             x = builder("Gather", x, _source_cells(builder, places, length, mode), axis=axis)
     return x
 
@@ -102,7 +95,7 @@ def cropped(builder: SymbolicBuilder, node: Node) -> tuple[str, str]:
     """The input of a Pad without the cells that negative pads take away, and the pads that are left, as [axes, 2]."""
     x, attrs = node.inputs[0], attributes(node)
     places = pad_places(builder.fixed_attrs(node, "axes")["axes"], builder.rank(x))
-    pads = builder("Concat", builder.ints(attrs["pads"]), builder.ints(0), axis=0)
+    pads = builder.joined(attrs["pads"], 0)
     pairs = builder("Gather", pads, builder.literal(places, np.int32))
     lowest = builder.types.constraints.lower_bound
     if all(count is not None and lowest(count) >= 0 for count in builder.types.attributes(node)["pads"]):
@@ -113,9 +106,8 @@ def cropped(builder: SymbolicBuilder, node: Node) -> tuple[str, str]:
     else:
         sides = (builder("Gather", pairs, builder.literal(side, np.int32), axis=1) for side in (0, 1))
         before, after = (builder("Minimum", side, 0) for side in sides)
-        x = builder(
-            "Slice", x, starts=Ref(builder("Neg", before)), ends=Ref(builder("Add", builder("Shape", x), after))
-        )
+        starts, ends = builder("Neg", before), builder("Add", builder("Shape", x), after)
+        x = builder("Slice", x, starts=Ref(starts), ends=Ref(ends))
     return x, builder("Maximum", pairs, 0)
 
 

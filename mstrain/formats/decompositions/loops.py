@@ -42,7 +42,7 @@ def _unrolled(builder: SymbolicBuilder, node: Node) -> Values:
     specs = tuple(TensorSpec(name, tensor.shape, tensor.dtype) for name, tensor in body.tensors.items())
     body = body.replace(inputs=body.inputs + specs, tensors={})
     rows = {}
-    for step in range(length)[:: -1 if attrs["reverse"] else 1]:
+    for step in reversed(range(length)) if attrs["reverse"] else range(length):
         results = builder.inline(body, [*state, *(_row(builder, name, step) for name in sequences), *fixed, *shared])
         state, rows[step] = results[: len(state)], results[len(state) :]
     return [*state, *(_stack(builder, column, 0) for column in zip(*(rows[step] for step in range(length))))]
@@ -60,13 +60,12 @@ def _recurrent(builder: SymbolicBuilder, node: Node) -> Values:
     running = [_running(builder, x, lengths)] if lengths else []
     sides = []
     for side in range(directions):
-        own_weights, own_recurrent, input_bias, recurrent_bias, *state = (
-            _row(builder, name, side) for name in (weights, recurrent, *biases, *states)
-        )
+        rows = (_row(builder, name, side) for name in (weights, recurrent, *biases, *states))
+        own_weights, own_recurrent, input_bias, recurrent_bias, *state = rows
         # The inputs of all steps take one large product.
-        sequences = [builder.add("MatMul", x, own_weights, input_bias, transpose_b=True), *running]
+        sequences = [builder("MatMul", x, own_weights, input_bias, transpose_b=True), *running]
         peepholes = (
-            builder.add_many("Split", 3, _row(builder, node.input(7), side), axis=0, count=3) if node.input(7) else ()
+            builder.many("Split", 3, _row(builder, node.input(7), side), axis=0, count=3) if node.input(7) else ()
         )
         operands = (*state, *sequences, own_recurrent, recurrent_bias, *peepholes)
         options: dict[str, Any] = {
@@ -83,29 +82,26 @@ def _recurrent(builder: SymbolicBuilder, node: Node) -> Values:
 def explicit_bias_and_states(builder: SymbolicBuilder, node: Node) -> tuple[str, list[str]]:
     """The bias and the first states of a recurrent layer in their full shapes, with zeros for those that it lacks."""
     directions, rows, hidden = builder.sizes(node.inputs[2])
-    batch = builder.add("Gather", builder.add("Shape", node.inputs[0]), builder.constant([1]))
-    shape = Ref(builder.add("Concat", builder.constant([directions]), batch, builder.constant([hidden]), axis=0))
+    shape = Ref(builder.joined(directions, builder.lengths(node.inputs[0], [1]), hidden))
     given = (node.input(5), node.input(6))[: 2 if node.op == "LSTM" else 1]
-    states = [builder.add("Expand", state or builder.constant(0.0), shape=shape) for state in given]
+    states = [builder("Expand", state or 0.0, shape=shape) for state in given]
     bias = node.input(3) or builder.constant(np.zeros((directions, 2 * rows)))
-    return builder.add("Reshape", bias, shape=(directions, 2 * rows)), states
+    return builder("Reshape", bias, shape=(directions, 2 * rows)), states
 
 
-def _running(builder: Builder, x: str, lengths: str) -> str:
+def _running(builder: SymbolicBuilder, x: str, lengths: str) -> str:
     """[T, N, 1]: 1 where an example has not reached its length, and 0 after."""
-    steps = builder.add("Range", start=0, limit=Ref(_row(builder, builder.add("Shape", x), 0)), delta=1)
-    before = builder.add(
-        "Less", builder.add("Reshape", steps, shape=(-1, 1, 1)), builder.add("Reshape", lengths, shape=(-1, 1))
-    )
-    return builder.add("Cast", before, dtype=np.dtype(np.float32))
+    steps = builder.arange(builder.length(x, 0))
+    before = builder("Less", builder.reshape(steps, (-1, 1, 1)), builder.reshape(lengths, (-1, 1)))
+    return builder.cast(before)
 
 
-def _row(builder: Builder, name: str, index: int) -> str:
-    return builder.add("Gather", name, builder.constant(index, "index"))
+def _row(builder: SymbolicBuilder, name: str, index: int) -> str:
+    return builder("Gather", name, builder.literal(index, np.int32))
 
 
-def _stack(builder: Builder, names: Sequence[str], axis: int) -> str:
-    return builder.add("Concat", *(builder.add("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
+def _stack(builder: SymbolicBuilder, names: Sequence[str], axis: int) -> str:
+    return builder("Concat", *(builder("Unsqueeze", name, axes=(axis,)) for name in names), axis=axis)
 
 
 class _CellBuilder(Builder):

@@ -22,7 +22,7 @@ def _vector_product(builder: SymbolicBuilder, node: Node) -> Values:
     return builder("Add", y, bias) if bias else y
 
 
-class _Labelled(NamedTuple):
+class _Term(NamedTuple):
     """A value, and the label of each of its axes."""
 
     name: str
@@ -36,29 +36,28 @@ def _einsum(builder: SymbolicBuilder, node: Node) -> Values:
     terms, result = einsum_labels(node.attrs["equation"], ranks, builder.rank(node.outputs[0]))
     if any(len(set(term)) < len(term) for term in terms):
         return None
-    product = _Labelled(node.inputs[0], terms[0])
+    product = _Term(node.inputs[0], terms[0])
     for index in range(1, len(terms)):
         needed = [*result, *itertools.chain(*terms[index + 1 :])]
-        right = _summed(builder, _Labelled(node.inputs[index], terms[index]), needed + product.labels)
+        right = _summed(builder, _Term(node.inputs[index], terms[index]), needed + product.labels)
         product = _contracted(builder, _summed(builder, product, needed + right.labels), right, needed)
     return _arranged(builder, _summed(builder, product, result), result)
 
 
-def _summed(builder: SymbolicBuilder, x: _Labelled, kept: list) -> _Labelled:
+def _summed(builder: SymbolicBuilder, x: _Term, kept: list) -> _Term:
     axes = tuple(axis for axis, label in enumerate(x.labels) if label not in kept)
     name = builder("Reduce", x.name, kind=Reduction.SUM, axes=axes) if axes else x.name
-    return _Labelled(name, [label for label in x.labels if label in kept])
+    return _Term(name, [label for label in x.labels if label in kept])
 
 
-def _arranged(builder: SymbolicBuilder, x: _Labelled, order: list) -> str:
+def _arranged(builder: SymbolicBuilder, x: _Term, order: list) -> str:
     """`x` with its axes in `order`, and an axis of size 1 for each label that it lacks."""
-    perm = tuple(x.labels.index(label) for label in order if label in x.labels)
-    y = x.name if list(perm) == sorted(perm) else builder("Transpose", x.name, perm=perm)
+    y = builder.transpose(x.name, tuple(x.labels.index(label) for label in order if label in x.labels))
     missing = tuple(axis for axis, label in enumerate(order) if label not in x.labels)
     return builder("Unsqueeze", y, axes=missing) if missing else y
 
 
-def _contracted(builder: SymbolicBuilder, left: _Labelled, right: _Labelled, needed: list) -> _Labelled:
+def _contracted(builder: SymbolicBuilder, left: _Term, right: _Term, needed: list) -> _Term:
     """The product of two operands, summed over their shared labels that are not `needed`."""
     stack = [label for label in left.labels if label in right.labels and label in needed]
     inner = [label for label in left.labels if label in right.labels and label not in needed]
@@ -67,22 +66,20 @@ def _contracted(builder: SymbolicBuilder, left: _Labelled, right: _Labelled, nee
     labels = stack + rows + columns
     if not (rows and inner and columns):
         factors = (_arranged(builder, side, labels + inner) for side in (left, right))
-        return _summed(builder, _Labelled(builder("Mul", *factors), labels + inner), labels)
+        return _summed(builder, _Term(builder("Mul", *factors), labels + inner), labels)
     a, b = _arranged(builder, left, stack + rows + inner), _arranged(builder, right, stack + inner + columns)
     if len(inner) == len(columns) == 1 and (len(rows) == 1 or not stack):
-        return _Labelled(builder("MatMul", a, b), labels)
+        return _Term(builder("MatMul", a, b), labels)
 
     def sizes(name: str, start: int, count: int) -> str:
-        return builder("Gather", builder("Shape", name), builder.ints(range(start, start + count)))
+        return builder.lengths(name, range(start, start + count))
 
     def as_matrices(name: str, heights: str) -> str:
         leading = [sizes(name, 0, len(stack))] if stack else []
         height = builder("Reduce", heights, kind=Reduction.PROD, keepdims=True)
-        return builder("Reshape", name, shape=Ref(builder("Concat", *leading, height, builder.ints(-1), axis=0)))
+        return builder("Reshape", name, shape=Ref(builder.joined(*leading, height, -1)))
 
     heights, widths = sizes(a, len(stack), len(rows)), sizes(b, len(stack) + len(inner), len(columns))
     product = builder("MatMul", as_matrices(a, heights), as_matrices(b, sizes(b, len(stack), len(inner))))
     leading = [sizes(product, 0, len(stack))] if stack else []
-    return _Labelled(
-        builder("Reshape", product, shape=Ref(builder("Concat", *leading, heights, widths, axis=0))), labels
-    )
+    return _Term(builder("Reshape", product, shape=Ref(builder.joined(*leading, heights, widths))), labels)

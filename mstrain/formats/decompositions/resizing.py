@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mstrain.formats.decompositions.builder import SymbolicBuilder, Unwritable, Values, decomposes
-from mstrain.graph import Node, Ref
+from mstrain.graph import Node
 from mstrain.graph.symbolic import Dim
 from mstrain.ops import attributes
 from mstrain.ops.images.resize import Aspect, Coordinates, Interpolation, Nearest, resize
@@ -58,23 +58,17 @@ def _resize(builder: SymbolicBuilder, node: Node) -> Values:
 
 def _by_matrix(builder: SymbolicBuilder, x: str, axis: int, attrs: Mapping[str, Any]) -> str:
     """A resize is linear along each axis, and its matrix is what it makes of the identity."""
-    matrix, last = (
-        np.asarray(resize(jnp.eye(builder.sizes(x, [axis])[0]), **{**attrs, "axes": (1,)})),
-        builder.rank(x) - 1,
-    )
+    (length,), last = builder.sizes(x, [axis]), builder.rank(x) - 1
+    matrix = np.asarray(resize(jnp.eye(length), **{**attrs, "axes": (1,)}))
     if attrs["mode"] == Interpolation.NEAREST:
         return builder("Gather", x, builder.ints(matrix.argmax(0)), axis=axis)
-    if axis == last:
-        return builder("MatMul", x, builder.literal(matrix))
     swap = tuple({axis: last, last: axis}.get(other, other) for other in range(last + 1))
-    return builder(
-        "Transpose", builder("MatMul", builder("Transpose", x, perm=swap), builder.literal(matrix)), perm=swap
-    )
+    return builder.transpose(builder("MatMul", builder.transpose(x, swap), builder.literal(matrix)), swap)
 
 
 def _by_taps(builder: SymbolicBuilder, x: str, axis: int, attrs: Mapping[str, Any], index: int) -> str:
     """Resize one axis, the node's `index`-th, by cells and weights that the file computes from its length."""
-    length = builder.cast(builder("Gather", builder("Shape", x), builder.ints(axis)))
+    length = builder.cast(builder.lengths(x, [axis]))
     places, last = _places(builder, length, attrs, index), builder("Sub", length, 1)
 
     def inside(cells: str) -> str:
@@ -97,20 +91,13 @@ def _by_taps(builder: SymbolicBuilder, x: str, axis: int, attrs: Mapping[str, An
         near, far = (slope + 2, -slope - 3, 0, 1), (slope, -5 * slope, 8 * slope, -4 * slope)
         weights = [_polynomial(builder, distance, piece) for distance, piece in zip(distances, (far, near, near, far))]
     if attrs["exclude_outside"]:
-        weights = [
-            builder("Mul", share, builder.cast(builder("Equal", cells, inside(cells))))
-            for share, cells in zip(weights, taps)
-        ]
+        masks = [builder.cast(builder("Equal", cells, inside(cells))) for cells in taps]
+        weights = [builder("Mul", share, mask) for share, mask in zip(weights, masks)]
         total = builder("AddN", *weights)
         weights = [builder("Div", share, total) for share in weights]
     column = (-1, *(1,) * (builder.rank(x) - axis - 1))
-    return builder(
-        "AddN",
-        *(
-            builder("Mul", picked(cells), builder("Reshape", share, shape=column))
-            for cells, share in zip(taps, weights)
-        ),
-    )
+    terms = (builder("Mul", picked(cells), builder.reshape(share, column)) for cells, share in zip(taps, weights))
+    return builder("AddN", *terms)
 
 
 def _polynomial(builder: SymbolicBuilder, x: str, coefficients: Sequence[float]) -> str:
@@ -129,35 +116,22 @@ def _places(builder: SymbolicBuilder, length: str, attrs: Mapping[str, Any], ind
         count = builder.cast(builder("Mul", length, attrs["scales"][index]), np.int32)
         ratio = Fraction(attrs["scales"][index])
         simple = ratio.limit_denominator(_SIMPLE_DENOMINATOR)
-        new, old = map(
-            builder.literal,
-            simple.as_integer_ratio() if math.isclose(simple, ratio, rel_tol=1e-7) else (float(ratio), 1),
-        )
-    cells, coordinates = (
-        builder.cast(builder("Range", start=0, limit=Ref(builder.reshape(count, ())), delta=1)),
-        attrs["coordinates"],
-    )
+        is_simple = math.isclose(simple, ratio, rel_tol=1e-7)
+        new, old = map(builder.literal, simple.as_integer_ratio() if is_simple else (float(ratio), 1))
+    cells, coordinates = builder.cast(builder.arange(count)), attrs["coordinates"]
     if coordinates == Coordinates.ALIGN_CORNERS:
-        return builder(
-            "Div",
-            builder("Mul", cells, builder("Sub", length, 1)),
-            builder("Maximum", builder("Sub", builder.cast(count), 1), 1),
-        )
+        gaps = builder("Maximum", builder("Sub", builder.cast(count), 1), 1)
+        return builder("Div", builder("Mul", cells, builder("Sub", length, 1)), gaps)
     if coordinates == Coordinates.ASYMMETRIC:
         return builder("Div", builder("Mul", cells, old), new)
     centres = builder("Mul", builder("Add", cells, 0.5), old)
     if coordinates == Coordinates.TF_HALF_PIXEL_FOR_NN:
         return builder("Div", centres, new)
     if coordinates == Coordinates.HALF_PIXEL_SYMMETRIC:
-        centres = builder(
-            "Add",
-            centres,
-            builder("Mul", builder("Sub", builder("Mul", length, new), builder("Mul", builder.cast(count), old)), 0.5),
-        )
+        lost = builder("Sub", builder("Mul", length, new), builder("Mul", builder.cast(count), old))
+        centres = builder("Add", centres, builder("Mul", lost, 0.5))
     places = builder("Div", builder("Sub", centres, builder("Mul", new, 0.5)), new)
-    # PyTorch's coordinates put a lone cell at 0.
-    return (
-        builder("Mul", places, builder.cast(builder("Greater", count, 1)))
-        if coordinates == Coordinates.PYTORCH_HALF_PIXEL
-        else places
-    )
+    if coordinates == Coordinates.PYTORCH_HALF_PIXEL:
+        # These put a lone cell at 0.
+        return builder("Mul", places, builder.cast(builder("Greater", count, 1)))
+    return places

@@ -34,13 +34,17 @@ def flat_pads(pads: Pads) -> Ints:
     return tuple(int(pair[side]) for side in (0, 1) for pair in pads)
 
 
-def transposed_crops(node: Node, sizes: Sizes) -> Pads:
+def crops_of(attrs: Mapping[str, Any], window: Sequence[Any]) -> Pads:
     """The pads of a ConvTranspose as numbers. Those of SAME are the same at every size."""
-    attrs, filter_shape = attributes(node), sizes[node.inputs[1]].shape
-    ones, start = (1,) * (len(filter_shape) - 2), attrs["filter_layout"].index("s")
-    taps = zip(filter_shape[start:], attrs["dilations"] or ones, attrs["output_pads"] or (0,) * len(ones))
+    ones = (1,) * len(window)
+    taps = zip(window, attrs["dilations"] or ones, attrs["output_pads"] or (0,) * len(window))
     spans = [(count - 1) * dilation + 1 + extra for count, dilation, extra in taps]
     return transposed_pads(attrs["pads"], ones, attrs["strides"] or ones, spans)
+
+
+def transposed_crops(node: Node, sizes: Sizes) -> Pads:
+    shape, start = sizes[node.inputs[1]].shape, attributes(node)["filter_layout"].index("s")
+    return crops_of(attributes(node), shape[start : start + len(shape) - 2])
 
 
 @decomposes("Conv", "ConvTranspose")
@@ -48,19 +52,16 @@ def _convolution(builder: SymbolicBuilder, node: Node) -> Values:
     """The pads become a Pad: before a Conv, and after a ConvTranspose."""
     x, bias, attrs = node.inputs[0], node.input(2), builder.fixed_attrs(node)
     axes = tuple(_space_axes(node, builder.rank(x)))
-    if len(axes) > 3:
-        raise Unwritable(f"it can be written for up to three space axes, not for {len(axes)}")
-    if len(axes) == 3:
+    if len(axes) == 3 and node.op in builder.planar:
         return builder.in_floats(node) or _conv_by_planes(builder, node)
     if node.op == "ConvTranspose":
         extras = attrs["output_pads"] or (0,) * len(axes)
-        pads = flat_pads(
-            [(-before, more - after) for (before, after), more in zip(transposed_crops(node, builder.types), extras)]
-        )
+        crops = transposed_crops(node, builder.types)
+        pads = flat_pads(tuple((-before, extra - after) for (before, after), extra in zip(crops, extras)))
     else:
         pads = () if isinstance(attrs["pads"], str) else flat_pads(attrs["pads"])
-    if not any(pads):
-        raise Unwritable("the format has no such convolution")
+    if not any(pads) or (len(axes) > 3 and node.op in builder.planar):
+        raise Unwritable(f"the format has no such convolution over {len(axes)} space axes")
     if node.op == "Conv":
         return builder.again(node, builder("Pad", x, pads=pads, axes=axes), *node.inputs[1:], pads=Padding.VALID)
     # The cells that the Pad adds need the bias too.
@@ -83,18 +84,15 @@ def _pool_by_slices(builder: SymbolicBuilder, node: Node) -> Values:
         if node.op == "MaxPool":
             x = _combined(builder, "Maximum", taps(_padded(builder, x, axis, path.reach[index], LOWEST), axis))
             continue
-        counts = builder.constant(np.float32(path.window[index]))
+        counts = builder.literal(path.window[index])
         if any(path.reach[index]):
-            counted = builder.add(
-                "Expand", builder.constant(1.0), shape=_joined(builder, _sizes(builder, x, axis, axis + 1))
-            )
+            counted = builder("Expand", 1.0, shape=Ref(builder.lengths(x, [axis])))
             counted = _padded(builder, counted, 0, path.pads[index], float(attrs["count_pads"]))
             counts = _combined(builder, "Add", taps(_padded(builder, counted, 0, (0, path.overhang[index])), 0))
-            counts = builder.add("Maximum", counts, builder.constant(1.0))
-            counts = builder.add("Reshape", counts, shape=(-1, *(1,) * (len(shape) - axis - 1)))
-        x = builder.add(
-            "Div", _combined(builder, "Add", taps(_padded(builder, x, axis, path.reach[index]), axis)), counts
-        )
+            counts = builder("Maximum", counts, 1.0)
+            counts = builder("Reshape", counts, shape=(-1, *(1,) * (len(shape) - axis - 1)))
+        total = _combined(builder, "Add", taps(_padded(builder, x, axis, path.reach[index]), axis))
+        x = builder("Div", total, counts)
     return x
 
 
@@ -109,43 +107,39 @@ def _conv_by_planes(builder: SymbolicBuilder, node: Node) -> Values:
     path = path_of([depth], [window], along_depth) if node.op == "Conv" else path_of([None], [window], {})
     _require_slices(depth, path, 0, attrs)
     depth_second = (0, 1, 2, 3, 4) if depth_axis == 1 else (0, 2, 1, 3, 4)
-    x = builder.add("Transpose", node.inputs[0], perm=depth_second)
+    x = builder.transpose(node.inputs[0], depth_second)
 
     def convolved(volume: str, tap: int) -> str:
-        planes = builder.add("Reshape", volume, shape=_joined(builder, -1, _sizes(builder, x, 2, 5)))
-        return builder.add(
-            node.op, planes, builder.add("Gather", node.inputs[1], builder.constant(tap), axis=filter_axis), **planar
-        )
+        planes = builder("Reshape", volume, shape=Ref(builder.joined(-1, builder.lengths(x, [2, 3, 4]))))
+        plane_of_filter = builder("Gather", node.inputs[1], builder.literal(tap, np.int32), axis=filter_axis)
+        return builder(node.op, planes, plane_of_filter, **planar)
 
     if node.op == "Conv":
-        volumes = _taps(
-            builder, _padded(builder, x, 1, path.pads[0]), 1, path=path, index=0, is_fixed=depth is not None
-        )
+        padded = _padded(builder, x, 1, path.pads[0])
+        volumes = _taps(builder, padded, 1, path=path, index=0, is_fixed=depth is not None)
         parts = [convolved(volume, tap) for tap, volume in enumerate(volumes)]
         y = _combined(builder, "Add", parts)
     else:
         parts = [convolved(x, tap) for tap in range(window)]
-        y = _overlaid(builder, parts, _sizes(builder, x, 0, 2), along_depth)
-    y = builder.add("Reshape", y, shape=_joined(builder, _sizes(builder, x, 0, 1), -1, _sizes(builder, parts[0], 1, 4)))
-    y = builder.add("Transpose", y, perm=depth_second)
-    return builder.add("BiasAdd", y, node.inputs[2], layout=attrs["layout"]) if node.input(2) else y
+        y = _overlaid(builder, parts, builder.lengths(x, [0, 1]), along_depth)
+    y = builder(
+        "Reshape", y, shape=Ref(builder.joined(builder.lengths(x, [0]), -1, builder.lengths(parts[0], [1, 2, 3])))
+    )
+    y = builder.transpose(y, depth_second)
+    return builder("BiasAdd", y, node.inputs[2], layout=attrs["layout"]) if node.input(2) else y
 
 
 def _overlaid(builder: SymbolicBuilder, parts: Sequence[str], batch_and_depth: str, attrs: Mapping[str, Any]) -> str:
     """[N, new depth, cells]: the sum of what each tap of a ConvTranspose gives for the planes, each at its place."""
-    (stride,), (dilation,), (extra,) = (
-        attrs["strides"] or (1,),
-        attrs["dilations"] or (1,),
-        attrs["output_pads"] or (0,),
-    )
+    (stride,), (dilation,) = attrs["strides"] or (1,), attrs["dilations"] or (1,)
+    (extra,) = attrs["output_pads"] or (0,)
     reach = (len(parts) - 1) * dilation
     placed = []
     for tap, part in enumerate(parts):
-        rows = builder.add("Reshape", part, shape=_joined(builder, batch_and_depth, 1, -1))
+        rows = builder("Reshape", part, shape=Ref(builder.joined(batch_and_depth, 1, -1)))
         spaced = _padded(builder, rows, 2, (0, stride - 1))
-        spaced = builder.add(
-            "Reshape", spaced, shape=_joined(builder, _sizes(builder, rows, 0, 1), -1, _sizes(builder, rows, 3, 4))
-        )
+        shape = builder.joined(builder.lengths(rows, [0]), -1, builder.lengths(rows, [3]))
+        spaced = builder("Reshape", spaced, shape=Ref(shape))
         placed.append(_padded(builder, spaced, 1, (tap * dilation, reach - tap * dilation)))
     ((before, after),) = transposed_pads(attrs["pads"], (1,), (stride,), [reach + 1 + extra])
     return _padded(builder, _combined(builder, "Add", placed), 1, (-before, extra - after - (stride - 1)))
@@ -169,24 +163,13 @@ def _taps(builder: SymbolicBuilder, padded: str, axis: int, *, path: Geometry, i
     taps = []
     for start in range(0, reach + 1, dilation):
         end = start + (path.out_sizes[index] - 1) * stride + 1 if is_fixed else start - reach or END
-        taps.append(builder.add("Slice", padded, starts=(start,), ends=(end,), axes=(axis,), steps=(stride,)))
+        taps.append(builder("Slice", padded, starts=(start,), ends=(end,), axes=(axis,), steps=(stride,)))
     return taps
 
 
 def _padded(builder: SymbolicBuilder, x: str, axis: int, pads: tuple[int, int], value: float = 0.0) -> str:
-    return builder.add("Pad", x, builder.constant(np.float32(value)), pads=pads, axes=(axis,)) if any(pads) else x
+    return builder("Pad", x, value, pads=pads, axes=(axis,)) if any(pads) else x
 
 
 def _combined(builder: SymbolicBuilder, op: str, terms: Sequence[str]) -> str:
-    return functools.reduce(functools.partial(builder.add, op), terms)
-
-
-def _sizes(builder: SymbolicBuilder, x: str, start: int, end: int) -> str:
-    return builder.add("Slice", builder.add("Shape", x), starts=(start,), ends=(end,))
-
-
-def _joined(builder: SymbolicBuilder, *sizes: str | int) -> Ref:
-    """A shape from numbers and computed vectors."""
-    return Ref(
-        builder.add("Concat", *(size if isinstance(size, str) else builder.constant([size]) for size in sizes), axis=0)
-    )
+    return functools.reduce(functools.partial(builder, op), terms)

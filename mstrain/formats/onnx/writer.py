@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,9 @@ from mstrain.formats.onnx import (
     writers,  # noqa: F401  (it fills the table of writers)
 )
 from mstrain.formats.onnx.emitter import OnnxBuilder, Subgraph, inner_type, type_code
-from mstrain.formats.onnx.hints import Hint
 from mstrain.formats.onnx.names import METADATA_KEY
-from mstrain.graph import Builder, Node, TensorSpec, limits
+from mstrain.graph import Builder, Node, TensorSpec, limits, narrow_dtype
+from mstrain.graph.tensors import exportable
 from mstrain.passes.analysis.roles import Role, with_role
 from mstrain.passes.rebatch import BATCH, rebatch, takes_any_batch
 
@@ -42,20 +42,17 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
     """
     model = _for_any_batch(model)
     graph = model.graph.pruned()
+    graph = graph.replace(tensors={name: exportable(tensor) for name, tensor in graph.tensors.items()})
     trainable = graph.tensors.keys() - with_role(model.roles, Role.CONSTANT)
-    builder = OnnxBuilder(graph, trainable, [spec.name for spec in model.outputs])
+    builder = OnnxBuilder(graph, graph.tensors.keys() & model.weights, [spec.name for spec in model.outputs])
     results = builder.emit(builder.source, [_taken_in(builder, spec) for spec in graph.inputs])
     refuse(_HEADLINE, builder.faults)
     outputs = _given_out(builder, results, model.outputs)
     nodes, live = _Spelling(builder).nodes(builder.nodes, {name for name, _ in outputs})
     arrays = {builder.titles.get(name, name): array for name, array in builder.tensors.items() if name in live}
     # What never trains is a Constant node, by which a reader tells it from a weight.
-    constants = {
-        n: arrays.pop(n) for n, a in list(arrays.items()) if n not in trainable and a.nbytes < _MOST_CONSTANT_BYTES
-    }
-    heads = [
-        helper.make_node("Constant", [], [name], value=numpy_helper.from_array(a)) for name, a in constants.items()
-    ]
+    constants = [name for name in arrays if name not in trainable and arrays[name].nbytes < _MOST_CONSTANT_BYTES]
+    heads = [helper.make_node("Constant", [], [n], value=numpy_helper.from_array(arrays.pop(n))) for n in constants]
     takes, gives = ([_value_info(*spec) for spec in side] for side in (graph.inputs, [spec for _, spec in outputs]))
     opsets = [helper.make_opsetid("", builder.opset)]
     proto = helper.make_model(
@@ -93,12 +90,9 @@ def _for_any_batch(model: ModelFile) -> ModelFile:
 
 
 def _taken_in(builder: OnnxBuilder, spec: TensorSpec) -> str:
-    hint = Hint.of(spec)
-    dtype = inner_type(hint.dtype)
+    dtype = inner_type(narrow_dtype(spec.dtype))
     builder.node = Node("", (), (spec.name,))
-    name = spec.name if dtype == spec.dtype else builder.add("Cast", spec.name, to=type_code(dtype))
-    builder.hints[name] = hint
-    return name
+    return spec.name if dtype == spec.dtype else builder.add("Cast", spec.name, to=type_code(dtype))
 
 
 def _given_out(
@@ -111,15 +105,14 @@ def _given_out(
     computed = {name for node in builder.nodes for name in node.outputs}
     found: dict[str, tuple[str, TensorSpec]] = {}
     for result, spec in zip(results, specs, strict=True):
-        builder.node, hint = Node("", (), (spec.name,)), builder.hints[result]
-        if hint.rank != len(spec.shape) and (hint.rank is not None or not spec.shape):
-            # Where the rank varies, the declared one is as good as any.
-            with suppress(ValueError):
-                spec = spec._replace(shape=builder.shape(result))
+        builder.node = Node("", (), (spec.name,))
+        # Where the rank varies, the declared one is as good as any.
+        if builder.known_rank(result) not in (None, len(spec.shape)):
+            spec = spec._replace(shape=builder.shape(result))
         if spec.name in found or spec.name in builder.source.input_names:
             found.setdefault(spec.name, (spec.name, spec))
             continue
-        if inner_type(hint.dtype) != spec.dtype:
+        if inner_type(builder.dtype(result)) != spec.dtype:
             result = builder.add("Cast", result, to=type_code(spec.dtype))
         elif result not in computed or result in builder.titles:
             result = builder.add("Identity", result)
@@ -145,23 +138,22 @@ class _Spelling:
             if not live.isdisjoint(node.outputs):
                 live.update(node.inputs)
                 attrs = {key: self._attribute(value, live) for key, value in node.attrs.items()}
-                inputs, outputs = (
-                    [self.builder.titles.get(n, n) for n in side] for side in (node.inputs, node.outputs)
-                )
-                name = self.node_names.fresh(node.name or outputs[0])
-                messages.append(helper.make_node(node.op, inputs, outputs, name, **attrs))
+                titled = node.renamed(self.builder.titles)
+                name = self.node_names.fresh(node.name or titled.outputs[0])
+                messages.append(helper.make_node(node.op, titled.inputs, titled.outputs, name, **attrs))
         return messages[::-1], live
 
     def _attribute(self, value: Any, live: set[str]) -> Any:
         if not isinstance(value, Subgraph):
             return value
         live.update(value.outputs)
-        sides = ([(name, self.builder.hints[name]) for name in side] for side in (value.inputs, value.outputs))
-        # A size may change from round to round, so only a scalar's shape is declared.
-        takes, gives = (
-            [_value_info(n, None if h.rank != 0 else (), inner_type(h.dtype)) for n, h in side] for side in sides
-        )
+        takes, gives = ([self._declared(name) for name in side] for side in (value.inputs, value.outputs))
         return helper.make_graph(self.nodes(value.nodes, live)[0], self.node_names.fresh("subgraph"), takes, gives)
+
+    def _declared(self, name: str) -> onnx.ValueInfoProto:
+        """A size may change from round to round, so only a scalar's shape is declared."""
+        shape = () if self.builder.known_rank(name) == 0 else None
+        return _value_info(name, shape, inner_type(self.builder.dtype(name)))
 
 
 def _check(proto: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:

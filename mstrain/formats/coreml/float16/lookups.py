@@ -8,13 +8,13 @@ import numpy as np
 from mstrain.formats.coreml.network import (
     COMPARISONS,
     HALF_WHOLE,
-    MOST_AXES,
     CoreMLBuilder,
     Writer,
     levels_and_gains,
     moves_elements,
     weights,
 )
+from mstrain.formats.coreml.table import MOST_AXES
 from mstrain.graph import Graph, Node, Quantized, Stored
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply
@@ -59,7 +59,7 @@ def _exact_values(builder: CoreMLBuilder) -> set[str]:
     exact = set(builder.graph.input_names)
     for node in builder.graph.nodes:
         if node.op in ("ArgMax", "ArgMin", "TopK"):
-            exact.add(node.output(node.op == "TopK"))
+            exact.add(node.output(1 if node.op == "TopK" else 0))
         elif moves_elements(node) and exact.issuperset(node.inputs if node.op == "Concat" else node.inputs[:1]):
             exact.update(node.outputs)
     return exact
@@ -98,9 +98,8 @@ def _tabulated(builder: CoreMLBuilder, node: Node, ids: str, count: int) -> np.n
         return None
     if len(builder.shape(ids)) == MOST_AXES or (node.op in COMPARISONS and abs(numbers[0] or 0) < HALF_WHOLE):
         return None
-    operands = {name: np.ravel(builder.tensors[name]) for name in others} | {
-        ids: np.arange(count, dtype=builder.dtype(ids))
-    }
+    operands = {name: np.ravel(builder.tensors[name]) for name in others}
+    operands[ids] = np.arange(count, dtype=builder.dtype(ids))
     return np.asarray(apply(node, [operands.get(name) for name in node.inputs])[0], np.float32)
 
 
@@ -112,17 +111,17 @@ def _rows(builder: CoreMLBuilder, table: Stored, ids: str) -> str:
         scaled = builder.binary("multiply", _rows(builder, levels, ids), _rows(builder, gains, ids))
         return builder.binary("add", scaled, _rows(builder, shifts, ids)) if shifts.any() else scaled
     rows, columns = table.shape
-    return builder.add(
-        "embeddingND", ids, vocabSize=rows, embeddingSize=columns, weights=weights(table.transpose((1, 0)))
-    )
+    stored = weights(table.transpose((1, 0)))
+    return builder.add("embeddingND", ids, vocabSize=rows, embeddingSize=columns, weights=stored)
 
 
 def _looked_up(builder: CoreMLBuilder, table: Stored, ids: str, rank: int) -> str:
     """`table[ids]`, for a vector or a matrix and ids of `rank` axes."""
     matrix = table if table.ndim == 2 else np.asarray(table)[:, None]
     y = _rows(builder, matrix, builder.add("expandDims", ids, axes=[-1]))
-    extra = [0] * (rank == 0 and table.ndim == 2) + [-1] * (table.ndim == 1)
-    return builder.add("squeeze", y, axes=extra) if extra else y
+    if table.ndim == 1:
+        return builder.add("squeeze", y, axes=[-1])
+    return builder.add("squeeze", y, axes=[0]) if rank == 0 else y
 
 
 def _embedding(builder: CoreMLBuilder, table: str, ids: str, *, may_be_negative: bool) -> str:

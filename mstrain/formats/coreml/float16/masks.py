@@ -25,14 +25,12 @@ def writers(builder: CoreMLBuilder) -> dict[Node, Writer]:
     for name in _huge_constants(builder):
         values = np.asarray(builder.tensors[name])
         if (masked := _masked_by(builder, name)) is not None:
-            builder.tensors[name] = np.where(np.abs(values) > HALF_MAX, np.sign(values) * _MASK, values).astype(
-                np.float32
-            )
+            shrunk = np.where(np.abs(values) > HALF_MAX, np.sign(values) * _MASK, values)
+            builder.tensors[name] = shrunk.astype(np.float32)
             found |= dict(_readers_of_mask(builder, masked, float(values.min())))
         elif np.isfinite(values).all():
-            found |= {
-                node: _product_keeping_zeros for node in builder.graph.readers(name) if _scales_indicator(builder, node)
-            }
+            products = (node for node in builder.graph.readers(name) if _scales_indicator(builder, node))
+            found |= dict.fromkeys(products, _product_keeping_zeros)
     return found
 
 
@@ -101,7 +99,7 @@ def _passes_on(builder: CoreMLBuilder, node: Node, name: str) -> bool:
     if node.op == "Div" and name == node.inputs[0]:
         return 0.5 <= abs(builder.scalar(node.inputs[1]) or 0) <= 100
     if node.op == "Mul":
-        other = node.inputs[name == node.inputs[0]]
+        other = node.inputs[1] if name == node.inputs[0] else node.inputs[0]
         return 0.01 <= abs(builder.scalar(other) or 0) <= 2 or _is_indicator(builder, other)
     return builder.dtype(node.output(0)).kind == "f" and (node.op in _KEEP_SCALE or moves_elements(node))
 
@@ -130,20 +128,16 @@ def _is_input(builder: CoreMLBuilder, name: str) -> bool:
 
 
 def _scales_indicator(builder: CoreMLBuilder, node: Node) -> bool:
-    return node.op == "Mul" and any(
-        name not in builder.tensors and _is_indicator(builder, name) for name in node.inputs
-    )
+    computed = (name for name in node.inputs if name not in builder.tensors)
+    return node.op == "Mul" and any(_is_indicator(builder, name) for name in computed)
 
 
 def _readers_of_mask(builder: CoreMLBuilder, masked: set[str], lowest: float) -> Iterator[tuple[Node, Writer]]:
     for node in (node for name in masked for node in builder.graph.readers(name)):
         if node.op == "Softmax":
             yield node, _floored_softmax
-            tests = (
-                test
-                for test in builder.graph.readers(node.output(0))
-                if test.op == "NotEqual" and len(set(test.inputs)) == 1
-            )
+            readers = builder.graph.readers(node.output(0))
+            tests = (test for test in readers if test.op == "NotEqual" and len(set(test.inputs)) == 1)
             yield from ((test, _is_all_masked) for test in tests if lowest == -np.inf)
         elif _tests_for_mask(builder, node) and _compared_with(builder, node) == lowest:
             yield node, _is_masked

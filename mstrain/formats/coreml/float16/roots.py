@@ -105,6 +105,5 @@ def _guarded(builder: CoreMLBuilder, *inputs: str, epsilon: float) -> str | Sequ
     y = WRITERS[builder.node.op](builder, *others, _without_zeros(builder, guarded))
     if builder.node.op != "Log":
         return y
-    return builder.add(
-        "whereBroadcastable", builder.add("equal", guarded, alpha=0.0), builder.constant(math.log(epsilon)), str(y)
-    )
+    is_zero = builder.add("equal", guarded, alpha=0.0)
+    return builder.add("whereBroadcastable", is_zero, builder.constant(math.log(epsilon)), str(y))

@@ -15,6 +15,7 @@ from mstrain.formats.ms.writer import arrangement
 from mstrain.formats.ms.writer.assembly import encoded
 from mstrain.formats.ms.writer.lowered import Lowered
 from mstrain.graph import Graph, Quantized, TensorSpec, narrow_dtype
+from mstrain.graph.tensors import exportable
 from mstrain.passes.rebatch import rebatch
 
 
@@ -27,11 +28,12 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
         ModelError: Naming every node that Lite cannot express. No file is written.
     """
     graph = model.training.step if model.training else model.graph
-    halves = {name for name, tensor in graph.tensors.items() if tensor.dtype == np.float16}
-    packed = halves | {name for name, tensor in graph.tensors.items() if isinstance(tensor, Quantized)}
+    in_float16 = {name for name, tensor in graph.tensors.items() if tensor.dtype == np.float16}
+    packed = in_float16 | {name for name, tensor in graph.tensors.items() if isinstance(tensor, Quantized)}
     weights = (graph.variables | model.graph.variables | packed) & graph.tensors.keys()
-    widened = {name: np.asarray(graph.tensors[name], np.float32) for name in halves}
-    graph = graph.replace(tensors={**graph.tensors, **widened}, variables=frozenset(weights), types={}).pruned()
+    widened = {name: np.asarray(graph.tensors[name], np.float32) for name in in_float16}
+    tensors = {name: exportable(tensor) for name, tensor in graph.tensors.items()}
+    graph = graph.replace(tensors=tensors | widened, variables=frozenset(weights), types={}).pruned()
     notes = list(_type_notes("input", graph.inputs, [narrow_dtype(spec.dtype) for spec in graph.inputs]))
     graph = graph.replace(inputs=tuple(spec._replace(dtype=narrow_dtype(spec.dtype)) for spec in graph.inputs))
     images = [name for name in arrangement.channels_first_inputs(model.graph) if name in graph.input_names]
@@ -39,7 +41,7 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
     failures = []
     for candidate, note in _candidates(graph):
         try:
-            lowered = Lowered(candidate, graph.inputs, images, halves, keeps_weights=model.keeps_layers)
+            lowered = Lowered(candidate, graph.inputs, images, in_float16, keeps_weights=model.keeps_layers)
         except ModelError as error:
             failures.append(error)
             continue

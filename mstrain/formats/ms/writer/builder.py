@@ -1,22 +1,20 @@
 """The builder into which nodes are lowered to Lite's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from mstrain.formats.decompositions.builder import Values
-from mstrain.formats.legalize import Legalizer, Supported
-from mstrain.formats.ms.quantized import rearranged
-from mstrain.graph import Graph, Node, Quantized, Ref, Stored, limits
+from mstrain.formats.decompositions.builder import Unwritable
+from mstrain.formats.legalize import Legalizer, WriterTable
+from mstrain.formats.quantized import rearranged
+from mstrain.graph import Graph, Node, Quantized, Stored, limits
 from mstrain.graph.symbolic import SymbolicType
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply
 from mstrain.ops.registry import inputs_read
-
-Lowering = Callable[["LiteBuilder", Node], Values]
 
 
 class LiteBuilder(Legalizer):
@@ -36,7 +34,7 @@ class LiteBuilder(Legalizer):
         in_place: The values that Lite writes over a variable, with that variable.
     """
 
-    def __init__(self, source: Graph, supported: Supported, lower: Lowering, *, keeps_weights: bool = False) -> None:
+    def __init__(self, source: Graph, supported: WriterTable, *, keeps_weights: bool = False) -> None:
         super().__init__(source, supported)
         self.training = bool(source.updates)
         self.producers: dict[str, Node] = {}
@@ -46,7 +44,7 @@ class LiteBuilder(Legalizer):
         self.in_place: dict[str, str] = {}
         self.losses: dict[tuple[Any, ...], tuple[str, str, str]] = {}
         self.epsilons: dict[tuple[str, str], str] = {}
-        self._lower, self._keeps_weights = lower, keeps_weights
+        self._keeps_weights = keeps_weights
         optimizers = (node for node in source.nodes if OPS[node.op].is_optimizer)
         self._changing = {*source.updates, *(name for node in optimizers for name in node.inputs)}
         self._folded: dict[tuple[Any, ...], tuple[str, ...]] = {}
@@ -57,8 +55,13 @@ class LiteBuilder(Legalizer):
             super().keep(node)
 
     def write(self, node: Node) -> None:
-        if values := self._lower(self, node):
+        if values := self.supported[node.op](self, node):
             self.alias(node.outputs, [values] if isinstance(values, str) else values)
+
+    def decompose(self, node: Node) -> Sequence[str]:
+        if OPS[node.op].is_optimizer:
+            raise Unwritable("Lite has no such op")  # It trains only through its own optimizers.
+        return super().decompose(node)
 
     def is_fixed(self, name: str) -> bool:
         return name in self.tensors and name not in self._changing
@@ -69,13 +72,9 @@ class LiteBuilder(Legalizer):
         return any(name in self.origins and not isinstance(self.tensors.get(name), Quantized) for name in node.inputs)
 
     def _fold(self, node: Node) -> bool:
-        if (
-            node.subgraphs
-            or node.op == "Mark"
-            or self._would_lose_weight(node)
-            or not all(map(self.is_fixed, node.reads))
-            or any(isinstance(v, Ref) for v in node.attrs.values())
-        ):
+        if node.subgraphs or node.refs or node.op == "Mark":
+            return False
+        if self._would_lose_weight(node) or not all(map(self.is_fixed, node.reads)):
             return False
         inputs = [self.tensors[name] if name else None for name in node.inputs]
         size = sum(self.count(name) for name in node.outputs if name)
@@ -94,9 +93,7 @@ class LiteBuilder(Legalizer):
             if name:
                 # The analysis of sizes need not look at weights.
                 self.tensors[name] = result if isinstance(result, Quantized) else np.asarray(result)
-                self.ingredients[name] = {
-                    weight for read in inputs_read(node) for weight in self.ingredients.get(read, ())
-                }
+                self.ingredients[name] = set().union(*(self.ingredients.get(read, ()) for read in inputs_read(node)))
         if OPS[node.op].reshapes or node.op in ("Transpose", "Add", "Sub", "Mul", "Expand", "Tile"):
             alike = (name for name in node.inputs[: 2 if node.op == "Add" else 1] if self.types[name].size == size)
             if origin := next((self.origins[name] for name in alike if name in self.origins), None):

@@ -33,11 +33,8 @@ def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
 def for_inference(builder: LiteBuilder, graph: Graph) -> Graph:
     """A lowered inference graph, as Lite loads it and runs it fastest."""
     graph = _with_loadable_prelus(builder, fused(builder, graph))
-    graph = (
-        _with_copied_inputs(builder, guarded(builder, labelled(builder, graph)))
-        .replace(tensors=builder.tensors)
-        .pruned()
-    )
+    graph = _with_copied_inputs(builder, guarded(builder, labelled(builder, graph)))
+    graph = graph.replace(tensors=builder.tensors).pruned()
     return _with_every_result_read(builder, graph)
 
 
@@ -48,9 +45,8 @@ def _with_every_result_read(builder: LiteBuilder, graph: Graph) -> Graph:
         nodes.append(node)
         for name in () if node.subgraphs else node.outputs:
             if None in builder.shape(name) and not graph.readers(name) and name not in graph.results:
-                nodes.append(
-                    Node("Shape", (name,), (builder.spare((builder.rank(name),), np.int32),), {}, f"{node.name}/unused")
-                )
+                shape = builder.spare((builder.rank(name),), np.int32)
+                nodes.append(Node("Shape", (name,), (shape,), {}, f"{node.name}/unused"))
     return graph.replace(nodes=tuple(nodes))
 
 
@@ -63,16 +59,13 @@ def _with_copied_inputs(builder: LiteBuilder, graph: Graph) -> Graph:
             not (reader := graph.sole_reader(view)) or reader.subgraphs or has_shared_view(view) for view in views
         )
 
-    inputs = [
-        name for name in graph.input_names if builder.dtype(name) in (np.float32, np.int32) and has_shared_view(name)
-    ]
+    wide = (name for name in graph.input_names if builder.dtype(name) in (np.float32, np.int32))
+    inputs = filter(has_shared_view, wide)
     copies = {name: builder.like(name) for name in inputs}
-    sums = (
-        Node(
-            "AddFusion", (name, builder.constant(np.zeros((), builder.dtype(name)), ZERO)), (copy,), {}, f"{name}/copy"
-        )
-        for name, copy in copies.items()
-    )
+    sums = []
+    for name, copy in copies.items():
+        zero = builder.constant(np.zeros((), builder.dtype(name)), ZERO)
+        sums.append(Node("AddFusion", (name, zero), (copy,), {}, f"{name}/copy"))
     nodes = graph.replace(inputs=()).renamed_throughout(copies).nodes
     return graph.replace(nodes=(*sums, *nodes))
 
@@ -86,9 +79,8 @@ def _with_loadable_prelus(builder: LiteBuilder, graph: Graph, *, nested: bool = 
     for node in graph.nodes:
         if node.op == "PReLUFusion" and not node.attrs["channel_shared"] and (nested or node.inputs[0] in unknown):
             (x, slope), mark, builder.node_name = node.inputs, len(builder.nodes), node.name
-            builder.emit(
-                "AddFusion", [builder("Maximum", x, 0), builder("Mul", builder("Minimum", x, 0), slope)], node.outputs
-            )
+            above, below = builder("Maximum", x, 0), builder("Mul", builder("Minimum", x, 0), slope)
+            builder.emit("AddFusion", [above, below], node.outputs)
             nodes += detach(builder, mark, node.outputs).nodes
         else:
             nodes.append(inside(node, lambda part: _with_loadable_prelus(builder, part, nested=True)))
@@ -113,11 +105,8 @@ def fused(builder: LiteBuilder, graph: Graph) -> Graph:
                     break
             elif node.op in ("BiasAdd", "AddFusion") and before.op in PRODUCTS and len(before.inputs) == 2:
                 bias, shape = node.inputs[1 - position], builder.shape(name)
-                if (
-                    builder.is_fixed(bias)
-                    and builder.shape(bias)[-1:] == shape[-1:] == (builder.types[bias].size,)
-                    and builder.rank(bias) <= len(shape)
-                ):
+                per_channel = builder.shape(bias)[-1:] == shape[-1:] == (builder.types[bias].size,)
+                if builder.is_fixed(bias) and per_channel and builder.rank(bias) <= len(shape):
                     flat = builder.reshape(bias, (builder.count(bias),))
                     node = nodes.pop(name).replace(inputs=(*before.inputs, flat), outputs=node.outputs)
                     break

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
+from mstrain.formats.arrangement import arranged
 from mstrain.formats.decompositions.builder import Unwritable
 from mstrain.formats.ms.conventions import IN_PLACE
 from mstrain.formats.ms.writer import arrangement, finishing
 from mstrain.formats.ms.writer.assembly import Assembler
 from mstrain.formats.ms.writer.builder import LiteBuilder
-from mstrain.formats.ms.writer.lowerings import lower, supports
+from mstrain.formats.ms.writer.lowerings import LOWERINGS
 from mstrain.formats.ms.writer.training import for_training
 from mstrain.graph import RANDOM_KEY, Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import UndecidedError, value_at
@@ -54,7 +55,7 @@ class Lowered:
     Args:
         declared: The inputs as the model declares them. `graph` may take more sizes.
         images: The inputs to take channels-last.
-        halves: The weights to store as float16.
+        in_float16: The weights to store as float16.
         keeps_weights: Fold no weight into another tensor.
 
     Attributes:
@@ -66,11 +67,11 @@ class Lowered:
         graph: Graph,
         declared: Sequence[TensorSpec],
         images: Sequence[str],
-        halves: set[str],
+        in_float16: set[str],
         *,
         keeps_weights: bool = False,
     ) -> None:
-        self.halves = halves
+        self.in_float16 = in_float16
         from_lite = arrangement.is_in_lite_layouts(graph) and not images
         # Errors name a node by its output if it has no name, and the passes rename outputs.
         graph = graph.replace(nodes=tuple(node.replace(name=node.name or node.output(0)) for node in graph.nodes))
@@ -82,8 +83,8 @@ class Lowered:
         if not from_lite:
             if graph.updates:
                 graph = arrangement.with_lite_filters(specialize(graph, example_shapes(graph)))
-            graph = arrangement.arranged(graph, () if keeps_weights else graph.variables - halves)
-        self.builder = builder = LiteBuilder(graph, supports, lower, keeps_weights=keeps_weights and not graph.updates)
+            graph = arranged(graph, LOWERINGS.layouts, () if keeps_weights else graph.variables - in_float16)
+        self.builder = builder = LiteBuilder(graph, LOWERINGS, keeps_weights=keeps_weights and not graph.updates)
         refuse("the model cannot be written as .ms", self._faults(graph))
         self.graph = self._step(graph) if builder.training else self._named(self._outputs(graph))
 
@@ -112,9 +113,8 @@ class Lowered:
                     builder.emit("Squeeze", [builder.reshape(source, (1,))], [value], axis=(0,))
             unclaimed.discard(value)
             outputs.append(value)
-        return finishing.for_inference(
-            builder, Graph(tuple(builder.nodes), self.inputs, tuple(outputs), builder.tensors).pruned()
-        )
+        lowered = builder.graph(self.inputs, outputs)
+        return finishing.for_inference(builder, lowered.pruned())
 
     def _step(self, graph: Graph) -> Graph:
         builder = self.builder
@@ -125,15 +125,9 @@ class Lowered:
         loss, *predictions = (builder.same.get(name, name) for name in graph.outputs)
         writers = (node for node in builder.nodes if node.op in IN_PLACE)
         inputs = tuple(spec for spec in self.inputs if spec.name != RANDOM_KEY)
-        step = Graph(
-            tuple(builder.nodes), inputs, (loss, *(node.outputs[0] for node in writers)), builder.tensors
-        ).pruned()
-        early = (
-            f"{node}: it reads {name!r} after its update"
-            for node in step.nodes
-            for name in node.inputs
-            if name in builder.in_place
-        )
+        step = builder.graph(inputs, (loss, *(node.outputs[0] for node in writers))).pruned()
+        stale = ((node, name) for node in step.nodes for name in node.inputs if name in builder.in_place)
+        early = (f"{node}: it reads {name!r} after its update" for node, name in stale)
         refuse("the training step cannot be written as .ms", early)
         step = for_training(builder, step, predictions)
         return self._named(finishing.with_role_names(step, predictions, loss).replace(outputs=(loss,)))
@@ -148,9 +142,8 @@ class Lowered:
         taken.update(names.values())
         # A lowering gives its results under new names, for which the source's own are aliases.
         made_here = graph.producers.keys() - source.producers.keys() - source.types.keys()
-        aliases = [
-            (value, name) for name, value in builder.same.items() if name in source.producers and value in made_here
-        ]
+        replaced = (name for name in builder.same if name in source.producers)
+        aliases = [(builder.same[name], name) for name in replaced if builder.same[name] in made_here]
         if builder.training:
             aliases += [(builder.same.get(name, name), name) for name in source.outputs[1:]]
         for value, name in (*aliases, *builder.origins.items()):
@@ -159,7 +152,7 @@ class Lowered:
                 taken.add(name)
         self._sources = {new: old for old, new in names.items()}
         tensors = {
-            name: np.asarray(tensor, np.float16) if builder.origins.get(name) in self.halves else tensor
+            name: np.asarray(tensor, np.float16) if builder.origins.get(name) in self.in_float16 else tensor
             for name, tensor in graph.tensors.items()
         }
         return graph.replace(tensors=tensors).renamed_throughout(names)
@@ -175,9 +168,8 @@ class Lowered:
             ingredients = sorted(self.builder.ingredients.get(self._sources.get(name, name), ()))
             # A variable without a role is a weight that a pass has made.
             roles = [stated.get(each, TensorRole(Role.WEIGHT)) for each in ingredients]
-            inherited = [
-                each for role in (Role.WEIGHT, Role.FROZEN, Role.STATISTIC) for each in roles if each.role == role
-            ]
+            by_priority = (Role.WEIGHT, Role.FROZEN, Role.STATISTIC)
+            inherited = [each for role in by_priority for each in roles if each.role == role]
             found[name] = stated.get(name) or next(iter(inherited), TensorRole(Role.CONSTANT, "made by the export"))
         return found
 

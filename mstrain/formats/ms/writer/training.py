@@ -107,14 +107,11 @@ def _late_reads(nodes: Sequence[Node]) -> dict[Node, list[str]]:
         depth = 1 + max(made_at.get(name, 0) for name in node.inputs)
         made_at.update(dict.fromkeys(node.outputs, depth))
         written_at.update({name: min(depth, written_at.get(name, depth)) for name in written_by(node)})
-    return {
-        node: [
-            name
-            for name in node.inputs
-            if written_at.get(name, math.inf) <= made_at[node.outputs[0]] and name not in written_by(node)
-        ]
-        for node in nodes
-    }
+    late = {}
+    for node in nodes:
+        read = (name for name in node.inputs if name not in written_by(node))
+        late[node] = [name for name in read if written_at.get(name, math.inf) <= made_at[node.outputs[0]]]
+    return late
 
 
 def _packed_sizes(builder: LiteBuilder, convolution: Node) -> Iterator[int]:
@@ -136,17 +133,13 @@ def _with_workspace(builder: LiteBuilder, step: Graph) -> Graph:
 
     Lite's convolutions pack their filters into a workspace, but only products, losses and gradients say how large it is.
     """
-    floats = max(
-        (size for node in step.nodes if node.op in CONVOLUTIONS for size in _packed_sizes(builder, node)), default=0
-    )
+    convolutions = (node for node in step.nodes if node.op in CONVOLUTIONS)
+    floats = max((size for node in convolutions for size in _packed_sizes(builder, node)), default=0)
     if not floats:
         return step
     builder.node_name, repeats = "workspace", floats // (2 * _CHANNEL_BLOCK) + 1
-    block, row, product = (
-        builder.literal(np.zeros((1, _CHANNEL_BLOCK))),
-        builder.spare((1, repeats * _CHANNEL_BLOCK)),
-        builder.spare((1, 1)),
-    )
+    block = builder.literal(np.zeros((1, _CHANNEL_BLOCK)))
+    row, product = builder.spare((1, repeats * _CHANNEL_BLOCK)), builder.spare((1, 1))
     nodes = (
         Node("TileFusion", (block, builder.ints((1, repeats))), (row,), {}, builder.node_name),
         Node("MatMulFusion", (row, row), (product,), {"transpose_b": True}, builder.node_name),

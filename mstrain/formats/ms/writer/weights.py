@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.ms.conventions import GRADIENT_SCOPE, PRODUCTS, written_by
-from mstrain.formats.ms.quantized import compacted, spread_parts
 from mstrain.formats.ms.writer.finishing import inside
+from mstrain.formats.quantized import compacted, spread_parts
 from mstrain.graph import Builder, Graph, Node, Quantized, Stored
 from mstrain.graph.windows import Ints
 
@@ -45,7 +45,7 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
 
 def _reads_int8(node: Node, position: int) -> bool:
     """Lite infers types before it decodes weights, so any other op would give int8 itself."""
-    return position == (1 if node.op in PRODUCTS else 0 if node.op == "Gather" else None)
+    return (node.op in PRODUCTS and position == 1) or (node.op == "Gather" and position == 0)
 
 
 class _Storing(Builder):
@@ -74,11 +74,8 @@ class _Storing(Builder):
         nodes = []
         for node in graph.nodes:
             whole = node.input(0)
-            if (
-                node.op == "Split"
-                and self._is_fixed(whole)
-                and _is_even_split(node, len(self.parts.get(whole, node.outputs)))
-            ):
+            count = len(self.parts.get(whole, node.outputs))
+            if node.op == "Split" and self._is_fixed(whole) and _is_even_split(node, count):
                 if whole not in self.parts:
                     pieces = _split(self.tensors[whole], len(node.outputs))
                     self.parts[whole] = [self._stored(piece, f"{whole}/group{i}") for i, piece in enumerate(pieces)]

@@ -23,21 +23,20 @@ _REDUCTIONS |= {Reduction.ALL: "ReduceMin", Reduction.ANY: "ReduceMax"}
 
 @writer(*_SAME_MEANING)
 def same_meaning(builder: OnnxBuilder, *inputs: str) -> str:
-    if builder.node.op == "Where" and builder.hints[inputs[1]].dtype not in (FLOAT, INT):
+    if builder.node.op == "Where" and builder.dtype(inputs[1]) not in (FLOAT, INT):
         return where(builder, *inputs)
-    if builder.node.op == "Pow" and builder.hints[inputs[1]].dtype != FLOAT:
+    if builder.node.op == "Pow" and builder.dtype(inputs[1]) != FLOAT:
         inputs = inputs[0], builder.cast(inputs[1], INT)
     return builder.add(_SAME_MEANING[builder.node.op], *inputs)
 
 
 def where(builder: OnnxBuilder, condition: str, a: str, b: str) -> str:
     """ONNX Runtime chooses only between values of the wide types."""
-    dtype = builder.hints[a].dtype
+    dtype = builder.dtype(a)
     if dtype in (FLOAT, INT):
         return builder.add("Where", condition, a, b)
-    return builder.add(
-        "Cast", builder.add("Where", condition, builder.cast(a, INT), builder.cast(b, INT)), to=type_code(dtype)
-    )
+    wide = builder.add("Where", condition, builder.cast(a, INT), builder.cast(b, INT))
+    return builder.add("Cast", wide, to=type_code(dtype))
 
 
 @writer(*names.SAME_ATTRIBUTES)
@@ -64,9 +63,8 @@ def near_zero(builder: OnnxBuilder, x: str) -> str:
     """Near 0, where adding 1 would round `x` away, two terms of the series serve."""
     one, is_log = builder.constant(1.0), builder.node.op == "Log1p"
     plain = builder.add("Log", builder.add("Add", x, one)) if is_log else builder.add("Sub", builder.add("Exp", x), one)
-    series = builder.add(
-        "Mul", x, builder.add("Add", one, builder.add("Mul", x, builder.constant(-0.5 if is_log else 0.5)))
-    )
+    second_term = builder.add("Mul", x, builder.constant(-0.5 if is_log else 0.5))
+    series = builder.add("Mul", x, builder.add("Add", one, second_term))
     return builder.add("Where", builder.add("Less", builder.add("Abs", x), builder.constant(5e-3)), series, plain)
 
 
@@ -79,13 +77,13 @@ def mod(builder: OnnxBuilder, a: str, b: str) -> str:
 @writer("Maximum", "Minimum")
 def extreme(builder: OnnxBuilder, a: str, b: str) -> str:
     for_numbers, for_truths = ("Max", "Or") if builder.node.op == "Maximum" else ("Min", "And")
-    return builder.add(for_truths if builder.hints[a].dtype == BOOL else for_numbers, a, b)
+    return builder.add(for_truths if builder.dtype(a) == BOOL else for_numbers, a, b)
 
 
 @writer("ShiftLeft", "ShiftRight")
 def shift(builder: OnnxBuilder, x: str, amount: str) -> str:
     direction = builder.node.op.removeprefix("Shift").upper()
-    if builder.hints[x].dtype.kind == "i":
+    if builder.dtype(x).kind == "i":
         builder.need(28)
     return builder.add("BitShift", x, amount, direction=direction)
 
@@ -95,15 +93,15 @@ def clip(builder: OnnxBuilder, *inputs: str) -> str:
     return builder.add("Clip", *inputs)
 
 
-@writer("Cast", "CastLike")
-def cast(builder: OnnxBuilder, x: str, like: str = "", *, dtype: Any = None) -> str:
-    return builder.cast(x, builder.hints[like].dtype if like else narrow_dtype(dtype))
+@writer("Cast")
+def cast(builder: OnnxBuilder, x: str, *, dtype: Any) -> str:
+    return builder.cast(x, narrow_dtype(dtype))
 
 
 @writer("BitCast")
 def bit_cast(builder: OnnxBuilder, x: str, *, dtype: Any) -> str:
     builder.need(26)
-    bits = builder.add("Cast", x, to=type_code(INT)) if builder.hints[x].dtype == INT else x
+    bits = builder.add("Cast", x, to=type_code(INT)) if builder.dtype(x) == INT else x
     result = builder.add("BitCast", bits, to=type_code(dtype))
     return builder.add("Cast", result, to=type_code(np.int64)) if dtype == INT else result
 
@@ -121,15 +119,11 @@ def activation(builder: OnnxBuilder, x: str, *, kind: str, alpha: float, beta: f
     if kind == Activation.GELU:
         gate = builder.add("Erf", builder.add("Div", x, builder.constant(math.sqrt(2))))
     else:
-        cubic = builder.add(
-            "Add",
-            x,
-            builder.add("Mul", builder.add("Pow", x, builder.constant(3.0)), builder.constant(GELU_TANH_CUBIC)),
-        )
+        cube = builder.add("Pow", x, builder.constant(3.0))
+        cubic = builder.add("Add", x, builder.add("Mul", cube, builder.constant(GELU_TANH_CUBIC)))
         gate = builder.add("Tanh", builder.add("Mul", cubic, builder.constant(GELU_TANH_SLOPE)))
-    return builder.add(
-        "Mul", builder.add("Mul", x, builder.add("Add", gate, builder.constant(1.0))), builder.constant(0.5)
-    )
+    doubled = builder.add("Mul", x, builder.add("Add", gate, builder.constant(1.0)))
+    return builder.add("Mul", doubled, builder.constant(0.5))
 
 
 @writer("Softmax", "LogSoftmax")
@@ -149,15 +143,13 @@ def _reduced(builder: OnnxBuilder, op_type: str, x: str, axes: Any, keepdims: bo
 
 @writer("Reduce")
 def reduce(builder: OnnxBuilder, x: str, *, kind: Reduction, axes: Any, keepdims: bool) -> str:
-    dtype = BOOL if kind in (Reduction.ALL, Reduction.ANY) else builder.hints[x].dtype
+    dtype = BOOL if kind in (Reduction.ALL, Reduction.ANY) else builder.dtype(x)
     if dtype in (FLOAT, INT):
         return _reduced(builder, _REDUCTIONS[kind], x, axes, keepdims)
     wide = _reduced(builder, _REDUCTIONS[kind], builder.cast(builder.cast(x, dtype), INT), axes, keepdims)
-    return (
-        builder.add("Greater", wide, builder.constant(0))
-        if dtype == BOOL
-        else builder.add("Cast", wide, to=type_code(dtype))
-    )
+    if dtype == BOOL:
+        return builder.add("Greater", wide, builder.constant(0))
+    return builder.add("Cast", wide, to=type_code(dtype))
 
 
 @writer("LogSumExp")
@@ -172,12 +164,8 @@ def norm(builder: OnnxBuilder, x: str, *, order: int, axes: Any, keepdims: bool)
 
 @writer("ArgMax", "ArgMin")
 def arg_extreme(builder: OnnxBuilder, x: str, *, axis: int, keepdims: bool) -> str:
-    return builder.add(
-        builder.node.op,
-        x if builder.hints[x].dtype == FLOAT else builder.cast(x, INT),
-        axis=axis,
-        keepdims=int(keepdims),
-    )
+    wide = x if builder.dtype(x) == FLOAT else builder.cast(x, INT)
+    return builder.add(builder.node.op, wide, axis=axis, keepdims=int(keepdims))
 
 
 @writer("Accumulate")
@@ -195,10 +183,9 @@ def top_k(builder: OnnxBuilder, x: str, *, count: Any, axis: int, largest: bool)
 
 @writer("MatMul")
 def matmul(builder: OnnxBuilder, a: str, b: str, bias: str = "", *, transpose_a: bool, transpose_b: bool) -> str:
-    are_matrices = builder.hints[a] == builder.hints[b] == (FLOAT, 2) and (
-        not bias or builder.hints[bias].rank in (0, 1)
-    )
-    if are_matrices and (bias or transpose_a or transpose_b):
+    are_matrices = builder.known_rank(a) == builder.known_rank(b) == 2 and builder.dtype(a) == FLOAT
+    takes_bias = not bias or builder.known_rank(bias) in (0, 1)
+    if are_matrices and takes_bias and (bias or transpose_a or transpose_b):
         return builder.add("Gemm", a, b, bias, transA=int(transpose_a) or None, transB=int(transpose_b) or None)
 
     def swapped(name: str) -> str:
@@ -212,27 +199,17 @@ def matmul(builder: OnnxBuilder, a: str, b: str, bias: str = "", *, transpose_a:
 def _grid(builder: OnnxBuilder, scale: str, axis: int, block: int) -> dict[str, Any]:
     if block:
         builder.need(21)
-    return {"axis": None if builder.hints[scale].rank == 0 else axis, "block_size": block or None}
+    return {"axis": None if builder.known_rank(scale) == 0 else axis, "block_size": block or None}
 
 
 @writer("Quantize", "FakeQuantize")
-def quantize(
-    builder: OnnxBuilder,
-    x: str,
-    scale: str,
-    zero_point: str = "",
-    *,
-    low: int,
-    high: int,
-    axis: int,
-    block: int,
-    dtype: Any = None,
-) -> str:
+def quantize(builder: OnnxBuilder, x: str, scale: str, zero_point: str = "", **attrs: Any) -> str:
+    low, high, dtype = attrs["low"], attrs["high"], attrs.get("dtype")
     kind = np.dtype(dtype or np.min_scalar_type(min(low, -high - 1) if low < 0 else high))
     zero_point = zero_point and builder.cast(zero_point, kind)
     if kind.itemsize > 1 or (not zero_point and kind != np.uint8):
         builder.need(21)
-    grid = _grid(builder, scale, axis, block)
+    grid = _grid(builder, scale, attrs["axis"], attrs["block"])
     named = None if zero_point or kind == np.uint8 else type_code(kind)
     levels = builder.add("QuantizeLinear", x, scale, zero_point, **grid, output_dtype=named)
     if (low, high) != (np.iinfo(kind).min, np.iinfo(kind).max):
@@ -242,7 +219,7 @@ def quantize(
 
 @writer("Dequantize", when=lambda node, sizes: not sizes[node.inputs[0]].is_float)
 def dequantize(builder: OnnxBuilder, x: str, scale: str, zero_point: str = "", *, axis: int, block: int) -> str:
-    dtype = builder.hints[x].dtype
+    dtype = builder.dtype(x)
     if dtype.itemsize == 2:
         builder.need(21)
     zero_point = zero_point and builder.cast(zero_point, dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.formats.onnx.emitter import OnnxBuilder, inner_type, type_code, writer
+from mstrain.formats.onnx.emitter import OnnxBuilder, fixed, inner_type, type_code, writer
 from mstrain.formats.onnx.hints import BOOL, INT
 from mstrain.formats.onnx.writers.arithmetic import where
 from mstrain.graph import Ref, narrow_dtype
@@ -38,7 +38,7 @@ def unsqueeze(builder: OnnxBuilder, x: str, *, axes: Any) -> str:
 
 @writer("Transpose")
 def transpose(builder: OnnxBuilder, x: str, *, perm: Any) -> str:
-    perm = builder.settled(perm)
+    perm = fixed(perm)
     return builder.transpose(x, tuple(axis % len(perm) for axis in perm)) if perm else builder.add("Transpose", x)
 
 
@@ -61,9 +61,8 @@ def slice_axes(builder: OnnxBuilder, x: str, *, starts: Any, ends: Any, axes: An
         forwards = [step > 0 for step in as_ints(steps) or (1,) * len(as_ints(starts))]
         starts = [(0 if up else -1) if bound is None else bound for bound, up in zip(as_ints(starts), forwards)]
         ends = [(_FAR if up else -_FAR) if bound is None else bound for bound, up in zip(as_ints(ends), forwards)]
-    return builder.add(
-        "Slice", x, builder.vector(starts), builder.vector(ends), builder.optional(axes), builder.optional(steps)
-    )
+    bounds = builder.vector(starts), builder.vector(ends)
+    return builder.add("Slice", x, *bounds, builder.optional(axes), builder.optional(steps))
 
 
 def flipped(builder: OnnxBuilder, x: str, axis: int) -> str:
@@ -72,15 +71,14 @@ def flipped(builder: OnnxBuilder, x: str, axis: int) -> str:
 
 @writer("Pad", when=lambda node, sizes: attributes(node)["mode"] != PadMode.SYMMETRIC)
 def pad(builder: OnnxBuilder, x: str, value: str = "", *, pads: Any, axes: Any, mode: str) -> str:
-    fill = builder.cast(value, builder.hints[x].dtype) if value and mode == PadMode.CONSTANT else ""
+    fill = builder.cast(value, builder.dtype(x)) if value and mode == PadMode.CONSTANT else ""
     return builder.add("Pad", x, builder.vector(pads), fill, builder.optional(axes), mode=str(mode))
 
 
 @writer("Tile")
 def tile(builder: OnnxBuilder, x: str, *, repeats: Any) -> str:
-    if not isinstance(repeats, Ref) and (
-        missing := (builder.hints[x].rank or len(as_ints(repeats))) - len(as_ints(repeats))
-    ):
+    if not isinstance(repeats, Ref) and (rank := builder.known_rank(x)):
+        missing = rank - len(as_ints(repeats))
         x, repeats = unsqueeze(builder, x, axes=tuple(range(-missing))), (1,) * missing + as_ints(repeats)
     return builder.add("Tile", x, builder.vector(repeats))
 
@@ -92,13 +90,11 @@ def expand(builder: OnnxBuilder, x: str, *, shape: Any) -> str:
 
 @writer("Range")
 def value_range(builder: OnnxBuilder, *, start: Any, limit: Any, delta: Any, dtype: Any) -> str:
-    first = builder.hints[start.name].dtype if isinstance(start, Ref) else np.asarray(start).dtype
+    first = builder.dtype(start.name) if isinstance(start, Ref) else np.asarray(start).dtype
     wanted = narrow_dtype(dtype or first)
     counted = np.dtype(np.float32 if wanted.kind == "f" else np.int64)
     values = builder.add("Range", *(builder.scalar(bound, counted) for bound in (start, limit, delta)))
-    result = values if counted == inner_type(wanted) else builder.add("Cast", values, to=type_code(wanted))
-    builder.hints[result] = builder.hints[builder.constant([], wanted)]
-    return result
+    return values if counted == inner_type(wanted) else builder.add("Cast", values, to=type_code(wanted))
 
 
 @writer("OneHot")

@@ -30,11 +30,8 @@ def broadcast(builder: LiteBuilder, names: list[str], result: str) -> list[str]:
         shape: Ref | tuple[int, ...] = builder.sizes(result)
     else:
         sources = [name for name in names if is_whole(name)][:1] or names
-        shape = Ref(
-            functools.reduce(
-                lambda a, b: builder("Maximum", a, b), (padded_shape(builder, n, builder.rank(result)) for n in sources)
-            )
-        )
+        shapes = (padded_shape(builder, name, builder.rank(result)) for name in sources)
+        shape = Ref(functools.reduce(functools.partial(builder, "Maximum"), shapes))
     return [name if is_whole(name) else builder("Expand", name, shape=shape) for name in names]
 
 
@@ -55,18 +52,16 @@ def _binary(builder: LiteBuilder, node: Node) -> Values:
     kinds = {builder.dtype(name) for name in node.inputs}
     dtype = np.dtype(np.float32 if any(kind.kind == "f" for kind in kinds) else np.int32)
     if kinds != {dtype}:
-        return builder.cast(
-            builder(node.op, *(builder.cast(name, dtype) for name in node.inputs)), builder.dtype(node.outputs[0])
-        )
+        result = builder(node.op, *(builder.cast(name, dtype) for name in node.inputs))
+        return builder.cast(result, builder.dtype(node.outputs[0]))
     a, b = node.inputs
     if builder.dtype(node.outputs[0]).kind == "b" and not builder.rank(node.outputs[0]):
         # Lite compares two values of rank 0 wrongly.
         return builder.reshape(builder(node.op, builder.reshape(a, (1,)), builder.reshape(b, (1,))), ())
     if dtype.kind == "i" and node.op in ("Div", "FloorDiv"):
         # Lite has one integer division. An exact one does not depend on how it rounds.
-        return builder.emit(
-            "FloorDiv", [builder("Sub", a, builder("Mod" if node.op == "Div" else "FloorMod", a, b)), b], node.outputs
-        )
+        rest = builder("Mod" if node.op == "Div" else "FloorMod", a, b)
+        return builder.emit("FloorDiv", [builder("Sub", a, rest), b], node.outputs)
     if dtype.kind == "f" and node.op == "FloorMod":
         return builder.decompose(node)  # Lite's own loses digits.
     return put(builder, node)
@@ -147,10 +142,8 @@ def _where(builder: LiteBuilder, node: Node) -> Values:
         mask = builder.cast(condition, np.int32)
         return builder.cast(builder("Add", builder("Mul", mask, a), builder("Mul", builder("Sub", 1, mask), b)), dtype)
     condition = builder.cast(condition, bool)
-    return put(
-        builder,
-        node.replace(inputs=tuple(broadcast(builder, [condition, builder.cast(a), builder.cast(b)], node.outputs[0]))),
-    )
+    inputs = broadcast(builder, [condition, builder.cast(a), builder.cast(b)], node.outputs[0])
+    return put(builder, node.replace(inputs=tuple(inputs)))
 
 
 @lowers("Clip")
@@ -159,9 +152,8 @@ def _clip(builder: LiteBuilder, node: Node) -> Values:
     low, high = (builder.value(name) if name else None for name in (node.input(1), node.input(2)))
     plain = builder.dtype(x).kind == "f" and builder.shape(x) == builder.shape(node.outputs[0])
     if plain and low is not None and high is not None and low.size == high.size == 1 and low < high:
-        return builder.emit(
-            "Activation", [x], node.outputs, activation_type="HARD_TANH", min_val=low.item(), max_val=high.item()
-        )
+        bounds = {"min_val": low.item(), "max_val": high.item()}
+        return builder.emit("Activation", [x], node.outputs, activation_type="HARD_TANH", **bounds)
     return builder.decompose(node)
 
 
@@ -184,16 +176,10 @@ def _activation(builder: LiteBuilder, node: Node) -> Values:
 @lowers("PRelu")
 def _prelu(builder: LiteBuilder, node: Node) -> Values:
     x, slope = node.inputs
-    if (
-        builder.rank(x) == 4
-        and builder.is_fixed(slope)
-        and builder.shape(slope)[-1:] == (builder.types[slope].size,) == builder.shape(x)[-1:]
-    ):
-        return put(
-            builder,
-            node.replace(inputs=(x, builder.reshape(slope, (-1,)))),
-            channel_shared=builder.types[slope].size == 1,
-        )
+    size = builder.types[slope].size
+    per_channel = builder.shape(slope)[-1:] == (size,) == builder.shape(x)[-1:]
+    if builder.rank(x) == 4 and builder.is_fixed(slope) and per_channel:
+        return put(builder, node.replace(inputs=(x, builder.reshape(slope, (-1,)))), channel_shared=size == 1)
     return builder.decompose(node)
 
 
@@ -202,10 +188,8 @@ def _reduce(builder: LiteBuilder, node: Node) -> Values:
     x, kind, axes = node.inputs[0], node.attrs["kind"], reduced_axes(builder, node)
     if kind in (Reduction.ALL, Reduction.ANY) or builder.dtype(x).kind == "b":
         every = kind in (Reduction.ALL, Reduction.MIN, Reduction.PROD)
-        return builder.cast(
-            builder.again(node, builder.cast(builder.cast(x, bool)), kind=Reduction.MIN if every else Reduction.MAX)[0],
-            bool,
-        )
+        truths = builder.cast(builder.cast(x, bool))
+        return builder.cast(builder.again(node, truths, kind=Reduction.MIN if every else Reduction.MAX)[0], bool)
     if builder.dtype(x) not in (np.float32, np.int32):
         return builder.cast(builder.again(node, builder.cast(x, np.int32))[0], builder.dtype(x))
     if kind == Reduction.MAX and builder.dtype(x).kind == "f" and axes and axes != (builder.rank(x) - 1,):
@@ -220,9 +204,8 @@ def _reduce(builder: LiteBuilder, node: Node) -> Values:
 def _on_axis(builder: LiteBuilder, node: Node) -> Values:
     axis = attributes(node)["axis"] % builder.rank(node.inputs[0])
     if node.op == "Concat":
-        parts = [
-            builder.cast(name, builder.dtype(node.outputs[0])) for name in node.inputs if builder.shape(name)[axis] != 0
-        ]
+        filled = (name for name in node.inputs if builder.shape(name)[axis] != 0)
+        parts = [builder.cast(name, builder.dtype(node.outputs[0])) for name in filled]
         return parts[0] if len(parts) == 1 else put(builder, node.replace(inputs=tuple(parts), attrs={"axis": axis}))
     return put(builder, node.replace(inputs=(builder.cast(node.inputs[0]),), attrs={**node.attrs, "axis": axis}))
 

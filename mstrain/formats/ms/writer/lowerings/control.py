@@ -46,9 +46,8 @@ def _loop(builder: LiteBuilder, node: Node) -> Values:
     body = _detached(builder, node.attrs["body"], (*carried, *fixed))
     read = (name for part in (condition, body) for name in free_values(part.nodes, part.outputs) if name not in carried)
     outputs = [node.output(index) or builder.like(name) for index, name in enumerate(carried)]
-    return builder.emit(
-        "While", [*initial, *dict.fromkeys(read)], outputs, condition=condition, body=body, carried=carried
-    )
+    inputs = [*initial, *dict.fromkeys(read)]
+    return builder.emit("While", inputs, outputs, condition=condition, body=body, carried=carried)
 
 
 @lowers("Scan")
@@ -58,15 +57,10 @@ def _scan(builder: LiteBuilder, node: Node) -> Values:
     length = scan_length(builder, node)
     if length and (builder.training or length * len(attrs["body"].nodes) <= _UNROLLED_NODES):
         return builder.decompose(node)
-    if any(
-        result and builder.types[result].dims != builder.types[start].dims for start, result in zip(state, node.outputs)
-    ):
+    ends = ((builder.types[start], builder.types[end]) for start, end in zip(state, node.outputs) if end)
+    if any(start.dims != end.dims for start, end in ends):
         raise Unwritable("Lite's loops need carried values whose shapes stay the same")
-    count = (
-        builder("Gather", builder("Shape", sequences[0]), builder.ints(0))
-        if sequences
-        else builder.ints(attrs["length"])
-    )
+    count = builder.lengths(sequences[0], [0]) if sequences else builder.ints(attrs["length"])
     # One round on the first slices gives the shapes of the rows.
     slices = (builder("Gather", name, builder.literal(0, np.int32)) for name in sequences)
     blanks = []
@@ -76,9 +70,8 @@ def _scan(builder: LiteBuilder, node: Node) -> Values:
     groups = (builder.ints(0),), state, blanks, (count,), sequences, fixed
     condition, body = _counted_loop(builder, node, groups)
     carried = 1 + len(state) + len(blanks)
-    return builder.many("While", carried, *itertools.chain(*groups), condition=condition, body=body, carried=carried)[
-        1:
-    ]
+    operands = itertools.chain(*groups)
+    return builder.many("While", carried, *operands, condition=condition, body=body, carried=carried)[1:]
 
 
 def _counted_loop(builder: LiteBuilder, scan: Node, operands: Sequence[Sequence[str]]) -> tuple[Graph, Graph]:
@@ -93,9 +86,8 @@ def _counted_loop(builder: LiteBuilder, scan: Node, operands: Sequence[Sequence[
     slices = [inner.add("Squeeze", inner.add("Gather", name, step), axes=(0,)) for name in sequences]
     results = inner.inline(attrs["body"], [*state, *slices, *fixed])
     filled = [inner.add("ScatterND", stack, step, row) for stack, row in zip(stacks, results[len(state) :])]
-    return inner.graph(specs, [goes_on]).pruned(), inner.graph(
-        specs, [following, *results[: len(state)], *filled]
-    ).pruned()
+    outputs = [following, *results[: len(state)], *filled]
+    return inner.graph(specs, [goes_on]).pruned(), inner.graph(specs, outputs).pruned()
 
 
 @lowers(*USUAL_GATES)
@@ -107,9 +99,8 @@ def _recurrent(builder: LiteBuilder, node: Node) -> Values:
     bias, states = explicit_bias_and_states(builder, node)
     inputs = tuple(builder.same.get(name, name) for name in (*node.inputs[:3], bias, "", *states))
     node = node.replace(inputs=inputs, outputs=tuple(map(node.output, range(3))))
-    return put(
-        builder, node, hidden_size=hidden, num_directions=directions, input_size=builder.sizes(inputs[0], [2])[0]
-    )
+    (features,) = builder.sizes(inputs[0], [2])
+    return put(builder, node, hidden_size=hidden, num_directions=directions, input_size=features)
 
 
 def _is_plain_lstm(node: Node, directions: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.formats.decompositions.builder import Unwritable, Values
+from mstrain.formats.decompositions.layouts import in_layouts
 from mstrain.formats.decompositions.windows import LOWEST, path_of
 from mstrain.formats.ms.table import row_for
 from mstrain.formats.ms.writer.builder import LiteBuilder
@@ -33,18 +34,16 @@ def _batch_norm(builder: LiteBuilder, node: Node) -> Values:
     x, scale, offset, *running = node.inputs
     if not attributes(node)["unbiased"] and builder.rank(x) != 2:
         raise Unwritable("Lite moves a running variance only toward the unbiased estimate")
+    if builder.rank(x) == 2 and attributes(node)["unbiased"]:
+        # At rank 2, Lite moves the running variance toward the biased estimate.
+        return in_layouts(builder, node, builder.supported.layouts)
     if builder.rank(x) > 4:
         y, *others = builder.again(node, builder.reshape(x, (-1, 1, 1, *builder.sizes(x, [-1]))), *node.inputs[1:])
         return builder.reshape_like(y, x), *others
     running = [builder.in_place.get(name, name) for name in running]
     builder.in_place.update(zip(node.outputs[3:], running))
-    outputs = (
-        node.outputs[0],
-        builder.like(scale),
-        builder.like(scale),
-        node.output(1) or builder.like(scale),
-        node.output(2) or builder.like(scale),
-    )
+    mean, var = (node.output(position) or builder.like(scale) for position in (1, 2))
+    outputs = node.outputs[0], builder.like(scale), builder.like(scale), mean, var
     fields = {key: attributes(node)[key] for key in ("epsilon", "momentum")}
     builder.emit("FusedBatchNorm", [x, scale, offset, *running], outputs, **fields, mode=1)
     return outputs[0], *outputs[3:]
@@ -54,9 +53,8 @@ def _batch_norm(builder: LiteBuilder, node: Node) -> Values:
 def _batch_norm_grad(builder: LiteBuilder, node: Node) -> Values:
     dy, x, scale, mean, var = node.inputs
     if builder.rank(x) > 4:
-        dx, *others = builder.again(
-            node, *(builder.reshape(name, (-1, *builder.sizes(x, [-1]))) for name in (dy, x)), scale, mean, var
-        )
+        rows = (builder.reshape(name, (-1, *builder.sizes(x, [-1]))) for name in (dy, x))
+        dx, *others = builder.again(node, *rows, scale, mean, var)
         return builder.reshape_like(dx, x), *others
     # Lite overwrites the variance, so a stored one goes through a copy.
     if var in builder.tensors:
@@ -77,23 +75,30 @@ def _layer_norm_grad(builder: LiteBuilder, node: Node) -> Values:
     return put(builder, node, begin_params_axis=builder.rank(x) - builder.rank(scale))
 
 
+def _image_sizes(builder: LiteBuilder, node: Node) -> tuple[int, ...]:
+    sizes = builder.sizes(node.outputs[0])
+    if len(sizes) != 4:
+        raise Unwritable(f"Lite has it for one or two space axes, not for {len(sizes) - 2}")
+    return sizes
+
+
 @lowers("ConvInputGrad", "ConvWeightGrad")
 def _conv_grad(builder: LiteBuilder, node: Node) -> Values:
-    attrs, result = attributes(node), builder.sizes(node.outputs[0])
-    image, weight = (result, builder.sizes(node.inputs[1]))[:: 1 if node.op == "ConvInputGrad" else -1]
+    attrs, result = attributes(node), _image_sizes(builder, node)
+    other = builder.sizes(node.inputs[1])
+    image, weight = (result, other) if node.op == "ConvInputGrad" else (other, result)
     pads = path_of(image[1:3], weight[1:3], attrs).pads
     if np.min(pads) < 0:
         raise Unwritable("Lite has no gradient for a convolution with negative pads")
     node = node.replace(attrs={**attrs, "pads": pads, "result_shape": result})
-    return put(
-        builder, node, kernel_size=weight[1:3], in_channel=image[3], out_channel=weight[0], mode=1, format="NHWC"
-    )
+    counts = {"in_channel": image[3], "out_channel": weight[0]}
+    return put(builder, node, kernel_size=weight[1:3], **counts, mode=1, format="NHWC")
 
 
 @lowers("MaxPoolGrad", "AvgPoolGrad")
 def _pool_grad(builder: LiteBuilder, node: Node) -> Values:
     """Lite's ops know no explicit pads, and its average divides by the whole window, so the pads are cut off after."""
-    dy, attrs, shape = node.inputs[0], node.attrs, builder.sizes(node.outputs[0])
+    dy, attrs, shape = node.inputs[0], node.attrs, _image_sizes(builder, node)
     path = path_of(shape[1:3], attrs["window"], attrs)
     if max(path.dilations) > 1:
         return builder.decompose(node)
@@ -102,9 +107,8 @@ def _pool_grad(builder: LiteBuilder, node: Node) -> Values:
     is_same = path.reach == path_of(shape[1:3], path.window, {**plain, "pads": Padding.SAME}).pads
     if node.op == "MaxPoolGrad" and (is_same or not any(before + after)):
         # Input 1, the pool's result, gives only a shape.
-        return put(
-            builder, node.replace(attrs={**plain, "pads": Padding.SAME} if any(before + after) else plain), "", {1: dy}
-        )
+        pads = Padding.SAME if any(before + after) else Padding.VALID
+        return put(builder, node.replace(attrs={**plain, "pads": pads}), "", {1: dy})
     if not any(before + after):
         inputs = (forward.inputs[0] for forward in _forward_nodes(builder, "AvgPool"))
         x = next((name for name in inputs if builder.shape(name) == shape), "") or builder.like(node.outputs[0])
@@ -118,9 +122,8 @@ def _pool_grad(builder: LiteBuilder, node: Node) -> Values:
         shares = builder.literal((math.prod(path.window) / np.maximum(np.outer(rows, columns), 1))[None, :, :, None])
         sizes = tuple(size + sum(pads) for size, pads in zip(shape[1:3], path.reach))
         padded = builder(node.op, builder("Mul", dy, shares), sizes=sizes, **plain)
-    return builder(
-        "Slice", padded, starts=before, ends=tuple(start + size for start, size in zip(before, shape[1:3])), axes=(1, 2)
-    )
+    ends = tuple(start + size for start, size in zip(before, shape[1:3]))
+    return builder("Slice", padded, starts=before, ends=ends, axes=(1, 2))
 
 
 @lowers("ActivationGrad")
@@ -130,11 +133,8 @@ def _activation_grad(builder: LiteBuilder, node: Node) -> Values:
         # Lite lets the gradient through at exactly 6, so it needs the input rather than the output.
         forward = builder.producers.get(value)
         if not (forward and forward.op == "Activation" and forward.attrs["kind"] == kind):
-            return builder(
-                "Mul",
-                builder("ActivationGrad", dy, value, kind=Activation.RELU),
-                builder.cast(builder("Less", value, 6)),
-            )
+            above_zero = builder("ActivationGrad", dy, value, kind=Activation.RELU)
+            return builder("Mul", above_zero, builder.cast(builder("Less", value, 6)))
         return put(builder, node.replace(inputs=(dy, forward.inputs[0])))
     if kind == Activation.ELU:
         # Lite's own is not the derivative.
@@ -142,32 +142,25 @@ def _activation_grad(builder: LiteBuilder, node: Node) -> Values:
         return builder("Mul", dy, builder("Where", builder("Greater", value, 0), 1, below))
     if kind == Activation.SWISH:
         gate = builder("Activation", value, kind=Activation.SIGMOID)
-        return builder(
-            "Add",
-            builder("Mul", dy, gate),
-            builder("ActivationGrad", builder("Mul", dy, value), gate, kind=Activation.SIGMOID),
-        )
+        through_gate = builder("ActivationGrad", builder("Mul", dy, value), gate, kind=Activation.SIGMOID)
+        return builder("Add", builder("Mul", dy, gate), through_gate)
     return put(builder, node) if row_for(node) else builder.decompose(node)
 
 
 @lowers("SoftmaxGrad")
 def _softmax_grad(builder: LiteBuilder, node: Node) -> Values:
     dy, y = node.inputs
-    total = builder(
-        "Reduce", builder("Mul", dy, y), kind=Reduction.SUM, axes=(attributes(node)["axis"],), keepdims=True
-    )
+    axes = (attributes(node)["axis"],)
+    total = builder("Reduce", builder("Mul", dy, y), kind=Reduction.SUM, axes=axes, keepdims=True)
     return builder("Mul", y, builder("Sub", dy, total))
 
 
 @lowers("BiasGrad")
 def _bias_grad(builder: LiteBuilder, node: Node) -> Values:
     dy = node.inputs[0]
-    return put(
-        builder,
-        node.replace(
-            inputs=(dy if builder.rank(dy) in (2, 4) else builder.reshape(dy, (-1, *builder.sizes(dy, [-1]))),)
-        ),
-    )
+    if builder.rank(dy) not in (2, 4):
+        dy = builder.reshape(dy, (-1, *builder.sizes(dy, [-1])))
+    return put(builder, node.replace(inputs=(dy,)))
 
 
 @lowers("PackedLSTM")
@@ -200,12 +193,10 @@ def _gradient(builder: LiteBuilder, node: Node) -> Values:
     if forward.op == "PackedLSTM":
         lite = next(other for other in builder.nodes if other.op == "LSTM" and other.inputs == inputs)
         y, h, c, saved, _ = lite.outputs
-        given = [
-            name or builder.literal(np.zeros(builder.sizes(like))) for name, like in zip((*incoming, "", ""), (y, h, c))
-        ]
-        outputs = [
-            dict(zip(wrt, node.outputs)).get(position) or builder.like(name) for position, name in enumerate(inputs)
-        ]
+        pairs = zip((*incoming, "", ""), (y, h, c))
+        given = [name or builder.literal(np.zeros(builder.sizes(result))) for name, result in pairs]
+        wanted = dict(zip(wrt, node.outputs))
+        outputs = [wanted.get(position) or builder.like(name) for position, name in enumerate(inputs)]
         builder.emit("LSTMGrad", [*inputs, y, h, c, *given, saved], outputs, **lite.attrs)
         return node.outputs
     return builder.decompose(node)

@@ -40,8 +40,5 @@ def _along_last_axis(builder: LiteBuilder, node: Node) -> Values:
         return builder("Neg", values), indices
     if axis != last:
         swap = tuple({axis: last, last: axis}.get(index, index) for index in range(last + 1))
-        return [
-            builder("Transpose", name, perm=swap)
-            for name in builder.again(node, builder("Transpose", x, perm=swap), axis=last)
-        ]
+        return [builder.transpose(name, swap) for name in builder.again(node, builder.transpose(x, swap), axis=last)]
     return put(builder, node.replace(outputs=(node.output(0), node.output(1)), attrs={**node.attrs, "axis": last}))

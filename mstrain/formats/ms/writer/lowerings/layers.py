@@ -1,62 +1,18 @@
 """Convolutions and products."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from mstrain.formats.decompositions.builder import Unwritable, Values
+from mstrain.formats.decompositions.builder import Values
 from mstrain.formats.decompositions.windows import path_of, transposed_crops
 from mstrain.formats.ms.writer.builder import LiteBuilder
 from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.formats.ms.writer.lowerings.windows import computed_same_pads, same_pads_vary
 from mstrain.graph import Node
-from mstrain.graph.enums import FilterLayout, Layout, Padding
-from mstrain.graph.windows import Ints, Pads, filter_perm, image_perm, inverse
-from mstrain.ops import OPS, attributes
-
-_GRADIENTS = ("ConvInputGrad", "ConvWeightGrad", "MaxPoolGrad", "AvgPoolGrad")
-_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AvgPool", *_GRADIENTS)
-_NORMS = ("BatchNorm", "BatchNormTraining", "BatchNormGrad")
-_ONE_ROW = {"window": 1, "strides": 1, "dilations": 1, "sizes": 1, "output_pads": 0, "pads": (0, 0)}
-
-
-def in_lite_layout(builder: LiteBuilder, node: Node) -> list[str] | None:
-    """Lower a node whose images or filters are not as Lite has them: channels last, and with two space axes."""
-    definition, attrs = OPS[node.op], attributes(node)
-    if not definition.images:
-        return None
-    rank = builder.rank(node.inputs[definition.images[0]])
-    layout, order = attrs["layout"], attrs.get("filter_layout", FilterLayout.OSI)
-    # At rank 2, Lite moves the running variance toward the biased estimate.
-    added = 4 - rank if node.op in (*_WINDOWED, *_NORMS) and (rank == 3 or (rank == 2 and attrs.get("unbiased"))) else 0
-    if layout == Layout.CHANNELS_LAST and order == FilterLayout.OSI and not added:
-        if node.op in _GRADIENTS and rank != 4:
-            raise Unwritable(f"Lite has it for one or two space axes, not for {rank - 2}")
-        return None
-    images, filters = image_perm(rank, layout, Layout.CHANNELS_LAST), filter_perm(max(rank, 2), order, FilterLayout.OSI)
-    axes = tuple(range(1, 1 + added))
-    inputs = list(node.inputs)
-    for positions, perm in ((definition.images, images), (definition.filters, filters)):
-        for position in filter(node.input, positions):
-            moved = builder("Transpose", inputs[position], perm=perm)
-            inputs[position] = builder("Unsqueeze", moved, axes=axes) if added else moved
-    changes: dict[str, Any] = {
-        key: (one, *attrs[key])
-        for key, one in _ONE_ROW.items()
-        if added and isinstance(attrs.get(key), tuple) and attrs[key]
-    }
-    changes |= {
-        key: value
-        for key, value in (("layout", Layout.CHANNELS_LAST), ("filter_layout", FilterLayout.OSI))
-        if key in attrs
-    }
-    outputs = builder.again(node, *inputs, **changes)
-    for positions, perm in ((definition.image_outputs, images), (definition.filter_outputs, filters)):
-        for position in filter(node.output, positions):
-            flat = builder("Squeeze", outputs[position], axes=axes) if added else outputs[position]
-            outputs[position] = builder("Transpose", flat, perm=inverse(perm))
-    return outputs
+from mstrain.graph.enums import Padding
+from mstrain.graph.windows import Ints, Pads
+from mstrain.ops import attributes
 
 
 def _without_bias(builder: LiteBuilder, node: Node, channels: int | None) -> Values:
@@ -83,15 +39,8 @@ def _convolution(builder: LiteBuilder, node: Node) -> Values:
         return _by_groups(builder, node)
     # With VALID, Lite's transposed convolution forgets its dilation.
     mode = {"pad_mode": "PAD"} if node.op == "ConvTranspose" else {}
-    return put(
-        builder,
-        node,
-        kernel_size=shape[1:3],
-        in_channel=builder.shape(x)[3],
-        out_channel=channels,
-        format="NHWC",
-        **mode,
-    )
+    counts = {"in_channel": builder.shape(x)[3], "out_channel": channels}
+    return put(builder, node, kernel_size=shape[1:3], **counts, format="NHWC", **mode)
 
 
 def _plainer_conv(builder: LiteBuilder, node: Node) -> Values:
@@ -146,9 +95,8 @@ def _plainer_conv_transpose(builder: LiteBuilder, node: Node) -> Values:
         spread = builder("Pad", weight, pads=(0, 0, 1, 1), axes=(1, 2))
         for axis, size, dilation, span in zip((1, 2), window, dilations, spans):
             taps = np.arange(span)
-            spread = builder(
-                "Gather", spread, builder.ints(np.where(taps % dilation, size, taps // dilation)), axis=axis
-            )
+            sources = np.where(taps % dilation, size, taps // dilation)
+            spread = builder("Gather", spread, builder.ints(sources), axis=axis)
         return builder.again(node, x, spread, *node.inputs[2:], dilations=())
     if isinstance(pads, str):
         return None if pads == Padding.VALID else builder.again(node, pads=transposed_crops(node, builder.types))
@@ -197,7 +145,5 @@ def _matmul(builder: LiteBuilder, node: Node) -> Values:
 
 @lowers("BiasAdd")
 def _bias_add(builder: LiteBuilder, node: Node) -> Values:
-    return put(
-        builder,
-        node.replace(inputs=(node.inputs[0], builder.reshape(node.inputs[1], (builder.count(node.inputs[1]),)))),
-    )
+    x, bias = node.inputs
+    return put(builder, node.replace(inputs=(x, builder.reshape(bias, (builder.count(bias),)))))

@@ -26,9 +26,8 @@ def loss_and_gradient(builder: LiteBuilder, node: Node) -> tuple[str, str, str]:
     """The loss, its weight and its gradient for the predictions. The gradient's node reuses what the loss has written."""
     key = node.inputs, tuple(node.attrs.items())
     if key not in builder.losses:
-        builder.losses[key] = (_cross_entropy if node.attrs["kind"] == "cross_entropy" else _elementwise_loss)(
-            builder, node
-        )
+        write = _cross_entropy if node.attrs["kind"] == "cross_entropy" else _elementwise_loss
+        builder.losses[key] = write(builder, node)
     return builder.losses[key]
 
 
@@ -37,11 +36,8 @@ def _shares(builder: LiteBuilder, node: Node, shape: tuple[int, ...], counted: s
     if not node.input(2) and not counted:
         return builder.literal(1 / math.prod(shape)), builder.literal(math.prod(shape))
     weights = node.input(2) or builder.literal(1)
-    weights = builder(
-        "Expand",
-        builder.reshape(weights, builder.sizes(weights) + (1,) * (len(shape) - builder.rank(weights))),
-        shape=shape,
-    )
+    ones = (1,) * (len(shape) - builder.rank(weights))
+    weights = builder("Expand", builder.reshape(weights, builder.sizes(weights) + ones), shape=shape)
     weights = builder("Mul", weights, counted) if counted else weights
     total = builder("Reduce", weights, kind=Reduction.SUM)
     return builder("Div", weights, builder("Maximum", total, 1e-30)), total
@@ -51,11 +47,8 @@ def _cross_entropy(builder: LiteBuilder, node: Node) -> tuple[str, str, str]:
     logits, labels = node.inputs[:2]
     rank, sparse = builder.rank(logits), builder.dtype(labels).kind != "f"
     if rank == 2 and sparse and not node.input(2) and attributes(node)["class_axis"] % 2:
-        return (
-            builder("SparseCrossEntropy", logits, labels),
-            builder.literal(builder.sizes(logits)[0]),
-            builder("SparseCrossEntropyGrad", logits, labels),
-        )
+        loss, count = builder("SparseCrossEntropy", logits, labels), builder.literal(builder.sizes(logits)[0])
+        return loss, count, builder("SparseCrossEntropyGrad", logits, labels)
     axis = attributes(node)["class_axis"] % rank
     perm = (*(other for other in range(rank) if other != axis), axis)
     *leading, classes = builder.sizes(logits, perm)
@@ -68,9 +61,8 @@ def _cross_entropy(builder: LiteBuilder, node: Node) -> tuple[str, str, str]:
     shares = builder.reshape(shares, (-1, 1)) if builder.rank(shares) else shares
     rows = builder.reshape(builder("Transpose", logits, perm=perm), (math.prod(leading), classes))
     losses, gradient = builder.many("SoftmaxCrossEntropy", 2, rows, targets)
-    gradient = builder(
-        "Transpose", builder.reshape(builder("Mul", gradient, shares), (*leading, classes)), perm=inverse(perm)
-    )
+    gradient = builder.reshape(builder("Mul", gradient, shares), (*leading, classes))
+    gradient = builder.transpose(gradient, inverse(perm))
     return builder("Reduce", builder("Mul", losses, shares), kind=Reduction.SUM), total, gradient
 
 
@@ -80,23 +72,16 @@ def _elementwise_loss(builder: LiteBuilder, node: Node) -> tuple[str, str, str]:
     shares, total = _shares(builder, node, shape)
     spread = builder("Expand", shares, shape=shape)
     if kind == "binary_cross_entropy":
-        losses, gradient = (
-            builder("SigmoidCrossEntropy", predictions, labels),
-            builder("SigmoidCrossEntropyGrad", predictions, labels, spread),
-        )
+        losses = builder("SigmoidCrossEntropy", predictions, labels)
+        gradient = builder("SigmoidCrossEntropyGrad", predictions, labels, spread)
     elif kind == "smooth_l1":
-        losses, gradient = (
-            builder("SmoothL1", predictions, labels, beta=1.0),
-            builder("SmoothL1Grad", predictions, labels, spread, beta=1.0),
-        )
+        losses = builder("SmoothL1", predictions, labels, beta=1.0)
+        gradient = builder("SmoothL1Grad", predictions, labels, spread, beta=1.0)
+    elif kind == "mse":
+        errors = builder("Sub", predictions, labels)
+        losses, gradient = builder("Square", errors), builder("Mul", errors, builder("Mul", shares, 2))
     else:
         errors = builder("Sub", predictions, labels)
-        losses = builder("Square" if kind == "mse" else "Abs", errors)
-        gradient = (
-            builder("Mul", errors, builder("Mul", shares, 2)) if kind == "mse" else builder("AbsGrad", spread, errors)
-        )
-    return (
-        builder("Reduce", builder("Mul", losses, shares), kind=Reduction.SUM),
-        builder("Div", total, math.prod(shape[1:])),
-        gradient,
-    )
+        losses, gradient = builder("Abs", errors), builder("AbsGrad", spread, errors)
+    loss = builder("Reduce", builder("Mul", losses, shares), kind=Reduction.SUM)
+    return loss, builder("Div", total, math.prod(shape[1:])), gradient

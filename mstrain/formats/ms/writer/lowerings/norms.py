@@ -18,9 +18,8 @@ _SHORTEST_ROW = 192
 def _batch_norm(builder: LiteBuilder, node: Node) -> Values:
     x, scale, offset, mean, var = node.inputs
     shape = builder.sizes(x, [-1])
-    if builder.rank(x) not in (2, 4) or not all(
-        builder.is_fixed(name) and builder.shape(name) == shape for name in node.inputs[1:] if name
-    ):
+    has_vectors = all(builder.is_fixed(name) and builder.shape(name) == shape for name in node.inputs[1:] if name)
+    if builder.rank(x) not in (2, 4) or not has_vectors:
         return builder.decompose(node)
     inputs = x, scale or builder.literal(np.ones(shape)), offset or builder.literal(np.zeros(shape)), mean, var
     return put(builder, node.replace(inputs=inputs))
@@ -31,12 +30,8 @@ def _layer_norm(builder: LiteBuilder, node: Node) -> Values:
     x, scale, offset = (node.input(position) for position in range(3))
     axis = attributes(node)["axis"] % builder.rank(x)
     shape = builder.shape(scale or offset) if scale or offset else builder.shape(x)[axis:]
-    fits = (
-        shape
-        and None not in shape
-        and shape == builder.shape(x)[-len(shape) :]
-        and (not offset or builder.shape(offset) == shape)
-    )
+    ends_shape = shape and None not in shape and shape == builder.shape(x)[-len(shape) :]
+    fits = ends_shape and (not offset or builder.shape(offset) == shape)
     is_short = math.prod(size or 1 for size in builder.shape(x)[axis:]) < _SHORTEST_ROW
     # Only Lite's training runtime fills the mean and variance.
     if not fits or (not builder.training and (is_short or any(node.outputs[1:]))):

@@ -18,11 +18,8 @@ def _pool(builder: LiteBuilder, node: Node) -> Values:
     if values := builder.in_floats(node):
         return values
     is_plain = builder.rank(x) == 4 and max(attrs["dilations"], default=1) == 1
-    if (
-        attrs["rounding"] == Rounding.CEIL
-        and not isinstance(pads, str)
-        and (values := _rounded_down(builder, node, is_plain))
-    ):
+    rounds_up = attrs["rounding"] == Rounding.CEIL and not isinstance(pads, str)
+    if rounds_up and (values := _rounded_down(builder, node, is_plain)):
         return values
     if not is_plain:
         return builder.decompose(node)
@@ -75,7 +72,5 @@ def _after_computed_pads(builder: LiteBuilder, node: Node) -> Values:
 
     if node.op == "MaxPool" or attrs["count_pads"]:
         return pooled(x)
-    plane = builder(
-        "Concat", builder.ints(1), builder("Gather", builder("Shape", x), builder.ints((1, 2))), builder.ints(1), axis=0
-    )
+    plane = builder.joined(1, builder.lengths(x, (1, 2)), 1)
     return builder("Div", pooled(x), pooled(builder("Expand", builder.literal(1), shape=Ref(plane))))

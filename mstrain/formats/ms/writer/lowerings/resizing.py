@@ -34,29 +34,19 @@ def _resize(builder: LiteBuilder, node: Node) -> Values:
     exact &= attrs["coordinates"] != Coordinates.ALIGN_CORNERS or 1 not in builder.shape(node.outputs[0])[1:]
     plain = _plain_resize(builder, attrs, lengths) if len(resized) <= 2 and 0 not in resized and exact else None
     if rank == 3 and plain:
-        return builder(
-            "Squeeze", builder.again(node, builder("Unsqueeze", x, axes=(3,)), axes=tuple(axes))[0], axes=(3,)
-        )
+        image = builder("Unsqueeze", x, axes=(3,))
+        return builder("Squeeze", builder.again(node, image, axes=tuple(axes))[0], axes=(3,))
     if rank == 4 and plain:
-        space = (1, 2) if set(resized) <= {1, 2} else (2, 3) if set(resized) <= {2, 3} else (1, 3)
+        space = next(pair for pair in ((1, 2), (2, 3), (1, 3)) if set(resized) <= set(pair))
         perm = (0, *space, 6 - sum(space))
         if scales:
             factors = [scales[axes.index(axis)] if axis in axes else 1 for axis in space]
-            sizes = builder.cast(
-                builder(
-                    "Mul",
-                    builder.cast(builder("Gather", builder("Shape", x), builder.ints(space))),
-                    builder.literal(factors),
-                ),
-                np.int32,
-            )
+            scaled = builder("Mul", builder.cast(builder.lengths(x, space)), builder.literal(factors))
+            sizes = builder.cast(scaled, np.int32)
         else:
             places = [rank + axes.index(axis) if axis in axes else axis for axis in space]
-            sizes = builder(
-                "Gather",
-                builder("Concat", builder("Shape", x), builder.ints(attrs["sizes"]), axis=0),
-                builder.ints(places),
-            )
+            old_and_new = builder.joined(builder("Shape", x), attrs["sizes"])
+            sizes = builder("Gather", old_and_new, builder.ints(places))
         if perm == (0, 1, 2, 3):
             return put(builder, node.replace(attrs={**plain, "sizes": Ref(sizes), "axes": (1, 2)}), format="NHWC")
         y = builder("Resize", builder("Transpose", x, perm=perm), **plain, sizes=Ref(sizes), axes=(1, 2))
@@ -82,9 +72,8 @@ def _plain_resize(
     to_one_cell = any(lowest(new - old) < 0 and lowest(new) < 2 for old, new in lengths)
     if (attrs["antialias"] and shrinks) or attrs["exclude_outside"] or attrs["aspect"] != Aspect.STRETCH:
         return None
-    if found["coordinates"] == Coordinates.HALF_PIXEL_SYMMETRIC or (
-        found["coordinates"] == Coordinates.PYTORCH_HALF_PIXEL and not to_one_cell
-    ):
+    as_pytorch = found["coordinates"] == Coordinates.PYTORCH_HALF_PIXEL and not to_one_cell
+    if as_pytorch or found["coordinates"] == Coordinates.HALF_PIXEL_SYMMETRIC:
         found["coordinates"] = Coordinates.HALF_PIXEL
     if found["mode"] == Interpolation.NEAREST and found["coordinates"] == Coordinates.HALF_PIXEL:
         whole = all(isinstance(exact_quotient(new, old), int) for old, new in lengths)

@@ -67,11 +67,10 @@ def _reshape(builder: LiteBuilder, node: Node) -> Values:
         axis = attributes(node)["axis"]
         if axis == 1 and len(before) > 1 and builder.dtype(x).kind == "f":
             return put(builder, node)
-        leading = builder(
-            "Slice", padded_shape(builder, x, len(before) + 1), starts=(0,), ends=(len(before[:axis]) + 1,)
-        )
+        shape = padded_shape(builder, x, len(before) + 1)
+        leading = builder("Slice", shape, starts=(0,), ends=(len(before[:axis]) + 1,))
         rows = builder("Reduce", leading, kind=Reduction.PROD, keepdims=True)
-        return builder("Reshape", x, shape=Ref(builder("Concat", rows, builder.ints(-1), axis=0)))
+        return builder("Reshape", x, shape=Ref(builder.joined(rows, -1)))
     given = as_ints(builder.fixed_attrs(node)["axes"]) or [axis for axis, size in enumerate(before) if size == 1]
     axes = tuple(sorted(axis % max(len(before), len(after)) for axis in given))
     if node.op == "Unsqueeze" and after.count(None) < 2:
@@ -84,23 +83,18 @@ def _split(builder: LiteBuilder, node: Node) -> Values:
     x, attrs = node.inputs[0], attributes(node)
     axis = attrs["axis"] % builder.rank(x)
     sizes = [builder.shape(name)[axis] if name else None for name in node.outputs]
-    if (
-        len(sizes) > 1
-        and all(sizes)
-        and sum(filter(None, sizes)) == builder.shape(x)[axis]
-        and builder.dtype(x).kind == "f"
-    ):
+    is_fixed = all(sizes) and sum(filter(None, sizes)) == builder.shape(x)[axis]
+    if is_fixed and len(sizes) > 1 and builder.dtype(x).kind == "f":
         return put(builder, node.replace(attrs={"axis": axis, "sizes": tuple(sizes), "count": len(sizes)}))
     if attrs["sizes"]:
         ends = builder("Accumulate", builder.ints(attrs["sizes"]), kind=Reduction.SUM, axis=0)
     else:
-        length = builder("Gather", builder("Shape", x), builder.ints(axis))
+        length = builder.lengths(x, [axis])
         part = builder("Div", builder("Add", length, attrs["count"] - 1), attrs["count"])
         ends = builder("Mul", part, builder.ints(range(1, attrs["count"] + 1)))
     bounds = [builder.ints(0), *(builder("Gather", ends, builder.ints(index)) for index in range(len(node.outputs)))]
-    return [
-        builder("Slice", x, starts=Ref(start), ends=Ref(end), axes=(axis,)) for start, end in itertools.pairwise(bounds)
-    ]
+    pairs = itertools.pairwise(map(Ref, bounds))
+    return [builder("Slice", x, starts=start, ends=end, axes=(axis,)) for start, end in pairs]
 
 
 @lowers("Slice")
@@ -119,9 +113,8 @@ def _slice(builder: LiteBuilder, node: Node) -> Values:
         return builder.again(node, builder.cast(x, np.int32))
     first, last, shape = builder.value(starts), builder.value(ends), builder.shape(x)
     if first is not None and last is not None and all(shape[axis] for axis in axes):
-        spans = {
-            axis: range(builder.sizes(x, [axis])[0])[slice(*bounds)] for axis, *bounds in zip(axes, first, last, steps)
-        }
+        parts = zip(axes, builder.sizes(x, axes), map(slice, first, last, steps))
+        spans = {axis: range(size)[part] for axis, size, part in parts}
         spans = {axis: span for axis, span in spans.items() if span != range(shape[axis] or 0)}
         if empty := [axis for axis, span in spans.items() if not span]:
             if None not in builder.shape(node.outputs[0]):
@@ -140,9 +133,8 @@ def _slice(builder: LiteBuilder, node: Node) -> Values:
     x = _backwards(builder, x, axes[index], start, end, -steps[index])
     if not (others := [other for other in range(len(axes)) if other != index]):
         return x
-    bounds = {
-        key: Ref(builder("Gather", bound, builder.ints(others))) for key, bound in (("starts", starts), ("ends", ends))
-    }
+    starts, ends = (builder("Gather", bound, builder.ints(others)) for bound in (starts, ends))
+    bounds = {"starts": Ref(starts), "ends": Ref(ends)}
     return builder("Slice", x, **bounds, axes=tuple(axes[i] for i in others), steps=tuple(steps[i] for i in others))
 
 

@@ -18,7 +18,7 @@ def computed_same_pads(builder: LiteBuilder, node: Node, window: Ints) -> Ref:
     attrs, rank = attributes(node), len(window)
     strides = builder.ints(attrs["strides"])
     reaches = builder.ints(np.subtract(window, 1) * (attrs["dilations"] or 1))
-    sizes = builder("Gather", builder("Shape", node.inputs[0]), builder.ints(range(1, rank + 1)))
+    sizes = builder.lengths(node.inputs[0], range(1, rank + 1))
     total = builder("Maximum", builder("Sub", reaches, builder("Mod", builder("Sub", sizes, 1), strides)), 0)
     shorter = builder("Div", total, 2)
     longer = builder("Sub", total, shorter)

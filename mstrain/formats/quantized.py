@@ -1,4 +1,4 @@
-"""Rearranging int8 weights without leaving int8. Lite's own ops would pass their integers on as the result."""
+"""Rearranging quantised weights without leaving their levels."""
 
 from collections.abc import Sequence
 
@@ -49,7 +49,7 @@ def _reshaped(tensor: Quantized, shape: Ints) -> Stored:
         if not axes:
             return np.asarray(tensor).reshape(shape)
         spread[axes[0]] = -1
-    return Quantized(tensor.values.reshape(shape), *(part.reshape(spread) for part in tensor.parts[1:]))
+    return Quantized(tensor.unpacked().values.reshape(shape), *(part.reshape(spread) for part in tensor.parts[1:]))
 
 
 def compacted(values: np.ndarray, *parameters: np.ndarray) -> Stored:
@@ -67,4 +67,4 @@ def compacted(values: np.ndarray, *parameters: np.ndarray) -> Stored:
 
 def spread_parts(tensor: Quantized) -> list[np.ndarray]:
     """The arguments from which `compacted` gives `tensor`."""
-    return [np.broadcast_to(part, tensor.shape) for part in tensor.parts]
+    return [np.broadcast_to(part, tensor.shape) for part in tensor.unpacked().parts]
