@@ -17,25 +17,24 @@ Formula = Union["Term", "Operand", View, float]
 
 @dataclass(frozen=True, eq=False, init=False)
 class Term:
-    """An operation of `OPERATIONS` or `ROW_REDUCTIONS`, with a result of `dtype`. `options` follow its operands.
+    """An operation of `OPERATIONS` or `ROW_REDUCTIONS`, with a result of `dtype`.
 
     Equal terms are one object, so hashing and comparing take no time, however often a formula shares its parts.
     """
 
     op: str
     operands: tuple[Formula, ...]
-    options: tuple[Any, ...] = ()
     dtype: str = "float32"
 
-    def __new__(cls, op: str, operands: tuple[Formula, ...], options: tuple = (), dtype: str = "float32") -> "Term":
+    def __new__(cls, op: str, operands: tuple[Formula, ...], dtype: str = "float32") -> "Term":
         new = super().__new__(cls)
-        vars(new).update(op=op, operands=operands, options=options, dtype=dtype)
+        vars(new).update(op=op, operands=operands, dtype=dtype)
         # Their spelling keeps apart numbers that compare equal, such as 1, 1.0 and True.
         spelled = tuple(repr(operand) if is_number(operand) else operand for operand in operands)
-        return _TERMS.setdefault((op, spelled, options, dtype), new)
+        return _TERMS.setdefault((op, spelled, dtype), new)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Term, (self.op, self.operands, self.options, self.dtype)
+        return Term, (self.op, self.operands, self.dtype)
 
 
 _TERMS = weakref.WeakValueDictionary[tuple, Term]()
@@ -87,7 +86,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "MulAdd": lambda a, b, addend: a.code.fma(a, b, addend),
     "AtLeast": Vector.at_least,
     "AtMost": Vector.at_most,
-    "ExpOfNonPositive": functions.decay,
+    "ExpOfNonPositive": functions.exp_of_non_positive,
     "Expm1OfNonPositive": functions.expm1_of_non_positive,
     "Log1pOfFraction": functions.log1p_of_fraction,
     "OnePlusErf": functions.one_plus_erf,
@@ -224,7 +223,7 @@ def operate(part: Term, operands: Sequence[Any]) -> Any:
     """Write the code of one operation."""
     if part.op in _COMPARISONS:
         operands = [x.code.ints(x) if isinstance(x, Flag) else x for x in operands]
-    return OPERATIONS_BY_DTYPE[part.dtype][part.op](*operands, *part.options)
+    return OPERATIONS_BY_DTYPE[part.dtype][part.op](*operands)
 
 
 def hoist(c: Code, formulas: Sequence[Formula], known: dict[Formula, Any]) -> None:

@@ -20,7 +20,6 @@ from mstrain.kernels import terms
 from mstrain.kernels.peepholes import optimized
 from mstrain.kernels.terms import Formula, Operand, Term
 from mstrain.ops.registry import OPS
-from mstrain.ops.training.gradient_nodes import forward_node
 
 _SAME_NAME = ["Abs", "Neg", "Sign", "Floor", "Ceil", "Square", "Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"]
 _SAME_NAME += ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]
@@ -64,7 +63,7 @@ DTypes = tuple[np.dtype | None, ...]
 
 def is_elementwise(node: Node) -> bool:
     """Whether a node is of an elementwise op, or is the Gradient node of one."""
-    return OPS[forward_node(node).op].elementwise
+    return OPS[node.attrs["of"] if node.op == "Gradient" else node.op].elementwise
 
 
 def formula_of(node: Node, operands: Sequence[Formula | None], dtypes: DTypes, output: int = 0) -> Formula | None:

@@ -28,7 +28,7 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
     return c.power_of_two(exponent), rest * _polynomial(rest, [1 / math.factorial(n) for n in range(1, 8)])
 
 
-def decay(x: Vector) -> Vector:
+def exp_of_non_positive(x: Vector) -> Vector:
     """Return exp(x) for an `x` that is not positive. Results below the normal floats are zero."""
     scale, q = _exp_parts(x.at_least(_LOWEST))
     return x.code.fma(scale, q, scale)
@@ -37,10 +37,11 @@ def decay(x: Vector) -> Vector:
 def exp(x: Vector) -> Vector:
     """Return exp(x), which overflows to infinity."""
     clipped = x.at_most(_HIGHEST)
-    return decay(clipped) * _polynomial((x - clipped).where(x > _HIGHEST), [1 / math.factorial(n) for n in range(9)])
+    excess = (x - clipped).where(x > _HIGHEST)
+    return exp_of_non_positive(clipped) * _polynomial(excess, [1 / math.factorial(n) for n in range(9)])
 
 
-def log_of_sum(x: Vector) -> Vector:
+def log_of_normal(x: Vector) -> Vector:
     """Return the natural logarithm of a normal, positive `x` below 1e38, or NaN for NaN."""
     c = x.code
     exponent = ((x * math.sqrt(2)).bits() >> 23).to_floats() - 127.0
@@ -52,7 +53,7 @@ def log_of_sum(x: Vector) -> Vector:
 def log(x: Vector) -> Vector:
     """Return the natural logarithm. Floats below the normal ones count as zero, as they do in XLA."""
     is_huge = x > 2.0**64
-    result = log_of_sum((x * 2.0**-64).where(is_huge, x)) + x.code.vector(64 * math.log(2)).where(is_huge)
+    result = log_of_normal((x * 2.0**-64).where(is_huge, x)) + x.code.vector(64 * math.log(2)).where(is_huge)
     result = x.code.vector(-math.inf).where(x.code.math("fabs", x) < 2.0**-126, result.where(x > 0.0, math.nan))
     return x.where(x.equals(math.inf), result)
 
@@ -70,7 +71,7 @@ def log1p_of_fraction(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    small = decay(-x.code.math("fabs", x))
+    small = exp_of_non_positive(-x.code.math("fabs", x))
     return small.where(x < 0.0, 1.0) / (small + 1.0)
 
 
@@ -99,7 +100,7 @@ def _erfc_of_magnitude(x: Vector, gaussian: Vector, scale: Vector | float, gain:
 def erf(x: Vector) -> Vector:
     c = x.code
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
-    far = c.math("copysign", 1.0 - _erfc_of_magnitude(x, decay(-(x * x)), 1.0, 1.0), x)
+    far = c.math("copysign", 1.0 - _erfc_of_magnitude(x, exp_of_non_positive(-(x * x)), 1.0, 1.0), x)
     return (x * _polynomial(x * x, series)).where(c.math("fabs", x) < 0.5, far)
 
 

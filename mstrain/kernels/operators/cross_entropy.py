@@ -79,9 +79,10 @@ def cross_entropy(
                     highest.add(c.load(x + column, lanes), lanes)
                 top = highest.overall()
                 for column, lanes in c.blocks(classes, c.width):
-                    c.store(c[powers] + column, functions.decay(c.load(x + column, lanes) - top).only(lanes))
+                    power = functions.exp_of_non_positive(c.load(x + column, lanes) - top)
+                    c.store(c[powers] + column, power.only(lanes))
                 power_sum = _total(c, c[powers], round_up(classes, c.width))
-                logarithm = functions.log_of_sum(power_sum)
+                logarithm = functions.log_of_normal(power_sum)
 
             def share(column: Index, lanes: int) -> Vector:
                 """Return the labels of some classes as shares."""

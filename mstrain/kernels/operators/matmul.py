@@ -8,9 +8,9 @@ from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.parts.decoding import Weight
-from mstrain.kernels.parts.lookahead import Stretch
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import MatrixRows
+from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.staging import stage_each
 from mstrain.kernels.parts.weights import Weights, declare_weight
 from mstrain.kernels.products import dots
@@ -97,10 +97,10 @@ def dense_gradients(target: Target, dy: Source, x: Source, w: Tensor, steps: Seq
     partials = Partials(k, tasks, outer.size, outer.result)
     fetch = stage_each(k, outer.left)
 
-    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> list[Stretch]:
+    def accumulate(c: Code, unit: Int, dy_rows: Pointer) -> list[MemoryRange]:
         address = fetch(c, unit)
         continues = unit > c.share(c.task, tasks, left.units)[0]
-        upcoming = [*left.stretches(c, unit + 1)[1:], *outer.left.stretches(c, unit + 1)]
+        upcoming = [*left.memory_ranges(c, unit + 1)[1:], *outer.left.memory_ranges(c, unit + 1)]
         outer.accumulate(c, unit, continues, address, dy_rows, left.pitch, partials.of(c, c.task), upcoming)
         return upcoming
 

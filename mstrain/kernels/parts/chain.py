@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.lookahead import Stretch
+from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.sums import Moments, Sums
 from mstrain.kernels.sizes import FLOAT_BYTES
 from mstrain.kernels.steps import RESULT_COUNTS, SUMS, Do, Source, Step
@@ -56,18 +56,18 @@ class Chain:
 
         return add
 
-    def stretches(self, row: Index, rows: int, *others: Buffer) -> list[Stretch]:
+    def memory_ranges(self, row: Index, rows: int, *others: Buffer) -> list[MemoryRange]:
         """Return what the steps read of some rows, with those rows of `others`; nothing if it stays cached."""
         if FLOAT_BYTES * self.rows * self.channels < self.k.target.l2 // 4:
             return []
         buffers = [*others, *(tensor for step in self.steps for tensor in step.operands[: step.tensors])]
         start = row * self.channels
-        return [Stretch(buffer, start, rows * self.channels) for buffer in buffers]
+        return [MemoryRange(buffer, start, rows * self.channels) for buffer in buffers]
 
     def prefetch(self, c: Code, row: Index, rows: Sequence[int], channel: Index, columns: int) -> None:
         """Prefetch what `apply` will read of some columns."""
-        for stretch in {stretch.buffer: stretch for stretch in self.stretches(row, 1)}.values():
-            first = c[stretch.buffer] + (stretch.start + channel)
+        for buffer, start, _ in dict.fromkeys(self.memory_ranges(row, 1)):
+            first = c[buffer] + (start + channel)
             for offset in rows:
                 for column in range(0, columns, LINE):
                     c.prefetch(first + (offset * self.channels + column))
@@ -137,9 +137,9 @@ class SourceReader:
         with self.chain.column(c, channel, lanes) as apply:
             yield read
 
-    def stretches(self, row: Index, rows: int) -> list[Stretch]:
+    def memory_ranges(self, row: Index, rows: int) -> list[MemoryRange]:
         """Return the memory behind some rows."""
-        return self.chain.stretches(row, rows, self.buffer)
+        return self.chain.memory_ranges(row, rows, self.buffer)
 
     def copy(self, c: Code, row: Index, count: Index, destination: Pointer, pitch: int) -> None:
         """Compute `count` rows into memory whose rows are `pitch` floats apart."""

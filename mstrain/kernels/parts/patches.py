@@ -12,7 +12,7 @@ from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.parts.axes import Axis
 from mstrain.kernels.parts.chain import SourceReader
-from mstrain.kernels.parts.lookahead import Stretch
+from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.tiling import row_shapes
 from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size, round_up, split
 from mstrain.kernels.target import LINE, Target
@@ -99,9 +99,9 @@ class MatrixRows:
         """Return where a unit that is read in place starts."""
         return c[self.reader.buffer] + unit * (self.unit_rows * self.pitch)
 
-    def stretches(self, c: Code, unit: Int) -> list[Stretch]:
+    def memory_ranges(self, c: Code, unit: Int) -> list[MemoryRange]:
         """Return the memory that a unit comes from."""
-        return self.reader.stretches(unit * self.unit_rows, self.unit_rows)
+        return self.reader.memory_ranges(unit * self.unit_rows, self.unit_rows)
 
     def results(self, c: Code, unit: Int) -> tuple[Index, int]:
         """Return the first result row of a unit, and how many a whole unit has."""
@@ -210,11 +210,11 @@ class ImageWindows:
         first = image * self.image + (top * self.y.step + self.y.low) * self.line + self.x.low * self.pitch
         return c[self.reader.buffer] + first
 
-    def stretches(self, c: Code, unit: Int) -> list[Stretch]:
+    def memory_ranges(self, c: Code, unit: Int) -> list[MemoryRange]:
         """Return the memory that a unit comes from."""
         (image, _, top, _), y = self.bounds(c, unit), self.y
         lines = self.images * min(y.size, (self.band - 1) * y.step + y.span)
-        return self.reader.stretches(
+        return self.reader.memory_ranges(
             (image * y.size + c.maximum(0, top * y.step + y.low)) * self.x.size, lines * self.x.size
         )
 

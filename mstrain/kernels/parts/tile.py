@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Flag, Index, Pointer, Variable
-from mstrain.kernels.parts.lookahead import Lookahead
+from mstrain.kernels.parts.prefetching import Prefetcher
 
 _UNROLLED_FMAS = 32
 _LONGEST_RUN, _SHORT_RUN = 8192, 512  # iterations; a longer loop is summed in short runs, to round less
@@ -29,7 +29,7 @@ def multiply(
     lanes: Sequence[int],
     loops: Sequence[Loop],
     start: Sequence[Sequence[Vector]] | None = None,
-    ahead: Lookahead | None = None,
+    ahead: Prefetcher | None = None,
 ) -> list[list[Vector]]:
     """Sum outer products in registers: result[v][r] = start[v][r] + the sum of left[rows[r]] * right[vector v].
 

@@ -13,9 +13,9 @@ from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
-from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import ImageWindows
+from mstrain.kernels.parts.prefetching import Prefetcher
 from mstrain.kernels.sizes import ceil_div, even_size
 
 _UNROLLED_TAPS = 9
@@ -61,7 +61,7 @@ def add_phases(
                     for offset, value in enumerate(read(row + start, range(length))):
                         c.store(destination + offset * c.width, value)
 
-    def plane(c: Code, unit: Int, channel: Index, lanes: int, ahead: Lookahead) -> None:
+    def plane(c: Code, unit: Int, channel: Index, lanes: int, ahead: Prefetcher) -> None:
         tile = _PlaneOperands(c, windows, ahead)
         with contextlib.ExitStack() as stack:
             if filters and result:
@@ -87,12 +87,12 @@ def add_phases(
         if partials:
             c.fill(partials.of(c, task), windows.taps * channels)
         with c.loop(*c.share(task, tasks, windows.units)) as unit:
-            (row, rows), stretches = windows.results(c, unit + 1), windows.stretches(c, unit + 1)
+            (row, rows), ranges = windows.results(c, unit + 1), windows.memory_ranges(c, unit + 1)
             if result:
-                stretches += result.stretches(row, rows)
+                ranges += result.memory_ranges(row, rows)
             if partner:
-                stretches += partner[0].stretches(row, rows)
-            ahead = Lookahead(c, stretches, rows // run * vectors)
+                ranges += partner[0].memory_ranges(row, rows)
+            ahead = Prefetcher(c, ranges, rows // run * vectors)
             for channel, lanes in c.blocks(channels, c.width):
                 stage(c, unit, channel, lanes)
                 plane(c, unit, channel, lanes, ahead)
@@ -136,7 +136,7 @@ class _PlaneOperands:
 
     c: Code
     windows: ImageWindows
-    ahead: Lookahead
+    ahead: Prefetcher
     weights: _TapVectors | None = None
     apply: Apply | None = None
     sums: _TapVectors | None = None

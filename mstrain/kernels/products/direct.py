@@ -7,15 +7,15 @@ from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
-from mstrain.kernels.parts.lookahead import Lookahead, Stretch
 from mstrain.kernels.parts.patches import Patches, Tile
+from mstrain.kernels.parts.prefetching import MemoryRange, Prefetcher
 from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, share_grid
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, lanes_of
 
-_LONG_TILE = 64  # turns after which memory that was asked for at a tile's start has arrived
+_LONG_TILE = 64  # iterations after which memory that was prefetched at a tile's start has arrived
 
 
 class Product(TwoWayPlan):
@@ -65,7 +65,9 @@ class Product(TwoWayPlan):
         self.left.cut(self.tile, tasks)
         self.add_unit_phases(min(tasks, self.left.units))
 
-    def add_unit_phases(self, tasks: int, also: Callable[[Code, Int, Pointer], list[Stretch]] | None = None) -> None:
+    def add_unit_phases(
+        self, tasks: int, also: Callable[[Code, Int, Pointer], list[MemoryRange]] | None = None
+    ) -> None:
         """Add phases whose tasks share out the units into which the rows have been cut.
 
         `also(code, unit, address)` may use each unit first; it returns what it has fetched of the next one.
@@ -85,16 +87,16 @@ class Product(TwoWayPlan):
         def _(c: Code, task: Int) -> None:
             with c.loop(*c.share(task, tasks, left.units)) as unit:
                 address = fetch(c, unit)
-                fetched = {stretch.buffer for stretch in also(c, unit, address)} if also else set()
+                fetched = {memory.buffer for memory in also(c, unit, address)} if also else set()
                 row, rows = left.results(c, unit + 1)
-                stretches = [
-                    *left.stretches(c, unit + 1),
-                    *self.result.stretches(row * self.neighbours, rows * self.neighbours),
+                ranges = [
+                    *left.memory_ranges(c, unit + 1),
+                    *self.result.memory_ranges(row * self.neighbours, rows * self.neighbours),
                 ]
-                stretches = [stretch for stretch in stretches if stretch.buffer not in fetched]
-                ahead = Lookahead(
+                ranges = [memory for memory in ranges if memory.buffer not in fetched]
+                ahead = Prefetcher(
                     c,
-                    stretches,
+                    ranges,
                     panels.total * ceil_div(rows, self.tile_rows),
                     self.panel_size // panels.size // left.classes,
                 )
@@ -130,7 +132,7 @@ class Product(TwoWayPlan):
         group: Index,
         column: Index,
         columns: int,
-        ahead: Lookahead | None = None,
+        ahead: Prefetcher | None = None,
     ) -> None:
         right, lanes = self.right, lanes_of(columns, c.width)
         pitch = len(lanes) * c.width if self.packs else right.depth_stride
@@ -139,7 +141,7 @@ class Product(TwoWayPlan):
         for tile in self.left.tiles(c, unit, address + group * self.group_floats):
             if not ahead and self.neighbours == 1 and right.taps * right.depth >= _LONG_TILE:
                 self.result.prefetch(c, tile.row + group * self.group_rows, tile.rows, channel, columns)
-            loops = [Loop(turns, floats, taps * tap_stride) for turns, floats, taps in tile.taps]
+            loops = [Loop(count, floats, taps * tap_stride) for count, floats, taps in tile.taps]
             loops.append(Loop(right.depth, self.left.depth_stride, pitch))
             read = [c.width] * len(lanes) if self.packs else lanes
             sums = multiply(

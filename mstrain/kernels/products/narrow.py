@@ -36,12 +36,12 @@ def add_phases(k: Kernel, left: ImageWindows, filters: Weights, result: Chain, n
     @k.phase()
     def _(c: Code, task: Int) -> None:
         c.fill(c[widened], lines * window * depth * width)
-        with c.loop(lines) as line, c.loop(x.window) as turn, c.loop(depth) as level, c.loop(filters.columns) as column:
-            tap = line * x.window + turn * x.spacing.number + x.taps[0][0].number
+        with c.loop(lines) as line, c.loop(x.window) as kx, c.loop(depth) as level, c.loop(filters.columns) as column:
+            tap = line * x.window + kx * x.spacing.number + x.taps[0][0].number
             value = c.broadcast(
                 filters.address(c, 0, column) + (tap * filters.tap_stride + level * filters.depth_stride)
             )
-            cell = line * window + turn * x.spacing.cell + (x.taps[0][0].cell - x.low)
+            cell = line * window + kx * x.spacing.cell + (x.taps[0][0].cell - x.low)
             first = c[widened] + ((cell * depth + level) * width + column)
             for neighbour in range(neighbours):
                 c.store(first + neighbour * (x.step * depth * width + filters.columns), value, 1)

@@ -8,9 +8,9 @@ from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import SourceReader
-from mstrain.kernels.parts.lookahead import Lookahead, Stretch
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import ImageWindows, Patches, span_of, staged_pitch
+from mstrain.kernels.parts.prefetching import MemoryRange, Prefetcher
 from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, row_shapes, share_grid
@@ -91,7 +91,7 @@ class WeightGradient(TwoWayPlan):
                     gradient.copy(c, first, count, rows, pitch)
                 else:
                     rows = c[gradient.buffer] + first * pitch
-                upcoming = [*left.stretches(c, unit + 1), *gradient.stretches(*left.results(c, unit + 1))]
+                upcoming = [*left.memory_ranges(c, unit + 1), *gradient.memory_ranges(*left.results(c, unit + 1))]
                 self.accumulate(c, unit, unit > start, address, rows, pitch, partials.of(c, task), upcoming)
 
         partials.add_total_phase()
@@ -138,12 +138,12 @@ class WeightGradient(TwoWayPlan):
         rows: Pointer,
         pitch: int,
         sums: Pointer,
-        upcoming: Sequence[Stretch],
+        upcoming: Sequence[MemoryRange],
     ) -> None:
         """Add one unit's part to `sums`, or start them with it, given its `rows` of the gradient `pitch` floats apart."""
         tiles = len(self.runs) * ceil_div(self.run, self.tile)
         steps = ceil_div(len(self.runs) * self.run, self.tile) if self.is_unrolled else tiles
-        ahead = Lookahead(c, upcoming, self.panels.total * steps, self.left.unit_rows)
+        ahead = Prefetcher(c, upcoming, self.panels.total * steps, self.left.unit_rows)
         for _, group, column, columns in self.panels.each(c, 0, self.panels.total):
             channel, lanes = group * self.panels.columns + column, lanes_of(columns, c.width)
             right, patches = _PanelRows(rows + channel, pitch, lanes), left + group * self.depth
@@ -159,7 +159,7 @@ class WeightGradient(TwoWayPlan):
         right: _PanelRows,
         result: _PanelRows,
         tiles: tuple[Index, Index],
-        ahead: Lookahead | None = None,
+        ahead: Prefetcher | None = None,
     ) -> None:
         """Multiply a unit by one panel of the gradient, for a range of tiles."""
         loops = [Loop(count, floats, rows * right.pitch) for count, floats, rows in self.left.row_loops(c, unit)]

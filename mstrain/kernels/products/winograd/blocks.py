@@ -9,8 +9,8 @@ from mstrain.kernels.codegen.ir import Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis
 from mstrain.kernels.parts.chain import Chain, SourceReader
-from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.patches import ImageWindows
+from mstrain.kernels.parts.prefetching import Prefetcher
 from mstrain.kernels.parts.staging import stage_each
 from mstrain.kernels.products.winograd.transforms import Transforms, to_points
 from mstrain.kernels.sizes import ceil_div, round_up
@@ -77,13 +77,13 @@ class Blocks:
             line, position = (line + top) * block, position * block
             yield number, ((first_image + image) * y.results + line) * x.results + position, line, position
 
-    def lookahead(self, c: Code, unit: Int, results: Chain | SourceReader, tiles: int, iterations: int) -> Lookahead:
-        """Return a lookahead for a unit's inputs, and for its rows of a tensor that has the results' shape."""
+    def prefetcher(self, c: Code, unit: Int, results: Chain | SourceReader, tiles: int, iterations: int) -> Prefetcher:
+        """Return a prefetcher for a unit's inputs, and for its rows of a tensor that has the results' shape."""
         windows, (y, x), block = self.windows, self.axes, self.transforms.block
         image, _, top, _ = windows.bounds(c, unit)
         rows = windows.images * min(y.results, windows.band * block) * x.results
-        stretches = results.stretches((image * y.results + top * block) * x.results, rows)
-        return Lookahead(c, [*windows.stretches(c, unit), *stretches], tiles, iterations)
+        ranges = results.memory_ranges((image * y.results + top * block) * x.results, rows)
+        return Prefetcher(c, [*windows.memory_ranges(c, unit), *ranges], tiles, iterations)
 
     def transform(self, c: Code, unit: Int, destination: Pointer) -> None:
         """Write the points of a unit's blocks."""

@@ -4,9 +4,9 @@ from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import SourceReader
-from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import span_of
+from mstrain.kernels.parts.prefetching import Prefetcher
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
 from mstrain.kernels.products.winograd.blocks import Blocks, point_pitch
@@ -49,7 +49,7 @@ class WinogradFilterGradient(TwoWayPlan):
             with c.loop(start, stop) as unit:
                 blocks.transform(c, unit, c[inputs])
                 steps = self.panels.total * ceil_div(blocks.channels, self.tile) * self.points
-                ahead = blocks.lookahead(c, unit + 1, self.gradient, steps, windows.unit_rows)
+                ahead = blocks.prefetcher(c, unit + 1, self.gradient, steps, windows.unit_rows)
                 for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
                     self._transform_gradient(c, unit, 0, column, columns)
                     count, tiles = windows.extent(c, unit)[1], (0, ceil_div(blocks.channels, self.tile))
@@ -105,7 +105,7 @@ class WinogradFilterGradient(TwoWayPlan):
         result: Pointer,
         columns: int,
         continues: Flag,
-        ahead: Lookahead | None = None,
+        ahead: Prefetcher | None = None,
     ) -> None:
         """Add the part of `count` blocks to one panel of the result, for a range of tiles of input channels."""
         blocks, channels, whole = self.blocks, self.gradient.channels, [c.width] * ceil_div(columns, c.width)
@@ -116,7 +116,7 @@ class WinogradFilterGradient(TwoWayPlan):
                 if FLOAT_BYTES * self.joined * blocks.windows.unit_rows * blocks.pitch > self.k.target.l2:
                     # The inputs come from further away, a line from each block.
                     following = c.select(point < self.points - 1, left + blocks.depth, inputs + (first + self.tile))
-                    ahead = Lookahead(c).follow(following + (self.tile - 1), blocks.pitch)
+                    ahead = Prefetcher(c).follow(following + (self.tile - 1), blocks.pitch)
                 sums = multiply(
                     c, left, range(self.tile), right, whole, [Loop(count, blocks.pitch, self.panels.size)], ahead=ahead
                 )

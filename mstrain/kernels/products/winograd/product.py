@@ -6,8 +6,8 @@ from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
-from mstrain.kernels.parts.lookahead import Lookahead
 from mstrain.kernels.parts.patches import span_of
+from mstrain.kernels.parts.prefetching import Prefetcher
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
 from mstrain.kernels.parts.weights import Weights
@@ -76,7 +76,7 @@ class WinogradProduct(TwoWayPlan):
             with c.loop(*c.share(task, tasks, blocks.windows.units)) as unit:
                 blocks.transform(c, unit, c[inputs])
                 count = blocks.windows.extent(c, unit)[1]
-                ahead = blocks.lookahead(
+                ahead = blocks.prefetcher(
                     c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile, depth
                 )
                 for panel, _, column, columns in panels.each(c, 0, panels.total):
@@ -144,7 +144,7 @@ class WinogradProduct(TwoWayPlan):
         plane: int,
         depth: int,
         columns: int,
-        ahead: Lookahead | None,
+        ahead: Prefetcher | None,
         continues: Flag | None = None,
         following: Pointer | None = None,
     ) -> None:
@@ -160,7 +160,7 @@ class WinogradProduct(TwoWayPlan):
                 call, calls = point * (self.rows // self.tile) + row // self.tile, self.points * self.rows // self.tile
                 run = call // max(1, calls // (9 * ceil_div(self.panels.size, 16) + 9))
                 start = following + run % 9 * self.filters.tap_stride
-                ahead = Lookahead(c).follow(
+                ahead = Prefetcher(c).follow(
                     *replace(self.filters, depth=depth).fetches(c, start, self.panels.size, run // 9)
                 )
                 # The next tile's inputs come from the shared cache.

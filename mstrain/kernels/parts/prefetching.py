@@ -11,7 +11,7 @@ from mstrain.kernels.target import LINE
 _FEW_LINES, _MOST_LINES = 4, 16
 
 
-class Stretch(NamedTuple):
+class MemoryRange(NamedTuple):
     """Consecutive floats of a buffer."""
 
     buffer: Buffer
@@ -19,25 +19,25 @@ class Stretch(NamedTuple):
     floats: int
 
 
-class Lookahead:
-    """Prefetches stretches over about `tiles` tiles, whose inner loops each have `iterations`.
+class Prefetcher:
+    """Prefetches ranges over about `tiles` tiles, whose inner loops each have `iterations`.
 
     A unit is first copied or transformed and then multiplied, so by itself it would wait for memory and then leave it idle.
     A few lines are fetched ahead of each tile; many would stall it, so they are spread over its iterations.
     """
 
-    def __init__(self, c: Code, stretches: Iterable[Stretch] = (), tiles: int = 1, iterations: int = 1) -> None:
+    def __init__(self, c: Code, ranges: Iterable[MemoryRange] = (), tiles: int = 1, iterations: int = 1) -> None:
         self.c = c
         self._per_tile: list[tuple[Variable[Pointer], int]] = []
         self._per_iteration: list[tuple[Variable[Pointer], int, bool]] = []
-        for buffer, start, floats in {stretch.buffer: stretch for stretch in stretches}.values():
+        for buffer, start, floats in {memory.buffer: memory for memory in ranges}.values():
             cursor, share = Variable(c[buffer] + start), ceil_div(floats, max(1, tiles))
             if share > _FEW_LINES * LINE and iterations > 1:
                 self._per_iteration.append((cursor, min(ceil_div(share, iterations), 4 * LINE), True))
             else:
                 self._per_tile.append((cursor, min(ceil_div(share, LINE), _MOST_LINES)))
 
-    def follow(self, start: Pointer, stride: int) -> "Lookahead":
+    def follow(self, start: Pointer, stride: int) -> "Prefetcher":
         """Also fetch one line in each iteration, `stride` floats apart."""
         self._per_iteration.append((Variable(start), stride, False))
         return self
