@@ -4,14 +4,15 @@ from collections.abc import Sequence, Set
 
 from mstrain.graph import Node
 from mstrain.graph.symbolic import Dims, is_static
-from mstrain.ops import attributes
+from mstrain.ops import OPS, attributes
 from mstrain.ops.registry import image_channel_axis
 from mstrain.passes.patterns import Apply, Capture, Match
 from mstrain.passes.rules import Rule, RuleBuilder, new_node
 
-_NORMS = ("BatchNorm", "GroupNorm", "LayerNorm")
+_NORMS = tuple(name for name, op in OPS.items() if op.normalizes)
+_AFFINE = tuple(name for name, op in OPS.items() if op.is_affine)
 _SCALED = Apply(_NORMS).named("y") * Capture("vector")
-_BIASED = Apply((*_NORMS, "Conv", "ConvTranspose", "MatMul")).named("y") + Capture("vector")
+_BIASED = Apply((*_NORMS, *_AFFINE)).named("y") + Capture("vector")
 
 
 def scales_and_biases(on_data: Set[str]) -> Rule:
