@@ -1,4 +1,4 @@
-"""Elementwise work that rides along with a kernel: on an operand as it is read, or on the result as it is written.
+"""Elementwise work fused into a kernel: a prologue on an operand as it is read, or an epilogue on the result.
 
 Tensors are seen as [rows, channels]. A step changes the running value, stores it, or adds it to per-channel sums.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mstrain.kernels.terms import Formula, Operand, operation_count, term
 
 
-class Do(StrEnum):
+class StepKind(StrEnum):
     """What a step does with the running value v, and with the value f of its formula."""
 
     APPLY = auto()  # v becomes f
@@ -21,8 +21,8 @@ class Do(StrEnum):
     WEIGHTED_SUMS = auto()  # gives the sums of v and of v * f
 
 
-RESULT_COUNTS = {Do.STORE: 1, Do.SUM: 1, Do.MOMENTS: 2, Do.WEIGHTED_SUMS: 2}
-SUMS = (Do.SUM, Do.MOMENTS, Do.WEIGHTED_SUMS)
+RESULT_COUNTS = {StepKind.STORE: 1, StepKind.SUM: 1, StepKind.MOMENTS: 2, StepKind.WEIGHTED_SUMS: 2}
+SUMS = (StepKind.SUM, StepKind.MOMENTS, StepKind.WEIGHTED_SUMS)
 
 VALUE, FIRST, SECOND = Operand(0), Operand(1), Operand(2)
 """In a step's formula: the running value, and the step's own operands."""
@@ -39,7 +39,7 @@ class Step:
         tensors: How many operands, from the first on, are shaped like the value. The others have one float a channel.
     """
 
-    do: Do
+    kind: StepKind
     operands: tuple[Any, ...] = ()
     formula: Formula = VALUE
     tensors: int = 0
@@ -51,7 +51,7 @@ class Step:
     @property
     def uses_channels(self) -> bool:
         """Whether it matters which channel an element belongs to."""
-        return self.do in SUMS or len(self.operands) > self.tensors
+        return self.kind in SUMS or len(self.operands) > self.tensors
 
     @property
     def cost(self) -> int:
@@ -59,7 +59,7 @@ class Step:
         return max(2, operation_count(self.formula))
 
 
-STORE = (Step(Do.STORE),)
+STORE = (Step(StepKind.STORE),)
 
 
 class Source(NamedTuple):

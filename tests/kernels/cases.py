@@ -18,7 +18,7 @@ from mstrain.kernels.operators import convolution, embedding, half_precision, ma
 from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
-from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Source, Step
+from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Source, Step, StepKind
 from mstrain.kernels.target import baseline_target
 from mstrain.kernels.terms import term
 from mstrain.ops import OPS
@@ -53,15 +53,15 @@ def activation_step(kind, *values):
     node = Node("ActivationGrad" if values else "Activation", (), (), {"kind": kind, "alpha": 0.2, "beta": 0.5})
     operands = (VALUE, FIRST) if values else (VALUE,)
     formula = formula_of(node, operands, (np.dtype(np.float32),) * len(operands))
-    return Step(Do.APPLY, values, formula, tensors=len(values))
+    return Step(StepKind.APPLY, values, formula, tensors=len(values))
 
 
 def adding(tensor):
-    return Step(Do.APPLY, (tensor,), term("Add", VALUE, FIRST), tensors=1)
+    return Step(StepKind.APPLY, (tensor,), term("Add", VALUE, FIRST), tensors=1)
 
 
 def rectified(x, a, b, fused):
-    return Source(x, (Step(Do.APPLY, (a, b), AFFINE), activation_step("relu"))) if fused else Source(x)
+    return Source(x, (Step(StepKind.APPLY, (a, b), AFFINE), activation_step("relu"))) if fused else Source(x)
 
 
 def rectify(x, a, b, fused):
@@ -106,9 +106,12 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
     shapes = (batch, *sizes, inputs), (*window, depth, outputs), (batch, *path.out_sizes, outputs)
 
     def by_kernels(target, x, w, dy, a, b, bias):
-        source, gradient = rectified(x, a, b, fused), Source(dy, (Step(Do.APPLY, (bias,), BIAS),) if fused else ())
-        forward = (Step(Do.APPLY, (bias,), BIAS), *STORE, Step(Do.MOMENTS))
-        backward = (adding(x), *STORE, Step(Do.WEIGHTED_SUMS, (x, b), term("Sub", FIRST, SECOND), tensors=1))
+        source, gradient = (
+            rectified(x, a, b, fused),
+            Source(dy, (Step(StepKind.APPLY, (bias,), BIAS),) if fused else ()),
+        )
+        forward = (Step(StepKind.APPLY, (bias,), BIAS), *STORE, Step(StepKind.MOMENTS))
+        backward = (adding(x), *STORE, Step(StepKind.WEIGHTED_SUMS, (x, b), term("Sub", FIRST, SECOND), tensors=1))
         return [
             *convolution.convolve(target, source, w, path, groups, forward),
             *convolution.gradients(target, gradient, source, w, path, groups, backward),
@@ -136,7 +139,7 @@ def matmul_case(rng):
     flags = {"transpose_b": transpose_b} | ({"transpose_a": transpose_a} if stack else {})
 
     def by_kernels(target, a, b, bias):
-        steps = (Step(Do.APPLY, (bias,), BIAS), *STORE, Step(Do.SUM))
+        steps = (Step(StepKind.APPLY, (bias,), BIAS), *STORE, Step(StepKind.SUM))
         if stack:
             return matmul.batched_matmul(target, a, b, steps, **flags)
         y, total = matmul.matmul(target, Source(a), b, steps, **flags)
@@ -190,7 +193,7 @@ def activation_case(rng, kind=None):
         forward, slope = activation_step(kind), activation_step(kind, x)
         return [
             *stream(target, Source(x), (forward, *STORE)),
-            *stream(target, Source(dy), (slope, *STORE, Step(Do.SUM))),
+            *stream(target, Source(dy), (slope, *STORE, Step(StepKind.SUM))),
         ]
 
     def defined(x, dy):

@@ -15,7 +15,7 @@ from mstrain.kernels import current_target
 from mstrain.kernels.operators import convolution, pooling
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.parts.axes import axes_of
-from mstrain.kernels.steps import STORE, Do, Source, Step
+from mstrain.kernels.steps import STORE, Source, Step, StepKind
 from tests.kernels.cases import (
     FAMILIES,
     activation_case,
@@ -65,7 +65,7 @@ def test_max_pool_of_nan_is_nan():
 def test_variance_survives_a_large_mean():
     (x,) = normal(np.random.default_rng(0), (50_000, 19))
     x += 10_000
-    mean, var = stream(current_target(), Source(x), [Step(Do.MOMENTS)])
+    mean, var = stream(current_target(), Source(x), [Step(StepKind.MOMENTS)])
     np.testing.assert_allclose(mean, x.mean(0, dtype=np.float64), rtol=1e-7)
     np.testing.assert_allclose(var, x.var(0, dtype=np.float64), rtol=1e-4)
 
@@ -74,7 +74,7 @@ def test_variance_survives_a_large_mean():
 def test_moments_of_many_rows_are_as_exact_as_float32_allows(threads):
     (x,) = normal(np.random.default_rng(0), (200_000, 19))
     x[0] = 3  # the first task sums distances from here
-    mean, var = stream(replace(current_target(), threads=threads), Source(x), [Step(Do.MOMENTS)])
+    mean, var = stream(replace(current_target(), threads=threads), Source(x), [Step(StepKind.MOMENTS)])
     np.testing.assert_allclose(mean, x.mean(0, dtype=np.float64), rtol=0, atol=1e-8)
     np.testing.assert_allclose(var, x.var(0, dtype=np.float64), rtol=2e-7)
 

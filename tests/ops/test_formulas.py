@@ -12,7 +12,7 @@ from mstrain import kernels
 from mstrain.graph import Builder, Node, TensorType
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.peepholes import without_clamps
-from mstrain.kernels.steps import STORE, Do, Source, Step
+from mstrain.kernels.steps import STORE, Source, Step, StepKind
 from mstrain.kernels.terms import Operand, Term, parts, rewritten, term
 from mstrain.ops import OPS, run
 from mstrain.ops.formulas import expand, formula_of
@@ -78,7 +78,7 @@ def test_kernels_agree_at_kinks_infinities_and_nan(row):
         operands, dtypes = [Operand(index) for index in range(len(arrays))], (FLOAT,) * len(arrays)
         for output, expected in enumerate(defined(node, arrays)):
             if (formula := formula_of(node, operands, dtypes, output)) is not None:
-                step = Step(Do.APPLY, tuple(arrays[1:]), formula, tensors=len(arrays) - 1)
+                step = Step(StepKind.APPLY, tuple(arrays[1:]), formula, tensors=len(arrays) - 1)
                 (found,) = stream(kernels.current_target(), Source(arrays[0]), [step, *STORE])
                 # The slope's error is multiplied by the incoming gradient.
                 scale = np.nan_to_num(np.abs(arrays[0]), nan=1, posinf=1).clip(1) if node.op == "ActivationGrad" else 1

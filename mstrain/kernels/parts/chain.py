@@ -10,7 +10,7 @@ from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.sums import Moments, Sums
 from mstrain.kernels.sizes import FLOAT_BYTES
-from mstrain.kernels.steps import RESULT_COUNTS, SUMS, Do, Source, Step
+from mstrain.kernels.steps import RESULT_COUNTS, SUMS, Source, Step, StepKind
 from mstrain.kernels.target import LINE
 from mstrain.kernels.terms import Operand, vector_of
 
@@ -31,17 +31,17 @@ class Chain:
         self._sums: dict[int, Sums] = {}
         self._results: dict[int, list[Buffer]] = {}
         for index, step in enumerate(steps):
-            if step.do is Do.STORE:
-                is_last = not any(later.operands or later.do is Do.STORE for later in steps[index + 1 :])
+            if step.kind is StepKind.STORE:
+                is_last = not any(later.operands or later.kind is StepKind.STORE for later in steps[index + 1 :])
                 self._results[index] = [k.output(shape, may_reuse=reuse if is_last else None)]
-            elif step.do in RESULT_COUNTS:
-                self._results[index] = [k.output((self.channels,)) for _ in range(RESULT_COUNTS[step.do])]
+            elif step.kind in RESULT_COUNTS:
+                self._results[index] = [k.output((self.channels,)) for _ in range(RESULT_COUNTS[step.kind])]
 
     def phase(self, tasks: int) -> Callable[[Callable[[Code, Int], None]], None]:
         """Like `Kernel.phase`, for the phase that applies the steps. Each task keeps its own partial sums."""
         for index, step in enumerate(self.steps):
-            if step.do in SUMS:
-                kind = Moments if step.do is Do.MOMENTS else Sums
+            if step.kind in SUMS:
+                kind = Moments if step.kind is StepKind.MOMENTS else Sums
                 self._sums[index] = kind(self.k, tasks, self.channels, self._results[index])
 
         def add(body: Callable[[Code, Int], None]) -> None:
@@ -92,7 +92,7 @@ class Chain:
         def apply(values: Sequence[Vector], row: Index, rows: Sequence[int]) -> list[Vector]:
             first, results = row * self.channels + channel, []
             tensors = [[c[tensor] + first for tensor in step.operands[: step.tensors]] for step in self.steps]
-            stores = {i: c[self._results[i][0]] + first for i, step in enumerate(self.steps) if step.do is Do.STORE}
+            stores = {index: c[results[0]] + first for index, results in self._results.items() if index not in columns}
             for position, (value, offset) in enumerate(zip(values, rows)):
                 for index, step in enumerate(self.steps):
                     loaded = [c.load(tensor + offset * self.channels, lanes) for tensor in tensors[index]]

@@ -108,14 +108,14 @@ class KernelCall:
         """Each step, with the names of its results."""
         names, pairs = list(self.outputs), []
         for step in reversed(self.steps):
-            start = len(names) - RESULT_COUNTS.get(step.do, 0)
+            start = len(names) - RESULT_COUNTS.get(step.kind, 0)
             pairs.append((step, tuple(names[start:])))
             del names[start:]
         return pairs[::-1]
 
     def with_steps(self, pairs: Sequence[tuple[Step, tuple[str, ...]]]) -> "KernelCall":
         """The call with other steps, given as `results_by_step` gives them."""
-        own = self.outputs[: len(self.outputs) - sum(RESULT_COUNTS.get(step.do, 0) for step in self.steps)]
+        own = self.outputs[: len(self.outputs) - sum(RESULT_COUNTS.get(step.kind, 0) for step in self.steps)]
         outputs = (*own, *(name for _, names in pairs for name in names))
         return replace(self, steps=tuple(step for step, _ in pairs), outputs=outputs)
 

@@ -116,7 +116,7 @@ class FusionBuilder:
                 continue
             if isinstance(item, KernelCall) and item.steps:
                 pairs = [pair for pair in item.results_by_step() if not pair[1] or not needed.isdisjoint(pair[1])]
-                while pairs and pairs[-1][0].do not in RESULT_COUNTS:
+                while pairs and pairs[-1][0].kind not in RESULT_COUNTS:
                     pairs.pop()
                 item = item.with_steps(pairs)
             needed.update(item.reads)

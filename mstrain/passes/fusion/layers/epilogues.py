@@ -5,7 +5,7 @@
 A store that nothing reads any more is pruned afterwards. Steps stay apart if they need a sum over the whole input.
 """
 
-from mstrain.kernels.steps import RESULT_COUNTS, Do
+from mstrain.kernels.steps import RESULT_COUNTS, STORE
 from mstrain.ops.kernel_ops.calls import KernelCall
 from mstrain.passes.fusion.plan import FusionBuilder
 
@@ -27,14 +27,14 @@ def _attach(builder: FusionBuilder, position: int, follower: KernelCall) -> bool
     if first is None or not isinstance(producer := builder.items[first], KernelCall):
         return False
     pairs = producer.results_by_step()
-    stored = next((i for i, (step, names) in enumerate(pairs) if step.do is Do.STORE and names == (value,)), None)
+    stored = next((i for i, pair in enumerate(pairs) if pair == (STORE[0], (value,))), None)
     if stored is None or len(pairs) + len(follower.steps) > _MOST_STEPS:
         return False
     if producer.channels != follower.channels and any(step.uses_channels for step in follower.steps):
         return False
     # Steps that change the value can only go where no later step wants it as it was.
-    only_observes = all(step.do in RESULT_COUNTS for step in follower.steps)
-    if not only_observes and any(step.do not in RESULT_COUNTS for step, _ in pairs[stored:]):
+    only_observes = all(step.kind in RESULT_COUNTS for step in follower.steps)
+    if not only_observes and any(step.kind not in RESULT_COUNTS for step, _ in pairs[stored:]):
         return False
     at = stored + 1 if only_observes else len(pairs)
     return builder.combine(

@@ -10,7 +10,7 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.enums import FilterLayout, Layout, Reduction
 from mstrain.graph.registry import Registry
 from mstrain.graph.windows import Geometry, Ints, geometry
-from mstrain.kernels.steps import ADD_SCALED, AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Do, Step
+from mstrain.kernels.steps import ADD_SCALED, AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Step, StepKind
 from mstrain.kernels.terms import Formula, Operand, Term, term
 from mstrain.ops import attributes
 from mstrain.ops.formulas import PRIMITIVES, formula_of, is_elementwise
@@ -55,7 +55,7 @@ def _suits_kernels(graph: Graph, node: Node) -> bool:
 
 
 def _biased(bias: str) -> tuple[Step, ...]:
-    return (Step(Do.APPLY, (bias,), BIAS), *STORE) if bias else STORE
+    return (Step(StepKind.APPLY, (bias,), BIAS), *STORE) if bias else STORE
 
 
 def _path(sizes: Ints, window: Ints, attrs: Attrs) -> Geometry | None:
@@ -177,7 +177,7 @@ def _reduce(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         return False
     batch, cells, channels = view
     if attrs["kind"] == Reduction.SUM and batch == 1:
-        builder.call("KernelSteps", [(x, view)], node.outputs, [Step(Do.SUM)], channels)
+        builder.call("KernelSteps", [(x, view)], node.outputs, [Step(StepKind.SUM)], channels)
     else:
         path, divisor = geometry((cells,), (cells,)), cells if attrs["kind"] == Reduction.MEAN else 1
         builder.call("KernelPool", [(x, view)], node.outputs, STORE, channels, path=path, divisors=((divisor,),))
@@ -228,10 +228,10 @@ def _batch_norm(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if node.op == "BatchNormTraining":
         running = (mean, var)
         mean, var, *moved = (builder.value(shape[-1:], node.output(position)) for position in range(1, 5))
-        builder.apply(x, [Step(Do.MOMENTS)], [mean, var])
+        builder.apply(x, [Step(StepKind.MOMENTS)], [mean, var])
         count = math.prod(shape[:-1]) if attrs["unbiased"] else 1
         builder.call("KernelMovedStatistics", [*running, mean, var], moved, momentum=attrs["momentum"], count=count)
-    affine = Step(Do.APPLY, _coefficients(builder, scale, offset, mean, var, attrs["epsilon"]), AFFINE)
+    affine = Step(StepKind.APPLY, _coefficients(builder, scale, offset, mean, var, attrs["epsilon"]), AFFINE)
     builder.apply(x, [affine, *STORE], [builder.value(shape, node.output(0))])
     return True
 
@@ -244,15 +244,16 @@ def _batch_norm_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
         return False
     scale_gradient, total = (builder.value(shape[-1:], node.output(position)) for position in (1, 2))
     centred, gain, shift, slope = (builder.value(shape[-1:]) for _ in range(4))
-    builder.apply(dy, [Step(Do.WEIGHTED_SUMS, (x, mean), term("Sub", FIRST, SECOND), tensors=1)], [total, centred])
+    sums = Step(StepKind.WEIGHTED_SUMS, (x, mean), term("Sub", FIRST, SECOND), tensors=1)
+    builder.apply(dy, [sums], [total, centred])
     options = {"epsilon": attrs["epsilon"], "count": math.prod(shape[:-1])}
     results = [scale_gradient, gain, shift, slope]
     builder.call("KernelNormGradCoefficients", [total, centred, scale, mean, var], results, **options)
     if attrs["training"]:
-        steps = [Step(Do.APPLY, (gain, shift), AFFINE), Step(Do.APPLY, (x, slope), ADD_SCALED, tensors=1)]
+        steps = [Step(StepKind.APPLY, (gain, shift), AFFINE), Step(StepKind.APPLY, (x, slope), ADD_SCALED, tensors=1)]
     else:
         factor = _coefficients(builder, scale, mean, mean, var, attrs["epsilon"])[0]
-        steps = [Step(Do.APPLY, (factor,), term("Mul", VALUE, FIRST))]
+        steps = [Step(StepKind.APPLY, (factor,), term("Mul", VALUE, FIRST))]
     builder.apply(dy, [*steps, *STORE], [builder.value(shape, node.output(0))])
     return True
 
@@ -326,7 +327,7 @@ def _elementwise(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     formula = formula_of(node, [leaves.get(name) for name in node.inputs], dtypes)
     if not isinstance(formula, Term):
         return False
-    step = Step(Do.APPLY, (*tensors[1:], *vectors), formula, tensors=len(tensors) - 1)
+    step = Step(StepKind.APPLY, (*tensors[1:], *vectors), formula, tensors=len(tensors) - 1)
     builder.apply(tensors[0], [step, *STORE], node.outputs)
     return True
 
@@ -335,5 +336,5 @@ def _elementwise(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
 def _bias_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if len(builder.shape(node.inputs[0])) < 2:
         return False
-    builder.apply(node.inputs[0], [Step(Do.SUM)], node.outputs)
+    builder.apply(node.inputs[0], [Step(StepKind.SUM)], node.outputs)
     return True

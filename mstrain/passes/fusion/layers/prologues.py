@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from mstrain.kernels import terms
 from mstrain.kernels.peepholes import without_clamps
-from mstrain.kernels.steps import ADD_SCALED, AFFINE, FIRST, RESULT_COUNTS, VALUE, Do, Source, Step
+from mstrain.kernels.steps import ADD_SCALED, AFFINE, FIRST, RESULT_COUNTS, VALUE, Source, Step, StepKind
 from mstrain.kernels.terms import Operand, Term
 from mstrain.ops.kernel_ops.calls import COMPUTED_SOURCES, KernelCall
 from mstrain.passes.fusion.plan import FusionBuilder
@@ -30,9 +30,9 @@ def inline_prologues(builder: FusionBuilder) -> None:
             continue
         steps = item.sources[0].steps
         for step, names in item.results_by_step():
-            if step.do not in RESULT_COUNTS:
+            if step.kind not in RESULT_COUNTS:
                 steps += (step,)
-            elif step.do is Do.STORE and _is_cheap(steps) and names[0] not in builder.graph.results:
+            elif step.kind is StepKind.STORE and _is_cheap(steps) and names[0] not in builder.graph.results:
                 computed = Source(item.sources[0].tensor, steps)
                 _inline(builder, names[0], computed, item.channels, readers[names[0]])
 
@@ -67,7 +67,8 @@ def _recomputing(call: KernelCall, name: str, computed: Source, channels: int) -
 def _is_slope_at(name: str, step: Step) -> bool:
     """Whether a step reads no other tensor than `name`, and does more than add it or multiply by it."""
     ops = {part.op for part in terms.parts(step.formula) if isinstance(part, Term)}
-    return step.do is Do.APPLY and step.operands[: step.tensors] == (name,) and not ops <= {"Add", "Mul", "MulAdd"}
+    is_linear = ops <= {"Add", "Mul", "MulAdd"}
+    return step.kind is StepKind.APPLY and step.operands[: step.tensors] == (name,) and not is_linear
 
 
 def _slope_from(computed: Source, slope: Step) -> Step:
