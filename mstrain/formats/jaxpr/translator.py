@@ -1,7 +1,7 @@
 """Walking a jaxpr: its equations, calls, custom derivatives and control flow."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from mstrain.formats.jaxpr.derivatives import backward_of, has_rule_from_jax
 from mstrain.formats.jaxpr.emitter import BOOL, UNSUPPORTED, JaxprBuilder, TracedValue, UnsupportedError
 from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
 from mstrain.formats.jaxpr.recognition import with_layers
-from mstrain.graph import Graph, TensorSpec, narrow_dtype
+from mstrain.graph import Graph, Node, TensorSpec, narrow_dtype
 from mstrain.graph.symbolic import SymbolicType
 from mstrain.ops.formulas import CALLS
 from mstrain.passes.analysis.sizes import Sizes
@@ -51,18 +51,18 @@ class Translator(JaxprBuilder):
         return [read(atom) for atom in jaxpr.outvars]
 
     def finish(self, inputs: Sequence[TensorSpec], outputs: Sequence[TracedValue]) -> Graph:
-        return self._with_layers(0, [x.name for x in outputs]).replace(inputs=tuple(inputs), variables=frozenset())
+        graph = self._with_layers(self.nodes, self.values, [x.name for x in outputs])
+        return graph.replace(inputs=tuple(inputs), variables=frozenset())
 
-    def _with_layers(self, start: int, outputs: Sequence[str]) -> Graph:
-        """The graph of the nodes from position `start` on, with whole ops for their arithmetic."""
-        nodes, sizes = tuple(self.nodes[start:]), Sizes()
-        names = dict.fromkeys([*(name for node in nodes for name in (*node.reads, *node.outputs)), *outputs])
+    def _with_layers(self, nodes: Sequence[Node], names: Collection[str], outputs: Sequence[str]) -> Graph:
+        """The graph of `nodes`, whose values are among `names`, with whole ops for their arithmetic."""
+        sizes = Sizes()
         tensors = {name: self.tensors[name] for name in names if name in self.tensors}
         for x in (self.values[name] for name in names if name not in tensors):
             # The analysis follows the contents of the integers and scalars that are computed from the batch size.
             if x.name in self.on_data or x.name not in self.producers or (x.shape and x.dtype.kind == "f"):
                 sizes[x.name] = SymbolicType(dims.symbolic(x.shape), x.dtype)
-        graph = Graph(nodes, (), tuple(outputs), tensors, frozenset(tensors.keys() - self.constants))
+        graph = Graph(tuple(nodes), (), tuple(outputs), tensors, frozenset(tensors.keys() - self.constants))
         return with_layers(graph, sizes, self.on_data)
 
     def _closure(self, const: Any, var: Any) -> TracedValue:
@@ -231,7 +231,9 @@ class Translator(JaxprBuilder):
         function = eqn.params["call_jaxpr"]
         if has_rule_from_jax(eqn):
             start, results = len(self.nodes), self.call(function, operands)
-            last = self._with_layers(start, [results[0].name]).producers.get(results[0].name)
+            nodes, y = self.nodes[start:], results[0].name
+            names = {name for node in nodes for name in (*node.reads, *node.outputs)}
+            last = self._with_layers(nodes, names, [y]).producers.get(y)
             if last and last.op in ("Activation", "Softmax", "LogSoftmax"):
                 return results
         first = eqn.params["num_consts"]
