@@ -26,7 +26,10 @@ def extreme(dtype: np.dtype, highest: bool) -> float:
 
 def root(total: Array, order: int) -> Array:
     """The root of a sum of powers, with PyTorch's gradient of 0 where the sum is 0."""
-    return total if order == 1 else jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+    if order == 1:
+        return total
+    positive = jnp.where(total == 0, 1, total)
+    return jnp.where(total == 0, 0, jnp.sqrt(positive) if order == 2 else positive ** (1 / order))
 
 
 def _reduce_dtypes(attrs: Attributes) -> tuple:

@@ -44,7 +44,7 @@ def test_a_transformer_with_a_mask(name, lora, exporter):
     inputs = published_architectures.example(name, 2)
     module, x = published_architectures.Positional(published_architectures.build(name), inputs), tuple(inputs.values())
     if exporter == "from_torch":  # the only one that keeps dropout
-        model = mstrain.Model.from_torch(module, tuple(map(torch.from_numpy, x)))
+        model = mstrain.Model.from_torch(module, *map(torch.from_numpy, x))
     else:
         model = mstrain.Model.load(to_onnx(module, *x, names=tuple(inputs), dynamo=exporter == "dynamo"))
     model.compile("adamw", "cross_entropy", metrics=["accuracy", "perplexity"], lora=mstrain.LoRA() if lora else None)

@@ -12,6 +12,7 @@ from mstrain.kernels.codegen.vectors import IntVector, Vector, VectorFunction
 from mstrain.kernels.target import Target
 
 ENTRY = "routine"
+SHORT_STRIDE = 4  # up to which loading a whole run and picking from it is faster than a gather
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 # LLVM's type of each element that a buffer may hold. bfloat16 is converted by hand, since few CPUs have it.
@@ -172,17 +173,24 @@ class Code(VectorFunction):
         self, address: Pointer, stride: int, lanes: Index | None, shifts: IntVector | None = None
     ) -> Vector | IntVector | Flag:
         """Load floats, integers or booleans as such. Lane i is `i * stride + shifts[i]` elements past `address`."""
+        element = ELEMENT_TYPES[address.dtype]
+        whole = f"<{self.width} x {element}>"
         if shifts is None and stride in (0, 1):
             elements = self._load_elements(address, lanes) if stride else self._splat(self._load_element(address))
+        elif shifts is None and 1 < stride <= SHORT_STRIDE and self._is_whole(lanes):
+            span = f"<{(self.width - 1) * stride + 1} x {element}>"
+            run = Value(self, span, self.assign(f"load {span}, {address}, align 1"))
+            elements = Value(self, whole, self._shuffle(run, run, range(0, self.width * stride, stride)))
         else:
             offsets = self.int_constants(lane * stride for lane in range(self.width)) + (
                 0 if shifts is None else shifts
             )
-            element, mask = ELEMENT_TYPES[address.dtype], self.first_lanes(self.width if lanes is None else lanes)
+            mask = self.first_lanes(self.width if lanes is None else lanes)
             places = Value(self, f"<{self.width} x ptr>", self.assign(f"getelementptr {element}, {address}, {offsets}"))
-            zeros = Value(self, f"<{self.width} x {element}>", "zeroinitializer")
             intrinsic = f"llvm.masked.gather.v{self.width}{_mangled(element)}.v{self.width}p0"
-            elements = Value(self, zeros.type, self.call(zeros.type, intrinsic, places, "i32 1", mask, zeros))
+            elements = Value(
+                self, whole, self.call(whole, intrinsic, places, "i32 1", mask, Value(self, whole, "zeroinitializer"))
+            )
         if address.dtype.kind not in "iub":
             return self._as_floats(elements, address.dtype)
         integers = self._as_ints(elements, address.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mstrain.graph import TensorType
 from mstrain.kernels import terms
-from mstrain.kernels.codegen.code import Buffer, Code
+from mstrain.kernels.codegen.code import SHORT_STRIDE, Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.codegen.totals import Fold, Maximum, Sum
 from mstrain.kernels.kernel import Kernel
@@ -21,7 +21,7 @@ from mstrain.kernels.terms import Formula, Term
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
-_NEUTRAL = {
+_NEUTRAL: dict[str, dict[str, float]] = {
     "float32": {"Mul": 1.0, "Maximum": -math.inf, "Minimum": math.inf},
     "int32": {"Add": 0, "Mul": 1, "Maximum": -(2**31), "Minimum": 2**31 - 1},
     "bool": {"Or": False, "And": True},
@@ -57,6 +57,10 @@ class Assignment(NamedTuple):
         """Return the assignment with all views in the same, fewest axes."""
         views, apart = self.views, [len(self.to.shape) - 1] if terms.row_reductions(self.formula) else []
         joined = collapsed([view.broadcast(self.to.shape) for view in views], apart)
+        to = joined[0]
+        # Short rows are reduced many at a time, each in a lane.
+        if self.reduction and to.strides[-2:] == (1, 0) and to.shape[-1] <= SHORT_STRIDE < to.shape[-2]:
+            joined = [view.mirrored for view in joined]
         return self.with_views(dict(zip(views, joined)).__getitem__)
 
     @property

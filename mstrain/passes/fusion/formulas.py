@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from mstrain.graph import Graph, Node, Quantized, TensorType
+from mstrain.graph import Graph, Node, TensorType
 from mstrain.kernels import terms
 from mstrain.kernels.operators.strided import Assignment
 from mstrain.kernels.terms import Formula
@@ -142,9 +142,7 @@ class _FormulaWriter:
         graph, arrays = self.graph, ArrayBuilder(self.plan.writer)
         outputs = [name for name in node.outputs if name]
         require_served([graph.types[name] for name in (*node.reads, *outputs)])
-        # XLA expands only those elements of a quantised table that are picked.
-        picks_quantized = OPS[node.op].selects and isinstance(graph.tensors.get(node.input(0)), Quantized)
-        if picks_quantized or forward_node(node).subgraphs or len(node.inputs) > _MOST_ASSIGNMENTS:
+        if forward_node(node).subgraphs or len(node.inputs) > _MOST_ASSIGNMENTS:
             raise NoFormulaError
         operands = [self._operand(arrays, name) if name else None for name in node.inputs]
         if is_elementwise(node) or _is_along_rows(graph, node):

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from mstrain.graph import Graph, Node
 from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.ops.training.gradients import SATURATING
+from mstrain.passes.fusion.views import views_of
 from mstrain.passes.rewriter import Rewriter
 
 # The gradients of these change by about as small a share as an operand does. Those of exponentials, sines, losses or
@@ -34,7 +35,9 @@ def activations(graph: Graph, loss: str) -> set[str]:
 def _sensitive_operands(graph: Graph, node: Node) -> tuple[str, ...]:
     """The forward values in which a gradient node magnifies rounding."""
     if node.op == "Gradient":
-        return () if node.attrs["of"] in _TOLERANT else forward_node(node).reads
+        operands = () if node.attrs["of"] in _TOLERANT else forward_node(node).reads
+        # A formula reads an operand that is a view from the tensor behind it.
+        return tuple(view.tensor for name in operands for view, _ in views_of(graph, name))
     # These subtract nearly equal numbers: a mean, which in a table's columns can dwarf the spread, or a saturated output.
     is_centred = node.op == "LayerNormGrad" or (node.op == "BatchNormGrad" and graph.types[node.input(1)].ndim == 2)
     saturates = node.op == "ActivationGrad" and node.attrs["kind"] in SATURATING
@@ -49,8 +52,6 @@ def save_in_half_precision(graph: Graph, kept: Collection[str], loss: str, dtype
     forward = graph.ancestors([loss])
     backward = graph.ancestors(graph.updates.values()) | graph.ancestors(graph.outputs[1:])
     late = {node for node in graph.nodes if forward.isdisjoint(node.outputs) and not backward.isdisjoint(node.outputs)}
-    # A tally or a report reads the forward pass too, and gets it as it was.
-    late = {node for node in late if node.op not in ("Apply", "Report")}
     saved = {name for node in late for name in node.reads if name in kept and name in forward}
     builder, packed, unpacked = Rewriter(graph), dict[str, tuple[str, ...]](), dict[str, str]()
     parts = 2 if dtype == "float16" else 1  # it has flags beside its values

@@ -22,7 +22,7 @@ from mstrain.passes.rewriter import Rewriter
 LARGE = 1024  # elements, from which on the speed of a loop counts for more than the cost of starting it
 _LONGEST = 96  # parts of an operand, written out; softmax repeats its own four times
 _MOST_REPEATED = 8  # operations that are computed again for each copy of a broadcast element
-_MOST_SCALAR = 1 << 16  # elements that are stored one by one, beyond which XLA's loops are worth a cut in the program
+_MOST_SCALAR = 1 << 15  # elements that are stored one by one, beyond which XLA's loops are worth a cut in the program
 _LONG_REDUCTION = 1 << 16  # elements that are worth sharing among threads
 _INT32 = np.dtype(np.int32)
 

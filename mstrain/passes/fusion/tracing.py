@@ -1,6 +1,7 @@
 """From an op's JAX function to lazy arrays, so losses, metrics, masks and gradients need no second definition."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -15,7 +16,7 @@ _REDUCTIONS = {"sum": "Add", "prod": "Mul", "max": "Maximum", "min": "Minimum", 
 _SCATTERS = {"": "", "add": "Add", "mul": "Mul", "max": "Maximum", "min": "Minimum"}
 
 
-def require_served(kinds: Sequence[TensorType]) -> None:
+def require_served(kinds: Iterable[Any]) -> None:
     """Refuse empty arrays, and elements that neither float32 nor int32 stands for."""
     if any(kind.dtype not in _DTYPES or 0 in kind.shape for kind in kinds):
         raise NoFormulaError
@@ -25,7 +26,7 @@ def traced_results(arrays: ArrayBuilder, function: ClosedJaxpr, arguments: Seque
     """Raises `NoFormulaError` for what no formula does, such as a product of matrices, a sort or a loop."""
     if function.effects:
         raise NoFormulaError
-    require_served([constant.aval for constant in function.jaxpr.constvars])
+    require_served(constant.aval for constant in function.jaxpr.constvars)
     return interpret(function, arguments, lambda *call: _results(arrays, *call), arrays.constant)
 
 

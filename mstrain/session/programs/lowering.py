@@ -24,6 +24,7 @@ from mstrain.passes.fusion.reshapes import mark_reshapes
 from mstrain.passes.fusion.stacks import fuse_stacked_products
 from mstrain.passes.fusion.unfolding import unfold
 from mstrain.passes.fusion.updates import fuse_updates
+from mstrain.passes.fusion.views import views_of
 from mstrain.passes.groups import merge_group_norms
 from mstrain.passes.layout import to_layout
 from mstrain.passes.precision import compute_in_half_precision
@@ -155,6 +156,8 @@ class _Lowering:
 
     def choose_16_bit_activations(self, graph: Graph) -> Graph:
         self._rounded = half_precision.activations(graph, self._loss)
+        # Kernels read a reshaped loss under its first name, and fusion keeps no other.
+        self._loss = views_of(graph, self._loss)[0][0].tensor
         return graph
 
     def save_16_bit_activations(self, graph: Graph) -> Graph:

@@ -10,8 +10,10 @@ import pytest
 
 from mstrain import kernels
 from mstrain.ops import run
+from mstrain.ops.reductions import norm
 from mstrain.ops.training.gradient_nodes import gradient_node
 from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
+from tests import models
 from tests.kernels.bare import between_guard_pages, run_with
 from tests.kernels.graph_cases import Sketch, left_to_xla
 from tests.kernels.scheduled import run_scheduled
@@ -73,13 +75,20 @@ FUNCTIONS = {
     "truth values": lambda x, n, i: ((x > 0) == (n > 0), (x > 0) < (n > 0), jnp.where(i > 2, x > 0, True)),
     "extremes": lambda x, n, i: (x.max(0), x.min(1), n.max(1), n.min(), (x > 1).any(1), (n != 0).all(0)),
     "sums and products": lambda x, n, i: (n.sum(0), n.sum(), n.prod(1), x[:3].prod(0), (x > 0).sum(1)),
+    "norms": lambda x, n, i: (norm(x, axes=(1,)), jax.grad(lambda y: norm(y, axes=(0,)).sum())(x)),
     "first extremes": lambda x, n, i: (x.argmax(1), x.argmin(0), n.argmax(0), jnp.round(x).argmax(1)),
     "running totals": lambda x, n, i: (n.cumsum(1), jax.lax.cummax(x, 0, reverse=True), (i > 0).cumsum(0)),
     "gathers": lambda x, n, i: (x[i[0]], x.T[i[:, 0]], jnp.take(n, i, 1), jnp.take_along_axis(x > 0, i, 1)),
     "scatters": lambda x, n, i: (x.at[i[:, 0]].add(x), n.at[i, i[::-1]].max(n), jnp.bincount(i.ravel(), length=9)),
-    "strides": lambda x, n, i: (x[::-2, 1::3] + 1, n[:, ::-1], (x > 0)[:, ::2], jnp.stack([x, -x], -1)),
+    "strides": lambda x, n, i: (
+        x[::-2, 1::3] + 1,
+        x.reshape(-1)[1::2],
+        n[:, ::-1],
+        (x > 0)[:, ::2],
+        jnp.stack([x, -x], -1),
+    ),
     "transposes": lambda x, n, i: (n.T, (x > 0).T, (x * 2).T + 1, jnp.tile(n, (2, 3)).T.reshape(-1)),
-    "pads": lambda x, n, i: (jax.lax.pad(x, x[0, 0], [(2, -1, 1), (-3, 1, 2)]), jnp.pad(n, 2, constant_values=7)),
+    "pads": lambda x, n, i: (jax.lax.pad(x, x[0, 0], [(2, -1, 1), (-2, 1, 2)]), jnp.pad(n, 2, constant_values=7)),
 }
 
 
@@ -91,7 +100,7 @@ def function_case(function, shape):
     return s, *fused(s, *s.add_many("Apply", count, *map(s.given, arrays), function=function))
 
 
-@pytest.mark.parametrize("shape", [(4, 5), (37, 43)])
+@pytest.mark.parametrize("shape", [(4, 5), (37, 43), (50, 3)])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_stays_within_its_buffers(monkeypatch, name, shape):
     s, graph, formulas = function_case(FUNCTIONS[name], shape)
@@ -124,3 +133,20 @@ def test_bytes_are_scaled_in_one_pass():
     graph, formulas = fused(s, s.add("Sub", s.add("Div", pixels, s.number(255)), s.random(3, 1, 1)))
     assert [node.op for node in formulas.nodes] == ["KernelFormula"] * 2
     assert_same_results(graph, run_scheduled(formulas, s.arrays), s.arrays)
+
+
+def test_a_loss_reads_a_reshaped_prediction_unrounded_in_16_bits():
+    s = models.Sketch(x=(4,))
+    model = s.model(s.add("Reshape", s.add("MatMul", "x", s.weight("w", 4, 4)), shape=(-1, 2, 2)))
+    x = np.float32(64) * np.eye(4, dtype=np.float32)  # which 16 bits hold exactly
+    y = model.predict(x) + 0.01
+    model.compile("sgd", "mse", precision="bfloat16")
+    wanted = x.T @ (2 * (model.predict(x) - y).reshape(4, 4)) / y.size
+    np.testing.assert_allclose(model.gradients(x, y)["w"], wanted, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "jitted"])
+def test_a_function_that_holds_a_random_key_is_left_to_xla(wrap):
+    key = jax.random.key(0)
+    noisy = wrap(lambda x, n, i: [x + jax.random.normal(key, x.shape)])
+    assert left_to_xla(function_case(noisy, (4, 5))[2]) == ["Apply"]
