@@ -138,7 +138,7 @@ def _traced_node(op: str, attrs: tuple[tuple[str, Any], ...], dtypes: DTypes) ->
     def apply(equation: JaxprEqn, operands: list[Formula]) -> list[Formula]:
         return [equation_term(equation, operands)] * len(equation.outvars)
 
-    def constant(array: np.ndarray) -> Formula:
+    def constant(array: Any) -> Formula:
         # A table is no operation of kernels or formats, so both refuse a formula that reads one.
         return array.item() if array.size == 1 else Term("table", ())
 
@@ -149,11 +149,11 @@ def interpret(
     closed: ClosedJaxpr,
     arguments: Sequence[T],
     apply: Callable[[JaxprEqn, list[T]], Sequence[T]],
-    constant: Callable[[np.ndarray], T],
+    constant: Callable[[Any], T],
 ) -> list[T]:
     """The results of a jaxpr, where `apply` gives those of an equation and `constant` a literal. Calls are inlined."""
     values: dict[Any, T] = dict(zip(closed.jaxpr.invars, arguments))
-    values.update((variable, constant(np.asarray(x))) for variable, x in zip(closed.jaxpr.constvars, closed.consts))
+    values.update((variable, constant(x)) for variable, x in zip(closed.jaxpr.constvars, closed.consts))
 
     def read(atom: Any) -> T:
         return constant(np.asarray(atom.val, _dtype(atom))) if isinstance(atom, Literal) else values[atom]

@@ -26,8 +26,12 @@ def traced_results(arrays: ArrayBuilder, function: ClosedJaxpr, arguments: Seque
     """Raises `NoFormulaError` for what no formula does, such as a product of matrices, a sort or a loop."""
     if function.effects:
         raise NoFormulaError
-    require_served(constant.aval for constant in function.jaxpr.constvars)
-    return interpret(function, arguments, lambda *call: _results(arrays, *call), arrays.constant)
+
+    def constant(value: Any) -> LazyArray:
+        require_served([value])
+        return arrays.constant(np.asarray(value))
+
+    return interpret(function, arguments, lambda *call: _results(arrays, *call), constant)
 
 
 def _results(arrays: ArrayBuilder, equation: JaxprEqn, operands: list[LazyArray]) -> list[LazyArray]:

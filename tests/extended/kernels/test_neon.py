@@ -10,6 +10,7 @@ import pytest
 from mstrain.graph.enums import Activation
 from tests.kernels.bare import ARM, ARM_TOOLS, Emulator, run_with
 from tests.kernels.cases import FAMILIES, activation_case, assert_close, pick
+from tests.passes.fusion.test_formulas import FUNCTIONS, check_function
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ARM_TOOLS)), reason="needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
@@ -38,3 +39,9 @@ def test_family(check, family, seed):
 def test_activation(check, kind):
     rng = np.random.default_rng(len(kind))
     check(activation_case(rng, kind), rng)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_traced_function(name, tmp_path, monkeypatch):
+    run_with(monkeypatch, Emulator(tmp_path))
+    check_function(monkeypatch, name, (37, 43), ARM)

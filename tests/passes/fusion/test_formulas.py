@@ -15,6 +15,7 @@ from mstrain.ops.training.gradient_nodes import gradient_node
 from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
 from tests import models
 from tests.kernels.bare import between_guard_pages, run_with
+from tests.kernels.cases import some_target
 from tests.kernels.graph_cases import Sketch, left_to_xla
 from tests.kernels.scheduled import run_scheduled
 from tests.ops.rows import ROWS
@@ -100,13 +101,18 @@ def function_case(function, shape):
     return s, *fused(s, *s.add_many("Apply", count, *map(s.given, arrays), function=function))
 
 
+def check_function(monkeypatch, name, shape, target):
+    s, graph, formulas = function_case(FUNCTIONS[name], shape)
+    assert left_to_xla(formulas) == []
+    monkeypatch.setattr("mstrain.ops.kernel_ops.calls.current_target", lambda: target)
+    assert_same_results(graph, run(formulas, s.arrays), s.arrays)
+
+
 @pytest.mark.parametrize("shape", [(4, 5), (37, 43), (50, 3)])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_stays_within_its_buffers(monkeypatch, name, shape):
-    s, graph, formulas = function_case(FUNCTIONS[name], shape)
-    assert left_to_xla(formulas) == []
     run_with(monkeypatch, between_guard_pages)
-    assert_same_results(graph, run(formulas, s.arrays), s.arrays)
+    check_function(monkeypatch, name, shape, some_target(np.random.default_rng([len(name), *shape])))
 
 
 def test_a_long_reduction_is_shared_among_threads():
