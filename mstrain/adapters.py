@@ -1,7 +1,7 @@
 """Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from mstrain import checks, metrics
 from mstrain.callbacks import History, ProgressBar
@@ -29,8 +29,8 @@ def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -
     return [Hook(type(each).__name__, active_hooks(each), each.state_dict, each.load_state_dict) for each in given]
 
 
-class _HostMeter(Meter):
-    """A metric that is updated on the host, with NumPy arrays."""
+class _MetricMeter(Meter):
+    """A built-in metric's sums are taken inside the step if it has any. Other metrics are updated on the host."""
 
     def __init__(self, metric: Metric) -> None:
         self.metric, self.name, self._form = metric, metric.name, OutputForm()
@@ -39,6 +39,7 @@ class _HostMeter(Meter):
         self._form = form
         if isinstance(self.metric, BuiltinMetric):
             self.metric.follow(form)
+            self.batch_sums = self.metric.batch_sums
 
     def clear(self) -> None:
         # Another model may share the metric.
@@ -46,7 +47,10 @@ class _HostMeter(Meter):
         self.metric.clear()
 
     def take(self, *batch: Any) -> None:
-        self.metric.update(*batch)
+        if self.batch_sums is None:
+            self.metric.update(*batch)
+        else:
+            cast(BuiltinMetric, self.metric).add(*batch)
 
     def value(self) -> Any:
         return self.metric.eval()
@@ -58,25 +62,11 @@ class _HostMeter(Meter):
         self.metric.load_state_dict(state)
 
 
-class _StepMeter(_HostMeter):
-    """A built-in metric whose sums are taken inside the compiled step."""
-
-    metric: BuiltinMetric
-
-    def follow(self, form: OutputForm) -> None:
-        super().follow(form)
-        self.batch_sums = self.metric.batch_sums
-
-    def take(self, *batch: Any) -> None:
-        self.metric.add(*batch)
-
-
 def to_meters(given: Any) -> list[Meter]:
     """Meters for the names and `Metric`s in `given`."""
     meters: list[Meter] = []
     for metric in map(metrics.get, _listed(given, str)):
         if metric.name in ("loss", *(meter.name for meter in meters)):
             raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
-        is_summed = isinstance(metric, BuiltinMetric) and metric.batch_sums is not None
-        meters.append(_StepMeter(metric) if is_summed else _HostMeter(metric))
+        meters.append(_MetricMeter(metric))
     return meters

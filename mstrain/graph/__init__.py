@@ -1,22 +1,8 @@
 """The one graph form that formats, passes and sessions share."""
 
+# ruff: noqa: F401
+
 from mstrain.graph.builder import Builder
 from mstrain.graph.core import RANDOM_KEY, Graph, Node, Ref, TensorSpec, TensorType, fits
 from mstrain.graph.tensors import Quantized, Stored, narrow, narrow_dtype
 from mstrain.graph.validation import validate
-
-__all__ = [
-    "RANDOM_KEY",
-    "Builder",
-    "Graph",
-    "Node",
-    "Quantized",
-    "Ref",
-    "Stored",
-    "TensorSpec",
-    "TensorType",
-    "fits",
-    "narrow",
-    "narrow_dtype",
-    "validate",
-]
