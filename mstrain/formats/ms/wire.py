@@ -67,12 +67,12 @@ def decode(data: bytes | memoryview) -> Record:
         raise ModelError(f"not a .ms file: expected {schema.IDENTIFIER!r} at byte 4, got {bytes(buffer[4:8])!r}")
     require_file_size(len(buffer))
     try:
-        return _Decoder(buffer).table("MetaGraph", 0)
+        return _FlatBufferReader(buffer).table("MetaGraph", 0)
     except (struct.error, TypeError, IndexError, UnicodeDecodeError) as error:
         raise ModelError(f"the .ms file is truncated or corrupt: {error}") from error
 
 
-class _Decoder:
+class _FlatBufferReader:
     def __init__(self, buffer: memoryview) -> None:
         self.buffer = buffer
         self.file = flatbuffers.Table(buffer, 0)
