@@ -208,9 +208,10 @@ def _folded(formula: Formula) -> Formula:
             result = arrays[0] if op == "Cast" else OPS[op](*arrays)[0]
             return np.asarray(result).astype(dtype).item()
     match formula:
-        case Term("Where", (bool() as condition, a, b)):
+        case Term("Where", (condition, a, b)) if terms.is_number(condition):
             return a if condition else b
-        case Term("And" | "Or", (bool() as known, other) | (other, bool() as known)):
+        case Term("And" | "Or", (a, b)) if terms.is_number(a) or terms.is_number(b):
+            known, other = (a, b) if terms.is_number(a) else (b, a)
             return other if known == (op == "And") else known
         case Term("Mul", (x, 1) | (1, x)) | Term("Add", (x, 0) | (0, x)) | Term("Sub", (x, 0)):
             return x
