@@ -201,7 +201,7 @@ def _matmul(builder: CoreMLBuilder, a: str, b: str, bias: str = "") -> str:
         rows = builder.tensors[b] if flip_b else builder.tensors[b].transpose((1, 0))
         own_bias = builder.tensors[bias] if bias in builder.tensors and builder.shape(bias) == rows.shape[:1] else None
         sizes = {"weightMatrixFirstDimension": rows.shape[1], "weightMatrixSecondDimension": rows.shape[0]}
-        y = builder.add("batchedMatmul", a, **sizes, **with_bias(rows, own_bias))
+        y = builder.add("batchedMatmul", a, **(with_bias(rows, own_bias) | sizes))
         if own_bias is not None:
             return y
     else:

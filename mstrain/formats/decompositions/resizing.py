@@ -45,8 +45,8 @@ def _resize(builder: SymbolicBuilder, node: Node) -> Values:
     if attrs["coordinates"] == Coordinates.TF_CROP_AND_RESIZE or attrs["aspect"] != Aspect.STRETCH:
         return None
     for axis, (index, old, new) in resized_axes(builder, node).items():
-        is_fixed = isinstance(old, int) and isinstance(new, int)
-        if is_fixed and (old * max(old, new) <= _LARGEST_MATRIX or attrs["antialias"]):
+        most = math.inf if attrs["antialias"] else _LARGEST_MATRIX
+        if isinstance(old, int) and isinstance(new, int) and old * max(old, new) <= most:
             target = {"sizes": (new,), "scales": ()} if attrs["sizes"] else {"scales": (attrs["scales"][index],)}
             x = _by_matrix(builder, x, axis, {**attrs, **target})
         elif attrs["antialias"] and builder.types.constraints.lower_bound(new - old) < 0:

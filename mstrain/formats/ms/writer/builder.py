@@ -119,5 +119,5 @@ class LiteBuilder(Legalizer):
 
     def channels_first_shape(self, shape: Ints) -> str:
         if shape not in self.channels_first:
-            self.channels_first[shape] = self.constant(np.int32(shape), "Default/data")
+            self.channels_first[shape] = self.constant(np.array(shape, np.int32), "Default/data")
         return self.channels_first[shape]

@@ -20,7 +20,7 @@ _AUTO_PADS = {ours: theirs for theirs, ours in names.AUTO_PADS.items()}
 _GATES = {form.kind: (op_type, form) for op_type, form in names.GATES.items()}
 
 
-def _path(sizes: Shape, window: Ints, attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _path(sizes: Shape, window: Any, attrs: Mapping[str, Any]) -> dict[str, Any]:
     """ONNX's attributes for the path of a window over an image of these `sizes`."""
     strides, pads, dilations = attrs["strides"], fixed(attrs["pads"]), attrs["dilations"]
     path = {"strides": strides, "dilations": dilations if max(dilations, default=1) > 1 else ()}
