@@ -15,7 +15,8 @@ import numpy as np
 from benchmarks.process import apart, megabytes, serve_call
 
 LAYERS, WIDTH, STEPS = 48, 1024, 7
-KINDS = ("float32", "float16", "int8", "4-bit")
+VARIANTS = [("float32", None), ("float16", None), ("int8", None), ("4-bit", None), ("4-bit", "32MB")]
+"""The weights, and a memory budget."""
 
 
 def dense_model(layers: int, width: int):
@@ -50,12 +51,12 @@ def write_files(folder: str) -> None:
     onnx.save(quantizer.model.model, f"{folder}/4-bit.onnx")
 
 
-def train(path: str, rows: int, width: int) -> dict:
+def train(path: str, rows: int, width: int, budget: str | None = None) -> dict:
     from mstrain import LoRA, Model
 
     x, y = np.random.default_rng(0).standard_normal((2, rows, width), np.float32)
     model = Model.load(path)
-    model.compile("adam", "mse", lora=LoRA(rank=8), learning_rate=1e-5)
+    model.compile("adam", "mse", lora=LoRA(rank=8), learning_rate=1e-5, memory_budget=budget)
     times = []
     for _ in range(STEPS * (1 if rows > 32 else 5)):
         start = time.perf_counter()
@@ -66,14 +67,14 @@ def train(path: str, rows: int, width: int) -> dict:
 
 def main(row_counts: list[int], folder: str) -> None:
     apart(write_files, folder)
-    print("| Rows | Weights | Peak MB added | MB held after the steps | ms a step |\n|---|---|---|---|---|")
+    print("| Rows | Weights | Budget | Peak MB added | MB held afterwards | ms a step |\n|---|---|---|---|---|---|")
     for rows in row_counts:
         tiny, results = apart(train, f"{folder}/tiny.onnx", rows, 16), {}
-        for kind in KINDS:
-            found = apart(train, f"{folder}/{kind}.onnx", rows, WIDTH)
+        for kind, budget in VARIANTS:
+            found = apart(train, f"{folder}/{kind}.onnx", rows, WIDTH, budget)
             results[kind] = [found["peak"] - tiny["peak"], found["held"] - tiny["held"], found["ms"]]
             cells = (f"{own:.0f} ({own / full:.0%})" for own, full in zip(results[kind], results["float32"]))
-            print(f"| {rows} | {kind} | {' | '.join(cells)} |", flush=True)
+            print(f"| {rows} | {kind} | {budget or ''} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__" and not serve_call(globals()):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mstrain.graph import limits
+
 _NARROW = {"float16": "float32", "bfloat16": "float32", "float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
@@ -100,19 +102,27 @@ class Quantized:
         result = Quantized(*parts, encoding=Encoding(blocks and tuple(blocks[axis] for axis in perm)))
         return result.packed(bits) if bits else result
 
-    def without_blocks(self) -> "Quantized":
-        """The same tensor with parameters that broadcast against its values, which are not packed."""
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        """The float32 elements at an array of positions along each axis. No others are expanded."""
+        blocks, bits, _ = self.encoding
+        if bits:
+            byte, place = np.divmod(index[-1], 8 // bits)
+            values = self.values[*index[:-1], byte] << (8 - bits - place * bits).astype(self.values.dtype) >> (8 - bits)
+        else:
+            values = self.values[index]
+        entries = [position // block for position, block in zip(index, blocks)] or index
+        parameters = (part[*map(np.mod, entries, part.shape)] for part in self.parts[1:])
+        return Quantized(values, *parameters).expand()
+
+    def expand(self) -> Any:
+        """The float32 values, as the kind of array that the parts are."""
+        if not self.has_levels:
+            return self.values.astype(np.float32)
         values, *parameters = self.unpacked().parts
         for axis, block in enumerate(self.encoding.blocks):
             entries = np.arange(self.shape[axis]) // block
             parameters = [part.take(entries, axis) if min(block, part.shape[axis]) > 1 else part for part in parameters]
-        return Quantized(values, *parameters)
-
-    def expand(self) -> Any:
-        """The float32 values, as the kind of array that the parts are."""
-        values, scale, zero_point, offset = self.without_blocks().parts
-        if not self.has_levels:
-            return values.astype(np.float32)
+        scale, zero_point, offset = parameters
         return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale + offset
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
@@ -126,6 +136,11 @@ def unpack_bits(data: Any, bits: int) -> Any:
 
 
 Stored = np.ndarray | Quantized
+
+
+def is_worth_keeping_in_16_bits(values: np.ndarray) -> bool:
+    """Whether `values` are 16-bit floats, and so many that their memory matters more than widening them in each step."""
+    return values.dtype.name in ("float16", "bfloat16") and values.ndim > 1 and values.size > limits.FOLDED_ELEMENTS
 
 
 def exportable(tensor: Stored) -> Stored:

@@ -12,6 +12,7 @@ from mstrain.graph import Quantized
 from mstrain.session.programs import executable
 from mstrain.session.programs.schedule import JaxSegment
 from tests.formats.onnx.files import assert_near, model_of, normal, run_onnxruntime
+from tests.kernels.cases import quantized
 
 WIDE = 272  # 16-bit matrices are kept from about 256x256 on
 X, Y = normal(5, WIDE), np.arange(5)
@@ -135,6 +136,15 @@ def test_blocked_and_16_bit_weights_export_as_their_float32_values_do(kind, suff
     for model, path in zip((load(file), expanded(file)), paths):
         model.export(path, quantize=quantize)
     assert paths[0].read_bytes() == paths[1].read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_transpose_and_single_elements_agree_with_the_whole(seed):
+    rng = np.random.default_rng(seed)
+    weight, values = quantized(rng, 5, 34, 19)
+    index = tuple(rng.integers(size, size=40) for size in values.shape)
+    np.testing.assert_array_equal(weight.transpose((2, 0, 1)), values.transpose(2, 0, 1))
+    np.testing.assert_array_equal(weight[index], values[index], strict=True)
 
 
 def test_4_bit_channels_export_as_int8(tmp_path):

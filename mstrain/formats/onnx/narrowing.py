@@ -4,7 +4,8 @@ import numpy as np
 
 from mstrain.errors import refuse
 from mstrain.formats.onnx.protos import widened
-from mstrain.graph import Graph, Quantized, Stored, limits, narrow_dtype
+from mstrain.graph import Graph, Quantized, Stored, narrow_dtype
+from mstrain.graph.tensors import is_worth_keeping_in_16_bits
 
 # These only compare their operands, so the largest int32 can stand for any larger number.
 _ORDERING_OPS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Minimum", "Maximum", "Shape")
@@ -28,8 +29,7 @@ def _clamped(values: Stored) -> tuple[Stored, bool]:
     """`values` in the type that a graph computes in, and whether an integer changed."""
     if isinstance(values, Quantized):
         return values, False
-    # Only a large weight is worth widening in every step.
-    if values.dtype.name in ("float16", "bfloat16") and values.ndim > 1 and values.size > limits.FOLDED_ELEMENTS:
+    if is_worth_keeping_in_16_bits(values):
         return Quantized.of_floats(values), False
     dtype = narrow_dtype(widened(values.dtype))
     with np.errstate(all="ignore"):

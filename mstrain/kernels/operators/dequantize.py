@@ -4,7 +4,7 @@ from mstrain.graph import Quantized
 from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.decoding import Decoder, Weight
+from mstrain.kernels.parts.decoding import Dequantizer, Weight
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 
@@ -14,13 +14,13 @@ def dequantize(target: Target, weight: Weight) -> Tensor:
     if not isinstance(weight, Quantized):
         return weight
     k = Kernel("dequantize", target)
-    decoder, result = Decoder(k, weight), k.output(weight.shape)
-    rows = weight.size // decoder.columns
+    dequantizer, result = Dequantizer(k, weight), k.output(weight.shape)
+    rows = weight.size // dequantizer.columns
     tasks = k.task_count(rows, 6 * weight.size / target.width)
 
     @k.phase(tasks)
     def _(c: Code, task: Int) -> None:
         with c.loop(*c.share(task, tasks, rows)) as row:
-            decoder.store_row(c, row, c[result] + row * decoder.columns)
+            dequantizer.store_row(c, row, c[result] + row * dequantizer.columns)
 
     return k.run()[0]

@@ -8,7 +8,7 @@ from mstrain.kernels.codegen.code import Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.operators.dequantize import dequantize
-from mstrain.kernels.parts.decoding import Decoder, Weight
+from mstrain.kernels.parts.decoding import Dequantizer, Weight
 from mstrain.kernels.parts.weights import declare_weight
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
@@ -44,7 +44,7 @@ def look_up(target: Target, table: Weight, ids: Tensor) -> list[Tensor]:
             with c.when(~exists):
                 c.each_vector(0, width, lambda at, lanes: c.store(to + at, c.vector(math.nan), lanes))
             with c.when(exists):
-                if isinstance(source, Decoder):
+                if isinstance(source, Dequantizer):
                     lines = size // source.columns
                     with c.loop(lines) as line:
                         source.store_row(c, row * lines + line, to + line * source.columns)

@@ -16,7 +16,7 @@ Weight = Tensor | Quantized
 """An operand of a kernel that can dequantise. The parts of such a `Quantized` are `Tensor`s."""
 
 
-class Decoder:
+class Dequantizer:
     """A `Quantized` input, seen as rows along its last axis. Its vectors have the very bits that `expand` gives."""
 
     def __init__(self, k: Kernel, tensor: Quantized) -> None:

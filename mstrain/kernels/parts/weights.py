@@ -8,13 +8,13 @@ from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Pointer
 from mstrain.kernels.codegen.vectors import Vector
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.decoding import Decoder, Weight
+from mstrain.kernels.parts.decoding import Dequantizer, Weight
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import LINE
 
 
-def declare_weight(k: Kernel, weight: Weight) -> Buffer | Decoder:
-    return Decoder(k, weight) if isinstance(weight, Quantized) else k.read(weight)
+def declare_weight(k: Kernel, weight: Weight) -> Buffer | Dequantizer:
+    return Dequantizer(k, weight) if isinstance(weight, Quantized) else k.read(weight)
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Weights:
     Either its columns or its depth are contiguous. A quantised one has one group, and only `pack` can read it.
     """
 
-    storage: Buffer | Decoder
+    storage: Buffer | Dequantizer
     groups: int
     taps: int
     depth: int
@@ -36,7 +36,7 @@ class Weights:
 
     @property
     def is_quantized(self) -> bool:
-        return isinstance(self.storage, Decoder)
+        return isinstance(self.storage, Dequantizer)
 
     def start(self, group: Index, column: Index) -> Index:
         """Return the number of a column's first element."""
@@ -83,6 +83,8 @@ class Weights:
         if isinstance(self.storage, Buffer):
             address = c[self.storage] + start
             return (c.load(address + offset, lanes) for offset, lanes in pieces)
-        decoder, length = self.storage, self.storage.columns
+        dequantizer, length = self.storage, self.storage.columns
         row, column = start // length, start % length
-        return (decoder.load(c, row + offset // length, column + offset % length, lanes) for offset, lanes in pieces)
+        return (
+            dequantizer.load(c, row + offset // length, column + offset % length, lanes) for offset, lanes in pieces
+        )

@@ -9,7 +9,7 @@ from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Variable
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
-from mstrain.kernels.parts.decoding import Decoder
+from mstrain.kernels.parts.decoding import Dequantizer
 from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.staging import stage_all
 from mstrain.kernels.parts.tiling import Panels
@@ -26,7 +26,7 @@ def suits_dots(target: Target, rows: int, depth: int) -> bool:
     return rows <= _MOST_ROWS and depth >= max(2, rows // 2) * target.width and fits
 
 
-def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Decoder, result: Chain) -> None:
+def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result: Chain) -> None:
     """Add the phases that multiply `left` by the transpose of `matrix` [columns, depth]."""
     width, depth = k.target.width, left.reader.channels
     left.cut(left.count, 1)
@@ -35,12 +35,12 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Decoder, result: Ch
     sums = k.local(left.count, width, width)
     tasks = k.task_count(panels.total, panels.total * depth * (left.count + 4))
     # A quantised column is decoded as it is read, unless several tiles would each do so.
-    decoded = k.local(_COLUMNS, depth) if isinstance(matrix, Decoder) and tile < left.count else None
+    decoded = k.local(_COLUMNS, depth) if isinstance(matrix, Dequantizer) and tile < left.count else None
 
     def load_columns(c: Code, first: Index, columns: int, place: Index, lanes: int) -> list[Vector]:
         if decoded:
             start = c[decoded] + place
-        elif isinstance(matrix, Decoder):
+        elif isinstance(matrix, Dequantizer):
             return [matrix.load(c, first + j, place, lanes) for j in range(columns)]
         else:
             start = c[matrix] + first * depth + place
@@ -51,7 +51,7 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Decoder, result: Ch
         inputs = find(c, c.int(0))
         for _, _, first, lanes in panels.each(c, *c.share(task, tasks, panels.total)):
             for column, columns in c.blocks(lanes, _COLUMNS):
-                if decoded and isinstance(matrix, Decoder):
+                if decoded and isinstance(matrix, Dequantizer):
                     with c.loop(columns) as index:
                         matrix.store_row(c, first + column + index, c[decoded] + index * depth)
                 for row, rows in c.blocks(left.count, tile):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mstrain import ModelError
+from mstrain import LoRA, Model, ModelError
 from mstrain.formats import ms
 from mstrain.graph import Quantized
 from tests.formats.ms.files import File
@@ -62,6 +62,23 @@ def test_every_coding_gives_the_same_weight(fields):
     weight = weight_of(**fields)
     assert isinstance(weight, Quantized)
     np.testing.assert_array_equal(weight, (LEVELS - 3) * 0.5)
+
+
+@pytest.mark.parametrize(("kind", "most_bytes"), [("4 bits", 0.51), ("float16", 2.01)])
+def test_a_frozen_weight_keeps_its_few_bits(kind, most_bytes):
+    rng, file = np.random.default_rng(0), File()
+    levels, x = rng.integers(-8, 8, (300, 301)), rng.standard_normal((2, 300), np.float32)
+    expected = (levels - 3) * 0.5
+    if kind == "float16":
+        weight = file.constant(np.float16(expected), "w")
+    else:
+        data = bits(*((level + 8, 4) for level in levels.flat), order="little")
+        weight = file.tensor("w", np.int8, dims=levels.shape, data=data, quantParams=params(4))
+    model = Model.load(file.bytes(file.node("MatMulFusion", file.input(x.shape), weight)))
+    model.compile("sgd", "mse", lora=LoRA())
+    np.testing.assert_allclose(model(x), x @ expected, atol=1e-3)
+    np.testing.assert_array_equal(model.get_weights()["w"], expected)
+    assert model._network.store.values["w"].nbytes <= most_bytes * levels.size
 
 
 def test_clusters():

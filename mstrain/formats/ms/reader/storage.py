@@ -9,6 +9,7 @@ from mstrain.formats.mapped import DataFiles
 from mstrain.formats.ms.schema import dtype_of
 from mstrain.formats.ms.wire import Record
 from mstrain.graph import Quantized, Stored, limits, narrow
+from mstrain.graph.tensors import is_worth_keeping_in_16_bits
 
 EXPANSION = 256
 """How many bytes of tensors one byte of a model's files may stand for. Only compression comes near it."""
@@ -60,7 +61,12 @@ class Storage:
         else:
             values = np.frombuffer(data, np.uint8 if dtype.kind == "b" else dtype, count)
         values = np.require(values.astype(dtype, copy=False), requirements="A").reshape(dims)
-        return narrow(values) if axis is None else _dequantized(values, tensor, axis)
+        if axis is None:
+            return Quantized.of_floats(values) if is_worth_keeping_in_16_bits(values) else narrow(values)
+        weight = _dequantized(values, tensor, axis)
+        # A sparse tensor's zero point may lie outside its bits.
+        is_4_bit = dtype == np.int8 and 0 < bits <= 4 and len(dims) > 1 and ((values >= -8) & (values < 8)).all()
+        return weight.packed(4) if isinstance(weight, Quantized) and is_4_bit else weight
 
     def _external(self, tensor: Record) -> memoryview:
         if len(tensor["externalData"]) != 1:

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from mstrain.graph import Quantized, Stored
+from mstrain.graph import Stored
 
 _MASKED_OUT = -1e4
 """An additive attention mask holds this or less."""
@@ -34,13 +33,7 @@ class Contents:
             return self.values.reshape(-1)
         # Steps of the golden ratio fall in step with no axis.
         positions = (np.arange(_SAMPLE) * 0.6180339887 % 1 * self.size).astype(np.int64)
-        return self._at(np.unravel_index(positions, self._tensor.shape))
-
-    def _at(self, index: tuple[Any, ...]) -> np.ndarray:
-        if isinstance(self._tensor, Quantized):
-            parts = self._tensor.without_blocks().parts
-            return Quantized(*(np.broadcast_to(part, self._tensor.shape)[index] for part in parts)).expand()
-        return self._tensor[index]
+        return self._tensor[np.unravel_index(positions, self._tensor.shape)]
 
     @cached_property
     def fill(self) -> float | None:
@@ -167,7 +160,8 @@ class Contents:
         """Whether each matrix is constant along its diagonals and falls away in equal steps, as ALiBi's biases do."""
         if self.ndim < 2 or min(self._tensor.shape[-2:]) < 4:
             return False
-        steps = np.diff(self._at((..., np.arange(4), np.zeros(4, int))), axis=-1)
+        rows = np.indices((*self._tensor.shape[:-2], 4), sparse=True)
+        steps = np.diff(self._tensor[*rows, np.zeros(4, int)], axis=-1)
         if not steps.all() or not np.allclose(steps, steps[..., :1], rtol=_TOLERANCE, atol=0):
             return False
         return np.array_equal(self.values[..., 1:, 1:], self.values[..., :-1, :-1])
@@ -194,7 +188,7 @@ class Contents:
         places = np.arange(count) if count <= _RUNS else (np.arange(_RUNS) * 0.6180339887 % 1 * count).astype(np.int64)
         index = [part[:, None] for part in np.unravel_index(places, others)]
         index[axis] = positions[None]
-        return self._at(tuple(index))
+        return self._tensor[tuple(index)]
 
 
 def _recurrence_factors(runs: np.ndarray) -> np.ndarray:
