@@ -142,6 +142,12 @@ def test_the_usual_spellings_need_no_shapes(whole, expression):
     assert [node.attrs.get("kind", node.op) for node in after.nodes] == [whole]
 
 
+@pytest.mark.parametrize("axis", [7, -7])
+def test_a_sum_that_cannot_run_is_left_for_the_analysis_to_report(axis):
+    graph = graph_of(("Div", reduced("sum", "x", axis), 4))
+    assert recognize(graph) is graph
+
+
 def test_a_count_that_may_vary_is_not_a_number():
     graph = graph_of(("Div", reduced("sum", "x"), 4))
     graph = graph.replace(inputs=(TensorSpec("x", (2, 3, "length"), X.dtype),))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Activation, Layout, Reduction
 from mstrain.graph.symbolic import Dim, Dims, UndecidedError, exact_quotient
-from mstrain.graph.windows import Ints, inverse, permuted
+from mstrain.graph.windows import Ints, inverse
 from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.patterns import Apply, Capture, Match, Number, Pattern, reshaped, squared
 from mstrain.passes.recognize.reductions import broadcasts_over, keeps_axes, reduced_axes
@@ -90,7 +90,7 @@ def _runs_in(builder: RuleBuilder, x: str, source: str, axes: Ints) -> list[tupl
     if builder.unshaped(source) == builder.unshaped(x):
         return runs(builder.shape(source), axes)
     (root, x_perm), (source_root, source_perm) = _untransposed(builder, x), _untransposed(builder, source)
-    reduced = permuted(source_perm, axes)
+    reduced = [axis for place, axis in enumerate(source_perm, -len(source_perm)) if place in axes]
     x_kept, source_kept = ([axis for axis in perm if axis not in reduced] for perm in (x_perm, source_perm))
     if root != source_root or x_kept != source_kept:
         return None
@@ -116,7 +116,9 @@ def _direct_axes(builder: RuleBuilder, match: Match) -> Ints:
     if not mean or not variance or match.get("gain reshapes") or any(x["reshapes"] for x in (match, mean, variance)):
         return ()
     reductions = mean["mean"], variance["mean"], variance["squares"]
-    axes = {reduced_axes(builder, name) if keeps_axes(builder, name) else () for name in reductions}
+    if not all(keeps_axes(builder, name) for name in reductions):
+        return ()
+    axes = {reduced_axes(builder, name) for name in reductions}
     is_of_x = match["x"] == mean["averaged"] == variance["averaged"] == variance["source"]
     return axes.pop() if is_of_x and len(axes) == 1 else ()
 

@@ -44,6 +44,8 @@ _COUNT = (Number("number") | Apply("Cast") | Apply("Cast") - 0).named("count")
 
 def _cells(builder: RuleBuilder, name: str) -> Dim:
     """How many elements the Reduce that gives `name` makes one of."""
+    if builder.type(name).dims is None:
+        raise UndecidedError("the Reduce may have axes that its input lacks")
     shape = builder.shape(builder.producers[name].input(0))
     return math.prod(shape[axis] for axis in reduced_axes(builder, name))
 

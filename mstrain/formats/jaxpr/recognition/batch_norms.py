@@ -51,13 +51,15 @@ def batch_norms(graph: Graph, on_data: Set[str]) -> Rule:
 def _batch_norm(builder: RuleBuilder, norm: Norm, mean: str, variance: str, **attrs: float) -> Node | None:
     shape = builder.shape(norm.x)
     last = len(shape) - 1
-    for axis in (last, *range(1, last), 0) if last > 0 else ():
+    if last < 1:
+        return None
+    for axis in (last, *range(1, last), 0):
         if not all(along(builder, name, norm.x, [axis]) for name in (norm.mean, norm.spread)):
             continue
         if any(builder.type(name).size != shape[axis] for name in (mean, variance)):
             return None
         vectors = [_statistic(builder, name, shape[axis]) for name in (mean, variance)]
-        layout = Layout.CHANNELS_FIRST if 1 == axis != last else Layout.CHANNELS_LAST
+        layout = Layout.CHANNELS_FIRST if axis == 1 and last > 1 else Layout.CHANNELS_LAST
         node = new_node("BatchNorm", norm.x, "", "", *vectors, layout=layout, epsilon=norm.epsilon, **attrs)
         return norm.scaled(builder, node if axis in (1, last) else with_axes_last(builder, node, (axis - len(shape),)))
     return None
@@ -77,7 +79,7 @@ def _moving_averages(graph: Graph, on_data: Set[str]) -> dict[str, _Average]:
     stored = {name: name for name in graph.variables}
     for node in graph.nodes:
         result = node.output(0)
-        for match in _AVERAGE.matches(matcher, result, {}) if node.op in _AVERAGE.ops else ():
+        for match in _AVERAGE.matches(matcher, result, {}):
             share = match["share"] if "share" in match else 1 - match["kept"]
             is_debiased = any(reader.op == "Div" for reader in graph.readers(result))
             if match["old"] not in stored or not 0 < share <= 1 or is_debiased:
