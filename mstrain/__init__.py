@@ -11,14 +11,20 @@ if TYPE_CHECKING:
     from mstrain.model import Model
     from mstrain.passes.lora import LoRA
     from mstrain.session.objectives.options import Loss
+    from mstrain.session.optimizers.options import Optimizer
 
-__all__ = ["LoRA", "Loss", "Model", "ModelError"]
+__all__ = ["LoRA", "Loss", "Model", "ModelError", "Optimizer"]
 
 # A checkout links to `callbacks` and `metrics` beside this package. Where git cannot make links, it leaves plain files.
 if os.path.isfile(os.path.join(__path__[0], "callbacks")):
     __path__.append(os.path.dirname(__path__[0]))
 
-_HOMES = {"Model": "mstrain.model", "LoRA": "mstrain.passes.lora", "Loss": "mstrain.session.objectives.options"}
+_HOMES = {
+    "Model": "mstrain.model",
+    "LoRA": "mstrain.passes.lora",
+    "Loss": "mstrain.session.objectives.options",
+    "Optimizer": "mstrain.session.optimizers.options",
+}
 _SUBMODULES = ("callbacks", "coreml", "data", "federated", "metrics")
 
 

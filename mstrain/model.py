@@ -170,7 +170,8 @@ class Model:
         """Set up training. The weights stay; the optimizer starts afresh, unless a file's stored step is kept.
 
         Args:
-            optimizer: "sgd", "momentum", "adam", "adamw" or an optax transformation. By default the file's, or "adam".
+            optimizer: "sgd", "momentum", "adam", "adamw", an `Optimizer` with options, or an optax transformation. By
+                default the file's, or "adam".
             loss: The name of a `Loss`, a `Loss` with options, or a JAX function `(y_pred, y)` that gives one loss for
                 each example. By default the file's.
             learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
@@ -323,8 +324,8 @@ class Model:
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         """Set any of the arrays that `get_weights` returns: all that are given, or none."""
-        if self._network.set_weights(weights) and self._session:
-            self._session.steps.forget()
+        network = self._network
+        (self._session or network).set_weights(weights)
 
     def save_weights(self, path: PathLike, *, trainable_only: bool = False) -> None:
         """Write `get_weights` as a `.safetensors` file, or under any other name as an `.npz` file.

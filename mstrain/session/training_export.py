@@ -43,6 +43,8 @@ def _require_expressible(session: TrainSession) -> None:
     reasons = []
     if isinstance(setup.optimizer, OptaxOptimizer):
         reasons.append("an optax transformation has no counterpart there; use a named optimizer")
+    if session.optimizer.unaveraged:
+        reasons.append("it cannot hold `ema`, since Lite evaluates the weights that it trains")
     if session.optimizer.schedule is not None:
         reasons.append("it cannot hold a learning rate schedule; set a constant model.learning_rate")
     if setup.precision != "float32":

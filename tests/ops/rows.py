@@ -302,6 +302,7 @@ TRAINING = [
     row("SGD", Y, DY, SCALE, reference=lambda w, g, rate: w - rate * g),
     row("Adam", Y, DY, SCALE, HOT, SHARES, ONE / 2, ONE / 4, SCALE, reference=adam),
     row("AllFinite", X, np.float32([1, np.inf]), reference=lambda *_: np.False_),
+    row("GlobalNorm", X, Y, reference=lambda x, y: np.hypot(np.linalg.norm(x), np.linalg.norm(y))),
     row("Commit", False, Y, DY, reference=lambda accepted, new, old: old),
     row("CastToHalf", X, dtype="float16", reference=lambda x: x.astype(np.float16), smooth=False),
     row(

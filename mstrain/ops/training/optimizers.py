@@ -1,4 +1,4 @@
-"""The update rules of optimizers, and the ops that reject a step.
+"""The update rules of optimizers, and the ops that measure or reject a step.
 
 A rule is written here alone: the update kernel computes its traced formula. See `Op.state` and `Op.scalars`.
 """
@@ -86,6 +86,12 @@ def adam(
 @op("AllFinite")
 def all_finite(*values: Array) -> Array:
     return jnp.stack([jnp.isfinite(value).all() for value in values]).all()
+
+
+@op("GlobalNorm")
+def global_norm(*values: Array) -> Array:
+    """The root of the sum of the squares of all elements."""
+    return jnp.sqrt(sum(jnp.square(value).sum() for value in values))
 
 
 @op("Commit", axes=UPDATE, dtypes=(1,))

@@ -105,7 +105,9 @@ class DivergenceGuard:
             try:
                 passes = self._passes(batch)
             finally:
-                if not (passes and keep):
+                if passes and keep:
+                    self._session.optimizer.restart_averages(names)
+                else:
                     self._store.write(trained)
         return passes
 

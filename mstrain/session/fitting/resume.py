@@ -125,7 +125,9 @@ class _Checkpointer:
             return set()
         written = session.network.store.written
         # `compile` has set the optimizer's variables, but only to their first values.
-        return set(written) if session.has_fitted else written & session.specs.changing
+        if session.has_fitted:
+            return set(written)
+        return set(session.optimizer.with_unaveraged(written & session.specs.changing))
 
     def _has_new_rate(self, saved: Mapping[str, Any]) -> bool:
         return not self._edits(saved).isdisjoint(self.session.setup.optimizer.rate_variables())

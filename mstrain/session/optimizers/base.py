@@ -48,6 +48,11 @@ class PendingUpdate:
         """Declare a variable that holds one float."""
         return self.builder.declare(name, TensorType((), np.dtype(np.float32)))
 
+    def weight(self, name: str, shape: Ints) -> str:
+        """Declare a weight that the step may not read, given its shape in the source's layout."""
+        kept = tuple(shape[axis] for axis in self.perms.get(name, range(len(shape))))
+        return self.builder.declare(name, TensorType(kept, np.dtype(np.float32)))
+
     def variable_like(self, weight: str, name: str) -> str:
         """Declare a variable of a weight's type."""
         return self.builder.declare(name, self.builder.types[weight])
@@ -67,12 +72,16 @@ class OptimizerPart(ABC):
         """Those of its variables that hold the learning rate."""
         return []
 
+    def stored_as(self) -> dict[str, str]:
+        """The variables of a training step that have another name in the store."""
+        return {}
+
     @abstractmethod
     def apply(self, update: PendingUpdate) -> None:
         """Add this part's nodes to `update`."""
 
 
-class Optimizer(OptimizerPart):
+class BaseOptimizer(OptimizerPart):
     """A part that makes a whole update."""
 
     @property
@@ -88,7 +97,7 @@ class Optimizer(OptimizerPart):
 
 
 @dataclass(frozen=True)
-class OptimizerChain(Optimizer):
+class OptimizerChain(BaseOptimizer):
     """Parts that apply in order, as in `optax.chain`."""
 
     name: str
@@ -100,6 +109,9 @@ class OptimizerChain(Optimizer):
 
     def slots(self, store: Store, weights: Sequence[str]) -> Iterable[Slot]:
         return (slot for part in self.parts for slot in part.slots(store, weights))
+
+    def stored_as(self) -> dict[str, str]:
+        return {name: stored for part in self.parts for name, stored in part.stored_as().items()}
 
     def rate_variables(self) -> list[str]:
         return [name for part in self.parts for name in part.rate_variables()]

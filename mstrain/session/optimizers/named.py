@@ -1,92 +1,66 @@
-"""The optimizers that `compile` knows by name, and their parts."""
+"""The chain of parts that a named optimizer and its options stand for."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from mstrain.ops import OPS
-from mstrain.session.optimizers.base import PREFIX, OptimizerChain, OptimizerPart, PendingUpdate, Slot, slot_name
-from mstrain.session.store import Store, blank
-
-_RATE = f"{PREFIX}learning_rate"
-
-
-@dataclass(frozen=True)
-class LearningRate(OptimizerPart):
-    """Gives the rule its `rate`, from a variable that the user or a schedule may set."""
-
-    initial: float = 0.001
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        yield Slot(_RATE, np.array(self.initial, np.float32))
-
-    def rate_variables(self) -> list[str]:
-        return [_RATE]
-
-    def apply(self, update: PendingUpdate) -> None:
-        update.scalars["rate"] = update.scalar_variable(_RATE)
+from mstrain.graph.windows import Ints
+from mstrain.session.optimizers.base import OptimizerChain, OptimizerPart
+from mstrain.session.optimizers.options import Optimizer
+from mstrain.session.optimizers.parts import (
+    AddDecay,
+    ApplyRule,
+    AverageWeights,
+    BiasCorrection,
+    ClipByNorm,
+    LearningRate,
+    ScaleRate,
+    WeightGroup,
+)
 
 
-@dataclass(frozen=True)
-class BiasCorrection(OptimizerPart):
-    """Gives the rule `beta1`, `beta2`, and as `power1` and `power2` their powers for this step."""
-
-    betas: tuple[float, ...]
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        for number, _ in enumerate(self.betas, 1):
-            yield Slot(f"{PREFIX}beta{number}_power", np.ones((), np.float32))
-
-    def apply(self, update: PendingUpdate) -> None:
-        for number, value in enumerate(self.betas, 1):
-            beta = update.builder.constant(value, f"beta{number}")
-            power = update.scalar_variable(f"{PREFIX}beta{number}_power")
-            update.next_values[power] = update.builder.add("Mul", power, beta, name=power)
-            update.scalars |= {f"beta{number}": beta, f"power{number}": update.next_values[power]}
+def _sgd(own: Mapping[str, Any], usual: Mapping[str, Any]) -> Iterator[OptimizerPart]:
+    if own["weight_decay"]:
+        yield AddDecay(own["weight_decay"])
+    if own["momentum"]:
+        yield ApplyRule("SGD", ("velocity",), {"momentum": own["momentum"]}, {"nesterov": own["nesterov"]})
+    else:
+        yield ApplyRule("SGD")
 
 
-@dataclass(frozen=True)
-class ApplyRule(OptimizerPart):
-    """Moves each weight by a node of an optimizer op.
-
-    Attributes:
-        state: The op's inputs that get a variable for each weight. They start at zero.
-        constants: The op's scalar inputs that no earlier part gives.
-    """
-
-    op: str
-    state: tuple[str, ...] = ()
-    constants: Mapping[str, float] = field(default_factory=dict)
-    attrs: Mapping[str, Any] = field(default_factory=dict)
-
-    def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
-        for weight in weights:
-            for role in self.state:
-                yield Slot(slot_name(role, weight), blank(store.shape(weight)), weight)
-
-    def apply(self, update: PendingUpdate) -> None:
-        builder, definition = update.builder, OPS[self.op]
-        scalars = update.scalars | {name: builder.constant(value, name) for name, value in self.constants.items()}
-        for weight, gradient in update.gradients.items():
-            state = {role: update.variable_like(weight, slot_name(role, weight)) for role in self.state}
-            state["weight"] = weight
-            inputs = definition.arrange(gradient=gradient, **state, **scalars)
-            results = builder.add_many(self.op, len(state), *inputs, name=PREFIX + weight, **self.attrs)
-            update.next_values.update(zip((state[role] for role in definition.state if role in state), results))
+def _adam(own: Mapping[str, Any], usual: Mapping[str, Any], *, decoupled: bool = False) -> Iterator[OptimizerPart]:
+    constants = {"epsilon": own["epsilon"]}
+    if decoupled:
+        constants["weight_decay"] = own["weight_decay"]
+    elif own["weight_decay"]:
+        yield AddDecay(own["weight_decay"])
+    yield BiasCorrection(own["betas"], is_shared=own["betas"] == usual["betas"])
+    yield ApplyRule("Adam", ("m", "v"), constants, {"corrected_epsilon": True})
 
 
-def _adam(**constants: float) -> tuple[OptimizerPart, ...]:
-    rule = ApplyRule("Adam", ("m", "v"), {"epsilon": 1e-8, **constants}, {"corrected_epsilon": True})
-    return LearningRate(), BiasCorrection((0.9, 0.999)), rule
-
-
-# The rules and the defaults are PyTorch's.
-_PARTS: dict[str, tuple[OptimizerPart, ...]] = {
-    "sgd": (LearningRate(), ApplyRule("SGD")),
-    "momentum": (LearningRate(), ApplyRule("SGD", ("velocity",), {"momentum": 0.9})),
-    "adam": _adam(),
-    "adamw": _adam(weight_decay=0.01),
+RULES: dict[str, Callable[..., Iterator[OptimizerPart]]] = {
+    "sgd": _sgd,
+    "momentum": _sgd,
+    "adam": _adam,
+    "adamw": partial(_adam, decoupled=True),
 }
-NAMED_OPTIMIZERS = {name: OptimizerChain(name, parts) for name, parts in _PARTS.items()}
+"""By name, the parts that move a group of weights, given its own settings and those of the weights in no group."""
+
+
+def named_optimizer(options: Optimizer, shapes: Mapping[str, Ints], patterns: Mapping[str, str]) -> OptimizerChain:
+    """The optimizer for the weights of `shapes`. `patterns` has the key in `options.groups` of each that is in a group."""
+    members = defaultdict(list)
+    for weight in shapes:
+        members[patterns.get(weight)].append(weight)
+    parts: list[OptimizerPart] = [LearningRate()]
+    if options.clip_norm is not None:
+        parts.append(ClipByNorm(options.clip_norm))
+    usual = options.settings() | {"rate_scale": 1.0}
+    for pattern, weights in members.items():
+        own = usual | dict(options.groups[pattern]) if options.groups and pattern is not None else usual
+        scaling = [] if own["rate_scale"] == 1 else [ScaleRate(own["rate_scale"])]
+        parts.append(WeightGroup(tuple(weights), (*scaling, *RULES[options.name](own, usual))))
+    if options.ema is not None:
+        parts.append(AverageWeights(options.ema, tuple(shapes.items())))
+    return OptimizerChain(str(options), tuple(parts))

@@ -11,12 +11,12 @@ from mstrain.graph import Graph, Node, TensorType
 from mstrain.ops import OPS
 from mstrain.ops.registry import named_inputs, state_inputs
 from mstrain.passes.analysis.roles import dependents
-from mstrain.session.optimizers.base import Optimizer, PendingUpdate, Slot, slot_name
+from mstrain.session.optimizers.base import BaseOptimizer, PendingUpdate, Slot, slot_name
 from mstrain.session.store import Store, blank
 
 
 @dataclass(frozen=True)
-class StoredOptimizer(Optimizer):
+class StoredOptimizer(BaseOptimizer):
     """The file's optimizer nodes, applied to any gradients. A weight that has no node is updated like the first."""
 
     training: StoredTraining

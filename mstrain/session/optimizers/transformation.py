@@ -10,7 +10,7 @@ import numpy as np
 
 from mstrain.graph import TensorType
 from mstrain.graph.windows import Ints, inverse
-from mstrain.session.optimizers.base import PREFIX, Optimizer, PendingUpdate, Slot
+from mstrain.session.optimizers.base import PREFIX, BaseOptimizer, PendingUpdate, Slot
 from mstrain.session.store import Store, blank
 
 _SAMPLE_BATCH_SIZE = 3
@@ -32,7 +32,7 @@ def _leaf_names(state: Any) -> list[str]:
 
 
 @dataclass(frozen=True)
-class OptaxOptimizer(Optimizer):
+class OptaxOptimizer(BaseOptimizer):
     """An optax transformation. It sees the weights as a dict by name, in the source's layout."""
 
     transformation: Any

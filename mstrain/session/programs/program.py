@@ -24,6 +24,8 @@ class Program:
 
     def __init__(self, spec: ProgramSpec) -> None:
         self._preparation, self.main = compile_spec(spec)
+        self.main.updated = tuple(spec.stored_as.get(name, name) for name in self.main.updated)
+        self.main.read = tuple(spec.stored_as.get(name, name) for name in self.main.read)
         taken = set(self.main.inputs)
         parts = {name: part_names(name) for name in spec.graph.variables}
         self._quantized = {name: names for name, names in parts.items() if not taken.isdisjoint(names)}

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 
 from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
-from mstrain.session.optimizers.base import Optimizer
+from mstrain.session.optimizers.base import BaseOptimizer
 
 TOTAL_WEIGHT = "<total weight>"
 REPORT_HEAD = 3
@@ -46,6 +46,7 @@ class ProgramSpec:
         moving: The running means of the BatchNorm nodes that use batch statistics.
         dropping: The outputs of the Dropout nodes that drop.
         kept_share: How much of the activations to keep for the backward pass, rather than compute again.
+        stored_as: The variables that have another name in the store.
     """
 
     goal: Goal
@@ -58,9 +59,10 @@ class ProgramSpec:
     differentiated: bool = False
     moving: frozenset[str] = frozenset()
     dropping: frozenset[str] = frozenset()
-    optimizer: Optimizer | None = None
+    optimizer: BaseOptimizer | None = None
     precision: str = "float32"
     kept_share: float = 1.0
+    stored_as: Mapping[str, str] = field(default_factory=dict)
 
 
 def accumulator(weight: str) -> str:

@@ -1,6 +1,6 @@
 """An optimizer's variables, its count of updates, and its learning rate."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.session.network.core import Network
-from mstrain.session.optimizers.base import Optimizer
+from mstrain.session.optimizers.base import BaseOptimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.setup import Rate, Setup
 
@@ -18,7 +18,7 @@ RETIRED = ("optimizer/loss_scale", "optimizer/steps_at_this_loss_scale")
 _COUNT = "optimizer/updates"
 
 
-def check_rate(optimizer: Optimizer, rate: Rate) -> None:
+def check_rate(optimizer: BaseOptimizer, rate: Rate) -> None:
     """Refuse a rate or schedule that `optimizer` cannot take."""
     if rate is not None and not optimizer.rate_variables():
         raise ValueError(
@@ -34,6 +34,7 @@ class OptimizerState:
 
     Attributes:
         updates: How many updates were accepted, which is the position in a schedule.
+        unaveraged: For each weight that is a moving average, the variable that steps train in its place.
     """
 
     def __init__(self, network: Network, setup: Setup) -> None:
@@ -45,6 +46,10 @@ class OptimizerState:
             for slot in setup.optimizer.slots(network.store, setup.trainable):
                 network.store.add_slot(*slot)
                 self.names.append(slot.name)
+        # Groups of weights share some variables.
+        self.names = list(dict.fromkeys(self.names))
+        stored_as = setup.optimizer.stored_as()
+        self.unaveraged = {name: stored_as[name] for name in setup.trainable if name in stored_as}
         self._rates = setup.optimizer.rate_variables()
         self.schedule: Callable[[Any], Any] | None = None
         self.updates = 0
@@ -79,6 +84,15 @@ class OptimizerState:
         self.updates = self.updates + 1 if count is None else count
         if self.schedule:
             self._write_rate(_rate_at(self.schedule, self.updates))
+
+    def with_unaveraged(self, names: Collection[str]) -> list[str]:
+        """`names`, and the variables that steps train in their place."""
+        return [*names, *(self.unaveraged[name] for name in names if name in self.unaveraged)]
+
+    def restart_averages(self, names: Iterable[str]) -> None:
+        """Let training go on from the values that these weights have now."""
+        store = self._network.store
+        store.write({self.unaveraged[name]: store.read(name) for name in names if name in self.unaveraged})
 
     def read(self) -> dict[str, np.ndarray]:
         return {**self._network.store.read_all(self.names), _COUNT: np.array(self.updates)}

@@ -6,9 +6,11 @@ from typing import Any
 
 from mstrain import checks
 from mstrain.session.network.core import Network
+from mstrain.session.network.names import matching
 from mstrain.session.objectives.losses import Objective
-from mstrain.session.optimizers.base import Optimizer
-from mstrain.session.optimizers.named import NAMED_OPTIMIZERS
+from mstrain.session.optimizers.base import BaseOptimizer
+from mstrain.session.optimizers.named import named_optimizer
+from mstrain.session.optimizers.options import DEFAULTS, Optimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 
@@ -23,7 +25,7 @@ class Setup:
         stored: Whether the file's own step runs, with the optimizer state that it has.
     """
 
-    optimizer: Optimizer
+    optimizer: BaseOptimizer
     objective: Objective
     trainable: tuple[str, ...]
     learning_rate: Rate = None
@@ -34,13 +36,21 @@ class Setup:
     stored: bool = False
 
 
-def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> Optimizer:
-    if optimizer is None:
-        return StoredOptimizer(network.file.training) if network.file.training else NAMED_OPTIMIZERS["adam"]
+def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> BaseOptimizer:
+    if optimizer is None and network.file.training:
+        return StoredOptimizer(network.file.training)
     if callable(getattr(optimizer, "init", None)) and callable(getattr(optimizer, "update", None)):
         return OptaxOptimizer(optimizer, tuple(weights.items())).checked()
-    checks.instance("optimizer", optimizer, str, f"one of {', '.join(NAMED_OPTIMIZERS)}, or an optax transformation")
-    return NAMED_OPTIMIZERS[checks.choice("optimizer", optimizer, tuple(NAMED_OPTIMIZERS))]
+    if not isinstance(optimizer, Optimizer):
+        expectation = f"one of {', '.join(DEFAULTS)}, a mstrain.Optimizer or an optax transformation"
+        optimizer = Optimizer(
+            "adam" if optimizer is None else checks.instance("optimizer", optimizer, str, expectation)
+        )
+    # A group may be meant for weights that a later `compile` unfreezes.
+    known, patterns = dict.fromkeys([*weights, *network.weights]), dict[str, str]()
+    for pattern in optimizer.groups or ():
+        patterns = dict.fromkeys(matching("groups", [pattern], known, network.file.aliases), pattern) | patterns
+    return named_optimizer(optimizer, weights, patterns)
 
 
 def checked_rate(rate: Any) -> Rate:

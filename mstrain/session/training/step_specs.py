@@ -102,15 +102,15 @@ class StepSpecs:
             dropping=self.dropping,
             optimizer=self.optimizer if goal == Goal.TRAIN else None,
             precision=self.setup.precision,
+            stored_as=self.optimizer.stored_as(),
         )
 
     def for_update(self, goal: Goal) -> ProgramSpec:
         """The optimizer's step alone."""
         store, trainable = self.network.store, self.setup.trainable
         shapes = tuple(store.values[name].shape for name in trainable)
-        return ProgramSpec(
-            goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable, optimizer=self.optimizer
-        )
+        spec = ProgramSpec(goal, Graph((), (), ()), shapes, dict(store.perms), trainable=trainable)
+        return dataclasses.replace(spec, optimizer=self.optimizer, stored_as=self.optimizer.stored_as())
 
     def _stored(self, types: BatchTypes) -> Graph:
         """The file's step without its optimizer: loss, weight, predictions, gradients."""

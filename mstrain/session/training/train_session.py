@@ -78,6 +78,18 @@ class TrainSession:
         self.optimizer.uninstall()
         self.network.store.remove(self.steps.accumulators)
 
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        """Training goes on from the new values. An average that is set to what it was keeps its course."""
+        store = self.network.store
+        with store.lock, Deferred():
+            averages = {name: store.values[name] for name in self.optimizer.unaveraged}
+            if self.network.set_weights(weights):
+                self.steps.forget()
+            given = (name for name in averages if name in weights)
+            self.optimizer.restart_averages(
+                name for name in given if not np.array_equal(averages[name], store.values[name])
+            )
+
     @contextmanager
     def measuring(self) -> Iterator[Totals]:
         """Empty totals for one pass over data. A pass inside another, as by a callback, gets copies of the meters."""
