@@ -6,22 +6,24 @@ from functools import cached_property
 
 import numpy as np
 
-from mstrain.errors import refuse
-from mstrain.formats.arrangement import arranged
+from mstrain.errors import ModelError, refuse
 from mstrain.formats.coreml.simplification import simplified, with_first_branches
-from mstrain.formats.coreml.table import WRITERS
 from mstrain.formats.quantized import rearranged
 from mstrain.graph import Graph, Node, Quantized, Stored, TensorType, limits, narrow
-from mstrain.graph.enums import Layout
+from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.graph.tensors import exportable
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import apply, blamed_on
 from mstrain.ops.shapes import transpose_perm
+from mstrain.passes.analysis.batch_size import reads_batch_size
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import Sizes, typed_example
 from mstrain.passes.forward_only import forward_only
+from mstrain.passes.layout import to_layout
 from mstrain.passes.ranks import with_known_ranks
-from mstrain.passes.rebatch import for_any_batch
+from mstrain.passes.rebatch import for_any_batch, rebatch
+from mstrain.passes.specialize import example_shapes, specialize
 
 Shape = tuple[int | None, ...]
 
@@ -85,8 +87,27 @@ def prepare(source: Graph, *, is_branch: bool = False) -> FoldedGraph:
 
 
 def _channels_first(graph: Graph) -> Graph:
-    is_last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
-    return arranged(graph, WRITERS.layouts) if is_last else graph
+    """The graph after the layout pass, where that needs no dynamic dimension to be fixed for good."""
+    last = any(attributes(node).get("layout") == Layout.CHANNELS_LAST for node in graph.nodes)
+    if not last or not all(isinstance(size, int) for spec in graph.inputs for size in spec.shape[1:]):
+        return graph
+    shapes = example_shapes(graph, 2)
+    try:
+        moved = to_layout(specialize(graph, shapes), Layout.CHANNELS_FIRST, FilterLayout.OIS)
+        if all(spec.shape == shape for spec, shape in zip(graph.inputs, shapes)):
+            return moved
+        # A batch of 2 stands for any other only where the examples are independent, and nothing counts them.
+        rebatch(graph)
+        freed = rebatch(moved).graph
+    except ModelError:
+        return graph
+    before, after = ([[isinstance(size, int) for size in spec.shape] for spec in x.inputs] for x in (graph, freed))
+    return freed if before == after and not _counts_examples(graph) else graph
+
+
+def _counts_examples(graph: Graph) -> bool:
+    """Whether a dynamic batch size meets the data as a number, or is an output."""
+    return reads_batch_size(graph) or not dependents(graph, graph.input_names).issuperset(graph.outputs)
 
 
 def _without_empty_parts(node: Node, sizes: Sizes) -> Node:
