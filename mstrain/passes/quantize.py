@@ -6,6 +6,7 @@ import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, Quantized, Stored
+from mstrain.graph.tensors import exportable
 from mstrain.passes.analysis.weight_axes import layers_of
 
 KINDS = ("int8", "float16")
@@ -27,6 +28,7 @@ def quantize(graph: Graph, kind: str, weights: Collection[str]) -> tuple[Graph, 
     tensors: dict[str, Stored] = dict(graph.tensors)
     worst = 0.0
     for name in weights:
+        tensors[name] = exportable(tensors[name])
         values = np.asarray(tensors[name])
         if kind == "float16":
             tensors[name] = _as_float16(name, values)

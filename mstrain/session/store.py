@@ -10,7 +10,6 @@ import numpy as np
 
 from mstrain.graph import Graph, Quantized, Stored
 from mstrain.graph.enums import FilterLayout
-from mstrain.graph.tensors import exportable
 from mstrain.graph.windows import Ints, filter_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.session import forks
@@ -67,9 +66,9 @@ class Store:
             return {name: self.read(name) for name in names}
 
     def read_stored(self, name: str) -> Stored:
-        """Like `read`, but a weight that is quantised per channel stays so, as writers take it."""
+        """Like `read`, but a quantised weight stays quantised."""
         with self.lock:
-            tensor = exportable(self._in_source_layout(name, jax.device_get(self.values[name])))
+            tensor = self._in_source_layout(name, jax.device_get(self.values[name]))
             return jax.tree.map(lambda part: np.array(part, order="C"), tensor)
 
     def to_source(self, name: str, kept: Any) -> np.ndarray:

@@ -164,6 +164,32 @@ def test_saved_weights_leave_a_packed_weight_packed_and_new_values_replace_it(tm
     assert_near(model(X), np.tanh(X @ model.get_weights()["first"]))
 
 
+@pytest.mark.parametrize("kind", ["4 bits with zero points", "float16"])
+def test_a_new_head_leaves_the_other_weights_packed(kind):
+    nodes, tensors = LAYERS[kind][0]
+    text = f"(float[N, {WIDE}] a) => (float[N, {WIDE}] y) {{ {nodes}  c = Tanh(b)  y = MatMul(c, last) }}"
+    file = model_of(text, 21, last=normal(*SQUARE) / 20, **tensors)
+    model, judge = load(file).replace_head(5), expanded(file).replace_head(5)
+    for each in (judge, model):
+        each.compile("sgd", "cross_entropy")
+        each.fit(X, Y, epochs=2, verbose=False)
+    assert isinstance(held(model), Quantized)
+    assert_same_weights(model, judge, 1e-4)
+
+
+def test_a_checkpoint_over_packed_weights_resumes_exactly(tmp_path):
+    def fitted(epochs, **options):
+        model = load(file_of(*LAYERS["4 bits"][0]))
+        model.compile("adam", "cross_entropy", lora=LoRA(rank=2))
+        model.fit(X, Y, epochs=epochs, verbose=False, **options)
+        return model
+
+    fitted(1, checkpoint=tmp_path / "run")
+    resumed = fitted(3, checkpoint=tmp_path / "run")
+    assert_same_weights(resumed, fitted(3))
+    assert held(resumed).encoding.bits == 4
+
+
 def test_a_packed_filter_and_table_are_read_in_place(schedules):
     table, stored = linear(ml_dtypes.uint4, (50, 20), (50, 3), "<axis = 1, block_size = 8>")
     text = f"""(int64[N, 6, 7] ids) => (float[N, 24, 4, 5] y) {{
