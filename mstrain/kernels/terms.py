@@ -222,7 +222,7 @@ def vector_of(c: Code, formula: Formula, known: dict[Formula, Any]) -> Any:
 def operate(part: Term, operands: Sequence[Any]) -> Any:
     """Write the code of one operation."""
     if part.op in _COMPARISONS:
-        operands = [x.code.ints(x) if isinstance(x, Flag) else x for x in operands]
+        operands = [_cast_to_ints(x) if isinstance(x, Flag) else x for x in operands]
     return OPERATIONS_BY_DTYPE[part.dtype][part.op](*operands)
 
 
