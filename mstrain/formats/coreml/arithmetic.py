@@ -200,8 +200,9 @@ def _matmul(builder: CoreMLBuilder, a: str, b: str, bias: str = "") -> str:
         # Core ML keeps a row for each output.
         rows = builder.tensors[b] if flip_b else builder.tensors[b].transpose((1, 0))
         own_bias = builder.tensors[bias] if bias in builder.tensors and builder.shape(bias) == rows.shape[:1] else None
-        sizes = {"weightMatrixFirstDimension": rows.shape[1], "weightMatrixSecondDimension": rows.shape[0]}
-        y = builder.add("batchedMatmul", a, **(with_bias(rows, own_bias) | sizes))
+        fields = with_bias(rows, own_bias)
+        fields["weightMatrixSecondDimension"], fields["weightMatrixFirstDimension"] = rows.shape
+        y = builder.add("batchedMatmul", a, **fields)
         if own_bias is not None:
             return y
     else:

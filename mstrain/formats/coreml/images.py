@@ -118,7 +118,7 @@ def _pool(builder: CoreMLBuilder, x: str) -> str:
         require(fits, "this rounding of a dynamic dimension")
     if not padding:
         # Pads that count are a layer; the pool's own are left out of its average. A repeated edge changes no maximum.
-        none, beyond = ((0, 0), (0, 0)), tuple((0, cells) for cells in path.overhang)
+        none, beyond = tuple((0, 0) for _ in path.window), tuple((0, cells) for cells in path.overhang)
         if not averages:
             outer, own = path.reach, none
         else:
