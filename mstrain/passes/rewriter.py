@@ -55,7 +55,8 @@ class Rewriter(Builder):
 
     def append(self, node: Node) -> None:
         self.types.update((name, kind) for name, kind in zip(node.outputs, self.infer(node)) if name)
-        super().append(node)
+        self._taken.update(node.outputs)
+        self.keep(node)
 
     def keep(self, *nodes: Node) -> None:
         """Append nodes whose outputs have their types already."""

@@ -8,7 +8,7 @@ import numpy as np
 from mstrain.graph import Builder, TensorSpec
 from mstrain.graph.enums import PadMode
 from mstrain.ops import OPS, run
-from mstrain.ops.kernel_ops import PREFIX
+from mstrain.ops.kernel_nodes import is_kernel
 from mstrain.passes.differentiate import differentiate
 from mstrain.passes.driver import run_passes
 from mstrain.passes.fusion.unfolding import unfold
@@ -71,7 +71,7 @@ class Sketch(Builder):
 
 
 def left_to_xla(graph):
-    return [node.op for node in graph.nodes if not (node.op.startswith(PREFIX) or OPS[node.op].reshapes)]
+    return [node.op for node in graph.nodes if not (is_kernel(node) or OPS[node.op].reshapes)]
 
 
 def attention_case(rng):

@@ -7,7 +7,6 @@ import pytest
 
 from mstrain.formats.onnx import read, write
 from mstrain.ops import OPS, evaluate
-from mstrain.ops.kernel_ops import PREFIX
 from tests.formats.onnx.files import assert_near, run_onnxruntime
 from tests.ops.rows import ROWS, TRAINING
 
@@ -27,7 +26,7 @@ DIRECTIONS = 4
 
 def test_every_op_has_a_row():
     """Ops that kernels serve are checked against these definitions in tests/kernels."""
-    defined = {name for name in OPS if not name.startswith(PREFIX)}
+    defined = {name for name in OPS if not name.startswith("Kernel")}
     assert defined - TESTED_IN_USE.keys() == {row.op for row in ROWS}
 
 

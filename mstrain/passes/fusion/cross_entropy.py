@@ -9,21 +9,20 @@ from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import number
 
 
-def fuse_cross_entropy(graph: Graph) -> Graph:
+@fusion_pass()
+def fuse_cross_entropy(builder: FusionBuilder, node: Node) -> bool:
     """Serve the cross-entropy, together with its gradient if the graph has that."""
-    plan, absorbed = FusionBuilder(graph), set[Node | None]()
-    for node in graph.nodes:
-        if node.op == "Loss" and _is_cross_entropy(graph, node):
-            absorbed.add(_serve_loss(plan, node))
-        elif node.op == "SoftmaxCrossEntropy" and _has_float_targets(graph, node):
-            _spell_stored_loss(plan, node)
-        elif node not in absorbed:
-            plan.keep(node)
-    return plan.finish()
+    if node.op == "Loss" and _is_cross_entropy(builder.source, node):
+        _serve_loss(builder, node)
+    elif node.op == "SoftmaxCrossEntropy" and _has_float_targets(builder.source, node):
+        _spell_stored_loss(builder, node)
+    else:
+        return False
+    return True
 
 
 def _has_float_targets(graph: Graph, node: Node) -> bool:
@@ -31,9 +30,9 @@ def _has_float_targets(graph: Graph, node: Node) -> bool:
     return logits == targets and logits.ndim > 0 and all_floats(graph, *node.inputs)
 
 
-def _spell_stored_loss(plan: FusionBuilder, node: Node) -> None:
+def _spell_stored_loss(builder: FusionBuilder, node: Node) -> None:
     """A stored step's loss and gradient as nodes that become formulas."""
-    (logits, targets), add, zero = node.inputs, plan.add, plan.writer.constant(np.float32(0))
+    (logits, targets), add, zero = node.inputs, builder.add, builder.constant(np.float32(0))
     logarithms = add("LogSoftmax", logits)
     products = add("Mul", targets, add("Where", add("Equal", targets, zero), zero, logarithms))
     add("Reduce", add("Neg", products), output=node.output(0), kind=Reduction.SUM, axes=(-1,), keepdims=True)
@@ -61,12 +60,9 @@ def _classes_last(graph: Graph, loss: Node) -> Ints:
 def _slope_of(graph: Graph, reader: Node, loss: Node) -> float | None:
     """The constant by which `reader` scales the gradient of the logits, if that is all it computes."""
     forward = forward_node(reader)
-    is_of_loss = reader.op == "Gradient" and (forward.op, forward.inputs, forward.attrs) == (
-        "Loss",
-        loss.inputs,
-        loss.attrs,
-    )
-    if not is_of_loss or reader.attrs["wrt"] != (0,) or graph.nodes.index(reader) < graph.nodes.index(loss):
+    if reader.op != "Gradient" or (forward.op, forward.inputs, forward.attrs) != ("Loss", loss.inputs, loss.attrs):
+        return None
+    if reader.attrs["wrt"] != (0,) or graph.nodes.index(reader) < graph.nodes.index(loss):
         return None
     slope, *others = incoming_gradients(reader)
     if any(others):
@@ -77,29 +73,29 @@ def _slope_of(graph: Graph, reader: Node, loss: Node) -> float | None:
     return None if None in factors else math.prod(factor or 0.0 for factor in factors)
 
 
-def _transposed(plan: FusionBuilder, name: str, perm: Ints) -> str:
-    source = plan.graph.producers.get(name)
+def _transposed(builder: FusionBuilder, name: str, perm: Ints) -> str:
+    source = builder.source.producers.get(name)
     if source and source.op == "Transpose" and source.attrs.get("perm") == inverse(perm):
         return source.inputs[0]
-    return plan.add("Transpose", name, perm=perm)
+    return builder.add("Transpose", name, perm=perm)
 
 
-def _serve_loss(plan: FusionBuilder, node: Node) -> Node | None:
-    """Append the call, and return the gradient node that it stands for too, if any."""
-    (logits, labels), attrs, perm = node.inputs[:2], attributes(node), _classes_last(plan.graph, node)
-    slopes = ((reader, _slope_of(plan.graph, reader, node)) for reader in plan.graph.readers(logits))
+def _serve_loss(builder: FusionBuilder, node: Node) -> None:
+    """Append the call, which stands for the gradient node too if there is one."""
+    (logits, labels), attrs, perm = node.inputs[:2], attributes(node), _classes_last(builder.source, node)
+    slopes = ((reader, _slope_of(builder.source, reader, node)) for reader in builder.source.readers(logits))
     gradient, slope = next((pair for pair in slopes if pair[1] is not None), (None, None))
     is_moved = perm != tuple(sorted(perm))
     if is_moved:
-        labels = _transposed(plan, labels, perm) if plan.types[labels].is_float else labels
-        logits = _transposed(plan, logits, perm)
-    shape = plan.shape(logits)
+        labels = _transposed(builder, labels, perm) if builder.types[labels].is_float else labels
+        logits = _transposed(builder, logits, perm)
+    shape = builder.shape(logits)
     operands: list = [(logits, (math.prod(shape[:-1]), shape[-1])), labels, *filter(None, node.inputs[2:])]
-    outputs = [plan.value((), node.output(0)), plan.value((), node.output(1))]
+    outputs = [builder.value((), node.output(0)), builder.value((), node.output(1))]
     if gradient:
-        outputs.append(plan.value(shape, "" if is_moved else gradient.outputs[0]))
+        builder.absorbed.add(gradient)
+        outputs.append(builder.value(shape, "" if is_moved else gradient.outputs[0]))
     options = {key: attrs[key] for key in ("ignored", "smoothing", "normalised")}
-    plan.call("KernelCrossEntropy", operands, outputs, slope=slope, **options)
+    builder.call("KernelCrossEntropy", operands, outputs, slope=slope, **options)
     if gradient and is_moved:
-        plan.add("Transpose", outputs[2], output=gradient.outputs[0], perm=inverse(perm))
-    return gradient
+        builder.add("Transpose", outputs[2], output=gradient.outputs[0], perm=inverse(perm))

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from mstrain.graph import Graph, Node
+from mstrain.graph import Node
 from mstrain.ops.kernel_ops.calls import KernelCall, QuantizedSource
-from mstrain.passes.fusion.plan import FusionBuilder
+from mstrain.passes.fusion.plan import FusionBuilder, fusion_pass
 
 # The position of the operand that each op takes as a `Weight`.
 _WEIGHT_OPERANDS = {"KernelMatMul": 1, "KernelConv": 1, "KernelConvInputGrad": 1, "KernelLookUp": 0}
@@ -21,18 +21,17 @@ def absorb_dequantization(builder: FusionBuilder) -> None:
             continue
         sources, position = list(call.sources), _WEIGHT_OPERANDS[call.op]
         weight = sources[position].tensor
-        node = builder.graph.producers.get(weight)
+        node = builder.source.producers.get(weight)
         if node and node.op == "DequantizeWeight" and builder.shape(weight) == call.shapes[position]:
             sources[position] = _source(node)
             builder.items[index] = replace(call, sources=tuple(sources))
 
 
-def fuse_dequantization(graph: Graph) -> Graph:
+@fusion_pass()
+def fuse_dequantization(builder: FusionBuilder, node: Node) -> bool:
     """Give a kernel of its own to each DequantizeWeight that no reader has absorbed."""
-    builder = FusionBuilder(graph)
-    for node in graph.nodes:
-        if node.op == "DequantizeWeight":
-            shape = builder.shape(node.outputs[0])
-            node = KernelCall("KernelDequantize", (_source(node),), (shape,), (), node.outputs).node(builder.shape)
-        builder.keep(node)
-    return builder.finish()
+    if node.op != "DequantizeWeight":
+        return False
+    shape = builder.shape(node.outputs[0])
+    builder.items.append(KernelCall("KernelDequantize", (_source(node),), (shape,), (), node.outputs))
+    return True

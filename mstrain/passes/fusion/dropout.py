@@ -1,20 +1,17 @@
 """Dropout becomes a kernel that draws the mask, and a product that becomes a formula."""
 
-from mstrain.graph import Graph, Node
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.graph import Node
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 
 
-def fuse_dropout(graph: Graph) -> Graph:
+@fusion_pass()
+def fuse_dropout(builder: FusionBuilder, node: Node) -> bool:
     """Draw each mask in a kernel."""
-    builder = FusionBuilder(graph)
-    for node in graph.nodes:
-        if node.op != "DropoutTraining" or not all_floats(graph, node.inputs[0]):
-            builder.keep(node)
-            continue
-        (x, key), rate, stream = node.inputs, node.attrs["rate"], node.attrs["stream"]
-        mask = builder.value(builder.shape(x), node.output(1))
-        builder.call(
-            "KernelDropoutMask", [key], [mask], stream=stream, shape=builder.shape(x), threshold=round(rate * 2**24)
-        )
-        builder.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))
-    return builder.finish()
+    if node.op != "DropoutTraining" or not all_floats(builder.source, node.inputs[0]):
+        return False
+    (x, key), rate, stream = node.inputs, node.attrs["rate"], node.attrs["stream"]
+    shape = builder.shape(x)
+    mask = builder.value(shape, node.output(1))
+    builder.call("KernelDropoutMask", [key], [mask], stream=stream, shape=shape, threshold=round(rate * 2**24))
+    builder.keep(Node("DropoutGrad", (x, mask), node.outputs[:1], {"rate": rate}))
+    return True

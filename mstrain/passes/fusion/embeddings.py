@@ -2,32 +2,24 @@
 
 import numpy as np
 
-from mstrain.graph import Graph, Node
+from mstrain.graph import Node
 from mstrain.ops import attributes
 from mstrain.passes.fusion.dequantization import absorb_dequantization
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 
 
-def _has_rows_by_id(graph: Graph, node: Node) -> bool:
-    """Whether a Gather or a SegmentSum has floats and int32 ids, and is not empty."""
+@fusion_pass(absorb_dequantization)
+def fuse_embeddings(builder: FusionBuilder, node: Node) -> bool:
+    """Serve each Gather of rows that is no view, and each SegmentSum, if it has floats and int32 ids."""
+    if node.op not in ("Gather", "SegmentSum"):
+        return False
     rows, ids = node.inputs
-    return all_floats(graph, rows, *node.outputs) and graph.types[ids].dtype == np.int32
-
-
-def fuse_embeddings(graph: Graph) -> Graph:
-    """Serve each Gather of rows that is no view, and each SegmentSum."""
-    builder = FusionBuilder(graph)
-    for node in graph.nodes:
-        if node.op == "SegmentSum" and _has_rows_by_id(graph, node):
-            builder.call("KernelSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
-        elif (
-            node.op == "Gather"
-            and _has_rows_by_id(graph, node)
-            and builder.shape(node.inputs[1])
-            and not attributes(node)["axis"]
-        ):
-            builder.call("KernelLookUp", node.inputs, node.outputs)
-        else:
-            builder.keep(node)
-    absorb_dequantization(builder)
-    return builder.finish()
+    if not all_floats(builder.source, rows, *node.outputs) or builder.types[ids].dtype != np.int32:
+        return False
+    if node.op == "SegmentSum":
+        builder.call("KernelSegmentSum", node.inputs, node.outputs, count=node.attrs["count"])
+    elif builder.shape(ids) and attributes(node)["axis"] == 0:
+        builder.call("KernelLookUp", node.inputs, node.outputs)
+    else:
+        return False
+    return True

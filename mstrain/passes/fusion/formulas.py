@@ -45,7 +45,7 @@ def fuse_softmax(graph: Graph) -> Graph:
             if other not in chosen and _joins(graph, other, graph.types[node.outputs[0]]):
                 chosen.add(other)
                 waiting.append(other)
-    return _FormulaWriter(graph, chosen).plan.finish() if chosen else graph
+    return _FormulaWriter(graph, chosen).builder.finish() if chosen else graph
 
 
 def fuse_remainder(graph: Graph) -> Graph:
@@ -56,7 +56,7 @@ def fuse_remainder(graph: Graph) -> Graph:
     chosen = {node for node in graph.nodes if not is_kernel(node)}
     writer = _FormulaWriter(graph, chosen)
     if not writer.refused:
-        return writer.plan.finish()
+        return writer.builder.finish()
     after_kernels = graph.descendants(name for node in calls for name in node.outputs if name)
     before_kernels = graph.ancestors(name for node in calls for name in node.reads)
     after_xla = graph.descendants(name for node in writer.refused for name in node.outputs if name)
@@ -68,7 +68,7 @@ def fuse_remainder(graph: Graph) -> Graph:
         return name in after_xla and name not in before_kernels and graph.types[name].size < LARGE
 
     chosen = {node for node in chosen - writer.refused if not all(map(stays, filter(None, node.outputs)))}
-    return _FormulaWriter(graph, chosen).plan.finish()
+    return _FormulaWriter(graph, chosen).builder.finish()
 
 
 def _is_along_rows(graph: Graph, node: Node) -> bool:
@@ -96,12 +96,12 @@ class _FormulaWriter:
     """
 
     def __init__(self, graph: Graph, chosen: Collection[Node]) -> None:
-        self.graph, self.plan, self.refused = graph, FusionBuilder(graph), set[Node]()
+        self.graph, self.builder, self.refused = graph, FusionBuilder(graph), set[Node]()
         self._lazy: dict[str, LazyArray] = {}
         self._functions: dict[Hashable, ClosedJaxpr] = {}
         for node in graph.nodes:
             if node not in chosen:
-                self.plan.keep(node)
+                self.builder.keep(node)
             elif OPS[node.op].reshapes:
                 self._reshape(node)
             else:
@@ -109,10 +109,10 @@ class _FormulaWriter:
                     self._serve(node)
                 except NoFormulaError:
                     self.refused.add(node)
-                    self.plan.keep(node)
+                    self.builder.keep(node)
 
     def _whole(self, name: str) -> LazyArray:
-        return LazyArray.whole(name, self.plan.types[name])
+        return LazyArray.whole(name, self.builder.types[name])
 
     def _remember(self, name: str, x: LazyArray) -> None:
         """Let the only reader of a value compute it. A number costs nothing to repeat."""
@@ -120,10 +120,10 @@ class _FormulaWriter:
             self._lazy[name] = x
 
     def _reshape(self, node: Node) -> None:
-        self.plan.keep(node)
+        self.builder.keep(node)
         if (x := self._lazy.get(node.inputs[0])) and not terms.row_reductions(x.formula):
-            arrays = ArrayBuilder(self.plan.writer)
-            result = arrays.reshaped(x, self.plan.shape(node.outputs[0]))
+            arrays = ArrayBuilder(self.builder)
+            result = arrays.reshaped(x, self.builder.shape(node.outputs[0]))
             if not arrays.assignments:
                 self._remember(node.outputs[0], result)
 
@@ -139,7 +139,7 @@ class _FormulaWriter:
         return arrays.short(x)
 
     def _serve(self, node: Node) -> None:
-        graph, arrays = self.graph, ArrayBuilder(self.plan.writer)
+        graph, arrays = self.graph, ArrayBuilder(self.builder)
         outputs = [name for name in node.outputs if name]
         require_served([graph.types[name] for name in (*node.reads, *outputs)])
         if forward_node(node).subgraphs or len(node.inputs) > _MOST_ASSIGNMENTS:
@@ -160,7 +160,7 @@ class _FormulaWriter:
     ) -> LazyArray:
         """One result. A gradient is summed over the axes along which its operand was broadcast."""
         kind = self.graph.types[output]
-        shape = self.plan.shape(node.inputs[-1]) if node.op == "Gradient" else kind.shape
+        shape = self.builder.shape(node.inputs[-1]) if node.op == "Gradient" else kind.shape
         formulas = []
         for x in operands:
             if x and terms.row_reductions(x.formula) and not x.shape == shape == kind.shape:
@@ -193,8 +193,8 @@ class _FormulaWriter:
         names, reshapes = dict[str, str](), dict[str, str]()
         for name, x in results.items():
             source = x.formula.tensor if isinstance(x.formula, View) else None
-            is_whole = source and self.plan.types[source].size == x.size
-            if not source or not is_whole or x != LazyArray.whole(source, self.plan.types[name]):
+            is_whole = source and self.builder.types[source].size == x.size
+            if not source or not is_whole or x != LazyArray.whole(source, self.builder.types[name]):
                 arrays.assign(self._whole(name), x.formula)
                 self._remember(name, x)
             elif source in arrays.assignments and source not in names:
@@ -209,13 +209,13 @@ class _FormulaWriter:
             self._append_reshape(name, source)
 
     def _append_reshape(self, name: str, source: str) -> None:
-        self.plan.keep(Node("Reshape", (source,), (name,), {"shape": self.plan.shape(name)}))
+        self.builder.keep(Node("Reshape", (source,), (name,), {"shape": self.builder.shape(name)}))
 
     def _append_call(self, parts: Sequence[Assignment], output: str) -> None:
-        operands, result = Operands(self.plan), parts[0].to.tensor
+        operands, result = Operands(self.builder), parts[0].to.tensor
 
         def numbered(view: View) -> View:
             return view._replace(tensor=None) if view.tensor == result else operands.numbered(view)
 
         parts = tuple(part.with_views(numbered) for part in parts)
-        self.plan.call("KernelFormula", operands.names, [output], parts=parts, kind=self.plan.types[output])
+        self.builder.call("KernelFormula", operands.names, [output], parts=parts, kind=self.builder.types[output])

@@ -15,65 +15,65 @@ from mstrain.passes.rewriter import Rewriter
 class _GroupStatistics:
     """One layer's statistics. Images are seen as [N, cells, C], and what belongs to a group as [N, 1, C]."""
 
-    def __init__(self, b: Rewriter, x: str, groups: int, epsilon: float) -> None:
-        batch, *space, channels = b.types[x].shape
-        self.b, self.groups, self.shape = b, groups or channels, (batch, math.prod(space), channels)
-        self.x = b.reshape(x, self.shape)
+    def __init__(self, builder: Rewriter, x: str, groups: int, epsilon: float) -> None:
+        batch, *space, channels = builder.types[x].shape
+        self.builder, self.groups, self.shape = builder, groups or channels, (batch, math.prod(space), channels)
+        self.x = builder.reshape(x, self.shape)
         self.mean = self.group_mean(self.cell_sums(self.x))
-        variance = self.group_mean(self.cell_sums(b.add("Square", self.centred())))
-        self.inverse = b.add("Rsqrt", b.add("Add", variance, b.constant(np.float32(epsilon))))
+        variance = self.group_mean(self.cell_sums(builder.add("Square", self.centred())))
+        self.inverse = builder.add("Rsqrt", builder.add("Add", variance, builder.constant(np.float32(epsilon))))
 
     def centred(self) -> str:
         """A node of its own for each reader, so that it is never stored."""
-        return self.b.add("Sub", self.x, self.mean)
+        return self.builder.add("Sub", self.x, self.mean)
 
     def cell_sums(self, value: str) -> str:
-        return self.b.add("Reduce", value, kind=Reduction.SUM, axes=(1,), keepdims=True)
+        return self.builder.add("Reduce", value, kind=Reduction.SUM, axes=(1,), keepdims=True)
 
     def group_mean(self, sums: str) -> str:
-        b, (batch, cells, channels) = self.b, self.shape
+        builder, (batch, cells, channels) = self.builder, self.shape
         if self.groups < channels:
             grouped = (batch, self.groups, channels // self.groups)
-            means = b.add("Reduce", b.reshape(sums, grouped), kind=Reduction.MEAN, axes=(2,), keepdims=True)
-            sums = b.reshape(b.add("Expand", means, shape=grouped), (batch, 1, channels))
-        return b.add("Div", sums, b.constant(np.float32(cells)))
+            means = builder.add("Reduce", builder.reshape(sums, grouped), kind=Reduction.MEAN, axes=(2,), keepdims=True)
+            sums = builder.reshape(builder.add("Expand", means, shape=grouped), (batch, 1, channels))
+        return builder.add("Div", sums, builder.constant(np.float32(cells)))
 
     def scaled(self, value: str, scale: str) -> str:
-        return self.b.add("Mul", value, scale) if scale else value
+        return self.builder.add("Mul", value, scale) if scale else value
 
     def forward(self, scale: str, offset: str) -> str:
-        y = self.b.add("Mul", self.centred(), self.scaled(self.inverse, scale))
-        return self.b.add("Add", y, offset) if offset else y
+        y = self.builder.add("Mul", self.centred(), self.scaled(self.inverse, scale))
+        return self.builder.add("Add", y, offset) if offset else y
 
     def gradients(self, dy: str, scale: str) -> list[str]:
         """Those of the input, the scale and the offset."""
-        b, dy = self.b, self.b.reshape(dy, self.shape)
+        builder, dy = self.builder, self.builder.reshape(dy, self.shape)
         plain = self.cell_sums(dy)
-        weighted = b.add("Mul", self.cell_sums(b.add("Mul", dy, self.centred())), self.inverse)
+        weighted = builder.add("Mul", self.cell_sums(builder.add("Mul", dy, self.centred())), self.inverse)
         shift, slope = (self.group_mean(self.scaled(sums, scale)) for sums in (plain, weighted))
-        rest = b.add("Add", b.add("Mul", self.centred(), b.add("Mul", slope, self.inverse)), shift)
-        dx = b.add("Mul", b.add("Sub", self.scaled(dy, scale), rest), self.inverse)
-        return [dx, *(b.add("Reduce", sums, kind=Reduction.SUM, axes=(0,)) for sums in (weighted, plain))]
+        rest = builder.add("Add", builder.add("Mul", self.centred(), builder.add("Mul", slope, self.inverse)), shift)
+        dx = builder.add("Mul", builder.add("Sub", self.scaled(dy, scale), rest), self.inverse)
+        return [dx, *(builder.add("Reduce", sums, kind=Reduction.SUM, axes=(0,)) for sums in (weighted, plain))]
 
 
 def spell_group_norms(graph: Graph) -> Graph:
     """Spell out each channels-last GroupNorm whose scale and offset have one float a channel, and its gradient."""
-    b, norms = Rewriter(graph), dict[tuple, _GroupStatistics]()
+    builder, norms = Rewriter(graph), dict[tuple, _GroupStatistics]()
     for node in graph.nodes:
         if not _is_plain_group_norm(graph, forward := forward_node(node)):
-            b.keep(node)
+            builder.keep(node)
             continue
         (x, scale, offset), attrs = map(forward.input, range(3)), attributes(forward)
         if (key := (x, attrs["groups"], attrs["epsilon"])) not in norms:
-            norms[key] = _GroupStatistics(b, *key)
+            norms[key] = _GroupStatistics(builder, *key)
         if node.op == "Gradient":
             gradients = norms[key].gradients(incoming_gradients(node)[0], scale)
             results = [gradients[position] for position in node.attrs["wrt"]]
         else:
             results = [norms[key].forward(scale, offset)]
         for output, result in zip(node.outputs, results):
-            b.add("Reshape", result, output=output, shape=graph.types[output].shape)
-    return b.finish()
+            builder.add("Reshape", result, output=output, shape=graph.types[output].shape)
+    return builder.finish()
 
 
 def _is_plain_group_norm(graph: Graph, node: Node) -> bool:

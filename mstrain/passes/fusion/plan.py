@@ -1,6 +1,7 @@
 """A graph on its way through fusion: a list of plain nodes and kernel calls."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from mstrain.graph import Graph, Node, TensorType
 from mstrain.graph.windows import Ints
 from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
 from mstrain.ops import OPS
-from mstrain.ops.kernel_ops import PREFIX
+from mstrain.ops.kernel_nodes import is_kernel
 from mstrain.ops.kernel_ops.calls import KernelCall
 from mstrain.passes.rewriter import Rewriter
 
@@ -21,16 +22,20 @@ def all_floats(graph: Graph, *names: str) -> bool:
     return all(graph.types[name].dtype == np.float32 and graph.types[name].size for name in names if name)
 
 
-class FusionBuilder:
+class FusionBuilder(Rewriter):
     """Items in an order in which they can run.
 
     Calls read a reshaped value under the name that it had first, so reshapes never come between two of them.
+
+    Attributes:
+        absorbed: The later nodes of the source that a call stands for already.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.items = graph, list[Item]()
-        self.writer = Rewriter(graph)
-        self.types = self.writer.types
+    def __init__(self, source: Graph) -> None:
+        super().__init__(source)
+        self.items: list[Item] = []
+        self.writer = self
+        self.absorbed: set[Node] = set()
         self._origins: dict[str, str] = {}
         self._positions: dict[str, int] = {}
 
@@ -52,24 +57,17 @@ class FusionBuilder:
     def value(self, shape: Sequence[int], name: str = "") -> str:
         """`name`, or if that is empty a new float value of the given shape."""
         if not name:
-            name = self.writer.fresh("fused")
+            name = self.fresh("fused")
             self.types[name] = TensorType(tuple(shape), np.dtype(np.float32))
         return name
 
-    def keep(self, node: Node) -> None:
-        """Append a node as it is."""
-        if OPS[node.op].reshapes:
-            self._origins[node.outputs[0]] = self.origin(node.inputs[0])
-        elif node.op.startswith(PREFIX):
-            self._positions |= dict.fromkeys(node.outputs, len(self.items))
-        self.items.append(node)
-
-    def add(self, op: str, *inputs: str, output: str = "", **attrs: Any) -> str:
-        """Append a new plain node with one result, and return that."""
-        node = Node(op, inputs, (output or self.writer.fresh(op),), attrs)
-        (self.types[node.outputs[0]],) = self.writer.infer(node)
-        self.keep(node)
-        return node.outputs[0]
+    def keep(self, *nodes: Node) -> None:
+        for node in nodes:
+            if OPS[node.op].reshapes:
+                self._origins[node.outputs[0]] = self.origin(node.inputs[0])
+            elif is_kernel(node):
+                self._positions |= dict.fromkeys(node.outputs, len(self.items))
+            self.items.append(node)
 
     def call(
         self,
@@ -110,7 +108,7 @@ class FusionBuilder:
 
     def prune(self) -> None:
         """Drop the items and steps that nothing needs."""
-        needed, kept = set(self.graph.results), list[Item]()
+        needed, kept = set(self.source.results), list[Item]()
         for item in reversed(self.items):
             if needed.isdisjoint(item.outputs):
                 continue
@@ -123,7 +121,31 @@ class FusionBuilder:
             kept.append(item)
         self.items = kept[::-1]
 
-    def finish(self) -> Graph:
-        """The items as a graph."""
-        self.writer.keep(*(item.node(self.shape) if isinstance(item, KernelCall) else item for item in self.items))
-        return self.writer.finish()
+    def finish(self, **changes: Any) -> Graph:
+        self.nodes = [item.node(self.shape) if isinstance(item, KernelCall) else item for item in self.items]
+        return super().finish(**changes)
+
+
+Serve = Callable[[FusionBuilder, Node], bool]
+"""Appends what stands for a node, or returns False to leave the node as it is."""
+
+
+def fusion_pass(*rewrites: Callable[[FusionBuilder], None]) -> Callable[[Serve], Callable[[Graph], Graph]]:
+    """Make a pass that offers each node to the decorated function, and then lets `rewrites` change the items."""
+
+    def decorate(serve: Serve) -> Callable[[Graph], Graph]:
+        @functools.wraps(serve)
+        def run(graph: Graph) -> Graph:
+            builder = FusionBuilder(graph)
+            for node in graph.nodes:
+                if node not in builder.absorbed and not serve(builder, node):
+                    builder.keep(node)
+            builder.prune()
+            for rewrite in rewrites:
+                rewrite(builder)
+                builder.prune()
+            return builder.finish()
+
+        return run
+
+    return decorate

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.graph import Graph, Node
+from mstrain.graph import Node
 from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.images.resize import crops, filter_taps, resized_axes
 from mstrain.ops.training.gradient_nodes import forward_node
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import number
 
 Taps = tuple[np.ndarray, np.ndarray]
@@ -20,23 +20,18 @@ Taps = tuple[np.ndarray, np.ndarray]
 _NARROWEST = 3  # floats that follow the axis; fewer leave the vectors too empty
 
 
-def fuse_resampling(graph: Graph) -> Graph:
+@fusion_pass()
+def fuse_resampling(builder: FusionBuilder, node: Node) -> bool:
     """Make a kernel op of each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
-    builder = FusionBuilder(graph)
-    for node in graph.nodes:
-        is_wanted = forward_node(node).op in ("Resize", "Pad") and node.attrs.get("wrt", (0,)) == (0,)
-        if not (is_wanted and _fuse(builder, node)):
-            builder.keep(node)
-    return builder.finish()
-
-
-def _fuse(builder: FusionBuilder, node: Node) -> bool:
-    is_gradient, kind, forward = node.op == "Gradient", builder.types[node.inputs[0]], forward_node(node)
+    forward = forward_node(node)
+    if forward.op not in ("Resize", "Pad") or node.attrs.get("wrt", (0,)) != (0,):
+        return False
+    is_gradient, kind = node.op == "Gradient", builder.types[node.inputs[0]]
     value, attrs = node.inputs[-1] if is_gradient else node.inputs[0], attributes(forward)
-    if not all_floats(builder.graph, node.inputs[0], value, node.outputs[0]):
+    if not all_floats(builder.source, node.inputs[0], value, node.outputs[0]):
         return False
     if forward.op == "Pad":
-        fills_zeros = all(number(builder.graph, name) == 0 for name in forward.inputs[1:] if name)
+        fills_zeros = all(number(builder.source, name) == 0 for name in forward.inputs[1:] if name)
         axes = _pad_taps(kind.shape, attrs) if fills_zeros else {}
     else:
         axes = {} if crops(attrs["coordinates"]) else _resize_taps(kind.shape, attrs)
@@ -54,7 +49,7 @@ def _fuse(builder: FusionBuilder, node: Node) -> bool:
         starts = np.searchsorted(targets[by_target], np.arange(shape[axis] + 1))
         tables = starts.astype(np.int32), sources[by_target].astype(np.int32), weights[taps, places][by_target]
         result = builder.value(shape, node.outputs[0] if axis == order[-1] else "")
-        builder.call("KernelResample", [(value, rows), *map(builder.writer.constant, tables)], [result])
+        builder.call("KernelResample", [(value, rows), *map(builder.constant, tables)], [result])
         value = result
     return True
 

@@ -14,22 +14,10 @@ from mstrain.kernels.operators.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
 
 _LONGEST_CHAIN = 8
-
-
-def fuse_stacked_products(graph: Graph) -> Graph:
-    """Make a kernel op of each MatMul whose right operand is several matrices."""
-    builder, absorbed = FusionBuilder(graph), set[Node]()
-    for node in graph.nodes:
-        if node not in absorbed:
-            taken = _fuse(builder, node) if _is_stacked(graph, node) else None
-            absorbed.update(taken or ())
-            if taken is None:
-                builder.keep(node)
-    return builder.finish()
 
 
 def _is_stacked(graph: Graph, node: Node) -> bool:
@@ -39,9 +27,12 @@ def _is_stacked(graph: Graph, node: Node) -> bool:
     return all_floats(graph, *node.inputs) and left.ndim > 1 and math.prod(right.shape[:-2]) > 1
 
 
-def _fuse(builder: FusionBuilder, node: Node) -> list[Node] | None:
-    """Append the call, and return the later nodes that it stands for."""
-    graph, attrs, stack = builder.graph, attributes(node), builder.shape(node.outputs[0])[:-2]
+@fusion_pass()
+def fuse_stacked_products(builder: FusionBuilder, node: Node) -> bool:
+    """Make a kernel op of each MatMul whose right operand is several matrices."""
+    if not _is_stacked(builder.source, node):
+        return False
+    graph, attrs, stack = builder.source, attributes(node), builder.shape(node.outputs[0])[:-2]
 
     def ways(name: str, is_transposed: bool) -> list[tuple[View, float]]:
         views = [
@@ -58,8 +49,9 @@ def _fuse(builder: FusionBuilder, node: Node) -> list[Node] | None:
             views = (*map(operands.numbered, found[:2]), found[2]._replace(tensor=None))
             options = {"views": views, "factor": factor * left_factor * right_factor, "shape": builder.shape(to.tensor)}
             builder.call("KernelViewProduct", operands.names, [to.tensor], **options)
-            return followers
-    return None
+            builder.absorbed.update(followers)
+            return True
+    return False
 
 
 def _destinations(graph: Graph, product: Node) -> list[tuple[View, float, list[Node]]]:

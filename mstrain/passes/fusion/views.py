@@ -113,10 +113,10 @@ class Operands:
     """Numbers the tensors that a call's views read."""
 
     def __init__(self, builder: FusionBuilder) -> None:
-        self.plan, self.names = builder, list[str]()
+        self.builder, self.names = builder, list[str]()
 
     def numbered(self, view: View) -> View:
-        name = self.plan.origin(view.tensor)
+        name = self.builder.origin(view.tensor)
         if name not in self.names:
             self.names.append(name)
         return view._replace(tensor=self.names.index(name))

@@ -30,15 +30,10 @@ rule = RULES.register
 _LONGEST_WINDOW = 64  # along one axis of a convolution; kernels are unrolled over it
 
 
-def lower(graph: Graph) -> FusionBuilder:
-    """Turn every node that a rule accepts into calls."""
-    builder = FusionBuilder(graph)
-    for node in graph.nodes:
-        chosen = _elementwise if _is_composite(node) else RULES.get(node.op)
-        if not (chosen and _suits_kernels(graph, node) and chosen(builder, node, attributes(node))):
-            builder.keep(node)
-    builder.prune()
-    return builder
+def lower(builder: FusionBuilder, node: Node) -> bool:
+    """Turn a node into calls, if a rule accepts it."""
+    chosen = _elementwise if _is_composite(node) else RULES.get(node.op)
+    return chosen is not None and _suits_kernels(builder.source, node) and chosen(builder, node, attributes(node))
 
 
 def _is_composite(node: Node) -> bool:
@@ -75,7 +70,7 @@ def _conv(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if path := _convolution_path(builder.shape(x)[1:-1], builder.shape(w)[:-2], attrs):
         steps, channels = _biased(node.input(2)), builder.shape(w)[-1]
         # Large Winograd blocks round three times as much, which tips more of a trained layer's ReLUs the other way.
-        is_trained = any(reader.op == "ConvWeightGrad" for reader in builder.graph.readers(x))
+        is_trained = any(reader.op == "ConvWeightGrad" for reader in builder.source.readers(x))
         options = {"path": path, "groups": attrs["groups"], "largest_block": 2 if is_trained else 4}
         builder.call("KernelConv", [x, w], node.outputs, steps, channels, **options)
     return bool(path)
@@ -204,8 +199,8 @@ def _has_channel_vectors(builder: FusionBuilder, x: str, vectors: tuple[str, ...
 def _scale_and_offset(builder: FusionBuilder, scale: str, offset: str, channels: int) -> tuple[str, str]:
     """A normalisation's operands, with neutral ones for those that it lacks."""
     return (
-        scale or builder.writer.constant(np.ones(channels, np.float32)),
-        offset or builder.writer.constant(np.zeros(channels, np.float32)),
+        scale or builder.constant(np.ones(channels, np.float32)),
+        offset or builder.constant(np.zeros(channels, np.float32)),
     )
 
 
@@ -318,7 +313,7 @@ def _elementwise(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     if node.op not in ("ActivationGrad", "DropoutGrad"):  # these always join the kernel that computes dy
         # The operand that comes last is the one whose kernel can take the others in.
         tensors.sort(key=builder.order, reverse=True)
-    leaves: dict[str, Formula | None] = {name: number(builder.graph, name) for name in names if name not in tensors}
+    leaves: dict[str, Formula | None] = {name: number(builder.source, name) for name in names if name not in tensors}
     vectors = [name for name, value in leaves.items() if value is None]
     if not all(_is_per_channel(builder.shape(name), shape) for name in vectors):
         return False

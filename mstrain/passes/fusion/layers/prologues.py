@@ -32,7 +32,7 @@ def inline_prologues(builder: FusionBuilder) -> None:
         for step, names in item.results_by_step():
             if step.kind not in RESULT_COUNTS:
                 steps += (step,)
-            elif step.kind is StepKind.STORE and _is_cheap(steps) and names[0] not in builder.graph.results:
+            elif step.kind is StepKind.STORE and _is_cheap(steps) and names[0] not in builder.source.results:
                 computed = Source(item.sources[0].tensor, steps)
                 _inline(builder, names[0], computed, item.channels, readers[names[0]])
 
