@@ -1,15 +1,16 @@
 """Following one logged value for improvements."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from mstrain import checks
 from mstrain.callbacks.base import scalars
 
-_LOWER_IS_BETTER = re.compile(r"(?:^|_)(?:loss|mae|r?mse|error|perplexity)(?:_|$)")
-_HIGHER_IS_BETTER = re.compile(r"(?:^|_)(?:acc|accuracy|precision|recall|f1|auc)(?:_|$)")
+_MODES = {
+    **dict.fromkeys(("loss", "mae", "mse", "rmse", "error", "perplexity"), "min"),
+    **dict.fromkeys(("acc", "accuracy", "precision", "recall", "f1", "auc", "iou"), "max"),
+}
 
 
 class Watch:
@@ -26,11 +27,11 @@ class Watch:
         self.min_delta = checks.number("min_delta", min_delta, minimum=0)
         mode = checks.choice("mode", mode, ("auto", "min", "max"))
         if mode == "auto":
-            name = (monitor or "loss").lower()
-            lower, higher = _LOWER_IS_BETTER.search(name), _HIGHER_IS_BETTER.search(name)
-            if not lower and not higher:
+            modes = [_MODES[word] for word in (monitor or "loss").lower().split("_") if word in _MODES]
+            if not modes:
                 raise ValueError(f"mode: say 'min' or 'max', since it is not known which is better for {monitor!r}")
-            mode = "min" if lower else "max"
+            # Earlier words may be an output's name, as in "error_accuracy".
+            mode = modes[-1]
         self.sign = 1 if mode == "min" else -1
         self.reset()
 

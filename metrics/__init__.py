@@ -5,7 +5,16 @@ from collections.abc import Callable
 
 from mstrain import checks
 from mstrain.metrics.base import BuiltinMetric, Metric
-from mstrain.metrics.classification import F1, Accuracy, ConfusionMatrix, Perplexity, Precision, Recall, TopKAccuracy
+from mstrain.metrics.classification import (
+    F1,
+    Accuracy,
+    ConfusionMatrix,
+    IoU,
+    Perplexity,
+    Precision,
+    Recall,
+    TopKAccuracy,
+)
 from mstrain.metrics.ranking import AUC
 from mstrain.metrics.regression import MAE, MSE
 
@@ -17,6 +26,7 @@ __all__ = [
     "Accuracy",
     "BuiltinMetric",
     "ConfusionMatrix",
+    "IoU",
     "Metric",
     "Perplexity",
     "Precision",
@@ -31,6 +41,7 @@ _BY_NAME: dict[str, Callable[..., Metric]] = {
     "precision": Precision,
     "recall": Recall,
     "f1": F1,
+    "iou": IoU,
     "confusion_matrix": ConfusionMatrix,
     "auc": AUC,
     "mae": MAE,

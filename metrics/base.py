@@ -15,7 +15,7 @@ from mstrain import checks
 from mstrain.passes.analysis.outputs import OutputMeaning, Scale
 from mstrain.session.meters import OutputForm
 
-BatchSums = Callable[[Any, Any], Any]
+BatchSums = Callable[..., Any]
 
 
 class Metric(ABC):
@@ -132,7 +132,7 @@ class BuiltinMetric(Metric):
         self._totals = None
 
     def update(self, y_pred: Any, y: Any) -> None:
-        self.add(self._batch_sums()(as_array(y_pred), as_array(y)))
+        self.add(self._batch_sums()(as_array(y_pred), *(y if isinstance(y, tuple) else [as_array(y)])))
 
 
 def as_array(value: Any) -> Any:

@@ -21,7 +21,7 @@ class _ClassSums(ABC):
 
     form: OutputForm
 
-    def __call__(self, y_pred: Any, y: Any) -> Any:
+    def __call__(self, y_pred: Any, *y: Any) -> Any:
         rows = as_rows(y_pred, y, self.form)
         parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
@@ -64,6 +64,13 @@ class _ClassCounts(_ClassSums):
             return exclusive * 2
         said, true = rows.answers()
         return [*exclusive, (said & true).sum(axis=0), said.sum(axis=0), true.sum(axis=0)]
+
+
+class _Overlaps(_ClassCounts):
+    """The counts without a lone output's class 0, which is the background."""
+
+    def sums(self, rows: ScoredRows) -> list[Any]:
+        return [counts[-rows.scores.shape[1] :] for counts in super().sums(rows)]
 
 
 class _ConfusionCounts(_ClassSums):
@@ -168,6 +175,26 @@ class F1(_ClassAverage):
 
     def _divisor(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
         return (predicted + actual) / 2
+
+
+class IoU(_ClassMetric):
+    """Intersection over union, from counts over all pixels.
+
+    For one output it is that of class 1. Else it is the mean over the classes that were predicted or labelled.
+    """
+
+    _sums_class = _Overlaps
+    _takes_multi_label = True
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name="iou" if name is None else name)
+
+    def _value(self, sums: np.ndarray, count: float, multi_label: bool) -> float:
+        hits, predicted, actual = sums.reshape(2, 3, -1)[int(multi_label)]
+        union = predicted + actual - hits
+        if not count:
+            return math.nan
+        return float((hits[union > 0] / union[union > 0]).mean()) if union.any() else 0.0
 
 
 class ConfusionMatrix(_ClassMetric):

@@ -14,15 +14,34 @@ from mstrain.session.meters import OutputForm
 _THRESHOLDS = {Scale.LOGITS: 0.0, Scale.LOG_PROBABILITIES: math.log(0.5), Scale.PROBABILITIES: 0.5}
 
 
-def scored_output(y_pred: Any, y: Any, form: OutputForm) -> Any:
-    """The array of predictions that the labels `y` describe."""
+def scored_pair(y_pred: Any, y: Any, form: OutputForm, *, classes: bool) -> tuple[Any, Any]:
+    """The array of predictions that a metric judges, and its labels.
+
+    Of several arrays of labels, as for a loss with a teacher's scores, a metric of `classes` takes the only one that
+    holds integers, and any other the only one of the predictions' shape.
+    """
     if isinstance(y_pred, tuple) and form.position is not None:
         y_pred = y_pred[form.position]
-    if isinstance(y_pred, tuple | list | dict) or isinstance(y, tuple | list | dict):
+    if isinstance(y_pred, tuple | list | dict) or isinstance(y, dict):
         raise ValueError(
-            "metrics: built-in metrics take one output and one array of labels. Subclass Metric for several."
+            "metrics: built-in metrics take one output and one array of labels. "
+            "Name the output, as in metrics={output: [...]}, or subclass Metric."
         )
-    return y_pred
+    if not isinstance(y, tuple):
+        return y_pred, y
+    if len(y) == 1:
+        return y_pred, y[0]
+    if classes:
+        fitting = [part for part in y if part.dtype.kind in "biu"]
+    else:
+        fitting = [part for part in y if checks.same_but_for_ones(part.shape, y_pred.shape)]
+    if len(fitting) != 1:
+        wanted = "hold integers" if classes else f"have the predictions' shape {y_pred.shape}"
+        raise ValueError(
+            f"metrics: expected one of the {len(y)} arrays of labels to {wanted}, got {len(fitting)}. "
+            "Subclass Metric to choose among them."
+        )
+    return y_pred, fitting[0]
 
 
 @dataclass(frozen=True)
@@ -92,7 +111,7 @@ class ScoredRows:
 
 def as_rows(y_pred: Any, y: Any, form: OutputForm) -> ScoredRows:
     """Flatten a batch whose labels are class numbers, with or without an axis of length 1, or one value per class."""
-    y_pred = scored_output(y_pred, y, form)
+    y_pred, y = scored_pair(y_pred, y, form, classes=True)
     xp, given = y_pred.__array_namespace__(), y_pred.shape
     class_axis = form.meaning.class_axis(given, y.shape, exclusive=form.exclusive)
     if class_axis is None:

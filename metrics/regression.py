@@ -8,7 +8,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.metrics.base import BatchSums, BuiltinMetric, ratio
-from mstrain.metrics.labels import scored_output
+from mstrain.metrics.labels import scored_pair
 from mstrain.session.meters import OutputForm
 
 
@@ -17,8 +17,8 @@ class _Errors:
     power: int
     form: OutputForm
 
-    def __call__(self, y_pred: Any, y: Any) -> Any:
-        y_pred = scored_output(y_pred, y, self.form)
+    def __call__(self, y_pred: Any, *labels: Any) -> Any:
+        y_pred, y = scored_pair(y_pred, labels, self.form, classes=False)
         xp = y_pred.__array_namespace__()
         if not checks.same_but_for_ones(y.shape, y_pred.shape):
             raise ValueError(f"metrics: expected targets of the predictions' shape {y_pred.shape}, got {y.shape}")

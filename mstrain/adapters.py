@@ -1,6 +1,7 @@
 """Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from mstrain import checks, metrics
@@ -32,8 +33,9 @@ def to_hooks(callbacks: Any, *, verbose: bool, history: History | None = None) -
 class _MetricMeter(Meter):
     """A built-in metric's sums are taken inside the step if it has any. Other metrics are updated on the host."""
 
-    def __init__(self, metric: Metric) -> None:
-        self.metric, self.name, self._form = metric, metric.name, OutputForm()
+    def __init__(self, metric: Metric, output: str | None) -> None:
+        self.metric, self.output, self._form = metric, output, OutputForm()
+        self.name = metric.name if output is None else f"{output}_{metric.name}"
 
     def follow(self, form: OutputForm) -> None:
         self._form = form
@@ -63,10 +65,14 @@ class _MetricMeter(Meter):
 
 
 def to_meters(given: Any) -> list[Meter]:
-    """Meters for the names and `Metric`s in `given`."""
-    meters: list[Meter] = []
-    for metric in map(metrics.get, _listed(given, str)):
-        if metric.name in ("loss", *(meter.name for meter in meters)):
-            raise ValueError(f"metrics: two logs would be called {metric.name!r}. Give the metric another name.")
-        meters.append(_MetricMeter(metric))
-    return meters
+    """Meters for the names and `Metric`s in a list, or in a dict of lists by output."""
+    meters: list[_MetricMeter] = []
+    for output, listed in given.items() if isinstance(given, Mapping) else [(None, given)]:
+        for metric in map(metrics.get, _listed(listed, str)):
+            # One list may serve several outputs, whose sums must stay apart.
+            is_shared = any(meter.metric is metric for meter in meters)
+            meter = _MetricMeter(copy.deepcopy(metric) if is_shared else metric, output)
+            if metric.name == "loss" or any(other.name == meter.name for other in meters):
+                raise ValueError(f"metrics: two logs would be called {meter.name!r}. Give the metric another name.")
+            meters.append(meter)
+    return list(meters)

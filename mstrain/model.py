@@ -156,10 +156,10 @@ class Model:
     def compile(
         self,
         optimizer: Any = None,
-        loss: str | Loss | Callable[[Any, Any], Any] | None = None,
+        loss: str | Loss | Callable[[Any, Any], Any] | Mapping[str, Any] | None = None,
         *,
         learning_rate: float | Callable[[Any], Any] | None = None,
-        metrics: Iterable[str | Metric] = (),
+        metrics: Iterable[str | Metric] | Mapping[str, Iterable[str | Metric]] = (),
         trainable: str | Sequence[str] | None = None,
         freeze_batch_norm: bool = False,
         lora: LoRA | None = None,
@@ -173,8 +173,9 @@ class Model:
             optimizer: "sgd", "momentum", "adam", "adamw", an `Optimizer` with options, or an optax transformation. By
                 default the file's, or "adam".
             loss: The name of a `Loss`, a `Loss` with options, or a JAX function `(y_pred, y)` that gives one loss for
-                each example. By default the file's.
+                each example; or a dict of those by output, which are summed. By default the file's.
             learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
+            metrics: Names and `Metric`s, or a dict of lists of them by output.
             trainable: Glob patterns over weight names, of which those that start with "!" exclude, and exact names of
                 constants. By default every weight that is not frozen, or a transfer model's head.
             freeze_batch_norm: Use stored statistics everywhere, while scales and offsets still train.
@@ -203,7 +204,7 @@ class Model:
         validation_data: Any = None,
         validation_split: float | None = None,
         sample_weight: Any = None,
-        class_weight: Mapping[int, float] | Sequence[float] | None = None,
+        class_weight: Mapping[int, float] | Sequence[float] | Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] = (),
         shuffle: bool | None = None,
         seed: int = 0,
@@ -217,10 +218,12 @@ class Model:
         Args:
             x: An array, a tuple of them in input order, or a dict by input name. Without `y`, a loader or any re-iterable
                 of `(x, y)` batches.
+            y: The labels, or a dict of them by output name.
             epochs: How many to run; with `checkpoint`, the total to reach.
             batch_size: 32, or that of a stored step.
             validation_data: `(x, y)`, `(x, y, sample_weight)`, a loader or a re-iterable of batches.
             validation_split: The share of the examples to hold out, chosen by `seed`.
+            sample_weight: A weight for each example or for each label, or a dict of such arrays by output.
             shuffle: Arrays and loaders are shuffled unless this is False. Other streams keep their order.
             seed: With the model's counts, decides order, augmentation and dropout.
             checkpoint: A folder to save the run in after each epoch, and to go on from if it holds one.
@@ -274,12 +277,15 @@ class Model:
         y: Any = None,
         *,
         batch_size: int | None = None,
+        sample_weight: Any = None,
         callbacks: Iterable[Callback] = (),
         verbose: bool = True,
     ) -> dict[str, Any]:
         """The loss and each metric over the data, with every example counted once."""
         session = self._compiled("evaluate")
-        batches = feeding.labelled_batches(session, x, y, metadata=self.metadata, batch_size=batch_size)
+        batches = feeding.labelled_batches(
+            session, x, y, metadata=self.metadata, batch_size=batch_size, sample_weight=sample_weight
+        )
         hooks = adapters.to_hooks(callbacks, verbose=verbose)
         run = Run(self, self._progress.epochs, end_epoch=self._progress.epochs + 1)
         return loop.evaluate(session, batches, hooks, run)
@@ -293,10 +299,10 @@ class Model:
         x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
         return one_or_tuple(self._network.run(self._network.inputs.arrange(x)))
 
-    def train_step(self, x: Any, y: Any) -> float:
+    def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
         session = self._compiled("train_step")
-        outcome = session.train(session.check(*self._preprocessor().batch(x, y)))
+        outcome = session.train(session.check(*self._preprocessor().batch(x, y), sample_weight))
         if not outcome.accepted and outcome.weight:
             loop.warn_of_skipped_step(f"step {self._progress.steps - 1}")
         return outcome.loss
@@ -308,10 +314,10 @@ class Model:
         """
         return proximal_term(self._compiled("proximal"), checks.number("mu", mu, minimum=0))
 
-    def gradients(self, x: Any, y: Any) -> dict[str, np.ndarray]:
+    def gradients(self, x: Any, y: Any, *, sample_weight: Any = None) -> dict[str, np.ndarray]:
         """The gradient of the batch's loss for each trainable weight. Nothing changes."""
         session = self._compiled("gradients")
-        return session.gradients(session.check(*self._preprocessor().batch(x, y)))
+        return session.gradients(session.check(*self._preprocessor().batch(x, y), sample_weight))
 
     def apply_gradients(self, grads: Mapping[str, Any]) -> None:
         """Take one optimizer step from a dict such as `gradients` returns."""

@@ -37,9 +37,12 @@ def _rows(array: np.ndarray, axis: int | None, indices: Any) -> np.ndarray:
     return array if axis is None else array[(*[slice(None)] * axis, indices)]
 
 
-def _label_rows(y: Any, indices: Any) -> Any:
+def label_rows(y: Any, indices: Any) -> Any:
+    """Some rows of labels or weights: of an array, of each in a tuple or a dict, or of None."""
     if isinstance(y, tuple):
         return tuple([part[indices] for part in y])
+    if isinstance(y, dict):
+        return {name: part[indices] for name, part in y.items()}
     return None if y is None else y[indices]
 
 
@@ -91,7 +94,7 @@ class Arrays(Dataset):
 
     def take(self, indices: Any, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
         x = tuple([_rows(array, axis, indices) for array, axis in zip(self.x, self.axes)])
-        return x, _label_rows(self.y, indices)
+        return x, label_rows(self.y, indices)
 
     def digest(self) -> str:
         return digests.of_arrays([*self.x, *as_tuple(self.y)])
@@ -105,7 +108,7 @@ class Arrays(Dataset):
 
         def gather(indices: np.ndarray) -> tuple[Any, Any]:
             x = [array.take(indices, 0, buffer[: len(indices)], "clip") for array, buffer in zip(self.x, buffers)]
-            return tuple(x), _label_rows(self.y, indices)
+            return tuple(x), label_rows(self.y, indices)
 
         return gather
 
@@ -129,7 +132,7 @@ class Labelled(Dataset):
         return merged
 
     def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
-        return self._examples.take(indices, rng)[0], _label_rows(self.y, indices)
+        return self._examples.take(indices, rng)[0], label_rows(self.y, indices)
 
     def fitted_to(self, indices: np.ndarray | None = None) -> "Labelled":
         return Labelled(self._examples.fitted_to(indices), self.y, self._metadata)
@@ -171,7 +174,7 @@ class Indexed(Batches):
     shuffle: bool = False
     augment: bool = False
     seed: int = 0
-    sample_weight: np.ndarray | None = None
+    sample_weight: np.ndarray | dict[str, np.ndarray] | None = None
     subset: np.ndarray | None = None
     fill: bool = False
 
@@ -213,19 +216,16 @@ class Indexed(Batches):
             for step in steps:
                 span = slice(step * size, (step + 1) * size)
                 rows: Any = span if order is None else order[span]
-                yield RawBatch(*take(rows), self._weights(rows))
+                yield RawBatch(*take(rows), label_rows(self.sample_weight, rows))
             return
         positions = np.arange(self.count) if order is None else order
 
         def fetch(step: int) -> RawBatch:
             rows = positions[step * size : (step + 1) * size]
             rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if self.augment else None
-            return RawBatch(*self.dataset.take(rows, rng), self._weights(rows))
+            return RawBatch(*self.dataset.take(rows, rng), label_rows(self.sample_weight, rows))
 
         yield from _prefetched(fetch, steps)
-
-    def _weights(self, rows: Any) -> np.ndarray | None:
-        return None if self.sample_weight is None else self.sample_weight[rows]
 
 
 def _prefetched(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBatch]:
@@ -318,11 +318,12 @@ class Stream(Batches):
         """A dict's inputs, labels and weights. Labels have one of the `LABEL_NAMES`, or the outputs' names."""
         others = [name for name in batch if name not in self.input_names]
         named = [name for name in LABEL_NAMES if name in others]
-        y, taken = None, []
-        if len(named) == 1:
+        y, taken = None, [name for name in self.output_names if name in others]
+        # An output may itself be called "label" or "class", beside others that have labels too.
+        if len(named) == 1 and (len(taken) < 2 or named[0] not in taken):
             y, taken = batch[named[0]], named
-        elif self.output_names and set(self.output_names) <= set(others):
-            y, taken = {name: batch[name] for name in self.output_names}, list(self.output_names)
+        elif taken:
+            y = {name: batch[name] for name in taken}
         weights = batch[_WEIGHTS] if _WEIGHTS in others else None
         x = {name: batch[name] for name in batch if name in self.input_names or name not in (*taken, _WEIGHTS)}
         return RawBatch(next(iter(x.values())) if len(x) == 1 and len(self.input_names) < 2 else x, y, weights)

@@ -17,7 +17,6 @@ from mstrain.federated.mods import Mods
 from mstrain.federated.privacy import Privacy, noisy_logs
 from mstrain.federated.weights import as_record, checked, shared_weights, with_positive_variances
 from mstrain.session.fitting import feeding
-from mstrain.session.objectives.batch import label_arrays
 
 EXAMPLE_COUNT = "num-examples"
 _STATISTICS = "mstrain-statistics"
@@ -167,8 +166,8 @@ class Client:
             return len(x)
         if isinstance(batches := self._batches(x, y), Indexed):
             return batches.count
-        outputs = [spec.name for spec in self.model.outputs]
-        return sum(len(as_tuple(label_arrays(batch.y, outputs))[0]) for batch in batches.epoch())
+        session = self.model._compiled("Client")
+        return sum(len(as_tuple(session.arrange(batch.y))[0]) for batch in batches.epoch())
 
     def _receive(self, content: RecordDict, context: Context, *, noisy: bool) -> tuple[str, list[str]]:
         """Take the message's weights, and return their record's key and their names."""

@@ -35,11 +35,13 @@ class Meter(ABC):
     """A metric as the loop drives it.
 
     Attributes:
+        output: The output that it was given for, if any.
         batch_sums: Runs inside the step, on predictions and labels. Without it, `take` gets those on the host.
     """
 
     name: str
-    batch_sums: Callable[[Any, Any], Any] | None = None
+    output: str | None = None
+    batch_sums: Callable[..., Any] | None = None
 
     @abstractmethod
     def follow(self, form: OutputForm) -> None:
@@ -68,12 +70,19 @@ class Outcome(NamedTuple):
     Attributes:
         accepted: Whether the loss and gradients were finite, and the batch had any weight.
         measured: For each meter, the arguments of `take`.
+        terms: For a sum of losses, each output's loss times its weight, and that weight.
     """
 
     accepted: bool
     loss: float
     weight: float
     measured: list[tuple[Any, ...]]
+    terms: Mapping[str, Sequence[float]] = {}
+
+
+def summed_loss(terms: Mapping[str, Sequence[float]]) -> float:
+    """The sum of the means of `Outcome.terms`. A term without weight adds nothing."""
+    return sum(total / weight for total, weight in terms.values() if weight)
 
 
 class Totals:
@@ -83,6 +92,7 @@ class Totals:
         self.meters = meters
         self.loss_sum = self.weight = 0.0
         self.batches = 0
+        self.terms: dict[str, list[float]] = {}
         for meter in self.meters:
             meter.clear()
 
@@ -91,6 +101,10 @@ class Totals:
             self.loss_sum += outcome.loss * outcome.weight
         self.weight += outcome.weight
         self.batches += 1
+        for name, (total, weight) in outcome.terms.items():
+            sums = self.terms.setdefault(name, [0.0, 0.0])
+            if weight:
+                sums[:] = sums[0] + total, sums[1] + weight
         for meter, arguments in zip(self.meters, outcome.measured):
             meter.take(*arguments)
 
@@ -98,6 +112,10 @@ class Totals:
         if not self.batches:
             return {}
         logs: dict[str, Any] = {"loss": self.loss_sum / self.weight if self.weight else math.nan}
+        if self.terms and self.weight:
+            logs["loss"] = summed_loss(self.terms)
+        for name, (total, weight) in self.terms.items():
+            logs[f"{name}_loss"] = total / weight if weight else math.nan
         for meter in self.meters:
             value = checks.numeric(f"the result of the metric {meter.name!r}", meter.value())
             logs[meter.name] = value.copy() if value.ndim else float(value)
@@ -106,10 +124,12 @@ class Totals:
     def get_state(self) -> dict[str, Any]:
         return {
             "sums": [self.loss_sum, self.weight, self.batches],
+            "terms": {name: list(sums) for name, sums in self.terms.items()},
             "meters": [meter.get_state() for meter in self.meters],
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.loss_sum, self.weight, self.batches = state["sums"]
+        self.terms = {name: list(sums) for name, sums in state.get("terms", {}).items()}
         for meter, meter_state in zip(self.meters, state["meters"], strict=True):
             meter.set_state(meter_state)

@@ -17,7 +17,6 @@ from mstrain.session.network.core import Network
 from mstrain.session.network.outputs import describe_output
 from mstrain.session.objectives.batch import BatchTypes
 from mstrain.session.objectives.label_forms import without_axis
-from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.store import blank
 from mstrain.session.training.train_session import TrainSession
 
@@ -115,7 +114,7 @@ def _layer(node: Node, types: Mapping[str, TensorType]) -> tuple[str, str, str]:
 def _training(session: TrainSession) -> Iterator[str]:
     setup, values = session.setup, session.network.store.values
     origin = "as stored, " if setup.stored else ""
-    yield f"Training: {origin}{setup.objective.label} with {setup.optimizer.label}, in {setup.precision}"
+    yield f"Training: {origin}{session.specs.objective.label} with {setup.optimizer.label}, in {setup.precision}"
     state, gradients = (
         sum(values[name].nbytes for name in names) for names in (session.optimizer.names, setup.trainable)
     )
@@ -137,16 +136,16 @@ def _training(session: TrainSession) -> Iterator[str]:
 
 def _default_types(session: TrainSession) -> BatchTypes | None:
     """The types of the batches that `fit` would make, if the model and its loss tell them."""
-    network, objective = session.network, session.setup.objective
+    network, objective = session.network, session.specs.objective
     is_static = all(isinstance(size, int) for spec in network.inputs.specs for size in spec.shape[1:])
-    if isinstance(objective, CustomLoss) or not is_static:
+    if objective.has_function or len(objective.labelled) > 1 or not is_static:
         return None
     size = default_batch_size(network)
     inputs = [
         blank((size, *shape[1:]), spec.dtype)
         for spec, shape in zip(network.inputs.specs, example_shapes(network.graph))
     ]
-    output = network.at(tuple(array.shape for array in inputs))[1][0].shape
+    output = network.at(tuple(array.shape for array in inputs))[1][objective.position or 0].shape
     for shape, dtype in ((without_axis(output, objective.class_axis), np.int32), (output, np.float32)):
         with contextlib.suppress(ValueError):
             return session.check(tuple(inputs), blank(shape, dtype)).types

@@ -8,7 +8,6 @@ from mstrain.errors import refuse
 from mstrain.formats.model_file import ModelFile, StoredTraining
 from mstrain.graph import Graph, TensorSpec
 from mstrain.session.network.core import Network
-from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 from mstrain.session.programs.spec import Goal
 from mstrain.session.step_builder import StepBuilder
@@ -51,7 +50,7 @@ def _require_expressible(session: TrainSession) -> None:
         reasons.append("it computes in float32, and cannot hold another `precision`")
     if setup.accumulate > 1:
         reasons.append("it cannot hold `accumulate`")
-    if isinstance(setup.objective, CustomLoss):
+    if setup.objective.has_function:
         reasons.append("it cannot hold a loss that is a function; use a named loss")
     if not session.last_step and not setup.stored:
         reasons.append("it has the batch size and label form last trained with, so train first")

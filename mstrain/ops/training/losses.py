@@ -56,13 +56,15 @@ def loss(
         smoothing: The share of each label that is spread evenly over the classes.
         normalised: `y_pred` holds log-probabilities, which get no softmax.
     """
+    # An example counts as 1, unless each of its labels has a weight.
+    unit = 1 if weights is not None and weights.ndim > 1 else y_pred.size // len(y_pred)
     if kind == "binary_cross_entropy":
         smoothed = y * (1 - smoothing) + smoothing / 2 if smoothing else y
         mean, total = _weighted_mean(sigmoid_cross_entropy(y_pred, smoothed), weights, y != ignored)
-        return mean, total / (y_pred.size // len(y_pred))
+        return mean, total / unit
     if kind in _ELEMENTWISE:
         mean, total = _weighted_mean(_ELEMENTWISE[kind](y_pred, y), weights)
-        return mean, total / (y_pred.size // len(y_pred))
+        return mean, total / unit
     logarithms = y_pred if normalised else jax.nn.log_softmax(y_pred, class_axis)
     if kind == "kl":
         terms = y * (jnp.log(jnp.where(y > 0, y, 1)) - logarithms)
@@ -79,10 +81,13 @@ def loss(
 
 
 @op("DiceLosses")
-def dice_losses(p: Array, y: Array, *, class_axis: int | None, ignored: int = IGNORED_LABEL) -> Array:
+def dice_losses(
+    p: Array, y: Array, weights: Array | None = None, *, class_axis: int | None, ignored: int = IGNORED_LABEL
+) -> Array:
     """`1 - (2 sum(p y) + 1e-5) / (sum(p) + sum(y) + 1e-5)` for each example and class, with sums over positions.
 
-    Labels have the shape of the probabilities `p`, or are integers without the class axis.
+    Labels have the shape of the probabilities `p`, or are integers without the class axis. `weights` have its
+    rank, and scale the positions in each sum.
     """
     counted = y != ignored
     if class_axis is not None and y.ndim < p.ndim:
@@ -90,7 +95,7 @@ def dice_losses(p: Array, y: Array, *, class_axis: int | None, ignored: int = IG
         y = jax.nn.one_hot(y, p.shape[class_axis], dtype=p.dtype, axis=class_axis)
     p, y = jnp.where(counted, p, 0), jnp.where(counted, y, 0)
     positions = tuple(axis for axis in range(1, p.ndim) if axis != class_axis) or tuple(range(1, p.ndim))
-    overlap, total = (p * y).sum(positions), (p + y).sum(positions)
+    overlap, total = ((terms if weights is None else terms * weights).sum(positions) for terms in (p * y, p + y))
     return 1 - (2 * overlap + _DICE_SMOOTHING) / (total + _DICE_SMOOTHING)
 
 
@@ -113,7 +118,9 @@ def ctc_losses(logits: Array, labels: Array, frames: Array | None = None) -> Arr
 
 @op("MeanLoss")
 def mean_loss(losses: Array, weights: Array | None = None) -> tuple[Array, Array]:
-    """A batch's weighted mean loss and its weight, from the losses of each example."""
+    """A batch's weighted mean loss and its weight, from the losses of each example, or from those of `weights`' shape."""
+    if weights is not None and weights.ndim > 1:
+        return _weighted_mean(losses, weights)
     return _weighted_mean(losses.reshape(len(losses), -1).mean(1), weights)
 
 

@@ -1,10 +1,11 @@
 """Refusing a wrong label or id anywhere in the data, before any step has changed a weight."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from mstrain.data.batches import Arrays, Labelled, as_tuple
+from mstrain.data.batches import Arrays, Labelled, as_tuple, label_rows
 from mstrain.data.dataset import Dataset
 from mstrain.data.labels import place_in_y, rarest_class
 from mstrain.data.loader import Loader
@@ -15,8 +16,8 @@ from mstrain.session.training.train_session import TrainSession
 _CHECKED_AT_ONCE = 2**20
 
 
-def check_examples(session: TrainSession, data: Dataset, batch_size: int) -> None:
-    """Check what needs no reading of files: the values and labels of arrays, and the labels of loaders."""
+def check_examples(session: TrainSession, data: Dataset, batch_size: int, sample_weight: Any = None) -> None:
+    """Check what needs no reading of files: the values and labels of arrays, the labels of loaders, and the weights."""
     network = session.network
     if isinstance(data, Arrays):
         network.inputs.check_shapes([array.shape for array in data.x], data.axes)
@@ -32,7 +33,12 @@ def check_examples(session: TrainSession, data: Dataset, batch_size: int) -> Non
         y, place = (data.labels, data.place) if isinstance(data, Loader) else (data.y, place_in_y)
     else:
         return
-    _check_labels(session, as_tuple(y), network.at(shapes)[1], place, data.metadata.get("classes"))
+    outputs = network.at(shapes)[1]
+    _check_labels(session, as_tuple(y), outputs, place, data.metadata.get("classes"))
+    if sample_weight is not None:
+        objective, rows = session.specs.objective, slice(batch_size)
+        labels = objective.labels(label_rows(as_tuple(y), rows), outputs)
+        objective.weights(labels, outputs, label_rows(sample_weight, rows), None)
 
 
 def _check_values(network: Network, data: Arrays) -> None:
@@ -59,12 +65,12 @@ def _check_labels(
         labels = tuple(array[start:stop] for array in y)
         kinds = [kind._replace(shape=(len(labels[0]), *kind.shape[1:])) for kind in outputs]
         try:
-            session.setup.objective.labels(labels, kinds)
+            session.specs.objective.labels(labels, kinds)
         except ValueError as error:
             return error
         return None
 
-    widest = max(1, *(array[0].size for array in y), int(np.prod(outputs[0].shape[1:])))
+    widest = max(1, *(array[0].size for array in y), *(int(np.prod(kind.shape[1:])) for kind in outputs))
     rows, count = max(1, _CHECKED_AT_ONCE // widest), len(y[0])
     for start in range(0, count, rows):
         stop = min(start + rows, count)

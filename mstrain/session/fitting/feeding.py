@@ -13,8 +13,7 @@ from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.ops import OPS
 from mstrain.session.fitting.data_checks import check_examples
 from mstrain.session.network.core import Network
-from mstrain.session.objectives.batch import label_arrays
-from mstrain.session.objectives.label_forms import sample_weights
+from mstrain.session.objectives.label_forms import is_by_output, sample_weights
 from mstrain.session.training.train_session import TrainSession
 
 DEFAULT_BATCH_SIZE = 32
@@ -76,21 +75,31 @@ def labelled_batches(
             )
         return stream_of(network, preprocessor, name)
     else:
-        dataset = _in_memory(network, preprocessor, y, name)
+        dataset = _in_memory(session, preprocessor, y, name)
     if not len(dataset):
         raise ValueError(f"{name}: expected at least one example, got none")
-    weights = None if sample_weight is None else sample_weights(sample_weight, len(dataset))
+    weights = _checked_weights(sample_weight, len(dataset))
     size = batch_size or usual_size or default_batch_size(network)
     _refuse_time_major(network, name)
-    check_examples(session, dataset, min(size, len(dataset)))
+    check_examples(session, dataset, min(size, len(dataset)), weights)
     return Indexed(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
 
 
-def _in_memory(network: Network, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
+def _checked_weights(given: Any, count: int) -> Any:
+    if is_by_output(given):
+        named = {name: values for name, values in given.items() if values is not None}
+        return {
+            name: sample_weights(values, count, f"sample_weight[{name!r}]") for name, values in named.items()
+        } or None
+    return None if given is None else sample_weights(given, count)
+
+
+def _in_memory(session: TrainSession, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
+    network = session.network
     x, y, found = preprocessor.whole(y)
     if y is None:
         raise ValueError(f"y: expected labels for {name}, which is neither a loader nor an iterable of (x, y) batches")
-    labels = label_arrays(y, network.graph.outputs)
+    labels = session.arrange(y)
     if isinstance(x, Dataset):
         return Labelled(x, labels, found)
     return Arrays(network.inputs.arrange(x), labels, example_axes(network), found)
@@ -172,10 +181,15 @@ class FitData:
             raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
         x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
         size = self.training.batch_size if isinstance(self.training, Indexed) else None
+        trained = self._session.specs.objective
         try:
-            return labelled_batches(
+            batches = labelled_batches(
                 self._session, x, y, metadata=metadata, name="validation_data", usual_size=size, sample_weight=weights
             )
+            # One named loss goes where the labels say, which must be where those of the training data did.
+            if isinstance(self.training, Indexed) and self._session.specs.objective.labelled != trained.labelled:
+                raise ValueError(f"y: expected labels for the outputs {list(trained.labelled)}, got {list(y)}")
+            return batches
         except ValueError as error:
             # The checks speak of x and y, which would point at the training data.
             if "validation_data" not in str(error):

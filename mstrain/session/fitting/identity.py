@@ -12,6 +12,7 @@ from mstrain.data.batches import Batches, Indexed, Stream
 from mstrain.data.dataset import Dataset
 from mstrain.session.fitting.loop import Fit
 from mstrain.session.network.core import Network
+from mstrain.session.objectives.label_forms import is_by_output
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 from mstrain.session.store import Store
 from mstrain.session.training.optimizer_state import OptimizerState
@@ -109,6 +110,8 @@ def _digest_of(nested: Any) -> str | None:
 
 
 def _listed(class_weight: Any) -> list[Any]:
+    if is_by_output(class_weight):
+        return [[name, _listed(weights)] for name, weights in sorted(class_weight.items()) if weights is not None]
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else enumerate(np.asarray(class_weight))
     return sorted([int(label), float(weight)] for label, weight in pairs)
 

@@ -1,15 +1,18 @@
 """The train loop."""
 
+import copy
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from mstrain.data.batches import Batches, Stream
+from mstrain.data.batches import Batches, RawBatch, Stream
 from mstrain.session.fitting.divergence import DivergenceGuard
 from mstrain.session.hooks import Hook, at_point
 from mstrain.session.meters import Totals
+from mstrain.session.objectives.batch import Batch
 from mstrain.session.run import Run
 from mstrain.session.training.train_session import TrainSession
 
@@ -131,9 +134,9 @@ class Fit:
         def position() -> Position:
             return Position(done, skipped, totals.get_state())
 
-        with closing(self.batches.epoch(run.epoch, done)) as batches:  # type: ignore[type-var]
-            while not run.stop_requested and (raw := next(batches, None)) is not None:
-                batch = session.check(*raw, class_weight=self.class_weight)
+        with closing(self.batches.epoch(run.epoch, done)) as raw_batches:  # type: ignore[type-var]
+            batches = self._checked(raw_batches)
+            while not run.stop_requested and (batch := next(batches, None)) is not None:
                 run.step = done
                 step_begin(run)
                 outcome = session.train(batch, may_be_short=done > 0)
@@ -166,6 +169,24 @@ class Fit:
         if not skipped and not totals.weight:
             raise ValueError(f"epoch {run.epoch}: no example has any weight, or a label that is not ignored")
         return False
+
+    def _checked(self, raw_batches: Iterator[RawBatch]) -> Iterator[Batch]:
+        """The batches as steps take them. A sum of losses reads those of a whole update first, to learn their weights."""
+        session = self.session
+        batches = (session.check(*raw, class_weight=self.class_weight) for raw in raw_batches)
+        for batch in batches:
+            if session.setup.accumulate == 1 or session.pending[0] or not session.specs.factor_names:
+                yield batch
+                continue
+            # Copies, since the next batch may reuse the memory. A batch without weight is no part of an update.
+            ahead, counted = [], 0
+            for each in itertools.chain([batch], batches):
+                ahead.append(copy.deepcopy(each))
+                counted += any(session.term_shares([each]))
+                if counted == session.setup.accumulate:
+                    break
+            session.shares = session.term_shares(ahead)
+            yield from ahead
 
     def _diverged(self, skipped: int) -> FloatingPointError:
         advice = self.guard.cause() or "Look for NaN in the data, or lower the learning rate."

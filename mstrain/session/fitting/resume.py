@@ -151,7 +151,7 @@ class _Checkpointer:
                 session.steps.forget()
             network.store.write({name: value for name, value in variables.items() if name not in self._unsaved_edits})
             vars(session.progress).update(saved["progress"])
-            session.pending = saved["pending"]
+            session.pending, session.shares = saved["pending"], list(saved.get("shares", ()))
             session.optimizer.updates = saved["updates"]
             if not (saved["scheduled"] or has_new_rate):
                 session.optimizer.schedule = None
@@ -189,6 +189,7 @@ class _Checkpointer:
                 "variables": session.network.store.read_all(self._variables()),
                 "progress": {"epochs": progress.epochs, "steps": progress.steps, "seed": progress.seed},
                 "pending": session.pending,
+                "shares": session.shares,
                 "updates": session.optimizer.updates,
                 "scheduled": session.optimizer.schedule is not None,
                 "past rates": identity.past_rates(session.optimizer),

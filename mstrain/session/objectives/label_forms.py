@@ -1,7 +1,7 @@
 """Converting users' labels and weights to the shape that a model's output needs. Nothing is ever broadcast."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -92,15 +92,66 @@ def one_hot(classes: np.ndarray, count: int, axis: int) -> np.ndarray:
     return np.moveaxis(classes[..., None] == np.arange(count), -1, axis).astype(np.float32)
 
 
-def sample_weights(values: Any, count: int) -> np.ndarray:
-    """One weight for each of `count` examples."""
-    weights = checks.numeric("sample_weight", values)
-    if weights.shape[:1] != (count,) or weights.size != count:
-        raise ValueError(f"sample_weight: expected shape ({count},), got {weights.shape}")
+def is_by_output(values: Any) -> bool:
+    """Whether `values` is a dict by output name, rather than one of a number for each class."""
+    if not isinstance(values, Mapping) or not values:
+        return False
+    return all(isinstance(key, str) and not np.isscalar(value) for key, value in values.items())
+
+
+def require_outputs(argument: str, names: Collection[Any], known: Collection[str], whose: str = "the model's") -> None:
+    """Refuse names that are none of the outputs `known`."""
+    for name in names:
+        if name not in known:
+            hint = checks.suggestion(str(name), known)
+            raise ValueError(f"{argument}: {name!r} is none of {whose} outputs {list(known)}.{hint}")
+
+
+def name_output(error: Exception, output: str) -> None:
+    """Turn a message that starts with an argument, such as "y: ", into one about its entry for `output`."""
+    argument, _, reason = str(error).partition(": ")
+    error.args = (f"{argument}[{output!r}]: {reason}" if argument.isidentifier() else f"output {output!r}: {error}",)
+
+
+def sample_weights(values: Any, count: int, place: str = "sample_weight") -> np.ndarray:
+    """Float32 weights for `count` examples: a vector, unless an example has several."""
+    weights = checks.numeric(place, values)
+    if weights.shape[:1] != (count,) or (count and not weights.size):
+        raise ValueError(f"{place}: expected shape ({count},), or that of the labels, got {weights.shape}")
     if count and not 0 <= weights.min() <= weights.max() < math.inf:
-        wrong = weights[~((weights >= 0) & (weights < math.inf))]
-        raise ValueError(f"sample_weight: expected finite weights of at least 0, got {wrong[0]}")
-    return weights.reshape(count).astype(np.float32, copy=False)
+        wrong = tuple(np.argwhere(~((weights >= 0) & (weights < math.inf)))[0])
+        raise ValueError(f"{place}: expected finite weights of at least 0, got {weights[wrong]} in row {wrong[0]}")
+    return (weights.reshape(count) if weights.size == count else weights).astype(np.float32, copy=False)
+
+
+def label_weights(weights: np.ndarray, shape: Ints) -> np.ndarray:
+    """Weights for each of the losses of `shape`. They may lack one axis, such as the channels, if it is clear which."""
+    if checks.same_but_for_ones(weights.shape, shape):
+        return weights.reshape(shape)
+    spread = {(*shape[:axis], 1, *shape[axis + 1 :]) for axis in range(1, len(shape))}
+    fitting = {weights.shape} & spread or {each for each in spread if checks.same_but_for_ones(weights.shape, each)}
+    if len(fitting) > 1:
+        raise ValueError(
+            f"sample_weight: the shape {weights.shape} fits labels of shape {shape} in several ways. "
+            f"Reshape it to {' or '.join(map(str, sorted(fitting)))}."
+        )
+    if not fitting:
+        raise ValueError(f"sample_weight: expected shape ({shape[0]},), or {shape} for each label, got {weights.shape}")
+    return np.broadcast_to(weights.reshape(fitting.pop()), shape).copy()
+
+
+def position_weights(weights: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
+    """Weights for each pixel or token of an output of `shape`, whose classes lie on `axis`."""
+    positions = without_axis(shape, axis)
+    if not checks.same_but_for_ones(weights.shape, positions):
+        each = f", or {positions} for each label" if math.prod(positions[1:]) > 1 else ""
+        raise ValueError(f"sample_weight: expected shape ({shape[0]},){each}, got {weights.shape}")
+    return weights.reshape(positions)
+
+
+def total_weight(counted: np.ndarray, weights: tuple[np.ndarray, ...]) -> float:
+    """The weight of the labels that are `counted`, under no weights or under one array of them."""
+    return float((combined(weights[0], counted) if weights else counted).sum(dtype=np.float64))
 
 
 def class_weight_table(class_weight: Any, classes: int) -> np.ndarray:
@@ -124,8 +175,8 @@ def class_weights(labels: np.ndarray, table: np.ndarray, axis: int) -> np.ndarra
     return np.moveaxis(labels, axis, -1) @ table if labels.dtype.kind == "f" else table.take(labels, mode="clip")
 
 
-def combined(by_example: np.ndarray | None, by_label: np.ndarray) -> np.ndarray:
-    """The product of weights for each example and weights for each of their labels, in float32."""
-    if by_example is not None:
-        by_label = by_example.reshape(-1, *(1,) * (by_label.ndim - 1)) * by_label
-    return by_label.astype(np.float32)
+def combined(weights: np.ndarray | None, by_label: np.ndarray) -> np.ndarray:
+    """The product of two arrays of weights, of which one may have only the leading axes of the other, in float32."""
+    if weights is not None:
+        by_label = (weights.T * by_label.T).T
+    return by_label.astype(np.float32, order="C")

@@ -1,106 +1,52 @@
-"""Losses: what labels each takes, and the nodes that it adds to a graph."""
+"""Losses that are given as code: a user's function, or a part of a stored training graph."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mstrain import checks
 from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.training.losses import IGNORED_LABEL
-from mstrain.passes.analysis.outputs import OutputMeaning
 from mstrain.session.meters import OutputForm
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives import label_forms
-
-Arrays = tuple[np.ndarray, ...]
-Types = Sequence[TensorType]
+from mstrain.session.objectives.base import Arrays, BaseObjective, LossOperands, Types
 
 _UNUSUAL_COUNT = 7919  # a batch size that no other axis is likely to have
 _CATEGORICAL_OPS = ("SoftmaxCrossEntropy", "SparseCrossEntropy", "NegativeLogLikelihood", "LogSoftmax", "OneHot")
 
 
-class LossOperands(NamedTuple):
-    """The names of a step's labels and of its weights, if it has any, and the types that its loss will read.
-
-    Attributes:
-        exported: The step is to be stored in a file, whose predictions must be what its loss reads.
-    """
-
-    labels: Sequence[str]
-    weights: str
-    output_types: Types
-    label_types: Types
-    exported: bool = False
-
-
 @dataclass(frozen=True)
-class Objective(ABC):
-    """A loss on a model.
-
-    Attributes:
-        meaning: What the output that the labels describe holds, such as logits.
-        position: That output's place among the model's, or None if there are several that labels may describe.
-    """
-
-    meaning: OutputMeaning
-    position: int | None
-
-    @property
-    def form(self) -> OutputForm:
-        """How metrics are to read the output and the labels."""
-        return OutputForm(self.meaning, self.position)
-
-    @property
-    def class_axis(self) -> int:
-        """The likeliest axis of classes, before any labels are seen."""
-        return (self.meaning.class_axes or (-1,))[-1]
-
-    @property
-    @abstractmethod
-    def label(self) -> str:
-        """The loss's name in messages."""
-
-    @abstractmethod
-    def labels(self, y: Arrays, outputs: Types) -> Arrays:
-        """`y` in the form that the loss's nodes read."""
-
-    @abstractmethod
-    def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
-        """Add the loss of the outputs of `graph`, and return it with the batch's weight."""
-
-    def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
-        """The weight that each example gets from its class."""
-        if len(labels) != 1 or len(outputs) != 1 or outputs[0].ndim > 2:
-            raise ValueError(f"class_weight: {self.label} needs one class for each example here. Use sample_weight.")
-        shape = (outputs[0].shape[0], max(2, outputs[0].size // outputs[0].shape[0]))
-        return label_forms.class_weights(
-            label_forms.class_labels(labels[0], shape, -1), label_forms.class_weight_table(class_weight, shape[1]), -1
-        )
-
-
-@dataclass(frozen=True)
-class CustomLoss(Objective):
+class CustomLoss(BaseObjective):
     function: Callable[[Any, Any], Any]
 
     @property
     def label(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
+    @property
+    def has_function(self) -> bool:
+        return True
+
     def labels(self, y: Arrays, outputs: Types) -> Arrays:
         return tuple([narrow(part, "y") for part in y])
+
+    def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
+        # Only tracing the function shows the shape of its losses, so `attach` checks these.
+        return weights
 
     def _call(self, outputs: Sequence[Any], labels: Sequence[Any]) -> Any:
         return jnp.asarray(self.function(one_or_tuple(outputs), one_or_tuple(labels)))
 
-    def check(self, outputs: Types, labels: Types) -> None:
-        """Refuse a function that does not give one loss for each example, or that pairs examples with others' labels."""
+    def _checked_shape(self, outputs: Types, labels: Types) -> tuple[int, ...]:
+        """The losses' shape. Refuses a function that gives no row for each example, or pairs it with others' labels."""
         count = labels[0].shape[0]
 
         def trace(count: int) -> Any:
@@ -125,26 +71,35 @@ class CustomLoss(Objective):
             for output, label in zip(outputs, labels)
         )
         if not column_meets_row:
-            return
+            return shape
         values = (value for equation in trace(_UNUSUAL_COUNT).eqns for value in equation.outvars)
         if any(getattr(value.aval, "shape", ()).count(_UNUSUAL_COUNT) > 1 for value in values):
             raise ValueError(
                 f"loss: {self.label} broadcasts predictions of shape {outputs[0].shape} against labels of shape "
                 f"{labels[0].shape}, pairing every example with every label. Give both one shape."
             )
+        return shape
 
     def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
-        count, labels, weights = len(graph.outputs), operands.labels, operands.weights
+        count, shape = len(graph.outputs), self._checked_shape(operands.output_types, operands.label_types)
+        if operands.weights and operands.weight_types[0].ndim > 1:
+            weighted = operands.weight_types[0].shape
+            if not checks.same_but_for_ones(weighted, shape):
+                raise ValueError(
+                    f"sample_weight: expected shape ({shape[0]},) or {shape}, that of the losses which {self.label} "
+                    f"gives, got {weighted}"
+                )
+            shape = weighted
 
         def losses(*values: Any) -> Any:
-            return self._call(values[:count], values[count:]).astype(jnp.float32)
+            return self._call(values[:count], values[count:]).astype(jnp.float32).reshape(-1, *shape[1:])
 
-        each = builder.add("Apply", *graph.outputs, *labels, name="loss", function=losses)
-        return builder.add_many("MeanLoss", 2, each, weights, name="loss")
+        each = builder.add("Apply", *graph.outputs, *operands.labels, name="loss", function=losses)
+        return builder.add_many("MeanLoss", 2, each, *operands.weights, name="loss")
 
 
 @dataclass(frozen=True)
-class FileLoss(Objective):
+class FileLoss(BaseObjective):
     """The loss of a stored training graph."""
 
     training: StoredTraining
@@ -160,6 +115,18 @@ class FileLoss(Objective):
     @cached_property
     def _categorical(self) -> bool:
         return any(node.op.removesuffix("Grad") in _CATEGORICAL_OPS for node in self.training.loss.nodes)
+
+    @cached_property
+    def _class_labels(self) -> set[str]:
+        """The label inputs that hold classes. In a sum of losses, others may be a regression's targets."""
+        names, loss = {spec.name for spec in self._specs}, self.training.loss
+        if len(names) == 1:
+            return names if self._categorical else set()
+        read = (
+            name for node in loss.nodes if node.op.removesuffix("Grad") in _CATEGORICAL_OPS for name in node.outputs
+        )
+        integers = {spec.name for spec in self._specs if spec.dtype.kind != "f"}
+        return names & {*loss.ancestors(read), *integers} if self._categorical else set()
 
     @cached_property
     def _ignored(self) -> int | None:
@@ -180,14 +147,21 @@ class FileLoss(Objective):
             raise ValueError(
                 f"y: expected an array for each of the label inputs {list(self.training.labels)}, got {len(y)}"
             )
-        return tuple([self._label(part, spec, outputs[0]) for part, spec in zip(y, self._specs)])
+        described = outputs if len(outputs) == len(y) else outputs[:1] * len(y)
+        return tuple([self._label(*each) for each in zip(y, self._specs, described)])
+
+    def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
+        raise ValueError(
+            f"sample_weight: the file's loss takes one weight for each example, got shape {weights.shape}. "
+            "For one for each label, compile with a named loss."
+        )
 
     def _label(self, y: np.ndarray, spec: TensorSpec, output: TensorType) -> np.ndarray:
         shape: Any = (len(y), *spec.shape[1:])
         dtype, dense = narrow_dtype(spec.dtype), shape == output.shape
         axis = None
         # A stored loss may have been written for rows that are no distribution.
-        if self._categorical and not (dense and y.shape == shape):
+        if spec.name in self._class_labels and not (dense and y.shape == shape):
             axis = self.meaning.class_axis(output.shape, y.shape if dense else shape)
         if axis is not None and (dense or np.prod(shape) * output.shape[axis] == output.size):
             y = label_forms.class_labels(y, output.shape, axis, self.form.ignored)
@@ -208,7 +182,7 @@ class FileLoss(Objective):
         return convert(y if y.shape == shape else label_forms.targets(y, shape), dtype, "y")
 
     def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
-        loss, labels, weights = self.training.loss, operands.labels, operands.weights
+        loss, labels, weights = self.training.loss, operands.labels, next(iter(operands.weights), "")
         penalised = sorted(loss.variables)
         builder.tensors.update((name, loss.tensors[name]) for name in penalised)
         closed = loss.replace(
@@ -224,7 +198,7 @@ class FileLoss(Objective):
 
     def label_counts(self, builder: Builder, labels: Sequence[str]) -> str | None:
         """If the loss ignores labels, add nodes that give each example's weight: the number of labels that count."""
-        if self._ignored is None:
+        if self._ignored is None or len(labels) > 1:
             return None
         counted = builder.add("NotEqual", builder.add("Flatten", labels[0]), builder.constant(np.int32(self._ignored)))
         return builder.add("Reduce", builder.add("Cast", counted, dtype=np.dtype(np.float32)), kind="sum", axes=(1,))

@@ -15,12 +15,12 @@ from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX
 from mstrain.passes.logits import LogitWriter
 from mstrain.session.meters import OutputForm
 from mstrain.session.objectives import label_forms
-from mstrain.session.objectives.losses import Arrays, LossOperands, Objective, Types
+from mstrain.session.objectives.base import Arrays, BaseObjective, LossOperands, Types
 from mstrain.session.objectives.options import Loss
 
 
 @dataclass(frozen=True)
-class NamedLoss(Objective):
+class NamedLoss(BaseObjective):
     """A loss of one output and one array of labels."""
 
     position: int
@@ -57,7 +57,7 @@ class NamedLoss(Objective):
     def _loss_node(self, builder: Builder, y_pred: str, operands: LossOperands, **attrs: Any) -> tuple[str, ...]:
         attrs |= {"ignored": self.options.ignore_label, "smoothing": self.options.label_smoothing}
         changed = {key: value for key, value in attrs.items() if value != OPS["Loss"].defaults[key]}
-        inputs = y_pred, *operands.labels, operands.weights
+        inputs = y_pred, *operands.labels, *operands.weights
         return builder.add_many("Loss", 2, *inputs, name="loss", kind=self.options.name, **changed)
 
     def _class_axis(self, shape: Ints, labels: Ints | None) -> int:
@@ -70,7 +70,19 @@ class NamedLoss(Objective):
         return axis
 
 
-class RegressionLoss(NamedLoss):
+class ElementwiseLoss(NamedLoss):
+    """A mean over all elements of the output."""
+
+    def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
+        return label_forms.label_weights(weights, labels[0].shape)
+
+    def batch_weight(self, labels: Arrays, outputs: Types, weights: Arrays) -> float:
+        y = labels[0]
+        counted = y != self.form.ignored if self.form.masks_elements else np.ones(y.shape, bool)
+        return label_forms.total_weight(counted, weights) / (1 if weights and weights[0].ndim > 1 else y[0].size)
+
+
+class RegressionLoss(ElementwiseLoss):
     def _labels(self, y: np.ndarray, shape: Ints) -> np.ndarray:
         return label_forms.targets(y, shape)
 
@@ -98,13 +110,24 @@ class CrossEntropyLoss(NamedLoss):
         axis = -1 if axis == len(shape) - 1 else axis
         return self._loss_node(builder, scores, operands, class_axis=axis, normalised=normalised)
 
+    def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
+        shape = outputs[self.position].shape
+        return label_forms.position_weights(weights, shape, self._class_axis(shape, labels[0].shape))
+
+    def batch_weight(self, labels: Arrays, outputs: Types, weights: Arrays) -> float:
+        y, shape = labels[0], outputs[self.position].shape
+        if y.dtype.kind != "f":
+            return label_forms.total_weight(y != self.options.ignore_label, weights)
+        positions = label_forms.without_axis(shape, self._class_axis(shape, y.shape))
+        return label_forms.total_weight(np.ones(positions, bool), weights)
+
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         shape = outputs[self.position].shape
         axis = self._class_axis(shape, labels[0].shape)
         return label_forms.class_weights(labels[0], label_forms.class_weight_table(class_weight, shape[axis]), axis)
 
 
-class BinaryCrossEntropyLoss(NamedLoss):
+class BinaryCrossEntropyLoss(ElementwiseLoss):
     @property
     def form(self) -> OutputForm:
         return OutputForm(self.meaning, self.position, ignored=self.options.ignore_label, masks_elements=True)
@@ -141,8 +164,21 @@ class DiceLoss(NamedLoss):
         activation = SIGMOID if axis is None else SOFTMAX
         probabilities = self._logits(builder, graph, operands).probabilities(activation, axis or -1)
         attrs: dict[str, Any] = {"class_axis": axis, "ignored": self.options.ignore_label}
-        each = builder.add("DiceLosses", probabilities, *operands.labels, name="loss", **attrs)
-        return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
+        # Weights for each pixel belong inside the sums.
+        is_inside = bool(operands.weights) and operands.weight_types[0].ndim > 1
+        inside, outside = (operands.weights, ()) if is_inside else ((), operands.weights)
+        each = builder.add("DiceLosses", probabilities, *operands.labels, *inside, name="loss", **attrs)
+        return builder.add_many("MeanLoss", 2, each, *outside, name="loss")
+
+    def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
+        shape = outputs[self.position].shape
+        axis = self.meaning.class_axis(shape, labels[0].shape, exclusive=False)
+        if axis is None or weights.shape == shape:
+            return label_forms.label_weights(weights, shape)
+        return np.expand_dims(label_forms.position_weights(weights, shape, axis), axis)
+
+    def batch_weight(self, labels: Arrays, outputs: Types, weights: Arrays) -> float:
+        return super().batch_weight(labels, outputs, () if weights and weights[0].ndim > 1 else weights)
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         raise ValueError("class_weight: dice gives every class the same weight. Use sample_weight.")
@@ -183,4 +219,4 @@ class CTCLoss(NamedLoss):
         masks, in_doubt = find_masks(context, graph.outputs[self.position], axes[1], axes[0])
         frames = add_masks(builder, context, masks) if masks and not in_doubt else ""
         each = builder.add("CTCLosses", scores, *operands.labels, frames, name="loss")
-        return builder.add_many("MeanLoss", 2, each, operands.weights, name="loss")
+        return builder.add_many("MeanLoss", 2, each, *operands.weights, name="loss")

@@ -7,7 +7,7 @@ from typing import Any
 from mstrain import checks
 from mstrain.session.network.core import Network
 from mstrain.session.network.names import matching
-from mstrain.session.objectives.losses import Objective
+from mstrain.session.objectives.base import BaseObjective
 from mstrain.session.optimizers.base import BaseOptimizer
 from mstrain.session.optimizers.named import named_optimizer
 from mstrain.session.optimizers.options import DEFAULTS, Optimizer
@@ -26,7 +26,7 @@ class Setup:
     """
 
     optimizer: BaseOptimizer
-    objective: Objective
+    objective: BaseObjective
     trainable: tuple[str, ...]
     learning_rate: Rate = None
     freeze_batch_norm: bool = False

@@ -11,7 +11,7 @@ from mstrain.passes.precision import PRECISIONS
 from mstrain.session.meters import Meter
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
-from mstrain.session.objectives.choice import choose_objective, remember_stated
+from mstrain.session.objectives.choice import adopt, choose_objective
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.optimizer_state import check_rate
 from mstrain.session.training.setup import Setup, checked_rate, choose_optimizer
@@ -50,10 +50,8 @@ def start_session(
         checks.instance("lora", options.lora, LoRA, "a mstrain.LoRA")
         is_unchanged = current and current.lora == options.lora
         adaptation = current if is_unchanged else Adaptation.plan(network, options.lora, current)
-    setup = _checked_setup(network, options, adaptation, current)
-    for meter in meters:
-        meter.follow(setup.objective.form)
-    remember_stated(network, options.loss)
+    setup = _checked_setup(network, options, meters, adaptation, current)
+    adopt(network, setup.objective, meters)
     if former:
         former.close()
     if adaptation is not current:
@@ -71,7 +69,11 @@ def start_session(
 
 
 def _checked_setup(
-    network: Network, options: Options, adaptation: Adaptation | None, current: Adaptation | None
+    network: Network,
+    options: Options,
+    meters: Sequence[Meter],
+    adaptation: Adaptation | None,
+    current: Adaptation | None,
 ) -> Setup:
     training = network.file.training
     stored = training is not None and options.keep_stored_step
@@ -86,7 +88,7 @@ def _checked_setup(
     shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
     setup = Setup(
         choose_optimizer(network, options.optimizer, shapes),
-        choose_objective(network, options.loss),
+        choose_objective(network, options.loss, meters),
         trainable,
         checked_rate(options.learning_rate),
         checks.flag("freeze_batch_norm", options.freeze_batch_norm),

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
+import numpy as np
 
 from mstrain.graph import RANDOM_KEY, Builder, Graph, TensorSpec
 from mstrain.graph.windows import Ints
@@ -12,13 +13,27 @@ from mstrain.passes.training_forms import active_dropouts, moving_batch_norms
 from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
+from mstrain.session.objectives.base import LossOperands
 from mstrain.session.objectives.batch import BatchTypes
-from mstrain.session.objectives.losses import CustomLoss, FileLoss, LossOperands
+from mstrain.session.objectives.losses import FileLoss
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.spec import REPORT_HEAD, Goal, ProgramSpec
 from mstrain.session.training.setup import Setup
 
-_WEIGHTS = "<example weights>"
+
+class MeterPlace(NamedTuple):
+    """Where a meter's arguments lie.
+
+    Attributes:
+        sums: The place of its sums in the report, with their `shape`; or None for a meter on the host.
+        outputs: The positions of the model's outputs that it reads.
+        labels: The arrays of labels that it reads.
+    """
+
+    sums: slice | None
+    shape: Ints
+    outputs: Sequence[int]
+    labels: slice
 
 
 class StepSpecs:
@@ -26,6 +41,7 @@ class StepSpecs:
 
     Attributes:
         optimizer: What makes the updates: the setup's, or one that wraps it.
+        objective: The setup's loss, on the outputs that the labels name if it leaves those open.
         moving: The running statistics that steps move.
         changing: The `moving` statistics and the trainable weights.
         stored_batch_size: The one batch size of the stored step, if that is what trains.
@@ -33,7 +49,7 @@ class StepSpecs:
 
     def __init__(self, network: Network, setup: Setup, meters: Sequence[Meter]) -> None:
         self.network, self.setup, self.meters = network, setup, meters
-        self.optimizer = setup.optimizer
+        self.optimizer, self.objective = setup.optimizer, setup.objective
         graph, training = network.graph, network.file.training
         norms = [] if setup.freeze_batch_norm else moving_batch_norms(graph, setup.trainable, network.head)
         moving = {name for node in norms for name in node.inputs[3:5]}
@@ -47,8 +63,13 @@ class StepSpecs:
 
     def input_names(self, types: BatchTypes) -> tuple[str, ...]:
         """The input that each of a batch's arrays feeds."""
-        weights = (_WEIGHTS,) if types.weights else ()
-        return (*self.network.inputs.names, *self.label_names(types), *weights)
+        return (*self.network.inputs.names, *self.label_names(types), *_weight_names(types))
+
+    @property
+    def factor_names(self) -> tuple[str, ...]:
+        """The inputs by which a step that accumulates scales the terms of a sum of losses."""
+        terms = self.objective.term_names
+        return tuple(f"<factor of {name}>" for name in terms) if len(terms) > 1 else ()
 
     def label_names(self, types: BatchTypes) -> tuple[str, ...]:
         training = self.network.file.training
@@ -56,41 +77,54 @@ class StepSpecs:
             return training.labels
         return tuple(f"<labels {position}>" for position in range(len(types.labels)))
 
-    def metric_places(self, types: BatchTypes) -> list[tuple[slice, Ints] | None]:
-        """Where each meter's sums lie in a report, and their shape."""
+    def _outputs_read(self, meter: Meter) -> Sequence[int]:
+        """A meter on the host gets what `predict` returns, unless it was given for one output."""
+        outputs, position = self.network.graph.outputs, self.objective.position
+        if meter.output is not None:
+            return (outputs.index(meter.output),)
+        return (position,) if meter.batch_sums and position is not None else range(len(outputs))
+
+    @property
+    def shown(self) -> list[int]:
+        """The positions of the outputs that a step hands to meters on the host."""
+        return sorted({at for meter in self.meters if not meter.batch_sums for at in self._outputs_read(meter)})
+
+    def metric_places(self, types: BatchTypes) -> list[MeterPlace]:
         outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
-        arguments = [one_or_tuple([jax.ShapeDtypeStruct(*kind) for kind in side]) for side in (outputs, types.labels)]
-        places: list[tuple[slice, Ints] | None] = []
-        start = REPORT_HEAD
+        y_pred, y = ([jax.ShapeDtypeStruct(*kind) for kind in side] for side in (outputs, types.labels))
+        places, start = [], REPORT_HEAD + 2 * len(self.objective.term_names)
         for meter in self.meters:
-            if meter.batch_sums is None:
-                places.append(None)
-                continue
-            sums = jax.eval_shape(meter.batch_sums, *arguments)
-            places.append((slice(start, start + sums.size), sums.shape))
-            start += sums.size
+            place = MeterPlace(None, (), self._outputs_read(meter), self.objective.labels_of(meter.output, len(y)))
+            if meter.batch_sums:
+                scored = one_or_tuple([y_pred[position] for position in place.outputs])
+                sums = jax.eval_shape(meter.batch_sums, scored, *y[place.labels])
+                place = place._replace(sums=slice(start, start + sums.size), shape=sums.shape)
+                start += sums.size
+            places.append(place)
         return places
 
     def for_batch(self, goal: Goal, types: BatchTypes, *, with_predictions: bool = False) -> ProgramSpec:
         """The predictions are outputs only if they are asked for, or a metric on the host needs them."""
         as_stored = goal != Goal.EVALUATE and not types.weights and types.size == self.stored_batch_size
-        graph = self._stored(types) if as_stored else self._with_loss(types, with_predictions)
-        count = 2 + len(self.network.graph.outputs)
-        loss, predictions, gradients = graph.outputs[:2], graph.outputs[2:count], graph.outputs[count:]
+        factors = self.factor_names if goal == Goal.ACCUMULATE else ()
+        graph = self._stored(types) if as_stored else self._with_loss(types, with_predictions, factors)
+        first = 2 + 2 * len(self.objective.term_names)
+        last = first + len(self.network.graph.outputs)
+        loss, predictions, gradients = graph.outputs[:first], graph.outputs[first:last], graph.outputs[last:]
         builder, labels = Builder.extending(graph), self.label_names(types)
-        position = self.setup.objective.position
-        scored = predictions if position is None else (predictions[position],)
-        sums = [
-            builder.add("Apply", *scored, *labels, name=meter.name, function=meter.batch_sums)
-            for meter in self.meters
-            if meter.batch_sums
-        ]
-        shown = predictions if with_predictions or len(sums) < len(self.meters) else ()
+        sums = []
+        for meter in self.meters:
+            if meter.batch_sums:
+                scored = [predictions[position] for position in self._outputs_read(meter)]
+                own = labels[self.objective.labels_of(meter.output, len(labels))]
+                sums.append(builder.add("Apply", *scored, *own, name=meter.name, function=meter.batch_sums))
+        shown = predictions if with_predictions else [predictions[position] for position in self.shown]
         graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *sums, *shown, *gradients))
-        shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)} | {RANDOM_KEY: (2,)}
+        shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)}
+        shapes |= {RANDOM_KEY: (2,), **dict.fromkeys(factors, ())}
         perms = dict(self.network.store.perms)
         input_shapes = tuple(shapes[name] for name in graph.input_names)
-        spec = ProgramSpec(goal, graph, input_shapes, perms, frozen=graph.variables, reported=2 + len(sums))
+        spec = ProgramSpec(goal, graph, input_shapes, perms, frozen=graph.variables, reported=first + len(sums))
         if goal == Goal.EVALUATE:
             return spec
         return dataclasses.replace(
@@ -122,17 +156,17 @@ class StepSpecs:
         loss = builder.add("Reduce", graph.outputs[0], kind="mean"), weight
         return builder.graph(graph.inputs, (*loss, *graph.outputs[1:]), updates=graph.updates)
 
-    def _with_loss(self, types: BatchTypes, exported: bool) -> Graph:
-        """The model with its loss: loss, weight, predictions."""
+    def _with_loss(self, types: BatchTypes, exported: bool, factors: Sequence[str]) -> Graph:
+        """The model with its loss: loss, weight, the terms' totals and weights, predictions."""
         graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)
-        objective = self.setup.objective
-        if isinstance(objective, CustomLoss):
-            objective.check(outputs, types.labels)
         builder = Builder.extending(graph)
-        operands = LossOperands(
-            self.label_names(types), _WEIGHTS if types.weights else "", outputs, types.labels, exported
-        )
-        loss = objective.attach(builder, graph, operands)
+        names = self.label_names(types), _weight_names(types)
+        operands = LossOperands(*names, outputs, types.labels, types.weights, exported, factors)
+        loss = self.objective.attach(builder, graph, operands)
         specs = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)]
-        added = specs[len(graph.inputs) :]
+        added = (*specs[len(graph.inputs) :], *(TensorSpec(name, (), np.dtype(np.float32)) for name in factors))
         return self.network.store.describe(builder.graph((*graph.inputs, *added), (*loss, *graph.outputs)))
+
+
+def _weight_names(types: BatchTypes) -> tuple[str, ...]:
+    return tuple(f"<weights {position}>" for position in range(len(types.weights)))

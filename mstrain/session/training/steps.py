@@ -5,19 +5,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.specialize import specialize
 from mstrain.session.lru_cache import LruCache
 from mstrain.session.objectives.batch import Batch, BatchTypes
-from mstrain.session.objectives.losses import CustomLoss
 from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, accumulator
 from mstrain.session.store import blank
 from mstrain.session.training.budget import MemoryPlan, StepCosts, choose_plan
 from mstrain.session.training.micro_batches import MicroBatches
-from mstrain.session.training.step_specs import StepSpecs
+from mstrain.session.training.step_specs import MeterPlace, StepSpecs
 from mstrain.session.training.transfer import AfterPrefix, TransferSession
 
 _ACCUMULATOR_PASSES = 6  # reads and writes of a gradient's size, for each micro-batch
@@ -29,14 +27,14 @@ class CompiledStep:
 
     Attributes:
         names: The input that each of a batch's arrays feeds.
-        metric_places: The place and shape of each meter's sums in the report.
+        metric_places: Where each meter's arguments lie in the results.
         need: The bytes that training this way adds to the loaded model.
     """
 
     program: Runnable
     types: BatchTypes
     names: tuple[str, ...]
-    metric_places: list[tuple[slice, Ints] | None]
+    metric_places: list[MeterPlace]
     plan: MemoryPlan
     need: int
 
@@ -79,7 +77,7 @@ class StepCache:
 
     def for_batch(self, goal: Goal, batch: Batch) -> CompiledStep:
         kinds = [(array.shape, array.dtype) for array in batch.arrays]
-        key = (goal, self.transfer.active, len(batch.labels), batch.choices, *kinds)
+        key = (goal, self.transfer.active, self._specs.objective.labelled, len(batch.labels), batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
         if goal == Goal.TRAIN and step.plan.micro_batch_size < step.types.size:
             self._add_accumulators()
@@ -107,7 +105,7 @@ class StepCache:
         can_split = bool(
             self._setup.memory_budget
             and independent
-            and not isinstance(self._setup.objective, CustomLoss)
+            and not self._specs.objective.has_function
             and all(kind.shape[:1] == (types.size,) for kind in types.flat)
             and all(self._network.batched_inputs)
             and not any(self._network.batch_axes)

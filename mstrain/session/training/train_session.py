@@ -4,22 +4,24 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
 
+from mstrain.data.batches import as_tuple
 from mstrain.graph import RANDOM_KEY
 from mstrain.session.interrupts import Deferred
-from mstrain.session.meters import Meter, Outcome, Totals
+from mstrain.session.meters import Meter, Outcome, Totals, summed_loss
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.batch import Batch, check_batch
+from mstrain.session.objectives.choice import adopt, place_loss
+from mstrain.session.objectives.summed import SummedLoss, UnplacedLoss
 from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
 from mstrain.session.training.optimizer_state import OptimizerState
 from mstrain.session.training.setup import Setup
-from mstrain.session.training.step_specs import StepSpecs
+from mstrain.session.training.step_specs import MeterPlace, StepSpecs
 from mstrain.session.training.steps import CompiledStep, StepCache
 
 
@@ -52,6 +54,7 @@ class TrainSession:
 
     Attributes:
         pending: How many batches the accumulators hold, and their total weight.
+        shares: For a sum of losses, each term's share of the weight of the update that is being accumulated.
         last_step: The step that trained last, not counting that of an epoch's short last batch.
         fitting: Whether a `fit` is under way.
         has_fitted: Whether a `fit` has returned since `compile`.
@@ -67,6 +70,7 @@ class TrainSession:
         self.steps = StepCache(self.specs, self.optimizer.names)
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.pending = (0, 0.0)
+        self.shares: list[float] = []
         self.last_step: CompiledStep | None = None
         self.fitting = self.has_fitted = self._measuring = False
 
@@ -99,15 +103,60 @@ class TrainSession:
         finally:
             self._measuring = nested
 
+    def arrange(self, y: Any) -> Any:
+        """A user's labels as an array, or as a tuple of them in the loss's order."""
+        self._place_loss(y)
+        return self.specs.objective.arrange(y, self.network.graph.outputs)
+
     def check(self, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Batch:
-        return check_batch(self.network, self.setup.objective, x, y, sample_weight, class_weight)
+        self._place_loss(y)
+        return check_batch(self.network, self.specs.objective, x, y, sample_weight, class_weight)
+
+    def _place_loss(self, y: Any) -> None:
+        """Put one named loss on the outputs that a dict of labels names, if `compile` left them open."""
+        given, current = self.setup.objective, self.specs.objective
+        if not isinstance(given, UnplacedLoss) or not isinstance(y, Mapping):
+            return
+        if current is not given and y.keys() == set(current.labelled):
+            return
+        if current is not given and (self.fitting or self._measuring or self.pending[0]):
+            raise ValueError(f"y: expected labels for the outputs {list(current.labelled)}, as before, got {list(y)}")
+        objective = place_loss(self.network, given.options, y, self.meters)
+        adopt(self.network, objective, self.meters)
+        self.specs.objective, self.last_step = objective, None
+
+    def term_shares(self, batches: Sequence[Batch]) -> list[float]:
+        """Each term's share of the weight of these batches, for a sum of losses. All are 0 if they have none."""
+        objective = cast(SummedLoss, self.specs.objective)
+        totals = np.zeros(len(objective.terms))
+        for batch in batches:
+            outputs = self.network.at(tuple([array.shape for array in batch.inputs]), batch.choices)[1]
+            totals += objective.term_weights(batch.labels, outputs, batch.weights)
+        return (totals / (totals.sum() or 1)).tolist()
+
+    def _factors(self, batch: Batch) -> dict[str, np.float32]:
+        """The inputs that make the steps of one update add up to the gradient of all their examples."""
+        if self.goal == Goal.TRAIN:
+            self.shares = self.term_shares([batch])
+        elif not self.fitting:
+            shares = self.term_shares([batch])
+            if not self.pending[0]:
+                self.shares = shares
+            elif any(shares) and not np.allclose(shares, self.shares, rtol=1e-6, atol=0):
+                raise ValueError(
+                    "accumulate: this batch weighs the outputs otherwise than the one before, through weights or ignored "
+                    "labels, and train_step cannot know those of the whole update. Use fit, which reads ahead."
+                )
+        return {name: np.float32(share and 1 / share) for name, share in zip(self.specs.factor_names, self.shares)}
 
     def train(self, batch: Batch, *, may_be_short: bool = False) -> Outcome:
         """One step: an update, or an addition to the accumulators."""
         step = self.steps.for_batch(self.goal, batch)
+        is_in_parts = self.goal == Goal.ACCUMULATE or step.plan.micro_batch_size < step.types.size
+        factors = self._factors(batch) if is_in_parts and self.specs.factor_names else {}
         self.network.release()
         with Deferred():
-            outcome = self._run(step, batch)[0]
+            outcome = self._run(step, batch, factors)[0]
             self.progress.steps += 1
             if outcome.accepted and self.goal == Goal.ACCUMULATE:
                 self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
@@ -155,17 +204,25 @@ class TrainSession:
                 self.optimizer.count_update()
         return accepted
 
-    def _run(self, step: CompiledStep, batch: Batch) -> tuple[Outcome, list[Any]]:
-        inputs = dict(zip(step.names, batch.arrays))
+    def _run(self, step: CompiledStep, batch: Batch, factors: Mapping[str, Any] = {}) -> tuple[Outcome, list[Any]]:
+        inputs = dict(zip(step.names, batch.arrays), **factors)
         inputs[RANDOM_KEY] = np.array([self.progress.seed % 2**32, self.progress.steps % 2**32], np.uint32)
         report, *others = step.program(self.network.store, inputs)
         report = np.asarray(report)
-        measured: list[tuple[Any, ...]] = []
-        for place in step.metric_places:
-            if place:
-                measured.append((report[place[0]].reshape(place[1]),))
-            else:
-                # The labels may be a view of the user's own, which a metric must not be able to change.
-                measured.append((one_or_tuple(self.network.in_file_types(others)), jax.tree.map(np.array, batch.y)))
+        measured = [
+            (report[place.sums].reshape(place.shape),) if place.sums else self._on_host(place, others, batch)
+            for place in step.metric_places
+        ]
         accepted, loss, weight = report[:REPORT_HEAD].tolist()
-        return Outcome(bool(accepted), loss, weight, measured), others
+        if not (names := self.specs.objective.term_names):
+            return Outcome(bool(accepted), loss, weight, measured), others
+        terms = dict(zip(names, report[REPORT_HEAD : REPORT_HEAD + 2 * len(names)].reshape(-1, 2).tolist()))
+        return Outcome(bool(accepted), summed_loss(terms), weight, measured, terms), others
+
+    def _on_host(self, place: MeterPlace, results: Sequence[Any], batch: Batch) -> tuple[Any, Any]:
+        """The predictions and labels for a meter on the host."""
+        shown = dict(zip(self.specs.shown, results))
+        outputs = self.network.in_file_types([shown.get(position, ()) for position in range(max(place.outputs) + 1)])
+        y_pred = [outputs[position] for position in place.outputs]
+        # The labels may be a view of the user's own, which a metric must not be able to change.
+        return one_or_tuple(y_pred), one_or_tuple([np.array(part) for part in as_tuple(batch.y)[place.labels]])

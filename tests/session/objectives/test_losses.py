@@ -121,8 +121,9 @@ def test_binary_cross_entropy_of_a_softmax_uses_its_probabilities():
 def test_several_inputs_and_outputs_take_a_function():
     s = Sketch(a=(4,), b=(4,))
     model = s.model(s.dense("a", "left", 4, 3), s.dense("b", "right", 4, 3))
-    with pytest.raises(ValueError, match="needs a function"):
-        model.compile(loss="mse")
+    model.compile(loss="mse")
+    with pytest.raises(ValueError, match="say which of them mse applies to"):
+        model.train_step((X, -X), (TARGETS, BITS))
     model.compile(loss=lambda y_pred, y: jnp.square(y_pred[0] - y[0]).sum(1) + jnp.abs(y_pred[1] - y[1]).sum(1))
     left, right = model.predict({"b": -X, "a": X})
     expected = (np.square(left - TARGETS).sum(1) + abs(right - BITS).sum(1)).mean()
