@@ -146,11 +146,13 @@ def _output_names(results: Any) -> list[str]:
 def _with_output_names(graph: Graph, names: list[str]) -> Graph:
     builder, renames = Builder.extending(graph), dict[str, str]()
     for value, name in zip(graph.outputs, names):
+        if value in graph.producers and graph.producers[value].op == "Identity":
+            value = graph.producers[value].input(0)
         if value in graph.producers and value not in renames:
             renames[value] = name
         else:
             builder.append(Node("Identity", (value,), (name,)))
-    return builder.graph(graph.inputs, names).renamed(renames)
+    return builder.graph(graph.inputs, names).renamed(renames).pruned()
 
 
 def _statistics(graph: Graph, stored: set[str]) -> frozenset[str]:

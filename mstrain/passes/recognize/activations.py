@@ -13,9 +13,9 @@ from mstrain.graph.enums import Activation
 from mstrain.graph.symbolic import UndecidedError
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
-from mstrain.passes.patterns import Apply, Match
+from mstrain.passes.patterns import Apply, Capture, Match, Number
 from mstrain.passes.recognize.pieces import Piece, Polynomial, reciprocal
-from mstrain.passes.rules import Rule, RuleBuilder, new_node
+from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 
 _KINKS = (-3.0, 0.0, 3.0, 6.0)
 _PIECES = [*itertools.pairwise((-math.inf, *_KINKS, math.inf)), *zip(_KINKS, _KINKS)]
@@ -191,3 +191,17 @@ def _identified(spelling: _Arithmetic) -> dict[str, Any] | None:
         if all(value.equals(_KINDS[kind](piece, piece.x, alpha, beta)) for piece, value in zip(pieces, values)):
             return {"kind": kind, "alpha": alpha, "beta": beta} if alpha else {"kind": kind}
     return None
+
+
+_X = Capture("x")
+
+
+@rule(Apply("Where", Apply(("Greater", "GreaterEqual"), _X, Number("limit")), _X, Apply("Log1p", Apply("Exp", _X))))
+def guarded_softplus(builder: RuleBuilder, match: Match) -> Node | None:
+    """From 18 on, a softplus rounds to `x` in float32, and its slope to 1. Past 88 the exponential overflows."""
+    return new_node("Activation", match["x"], kind=Activation.SOFTPLUS) if 18 <= match["limit"] <= 88 else None
+
+
+@rule(Apply("Exp", Apply("Neg", Apply("Activation", Apply("Neg", _X), kind=Activation.SOFTPLUS))))
+def exp_of_log_sigmoid(builder: RuleBuilder, match: Match) -> Node:
+    return new_node("Activation", match["x"], kind=Activation.SIGMOID)

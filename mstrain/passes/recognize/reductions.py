@@ -81,6 +81,21 @@ def guarded_mean(builder: RuleBuilder, match: Match) -> str | None:
     return match["result"] if fits and math.isnan(match["otherwise"]) else None
 
 
+@rule(Apply("Reduce", _MEAN, kind=Reduction.MEAN, keepdims=False))
+def mean_of_means(builder: RuleBuilder, match: Match) -> Node | None:
+    """One mean over the axes of both, where the first gave its axes back with the size 1 and has no other reader."""
+    x, first = builder.producers[match["mean"]].input(0), reduced_axes(builder, match["mean"])
+    is_private = builder.has_one_reader(match["mean"]) and builder.has_one_reader(match["result"])
+    if not is_private or builder.rank(match["result"]) != builder.rank(x):
+        return None
+    if not broadcasts_over(builder, match["result"], x, first):
+        return None
+    second = reduced_axes(builder, builder.root.output(0))
+    axes = tuple(sorted(axis + builder.rank(x) for axis in {*first, *second}))
+    both = builder.emit(new_node("Reduce", x, kind=Reduction.MEAN, axes=axes, keepdims=True))
+    return new_node("Squeeze", both, axes=second)
+
+
 _POWERS = Apply("Exp", Capture("logits")).named("powers")
 _TOTAL = reshaped(Apply("Reduce", _POWERS, kind=Reduction.SUM).named("total"))
 _SHIFTED = Capture("x") - (

@@ -30,6 +30,8 @@ ACTIVATIONS = [
     (lambda x: jnp.maximum(x, 0.1 * x), "leaky_relu"),
     (lambda x: jnp.maximum(0, x) + jnp.minimum(0, jnp.exp(x) - 1), "elu"),
     (lambda x: 1 - jax.nn.sigmoid(-x), "sigmoid"),
+    (lambda x: jnp.where(x > 20, x, jnp.log1p(jnp.exp(x))), "softplus"),
+    (lambda x: jnp.exp(jax.nn.log_sigmoid(x)), "sigmoid"),
 ]
 
 
@@ -57,6 +59,7 @@ def test_near_misses_keep_their_own_values():
     misses = [
         lambda x: jnp.clip(x, 0, 1000),
         lambda x: x * jax.nn.sigmoid(1.702 * x),
+        lambda x: jnp.where(x > 2, x, jnp.log1p(jnp.exp(x))),
         lambda x: x * jax.lax.stop_gradient(jax.nn.sigmoid(x)),
         lambda x: jnp.exp(x / 9) / jnp.exp(x / 8).sum(1, keepdims=True),
         unbiased,
@@ -88,6 +91,36 @@ def test_softmax_and_a_norm_over_a_middle_axis():
 def test_a_relu_with_any_exception_keeps_it(function):
     x = np.float32([[-1, 0, 1.234, 2, 7]])
     np.testing.assert_array_equal(run_graph(read(lambda p, x: function(x), {}, [x]).graph, x)[0], function(x))
+
+
+def test_a_norm_over_a_mean_of_means():
+    def average(x):
+        return x.mean(-1, keepdims=True).mean(-2, keepdims=True)
+
+    def standardized(x):
+        centred = x - average(x)
+        return centred / jnp.sqrt(average(centred**2) + 1e-5)
+
+    assert op_types(assert_same_as_jax(gated(standardized), GAIN, normal(2, 3, 4, 5)).graph) == ["Mul", "LayerNorm"]
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda x: x.mean(1, keepdims=True).mean(3), 1),
+        (lambda x: x.mean(1, keepdims=True).mean((1, 2)), 1),
+        (lambda x: x.mean(1).reshape(-1, 5, 1, 4).mean(3), 2),
+        (lambda x: (rows := x.mean(3, keepdims=True)) - rows.mean(2, keepdims=True), 2),
+    ],
+    ids=["other axis", "same axis", "regrouped", "shared"],
+)
+def test_means_merge_only_where_the_first_is_kept_in_place_and_unshared(function, count):
+    assert op_types(assert_same_as_jax(gated(function), GAIN, normal(2, 3, 4, 5)).graph).count("Reduce") == count
+
+
+def test_a_mean_that_is_reshaped_back_is_the_output_itself():
+    apply = gated(lambda x: x.mean((1, 2), keepdims=True).reshape(x.shape[0], -1))
+    assert op_types(assert_same_as_jax(apply, GAIN, normal(2, 3, 4, 5)).graph) == ["Mul", "Reduce"]
 
 
 def group_norm(axis, spread):

@@ -13,9 +13,9 @@ from mstrain.graph import Graph, Node
 from mstrain.passes.analysis.sizes import Sizes
 from mstrain.passes.groups import reshaped_group_norm
 from mstrain.passes.patterns import Apply, Capture, Match
-from mstrain.passes.recognize.activations import ALL_KINDS, activations
+from mstrain.passes.recognize.activations import ALL_KINDS, activations, exp_of_log_sigmoid, guarded_softplus
 from mstrain.passes.recognize.norms import group_norm, layer_norm, transposed_layer_norm
-from mstrain.passes.recognize.reductions import guarded_mean, mean, softmax
+from mstrain.passes.recognize.reductions import guarded_mean, mean, mean_of_means, softmax
 from mstrain.passes.rules import RuleBuilder, rewrite, rule
 
 
@@ -27,15 +27,17 @@ def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
     """
     # A BatchNorm's moving averages are usually results that the function drops.
     unread = [name for name in graph.producers if not graph.readers(name)]
-    whole = rewrite(graph.replace(outputs=(*graph.outputs, *unread)), [mean, guarded_mean], sizes=sizes)
+    whole = rewrite(
+        graph.replace(outputs=(*graph.outputs, *unread)), [mean, guarded_mean], [mean_of_means], sizes=sizes
+    )
     norms = [batch_norms(whole, on_data), layer_norm, group_norm, transposed_layer_norm]
-    layers = [softmax, *norms, *Dropouts().rules, activations(ALL_KINDS)]
+    layers = [softmax, *norms, *Dropouts().rules, activations(ALL_KINDS), guarded_softplus, exp_of_log_sigmoid]
     merges = [merged_dropout, reshaped_group_norm, _merged_reshapes, scales_and_biases(on_data)]
     live = whole.replace(outputs=graph.outputs, nodes=whole.cut(graph.outputs).nodes)
     return rewrite(live, layers, merges, sizes=sizes).pruned()
 
 
-@rule(Apply("Reshape", Apply("Reshape", Capture("x"))))
+@rule(Apply("Reshape", Apply(("Reshape", "Squeeze"), Capture("x"))))
 def _merged_reshapes(builder: RuleBuilder, match: Match) -> Node | str:
     """The reader merges those that it sees, but a Div that is now part of a mean may have stood between two."""
     is_restored = builder.shape(match["x"]) == builder.shape(builder.root.output(0))
