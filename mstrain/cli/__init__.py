@@ -25,8 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", UserWarning)
             warnings.showwarning = lambda message, *_, **__: console.note(f"Note: {message}")
             result, lines = getattr(commands, options.command)(options)
-        sys.stdout.writelines(console.json_text(result) if options.json else (f"{line}\n" for line in lines))
-        sys.stdout.flush()
+            console.show(console.json_text(result) if options.json else (f"{line}\n" for line in lines))
     except KeyboardInterrupt:
         console.note("mstrain: interrupted")
         return 130

@@ -1,77 +1,97 @@
 """What `predict` says of each example."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from mstrain import Model
+from mstrain.cli import parts
 from mstrain.cli.console import note, printable
 from mstrain.cli.task import scored_output
+from mstrain.data import ImageFiles, Loader
 
 Answer = dict[str, Any]
 
+_DOUBT = "the model leaves it open whether its output holds logits or probabilities. Say which with --scores."
 
-def answers(model: Model, outputs: Any, count: int, names: list[str] | None) -> Iterator[Answer]:
-    """The output of each of `count` examples, with its classes where it holds their scores."""
-    arrays = outputs if isinstance(outputs, tuple) else (outputs,)
-    for spec, array in zip(model.outputs, arrays):
-        if array.shape[:1] != (count,):
-            raise ValueError(
-                f"output {spec.name!r}: expected a row for each of {count} examples, got shape {array.shape}"
+
+def answers(model: Model, data: Loader, path: str, batch_size: int | None) -> Iterator[Answer]:
+    """The place and output of each example, with its classes where the output holds their scores."""
+    keys, names = [spec.name for spec in model.outputs], data.metadata.get("classes")
+    classifier = _Classifier(model, names)
+    for part in parts.predicted(model, data, batch_size):
+        verdicts = classifier.verdicts(part.outputs)
+        for index, verdict, row in zip(part.indices, verdicts, zip(*part.outputs)):
+            where = (
+                {"file": data.paths[index]} if isinstance(data, ImageFiles) else {"file": path, "example": index + 1}
             )
-    keys = [spec.name for spec in model.outputs]
-    plain = ({"output": dict(zip(keys, row)) if len(row) > 1 else row[0]} for row in zip(*arrays))
-    position = scored_output(model)
-    scores = None if position is None else _class_scores(model, arrays[position], names)
-    if scores is None:
-        return plain
-    width, scale = scores.shape[-1], model.output_scale
-    if names and len(names) != max(width, 2):
-        raise ValueError(f"classes: expected {max(width, 2)} names for the model's outputs, got {len(names)}")
-    if scale is None:
-        doubt = "the model leaves it open whether its output holds logits or probabilities. Say which with --scores."
-        if width == 1:
-            raise ValueError(doubt)
-        note(f"Note: no probabilities are given, as {doubt}")
-    return (_classified(row, names, scale) | answer for row, answer in zip(scores, plain))
+            yield where | verdict | {"output": dict(zip(keys, row)) if len(row) > 1 else row[0]}
 
 
-def _class_scores(model: Model, output: np.ndarray, names: list[str] | None) -> np.ndarray | None:
-    """The output with its classes last, after any pixels or tokens. None if nothing shows that it holds class scores."""
-    if model.metadata.get("regression"):
-        return None
-    axis = model.output_class_axis
-    if axis is None or output.shape[axis] == output[0].size:
-        is_row = output[0].squeeze().ndim <= 1 and (output[0].size > 1 or names or model.output_activation)
-        return output.reshape(len(output), -1) if is_row else None
-    return np.moveaxis(output, axis, -1) if names or model.output_activation == "softmax" else None
+class _Classifier:
+    """Reads classes from a model's outputs."""
+
+    def __init__(self, model: Model, names: list[str] | None) -> None:
+        self._position = None if model.metadata.get("regression") else scored_output(model)
+        self._axis, self._scale, self._activation = model.output_class_axis, model.output_scale, model.output_activation
+        self._names = names
+        self._has_noted = False
+
+    def verdicts(self, outputs: tuple[np.ndarray, ...]) -> Iterable[Answer]:
+        """Each example's class and probability, or its classes. They are empty if the outputs hold no class scores."""
+        scores = None if self._position is None else self._scores(outputs[self._position])
+        if scores is None:
+            return itertools.repeat({})
+        self._check(scores.shape[-1])
+        if scores.ndim > 2:
+            # One example at a time, as a batch of masks in float64 is large.
+            return ({"classes": self._named(self._shares(each).argmax(axis=-1))} for each in scores)
+        shares = self._shares(scores)
+        best = self._named(shares.argmax(axis=-1)).tolist()
+        probabilities = itertools.repeat(None) if self._scale is None else shares.max(axis=-1).tolist()
+        return ({"class": name, "probability": probability} for name, probability in zip(best, probabilities))
+
+    def _scores(self, output: np.ndarray) -> np.ndarray | None:
+        """The output with its classes last, after any pixels or tokens. None if nothing shows that it holds scores."""
+        if self._axis is None or output.shape[self._axis] == output[0].size:
+            is_row = output[0].squeeze().ndim <= 1 and (output[0].size > 1 or self._names or self._activation)
+            return output.reshape(len(output), -1) if is_row else None
+        return np.moveaxis(output, self._axis, -1) if self._names or self._activation == "softmax" else None
+
+    def _check(self, width: int) -> None:
+        if self._names and len(self._names) != max(width, 2):
+            raise ValueError(f"classes: expected {max(width, 2)} names for the model's outputs, got {len(self._names)}")
+        if self._scale is None and width == 1:
+            raise ValueError(_DOUBT)
+        if self._scale is None and not self._has_noted:
+            note(f"Note: no probabilities are given, as {_DOUBT}")
+            self._has_noted = True
+
+    def _named(self, numbers: np.ndarray) -> np.ndarray:
+        return np.array(self._names, object)[numbers] if self._names else numbers
+
+    def _shares(self, scores: np.ndarray) -> np.ndarray:
+        """The probabilities of the classes on the last axis. One score stands for the second of two classes."""
+        scores = scores.astype(np.float64)
+        if self._scale == "logits":
+            if scores.shape[-1] == 1:
+                scores = np.concatenate([np.zeros_like(scores), scores], axis=-1)
+            powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            return powers / powers.sum(axis=-1, keepdims=True)
+        shares = np.exp(scores) if self._scale == "log-probabilities" else scores
+        return np.concatenate([1 - shares, shares], axis=-1) if shares.shape[-1] == 1 else shares
 
 
-def _classified(scores: np.ndarray, names: list[str] | None, scale: str | None) -> Answer:
-    shares = _probabilities(scores.astype(np.float64), scale)
-    best = shares.argmax(axis=-1)
-    if best.ndim:
-        return {"classes": np.array(names, object)[best] if names else best}
-    probability = None if scale is None else float(shares[best])
-    return {"class": names[best] if names else int(best), "probability": probability}
-
-
-def _probabilities(scores: np.ndarray, scale: str | None) -> np.ndarray:
-    """The probabilities of the classes on the last axis. One score stands for the second of two classes."""
-    if scale == "logits":
-        if scores.shape[-1] == 1:
-            scores = np.concatenate([np.zeros_like(scores), scores], axis=-1)
-        powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
-        return powers / powers.sum(axis=-1, keepdims=True)
-    shares = np.exp(scores) if scale == "log-probabilities" else scores
-    return np.concatenate([1 - shares, shares], axis=-1) if shares.shape[-1] == 1 else shares
+def place(record: Mapping[str, Any]) -> str:
+    """An example's file, with its number in a table or an array."""
+    return record["file"] + (f":{record['example']}" if "example" in record else "")
 
 
 def line(record: Mapping[str, Any]) -> str:
     """An example's location and prediction, separated by tabs."""
-    place = record["file"] + (f":{record['example']}" if "example" in record else "")
     if "class" in record:
         cells = [record["class"], "?" if record["probability"] is None else f"{record['probability']:.3f}"]
     elif "classes" in record and record["classes"].ndim == 1:
@@ -82,4 +102,4 @@ def line(record: Mapping[str, Any]) -> str:
     else:
         outputs = record["output"].values() if isinstance(record["output"], dict) else [record["output"]]
         cells = [" ".join(map(str, np.ravel(output))) for output in outputs]
-    return "\t".join(map(printable, [place, *cells]))
+    return "\t".join(map(printable, [place(record), *cells]))

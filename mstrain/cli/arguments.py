@@ -55,6 +55,7 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
     )
+    predict.add_argument("--out", metavar="FILE", help="write a .csv, .tsv, .txt, .json, .jsonl or .npy file instead")
 
     for subparser in (train, evaluate, predict):
         _add_data_options(subparser, has_loss=subparser is not predict)

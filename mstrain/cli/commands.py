@@ -1,7 +1,6 @@
 """The commands. Each returns its result, and the same as lines of text. Both may be lazy."""
 
 import dataclasses
-import itertools
 import json
 import os
 import tempfile
@@ -13,10 +12,10 @@ from typing import Any
 
 from mstrain import Loss, Model
 from mstrain.callbacks import LambdaCallback
-from mstrain.cli import answers, sources, task
+from mstrain.cli import answers, results, sources, task
 from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE
 from mstrain.cli.console import note, printable
-from mstrain.data import ImageFiles, Loader
+from mstrain.data import Loader
 
 Result = tuple[Any, Iterable[str]]
 
@@ -107,18 +106,17 @@ def predict(options: Namespace) -> Result:
     images = list(filter(sources.is_images, options.data))
     loaders: list[tuple[str, Loader]] = [(images[0], sources.open_images(images, options))] if images else []
     loaders += [(path, sources.open_data(path, options)) for path in options.data if not sources.is_images(path)]
-    # Every file is answered before anything is printed, so that an error leaves no partial result.
-    records = itertools.chain.from_iterable([_records(model, *each, options.batch_size) for each in loaders])
-    return records, map(answers.line, records)
-
-
-def _records(model: Model, path: str, data: Loader, batch_size: int | None) -> Iterator[answers.Answer]:
-    data = data.unlabelled().bind(model.inputs, model.metadata)
-    _note_guesses(model, data)
-    found = answers.answers(model, model.predict(data, batch_size=batch_size), len(data), data.metadata.get("classes"))
-    if isinstance(data, ImageFiles):
-        return ({"file": image} | answer for image, answer in zip(data.paths, found))
-    return ({"file": path, "example": number} | answer for number, answer in enumerate(found, 1))
+    # Every file is bound before any is answered, so that most errors come before any result.
+    loaders = [(path, data.unlabelled().bind(model.inputs, model.metadata)) for path, data in loaders]
+    for _, data in loaders:
+        _note_guesses(model, data)
+    records = (record for path, data in loaders for record in answers.answers(model, data, path, options.batch_size))
+    if options.out is None:
+        return records, map(answers.line, records)
+    _check_out(options.out, [options.model, *options.data])
+    count = sum(len(data) for _, data in loaders)
+    results.write(options.out, records, count)
+    return {"out": options.out, "examples": count}, [printable(f"Wrote {count} answers to {options.out}")]
 
 
 def _load(options: Namespace) -> Model:
@@ -150,11 +148,17 @@ def _compile(model: Model, job: task.Task, options: Namespace, **settings: Any) 
     )
 
 
+def _check_out(out: str, inputs: Iterable[str] = ()) -> None:
+    if Path(out).is_dir() or not Path(out).parent.is_dir():
+        raise ValueError(f"--out: expected a file in a folder that exists, got {out!r}")
+    if os.path.exists(out) and any(os.path.samefile(out, path) for path in inputs):
+        raise ValueError(f"--out: the result would replace the input {out}")
+
+
 def _try_export(model: Model, out: str) -> None:
     """Fail now, not after training, if the model cannot be written."""
+    _check_out(out)
     target = Path(out)
-    if target.is_dir() or not target.parent.is_dir():
-        raise ValueError(f"--out: expected a file in a folder that exists, got {out!r}")
     with (
         tempfile.TemporaryDirectory(prefix=".mstrain-", dir=target.parent) as folder,
         warnings.catch_warnings(action="ignore"),

@@ -26,12 +26,28 @@ _OPTIONS = {
     ", or edit model.metadata": "",
     "path's suffix:": "the suffix of the file to write:",
 }
+_HELD_BACK = 65_536
 _RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from_logits": "scores"}
 
 
 def printable(text: object) -> str:
     """`text` with control characters escaped, so that a name from a file cannot break a line or drive a terminal."""
-    return re.sub(r"[^ -~]", lambda found: found[0] if found[0].isprintable() else ascii(found[0])[1:-1], str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def show(pieces: Iterator[str]) -> None:
+    """Write text to stdout as it comes. It goes in blocks, so that an error in a short result leaves none of it."""
+    held, size = [], 0
+    for piece in pieces:
+        held.append(piece)
+        size += len(piece)
+        if size >= _HELD_BACK:
+            sys.stdout.write("".join(held))
+            held, size = [], 0
+    sys.stdout.write("".join(held))
+    sys.stdout.flush()
 
 
 def note(text: str) -> None:
@@ -63,7 +79,9 @@ def json_text(value: Any) -> Iterator[str]:
 
 
 def _plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        is_finite = value.dtype.kind != "f" or (abs(value) < math.inf).all()
+        return value.tolist() if is_finite else _plain(value.tolist())
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -80,6 +80,7 @@ def test_the_commands_use_the_public_api_alone():
         "mstrain",
         "mstrain.callbacks",
         "mstrain.data",
+        "mstrain.files",  # The one way to write a file whole or not at all.
         "mstrain.formats",  # The help lists the suffixes of its table, which holds no readers or writers.
     }
 
