@@ -18,7 +18,8 @@ class View(NamedTuple):
 
     @classmethod
     def whole(cls, tensor: Any, shape: Sequence[int]) -> "View":
-        return cls(tensor, 0, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(tensor, 0, tuple(shape), strides).broadcast(shape)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
         """Return the view in a shape that its own broadcasts to."""

@@ -40,7 +40,7 @@ class LazyArray(NamedTuple):
 
     @classmethod
     def whole(cls, name: str, kind: TensorType) -> "LazyArray":
-        return cls(View.whole(name, kind.shape).broadcast(kind.shape), *kind)
+        return cls(View.whole(name, kind.shape), *kind)
 
     @property
     def size(self) -> int:

@@ -5,6 +5,7 @@
 The rule knows nothing else of attention, so it matches the gradients too, however a file spells them.
 """
 
+import functools
 import itertools
 import math
 
@@ -15,7 +16,7 @@ from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import transpose_perm
 from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
-from mstrain.passes.fusion.views import Operands, describe, reshaped, scaling, stand_in, views_of
+from mstrain.passes.fusion.views import Operands, changed, reshaped, scaling, views_of
 
 _LONGEST_CHAIN = 8
 
@@ -67,14 +68,14 @@ def _destinations(graph: Graph, product: Node) -> list[tuple[View, float, list[N
 
 def _destination(graph: Graph, chain: list[Node]) -> tuple[View, float, list[Node]] | None:
     name, factor = chain[-1].outputs[0], 1.0
-    array = base = stand_in(graph.types[name].shape)
+    view = View.whole(name, graph.types[name].shape)
     for node in chain[:0:-1]:
         if node.op == "Transpose":
-            array = array.transpose(inverse(transpose_perm(node.attrs, array.ndim)))
+            view = view.permuted(inverse(transpose_perm(node.attrs, len(view.shape))))
         elif scale := scaling(graph, node):
             factor *= scale[1]
-        elif (earlier := reshaped(array, graph.types[node.inputs[0]].shape)) is not None:
-            array = earlier
+        elif earlier := changed(view, functools.partial(reshaped, shape=graph.types[node.inputs[0]].shape)):
+            view = earlier
         else:
             return None
-    return describe(name, array, base), factor, chain[1:]
+    return view, factor, chain[1:]
