@@ -5,6 +5,7 @@ root's infinite slope would meet the sum's slope of 0 and make NaN. So here a ro
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,33 +42,22 @@ def _power_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
     return result, sum(terms[1:], terms[0])
 
 
-@jax.custom_jvp
-def _maximum(a: Array, b: Array) -> Array:
-    return jnp.maximum(a, b)
+def _choosing(choose: Callable[[Array, Array], Array], wins: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+    """A maximum or a minimum. JAX multiplies the loser's gradient by 0, which makes NaN of an infinite one."""
+
+    @jax.custom_jvp
+    def chosen(a: Array, b: Array) -> Array:
+        return choose(a, b)
+
+    @chosen.defjvp
+    def chosen_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a, b), (da, db) = primals, tangents
+        return choose(a, b), jnp.where(wins(a, b), da, jnp.where(wins(b, a), db, (da + db) / 2))  # a tie is shared
+
+    return chosen
 
 
-@jax.custom_jvp
-def _minimum(a: Array, b: Array) -> Array:
-    return jnp.minimum(a, b)
-
-
-def _of_winner(a_wins: Array, b_wins: Array, tangents: tuple[Array, Array]) -> Array:
-    """JAX multiplies the loser's gradient by 0, which makes NaN of an infinite one. A tie is shared."""
-    return jnp.where(a_wins, tangents[0], jnp.where(b_wins, tangents[1], (tangents[0] + tangents[1]) / 2))
-
-
-@_maximum.defjvp
-def _maximum_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    a, b = primals
-    return jnp.maximum(a, b), _of_winner(a > b, a < b, tangents)
-
-
-@_minimum.defjvp
-def _minimum_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    a, b = primals
-    return jnp.minimum(a, b), _of_winner(a < b, a > b, tangents)
-
-
+_maximum, _minimum = _choosing(jnp.maximum, jnp.greater), _choosing(jnp.minimum, jnp.less)
 _OURS: dict[str, Any] = {"sqrt": _sqrt, "power": _power, "maximum": _maximum, "minimum": _minimum}
 
 

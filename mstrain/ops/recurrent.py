@@ -26,6 +26,11 @@ States = tuple[Array, ...]
 Functions = list[Callable[[Array], Array]]
 
 AFFINE, SCALED_TANH = "affine", "scaled_tanh"
+USUAL_ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    "RNN": (Activation.TANH,),
+    "GRU": (Activation.SIGMOID, Activation.TANH),
+    "LSTM": (Activation.SIGMOID, Activation.TANH, Activation.TANH),
+}
 
 
 class Direction(StrEnum):
@@ -59,9 +64,7 @@ def rnn(
     def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array) -> States:
         return (functions[0](fed + matmul(h, r[side], r_bias, transpose_b=True)),)
 
-    return _over_time(
-        cell, x, w, r, bias, lengths, (h,), direction, _functions(activations, (Activation.TANH,), r, clip)
-    )
+    return _over_time(cell, x, w, r, bias, lengths, (h,), direction, _functions("RNN", activations, r, clip))
 
 
 @op("GRU", weights=(1, 2, 3), recurrent=True, axes=_AXES)
@@ -92,8 +95,7 @@ def gru(
             recalled = matmul(reset * h, r[side, split:], r_bias[split:], transpose_b=True)
         return ((1 - update) * squash(fed[:, split:] + recalled) + update * h,)
 
-    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH), r, clip)
-    return _over_time(cell, x, w, r, bias, lengths, (h,), direction, functions)
+    return _over_time(cell, x, w, r, bias, lengths, (h,), direction, _functions("GRU", activations, r, clip))
 
 
 @op("LSTM", weights=(1, 2, 3, 7), recurrent=True, axes=_AXES)
@@ -113,7 +115,6 @@ def lstm(
     input_forget: bool = False,
 ) -> States:
     """The gates are input, output, forget and candidate; `peepholes` [D, 3 * H] serve the first three."""
-    functions = _functions(activations, (Activation.SIGMOID, Activation.TANH, Activation.TANH), r, clip)
 
     def cell(side: int, functions: Functions, fed: Array, r_bias: Array, h: Array, c: Array) -> States:
         gate, squash, emit = functions
@@ -126,7 +127,7 @@ def lstm(
         c = (1 - admit if input_forget else opening(2, c)) * c + admit * squash(candidate)
         return opening(1, c) * emit(c), c
 
-    return _over_time(cell, x, w, r, bias, lengths, (h, c), direction, functions)
+    return _over_time(cell, x, w, r, bias, lengths, (h, c), direction, _functions("LSTM", activations, r, clip))
 
 
 @shape_rule("RNN", "GRU", "LSTM")
@@ -140,7 +141,7 @@ def _recurrent_types(
     return r.with_shape((steps, *state.shape)), state, state
 
 
-def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | None) -> list[Functions]:
+def _functions(layer: str, given: Gates, r: Array, clip: float | None) -> list[Functions]:
     """Each direction's activations. `clip` bounds the inputs of the first two, so never an LSTM's cell state."""
 
     def function(index: int, kind: str, alpha: float, beta: float) -> Callable[[Array], Array]:
@@ -152,6 +153,7 @@ def _functions(given: Gates, usual: tuple[str, ...], r: Array, clip: float | Non
 
         return apply
 
+    usual = USUAL_ACTIVATIONS[layer]
     count = len(usual)
     gates = given or tuple((kind, 0.0, 0.0) for kind in usual) * min(len(r), 2)
     if len(gates) != count * len(r):
