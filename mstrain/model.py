@@ -24,6 +24,7 @@ from mstrain.passes.lora import LoRA
 from mstrain.session import copying, drawing, forks, summary, training_export, weight_files
 from mstrain.session import export as exporting
 from mstrain.session.fitting import feeding, loop, predicting
+from mstrain.session.fitting.replay import AddedClasses
 from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import heads, joining
 from mstrain.session.network.core import Network
@@ -58,6 +59,7 @@ class Model:
         self._progress = Progress()
         self._session: TrainSession | None = None
         self._stored_head: ModelFile | None = None
+        self._added_classes: AddedClasses | None = None
         if file.training:
             self.compile()
 
@@ -150,8 +152,15 @@ class Model:
         return type(self)(*heads.replace_head(self.to_file(), checks.integer("outputs", outputs, minimum=1)))
 
     def add_classes(self, names: str | Sequence[str]) -> "Model":
-        """A transfer model whose head has the old classes' rows, then new ones. `metadata["classes"]` grows."""
-        return type(self)(*heads.add_classes(self.to_file(), names))
+        """A transfer model whose head has the old classes' rows, then new ones. `metadata["classes"]` grows.
+
+        Fit it on examples of the old classes too. Unless it is given weights, `fit` then makes up for how few they are.
+        """
+        added = checks.texts("names", names)
+        model = type(self)(*heads.add_classes(self.to_file(), added))
+        total = len(model.metadata["classes"])
+        model._added_classes = AddedClasses(total - len(added), total)
+        return model
 
     def compile(
         self,
@@ -259,6 +268,8 @@ class Model:
         end_epoch = epochs if checkpoint is not None else self._progress.epochs + epochs
         run = Run(self, self._progress.epochs, end_epoch=end_epoch, training=True)
         data.check_all_epochs(run.end_epoch - run.epoch)
+        if self._added_classes and class_weight is None and sample_weight is None:
+            class_weight = self._added_classes.class_weight(session, data.training)
         fit = loop.Fit(session, data.training, data.validation, hooks, run, class_weight)
         self._progress.seed = seed
         with ExitStack() as stack:
