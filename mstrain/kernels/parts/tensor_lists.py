@@ -1,6 +1,7 @@
 """One phase over the elements of many tensors, with one routine whatever their number and sizes."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Int, Pointer
@@ -12,7 +13,13 @@ MOST_TENSORS = 64
 
 _BLOCK = 256  # floats that stay in one task
 
+T = TypeVar("T")
 Visit = Callable[[Code, list[Pointer], Int, Int], None]
+
+
+def batches_of(tensors: Sequence[T]) -> list[Sequence[T]]:
+    """Return the tensors of each phase."""
+    return [tensors[start : start + MOST_TENSORS] for start in range(0, len(tensors), MOST_TENSORS)]
 
 
 def task_count(k: Kernel, sizes: Sequence[int], cost: int) -> int:

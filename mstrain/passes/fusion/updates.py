@@ -7,26 +7,24 @@ to a gradient before its rule, or to a weight after it, costs no further pass ov
 """
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mstrain.graph import Graph, Node, TensorType
 from mstrain.kernels import terms
 from mstrain.kernels.operators.updates import UpdateRule
-from mstrain.kernels.parts.tensor_lists import MOST_TENSORS
-from mstrain.kernels.terms import Formula, Operand
+from mstrain.kernels.parts.tensor_lists import batches_of
+from mstrain.kernels.terms import Formula, Operand, Term
 from mstrain.ops import OPS
-from mstrain.ops.formulas import formula_of
+from mstrain.ops.formulas import DTypes, formula_of
 from mstrain.ops.registry import state_inputs
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.gradient_checks import GradientCheck, is_norm, origin
+from mstrain.passes.fusion.plan import FusionBuilder
 
-T = TypeVar("T")
-
-_CHECKED_AT_ONCE = 1 << 17  # floats of a gradient that is checked as soon as it is made, while it is cached
+_FLOAT = np.dtype(np.float32)
 
 
 class _Update(NamedTuple):
@@ -47,34 +45,38 @@ def fuse_updates(graph: Graph) -> Graph:
     finder = _UpdateFinder(graph, check)
     updates = finder.updates()
     tables = {update: table for update in updates if (table := finder.sparse_gradient(update))}
-    replaced = {*tables.values(), *(commit for update in updates for commit in update.commits)}
-    checked, waiting = {name: name for name in check.inputs if graph.types[name].size}, defaultdict(list)
-    for name in checked:
-        waiting[_origin(graph, name)].append(name)
+    replaced = {check, *tables.values(), *(commit for update in updates for commit in update.commits)}
 
-    accepted, sparse = builder.value(()), {}
+    gradient_check, sparse = GradientCheck(builder, check), {}
+    # The verdict waits for the norms, which follow the check in the graph and spare it their operands.
+    first_reader = next(iter(graph.readers(check.outputs[0])), check)
     for node in graph.nodes:
-        if node is check:
-            _append_check(builder, list(checked.values()), accepted)
-            builder.keep(Node("Greater", (accepted, builder.writer.constant(np.float32(0))), check.outputs))
+        if node is first_reader:
+            gradient_check.append_verdict()
+        if is_norm(graph, node):
+            gradient_check.append_norm(node)
         elif node not in replaced:
             builder.keep(node)
             for name in node.outputs:
-                if name in waiting and graph.types[name].size >= _CHECKED_AT_ONCE:
-                    checked |= dict.fromkeys(waiting[name], _residue(builder, [name]))
-        elif node.op != "Commit":
+                gradient_check.note(name)
+        elif node.op == "KernelSegmentSum":
             sparse[node] = _append_row_sums(builder, node)
-            checked |= dict.fromkeys(waiting[node.outputs[0]], sparse[node][1])
+            gradient_check.substitute(node.outputs[0], sparse[node][1])
 
+    @functools.cache
+    def as_floats(name: str) -> str:
+        return builder.add("Cast", name, dtype=_FLOAT) if graph.types[name].dtype == bool else name
+
+    accepted = gradient_check.accepted
     for update, table in tables.items():
         places, sums = sparse[table]
-        operands, position = list(update.operands), update.operands.index(table.outputs[0])
+        operands, position = list(map(as_floats, update.operands)), update.operands.index(table.outputs[0])
         operands[position] = sums
         attrs = {"rule": update.rule, "sums": position}
         builder.keep(Node("KernelTableUpdate", (accepted, places, *operands), _results([update]), attrs))
     for group in _groups(updates):
-        for part in _batches([update for update in group if update not in tables]):
-            operands = [name for update in part for name in update.operands]
+        for part in batches_of([update for update in group if update not in tables]):
+            operands = [as_floats(name) for update in part for name in update.operands]
             attrs = {"rule": part[0].rule, "sizes": tuple(update.size for update in part)}
             builder.keep(Node("KernelUpdate", (accepted, *operands), _results(part), attrs))
     return builder.finish()
@@ -90,19 +92,8 @@ def _groups(updates: Sequence[_Update]) -> list[list[_Update]]:
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + MOST_TENSORS] for start in range(0, len(items), MOST_TENSORS))
-
-
 def _results(updates: Sequence[_Update]) -> tuple[str, ...]:
     return tuple(commit.outputs[0] for update in updates for commit in update.commits)
-
-
-def _origin(graph: Graph, name: str) -> str:
-    """The value that `name` is a reshape of, or itself."""
-    while (node := graph.producers.get(name)) and OPS[node.op].reshapes:
-        name = node.inputs[0]
-    return name
 
 
 def _final_readers(graph: Graph, name: str) -> list[Node | None]:
@@ -113,16 +104,16 @@ def _final_readers(graph: Graph, name: str) -> list[Node | None]:
     return readers
 
 
-def _node_formulas(node: Node) -> tuple[Formula | None, ...]:
-    """Each output of a node on floats, in terms of its inputs."""
-    return _op_formulas(node.op, tuple(node.attrs.items()), tuple(map(bool, node.inputs)), len(node.outputs))
+def _node_formulas(graph: Graph, node: Node) -> tuple[Formula | None, ...]:
+    """Each output of a node, in terms of its inputs."""
+    dtypes = tuple(graph.types[name].dtype if name else None for name in node.inputs)
+    return _op_formulas(node.op, tuple(node.attrs.items()), dtypes, len(node.outputs))
 
 
 # A step has the same few nodes for each of its weights, so their formulas are cached.
 @functools.lru_cache(maxsize=256)
-def _op_formulas(op: str, attrs: tuple, present: tuple[bool, ...], count: int) -> tuple[Formula | None, ...]:
-    operands = [Operand(index) if is_present else None for index, is_present in enumerate(present)]
-    dtypes = tuple(np.dtype(np.float32) if is_present else None for is_present in present)
+def _op_formulas(op: str, attrs: tuple, dtypes: DTypes, count: int) -> tuple[Formula | None, ...]:
+    operands = [None if dtype is None else Operand(index) for index, dtype in enumerate(dtypes)]
     return tuple(formula_of(Node(op, (), (), dict(attrs)), operands, dtypes, output) for output in range(count))
 
 
@@ -172,15 +163,25 @@ class _UpdateFinder:
         if not node or not OPS[node.op].is_optimizer:
             return None
         role, old = list(state_inputs(node).items())[node.outputs.index(name)]
-        return _origin(self.graph, old) if role in OPS[node.op].scalars else None
+        return origin(self.graph, old) if role in OPS[node.op].scalars else None
 
     def _can_compute(self, node: Node) -> bool:
         types = self.graph.types
-        if not all(node.outputs) or not all_floats(self.graph, *node.inputs, *node.outputs):
+        kinds = [types[name] for name in (*node.inputs, *node.outputs) if name]
+        if not all(node.outputs) or not all(kind.size and kind.dtype in (_FLOAT, bool) for kind in kinds):
             return False
         tensors = [name for position, name in enumerate(node.inputs) if name and not self._is_scalar(node, position)]
         is_broadcast = any(types[name].size != types[node.outputs[0]].size for name in tensors)
-        return not is_broadcast and None not in _node_formulas(node)
+        return not is_broadcast and None not in _node_formulas(self.graph, node)
+
+    def _is_setting(self, node: Node | None) -> bool:
+        """Whether a node gives a scalar from tensors that no step changes, as a group's rate is. A rule computes it."""
+        graph = self.graph
+        if not node or not OPS[node.op].elementwise or graph.types[node.outputs[0]].size != 1:
+            return False
+        return all(name in graph.tensors and name not in graph.updates for name in node.reads) and self._can_compute(
+            node
+        )
 
     def _takes_elements(self, reader: Node | None, name: str) -> bool:
         """Whether `reader` is part of an update, and reads the value element by element."""
@@ -188,7 +189,7 @@ class _UpdateFinder:
             return False
         if old := self._scalar_state(name):
             return reader.op == "Commit" and reader.inputs[2] == old
-        positions = (i for i, value in enumerate(reader.inputs) if _origin(self.graph, value) == name)
+        positions = (i for i, value in enumerate(reader.inputs) if origin(self.graph, value) == name)
         return reader.op == "Commit" or not any(self._is_scalar(reader, position) for position in positions)
 
     def _fuse(self, node: Node) -> None:
@@ -211,22 +212,26 @@ class _UpdateFinder:
     def _update(self, commits: Sequence[Node]) -> _Update:
         graph = self.graph
         variables, results = ([commit.inputs[position] for commit in commits] for position in (2, 1))
-        size, first = graph.types[variables[0]].size, _origin(graph, results[0])
+        size, first = graph.types[variables[0]].size, origin(graph, results[0])
         if graph.producers.get(first) in self._parents and self._scalar_state(first):
             size = 1
         operands = {(name, False): Operand(index) for index, name in enumerate(variables)}
 
         @functools.cache
         def formula(name: str, is_scalar: bool) -> Formula:
-            name = _origin(graph, name)
+            name = origin(graph, name)
             node = graph.producers.get(name)
-            if node not in self._parents:
+            is_setting = is_scalar and self._is_setting(node)
+            if node not in self._parents and not is_setting:
                 # A variable of one element needs no second operand to be read as a scalar.
                 is_scalar = is_scalar and not (size == 1 and name in variables)
-                return operands.setdefault((name, is_scalar), Operand(len(operands)))
-            result = _node_formulas(node)[node.outputs.index(name)]
+                operand = operands.setdefault((name, is_scalar), Operand(len(operands)))
+                return Term("Greater", (operand, 0.0), dtype="bool") if graph.types[name].dtype == bool else operand
+            result = _node_formulas(graph, node)[node.outputs.index(name)]
             inputs = [
-                formula(value, self._is_scalar(node, position)) if position in _operands_read(result) else None
+                formula(value, is_setting or self._is_scalar(node, position))
+                if position in _operands_read(result)
+                else None
                 for position, value in enumerate(node.inputs)
             ]
             return _substituted(result, tuple(inputs))
@@ -242,7 +247,11 @@ class _UpdateFinder:
             node = graph.producers.get(name)
             if not node or node.op != "KernelSegmentSum" or name not in self.check.inputs:
                 continue
-            others = [reader for reader in _final_readers(graph, name) if reader is not self.check]
+            others = [
+                reader
+                for reader in _final_readers(graph, name)
+                if reader is not self.check and not is_norm(graph, reader)
+            ]
             is_private = all(
                 self._takes_elements(other, name) and self._root(other) is root for other in others if other
             )
@@ -258,16 +267,3 @@ def _append_row_sums(builder: FusionBuilder, node: Node) -> tuple[str, str]:
     builder.types[places] = TensorType((count,), np.dtype(np.int32))
     builder.call("KernelSumRows", [x, ids], [places, sums], count=count)
     return places, sums
-
-
-def _residue(builder: FusionBuilder, names: Sequence[str]) -> str:
-    """A float that is finite if all of `names` are."""
-    builder.call("KernelCheckFinite", names, [residue := builder.value(())], yes=0.0, no=math.inf)
-    return residue
-
-
-def _append_check(builder: FusionBuilder, names: Sequence[str], accepted: str) -> None:
-    names = list(dict.fromkeys(names)) or [builder.writer.constant(np.float32(0))]
-    while len(names) > MOST_TENSORS:
-        names = [_residue(builder, part) for part in _batches(names)]
-    builder.call("KernelCheckFinite", names, [accepted], yes=1.0, no=0.0)
