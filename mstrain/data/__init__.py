@@ -1,10 +1,22 @@
 """Loaders: files and folders as the `x` of `fit`, `evaluate` and `predict`."""
 
 from mstrain.data.array_files import IdxFile, NumpyFile
+from mstrain.data.audio import AudioFiles, AudioFolder
 from mstrain.data.csv_file import CsvFile
 from mstrain.data.dataset import Dataset
 from mstrain.data.images import ImageFiles, ImageFolder
 from mstrain.data.loader import Loader
 from mstrain.data.preprocessing import Rows
 
-__all__ = ["CsvFile", "Dataset", "IdxFile", "ImageFiles", "ImageFolder", "Loader", "NumpyFile", "Rows"]
+__all__ = [
+    "AudioFiles",
+    "AudioFolder",
+    "CsvFile",
+    "Dataset",
+    "IdxFile",
+    "ImageFiles",
+    "ImageFolder",
+    "Loader",
+    "NumpyFile",
+    "Rows",
+]

@@ -1,0 +1,129 @@
+"""Loaders of sound files."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mstrain import checks
+from mstrain.data.clip_cache import ClipCache
+from mstrain.data.folders import ClassFolders, FileLoader, version
+from mstrain.data.loader import agreed, example_shape, sole_input
+from mstrain.files import PathLike
+
+_DEFAULT_RATE, _HIGHEST_RATE = 16000, 768000
+
+
+class AudioFiles(FileLoader):
+    """Sound files, as mono from -1 to 1 in the shape of the model's input. Needs the extra `audio`.
+
+    A clip that is shorter than the model's input is followed by silence, and a longer one gives its loudest stretch.
+    A model that takes any length gets each clip at its own.
+
+    Args:
+        paths: Files, or folders to search for sound.
+        labels: A class name, a number or a transcript of class numbers for each file.
+        classes: The class names in the order of the model's outputs.
+        sample_rate: What the sound is resampled to. By default the rate that the model records, else 16000.
+        length: The number of samples in every clip, for a model that takes any.
+
+    Attributes:
+        paths: The file of each example.
+        SUFFIXES: The suffixes of the files that count as sound in a folder.
+    """
+
+    SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff")
+    _NOUN = "sound files"
+    _UNREADABLE = frozenset({".m4a", ".aac", ".mp4", ".wma", ".amr", ".3gp", ".webm"})
+    _LEFT_OUT = "left out {count} recordings such as {name!r}. Convert them to WAV."
+
+    def __init__(
+        self,
+        paths: PathLike | Iterable[PathLike],
+        labels: Any = None,
+        *,
+        classes: Iterable[Any] | None = None,
+        sample_rate: int | None = None,
+        length: int | None = None,
+    ) -> None:
+        super().__init__(paths, labels, classes=classes)
+        self._asked = _checked(sample_rate, length)
+        self._rate, self._length = self._asked[0] or _DEFAULT_RATE, self._asked[1]
+        self._shape: tuple[int, ...] | None = None
+        self._lengths: np.ndarray | None = None
+        # Bound copies share this, so that a second `fit` does not decode all again.
+        self._cache = ClipCache()
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of the examples."""
+        return self._rate
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        # A header may only estimate the length, as that of an MP3 does, so the files are decoded.
+        if self._lengths is None and self._length is None:
+            self._lengths = np.array(self._for_all(lambda index: self._decode(self.paths[index])))
+        return self._lengths
+
+    def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
+        audio = checks.instance("model.metadata['audio']", metadata.get("audio", {}), dict, "a dict")
+        recorded_rate, recorded_length = _checked(audio.get("sample_rate"), audio.get("length"))
+        spec = sole_input(inputs, "sound files")
+        shape = example_shape(spec)
+        sizes = [size for size in shape if size != 1]
+        if len(sizes) != 1 or np.dtype(spec.dtype).kind != "f":
+            raise ValueError(
+                f"{self._source}: expected a model that takes the float samples of one channel, but its input is "
+                f"{np.dtype(spec.dtype)} of shape {checks.shape_text(spec.shape)}. Spectrograms must be part of the model."
+            )
+        if sizes[0] and self._asked[1] not in (None, sizes[0]):
+            raise ValueError(f"length: the model takes {sizes[0]} samples, got {self._asked[1]}")
+        self._rate = agreed("sample_rate", self._asked[0], recorded_rate) or _DEFAULT_RATE
+        self._length = sizes[0] or agreed("length", self._asked[1], recorded_length)
+        self._shape, self._lengths = tuple(1 if size == 1 else -1 for size in shape), None
+
+    def _preprocessing(self) -> dict[str, Any]:
+        return {"audio": {"sample_rate": self._rate} | ({"length": self._length} if self._length else {})}
+
+    def _examples(self, indices: np.ndarray, rng: np.random.Generator | None) -> Any:
+        clips = [self._clip(self.paths[index], keep=False) for index in indices.tolist()]
+        shape = self._shape or (-1,)
+        if self._length is None and (self._shape or len(set(map(len, clips))) > 1):
+            return [clip.reshape(shape) for clip in clips]
+        batch = np.zeros((len(clips), self._length or len(clips[0])), np.float32)
+        for row, clip in zip(batch, clips):
+            row[: len(clip)] = clip
+        return batch.reshape(len(batch), *shape)
+
+    def _decode(self, path: str) -> int:
+        return len(self._clip(path, keep=True))
+
+    def _clip(self, path: str, *, keep: bool) -> np.ndarray:
+        from mstrain.data import sound_decoding
+
+        key = (version(path), path, self._rate, self._length)
+        if (clip := self._cache.get(key)) is None:
+            clip = sound_decoding.read(path, self._rate, self._length)
+            if keep:
+                self._cache.put(key, clip)
+        return clip
+
+
+class AudioFolder(ClassFolders, AudioFiles):
+    """A folder with one subfolder of sound files for each class, which are read as `AudioFiles` reads them.
+
+    Example:
+        >>> words = AudioFolder("words")
+        >>> model = mstrain.Model.load("keywords.onnx").replace_head(len(words.classes))
+
+    Args:
+        classes: The class names in the order of the model's outputs, as for `ImageFolder`.
+        **options: `sample_rate` and `length`; see `AudioFiles`.
+    """
+
+
+def _checked(rate: Any, length: Any) -> tuple[int | None, int | None]:
+    if rate is not None and (rate := checks.integer("sample_rate", rate, minimum=1)) > _HIGHEST_RATE:
+        raise ValueError(f"sample_rate: expected at most {_HIGHEST_RATE} Hz, got {rate}")
+    return rate, None if length is None else checks.integer("length", length, minimum=1)
