@@ -17,7 +17,6 @@ from mstrain.kernels import current_target
 from mstrain.kernels.operators import convolution, embedding, half_precision, matmul, pooling
 from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.operators.stream import stream
-from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Source, Step, StepKind
 from mstrain.kernels.target import baseline_target
 from mstrain.kernels.terms import term
@@ -116,7 +115,7 @@ def convolution_of(rng, batch, sizes, depth, columns, window, strides, pads, dil
             *convolution.convolve(target, source, w, path, groups, forward),
             *convolution.gradients(target, gradient, source, w, path, groups, backward),
             *convolution.input_gradient(target, gradient, w, sizes, path, groups),
-            convolution.filter_gradient(target, gradient, source, path, groups),
+            *convolution.filter_gradient(target, gradient, source, path, groups),
         ]
 
     def defined(x, w, dy, a, b, bias):
@@ -143,7 +142,7 @@ def matmul_case(rng):
         if stack:
             return matmul.batched_matmul(target, a, b, steps, **flags)
         y, total = matmul.matmul(target, Source(a), b, steps, **flags)
-        return [y, total, matmul.matrix_gradient(target, Source(a), Source(y))]
+        return [y, total, *matmul.matrix_gradient(target, Source(a), Source(y))]
 
     def defined(a, b, bias):
         y = define("MatMul", a, b, bias, **flags)
@@ -161,15 +160,15 @@ def pool_case(rng):
     attrs = {"window": window, "strides": strides, "pads": pads, "rounding": pick(rng, "floor", "ceil")}
     count_pads, batch, channels = pick(rng, False, True), pick(rng, 1, 3, 8), pick(rng, *CHANNELS)
     path = geometry(sizes, **attrs)
-    axes, divisors = axes_of(sizes, path), [n.tolist() for n in cell_counts(sizes, path, count_pads)]
+    divisors = [n.tolist() for n in cell_counts(sizes, path, count_pads)]
     x, dy = normal(rng, (batch, *sizes, channels), (batch, *path.out_sizes, channels))
 
     def by_kernels(target, x, dy):
         return [
-            *pooling.pool(target, Source(x), dy.shape, axes),
-            *pooling.max_pool_gradient(target, Source(dy), Source(x), axes),
-            *pooling.pool(target, Source(x), dy.shape, axes, divisors),
-            *pooling.average_pool_gradient(target, Source(dy), x.shape, axes, divisors),
+            *pooling.pool(target, Source(x), path),
+            *pooling.max_pool_gradient(target, Source(dy), Source(x), path),
+            *pooling.pool(target, Source(x), path, divisors),
+            *pooling.average_pool_gradient(target, dy, sizes, path, divisors),
         ]
 
     def defined(x, dy):
@@ -238,7 +237,7 @@ def quantized_matmul_case(rng):
             *matmul.matmul(target, Source(x), weight),
             *matmul.matmul(target, Source(dy), weight, transpose_b=True),
             *embedding.look_up(target, weight, ids),
-            dequantize(target, weight),
+            *dequantize(target, weight),
         ]
 
     def defined(x, dy, ids, weight):

@@ -14,7 +14,6 @@ from mstrain.graph.windows import geometry
 from mstrain.kernels import current_target
 from mstrain.kernels.operators import convolution, pooling
 from mstrain.kernels.operators.stream import stream
-from mstrain.kernels.parts.axes import axes_of
 from mstrain.kernels.steps import STORE, Source, Step, StepKind
 from tests.kernels.cases import (
     FAMILIES,
@@ -58,7 +57,7 @@ def test_activation_of_nan_is_nan(kind):
 def test_max_pool_of_nan_is_nan():
     x = np.ones((4, 2, 2, 1), np.float32)
     x.reshape(4, 4)[range(4), range(4)] = math.nan
-    (y,) = pooling.pool(current_target(), Source(x), (4, 1, 1, 1), axes_of((2, 2), geometry((2, 2), (2, 2))))
+    (y,) = pooling.pool(current_target(), Source(x), geometry((2, 2), (2, 2)))
     assert np.isnan(y).all()
 
 
@@ -83,7 +82,7 @@ def test_moments_of_many_rows_are_as_exact_as_float32_allows(threads):
 def test_depthwise_filter_gradient_of_ones(channels):
     x, dy = np.ones((1, 6, 6, channels), np.float32), np.ones((1, 3, 3, channels), np.float32)
     path = geometry((6, 6), (3, 3), (2, 2), ((1, 1), (1, 1)))
-    gradient = convolution.filter_gradient(current_target(), Source(dy), Source(x), path, channels)
+    (gradient,) = convolution.filter_gradient(current_target(), Source(dy), Source(x), path, channels)
     assert np.moveaxis(gradient[:, :, 0], -1, 0).tolist() == [[[4, 6, 6], [6, 9, 9], [6, 9, 9]]] * channels
 
 

@@ -271,19 +271,15 @@ class Code(VectorFunction):
         """Ask for a cache line that will be read soon. Any address is allowed."""
         self.call("void", "llvm.prefetch.p0", address, "i32 0", "i32 3", "i32 1")
 
-    def load_transposed(self, address: Pointer, pitch: int, rows: int, columns: int) -> list[Vector]:
-        """Return the columns of a block of at most `width` by `width` floats, whose rows are `pitch` apart."""
-        return self.transposed([self.load(address + row * pitch, columns) for row in range(rows)])[:columns]
-
     def copy(self, destination: Pointer, source: Pointer, count: int) -> None:
         """Copy `count` floats."""
         for start, lanes in self.blocks(count, self.width):
             self.store(destination + start, self.load(source + start, lanes), lanes)
 
-    def fill(self, destination: Pointer, count: int, value: float = 0.0) -> None:
-        """Set `count` floats to `value`."""
+    def fill(self, destination: Pointer, count: int) -> None:
+        """Set `count` floats to zero."""
         for start, lanes in self.blocks(count, self.width):
-            self.store(destination + start, self.vector(value), lanes)
+            self.store(destination + start, self.vector(0.0), lanes)
 
 
 def _mangled(element: str) -> str:

@@ -97,9 +97,9 @@ class Vector(Value):
         """Keep the lanes in which `condition` holds, and take the rest from `otherwise`."""
         return self.code.select(condition, self, self.code.vector(otherwise))
 
-    def only(self, lanes: int, otherwise: float = 0.0) -> "Vector":
-        """Keep the first `lanes` lanes, and fill the rest with `otherwise`."""
-        return self if lanes == self.code.width else self.where(self.code.first_lanes(lanes), otherwise)
+    def only(self, lanes: int) -> "Vector":
+        """Keep the first `lanes` lanes, and zero the rest."""
+        return self if lanes == self.code.width else self.where(self.code.first_lanes(lanes))
 
 
 class IntVector(Value):
@@ -296,10 +296,6 @@ class VectorFunction(Function):
     def sum_lanes(self, value: Vector) -> Vector:
         """Return the sum of the lanes, in every lane."""
         return self.fold_lanes(value, Vector.__add__)
-
-    def max_lanes(self, value: Vector) -> Vector:
-        """Return the largest lane, in every lane. A NaN may be passed over."""
-        return self.fold_lanes(value, Vector.at_least)
 
     def interleave(self, a: Vector, b: Vector, distance: int) -> tuple[Vector, Vector]:
         """Of runs of `distance` lanes, return the even ones of both vectors in turn, and the odd ones."""

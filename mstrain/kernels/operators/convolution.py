@@ -32,7 +32,7 @@ def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
 
 def _readable(target: Target, w: Weight, groups: int, columns: int) -> Weight:
     """Grouped and narrow products cannot decode a filter as they pack it. Theirs are small."""
-    return dequantize(target, w) if groups > 1 or 2 * columns <= target.width else w
+    return dequantize(target, w)[0] if groups > 1 or 2 * columns <= target.width else w
 
 
 def _windows(k: Kernel, images: Source, axes: tuple[Axis, Axis]) -> ImageWindows:
@@ -106,7 +106,7 @@ def input_gradient(
     return k.run()
 
 
-def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> Tensor:
+def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, groups: int = 1) -> list[Tensor]:
     """Return the gradient of the filter."""
     axes, shape = axes_of(x.shape[1:-1], path), (*path.window, x.shape[-1] // groups, dy.shape[-1])
     if _is_dense(axes, groups):
@@ -119,7 +119,7 @@ def filter_gradient(target: Target, dy: Source, x: Source, path: Geometry, group
         WinogradFilterGradient(k, blocks, SourceReader(k, dy), k.output(shape)).add_phases()
     else:
         WeightGradient(k, _windows(k, x, axes), SourceReader(k, dy), k.output(shape), groups).add_phases()
-    return k.run()[0]
+    return k.run()
 
 
 def gradients(
@@ -134,10 +134,7 @@ def gradients(
     if _is_dense(axes, groups):
         return matmul.dense_gradients(target, dy, x, w, steps)
     if not _is_depthwise(w.shape, groups):
-        return [
-            filter_gradient(target, dy, x, path, groups),
-            *input_gradient(target, dy, w, sizes, path, groups, steps),
-        ]
+        return filter_gradient(target, dy, x, path, groups) + input_gradient(target, dy, w, sizes, path, groups, steps)
     k = Kernel("depthwise_gradients", target)
     partner = (SourceReader(k, x), k.output(w.shape))
     depthwise.add_phases(k, _windows(k, dy, axes), k.read(w), Chain(k, steps, x.shape), partner)

@@ -9,10 +9,10 @@ from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 
 
-def dequantize(target: Target, weight: Weight) -> Tensor:
+def dequantize(target: Target, weight: Weight) -> list[Tensor]:
     """Return `weight` as float32. One that is so already costs nothing."""
     if not isinstance(weight, Quantized):
-        return weight
+        return [weight]
     k = Kernel("dequantize", target)
     dequantizer, result = Dequantizer(k, weight), k.output(weight.shape)
     rows = weight.size // dequantizer.columns
@@ -23,4 +23,4 @@ def dequantize(target: Target, weight: Weight) -> Tensor:
         with c.loop(*c.share(task, tasks, rows)) as row:
             dequantizer.store_row(c, row, c[result] + row * dequantizer.columns)
 
-    return k.run()[0]
+    return k.run()

@@ -30,7 +30,7 @@ def _add_into(c: Code, destination: Pointer, source: Pointer, count: Index) -> N
 
 def look_up(target: Target, table: Weight, ids: Tensor) -> list[Tensor]:
     """Return the rows `ids` of `table`; NaN for one that is out of range. Only those are dequantised."""
-    table = table if table.ndim > 1 else dequantize(target, table)
+    table = table if table.ndim > 1 else dequantize(target, table)[0]
     k, size = Kernel("look_up", target), math.prod(table.shape[1:])
     source, given, result = declare_weight(k, table), k.input(ids), k.output((*ids.shape, *table.shape[1:]))
     tasks = k.task_count(ids.size, 2 * ids.size * size / target.width)

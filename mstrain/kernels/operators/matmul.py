@@ -67,11 +67,11 @@ def _matrix_gradient(k: Kernel, x: Source, dy: SourceReader, shape: Sequence[int
     return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
 
 
-def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> Tensor:
+def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> list[Tensor]:
     """Return the transpose of `x` [..., I] times `dy` [..., O], summed over all leading axes, as [I, O] or `shape`."""
     k = Kernel("matrix_gradient", target)
     _matrix_gradient(k, x, SourceReader(k, dy), shape).add_phases()
-    return k.run()[0]
+    return k.run()
 
 
 def dense_gradients(target: Target, dy: Source, x: Source, w: Tensor, steps: Sequence[Step] = STORE) -> list[Tensor]:

@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from mstrain.graph.windows import Geometry, Ints
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Variable
 from mstrain.kernels.codegen.totals import Sum
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.parts.axes import Axis
+from mstrain.kernels.parts.axes import Axis, axes_of
 from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
 from mstrain.kernels.parts.tiling import Panels
 from mstrain.kernels.sizes import ceil_div, even_size
@@ -61,7 +62,7 @@ def _each_result(
                             body(c, line // height, line % height, position + first, apply, *columns)
 
 
-def _weight(c: Code, divisors: Sequence[Sequence[int]], line: Index, position: Index) -> Vector:
+def _weight(c: Code, divisors: Sequence[Ints], line: Index, position: Index) -> Vector:
     """Return one over the number of cells that a window of an average pool counts."""
     counts = [
         along[0] if len(set(along)) == 1 else c.load_int(c.table(along) + place)
@@ -82,23 +83,19 @@ def _claim(value: Vector, best: Vector, left: Vector) -> tuple[Vector, Vector]:
 
 
 def pool(
-    target: Target,
-    x: Source,
-    shape: Sequence[int],
-    axes: Sequence[Axis],
-    divisors: Sequence[Sequence[int]] = (),
-    steps: Sequence[Step] = STORE,
+    target: Target, x: Source, path: Geometry, divisors: Sequence[Ints] = (), steps: Sequence[Step] = STORE
 ) -> list[Tensor]:
-    """Return the results of `steps` on a pool of the given `shape`, whose windows are not dilated.
+    """Return the results of `steps` on a pool whose windows are not dilated.
 
     It is an average pool if `divisors` give, for each axis, the cells that each window counts; else a max pool.
     """
     k = Kernel("pool", target)
-    reader, result = SourceReader(k, x), Chain(k, steps, shape)
-    vertical, horizontal = axes
+    reader, result = SourceReader(k, x), Chain(k, steps, (x.shape[0], *path.out_sizes, x.shape[-1]))
+    vertical, horizontal = axes = axes_of(x.shape[1:-1], path)
+    taps = vertical.window * horizontal.window
 
     def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
-        total, best = Sum(c, vertical.window * horizontal.window), Variable(c.vector(-math.inf))
+        total, best = Sum(c, taps), Variable(c.vector(-math.inf))
         for pixel in _window(c, axes, line, position):
             (value,) = read(image * (vertical.size * horizontal.size) + pixel, [0])
             if divisors:
@@ -108,24 +105,17 @@ def pool(
         value = total.by_lane() * _weight(c, divisors, line, position) if divisors else best.value
         apply([value], (image * vertical.results + line) * horizontal.results + position, [0])
 
-    _each_result(
-        result, [reader], (shape[0], vertical.results, horizontal.results), vertical.window * horizontal.window, body
-    )
+    _each_result(result, [reader], (x.shape[0], vertical.results, horizontal.results), taps, body)
     return k.run()
 
 
 def average_pool_gradient(
-    target: Target,
-    dy: Source,
-    shape: Sequence[int],
-    axes: Sequence[Axis],
-    divisors: Sequence[Sequence[int]],
-    steps: Sequence[Step] = STORE,
+    target: Target, dy: Tensor, sizes: Ints, path: Geometry, divisors: Sequence[Ints], steps: Sequence[Step] = STORE
 ) -> list[Tensor]:
-    """Return the results of `steps` on the gradient of an input of the given `shape`."""
+    """Return the results of `steps` on the gradient of an input whose space axes have `sizes`."""
     k = Kernel("average_pool_gradient", target)
-    reader, result = SourceReader(k, dy), Chain(k, steps, shape)
-    y, x = axes
+    reader, result = SourceReader(k, Source(dy)), Chain(k, steps, (dy.shape[0], *sizes, dy.shape[-1]))
+    y, x = axes_of(sizes, path)
 
     def covering(c: Code, axis: Axis, cell: Int) -> tuple[Index, Index]:
         if axis.results == 1 and axis.window - axis.pad >= axis.size:
@@ -140,16 +130,17 @@ def average_pool_gradient(
             total.value = c.fma(value, _weight(c, divisors, line, position), total.value)
         apply([total.value], (image * y.size + cell_y) * x.size + cell_x, [0])
 
-    _each_result(result, [reader], (shape[0], y.size, x.size), 2, body)
+    _each_result(result, [reader], (dy.shape[0], y.size, x.size), 2, body)
     return k.run()
 
 
 def max_pool_gradient(
-    target: Target, dy: Source, x: Source, axes: Sequence[Axis], steps: Sequence[Step] = STORE
+    target: Target, dy: Source, x: Source, path: Geometry, steps: Sequence[Step] = STORE
 ) -> list[Tensor]:
     """Return the results of `steps` on the gradient of `x`. Each window's gradient goes to its first maximum."""
     k = Kernel("max_pool_gradient", target)
     gradient, inputs, result = SourceReader(k, dy), SourceReader(k, x), Chain(k, steps, x.shape)
+    axes = axes_of(x.shape[1:-1], path)
     tiles_input = all(a.pad == 0 and a.window == a.stride and a.results * a.stride == a.size for a in axes)
     if tiles_input and axes[0].window * axes[1].window <= _UNROLLED_TAPS:
         _add_disjoint_phase(gradient, inputs, result, axes)

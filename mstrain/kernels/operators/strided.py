@@ -238,7 +238,8 @@ class _Phases:
                 with c.when(condition):
                     for column, lanes in c.blocks(self.length, width):
                         first = start + column * source.strides[-1]
-                        for i, value in enumerate(c.load_transposed(first, source.strides[-1], lanes, rows)):
+                        square = [c.load(first + i * source.strides[-1], rows) for i in range(lanes)]
+                        for i, value in enumerate(c.transposed(square)[:rows]):
                             c.store(to + (i * self.to.strides[axis] + column), value, lanes)
 
         self._add(counts, body)

@@ -17,7 +17,7 @@ COMPUTED_SOURCES: dict[str, Ints] = {}
 """For each such op, the positions of the sources that may have steps."""
 
 
-def kernel_target() -> Target:
+def _target() -> Target:
     """The target, for an op that cannot run without one."""
     if (target := current_target()) is None:
         raise ValueError("the graph was fused for the CPU kernels, which are now turned off")
@@ -32,6 +32,15 @@ class QuantizedSource(NamedTuple):
 
     def map(self, function: Callable[[Any], Any]) -> "QuantizedSource":
         return QuantizedSource(tuple(map(function, self.parts)), self.encoding)
+
+
+def plain_kernel_op(name: str) -> Callable[[Callable[..., Sequence[Tensor]]], None]:
+    """Register `function(target, *inputs, **attrs)` as an op whose nodes are ordinary ones, which no steps can join."""
+
+    def register(function: Callable[..., Sequence[Tensor]]) -> None:
+        op(name)(lambda *inputs, **attrs: function(_target(), *inputs, **attrs))
+
+    return register
 
 
 def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequence[Tensor]]], None]:
@@ -63,7 +72,7 @@ def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequ
                 else:
                     operands.append(source.tensor.reshape(shape))
             bound = {"steps": tuple(step.map(arrays.__getitem__) for step in steps)} if takes_steps else {}
-            results = function(kernel_target(), *operands, **bound, **dict(options))
+            results = function(_target(), *operands, **bound, **dict(options))
             return [result.reshape(shape) for result, shape in zip(results, result_shapes, strict=True)]
 
     return register
