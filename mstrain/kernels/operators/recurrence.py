@@ -6,6 +6,7 @@ of them through all steps.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
@@ -18,8 +19,10 @@ from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
+from mstrain.kernels.views import distance
 
 Vectors = Sequence[Vector]
+Place = tuple[Index, Index, Index]
 
 
 class Cell(NamedTuple):
@@ -50,8 +53,12 @@ def _lstm(fed: Vectors, kept: Vectors, states: Vectors) -> tuple[Vectors, Vector
 def _lstm_gradient(dy: Vectors, states: Vectors, moved: Vectors, saved: Vectors) -> tuple[Vectors, Vectors, Vectors]:
     admit, emit, keep, candidate, squashed = saved
     memory = dy[1] + dy[0] * emit * (1.0 - squashed * squashed)
-    gates = zip((admit, emit, keep), (memory * candidate, dy[0] * squashed, memory * states[1]))
-    sums = [*(slope * gate * (1.0 - gate) for gate, slope in gates), memory * admit * (1.0 - candidate * candidate)]
+    sums = [
+        memory * candidate * admit * (1.0 - admit),
+        dy[0] * squashed * emit * (1.0 - emit),
+        memory * states[1] * keep * (1.0 - keep),
+        memory * admit * (1.0 - candidate * candidate),
+    ]
     return sums, sums, [memory.code.vector(0.0), memory * keep]
 
 
@@ -78,6 +85,32 @@ CELLS = {
     "GRU": Cell(3, 1, 4, _gru, _gru_gradient),
     "RNN": Cell(1, 1, 0, lambda fed, kept, states: ([tanh(fed[0] + kept[0])], []), _elman_gradient),
 }
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """A buffer with `count` parts, such as gates or states, that lie `spacing` floats apart.
+
+    A place in it is (time, example, unit), with `strides` floats between neighbours along each.
+    """
+
+    buffer: Buffer
+    count: int
+    spacing: int
+    strides: tuple[int, int, int]
+
+    def address(self, c: Code, place: Place) -> Pointer:
+        """Return the address of a place in the first part."""
+        return c[self.buffer] + distance(place, self.strides)
+
+    def load(self, c: Code, place: Place, lanes: int) -> list[Vector]:
+        first = self.address(c, place)
+        return [c.load(first + part * self.spacing, lanes) for part in range(self.count)]
+
+    def store(self, c: Code, place: Place, values: Vectors, lanes: int) -> None:
+        first = self.address(c, place)
+        for part, value in enumerate(values):
+            c.store(first + part * self.spacing, value, lanes)
 
 
 class _Sweep:
@@ -108,13 +141,14 @@ class _Sweep:
         depth = self.matrix.depth
         for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
             lanes = [c.width] * len(lanes_of(columns, c.width))
-            start = [
-                [c.load(result + column + (r * self.pitch + v * c.width)) for r in range(rows)]
-                for v in range(len(lanes) * adds)
-            ]
+            first, start = result + column, None
+            if adds:
+                start = [
+                    [c.load(first + (r * self.pitch + v * c.width)) for r in range(rows)] for v in range(len(lanes))
+                ]
             right, loop = c[self.packed] + column * depth, Loop(depth, 1, len(lanes) * c.width)
             sums = multiply(c, left, [r * depth for r in range(rows)], right, lanes, [loop], start)
-            store_tile(c, result + column, self.pitch, sums, lanes)
+            store_tile(c, first, self.pitch, sums, lanes)
 
     def units(self, c: Code, rows: int) -> Iterator[tuple[Int, Index, int]]:
         """Loop over a tile's hidden units, as (row, first unit, lanes)."""
@@ -122,116 +156,101 @@ class _Sweep:
             for unit, lanes in c.blocks(self.hidden, c.width):
                 yield row, unit, lanes
 
-    def parts(self, c: Code, buffer: Buffer, count: int, step: Index, example: Index, unit: Index) -> list[Pointer]:
-        """Return the address of each part of a tensor [T, N, count * H]."""
-        first = c[buffer] + ((step * self.batch + example) * (count * self.hidden) + unit)
-        return [first + part * self.hidden for part in range(count)]
+    def by_step(self, buffer: Buffer, count: int) -> _Parts:
+        """See a buffer as [T, N, count * H]."""
+        width = count * self.hidden
+        return _Parts(buffer, count, self.hidden, (self.batch * width, width, 1))
 
-    def states(
-        self, c: Code, buffer: Buffer, count: int, boundary: Index, example: Index, unit: Index
-    ) -> list[Pointer]:
-        """Return the address of each state in a tensor [S, T + 1, N, H]."""
-        first = c[buffer] + ((boundary * self.batch + example) * self.hidden + unit)
-        return [first + state * (self.steps + 1) * self.batch * self.hidden for state in range(count)]
+    def by_state(self, buffer: Buffer, count: int, boundaries: int) -> _Parts:
+        """See a buffer as [count, boundaries, N, H]."""
+        plane = self.batch * self.hidden
+        return _Parts(buffer, count, boundaries * plane, (plane, self.hidden, 1))
 
 
-def _load(c: Code, addresses: Sequence[Pointer], lanes: int) -> list[Vector]:
-    return [c.load(address, lanes) for address in addresses]
-
-
-def _store(c: Code, addresses: Sequence[Pointer], values: Vectors, lanes: int) -> None:
-    for address, value in zip(addresses, values):
-        c.store(address, value, lanes)
+def _sum_each(first: Vectors, second: Vectors) -> list[Vector]:
+    return [a + b for a, b in zip(first, second)]
 
 
 def recur(
-    target: Target,
-    fed: Tensor,
-    r: Tensor,
-    bias: Tensor,
-    initial: Tensor,
-    *,
-    kind: str,
-    reverse: bool,
-    saves: bool,
+    target: Target, fed: Tensor, r: Tensor, bias: Tensor, initial: Tensor, *, kind: str, reverse: bool, saves: bool
 ) -> list[Tensor]:
     """Return the states, given the recurrent matrix [G * H, H], its bias and the first states [S, N, H].
 
     With `saves`, a second result holds what `recur_gradients` needs.
     """
-    k, cell, (steps, batch, width), hidden = Kernel("recur", target), CELLS[kind], fed.shape, r.shape[1]
-    inputs, offsets, first_states = k.input(fed), k.input(bias), k.input(initial)
-    states = k.output((cell.states, steps + 1, batch, hidden))
-    saved = k.output((steps, batch, max(1, cell.saved * hidden))) if saves else None
+    k, cell = Kernel("recur", target), CELLS[kind]
+    (steps, batch, width), hidden = fed.shape, r.shape[1]
     sweep = _Sweep(k, Weights(k.input(r), 1, 1, hidden, width, 0, 0, 1, hidden), steps, batch, hidden)
-    kept = k.local(sweep.height, sweep.pitch)
+    inputs, offsets = sweep.by_step(k.input(fed), cell.gates), sweep.by_step(k.input(bias), cell.gates)
+    first_states = sweep.by_state(k.input(initial), cell.states, 1)
+    states = sweep.by_state(k.output((cell.states, steps + 1, batch, hidden)), cell.states, steps + 1)
+    saved = sweep.by_step(k.output((steps, batch, max(1, cell.saved * hidden))), cell.saved) if saves else None
+    products = _Parts(k.local(sweep.height, sweep.pitch), cell.gates, hidden, (0, sweep.pitch, 1))
 
     @k.phase(sweep.tasks)
     def _(c: Code, task: Int) -> None:
         for first, rows in sweep.own_tiles(c):
-            for state, address in enumerate(sweep.states(c, states, cell.states, steps * reverse, first, 0)):
-                c.copy(address, c[first_states] + (state * batch + first) * hidden, rows * hidden)
+            to, source = states.address(c, (steps if reverse else 0, first, 0)), first_states.address(c, (0, first, 0))
+            for state in range(cell.states):
+                c.copy(to + state * states.spacing, source + state * first_states.spacing, rows * hidden)
             with c.loop(steps) as turn:
                 step = steps - 1 - turn if reverse else turn
                 before, after = (step + 1, step) if reverse else (step, step + 1)
-                sweep.multiply(c, sweep.states(c, states, 1, before, first, 0)[0], rows, c[kept], adds=False)
+                sweep.multiply(c, states.address(c, (before, first, 0)), rows, c[products.buffer], adds=False)
                 for row, unit, lanes in sweep.units(c, rows):
-                    at, columns = (first + row, unit), [unit + gate * hidden for gate in range(cell.gates)]
-                    moved, remembered = cell.forward(
-                        _load(c, sweep.parts(c, inputs, cell.gates, step, *at), lanes),
-                        [
-                            c.load(c[kept] + (row * sweep.pitch + i), lanes) + c.load(c[offsets] + i, lanes)
-                            for i in columns
-                        ],
-                        _load(c, sweep.states(c, states, cell.states, before, *at), lanes),
-                    )
-                    _store(c, sweep.states(c, states, cell.states, after, *at), moved, lanes)
+                    example = first + row
+                    given = inputs.load(c, (step, example, unit), lanes)
+                    kept = _sum_each(products.load(c, (0, row, unit), lanes), offsets.load(c, (0, 0, unit), lanes))
+                    moved, remembered = cell.forward(given, kept, states.load(c, (before, example, unit), lanes))
+                    states.store(c, (after, example, unit), moved, lanes)
                     if saved:
-                        _store(c, sweep.parts(c, saved, cell.saved, step, *at), remembered, lanes)
+                        saved.store(c, (step, example, unit), remembered, lanes)
 
     return k.run()
 
 
-def recur_gradients(target: Target, *arrays: Tensor, kind: str, reverse: bool) -> list[Tensor]:
-    """From the states' gradient, the states, the saved values and the matrix: the gradients of the first states and `fed`.
+def recur_gradients(
+    target: Target, dy: Tensor, states: Tensor, saved: Tensor, r: Tensor, *, kind: str, reverse: bool
+) -> list[Tensor]:
+    """From the states' gradient and what `recur` gave: the gradients of the first states and of `fed`.
 
     A GRU gives that of the recurrent product too; for the other cells it is that of `fed`.
     """
-    k, cell, (boundaries, batch, hidden) = Kernel("recur_gradients", target), CELLS[kind], arrays[0].shape[1:]
-    (incoming, states, saved, r), steps, width = map(k.input, arrays), boundaries - 1, cell.gates * hidden
-    initial = k.output((cell.states, batch, hidden))
-    sums = [k.output((steps, batch, width)) for _ in range(1 + (kind == "GRU"))]
-    sweep = _Sweep(k, Weights(r, 1, 1, width, hidden, 0, 0, hidden, 1), steps, batch, hidden)
-    carried = k.local(cell.states, sweep.height, sweep.pitch)
+    k, cell = Kernel("recur_gradients", target), CELLS[kind]
+    _, boundaries, batch, hidden = states.shape
+    steps, width = boundaries - 1, cell.gates * hidden
+    sweep = _Sweep(k, Weights(k.input(r), 1, 1, width, hidden, 0, 0, hidden, 1), steps, batch, hidden)
+    incoming, history = (sweep.by_state(k.input(tensor), cell.states, boundaries) for tensor in (dy, states))
+    remembered = sweep.by_step(k.input(saved), cell.saved)
+    initial = sweep.by_state(k.output((cell.states, batch, hidden)), cell.states, 1)
+    sums = [sweep.by_step(k.output((steps, batch, width)), cell.gates) for _ in range(2 if kind == "GRU" else 1)]
+    plane = sweep.height * sweep.pitch
+    carried = _Parts(k.local(cell.states, plane), cell.states, plane, (0, sweep.pitch, 1))
 
     @k.phase(sweep.tasks)
     def _(c: Code, task: Int) -> None:
-        def carries(row: Index, unit: Index) -> list[Pointer]:
-            return [c[carried] + ((state * sweep.height + row) * sweep.pitch + unit) for state in range(cell.states)]
-
         def gradients(boundary: Index, row: Index, unit: Index, lanes: int) -> list[Vector]:
-            given = _load(c, sweep.states(c, incoming, cell.states, boundary, first + row, unit), lanes)
-            return [a + b for a, b in zip(given, _load(c, carries(row, unit), c.width))]
+            given = incoming.load(c, (boundary, first + row, unit), lanes)
+            return _sum_each(given, carried.load(c, (0, row, unit), c.width))
 
         for first, rows in sweep.own_tiles(c):
-            c.fill(c[carried], cell.states * sweep.height * sweep.pitch)
+            c.fill(c[carried.buffer], cell.states * plane)
             with c.loop(steps) as turn:
                 step = turn if reverse else steps - 1 - turn
                 before, after = (step + 1, step) if reverse else (step, step + 1)
                 for row, unit, lanes in sweep.units(c, rows):
-                    at = first + row, unit
+                    example = first + row
                     *by_gate, direct = cell.backward(
                         gradients(after, row, unit, lanes),
-                        _load(c, sweep.states(c, states, cell.states, before, *at), lanes),
-                        _load(c, sweep.states(c, states, cell.states, after, *at), lanes),
-                        _load(c, sweep.parts(c, saved, cell.saved, step, *at), lanes),
+                        history.load(c, (before, example, unit), lanes),
+                        history.load(c, (after, example, unit), lanes),
+                        remembered.load(c, (step, example, unit), lanes),
                     )
-                    for buffer, values in zip(sums, by_gate):
-                        _store(c, sweep.parts(c, buffer, cell.gates, step, *at), values, lanes)
-                    _store(c, carries(row, unit), direct, c.width)
-                sweep.multiply(c, sweep.parts(c, sums[-1], cell.gates, step, first, 0)[0], rows, c[carried], adds=True)
+                    for result, values in zip(sums, by_gate):
+                        result.store(c, (step, example, unit), values, lanes)
+                    carried.store(c, (0, row, unit), direct, c.width)
+                sweep.multiply(c, sums[-1].address(c, (step, first, 0)), rows, c[carried.buffer], adds=True)
             for row, unit, lanes in sweep.units(c, rows):
-                places = [c[initial] + ((state * batch + first + row) * hidden + unit) for state in range(cell.states)]
-                _store(c, places, gradients(steps * reverse, row, unit, lanes), lanes)
+                initial.store(c, (0, first + row, unit), gradients(steps if reverse else 0, row, unit, lanes), lanes)
 
     return k.run()

@@ -25,14 +25,11 @@ def resample(target: Target, x: Tensor, starts: Tensor, cells: Tensor, weights: 
             plane, place = c[source] + row // places * (length * inner), row % places
             first, stop = (c.load_int(c[first_taps] + (place + step)) for step in (0, 1))
             for column, count in c.blocks(inner, _VECTORS * c.width):
-                sums = [
-                    (v * c.width, lanes, Variable(c.vector(0.0))) for v, lanes in enumerate(lanes_of(count, c.width))
-                ]
+                vectors = enumerate(lanes_of(count, c.width))
+                sums = [(v * c.width, lanes, Variable(c.vector(0.0))) for v, lanes in vectors]
                 with c.loop(first, stop) as tap:
-                    cell, weight = (
-                        plane + (c.load_int(c[cell_of] + tap) * inner + column),
-                        c.broadcast(c[weight_of] + tap),
-                    )
+                    cell = plane + (c.load_int(c[cell_of] + tap) * inner + column)
+                    weight = c.broadcast(c[weight_of] + tap)
                     for offset, lanes, total in sums:
                         total.value = c.fma(c.load(cell + offset, lanes), weight, total.value)
                 for offset, lanes, total in sums:

@@ -94,12 +94,8 @@ class Product(TwoWayPlan):
                     *self.result.memory_ranges(row * self.neighbours, rows * self.neighbours),
                 ]
                 ranges = [memory for memory in ranges if memory.buffer not in fetched]
-                ahead = Prefetcher(
-                    c,
-                    ranges,
-                    panels.total * ceil_div(rows, self.tile_rows),
-                    self.panel_size // panels.size // left.classes,
-                )
+                tiles = panels.total * ceil_div(rows, self.tile_rows)
+                ahead = Prefetcher(c, ranges, tiles, self.panel_size // panels.size // left.classes)
                 for panel, group, column, columns in panels.each(c, 0, panels.total):
                     weights = c[packed] + panel * self.panel_size if packed else self.right.address(c, group, column)
                     self._multiply(c, unit, address, weights, group, column, columns, ahead)

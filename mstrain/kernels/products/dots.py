@@ -68,11 +68,8 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result
                         c.store(to + (r * width + j) * width, total.value)
             with result.column(c, first, lanes) as apply, c.loop(left.count) as number:
                 at = c[sums] + number * width**2
-                apply(
-                    [_sum_each([c.load(at + j * width) if j < lanes else c.vector(0.0) for j in range(width)])],
-                    number,
-                    [0],
-                )
+                products = [c.load(at + j * width) if j < lanes else c.vector(0.0) for j in range(width)]
+                apply([_sum_each(products)], number, [0])
 
 
 def _sum_each(vectors: list[Vector]) -> Vector:

@@ -50,9 +50,8 @@ class WeightGradient(TwoWayPlan):
         shapes = row_shapes(self.run * len(self.runs) if self.is_unrolled else self.run)
         self.tile, vectors = choose_tile(target, shapes, columns, 1)
         self.panels = Panels(groups, columns, vectors * target.width)
-        self.block_rows = max(
-            32, target.l1 * 2 // (3 * FLOAT_BYTES * self.panels.size)
-        )  # a panel of them stays in the cache
+        # A panel of so many rows stays in the cache.
+        self.block_rows = max(32, target.l1 * 2 // (3 * FLOAT_BYTES * self.panels.size))
         self.work = left.count * left.taps * self.depth * groups * ceil_div(columns, target.width)
         self.is_small = FLOAT_BYTES * self.size <= target.l2 // 2
         least_rows = 128 if self.is_small else 6 * self.size // left.reader.channels // max(1, left.taps // 2)

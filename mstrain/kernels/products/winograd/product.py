@@ -17,6 +17,13 @@ from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, round_up, split
 from mstrain.kernels.target import LINE
 
 
+def _blocks_per_visit(filter_bytes: int, l2: int) -> int:
+    """The further away the filters lie, the more blocks must share each visit."""
+    if filter_bytes < l2 // 2:
+        return 16
+    return 24 if filter_bytes <= 3 * l2 else 48
+
+
 class WinogradProduct(TwoWayPlan):
     """The phases of one product, whose rows are blocks.
 
@@ -32,9 +39,7 @@ class WinogradProduct(TwoWayPlan):
         filter_bytes = FLOAT_BYTES * self.points * filters.depth * filters.columns
         self.by_rows = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
         if self.by_rows:
-            # The further away the filters lie, the more blocks must share each visit.
-            shared = 16 if filter_bytes < target.l2 // 2 else 24 if filter_bytes <= 3 * target.l2 else 48
-            blocks.cut(k.task_count(blocks.count, self.work), shared)
+            blocks.cut(k.task_count(blocks.count, self.work), _blocks_per_visit(filter_bytes, target.l2))
         else:
             blocks.cut(target.threads, 64)
         # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
@@ -43,16 +48,14 @@ class WinogradProduct(TwoWayPlan):
         count = self.joined * windows.unit_rows
         shapes = padded_row_shapes(count)
         widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
-        self.tile, vectors = choose_tile(
-            target, shapes, filters.columns, 1, widest=widest, shares=1 if self.by_rows else target.threads
-        )
+        shares = 1 if self.by_rows else target.threads
+        self.tile, vectors = choose_tile(target, shapes, filters.columns, 1, widest=widest, shares=shares)
         self.panels = Panels(1, filters.columns, vectors * target.width)
         self.rows = round_up(count, self.tile)
         self.sum_pitch = point_pitch(self.points, self.panels.size)
         self.sums = k.local(self.rows, self.sum_pitch)
-        self.slice = min(
-            filters.depth, max(16, target.l2 // 4 // (FLOAT_BYTES * self.points * self.panels.size) // 16 * 16)
-        )
+        cached_depth = target.l2 // 4 // (FLOAT_BYTES * self.points * self.panels.size)
+        self.slice = min(filters.depth, max(16, cached_depth // 16 * 16))
         self.packed = k.local(9, self.slice, self.panels.size)
         self.spill = k.local(blocks.transforms.block**2, target.width)
 
@@ -76,13 +79,11 @@ class WinogradProduct(TwoWayPlan):
             with c.loop(*c.share(task, tasks, blocks.windows.units)) as unit:
                 blocks.transform(c, unit, c[inputs])
                 count = blocks.windows.extent(c, unit)[1]
-                ahead = blocks.prefetcher(
-                    c, unit + 1, self.result, panels.total * self.points * self.rows // self.tile, depth
-                )
+                tiles = panels.total * self.points * self.rows // self.tile
+                ahead = blocks.prefetcher(c, unit + 1, self.result, tiles, depth)
                 for panel, _, column, columns in panels.each(c, 0, panels.total):
-                    self._multiply(
-                        c, c[inputs], count, c[filters] + panel * (self.points * plane), plane, depth, columns, ahead
-                    )
+                    right = c[filters] + panel * (self.points * plane)
+                    self._multiply(c, c[inputs], count, right, plane, depth, columns, ahead)
                     self._finish(c, unit, c[self.sums], column, columns)
 
     def _add_panel_phases(self) -> None:
@@ -102,18 +103,28 @@ class WinogradProduct(TwoWayPlan):
                     for number, _, first, count in slices.each(c, 0, slices.total):
                         self._transform_filters(c, first, count, column, columns, c[filters], plane)
                         left = c[inputs] + (first_block * blocks.pitch + first)
-                        following = None
-                        if not self.filters.is_quantized:  # quantised ones are few bytes to fetch
-                            following = c.select(
-                                c.int(number).equals(slices.total - 1),
-                                self.filters.address(c, 0, column + panels.size),
-                                self.filters.address(c, 0, column) + (first + self.slice) * self.filters.depth_stride,
-                            )
+                        following = self._next_slice(c, c.int(number).equals(slices.total - 1), first, column)
                         continues = c.int(number) > 0 if slices.total > 1 else None
                         self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
                     with c.loop(start, stop) as unit:
                         row = blocks.windows.extent(c, unit)[0] - first_block
                         self._finish(c, unit, c[self.sums] + row * self.sum_pitch, column, columns)
+
+    def _next_slice(self, c: Code, is_last: Flag, first: Index, column: Index) -> Pointer | None:
+        """Return the filters that follow the slice from `first` on, unless they are quantised, and so few bytes."""
+        filters = self.filters
+        if filters.is_quantized:
+            return None
+        deeper = filters.address(c, 0, column) + (first + self.slice) * filters.depth_stride
+        return c.select(is_last, filters.address(c, 0, column + self.panels.size), deeper)
+
+    def _filter_prefetcher(self, c: Code, filters: Pointer, depth: int, point: Int, row: Int) -> Prefetcher:
+        """Return the prefetcher of one tile. The tiles of all points share out the cache lines of nine taps."""
+        tiles = self.rows // self.tile
+        runs = 9 * (ceil_div(self.panels.size, LINE) + 1)
+        run = (point * tiles + row // self.tile) // max(1, self.points * tiles // runs)
+        tap = filters + run % 9 * self.filters.tap_stride
+        return Prefetcher(c).follow(*replace(self.filters, depth=depth).fetches(c, tap, self.panels.size, run // 9))
 
     def _transform_filters(
         self, c: Code, first: Index, count: int, column: Index, columns: int, destination: Pointer, plane: int
@@ -157,30 +168,18 @@ class WinogradProduct(TwoWayPlan):
         with c.loop(self.points) as point, c.loop(0, count, self.tile) as row:
             left = inputs + (row * blocks.pitch + point * blocks.depth)
             if following is not None:
-                call, calls = point * (self.rows // self.tile) + row // self.tile, self.points * self.rows // self.tile
-                run = call // max(1, calls // (9 * ceil_div(self.panels.size, 16) + 9))
-                start = following + run % 9 * self.filters.tap_stride
-                ahead = Prefetcher(c).follow(
-                    *replace(self.filters, depth=depth).fetches(c, start, self.panels.size, run // 9)
-                )
+                ahead = self._filter_prefetcher(c, following, depth, point, row)
                 # The next tile's inputs come from the shared cache.
-                upcoming = c.select(
-                    row + self.tile < count, left + self.tile * blocks.pitch, inputs + (point + 1) * blocks.depth
-                )
+                next_rows, next_point = left + self.tile * blocks.pitch, inputs + (point + 1) * blocks.depth
+                upcoming = c.select(row + self.tile < count, next_rows, next_point)
                 with c.loop(0, depth, LINE) as line:
                     at = upcoming + line
                     for offset in offsets:
                         c.prefetch(at + offset)
             loops = [Loop(depth, 1, self.panels.size)]
             sums = multiply(c, left, offsets, filters + point * plane, lanes, loops, ahead=ahead)
-            store_tile(
-                c,
-                c[self.sums] + (row * self.sum_pitch + point * self.panels.size),
-                self.sum_pitch,
-                sums,
-                lanes,
-                continues,
-            )
+            to = c[self.sums] + (row * self.sum_pitch + point * self.panels.size)
+            store_tile(c, to, self.sum_pitch, sums, lanes, continues)
 
     def _finish(self, c: Code, unit: Int, sums: Pointer, column: Index, columns: int) -> None:
         """Transform a unit's sums to results, and apply the steps."""
