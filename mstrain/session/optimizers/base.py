@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mstrain.graph import TensorType
 from mstrain.graph.windows import Ints
@@ -44,14 +45,10 @@ class PendingUpdate:
     scalars: dict[str, str] = field(default_factory=dict)
     next_values: dict[str, str] = field(default_factory=dict)
 
-    def scalar_variable(self, name: str) -> str:
-        """Declare a variable that holds one float."""
-        return self.builder.declare(name, TensorType((), np.dtype(np.float32)))
-
-    def weight(self, name: str, shape: Ints) -> str:
-        """Declare a weight that the step may not read, given its shape in the source's layout."""
+    def variable(self, name: str, shape: Ints = (), dtype: DTypeLike = np.float32) -> str:
+        """Declare a variable, given its shape in the source's layout."""
         kept = tuple(shape[axis] for axis in self.perms.get(name, range(len(shape))))
-        return self.builder.declare(name, TensorType(kept, np.dtype(np.float32)))
+        return self.builder.declare(name, TensorType(kept, np.dtype(dtype)))
 
     def variable_like(self, weight: str, name: str) -> str:
         """Declare a variable of a weight's type."""

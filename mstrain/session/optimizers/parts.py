@@ -29,7 +29,7 @@ class LearningRate(OptimizerPart):
         return [_RATE]
 
     def apply(self, update: PendingUpdate) -> None:
-        update.scalars["rate"] = update.scalar_variable(_RATE)
+        update.scalars["rate"] = update.variable(_RATE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class BiasCorrection(OptimizerPart):
 
     def apply(self, update: PendingUpdate) -> None:
         for number, (value, name) in enumerate(zip(self.betas, self._powers()), 1):
-            beta, power = update.builder.constant(value, f"beta{number}"), update.scalar_variable(name)
+            beta, power = update.builder.constant(value, f"beta{number}"), update.variable(name)
             if power not in update.next_values:
                 update.next_values[power] = update.builder.add("Mul", power, beta, name=power)
             update.scalars |= {f"beta{number}": beta, f"power{number}": update.next_values[power]}
@@ -165,10 +165,10 @@ class AverageWeights(OptimizerPart):
         return averages | {weight: slot_name("unaveraged", weight) for weight, _ in self.shapes}
 
     def apply(self, update: PendingUpdate) -> None:
-        builder, share = update.builder, update.scalar_variable(_SHARE)
+        builder, share = update.builder, update.variable(_SHARE)
         update.next_values[share] = builder.constant(1 - self.decay, "share")
         for weight, shape in self.shapes:
-            latest = update.next_values.get(weight) or update.weight(weight, shape)
+            latest = update.next_values.get(weight) or update.variable(weight, shape)
             average = update.variable_like(weight, slot_name("average", weight))
             change = builder.add("Mul", builder.add("Sub", latest, average), share)
             update.next_values[average] = builder.add("Add", average, change)

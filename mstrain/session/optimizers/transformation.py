@@ -1,5 +1,6 @@
 """Any optax transformation as an optimizer."""
 
+import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from mstrain.graph import TensorType
 from mstrain.graph.windows import Ints, inverse
 from mstrain.session.optimizers.base import PREFIX, BaseOptimizer, PendingUpdate, Slot
 from mstrain.session.store import Store, blank
@@ -104,7 +104,11 @@ class OptaxOptimizer(BaseOptimizer):
     def slots(self, store: Store, weights: Sequence[str]) -> Iterator[Slot]:
         params = {name: store.read(name) for name in weights}
         leaves = jax.jit(lambda params: _state_arrays(self.transformation.init(params)))(params)
-        yield from map(Slot, _leaf_names(self._abstract_state()), map(np.asarray, leaves))
+        state = self._abstract_state()
+        for name, leaf, (path, _) in zip(_leaf_names(state), leaves, jax.tree.leaves_with_path(state)):
+            # A leaf under a weight's name is kept in that weight's layout, so that one loop covers both.
+            owners = [part.key for part in path if isinstance(part, jax.tree_util.DictKey) and part.key in params]
+            yield Slot(name, np.asarray(leaf), owners[-1] if owners else "")
 
     def rate_variables(self) -> list[str]:
         state = _leaf_names(self._abstract_state())
@@ -120,30 +124,34 @@ class OptaxOptimizer(BaseOptimizer):
         return jax.eval_shape(self.transformation.init, self._abstract_params())
 
     def apply(self, update: PendingUpdate) -> None:
-        builder, perms, template = update.builder, update.perms, self._abstract_state()
-        kinds = map(TensorType.of, jax.eval_shape(_state_arrays, template))
-        state = [builder.declare(name, kind) for name, kind in zip(_leaf_names(template), kinds)]
-        weights, gradients = [], []
-        for name, shape in self.weights:
-            kept = tuple(shape[axis] for axis in perms.get(name, range(len(shape))))
-            weights.append(builder.declare(name, TensorType(kept, np.dtype(np.float32))))
-            gradients.append(update.gradients.get(name) or builder.constant(blank(kept)))
+        from mstrain.session.optimizers.tracing import read_update  # A model that is only loaded needs no jaxpr reader.
 
-        def in_source_layout(arrays: Sequence[Any]) -> dict[str, Any]:
-            return {name: x.transpose(inverse(perms[name])) if name in perms else x for name, x in zip(weights, arrays)}
+        builder, template = update.builder, self._abstract_state()
+        weights, state = [update.variable(name, shape) for name, shape in self.weights], _leaf_names(template)
+        for name, leaf in zip(state, jax.eval_shape(_state_arrays, template)):
+            update.variable(name, leaf.shape, leaf.dtype)
+        gradients = [
+            update.gradients.get(name) or builder.constant(blank(builder.types[name].shape)) for name in weights
+        ]
+        variables, inputs = (*weights, *state), (*gradients, *weights, *state)
+        step = functools.partial(self._step, template, [update.perms.get(name) for name in variables])
+        if graph := read_update(step, [builder.types[name] for name in inputs], range(len(gradients))):
+            results = builder.inline(graph, inputs)
+        else:
+            results = builder.add_many("Apply", len(variables), *inputs, name="optimizer", function=step)
+        update.next_values.update((name, result) for name, result in zip(variables, results) if result != name)
 
-        def one_update(*values: Any) -> list[Any]:
-            import optax
+    def _step(self, template: Any, perms: Sequence[Ints | None], *arrays: Any) -> list[Any]:
+        """From the gradients, the weights and the state to the next weights and state, all in the store's layouts."""
+        import optax
 
-            count = len(weights)
-            params, grads, leaves = in_source_layout(values), in_source_layout(values[count:]), values[2 * count :]
-            examples, structure = jax.tree.flatten(template)
-            restored = [jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in zip(leaves, examples)]
-            changes, next_state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
-            params = optax.apply_updates(params, changes)
-            moved = [params[name].transpose(perms[name]) if name in perms else params[name] for name in weights]
-            return [*moved, *(leaf.astype(old.dtype) for leaf, old in zip(_state_arrays(next_state), leaves))]
-
-        variables, inputs = (*weights, *state), (*weights, *gradients, *state)
-        results = builder.add_many("Apply", len(variables), *inputs, name="optimizer", function=one_update)
-        update.next_values.update(zip(variables, results))
+        names, count = [name for name, _ in self.weights], len(self.weights)
+        given = [x.transpose(inverse(perm)) if perm else x for x, perm in zip(arrays, [*perms[:count], *perms])]
+        grads, params, leaves = dict(zip(names, given)), dict(zip(names, given[count:])), given[2 * count :]
+        examples, structure = jax.tree.flatten(template)
+        restored = [jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in zip(leaves, examples)]
+        changes, state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
+        params = optax.apply_updates(params, changes)
+        results = [params[name] for name in names]
+        results += [leaf.astype(old.dtype) for leaf, old in zip(_state_arrays(state), leaves)]
+        return [x.transpose(perm) if perm else x for x, perm in zip(results, perms)]

@@ -21,7 +21,7 @@ class ProximalTerm(OptimizerPart):
     """Adds `mu * (weight - anchor)` to each gradient. Its variables are not state that a checkpoint stores."""
 
     def apply(self, update: PendingUpdate) -> None:
-        builder, mu = update.builder, update.scalar_variable(_MU)
+        builder, mu = update.builder, update.variable(_MU)
         for weight, gradient in update.gradients.items():
             distance = builder.add("Sub", weight, update.variable_like(weight, _anchor(weight)))
             update.gradients[weight] = builder.add("Add", gradient, builder.add("Mul", distance, mu))
