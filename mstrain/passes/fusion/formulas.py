@@ -60,11 +60,13 @@ def fuse_remainder(graph: Graph) -> Graph:
     after_kernels = graph.descendants(name for node in calls for name in node.outputs if name)
     before_kernels = graph.ancestors(name for node in calls for name in node.reads)
     after_xla = graph.descendants(name for node in writer.refused for name in node.outputs if name)
-    before_xla = graph.ancestors(name for node in writer.refused for name in node.reads)
+    # A small value that XLA goes on to compute before any kernel runs must not wait for one either.
+    early = [name for name in after_xla - after_kernels if graph.types[name].size < LARGE]
+    before_xla = graph.ancestors([*early, *(name for node in writer.refused for name in node.reads)])
 
     def stays(name: str) -> bool:
         if name not in after_kernels:
-            return name in before_xla or (name in after_xla and graph.types[name].size < LARGE)
+            return name in before_xla
         return name in after_xla and name not in before_kernels and graph.types[name].size < LARGE
 
     chosen = {node for node in chosen - writer.refused if not all(map(stays, filter(None, node.outputs)))}

@@ -100,20 +100,24 @@ class _UpdateTranslator(Translator):
     def elementwise(self, op: str, *inputs: Any, to: Any = None, **attrs: Any) -> TracedValue:
         if op == "Mul" and inputs[0] == inputs[1]:
             op, inputs = "Square", inputs[:1]
-        if op == "IsFinite" and self._untransposed(inputs[0]).name in self.finite:
-            return self.expand(self.literal(True), inputs[0].shape)
+        is_test = op == "IsFinite" or (op == "NotEqual" and inputs[0] == inputs[1])
+        if is_test and self._untransposed(inputs[0]).name in self.finite:
+            return self.expand(self.literal(op == "IsFinite"), inputs[0].shape)
         values = [x for x in inputs if isinstance(x, TracedValue)]
-        if op == "Add" and not any(x.shape for x in values):
-            terms = [self._roots(x) for x in values if self.scalar(x) != 0]
-            if terms and all(terms) and len(values) == len(inputs):
-                return self._sum_of_squares([root for roots in terms for root in roots])
+        shape = np.broadcast_shapes(*(x.shape for x in values))
+        if op == "Add" and len(values) == 2:
+            for x, other in (values, values[::-1]):
+                if self.scalar(self.unexpanded(other)) == 0:
+                    return self.expand(x, shape)
+            if not shape and all(roots := [self._roots(x) for x in values]):
+                return self._sum_of_squares(roots[0] + roots[1])
         arrays = [x for x in values if self.unexpanded(x).size > 1]
         perms = {node.attrs["perm"] if (node := self.made_by(x, "Transpose")) else None for x in arrays}
         if len(perms) != 1 or not (perm := perms.pop()):
             return super().elementwise(op, *inputs, to=to, **attrs)
         kept = [self._in_layout(x, inverse(perm)) if isinstance(x, TracedValue) else x for x in inputs]
         result = self.transpose(super().elementwise(op, *kept, to=to, **attrs), perm)
-        return self.expand(result, np.broadcast_shapes(*(x.shape for x in values)))
+        return self.expand(result, shape)
 
     def _untransposed(self, x: TracedValue) -> TracedValue:
         return (self.operands(x, "Transpose") or [x])[0]

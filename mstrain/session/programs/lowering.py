@@ -84,6 +84,8 @@ FUSION = (
     Pass(fuse_cross_entropy),
     Pass(fuse_embeddings),
     Pass(fuse_resampling),
+    # After `fuse_embeddings`, whose gradients it keeps sparse. `fuse_layers` would take an optimizer's first nodes.
+    Pass(fuse_updates),
     # These match patterns of matrix products and elementwise nodes, which `fuse_layers` would take one by one.
     Pass(fuse_stacked_products),
     Pass(fuse_softmax),
@@ -92,8 +94,6 @@ FUSION = (
     Pass(fuse_dequantization),
     # It writes elementwise nodes and reductions for `fuse_remainder`.
     Pass(spell_group_norms),
-    # After `fuse_embeddings`, whose gradients it keeps sparse.
-    Pass(fuse_updates),
     # The general kernel takes what no faster one has.
     Pass(fuse_remainder),
 )
