@@ -1,7 +1,7 @@
 """Building a graph node by node."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mstrain.graph.core import Graph, Node, TensorSpec, TensorType
@@ -106,3 +106,19 @@ class Builder:
     def graph(self, inputs: Iterable[TensorSpec], outputs: Iterable[str], **fields: Any) -> Graph:
         fields.setdefault("variables", frozenset(self.variables))
         return Graph(tuple(self.nodes), tuple(inputs), tuple(outputs), dict(self.tensors), **fields)
+
+
+def substituted(graph: Graph, replace: Callable[[Builder, Node], Node | Sequence[str] | None]) -> Graph:
+    """`graph` with some of its nodes replaced, or `graph` itself if none is. Dead nodes stay, and new values get no types.
+
+    `replace` may append nodes. It gives the node to put in this one's place, the values of its outputs, or None to keep it.
+    """
+    builder = Builder.rewriting(graph)
+    for node in graph.nodes:
+        result = replace(builder, node)
+        if result is None or isinstance(result, Node):
+            builder.append(result or node)
+        else:
+            builder.nodes += (Node("Identity", (x,), (y,), name=node.name) for x, y in zip(result, node.outputs) if y)
+    nodes = tuple(builder.nodes)
+    return graph if nodes == graph.nodes else graph.replace(nodes=nodes, tensors=builder.tensors)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -100,6 +100,10 @@ class Node:
 
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
+
+    def with_subgraphs(self, rewrite: Callable[["Graph"], "Graph"]) -> "Node":
+        inner = {key: rewrite(value) for key, value in self.attrs.items() if isinstance(value, Graph)}
+        return self.replace(attrs={**self.attrs, **inner}) if inner else self
 
     def renamed(self, names: Mapping[str, str]) -> "Node":
         """The same node with the values that it reads and writes renamed."""
@@ -208,13 +212,9 @@ class Graph:
 
     def renamed_throughout(self, names: Mapping[str, str]) -> "Graph":
         """Like `renamed`, in the subgraphs too, for a graph whose subgraphs share its names."""
-
-        def inside(value: Any) -> Any:
-            return value.renamed_throughout(names) if isinstance(value, Graph) else value
-
         if not names:
             return self
-        nodes = (node.replace(attrs={key: inside(value) for key, value in node.attrs.items()}) for node in self.nodes)
+        nodes = (node.with_subgraphs(lambda inner: inner.renamed_throughout(names)) for node in self.nodes)
         return self.replace(nodes=tuple(nodes)).renamed(names)
 
     def pruned(self) -> "Graph":

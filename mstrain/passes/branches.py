@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
-from mstrain.graph import Builder, Graph, Node
+from mstrain.graph import Builder, Graph, Node, substituted
 from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
 from mstrain.passes.specialize import ConstantFolder, with_input_types
@@ -35,15 +35,11 @@ def branches_on_inputs(graph: Graph) -> bool:
 
 def with_inlined_branches(graph: Graph, taken: Mapping[Node, str]) -> Graph:
     """`graph` with each If in `taken` replaced by the branch that this names."""
-    builder = Builder.rewriting(graph)
-    for node in graph.nodes:
-        if node not in taken:
-            builder.append(node)
-            continue
-        for name, value in zip(node.outputs, builder.inline(node.attrs[taken[node]], node.inputs[1:])):
-            if name:
-                builder.add("Identity", value, output=name)
-    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+
+    def inlined(builder: Builder, node: Node) -> Sequence[str] | None:
+        return builder.inline(node.attrs[taken[node]], node.inputs[1:]) if node in taken else None
+
+    return substituted(graph, inlined)
 
 
 def take_branches(graph: Graph, shapes: Iterable[Sequence[int]], decide: Decide) -> Graph:

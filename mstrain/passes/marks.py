@@ -37,8 +37,7 @@ def with_marks(graph: Graph, *, dropout: bool) -> Graph:
             return node.replace(op="Mark", attrs={}, name=marked_name(node.name, DROPOUT, node.attrs["rate"]))
         if node.op == "Gather" and "padding_row" in node.attrs:
             return node.replace(attrs={"axis": 0}, name=marked_name(node.name, PADDING_ROW, node.attrs["padding_row"]))
-        inner = {key: with_marks(x, dropout=dropout) for key, x in node.attrs.items() if isinstance(x, Graph)}
-        return node.replace(attrs={**node.attrs, **inner}) if inner else node
+        return node.with_subgraphs(lambda inner: with_marks(inner, dropout=dropout))
 
     return graph.replace(nodes=tuple(map(marked, graph.nodes)))
 

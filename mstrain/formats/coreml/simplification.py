@@ -1,14 +1,15 @@
 """Leaving only ops that Core ML has layers for, and as few branches as possible."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from mstrain.formats.coreml.table import WRITERS
 from mstrain.formats.legalize import legalize
-from mstrain.graph import Builder, Graph, Node
+from mstrain.graph import Builder, Graph, Node, substituted
 from mstrain.graph.symbolic import is_static
 from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+from mstrain.passes.branches import with_inlined_branches
 
 BRANCHES = ("then_branch", "else_branch")
 
@@ -21,9 +22,9 @@ def simplified(graph: Graph) -> tuple[Graph, Sizes, dict[Node, str]]:
     sizes = infer_sizes(graph)
     if sizes.faults:
         return graph, sizes, {}
-    plainer = _rewritten(graph, functools.partial(_branch, sizes=sizes, data=dependents(graph, graph.input_names)))
+    plainer = substituted(graph, functools.partial(_branch, sizes=sizes, data=dependents(graph, graph.input_names)))
     if plainer is not graph:
-        return simplified(plainer)
+        return simplified(plainer.pruned())
     # What follows from stored values alone is computed before any layer is written.
     of_weights = graph.producers.keys() - graph.descendants(graph.input_names)
     plainer, reasons = legalize(graph, WRITERS, sizes, kept=of_weights)
@@ -34,30 +35,15 @@ def simplified(graph: Graph) -> tuple[Graph, Sizes, dict[Node, str]]:
 
 def with_first_branches(graph: Graph) -> Graph:
     """One way through a simplified graph. It serves to find inputs that the graph runs on."""
-
-    def first(builder: Builder, node: Node) -> Sequence[str]:
-        return builder.inline(node.attrs[BRANCHES[0]], node.inputs[1:])
-
     graph = graph.replace(outputs=tuple(graph.producers))
-    while (plainer := _rewritten(graph, first)) is not graph:
-        graph = simplified(plainer)[0]
+    while taken := {node: BRANCHES[0] for node in graph.nodes if node.op == "If"}:
+        graph = simplified(with_inlined_branches(graph, taken).pruned())[0]
     return graph
 
 
-def _rewritten(graph: Graph, replace: Callable[[Builder, Node], Sequence[str] | None]) -> Graph:
-    """`graph` without each If for which `replace` appends nodes and gives their results."""
-    builder = Builder.rewriting(graph)
-    for node in graph.nodes:
-        results = replace(builder, node) if node.op == "If" else None
-        if results is None:
-            builder.append(node)
-        else:
-            builder.nodes.extend(Node("Identity", (x,), (name,)) for x, name in zip(results, node.outputs) if name)
-    nodes = tuple(builder.nodes)
-    return graph if nodes == graph.nodes else graph.replace(nodes=nodes, tensors=builder.tensors).pruned()
-
-
 def _branch(builder: Builder, node: Node, sizes: Sizes, data: set[str]) -> Sequence[str] | None:
+    if node.op != "If":
+        return None
     condition, *operands = node.inputs
     if (truth := sizes.constant(condition)) is not None:
         return builder.inline(node.attrs["then_branch" if truth.any() else "else_branch"], operands)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mstrain.graph import Builder, Graph, Node, TensorType
+from mstrain.graph import Builder, Graph, Node, TensorType, substituted
 from mstrain.graph.symbolic import SymbolicType
 from mstrain.ops.training.gradient_nodes import gradient_node
 
@@ -16,19 +16,17 @@ def with_compiled_losses(step: Graph, types: Mapping[str, TensorType | SymbolicT
 
     One kernel then computes both nodes, and an exported step rounds exactly as the step that it came from.
     """
-    builder = Builder.rewriting(step)
     attrs = {"kind": "cross_entropy", "class_axis": -1}
     losses: dict[tuple[str, ...], str] = {}
-    for node in step.nodes:
-        sparse = node.op in ("SparseCrossEntropy", "SparseCrossEntropyGrad") and types[node.inputs[1]].ndim == 1
-        if not sparse:
-            builder.append(node)
-            continue
+
+    def compiled(builder: Builder, node: Node) -> Node | None:
+        if node.op not in ("SparseCrossEntropy", "SparseCrossEntropyGrad") or types[node.inputs[1]].ndim != 1:
+            return None
         if node.inputs not in losses:
             losses[node.inputs] = builder.add_many("Loss", 2, *node.inputs, name=node.name, **attrs)[0]
         if node.op == "SparseCrossEntropy":
-            builder.add("Reshape", losses[node.inputs], output=node.outputs[0], name=node.name, shape=(1,))
-        else:
-            loss, one = Node("Loss", node.inputs, (), attrs), builder.constant(np.float32(1), "one")
-            builder.append(gradient_node(loss, [one], [0], node.outputs).replace(name=node.name))
-    return step.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+            return Node("Reshape", (losses[node.inputs],), node.outputs[:1], {"shape": (1,)}, node.name)
+        loss, one = Node("Loss", node.inputs, (), attrs), builder.constant(np.float32(1), "one")
+        return gradient_node(loss, [one], [0], node.outputs).replace(name=node.name)
+
+    return substituted(step, compiled)

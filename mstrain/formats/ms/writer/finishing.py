@@ -24,7 +24,7 @@ def inside(node: Node, rewrite: Callable[[Graph], Graph]) -> Node:
     """`node` with each of its subgraphs rewritten, and with any further values that they then read among its inputs."""
     if not node.subgraphs:
         return node
-    node = node.replace(attrs={key: rewrite(x) if isinstance(x, Graph) else x for key, x in node.attrs.items()})
+    node = node.with_subgraphs(rewrite)
     read = dict.fromkeys(name for part in node.subgraphs for name in free_values(part.nodes, part.outputs))
     listed = {*node.inputs, *node.attrs.get("carried", ())}
     return node.replace(inputs=(*node.inputs, *(name for name in read if name not in listed)))
