@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,6 +122,10 @@ class Node:
         return f"node {self.name or self.output(0)!r} ({self.op})"
 
 
+Reads = Callable[[Node], Iterable[str]]
+"""The values that a walk follows through a node."""
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in an order in which they can run. Values are known by unique names.
@@ -145,6 +150,13 @@ class Graph:
     @cached_property
     def input_names(self) -> tuple[str, ...]:
         return tuple(spec.name for spec in self.inputs)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Each node, followed by those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.all_nodes()
 
     @cached_property
     def results(self) -> frozenset[str]:
@@ -175,19 +187,19 @@ class Graph:
         """The contents of a stored value that never changes."""
         return np.asarray(self.tensors[name]) if name in self.tensors and name not in self.variables else None
 
-    def ancestors(self, names: Iterable[str]) -> set[str]:
+    def ancestors(self, names: Iterable[str], reads: Reads = attrgetter("reads")) -> set[str]:
         """`names` and every value that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.outputs):
-                found.update(node.reads)
+                found.update(reads(node))
         return found
 
-    def descendants(self, names: Iterable[str]) -> set[str]:
+    def descendants(self, names: Iterable[str], reads: Reads = attrgetter("reads")) -> set[str]:
         """`names` and every value that is computed from one of them."""
         found = set(names)
         for node in self.nodes:
-            if not found.isdisjoint(node.reads):
+            if not found.isdisjoint(reads(node)):
                 found.update(filter(None, node.outputs))
         return found
 

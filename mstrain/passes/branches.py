@@ -24,13 +24,12 @@ Decide = Callable[[Graph], bool | None]
 
 def branches_on_inputs(graph: Graph) -> bool:
     """Whether the contents of the inputs or weights may decide an If."""
-    varying = {*graph.input_names, *graph.variables}
-    for node in graph.nodes:
-        if not varying.isdisjoint(contents_read(node)):
-            if (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs)):
-                return True
-            varying.update(node.outputs)
-    return False
+    varying = graph.descendants((*graph.input_names, *graph.variables), contents_read)
+    if any(node.op == "If" and node.input(0) in varying for node in graph.nodes):
+        return True
+    return any(
+        branches_on_inputs(x) for node in graph.nodes if not varying.isdisjoint(node.outputs) for x in node.subgraphs
+    )
 
 
 def with_inlined_branches(graph: Graph, taken: Mapping[Node, str]) -> Graph:

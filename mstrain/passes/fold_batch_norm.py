@@ -23,14 +23,15 @@ def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
     `frozen` alone. Constants are computed here; variables get the few nodes that compute the new tensors. It declines
     if anything else reads the layer's result, or if a tensor is quantised.
     """
-    fixed = _fixed_values(graph, frozenset(frozen))
+    quantized = (name for name, tensor in graph.tensors.items() if isinstance(tensor, Quantized))
+    unfixed = graph.descendants((*graph.input_names, *graph.variables.difference(frozen), *graph.updates, *quantized))
 
     @rule(Apply("BatchNorm", Capture("y")))
     def fold(builder: RuleBuilder, match: Match) -> Node | None:
         layer, norm = graph.producers.get(match["y"]), builder.root
         if not layer or not OPS[layer.op].is_affine or not builder.has_one_reader(match["y"]):
             return None
-        if not fixed.issuperset(filter(None, (*layer.inputs[1:], *norm.inputs[1:]))):
+        if not unfixed.isdisjoint((*layer.inputs[1:], *norm.inputs[1:])):
             return None
         gain_shape = _gain_shape(graph, layer, norm)
         if gain_shape is None or any(builder.shape(name) != gain_shape[:1] for name in norm.inputs[1:] if name):
@@ -38,20 +39,6 @@ def fold_batch_norm(graph: Graph, frozen: Collection[str] = ()) -> Graph:
         return _folded(builder, layer, norm, gain_shape)
 
     return rewrite(graph, [fold])
-
-
-def _fixed_values(graph: Graph, frozen: frozenset[str]) -> set[str]:
-    fixed = {
-        name
-        for name, tensor in graph.tensors.items()
-        if (name in frozen or name not in graph.variables)
-        and name not in graph.updates
-        and not isinstance(tensor, Quantized)
-    }
-    for node in graph.nodes:
-        if fixed.issuperset(node.reads):
-            fixed.update(node.outputs)
-    return fixed
 
 
 def _gain_shape(graph: Graph, layer: Node, norm: Node) -> tuple[int, ...] | None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from mstrain.errors import ModelError, refuse
 from mstrain.formats.jaxpr import dims
-from mstrain.formats.jaxpr.translator import Translator, is_key, unsupported
+from mstrain.formats.jaxpr.emitter import UNSUPPORTED
+from mstrain.formats.jaxpr.translator import Translator, is_key
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Graph, Node, TensorSpec, narrow_dtype, validate
 from mstrain.passes.analysis.roles import Role, TensorRole, running_statistics
@@ -64,7 +65,7 @@ def read(apply: Callable[..., Any], params: Any, example_inputs: Sequence[Any]) 
     names = [builder.fresh(name) for name in _output_names(results)]
     outputs = builder.call(jaxpr, weights + inputs)
     graph = builder.finish([spec._replace(shape=dims.declared(x.shape)) for spec, x in zip(specs, inputs)], outputs)
-    refuse("the function cannot be read", unsupported(graph))
+    refuse("the function cannot be read", (x.attrs["reason"] for x in graph.all_nodes() if x.op == UNSUPPORTED))
     graph = _with_output_names(graph, names)
     fixed = _statistics(graph, set(stored.values()))
     graph = graph.replace(tensors={**{x.name: builder.tensors[x.name] for x in weights}, **graph.tensors})

@@ -1,7 +1,7 @@
 """Walking a jaxpr: its equations, calls, custom derivatives and control flow."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -252,15 +252,6 @@ class Translator(JaxprBuilder):
             )
         }
         return self.emit_many("CustomDerivative", operands + extra, eq.results, wrt=wrt, **graphs)
-
-
-def unsupported(graph: Graph) -> Iterator[str]:
-    """Why each node that could not be translated was not."""
-    for node in graph.nodes:
-        if node.op == UNSUPPORTED:
-            yield node.attrs["reason"]
-        for subgraph in node.subgraphs:
-            yield from unsupported(subgraph)
 
 
 def _called(function: ClosedJaxpr, builder: Translator, arguments: list[TracedValue]) -> list[TracedValue]:

@@ -57,12 +57,8 @@ class GraphContext:
 
     def leading_to(self, names: Iterable[str], sources: Callable[[Node], Iterable[str]]) -> list[Node]:
         """In the graph's order, the nodes met on the way back from `names` to the `sources` of each."""
-        wanted, found = set(names), []
-        for node in reversed(self.graph.nodes):
-            if not wanted.isdisjoint(node.outputs):
-                found.append(node)
-                wanted.update(name for name in sources(node) if name in self.data)
-        return found[::-1]
+        wanted = self.graph.ancestors(names, lambda node: self.data.intersection(sources(node)))
+        return [node for node in self.graph.nodes if not wanted.isdisjoint(node.outputs)]
 
     def inside(self, node: Node) -> Iterator[tuple["GraphContext", dict[str, str]]]:
         """Each subgraph that may give the outputs of `node`, with the value that each of its inputs starts from."""

@@ -101,7 +101,7 @@ def _candidates(graph: Graph) -> Iterator[tuple[int, Axes]]:
 
 def _with_inner_axes(graph: Graph, leading: Axes, first: int | str | None, batch: int) -> Axes:
     """`leading`, but for later inputs that name the batch on another axis, or may be states of [layers, batch, units]."""
-    axes, is_recurrent = list(leading), _has_recurrent_layer(graph)
+    axes, is_recurrent = list(leading), any(OPS[node.op].recurrent for node in graph.all_nodes())
     for index, (_, shape, _) in enumerate(graph.inputs):
         if 0 not in leading[:index]:
             continue
@@ -111,10 +111,6 @@ def _with_inner_axes(graph: Graph, leading: Axes, first: int | str | None, batch
         elif may_be_state and (is_recurrent or not isinstance(shape[1], int)):
             axes[index] = 1
     return axes
-
-
-def _has_recurrent_layer(graph: Graph) -> bool:
-    return any(OPS[node.op].recurrent or any(map(_has_recurrent_layer, node.subgraphs)) for node in graph.nodes)
 
 
 def _is_batch(size: int | str | None, first: int | str | None, batch: int) -> bool:

@@ -76,10 +76,7 @@ class FileGraph:
         if not (reasons and self._can_cut):
             return refuse(headline, reasons)
         outline = self._outline()
-        data = set(self._input_names)
-        for node in outline.nodes:
-            if node.op != "Shape" and not data.isdisjoint(node.inputs):
-                data.update(node.outputs)
+        data = outline.descendants(self._input_names, lambda node: () if node.op == "Shape" else node.inputs)
 
         def is_useful(name: str) -> bool:
             # A converter leaves the types of some inner tensors open.

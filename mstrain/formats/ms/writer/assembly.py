@@ -183,9 +183,7 @@ class Assembler:
 def _channel_axes(graph: Graph) -> dict[str, int | None]:
     """The axis along which Lite takes each quantised tensor to vary, or None if its readers disagree."""
     axes: dict[str, int | None] = {}
-    nodes = list(graph.nodes)
-    for node in nodes:
-        nodes += [inner for part in node.subgraphs for inner in part.nodes]
+    for node in graph.all_nodes():
         for position, name in enumerate(node.inputs if not node.subgraphs else ()):
             if isinstance(tensor := graph.tensors.get(name), Quantized):
                 gather_axis = int(np.asarray(graph.tensors[node.inputs[2]]).item()) if node.op == "Gather" else 0

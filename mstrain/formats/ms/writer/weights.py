@@ -35,14 +35,6 @@ def stored_apart(graph: Graph, origins: Mapping[str, str]) -> tuple[Graph, dict[
     return graph.replace(tensors=storing.tensors), {"parts": storing.parts, "copies": copies}
 
 
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if not node.subgraphs:
-            yield node
-        for part in node.subgraphs:
-            yield from _all_nodes(part)
-
-
 def _reads_int8(node: Node, position: int) -> bool:
     """Lite infers types before it decodes weights, so any other op would give int8 itself."""
     return (node.op in PRODUCTS and position == 1) or (node.op == "Gather" and position == 0)
@@ -50,7 +42,7 @@ def _reads_int8(node: Node, position: int) -> bool:
 
 class _Storing(Builder):
     def __init__(self, graph: Graph) -> None:
-        nodes = list(_all_nodes(graph))
+        nodes = [node for node in graph.all_nodes() if not node.subgraphs]
         super().__init__([*graph.input_names, *graph.tensors, *(name for node in nodes for name in node.outputs)])
         self.tensors.update(graph.tensors)
         self.written = {name for node in nodes for name in written_by(node)}
@@ -85,8 +77,8 @@ class _Storing(Builder):
         return graph.replace(nodes=tuple(nodes))
 
     def with_copies(self, graph: Graph) -> Graph:
-        for node in _all_nodes(graph):
-            for position, name in enumerate(node.inputs):
+        for node in graph.all_nodes():
+            for position, name in enumerate(() if node.subgraphs else node.inputs):
                 if isinstance(self.tensors.get(name), Quantized) and not _reads_int8(node, position):
                     self.tensors[name] = np.asarray(self.tensors[name])
                 self._uses[name] += self._packs(node, position)

@@ -15,11 +15,7 @@ _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Reciprocal"}
 
 def dependents(graph: Graph, names: Iterable[str]) -> set[str]:
     """`names` and every value that depends on their contents, not merely on their shapes or types."""
-    found = set(names)
-    for node in graph.nodes:
-        if not found.isdisjoint(contents_read(node)):
-            found.update(filter(None, node.outputs))
-    return found
+    return graph.descendants(names, contents_read)
 
 
 def operands(node: Node, subgraph: Graph) -> dict[str, str]:
