@@ -49,11 +49,19 @@ def apply(node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
 
 def resolved(node: Node, values: Mapping[str, Any]) -> Node:
     """`node` with each `Ref` replaced by the contents of the constant that it names."""
-    refs = {key: value.name for key, value in node.attrs.items() if isinstance(value, Ref)}
-    for key, name in refs.items():
-        if not isinstance(values.get(name), np.ndarray):
-            raise ValueError(f"its {key} ({name!r}) depends on the data, but must follow from constants and shapes")
-    known = {key: _hashable(values[name].tolist()) for key, name in refs.items()}
+    node = partly_resolved(node, values)
+    for key, value in node.attrs.items():
+        if isinstance(value, Ref):
+            raise ValueError(
+                f"its {key} ({value.name!r}) depends on the data, but must follow from constants and shapes"
+            )
+    return node
+
+
+def partly_resolved(node: Node, values: Mapping[str, Any]) -> Node:
+    """Like `resolved`, but a `Ref` stays unless `values` has an array for it."""
+    refs = {key: values.get(value.name) for key, value in node.attrs.items() if isinstance(value, Ref)}
+    known = {key: _hashable(array.tolist()) for key, array in refs.items() if isinstance(array, np.ndarray)}
     return node.replace(attrs={**node.attrs, **known}) if known else node
 
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mstrain.graph import Builder, Graph, Node, Ref
+from mstrain.graph import Builder, Graph, Node
 from mstrain.ops import OPS
-from mstrain.ops.evaluate import apply, blamed_on, resolved
+from mstrain.ops.evaluate import apply, blamed_on, partly_resolved
 from mstrain.passes.analysis.roles import Role, TensorRole, dependents, with_role
 
 _REARRANGING = ("Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze")
@@ -28,7 +28,7 @@ def tidied(graph: Graph, roles: Mapping[str, TensorRole]) -> Graph:
     literals = {name: np.asarray(tensor) for name, tensor in graph.tensors.items() if name not in roles}
     same: dict[str, str] = {}
     for node in graph.nodes:
-        node = _with_known_attributes(node.renamed(same), literals)
+        node = partly_resolved(node.renamed(same), literals)
         if OPS[node.op].product and OPS[node.op].filters and _is_filled_with_zeros(graph, node.input(2), literals):
             node = node.replace(inputs=node.inputs[:2])
         passes_on = node.op == "Identity" or (node.op == "StopGradient" and node.input(0) not in varied)
@@ -50,11 +50,6 @@ def _is_filled_with_zeros(graph: Graph, name: str, literals: Mapping[str, np.nda
     while name not in literals and (node := graph.producers.get(name)) and OPS[node.op].copies and node.op != "Concat":
         name = node.input(0)
     return name in literals and not literals[name].any()
-
-
-def _with_known_attributes(node: Node, literals: Mapping[str, np.ndarray]) -> Node:
-    known = {key: value for key, value in node.attrs.items() if isinstance(value, Ref) and value.name in literals}
-    return node.replace(attrs={**node.attrs, **resolved(node.replace(attrs=known), literals).attrs})
 
 
 def _with_direct_outputs(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Node, Quantized, Ref, Stored, TensorSpec, TensorType, limits, narrow_dtype
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicSize, SymbolicType, UndecidedError, symbol
 from mstrain.ops import OPS, attributes
-from mstrain.ops.evaluate import blamed_on, resolved
+from mstrain.ops.evaluate import blamed_on, partly_resolved
 from mstrain.passes.analysis.sizes import contents
 from mstrain.passes.analysis.sizes.operators import dynamic_types
 from mstrain.passes.rewriter import output_types
@@ -92,11 +92,7 @@ class Sizes(Mapping[str, SymbolicType]):
 
     def resolved(self, node: Node) -> Node:
         """`node` with the contents in place of each `Ref` to a constant. The other `Ref`s stay."""
-        values = {name: self.constant(name) for name in node.refs}
-        known = {key: x for key, x in node.attrs.items() if isinstance(x, Ref) and values[x.name] is not None}
-        if not known:
-            return node
-        return node.replace(attrs={**node.attrs, **resolved(node.replace(attrs=known), values).attrs})
+        return partly_resolved(node, {name: self.constant(name) for name in node.refs})
 
     def attributes(self, node: Node) -> dict[str, Any]:
         """All attributes of `node`. A `Ref` gives way to numbers, `SymbolicSize`s, and None for what is not known.
