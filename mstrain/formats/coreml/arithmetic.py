@@ -26,8 +26,9 @@ _OWN_LAYER = {op: op.lower() for op in _SAME_NAME.split()} | {
     "Greater": "greaterThan",
     "GreaterEqual": "greaterEqual",
     "Where": "whereBroadcastable",
+    "Shape": "getShape",
 }
-_BROADCASTING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Maximum": "max", "Minimum": "min"}
+_BROADCASTING = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Maximum": "max", "Minimum": "min", "Pow": "pow"}
 _ACTIVATIONS = {
     Activation.RELU: ("ReLU",),
     Activation.SIGMOID: ("sigmoid",),
@@ -55,18 +56,14 @@ def _own_layer(builder: CoreMLBuilder, x: str, *others: str) -> str:
     return builder.add(kind, x, *others)
 
 
-@writes(*_BROADCASTING)
+@writes(*_BROADCASTING.keys() - {"Pow"})
+@writes("Pow", when=on_floats)
 def _broadcasting(builder: CoreMLBuilder, a: str, b: str) -> str:
     kind, rank = _BROADCASTING[builder.node.op], len(builder.result_shape)
     for x, other in ((a, b), (b, a)) if kind in ("add", "multiply") else ():
         if (number := builder.scalar(other)) is not None and len(builder.shape(x)) == rank:
             return builder.binary(kind, x, number)
     return builder.binary(kind, a, b)
-
-
-@writes("Pow", when=on_floats)
-def _power(builder: CoreMLBuilder, base: str, exponent: str) -> str:
-    return builder.binary("pow", base, exponent)
 
 
 @writes("Abs", "Sqrt", "Exp", "Log")

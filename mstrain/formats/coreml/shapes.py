@@ -59,11 +59,6 @@ def _between(builder: CoreMLBuilder, x: str, axis: int, start: str, end: str, st
     return builder.add("gather", x, builder.add("rangeDynamic", end, start, stepSizeValue=step), axis=axis)
 
 
-@writes("Shape")
-def _shape(builder: CoreMLBuilder, x: str) -> str:
-    return builder.add("getShape", x)
-
-
 @writes("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def _reshape(builder: CoreMLBuilder, x: str) -> str:
     op, shape = builder.node.op, builder.result_shape

@@ -1,6 +1,5 @@
 """Elementwise ops and quantisers. An elementwise op that is not here is written as its formula."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -12,7 +11,6 @@ from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
 
 _UNARY: dict[str, Callable[[SymbolicBuilder, str], str]] = {
-    "StopGradient": lambda builder, x: x,
     "Neg": lambda builder, x: builder("Mul", x, -1),
     "Abs": lambda builder, x: builder("Maximum", x, builder("Neg", x)),
     "Square": lambda builder, x: builder("Mul", x, x),
@@ -77,11 +75,6 @@ def _rounding(builder: SymbolicBuilder, node: Node) -> Values:
 @decomposes("NotEqual", "Xor")
 def _inequality(builder: SymbolicBuilder, node: Node) -> Values:
     return builder("NotEqual", *node.inputs) if node.op == "Xor" else builder("Not", builder("Equal", *node.inputs))
-
-
-@decomposes("AddN")
-def _add_n(builder: SymbolicBuilder, node: Node) -> Values:
-    return functools.reduce(functools.partial(builder, "Add"), node.inputs)
 
 
 @decomposes("CastLike")

@@ -167,6 +167,9 @@ ROWS = (
         Field("keepdims", "keep_dims"),
         Input("axes", 1),
     ),
+    OpMapping(
+        "All", "Reduce", When({}, {"kind": Reduction.ALL}), Field("keepdims", "keep_dims", bool), Input("axes", 1)
+    ),
     *(
         OpMapping(
             f"{name}Fusion", name, _AXIS, Field("keepdims", "keep_dims"), When({"top_k": 1, "out_max_value": False}, {})

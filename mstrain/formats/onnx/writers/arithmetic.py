@@ -39,7 +39,8 @@ def where(builder: OnnxBuilder, condition: str, a: str, b: str) -> str:
     return builder.add("Cast", wide, to=type_code(dtype))
 
 
-@writer(*names.SAME_ATTRIBUTES)
+@writer(*names.SAME_ATTRIBUTES, "Shape", "Concat", "Softmax", "LogSoftmax")
+@writer("Clip", when=lambda node, sizes: all(sizes[bound].dims == () for bound in node.inputs[1:] if bound))
 def same_attributes(builder: OnnxBuilder, *inputs: str, **attrs: Any) -> str:
     if attrs.get("reduction") == "mean":
         builder.need(29)
@@ -88,11 +89,6 @@ def shift(builder: OnnxBuilder, x: str, amount: str) -> str:
     return builder.add("BitShift", x, amount, direction=direction)
 
 
-@writer("Clip", when=lambda node, sizes: all(sizes[bound].dims == () for bound in node.inputs[1:] if bound))
-def clip(builder: OnnxBuilder, *inputs: str) -> str:
-    return builder.add("Clip", *inputs)
-
-
 @writer("Cast")
 def cast(builder: OnnxBuilder, x: str, *, dtype: Any) -> str:
     return builder.cast(x, narrow_dtype(dtype))
@@ -124,11 +120,6 @@ def activation(builder: OnnxBuilder, x: str, *, kind: str, alpha: float, beta: f
         gate = builder.add("Tanh", builder.add("Mul", cubic, builder.constant(GELU_TANH_SLOPE)))
     doubled = builder.add("Mul", x, builder.add("Add", gate, builder.constant(1.0)))
     return builder.add("Mul", doubled, builder.constant(0.5))
-
-
-@writer("Softmax", "LogSoftmax")
-def softmax(builder: OnnxBuilder, x: str, *, axis: int) -> str:
-    return builder.add(builder.node.op, x, axis=axis)
 
 
 @writer("Dropout")

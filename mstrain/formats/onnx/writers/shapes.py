@@ -15,11 +15,6 @@ from mstrain.ops.shapes import as_ints
 _FAR = int(np.iinfo(np.int64).max)
 
 
-@writer("Shape")
-def shape_of(builder: OnnxBuilder, x: str) -> str:
-    return builder.add("Shape", x)
-
-
 @writer("Reshape")
 def reshape(builder: OnnxBuilder, x: str, *, shape: Any, copy_zeros: bool) -> str:
     means_zero = not copy_zeros and (isinstance(shape, Ref) or 0 in as_ints(shape))
@@ -40,11 +35,6 @@ def unsqueeze(builder: OnnxBuilder, x: str, *, axes: Any) -> str:
 def transpose(builder: OnnxBuilder, x: str, *, perm: Any) -> str:
     perm = fixed(perm)
     return builder.transpose(x, tuple(axis % len(perm) for axis in perm)) if perm else builder.add("Transpose", x)
-
-
-@writer("Concat")
-def concat(builder: OnnxBuilder, *parts: str, axis: int) -> str:
-    return builder.add("Concat", *parts, axis=axis)
 
 
 @writer("Split")

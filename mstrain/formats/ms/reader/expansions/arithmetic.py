@@ -5,7 +5,7 @@ import math
 from mstrain.formats.ms.reader.builder import TypedBuilder
 from mstrain.formats.ms.reader.expansions.registry import affine, counterpart, reads
 from mstrain.graph import Node, narrow_dtype
-from mstrain.graph.enums import Activation, Reduction
+from mstrain.graph.enums import Activation
 
 
 @reads("Depend", "QuantDTypeCast", "DynamicQuant")
@@ -134,9 +134,3 @@ def _arg_extreme(builder: TypedBuilder, lite: Node) -> None:
             builder.add("Squeeze", value, output=output, axes=(axis,))
         else:
             builder.add("Identity", value, output=output)
-
-
-@reads("All")
-def _all(builder: TypedBuilder, lite: Node) -> None:
-    axes = builder.attribute(lite.inputs[1]) if lite.input(1) else ()
-    builder.result("Reduce", lite.inputs[0], kind=Reduction.ALL, axes=axes, keepdims=bool(lite.attrs["keep_dims"]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from mstrain.formats.decompositions.builder import Unwritable, Values
 from mstrain.formats.decompositions.edges import FAR, fixed_widths
-from mstrain.formats.decompositions.indexing import cropped
+from mstrain.formats.decompositions.indexing import cropped, wrapped
 from mstrain.formats.ms.table import PAD_MODES
 from mstrain.formats.ms.writer.builder import LiteBuilder
 from mstrain.formats.ms.writer.lowerings.arithmetic import after_ones, padded_shape
@@ -35,7 +35,7 @@ def _transpose(builder: LiteBuilder, node: Node) -> Values:
     if (first := _earlier(builder, x)) and first.op == "Transpose":
         return builder("Transpose", first.inputs[0], perm=tuple(_perm(builder, first)[axis] for axis in perm))
     if builder.dtype(x).kind == "b":
-        return builder.cast(builder.again(node, builder.cast(x))[0], bool)
+        return builder.in_floats(node)
     return put(builder, node.replace(attrs={"perm": perm}))
 
 
@@ -107,7 +107,7 @@ def _slice(builder: LiteBuilder, node: Node) -> Values:
     if builder.types[x].shape == builder.types[node.outputs[0]].shape and set(steps) == {1}:
         return x
     if builder.dtype(x).kind == "b":
-        return builder.cast(builder.again(node, builder.cast(x))[0], bool)
+        return builder.in_floats(node)
     if builder.dtype(x) not in (np.float32, np.int32):
         # Lite converts to no narrower type. The readers of the slice are lowered with the type that they find.
         return builder.again(node, builder.cast(x, np.int32))
@@ -146,8 +146,7 @@ def _backwards(builder: LiteBuilder, x: str, axis: int, start: str, end: str, st
     def position(bound: str) -> str:
         if (value := builder.value(bound)) is not None and abs(int(value)) >= FAR:
             return last if value > 0 else builder.literal(-1, np.int32)
-        from_front = builder("Add", bound, builder("Mul", builder.cast(builder("Less", bound, 0), np.int32), length))
-        return builder("Minimum", builder("Maximum", from_front, -1), last)
+        return builder("Minimum", builder("Maximum", wrapped(builder, bound, length), -1), last)
 
     first = position(start)
     offsets = builder("Range", start=0, limit=Ref(builder("Sub", first, position(end))), delta=stride)
@@ -184,7 +183,7 @@ def _pad(builder: LiteBuilder, node: Node) -> Values:
 def _repeat(builder: LiteBuilder, node: Node) -> Values:
     x, after = node.inputs[0], builder.shape(node.outputs[0])
     if builder.dtype(x).kind == "b":
-        return builder.cast(builder.again(node, builder.cast(x))[0], bool)
+        return builder.in_floats(node)
     if builder.rank(x) < len(after):
         return builder.again(node, builder("Unsqueeze", x, axes=tuple(range(len(after) - builder.rank(x)))))
     given = builder.ints(node.attrs["shape" if node.op == "Expand" else "repeats"])
