@@ -24,6 +24,10 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | str | None, ...]
     dtype: np.dtype
 
+    def fixed_to(self, sizes: Sequence[int | str | None]) -> "TensorSpec":
+        """The spec with those of `sizes` that are numbers in the place of its own."""
+        return self._replace(shape=tuple(new if isinstance(new, int) else old for old, new in zip(self.shape, sizes)))
+
 
 def fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
     """Whether `shape` is one that a declared shape allows."""

@@ -11,7 +11,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, Ref, TensorSpec
 from mstrain.graph.symbolic import Dim, is_unknown, value_at
 from mstrain.ops import OPS
-from mstrain.passes.analysis.sizes import Sizes, infer_sizes
+from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.ranks import with_squeezed_axes, without_dead_ends
 from mstrain.passes.rebatch.proof import Assumptions, BatchAxis, Proof
 from mstrain.passes.rebatch.scopes import Places, SizedGraph
@@ -142,7 +142,8 @@ def _rebatch(graph: Graph, batch: int, axes: Axes) -> Rebatched:
                 return _rebatch(graph, 2, axes)
         with contextlib.suppress(ModelError):
             proof = _with_batch_first(scope, places, {x for x in undecided if BatchAxis(0) in proof.options[x]})
-    inputs = tuple(_with_size(_as_proven(spec, sizes), axis, BATCH) for spec, axis in pairs)
+    # Each size that the file demands is fixed, since a Reshape for any batch would no longer demand it.
+    inputs = tuple(_with_size(spec.fixed_to(sizes.shape(spec.name)), axis, BATCH) for spec, axis in pairs)
     output_axes = tuple(proof.places[name].axis if name in proof.places else None for name in graph.outputs)
     return Rebatched(scope.rewritten(proof).replace(inputs=inputs, types={}), output_axes)
 
@@ -156,9 +157,3 @@ def _with_batch_first(scope: SizedGraph, inputs: Places, outputs: set[str]) -> P
 
 def _with_size(spec: TensorSpec, axis: int | None, size: int | str) -> TensorSpec:
     return spec if axis is None else spec._replace(shape=(*spec.shape[:axis], size, *spec.shape[axis + 1 :]))
-
-
-def _as_proven(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
-    """An input with each size fixed that the file demands. A Reshape for any batch would no longer demand it."""
-    proven = zip(sizes.shape(spec.name), spec.shape)
-    return spec._replace(shape=tuple(declared if size is None else size for size, declared in proven))

@@ -40,13 +40,7 @@ def _with_fixed_sizes(graph: Graph) -> Graph:
     batch = sizes[first.name].shape[0]
     if not isinstance(first.shape[0], int) and (isinstance(batch, int) or sizes.constraints.refute({str(batch): 2})):
         raise ModelError(f"input {first.name!r}: the model has a batch size built in")
-    return graph.replace(inputs=tuple(_with_sizes(spec, sizes.shape(spec.name)) for spec in graph.inputs))
-
-
-def _with_sizes(spec: TensorSpec, sizes: Sequence[int | str | None]) -> TensorSpec:
-    """`spec` with those of `sizes` that are numbers in the place of its dynamic dimensions."""
-    pairs = zip(spec.shape, sizes)
-    return spec._replace(shape=tuple(new if isinstance(new, int) else old for old, new in pairs))
+    return graph.replace(inputs=tuple(spec.fixed_to(sizes.shape(spec.name)) for spec in graph.inputs))
 
 
 class Lowered:
@@ -78,7 +72,7 @@ class Lowered:
         graph = arrangement.with_nhwc_inputs(graph, images)
         graph = _with_fixed_sizes(with_known_ranks(graph))
         declared = arrangement.with_nhwc_inputs(Graph((), tuple(declared), ()), images).inputs
-        self.inputs = tuple(_with_sizes(spec, own.shape) for spec, own in zip(declared, graph.inputs))
+        self.inputs = tuple(spec.fixed_to(own.shape) for spec, own in zip(declared, graph.inputs))
         self.pinned = [spec for spec, given in zip(self.inputs, declared) if spec.shape[1:] != given.shape[1:]]
         if not from_lite:
             if graph.updates:
