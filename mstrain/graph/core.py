@@ -3,9 +3,10 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,10 @@ class TensorSpec(NamedTuple):
     name: str
     shape: tuple[int | str | None, ...]
     dtype: np.dtype
+
+    def fixed_to(self, sizes: Sequence[int | str | None]) -> "TensorSpec":
+        """The spec with those of `sizes` that are numbers in the place of its own."""
+        return self._replace(shape=tuple(new if isinstance(new, int) else old for old, new in zip(self.shape, sizes)))
 
 
 def fits(declared: Sequence[int | str | None], shape: Sequence[int]) -> bool:
@@ -101,6 +106,10 @@ class Node:
     def replace(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
+    def with_subgraphs(self, rewrite: Callable[["Graph"], "Graph"]) -> "Node":
+        inner = {key: rewrite(value) for key, value in self.attrs.items() if isinstance(value, Graph)}
+        return self.replace(attrs={**self.attrs, **inner}) if inner else self
+
     def renamed(self, names: Mapping[str, str]) -> "Node":
         """The same node with the values that it reads and writes renamed."""
         attrs = {
@@ -115,6 +124,10 @@ class Node:
 
     def __str__(self) -> str:
         return f"node {self.name or self.output(0)!r} ({self.op})"
+
+
+Reads = Callable[[Node], Iterable[str]]
+"""The values that a walk follows through a node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +154,13 @@ class Graph:
     @cached_property
     def input_names(self) -> tuple[str, ...]:
         return tuple(spec.name for spec in self.inputs)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Each node, followed by those of its subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.all_nodes()
 
     @cached_property
     def results(self) -> frozenset[str]:
@@ -171,19 +191,19 @@ class Graph:
         """The contents of a stored value that never changes."""
         return np.asarray(self.tensors[name]) if name in self.tensors and name not in self.variables else None
 
-    def ancestors(self, names: Iterable[str]) -> set[str]:
+    def ancestors(self, names: Iterable[str], reads: Reads = attrgetter("reads")) -> set[str]:
         """`names` and every value that they are computed from."""
         found = set(names)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.outputs):
-                found.update(node.reads)
+                found.update(reads(node))
         return found
 
-    def descendants(self, names: Iterable[str]) -> set[str]:
+    def descendants(self, names: Iterable[str], reads: Reads = attrgetter("reads")) -> set[str]:
         """`names` and every value that is computed from one of them."""
         found = set(names)
         for node in self.nodes:
-            if not found.isdisjoint(node.reads):
+            if not found.isdisjoint(reads(node)):
                 found.update(filter(None, node.outputs))
         return found
 
@@ -208,13 +228,9 @@ class Graph:
 
     def renamed_throughout(self, names: Mapping[str, str]) -> "Graph":
         """Like `renamed`, in the subgraphs too, for a graph whose subgraphs share its names."""
-
-        def inside(value: Any) -> Any:
-            return value.renamed_throughout(names) if isinstance(value, Graph) else value
-
         if not names:
             return self
-        nodes = (node.replace(attrs={key: inside(value) for key, value in node.attrs.items()}) for node in self.nodes)
+        nodes = (node.with_subgraphs(lambda inner: inner.renamed_throughout(names)) for node in self.nodes)
         return self.replace(nodes=tuple(nodes)).renamed(names)
 
     def pruned(self) -> "Graph":

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from mstrain.errors import ModelError, refuse
-from mstrain.graph import Builder, Graph, Node
+from mstrain.graph import Builder, Graph, Node, substituted
 from mstrain.ops import OPS
 from mstrain.ops.registry import contents_read
 from mstrain.passes.specialize import ConstantFolder, with_input_types
@@ -24,26 +24,21 @@ Decide = Callable[[Graph], bool | None]
 
 def branches_on_inputs(graph: Graph) -> bool:
     """Whether the contents of the inputs or weights may decide an If."""
-    varying = {*graph.input_names, *graph.variables}
-    for node in graph.nodes:
-        if not varying.isdisjoint(contents_read(node)):
-            if (node.op == "If" and node.input(0) in varying) or any(map(branches_on_inputs, node.subgraphs)):
-                return True
-            varying.update(node.outputs)
-    return False
+    varying = graph.descendants((*graph.input_names, *graph.variables), contents_read)
+    if any(node.op == "If" and node.input(0) in varying for node in graph.nodes):
+        return True
+    return any(
+        branches_on_inputs(x) for node in graph.nodes if not varying.isdisjoint(node.outputs) for x in node.subgraphs
+    )
 
 
 def with_inlined_branches(graph: Graph, taken: Mapping[Node, str]) -> Graph:
     """`graph` with each If in `taken` replaced by the branch that this names."""
-    builder = Builder.rewriting(graph)
-    for node in graph.nodes:
-        if node not in taken:
-            builder.append(node)
-            continue
-        for name, value in zip(node.outputs, builder.inline(node.attrs[taken[node]], node.inputs[1:])):
-            if name:
-                builder.add("Identity", value, output=name)
-    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+
+    def inlined(builder: Builder, node: Node) -> Sequence[str] | None:
+        return builder.inline(node.attrs[taken[node]], node.inputs[1:]) if node in taken else None
+
+    return substituted(graph, inlined)
 
 
 def take_branches(graph: Graph, shapes: Iterable[Sequence[int]], decide: Decide) -> Graph:
