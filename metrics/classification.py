@@ -21,8 +21,8 @@ class _ClassSums(ABC):
 
     form: OutputForm
 
-    def __call__(self, y_pred: Any, *y: Any) -> Any:
-        rows = as_rows(y_pred, y, self.form)
+    def __call__(self, y_pred: Any, *y: Any, real: Any = None) -> Any:
+        rows = as_rows(y_pred, y, self.form, real)
         parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
 

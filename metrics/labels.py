@@ -109,8 +109,11 @@ class ScoredRows:
         return self.xp.bincount(bins, weights=(self.counted & where).astype(np.float32), **size)
 
 
-def as_rows(y_pred: Any, y: Any, form: OutputForm) -> ScoredRows:
-    """Flatten a batch whose labels are class numbers, with or without an axis of length 1, or one value per class."""
+def as_rows(y_pred: Any, y: Any, form: OutputForm, real: Any = None) -> ScoredRows:
+    """Flatten a batch whose labels are class numbers, with or without an axis of length 1, or one value per class.
+
+    `real` broadcasts to the predictions, and is False at padding.
+    """
     y_pred, y = scored_pair(y_pred, y, form, classes=True)
     xp, given = y_pred.__array_namespace__(), y_pred.shape
     class_axis = form.meaning.class_axis(given, y.shape, exclusive=form.exclusive)
@@ -138,6 +141,10 @@ def as_rows(y_pred: Any, y: Any, form: OutputForm) -> ScoredRows:
         raise ValueError(
             f"metrics: expected labels of shape {positions} or {given} for predictions {given}, got {y.shape}"
         )
+    if real is not None:
+        real = xp.moveaxis(xp.broadcast_to(real, given).reshape(y_pred.shape), class_axis, -1).reshape(-1, outputs)
+        valid, ignored = valid & real[:, 0], ignored | ~real[:, 0]
+        dense = None if dense is None else xp.where(real, dense, np.float32(IGNORED_LABEL))
     labels = xp.where(valid, labels, xp.zeros_like(labels)).astype(np.int32)
     return ScoredRows(xp, scores.reshape(-1, outputs), labels, valid, dense, form.meaning, (~valid & ~ignored).sum())
 

@@ -175,6 +175,7 @@ class Model:
         accumulate: int = 1,
         precision: str = "float32",
         memory_budget: int | str | None = None,
+        carry: Mapping[str, str] | None = None,
     ) -> None:
         """Set up training. The weights stay; the optimizer starts afresh, unless a file's stored step is kept.
 
@@ -192,13 +193,24 @@ class Model:
             accumulate: How many batches make one update.
             precision: "bfloat16" or "float16" for activations. Weights and statistics stay float32.
             memory_budget: The bytes that training may add to the loaded model, as a number or as text such as "256MB".
+            carry: For each input that is a recurrent state, the output that holds its next value. Each batch then starts
+                from the states that the one before it left.
         """
         if self._session and self._session.fitting:
             raise ValueError(
                 "compile: the model is in the middle of a fit. Call run.request_stop(), then compile and fit again."
             )
         options = Options(
-            optimizer, loss, learning_rate, trainable, freeze_batch_norm, lora, accumulate, precision, memory_budget
+            optimizer,
+            loss,
+            learning_rate,
+            trainable,
+            freeze_batch_norm,
+            lora,
+            accumulate,
+            precision,
+            memory_budget,
+            carry,
         )
         meters = adapters.to_meters(metrics)
         self._session = start_session(self._network, options, meters, self._progress, self._session)
@@ -225,8 +237,8 @@ class Model:
         """Train, going on from the model's count of epochs, and return each epoch's logs.
 
         Args:
-            x: An array, a tuple of them in input order, or a dict by input name. Without `y`, a loader or any re-iterable
-                of `(x, y)` batches.
+            x: An array, a tuple of them in input order, or a dict by input name. Examples of different lengths come as
+                a list in place of an array. Without `y`, a loader or any re-iterable of `(x, y)` batches.
             y: The labels, or a dict of them by output name.
             epochs: How many to run; with `checkpoint`, the total to reach.
             batch_size: 32, or that of a stored step.
@@ -302,13 +314,16 @@ class Model:
         return loop.evaluate(session, batches, hooks, run)
 
     def predict(self, x: Any, *, batch_size: int | None = None) -> Any:
-        """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes."""
+        """The outputs for arrays or a loader: an array, or a tuple of them, in the file's dtypes.
+
+        For examples of different lengths, an output with a dynamic axis is a list, with each at its own length.
+        """
         return one_or_tuple(predicting.predict(self._network, x, batch_size, self.metadata))
 
     def __call__(self, *inputs: Any) -> Any:
         """The outputs for these inputs as one batch."""
         x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
-        return one_or_tuple(self._network.run(self._network.inputs.arrange(x)))
+        return one_or_tuple(predicting.predict_batch(self._network, x))
 
     def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
@@ -317,6 +332,13 @@ class Model:
         if not outcome.accepted and outcome.weight:
             loop.warn_of_skipped_step(f"step {self._progress.steps - 1}")
         return outcome.loss
+
+    def reset_state(self) -> None:
+        """Let the next batch start from zeros, rather than from the states that `carry` names."""
+        session = self._compiled("reset_state")
+        if not session.setup.carry:
+            raise ValueError("reset_state: the model carries no state. Compile it with carry={input: output}.")
+        session.state.values = {}
 
     def proximal(self, mu: float) -> AbstractContextManager[None]:
         """Within `with`, each update also minimises `mu / 2` times the squared distance from the weights as they are now.

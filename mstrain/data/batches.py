@@ -12,9 +12,10 @@ import numpy as np
 
 from mstrain.data import digests
 from mstrain.data.dataset import LABEL_NAMES, Dataset, is_frame
+from mstrain.data.ragged import Ragged, parts
 
 # Keep the random streams of one seed apart.
-_SPLIT, _ORDER, _AUGMENTATION = range(3)
+_SPLIT, _ORDER, _AUGMENTATION, _BATCH_ORDER = range(4)
 _ALIGNMENT = 64
 _WEIGHTS = "sample_weight"
 _TF_INFINITE_CARDINALITY = -1
@@ -85,6 +86,14 @@ class Arrays(Dataset):
     def metadata(self) -> dict[str, Any]:
         return self._metadata
 
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """The sizes on the inputs' longest axis that differs among examples. Without one, they are all alike."""
+        if not any(isinstance(part, Ragged) for part in parts((self.x, self.y))):
+            return None
+        axes = [sizes for part in self.x if isinstance(part, Ragged) for sizes in part.shapes.T if np.ptp(sizes)]
+        return max(axes, key=np.sum, default=np.ones(len(self), np.int64))
+
     def shapes(self, count: int) -> tuple[tuple[int, ...], ...]:
         """The shapes of the inputs in a batch of `count` examples."""
         return tuple(
@@ -133,6 +142,10 @@ class Labelled(Dataset):
 
     def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
         return self._examples.take(indices, rng)[0], label_rows(self.y, indices)
+
+    @property
+    def lengths(self) -> np.ndarray | None:
+        return self._examples.lengths
 
     def fitted_to(self, indices: np.ndarray | None = None) -> "Labelled":
         return Labelled(self._examples.fitted_to(indices), self.y, self._metadata)
@@ -209,21 +222,34 @@ class Indexed(Batches):
             order = np.resize(np.arange(self.count) if order is None else order, self.steps * self.batch_size)
         return order
 
+    def _batch_order(self, epoch: int, count: int) -> np.ndarray:
+        """A random order of `count` batches, for examples that are grouped."""
+        return np.random.default_rng([self.seed, _BATCH_ORDER, epoch]).permutation(count)
+
+    def rows(self, epoch: int = 0) -> list[np.ndarray]:
+        """The positions of the examples in each batch of an epoch."""
+        order = self._order(epoch)
+        order = np.arange(self.count) if order is None else order
+        return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
+
+    def batch(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> RawBatch:
+        return RawBatch(*self.dataset.take(rows, rng), label_rows(self.sample_weight, rows))
+
     def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
-        order, size, steps = self._order(number), self.batch_size, range(start, self.steps)
+        size, steps = self.batch_size, range(start, self.steps)
         if isinstance(self.dataset, Arrays):
+            order = self._order(number)
             take = self.dataset.take if order is None else self.dataset.gatherer(min(size, len(order)))
             for step in steps:
                 span = slice(step * size, (step + 1) * size)
                 rows: Any = span if order is None else order[span]
                 yield RawBatch(*take(rows), label_rows(self.sample_weight, rows))
             return
-        positions = np.arange(self.count) if order is None else order
+        batches = self.rows(number)
 
         def fetch(step: int) -> RawBatch:
-            rows = positions[step * size : (step + 1) * size]
             rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if self.augment else None
-            return RawBatch(*self.dataset.take(rows, rng), label_rows(self.sample_weight, rows))
+            return self.batch(batches[step], rng)
 
         yield from _prefetched(fetch, steps)
 

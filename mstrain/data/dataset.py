@@ -55,6 +55,11 @@ class Dataset(ABC):
         return None
 
     @property
+    def lengths(self) -> np.ndarray | None:
+        """Each example's length, if they may differ. `take` then gives lists of arrays, which are padded for it."""
+        return None
+
+    @property
     def augments(self) -> bool:
         """Whether an example differs from epoch to epoch."""
         return False

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 import numpy as np
 import xxhash
 
+from mstrain.data.ragged import Ragged
+
 _BLOCK_BYTES = 1 << 22
 _SAMPLE_BYTES = 1 << 16
 
 
-def of_arrays(arrays: Iterable[np.ndarray]) -> str:
+def of_arrays(arrays: Iterable[np.ndarray | Ragged]) -> str:
     """A digest of the arrays' types, shapes and values, whatever their order in memory."""
     digest = xxhash.xxh3_64()
-    for array in arrays:
+    for array in (each for part in arrays for each in (part.examples if isinstance(part, Ragged) else (part,))):
         digest.update(f"{array.dtype.str}{array.shape}".encode())
         rows = np.atleast_1d(array)
         count = max(1, _BLOCK_BYTES // max(1, rows[:1].nbytes))

@@ -13,6 +13,7 @@ from mstrain.data.dataset import Dataset, is_frame
 from mstrain.data.labels import class_numbers, key, listed, place_in_y, recorded_names, sorted_names
 from mstrain.data.loader import element_count, example_shape
 from mstrain.data.pixels import refuse_unscaled_pixels
+from mstrain.data.ragged import differs_in_length
 from mstrain.data.rows import RowFormat, recorded_table, scaling_error
 
 
@@ -137,6 +138,8 @@ class Preprocessor:
 
     def _values(self, x: Any, standardize: bool | None, *, from_frame: bool) -> Any:
         if not (standardize or self._table or "image" in self._metadata) or isinstance(x, Mapping | tuple):
+            return x
+        if differs_in_length(x) and not standardize and "mean" not in self._table:
             return x
         spec = self._inputs[0]
         x = checks.numeric(f"input {spec.name!r}", x)

@@ -69,14 +69,14 @@ class Outcome(NamedTuple):
 
     Attributes:
         accepted: Whether the loss and gradients were finite, and the batch had any weight.
-        measured: For each meter, the arguments of `take`.
+        measured: For each meter, the arguments of `take`, or a list of them for several calls.
         terms: For a sum of losses, each output's loss times its weight, and that weight.
     """
 
     accepted: bool
     loss: float
     weight: float
-    measured: list[tuple[Any, ...]]
+    measured: list[Any]
     terms: Mapping[str, Sequence[float]] = {}
 
 
@@ -106,7 +106,8 @@ class Totals:
             if weight:
                 sums[:] = sums[0] + total, sums[1] + weight
         for meter, arguments in zip(self.meters, outcome.measured):
-            meter.take(*arguments)
+            for call in arguments if isinstance(arguments, list) else (arguments,):
+                meter.take(*call)
 
     def logs(self) -> dict[str, Any]:
         if not self.batches:

@@ -52,6 +52,8 @@ def _require_expressible(session: TrainSession) -> None:
         reasons.append("it cannot hold `accumulate`")
     if setup.objective.has_function:
         reasons.append("it cannot hold a loss that is a function; use a named loss")
+    if setup.carry:
+        reasons.append("it cannot carry a state from step to step")
     if not session.last_step and not setup.stored:
         reasons.append("it has the batch size and label form last trained with, so train first")
     refuse("the model cannot be written as a .ms training graph", reasons)
@@ -65,7 +67,9 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     setup, network = session.setup, session.network
     last: Any = session.last_step
     # The file keeps its branches, whichever of them the last batch took.
-    spec = session.specs.for_batch(Goal.TRAIN, last.types._replace(weights=(), choices=()), with_predictions=True)
+    spec = session.specs.for_batch(
+        Goal.TRAIN, last.types._replace(weights=(), choices=(), masks=()), with_predictions=True
+    )
     source = spec.graph
     predictions = source.outputs[spec.reported :]
     source = source.replace(outputs=(source.outputs[0], *predictions))

@@ -1,5 +1,6 @@
 """Finding which tokens are padding, by what a graph does with its mask."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ def find_masks(context: GraphContext, name: str, token_axis: int, batch_axis: in
             elif found:
                 groups.append(found)
         if groups:
-            sources = {_inputs_of(context, *values) for values in {tuple(m.value for m in group) for group in groups}}
+            sources = {inputs_of(context, *values) for values in {tuple(m.value for m in group) for group in groups}}
             return groups[0], len(sources) > 1
     if _USUAL_NAME in graph.input_names and len(usual := context.shape(_USUAL_NAME)) == 2:
         if _agree(usual[1], shape[token_axis]):
@@ -103,7 +104,19 @@ def find_masks(context: GraphContext, name: str, token_axis: int, batch_axis: in
     return [], masks_others
 
 
-def _inputs_of(context: GraphContext, *values: str) -> frozenset[str]:
+def all_masks(context: GraphContext) -> Iterator[TokenMask]:
+    """The masks of tokens of any count, for a graph whose first input has the examples on axis 0."""
+    graph = context.graph
+    for find in (_on_attention, _on_recurrence, _on_features):
+        for node in graph.nodes:
+            with contextlib.suppress(UndecidedError):
+                yield from find(context, node, context.shape(graph.input_names[0])[0], None) or ()
+    if _USUAL_NAME in graph.input_names and len(context.shape(_USUAL_NAME)) == 2:
+        yield named_mask(_USUAL_NAME)
+
+
+def inputs_of(context: GraphContext, *values: str) -> frozenset[str]:
+    """The inputs on whose contents any of `values` depends."""
     graph = context.graph
     return frozenset(name for name in graph.input_names if not dependents(graph, [name]).isdisjoint(values))
 
@@ -113,18 +126,20 @@ def _is_mask(context: GraphContext, name: str) -> bool:
     return name in context.data and name not in context.learnt
 
 
-def _agree(first: Dim, second: Dim) -> bool:
+def _agree(first: Dim, second: Dim | None) -> bool:
     """Whether two sizes are meant to be equal. A file may give the lengths of ids and mask different names.
 
-    If they then differ for some input, the model refuses it, so no result rests on the example.
+    If they then differ for some input, the model refuses it, so no result rests on the example. None agrees with all.
     """
+    if second is None:
+        return True
     if first == second or isinstance(first, int) or isinstance(second, int):
         return first == second
     example: dict[str, int] = {factor: _LONG for factor in first.factors | second.factors if not factor.operands}
     return value_at(first, example) == value_at(second, example)
 
 
-def _on_attention(context: GraphContext, node: Node, examples: Dim, tokens: Dim) -> list[TokenMask] | None:
+def _on_attention(context: GraphContext, node: Node, examples: Dim, tokens: Dim | None) -> list[TokenMask] | None:
     """The masks on the scores of a softmax. None if they are for another count of tokens."""
     activation = output_activation(context, node)
     if not activation or activation.kind != SOFTMAX or not activation.over:
@@ -166,13 +181,13 @@ def _on_scores(context: GraphContext, name: str) -> Iterator[TokenMask]:
             yield from (TokenMask(node, i, on_scores=True) for i in positions if _is_mask(context, node.inputs[i]))
 
 
-def _on_recurrence(context: GraphContext, node: Node, examples: Dim, tokens: Dim) -> list[TokenMask] | None:
+def _on_recurrence(context: GraphContext, node: Node, examples: Dim, tokens: Dim | None) -> list[TokenMask] | None:
     if not OPS[node.op].recurrent or not _is_mask(context, node.input(4)):
         return []
     return [TokenMask(node, 4)] if _agree(context.shape(node.input(0))[0], tokens) else None
 
 
-def _on_features(context: GraphContext, node: Node, examples: Dim, tokens: Dim) -> list[TokenMask]:
+def _on_features(context: GraphContext, node: Node, examples: Dim, tokens: Dim | None) -> list[TokenMask]:
     """A flag for each token that sets its features to 0, as in a convolutional encoder."""
     if node.op == "Mul":
         pairs = [(0, node.inputs[1]), (1, node.inputs[0])]

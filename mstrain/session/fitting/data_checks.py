@@ -1,11 +1,12 @@
 """Refusing a wrong label or id anywhere in the data, before any step has changed a weight."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mstrain.data.batches import Arrays, Labelled, as_tuple, label_rows
+from mstrain.data.batches import Arrays, Indexed, Labelled, as_tuple, label_rows
 from mstrain.data.dataset import Dataset
 from mstrain.data.labels import place_in_y, rarest_class
 from mstrain.data.loader import Loader
@@ -25,8 +26,7 @@ def check_examples(session: TrainSession, data: Dataset, batch_size: int, sample
         _check_values(network, data)
         y, place = data.y, place_in_y
     elif isinstance(data, Loader | Labelled):
-        if isinstance(data, Loader) and data.labels is None:
-            raise ValueError(f"y: found no labels in {data.source}. Say where they are with the loader's label option.")
+        _require_labels(data)
         first = np.arange(1)
         example = network.inputs.arrange(data.fitted_to(first).take(first)[0])
         shapes = tuple((batch_size, *array.shape[1:]) for array in example)
@@ -39,6 +39,43 @@ def check_examples(session: TrainSession, data: Dataset, batch_size: int, sample
         objective, rows = session.specs.objective, slice(batch_size)
         labels = objective.labels(label_rows(as_tuple(y), rows), outputs)
         objective.weights(labels, outputs, label_rows(sample_weight, rows), None)
+
+
+def _require_labels(data: Dataset) -> None:
+    if isinstance(data, Loader) and data.labels is None:
+        raise ValueError(f"y: found no labels in {data.source}. Say where they are with the loader's label option.")
+
+
+def check_batches(session: TrainSession, batches: Indexed) -> None:
+    """For batches that are padded or carry a state: check all of arrays, or a loader's labels and shortest example."""
+    data = batches.dataset
+    _require_labels(data)
+    place = data.place if isinstance(data, Loader) else lambda index: f"example {index + 1}"
+    groups = batches.rows()
+    if not isinstance(data, Arrays):
+        shortest = 0 if data.lengths is None else np.argmin(data.lengths)
+        groups = [next(rows for rows in groups if shortest in rows)]
+        batches = dataclasses.replace(batches, dataset=data.fitted_to(groups[0]))
+    for rows in groups:
+        try:
+            batch = session.check(*batches.batch(rows))
+        except ValueError as error:
+            raise _blamed(session, batches, rows, place) or error from None
+    if isinstance(data, Loader):
+        outputs = session.network.at(tuple(array.shape for array in batch.inputs))[1]
+        _check_labels(session, as_tuple(data.labels), outputs, place, data.metadata.get("classes"))
+
+
+def _blamed(
+    session: TrainSession, batches: Indexed, rows: np.ndarray, place: Callable[[int], str]
+) -> ValueError | None:
+    """The fault of the first of `rows` that has one on its own."""
+    for row in np.sort(rows):
+        try:
+            session.check(*batches.batch(np.array([row])))
+        except ValueError as error:
+            return type(error)(f"{str(error).rstrip('.')}. See {place(row)}.")
+    return None
 
 
 def _check_values(network: Network, data: Arrays) -> None:

@@ -7,11 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from mstrain import checks
+from mstrain.data.array_files import ArrayLoader
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
+from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import LABEL_NAMES, Dataset
+from mstrain.data.loader import Loader
 from mstrain.data.preprocessing import Preprocessor, Rows
+from mstrain.data.ragged import array_or_ragged, differs_in_length
+from mstrain.graph import TensorSpec
 from mstrain.ops import OPS
-from mstrain.session.fitting.data_checks import check_examples
+from mstrain.session.fitting.data_checks import check_batches, check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.label_forms import is_by_output, sample_weights
 from mstrain.session.training.train_session import TrainSession
@@ -66,7 +71,7 @@ def labelled_batches(
     if isinstance(x, Dataset):
         if y is not None:
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
-        dataset = x.bind(network.graph.inputs, metadata)
+        dataset = x.bind(session.state.data_inputs if session.setup.carry else inputs_for(network, x), metadata)
     elif y is None and is_stream(x):
         given = {"batch_size": batch_size, "shuffle": shuffle or None, "sample_weight": sample_weight}
         if option := next((option for option, value in given.items() if value is not None), None):
@@ -81,17 +86,39 @@ def labelled_batches(
     weights = _checked_weights(sample_weight, len(dataset))
     size = batch_size or usual_size or default_batch_size(network)
     _refuse_time_major(network, name)
-    check_examples(session, dataset, min(size, len(dataset)), weights)
-    return Indexed(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+    if session.setup.carry:
+        if shuffle:
+            raise ValueError(
+                "shuffle: a state is carried from batch to batch, so their order must stay. Leave shuffle out."
+            )
+        shuffle = False
+    batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+    if isinstance(batches, Bucketed) or session.setup.carry:
+        network.shape_hint.forget()
+        check_batches(session, batches)
+    else:
+        check_examples(session, dataset, min(size, len(dataset)), weights)
+    return batches
+
+
+def inputs_for(network: Network, dataset: Dataset) -> tuple[TensorSpec, ...]:
+    """The inputs to bind `dataset` to. A loader of one kind of example leaves the masks to be filled."""
+    if len(network.graph.inputs) > 1 and isinstance(dataset, Loader) and not isinstance(dataset, ArrayLoader):
+        return network.padder.data_inputs
+    return network.graph.inputs
 
 
 def _checked_weights(given: Any, count: int) -> Any:
+    def checked(values: Any, place: str) -> Any:
+        # Lists are checked batch by batch.
+        if differs_in_length(values) and len(values) == count:
+            return array_or_ragged(place, values)
+        return sample_weights(values, count, place)
+
     if is_by_output(given):
         named = {name: values for name, values in given.items() if values is not None}
-        return {
-            name: sample_weights(values, count, f"sample_weight[{name!r}]") for name, values in named.items()
-        } or None
-    return None if given is None else sample_weights(given, count)
+        return {name: checked(values, f"sample_weight[{name!r}]") for name, values in named.items()} or None
+    return None if given is None else checked(given, "sample_weight")
 
 
 def _in_memory(session: TrainSession, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
@@ -102,7 +129,15 @@ def _in_memory(session: TrainSession, preprocessor: Preprocessor, y: Any, name: 
     labels = session.arrange(y)
     if isinstance(x, Dataset):
         return Labelled(x, labels, found)
-    return Arrays(network.inputs.arrange(x), labels, example_axes(network), found)
+    axes = dict(zip(network.inputs.names, example_axes(network)))
+    if session.setup.carry:
+        names = [spec.name for spec in session.state.data_inputs]
+        arrays = tuple(
+            checks.numeric(f"input {name!r}", values) for name, values in zip(names, session.state.in_order(x))
+        )
+        return Arrays(arrays, labels, [axes[name] for name in names], found)
+    arrays = network.padder.arrange(x) if network.needs_padding(x) else network.inputs.arrange(x)
+    return Arrays(arrays, labels, list(axes.values()), found)
 
 
 def example_axes(network: Network) -> tuple[int | None, ...]:
@@ -148,6 +183,8 @@ class FitData:
     ) -> None:
         if validation_data is not None and validation_split is not None:
             raise ValueError("validation_split: expected it or validation_data, got both")
+        if validation_split is not None and session.setup.carry:
+            raise ValueError("validation_split: it would tear the batches that carry a state. Pass validation_data.")
         stored = session.specs.stored_batch_size if sample_weight is None and class_weight is None else None
         self._session = session
         self.metadata: dict[str, Any] = {}
@@ -163,7 +200,7 @@ class FitData:
             shuffle=shuffle,
         )
         if isinstance(self.training, Indexed):
-            runs_stored_step = self.training.batch_size == stored
+            runs_stored_step = self.training.batch_size == stored and not isinstance(self.training, Bucketed)
             batches = dataclasses.replace(self.training, augment=True, seed=seed, fill=runs_stored_step)
             if validation_split is not None:
                 batches, self.validation = batches.split(checks.fraction("validation_split", validation_split))
@@ -219,7 +256,8 @@ class FitData:
         """Refuse now what would fail only at the end of an epoch, or in the next."""
         network = self._session.network
         for batches in (self.training, self.validation):
-            if isinstance(batches, Indexed) and isinstance(batches.dataset, Arrays) and not batches.fill:
+            is_plain = not isinstance(batches, Bucketed) and not self._session.setup.carry
+            if is_plain and isinstance(batches, Indexed) and isinstance(batches.dataset, Arrays) and not batches.fill:
                 last = batches.count % batches.batch_size or batches.batch_size
                 network.at(batches.dataset.shapes(last))
             if isinstance(batches, Stream) and batches.is_one_shot and epochs > 1:

@@ -10,6 +10,7 @@ import numpy as np
 from mstrain.data import digests
 from mstrain.data.batches import Batches, Indexed, Stream
 from mstrain.data.dataset import Dataset
+from mstrain.data.ragged import Ragged
 from mstrain.session.fitting.loop import Fit
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.label_forms import is_by_output
@@ -53,6 +54,7 @@ def identity_of(fit: Fit) -> dict[str, Any]:
         "metrics": [meter.name for meter in session.meters],
         "freeze_batch_norm": setup.freeze_batch_norm,
         "accumulate": setup.accumulate,
+        "carry": {link.input: link.output for link in setup.carry},
         "precision": setup.precision,
         "seed": session.progress.seed,
         "class_weight": None if fit.class_weight is None else _listed(fit.class_weight),
@@ -105,7 +107,7 @@ def _sample_weights_digest(*sides: Batches | None) -> str | None:
 
 
 def _digest_of(nested: Any) -> str | None:
-    arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(nested)]
+    arrays = [leaf if isinstance(leaf, Ragged) else np.asarray(leaf) for leaf in jax.tree.leaves(nested)]
     return digests.of_arrays(arrays) if arrays and not any(array.dtype.hasobject for array in arrays) else None
 
 

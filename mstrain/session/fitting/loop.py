@@ -35,7 +35,7 @@ def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run
         for run.step, raw in enumerate(batches.epoch()):
             batch = session.check(*raw)
             step_begin(run)
-            totals.add(session.evaluate(batch))
+            totals.add(session.evaluate(batch, advance=True))
             step_end(run)
             if run.stop_requested:
                 break
@@ -53,6 +53,7 @@ class Position:
     step: int = 0
     skipped_in_a_row: int = 0
     totals: Any = None
+    states: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -110,6 +111,7 @@ class Fit:
                 totals.set_state(start.totals)
             run.epoch, run.step, run.read_logs = session.progress.epochs, start.step, totals.logs
             at_point(self.hooks, "on_train_epoch_begin")(run)
+            session.state.values = start.states
             cut_short = self._train(start, totals)
             logs = totals.logs()
         # Hooks share this dict, so one of them can add a value for those after it.
@@ -132,7 +134,7 @@ class Fit:
         done, skipped = start.step, start.skipped_in_a_row
 
         def position() -> Position:
-            return Position(done, skipped, totals.get_state())
+            return Position(done, skipped, totals.get_state(), session.state.values)
 
         with closing(self.batches.epoch(run.epoch, done)) as raw_batches:  # type: ignore[type-var]
             batches = self._checked(raw_batches)

@@ -6,56 +6,100 @@ from typing import Any
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.batches import Arrays, Indexed
+from mstrain.data.batches import Arrays
+from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import Dataset
 from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.graph import fits
-from mstrain.session.fitting.feeding import DEFAULT_BATCH_SIZE, default_batch_size, example_axes, is_stream, stream_of
+from mstrain.session.fitting.feeding import (
+    DEFAULT_BATCH_SIZE,
+    default_batch_size,
+    example_axes,
+    inputs_for,
+    is_stream,
+    stream_of,
+)
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import batch_axes
 from mstrain.session.objectives.label_forms import without_axis
 
 
-def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[np.ndarray, ...]:
+def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]) -> tuple[Any, ...]:
     """The outputs for all of `x`, in its order."""
     if batch_size is not None:
         checks.integer("batch_size", batch_size, minimum=1)
-    parts = [network.run(arrays) for arrays in _unlabelled_batches(network, x, batch_size, metadata)]
+    batches, order = _unlabelled_batches(network, x, batch_size, metadata)
+    parts = [predict_batch(network, batch) for batch in batches]
     if not parts:
         raise ValueError("x: expected at least one example, got none")
-    if len(parts) == 1:
-        return parts[0]
-    return tuple(map(_joined, zip(*parts), network.batch_axes))
+    outputs = parts[0] if len(parts) == 1 else tuple(map(_joined, zip(*parts), network.batch_axes))
+    if order is None:
+        return outputs
+    return tuple(_reordered(output, axis, np.argsort(order)) for output, axis in zip(outputs, network.batch_axes))
 
 
-def _joined(pieces: tuple[np.ndarray, ...], axis: int | None) -> np.ndarray:
+def predict_batch(network: Network, x: Any) -> tuple[Any, ...]:
+    """The outputs for one batch. If it is padded, one with a dynamic axis is a list of each example's own part."""
+    if not network.needs_padding(x):
+        return network.run(network.inputs.arrange(x))
+    arrays, extents = network.padder.pad(x)
+    return tuple(
+        extent.examples(output) if extent and extent.axes else output
+        for output, extent in zip(network.run(arrays), extents)
+    )
+
+
+def _joined(pieces: tuple[Any, ...], axis: int | None) -> Any:
     """One output over all batches. `axis` is None for an output that has no examples."""
     if axis is None:
         return pieces[0]
+    if any(isinstance(piece, list) for piece in pieces):
+        return [
+            each for piece in pieces for each in (piece if isinstance(piece, list) else np.moveaxis(piece, axis, 0))
+        ]
     for piece in pieces:
         if not piece.ndim or without_axis(piece.shape, axis) != without_axis(pieces[0].shape, axis):
             raise ValueError(
                 f"x: its batches give outputs of shapes {pieces[0].shape} and {piece.shape}, which make no one array. "
-                "Call the model on each batch."
+                "Call the model on each batch, or pass a list of the examples."
             )
     return np.concatenate(pieces, axis)
 
 
+def _reordered(output: Any, axis: int | None, order: np.ndarray) -> Any:
+    if isinstance(output, list):
+        return [output[index] for index in order]
+    return output.take(order, axis) if axis is not None and output.shape[axis : axis + 1] == order.shape else output
+
+
 def _unlabelled_batches(
     network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]
-) -> Iterator[tuple[np.ndarray, ...]]:
+) -> tuple[Iterator[Any], np.ndarray | None]:
+    """The batches, and the positions in `x` of their examples unless they keep its order."""
     preprocessor = Preprocessor(network.graph.inputs, metadata, x)
     if not isinstance(x, Dataset) and _is_stream(preprocessor.data):
         if batch_size is not None:
             raise ValueError(
                 "batch_size: x is a stream, which keeps its own batches. Pass arrays, or leave batch_size out."
             )
-        return (network.inputs.arrange(preprocessor.batch_inputs(x)) for x in stream_of(network, preprocessor).inputs())
-    x = x.bind(network.graph.inputs, metadata) if isinstance(x, Dataset) else preprocessor.examples(preprocessor.data)
-    if isinstance(x, Dataset):
-        batches = Indexed(x, batch_size or default_batch_size(network))
-        return (network.inputs.arrange(batch.x) for batch in batches.epoch())
-    return _split(network, network.inputs.arrange(x), batch_size)
+        return _noting_shapes(network, map(preprocessor.batch_inputs, stream_of(network, preprocessor).inputs())), None
+    x = x.bind(inputs_for(network, x), metadata) if isinstance(x, Dataset) else preprocessor.examples(preprocessor.data)
+    if network.needs_padding(x):
+        x = Arrays(network.padder.arrange(x), axes=example_axes(network))
+    if not isinstance(x, Dataset):
+        return _split(network, network.inputs.arrange(x), batch_size), None
+    if not len(x):
+        return iter(()), None
+    batches = batches_of(x, batch_size or default_batch_size(network))
+    order = np.concatenate(batches.rows()) if isinstance(batches, Bucketed) else None
+    return (batch.x for batch in batches.epoch()), order
+
+
+def _noting_shapes(network: Network, batches: Iterator[Any]) -> Iterator[Any]:
+    for x in batches:
+        arrays = network.padder.arrange(x) if network.needs_padding(x) else network.inputs.arrange(x)
+        network.shape_hint.note("predict", tuple([array.shape for array in arrays]))
+        yield arrays
 
 
 def _is_stream(x: Any) -> bool:

@@ -1,6 +1,7 @@
 """A model's graph together with its weights."""
 
 import dataclasses
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,8 @@ from mstrain.passes.specialize import example_shapes
 from mstrain.session.lru_cache import LruCache
 from mstrain.session.network.conditions import Conditions
 from mstrain.session.network.inputs import Inputs
+from mstrain.session.network.padding import Padder, has_lists
+from mstrain.session.network.shape_hint import ShapeHint
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
@@ -49,6 +52,7 @@ class Network:
         self.weights = with_role(roles, Role.WEIGHT, Role.FROZEN)
         self.statistics = with_role(roles, Role.STATISTIC)
         self.head = frozenset(head)
+        self.shape_hint = ShapeHint()
         self.store = Store(filter_perms(file.graph, self.weights))
         for name in (*self.weights, *self.statistics):
             self.store.write({name: file.graph.tensors[name]})
@@ -70,7 +74,20 @@ class Network:
         self._plans: LruCache[tuple[Graph, tuple[TensorType, ...]]] = LruCache()
         self._programs: LruCache[Program] = LruCache()
         self._conditions = Conditions(self.store) if branches_on_inputs(self.graph) else None
-        self.__dict__.pop("_rebatched", None)
+        for cached in ("_rebatched", "padder"):
+            self.__dict__.pop(cached, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "padder"}
+
+    @cached_property
+    def padder(self) -> Padder:
+        # Without a cycle, the weights are freed as soon as the model is dropped.
+        return Padder(weakref.proxy(self))
+
+    def needs_padding(self, x: Any) -> bool:
+        """Whether `x` has lists of examples that differ in length, or that lack their mask."""
+        return has_lists(x) and self.padder.takes(x)
 
     def _own(self, graph: Graph) -> Graph:
         # Constants may be views of a mapped file, which would otherwise stay in memory and could change under us.

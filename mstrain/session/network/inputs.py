@@ -76,6 +76,10 @@ class Inputs:
 
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
         """One array for each input, from an array, a sequence in input order or a dict by name."""
+        return tuple([checks.numeric(f"input {name!r}", values) for name, values in zip(self.names, self.in_order(x))])
+
+    def in_order(self, x: Any) -> tuple[Any, ...]:
+        """Like `arrange`, but the values stay as they are."""
         if isinstance(x, Mapping):
             for name in x:
                 if name not in self.names:
@@ -90,7 +94,7 @@ class Inputs:
             x = tuple(x) if isinstance(x, list) and len(self.names) != 1 else (x,)
         if len(x) != len(self.names):
             raise ValueError(f"x: expected one array for each of the inputs {list(self.names)}, got {len(x)}")
-        return tuple([checks.numeric(f"input {name!r}", values) for name, values in zip(self.names, x)])
+        return x
 
     def convert(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""

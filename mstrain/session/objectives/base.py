@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain import checks
 from mstrain.data.batches import as_tuple
+from mstrain.data.ragged import array_or_ragged
 from mstrain.graph import Builder, Graph, TensorType
 from mstrain.passes.analysis.outputs import OutputMeaning
 from mstrain.session.meters import OutputForm
+from mstrain.session.network.padding import Extent
 from mstrain.session.objectives import label_forms
+from mstrain.session.objectives.padded_labels import real_positions
 
 Arrays = tuple[np.ndarray, ...]
 Types = Sequence[TensorType]
+Extents = Sequence[Extent | None]
 
 
 class LossOperands(NamedTuple):
@@ -24,6 +27,7 @@ class LossOperands(NamedTuple):
     Attributes:
         exported: The step is to be stored in a file, whose predictions must be what its loss reads.
         factors: In a step that is one part of an update, an input for each of a sum's terms; see `SummedLoss`.
+        masks: In a padded batch, for each output the input that holds its `Extent.mask`, or "" if it has no padding.
     """
 
     labels: Sequence[str]
@@ -33,6 +37,7 @@ class LossOperands(NamedTuple):
     weight_types: Types
     exported: bool = False
     factors: Sequence[str] = ()
+    masks: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,9 @@ class BaseObjective(ABC):
         elif isinstance(y, list) and 1 < len(self.labelled) == len(y) and all(getattr(part, "ndim", 0) for part in y):
             y = tuple(y)
         parts = as_tuple(y)
-        arrays = tuple(map(checks.numeric, places if places and len(places) == len(parts) else "y" * len(parts), parts))
+        arrays = tuple(
+            map(array_or_ragged, places if places and len(places) == len(parts) else "y" * len(parts), parts)
+        )
         if not arrays or not all(array.ndim for array in arrays):
             raise ValueError("y: expected an array with one row for each example, got a scalar")
         return arrays if isinstance(y, tuple) else arrays[0]
@@ -117,6 +124,25 @@ class BaseObjective(ABC):
         if class_weight is not None:
             weights = label_forms.combined(weights, self.class_weights(labels, outputs, class_weight))
         return () if weights is None else (weights,)
+
+    def padded(self, y: Sequence[Any], extents: Extents) -> Arrays:
+        """The arranged labels of a padded batch as arrays, if they suit each example's part of the outputs."""
+        return tuple([np.asarray(part) for part in y])
+
+    def losses_shape(self, labels: Arrays, outputs: Types) -> tuple[int, ...] | None:
+        """The shape of the losses of which this is a weighted mean, if they may be one for each position."""
+        return None
+
+    def without_padding(self, weights: Arrays, labels: Arrays, outputs: Types, extents: Extents) -> Arrays:
+        """`weights`, with 0 for the loss at each padded position."""
+        shape = self.losses_shape(labels, outputs)
+        for extent in extents if self.position is None else [extents[self.position]]:
+            if shape and extent and extent.axes and (real := real_positions(extent, shape)) is not None:
+                given = weights[0] if weights else None
+                if given is not None and given.ndim > 1 and given.size == real.size:
+                    given = given.reshape(shape)
+                return (label_forms.combined(given, real),)
+        return weights
 
     def _own(self, argument: str, weights: Any) -> Any:
         """`weights`, or their one entry if they are a dict by output."""

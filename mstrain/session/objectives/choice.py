@@ -1,7 +1,7 @@
 """From the `loss` of `compile` to an objective, and the facts about the output that a `Loss` states."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mstrain import checks
@@ -33,10 +33,14 @@ _CLASSIFICATION: dict[str, type[NamedLoss]] = {
 }
 
 
-def choose_objective(network: Network, loss: Any, meters: Sequence[Meter]) -> BaseObjective:
+def choose_objective(
+    network: Network, loss: Any, meters: Sequence[Meter], states: Collection[str] = ()
+) -> BaseObjective:
+    """`states` are the outputs that are carried, which no labels describe."""
     file, outputs, measured = network.file, network.graph.outputs, _measured(meters)
     require_outputs("metrics", measured, outputs)
-    floats = float_outputs(file)
+    floats = [position for position in float_outputs(file) if outputs[position] not in states]
+    labelled = tuple(name for name in outputs if name not in states) or outputs
     position = floats[0] if len(floats) == 1 else None
     if loss is None:
         if not file.training:
@@ -45,12 +49,12 @@ def choose_objective(network: Network, loss: Any, meters: Sequence[Meter]) -> Ba
             )
         return FileLoss(output_meaning(file), position, file.training, labelled=outputs)
     if callable(loss):
-        return CustomLoss(output_meaning(file), position, loss, labelled=outputs)
+        return CustomLoss(output_meaning(file, position), position, loss, labelled=labelled)
     if isinstance(loss, Mapping):
         return _summed(network, loss, measured)
     options = _options(loss, "a Loss, a function or a dict of them by output")
     if len(floats) > 1:
-        return UnplacedLoss(output_meaning(file), None, options, labelled=outputs)
+        return UnplacedLoss(output_meaning(file), None, options, labelled=labelled)
     return _placed(network, options, [outputs[position or 0]], measured)
 
 

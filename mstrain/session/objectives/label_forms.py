@@ -71,7 +71,7 @@ def distributions(y: np.ndarray, shape: Ints, axis: int) -> np.ndarray:
     return y
 
 
-def transcripts(y: np.ndarray, classes: int, frames: int | None, ignored: int) -> np.ndarray:
+def transcripts(y: np.ndarray, classes: int, frames: np.ndarray | int | None, ignored: int) -> np.ndarray:
     """A row of int32 labels for each example, which CTC can align with `frames`, padded with the blank."""
     if y.ndim != 2 or not y.size:
         raise ValueError(f"y: expected a row of labels for each example, padded with {ignored}, got shape {y.shape}")
@@ -82,9 +82,11 @@ def transcripts(y: np.ndarray, classes: int, frames: int | None, ignored: int) -
         )
     # Equal neighbours need a blank between them.
     repeats = ((labels[:, 1:] == labels[:, :-1]) & (labels[:, 1:] != 0)).sum(1)
-    needed = ((labels != 0).sum(1) + repeats).max()
-    if frames is not None and needed > frames:
-        raise ValueError(f"y: a row of labels needs {needed} frames, and the model's output has {frames}")
+    needed = (labels != 0).sum(1) + repeats
+    if frames is not None and (needed > frames).any():
+        row = (needed - frames).argmax()
+        given = np.broadcast_to(frames, needed.shape)[row]
+        raise ValueError(f"y: a row of labels needs {needed[row]} frames, and the model's output has {given}")
     return labels
 
 

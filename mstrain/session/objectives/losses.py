@@ -14,6 +14,7 @@ from mstrain.formats.model_file import StoredTraining
 from mstrain.graph import Builder, Graph, TensorSpec, TensorType, narrow, narrow_dtype
 from mstrain.graph.tensors import convert
 from mstrain.ops.training.losses import IGNORED_LABEL
+from mstrain.session.lru_cache import LruCache
 from mstrain.session.meters import OutputForm
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives import label_forms
@@ -41,6 +42,14 @@ class CustomLoss(BaseObjective):
     def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
         # Only tracing the function shows the shape of its losses, so `attach` checks these.
         return weights
+
+    def losses_shape(self, labels: Arrays, outputs: Types) -> tuple[int, ...] | None:
+        kinds = tuple(outputs), tuple(map(TensorType.of, labels))
+        return self._shapes.get(kinds, lambda: self._checked_shape(*kinds))
+
+    @cached_property
+    def _shapes(self) -> LruCache[tuple[int, ...]]:
+        return LruCache()
 
     def _call(self, outputs: Sequence[Any], labels: Sequence[Any]) -> Any:
         return jnp.asarray(self.function(one_or_tuple(outputs), one_or_tuple(labels)))

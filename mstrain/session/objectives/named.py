@@ -1,11 +1,13 @@
 """The named losses."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from mstrain.data.ragged import Ragged
 from mstrain.graph import Builder, Graph
 from mstrain.graph.windows import Ints
 from mstrain.ops import OPS
@@ -15,8 +17,9 @@ from mstrain.passes.analysis.outputs import SIGMOID, SOFTMAX
 from mstrain.passes.logits import LogitWriter
 from mstrain.session.meters import OutputForm
 from mstrain.session.objectives import label_forms
-from mstrain.session.objectives.base import Arrays, BaseObjective, LossOperands, Types
+from mstrain.session.objectives.base import Arrays, BaseObjective, Extents, LossOperands, Types
 from mstrain.session.objectives.options import Loss
+from mstrain.session.objectives.padded_labels import padded_like
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,16 @@ class NamedLoss(BaseObjective):
         if len(y) != 1:
             raise ValueError(f"y: expected one array of labels, got {len(y)}")
         return (self._labels(y[0], outputs[self.position].shape),)
+
+    def padded(self, y: Sequence[Any], extents: Extents) -> Arrays:
+        extent = extents[self.position]
+        if len(y) != 1 or not extent or not extent.axes:
+            return super().padded(y, extents)
+        if extent.batch_axis:
+            raise ValueError(f"loss: for lists, {self.label} needs an output with its examples on axis 0")
+        if not isinstance(y[0], Ragged):
+            return (y[0],)
+        return (padded_like(y[0], extent),)
 
     def attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         loss, batch_weight = self._attach(builder, graph, operands)
@@ -53,6 +66,9 @@ class NamedLoss(BaseObjective):
     def _shapes(self, operands: LossOperands) -> tuple[Ints, Ints]:
         """The shapes of the output and of the labels."""
         return operands.output_types[self.position].shape, operands.label_types[0].shape
+
+    def _mask(self, operands: LossOperands) -> str:
+        return operands.masks[self.position] if operands.masks else ""
 
     def _loss_node(self, builder: Builder, y_pred: str, operands: LossOperands, **attrs: Any) -> tuple[str, ...]:
         attrs |= {"ignored": self.options.ignore_label, "smoothing": self.options.label_smoothing}
@@ -75,6 +91,9 @@ class ElementwiseLoss(NamedLoss):
 
     def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
         return label_forms.label_weights(weights, labels[0].shape)
+
+    def losses_shape(self, labels: Arrays, outputs: Types) -> Ints:
+        return labels[0].shape
 
     def batch_weight(self, labels: Arrays, outputs: Types, weights: Arrays) -> float:
         y = labels[0]
@@ -114,12 +133,15 @@ class CrossEntropyLoss(NamedLoss):
         shape = outputs[self.position].shape
         return label_forms.position_weights(weights, shape, self._class_axis(shape, labels[0].shape))
 
+    def losses_shape(self, labels: Arrays, outputs: Types) -> Ints:
+        shape = outputs[self.position].shape
+        return label_forms.without_axis(shape, self._class_axis(shape, labels[0].shape))
+
     def batch_weight(self, labels: Arrays, outputs: Types, weights: Arrays) -> float:
-        y, shape = labels[0], outputs[self.position].shape
+        y = labels[0]
         if y.dtype.kind != "f":
             return label_forms.total_weight(y != self.options.ignore_label, weights)
-        positions = label_forms.without_axis(shape, self._class_axis(shape, y.shape))
-        return label_forms.total_weight(np.ones(positions, bool), weights)
+        return label_forms.total_weight(np.ones(self.losses_shape(labels, outputs), bool), weights)
 
     def class_weights(self, labels: Arrays, outputs: Types, class_weight: Any) -> np.ndarray:
         shape = outputs[self.position].shape
@@ -167,6 +189,8 @@ class DiceLoss(NamedLoss):
         # Weights for each pixel belong inside the sums.
         is_inside = bool(operands.weights) and operands.weight_types[0].ndim > 1
         inside, outside = (operands.weights, ()) if is_inside else ((), operands.weights)
+        if mask := self._mask(operands):
+            inside = [builder.add("Mul", *inside, mask, name="loss") if inside else mask]
         each = builder.add("DiceLosses", probabilities, *operands.labels, *inside, name="loss", **attrs)
         return builder.add_many("MeanLoss", 2, each, *outside, name="loss")
 
@@ -186,7 +210,7 @@ class DiceLoss(NamedLoss):
 
 @dataclass(frozen=True)
 class CTCLoss(NamedLoss):
-    """Frames that the model's own mask marks as padding are left out.
+    """The frames of padding are left out: those that follow from an example's length, or that the model's mask marks.
 
     Attributes:
         batch_axis: 1 for an output that has its frames first.
@@ -210,6 +234,15 @@ class CTCLoss(NamedLoss):
         # The check ahead of a fit knows no batch, so with frames first it does not know their number.
         return label_forms.transcripts(y, classes, None if self.batch_axis else frames, self.options.ignore_label)
 
+    def padded(self, y: Sequence[Any], extents: Extents) -> Arrays:
+        arrays = BaseObjective.padded(self, y, extents)
+        if len(y) == 1 and (extent := extents[self.position]):
+            _, frames, classes = self._axes(extent.shape)
+            label_forms.transcripts(
+                arrays[0], extent.shape[classes], extent.sizes[:, frames], self.options.ignore_label
+            )
+        return arrays
+
     def _attach(self, builder: Builder, graph: Graph, operands: LossOperands) -> tuple[str, ...]:
         shape = self._shapes(operands)[0]
         axes = self._axes(shape)
@@ -218,5 +251,8 @@ class CTCLoss(NamedLoss):
         context = GraphContext(graph)
         masks, in_doubt = find_masks(context, graph.outputs[self.position], axes[1], axes[0])
         frames = add_masks(builder, context, masks) if masks and not in_doubt else ""
+        if mask := self._mask(operands):
+            own = builder.add("Squeeze", builder.add("Transpose", mask, name="loss", perm=axes), name="loss", axes=(2,))
+            frames = builder.add("Mul", frames, own, name="loss") if frames else own
         each = builder.add("CTCLosses", scores, *operands.labels, frames, name="loss")
         return builder.add_many("MeanLoss", 2, each, *operands.weights, name="loss")

@@ -11,7 +11,7 @@ import numpy as np
 from mstrain.graph import Builder, Graph, narrow
 from mstrain.session.meters import OutputForm
 from mstrain.session.objectives import label_forms
-from mstrain.session.objectives.base import Arrays, BaseObjective, LossOperands, Types
+from mstrain.session.objectives.base import Arrays, BaseObjective, Extents, LossOperands, Types
 from mstrain.session.objectives.options import Loss
 
 
@@ -86,6 +86,21 @@ class SummedLoss(BaseObjective):
             weights += found or [np.ones(len(own), np.float32)]
         return tuple(weights)
 
+    def padded(self, y: Sequence[Any], extents: Extents) -> Arrays:
+        arrays: list[np.ndarray] = []
+        for term, given in zip(self.terms, y):
+            with _blamed_on(term):
+                arrays += term.objective.padded((given,), (extents[term.position],))
+        return (*arrays, *super().padded(y[len(self.terms) :], extents))
+
+    def without_padding(self, weights: Arrays, labels: Arrays, outputs: Types, extents: Extents) -> Arrays:
+        found: list[np.ndarray] = []
+        for term, own, given in zip(self.terms, labels, weights or self.weights(labels, outputs, None, None)):
+            with _blamed_on(term):
+                at = slice(term.position, term.position + 1)
+                found += term.objective.without_padding((given,), (own,), outputs[at], extents[at])
+        return tuple(found)
+
     def _by_term(self, argument: str, weights: Any) -> list[Any]:
         if not label_forms.is_by_output(weights):
             return [weights] * len(self.terms)
@@ -122,6 +137,7 @@ class SummedLoss(BaseObjective):
             operands.label_types[own],
             operands.weight_types[own],
             operands.exported,
+            masks=operands.masks[term.position : term.position + 1],
         )
         with _blamed_on(term):
             return term.objective.attach(builder, graph.replace(outputs=(graph.outputs[term.position],)), alone)

@@ -1,12 +1,19 @@
 """A lowered graph, compiled, and run on the variables of a store."""
 
+import itertools
 import operator
+import weakref
 from typing import Any, Protocol
 
 from mstrain.passes.dequantize import part_names
 from mstrain.session.programs.compiler import compile_spec
 from mstrain.session.programs.spec import ProgramSpec
 from mstrain.session.store import Store
+
+_ALWAYS_PREPARED = 8
+_PREPARED_BYTES = 256 * 10**6
+_calls = itertools.count()
+_prepared_programs: "weakref.WeakKeyDictionary[Store, weakref.WeakSet[Program]]" = weakref.WeakKeyDictionary()
 
 
 class Runnable(Protocol):
@@ -31,14 +38,17 @@ class Program:
         self._quantized = {name: names for name, names in parts.items() if not taken.isdisjoint(names)}
         self._prepared: dict[str, Any] = {}
         self._prepared_from: list[Any] = []
+        self._last_call = 0
 
     def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
         """Run on `inputs`, by name, and apply the updates to `store`."""
         with store.lock:
             if self._preparation:
+                self._last_call = next(_calls)
                 sources = [store.values[name] for name in self._preparation.read]
                 if not self._prepared or any(map(operator.is_not, sources, self._prepared_from)):
                     self.release()
+                    self._make_room(store)
                     self._prepared = dict(zip(self._preparation.outputs, self._preparation(store.values, {})))
                     self._prepared_from = sources
                 inputs = inputs | self._prepared
@@ -47,6 +57,15 @@ class Program:
                 for name, names in self._quantized.items():
                     inputs.update(zip(names, store.values[name].parts))
             return self.main(store.values, inputs)
+
+    def _make_room(self, store: Store) -> None:
+        """Each program packs frozen weights for itself, so those of many shapes would hold many copies of the model."""
+        programs, held = _prepared_programs.setdefault(store, weakref.WeakSet()), 0
+        programs.add(self)
+        for rank, program in enumerate(sorted(programs, key=lambda program: -program._last_call)):
+            held += sum(array.nbytes for array in program._prepared.values())
+            if rank >= _ALWAYS_PREPARED and held > _PREPARED_BYTES:
+                program.release()
 
     @property
     def working_bytes(self) -> int:

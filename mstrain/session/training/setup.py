@@ -13,6 +13,7 @@ from mstrain.session.optimizers.named import named_optimizer
 from mstrain.session.optimizers.options import DEFAULTS, Optimizer
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.optimizers.transformation import OptaxOptimizer
+from mstrain.session.training.carry import StateLink
 
 Rate = float | Callable[[Any], Any] | None
 
@@ -34,6 +35,7 @@ class Setup:
     precision: str = "float32"
     memory_budget: int | None = None
     stored: bool = False
+    carry: tuple[StateLink, ...] = ()
 
 
 def choose_optimizer(network: Network, optimizer: Any, weights: Mapping[str, tuple[int, ...]]) -> BaseOptimizer:

@@ -13,6 +13,7 @@ from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.choice import adopt, choose_objective
 from mstrain.session.optimizers.stored import StoredOptimizer
+from mstrain.session.training.carry import state_links
 from mstrain.session.training.optimizer_state import check_rate
 from mstrain.session.training.setup import Setup, checked_rate, choose_optimizer
 from mstrain.session.training.train_session import Progress, TrainSession
@@ -32,10 +33,11 @@ class Options:
     accumulate: Any
     precision: Any
     memory_budget: Any
+    carry: Any = None
 
     @property
     def keep_stored_step(self) -> bool:
-        named = (self.optimizer, self.loss, self.trainable, self.lora, self.memory_budget)
+        named = (self.optimizer, self.loss, self.trainable, self.lora, self.memory_budget, self.carry)
         plain = not self.freeze_batch_norm and str(self.precision).lower() == "float32"
         return plain and all(option is None for option in named)
 
@@ -86,9 +88,10 @@ def _checked_setup(
     adapted = [adapter.weight for adapter in adaptation.adapters] if adaptation else []
     require_gradients(network.graph, [*trainable, *adapted])
     shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
+    carry = state_links(network, options.carry)
     setup = Setup(
         choose_optimizer(network, options.optimizer, shapes),
-        choose_objective(network, options.loss, meters),
+        choose_objective(network, options.loss, meters, [link.output for link in carry]),
         trainable,
         checked_rate(options.learning_rate),
         checks.flag("freeze_batch_norm", options.freeze_batch_norm),
@@ -96,6 +99,7 @@ def _checked_setup(
         checks.choice("precision", options.precision, PRECISIONS),
         None if options.memory_budget is None else checks.byte_size("memory_budget", options.memory_budget),
         stored,
+        carry,
     )
     check_rate(setup.optimizer, setup.learning_rate)
     return setup

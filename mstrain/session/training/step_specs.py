@@ -1,8 +1,8 @@
 """The specs of a session's steps: the model's graph, with its loss and the metrics' sums."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -36,6 +36,16 @@ class MeterPlace(NamedTuple):
     labels: slice
 
 
+@dataclasses.dataclass(frozen=True)
+class _MaskedSums:
+    """A meter's sums, with the mask of real positions as the last operand."""
+
+    sums: Callable[..., Any]
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.sums(*operands[:-1], real=operands[-1] > 0)
+
+
 class StepSpecs:
     """Builds the `ProgramSpec` for a goal and the types of a batch.
 
@@ -63,7 +73,7 @@ class StepSpecs:
 
     def input_names(self, types: BatchTypes) -> tuple[str, ...]:
         """The input that each of a batch's arrays feeds."""
-        return (*self.network.inputs.names, *self.label_names(types), *_weight_names(types))
+        return (*self.network.inputs.names, *self.label_names(types), *_weight_names(types), *_mask_names(types))
 
     @property
     def factor_names(self) -> tuple[str, ...]:
@@ -86,8 +96,9 @@ class StepSpecs:
 
     @property
     def shown(self) -> list[int]:
-        """The positions of the outputs that a step hands to meters on the host."""
-        return sorted({at for meter in self.meters if not meter.batch_sums for at in self._outputs_read(meter)})
+        """The positions of the outputs that a step hands to meters on the host, or to the next step."""
+        measured = {at for meter in self.meters if not meter.batch_sums for at in self._outputs_read(meter)}
+        return sorted(measured.union(self.network.graph.outputs.index(link.output) for link in self.setup.carry))
 
     def metric_places(self, types: BatchTypes) -> list[MeterPlace]:
         outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
@@ -112,12 +123,15 @@ class StepSpecs:
         last = first + len(self.network.graph.outputs)
         loss, predictions, gradients = graph.outputs[:first], graph.outputs[first:last], graph.outputs[last:]
         builder, labels = Builder.extending(graph), self.label_names(types)
-        sums = []
+        sums, masks = [], _real_masks(types)
         for meter in self.meters:
             if meter.batch_sums:
                 scored = [predictions[position] for position in self._outputs_read(meter)]
                 own = labels[self.objective.labels_of(meter.output, len(labels))]
-                sums.append(builder.add("Apply", *scored, *own, name=meter.name, function=meter.batch_sums))
+                function, mask = meter.batch_sums, masks[self._outputs_read(meter)[0]] if masks else ""
+                if mask:
+                    function, own = _MaskedSums(function), (*own, mask)
+                sums.append(builder.add("Apply", *scored, *own, name=meter.name, function=function))
         shown = predictions if with_predictions else [predictions[position] for position in self.shown]
         graph = graph.replace(nodes=tuple(builder.nodes), outputs=(*loss, *sums, *shown, *gradients))
         shapes = {name: kind.shape for name, kind in zip(self.input_names(types), types.flat)}
@@ -161,7 +175,7 @@ class StepSpecs:
         graph, outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)
         builder = Builder.extending(graph)
         names = self.label_names(types), _weight_names(types)
-        operands = LossOperands(*names, outputs, types.labels, types.weights, exported, factors)
+        operands = LossOperands(*names, outputs, types.labels, types.weights, exported, factors, _real_masks(types))
         loss = self.objective.attach(builder, graph, operands)
         specs = [TensorSpec(name, *kind) for name, kind in zip(self.input_names(types), types.flat)]
         added = (*specs[len(graph.inputs) :], *(TensorSpec(name, (), np.dtype(np.float32)) for name in factors))
@@ -170,3 +184,12 @@ class StepSpecs:
 
 def _weight_names(types: BatchTypes) -> tuple[str, ...]:
     return tuple(f"<weights {position}>" for position in range(len(types.weights)))
+
+
+def _mask_names(types: BatchTypes) -> tuple[str, ...]:
+    return tuple(f"<mask {position}>" for position in range(len(types.masks)))
+
+
+def _real_masks(types: BatchTypes) -> list[str]:
+    """The masks' names, with "" for an output that has no padding."""
+    return [name if kind.ndim > 1 else "" for name, kind in zip(_mask_names(types), types.masks)]

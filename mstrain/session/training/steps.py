@@ -77,13 +77,15 @@ class StepCache:
 
     def for_batch(self, goal: Goal, batch: Batch) -> CompiledStep:
         kinds = [(array.shape, array.dtype) for array in batch.arrays]
-        key = (goal, self.transfer.active, self._specs.objective.labelled, len(batch.labels), batch.choices, *kinds)
+        counts = len(batch.labels), len(batch.masks)
+        key = (goal, self.transfer.active, self._specs.objective.labelled, counts, batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
         if goal == Goal.TRAIN and step.plan.micro_batch_size < step.types.size:
             self._add_accumulators()
         return step
 
     def build(self, goal: Goal, types: BatchTypes) -> CompiledStep:
+        self._network.shape_hint.note(goal, tuple(kind.shape for kind in (*types.inputs, *types.labels)))
         places, budget = self._specs.metric_places(types), self._setup.memory_budget
         costs, plan = self._costs(goal, types), MemoryPlan(types.size)
         if budget is None:

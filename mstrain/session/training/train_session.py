@@ -9,16 +9,19 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from mstrain.data.batches import as_tuple
+from mstrain.data.ragged import Ragged
 from mstrain.graph import RANDOM_KEY
 from mstrain.session.interrupts import Deferred
 from mstrain.session.meters import Meter, Outcome, Totals, summed_loss
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
+from mstrain.session.objectives.base import Extents
 from mstrain.session.objectives.batch import Batch, check_batch
 from mstrain.session.objectives.choice import adopt, place_loss
 from mstrain.session.objectives.summed import SummedLoss, UnplacedLoss
 from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
+from mstrain.session.training.carry import CarriedState
 from mstrain.session.training.optimizer_state import OptimizerState
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.step_specs import MeterPlace, StepSpecs
@@ -69,6 +72,7 @@ class TrainSession:
         self.specs = StepSpecs(network, setup, meters)
         self.steps = StepCache(self.specs, self.optimizer.names)
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
+        self.state = CarriedState(network, setup.carry)
         self.pending = (0, 0.0)
         self.shares: list[float] = []
         self.last_step: CompiledStep | None = None
@@ -96,12 +100,16 @@ class TrainSession:
 
     @contextmanager
     def measuring(self) -> Iterator[Totals]:
-        """Empty totals for one pass over data. A pass inside another, as by a callback, gets copies of the meters."""
+        """Empty totals for one pass over data. A pass inside another, as by a callback, gets copies of the meters.
+
+        Each pass also has a carried state of its own.
+        """
         nested, self._measuring = self._measuring, True
+        outer, self.state.values = self.state.values, {}
         try:
             yield Totals(copy.deepcopy(self.meters) if nested else self.meters)
         finally:
-            self._measuring = nested
+            self._measuring, self.state.values = nested, outer
 
     def arrange(self, y: Any) -> Any:
         """A user's labels as an array, or as a tuple of them in the loss's order."""
@@ -110,7 +118,12 @@ class TrainSession:
 
     def check(self, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Batch:
         self._place_loss(y)
-        return check_batch(self.network, self.specs.objective, x, y, sample_weight, class_weight)
+        if not self.setup.carry:
+            return check_batch(self.network, self.specs.objective, x, y, sample_weight, class_weight)
+        x, carried = self.state.completed(x)
+        return check_batch(self.network, self.specs.objective, x, y, sample_weight, class_weight)._replace(
+            carried=carried
+        )
 
     def _place_loss(self, y: Any) -> None:
         """Put one named loss on the outputs that a dict of labels names, if `compile` left them open."""
@@ -151,12 +164,14 @@ class TrainSession:
 
     def train(self, batch: Batch, *, may_be_short: bool = False) -> Outcome:
         """One step: an update, or an addition to the accumulators."""
+        batch = self.state.fed(batch)
         step = self.steps.for_batch(self.goal, batch)
         is_in_parts = self.goal == Goal.ACCUMULATE or step.plan.micro_batch_size < step.types.size
         factors = self._factors(batch) if is_in_parts and self.specs.factor_names else {}
         self.network.release()
         with Deferred():
-            outcome = self._run(step, batch, factors)[0]
+            outcome, results = self._run(step, batch, factors)
+            self._advance(results)
             self.progress.steps += 1
             if outcome.accepted and self.goal == Goal.ACCUMULATE:
                 self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
@@ -174,11 +189,20 @@ class TrainSession:
         if self.pending[0]:
             self._apply(Goal.APPLY_ACCUMULATED, {TOTAL_WEIGHT: np.float32(self.pending[1])})
 
-    def evaluate(self, batch: Batch) -> Outcome:
-        return self._run(self.steps.for_batch(Goal.EVALUATE, batch), batch)[0]
+    def evaluate(self, batch: Batch, *, advance: bool = False) -> Outcome:
+        """With `advance`, the next batch goes on from this one's state."""
+        batch = self.state.fed(batch)
+        outcome, results = self._run(self.steps.for_batch(Goal.EVALUATE, batch), batch)
+        if advance:
+            self._advance(results)
+        return outcome
+
+    def _advance(self, results: Sequence[Any]) -> None:
+        if self.setup.carry:
+            self.state.advance(dict(zip(self.specs.shown, results)))
 
     def gradients(self, batch: Batch) -> dict[str, np.ndarray]:
-        store, names = self.network.store, self.setup.trainable
+        store, names, batch = self.network.store, self.setup.trainable, self.state.fed(batch)
         results = self._run(self.steps.for_batch(Goal.GRADIENTS, batch), batch)[1][-len(names) :]
         kept = (np.broadcast_to(result, store.values[name].shape) for name, result in zip(names, results))
         return {name: np.array(store.to_source(name, gradient), order="C") for name, gradient in zip(names, kept)}
@@ -219,10 +243,21 @@ class TrainSession:
         terms = dict(zip(names, report[REPORT_HEAD : REPORT_HEAD + 2 * len(names)].reshape(-1, 2).tolist()))
         return Outcome(bool(accepted), summed_loss(terms), weight, measured, terms), others
 
-    def _on_host(self, place: MeterPlace, results: Sequence[Any], batch: Batch) -> tuple[Any, Any]:
-        """The predictions and labels for a meter on the host."""
+    def _on_host(self, place: MeterPlace, results: Sequence[Any], batch: Batch) -> Any:
+        """The predictions and labels for a meter on the host; for a padded batch, a list of each example's."""
         shown = dict(zip(self.specs.shown, results))
         outputs = self.network.in_file_types([shown.get(position, ()) for position in range(max(place.outputs) + 1)])
         y_pred = [outputs[position] for position in place.outputs]
+        if batch.extents:
+            extents = [batch.extents[position] for position in place.outputs]
+            labels = as_tuple(batch.y)[place.labels]
+            return [_example(y_pred, extents, labels, index) for index in range(len(batch.labels[0]))]
         # The labels may be a view of the user's own, which a metric must not be able to change.
         return one_or_tuple(y_pred), one_or_tuple([np.array(part) for part in as_tuple(batch.y)[place.labels]])
+
+
+def _example(outputs: Sequence[np.ndarray], extents: Extents, y: Sequence[Any], index: int) -> tuple[Any, Any]:
+    """One example's predictions and labels, as a batch without padding."""
+    y_pred = [extent.example(output, index) if extent else output for output, extent in zip(outputs, extents)]
+    labels = [np.array(part.examples[index] if isinstance(part, Ragged) else part[index])[None] for part in y]
+    return one_or_tuple(y_pred), one_or_tuple(labels)
