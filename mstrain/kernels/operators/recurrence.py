@@ -217,7 +217,7 @@ def recur_gradients(
     A GRU gives that of the recurrent product too; for the other cells it is that of `fed`.
     """
     k, cell = Kernel("recur_gradients", target), CELLS[kind]
-    _, boundaries, batch, hidden = states.shape
+    boundaries, batch, hidden = states.shape[1:]
     steps, width = boundaries - 1, cell.gates * hidden
     sweep = _Sweep(k, Weights(k.input(r), 1, 1, width, hidden, 0, 0, hidden, 1), steps, batch, hidden)
     incoming, history = (sweep.by_state(k.input(tensor), cell.states, boundaries) for tensor in (dy, states))

@@ -5,6 +5,8 @@
 It declines layers with lengths, peepholes, clipping or unusual activations, and a GRU that resets before its product.
 """
 
+from typing import Any
+
 import numpy as np
 
 from mstrain.graph import Node
@@ -67,7 +69,7 @@ def unfold_recurrent(builder: Rewriter, node: Node, *, saves: bool) -> bool:
         offsets = [builder.reshape(_cut(builder, biases, own, (half, half + 1)), (width,)) for half in range(2)]
         fed = builder.add("MatMul", x, matrices[0], offsets[0], transpose_b=True)
         operands = fed, matrices[1], offsets[1], _joined(builder, [_cut(builder, name, own) for name in firsts], 0)
-        options = {"kind": node.op, "reverse": reverse, "saves": saves}
+        options: dict[str, Any] = {"kind": node.op, "reverse": reverse, "saves": saves}
         states = builder.add_many("KernelRecurrence", 2 if saves else 1, *operands, **options)[0]
         results.append(_outputs_and_last_states(builder, states, reverse))
     for position, (output, *parts) in enumerate(zip(node.outputs, *results)):
