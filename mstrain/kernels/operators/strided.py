@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,16 @@ from mstrain.kernels.codegen.code import SHORT_STRIDE, Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.codegen.totals import Fold, Maximum, Sum
 from mstrain.kernels.kernel import Kernel
-from mstrain.kernels.sizes import ceil_div
+from mstrain.kernels.sizes import ceil_div, split
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 from mstrain.kernels.terms import Formula, Term
 from mstrain.kernels.views import View, collapsed, distance, positions
 
 _CHUNK = 2048  # floats of a long run that one unit of work takes
+_TOTALS = 4  # vectors that a long reduction keeps side by side, so that it uses whole runs of cache lines
+_LONG_WORK = 1 << 14  # vector operations, from which on more code or another kernel pays
+_JOINED_ROWS = 64
 _NEUTRAL: dict[str, dict[str, float]] = {
     "float32": {"Mul": 1.0, "Maximum": -math.inf, "Minimum": math.inf},
     "int32": {"Add": 0, "Mul": 1, "Maximum": -(2**31), "Minimum": 2**31 - 1},
@@ -55,7 +58,8 @@ class Assignment(NamedTuple):
 
     def simplified(self) -> "Assignment":
         """Return the assignment with all views in the same, fewest axes."""
-        views, apart = self.views, [len(self.to.shape) - 1] if terms.row_reductions(self.formula) else []
+        views = self.views
+        apart = [len(self.to.shape) - 1] if terms.row_reductions(self.formula) else []
         joined = collapsed([view.broadcast(self.to.shape) for view in views], apart)
         to = joined[0]
         # Short rows are reduced many at a time, each in a lane.
@@ -65,8 +69,9 @@ class Assignment(NamedTuple):
 
     @property
     def reduced_axes(self) -> list[int]:
-        axes = enumerate(zip(self.to.shape, self.to.strides)) if self.reduction else ()
-        return [axis for axis, (size, stride) in axes if size > 1 and not stride]
+        if not self.reduction:
+            return []
+        return [axis for axis, size in enumerate(self.to.shape) if size > 1 and not self.to.strides[axis]]
 
     @property
     def is_scalar(self) -> bool:
@@ -81,7 +86,8 @@ class _Row:
     """A formula along the last axis, at one position on the others. What is the same all along is computed once."""
 
     def __init__(self, c: Code, formula: Formula, locate: Callable[[View], Pointer]) -> None:
-        self.c, self.parts = c, [part for part in terms.parts(formula) if not terms.is_number(part)]
+        self.c = c
+        self.parts = [part for part in terms.parts(formula) if not terms.is_number(part)]
         self.addresses: dict[Formula, Pointer] = {view: locate(view) for view in terms.views_in(formula)}
         self.uniform: dict[Formula, Any] = {}
         self._hoist()
@@ -90,7 +96,9 @@ class _Row:
         return terms.is_number(part) or part in self.uniform
 
     def _hoist(self) -> None:
-        for part in (part for part in self.parts if part not in self.uniform):
+        for part in self.parts:
+            if part in self.uniform:
+                continue
             if isinstance(part, Term):
                 is_uniform = part.op not in terms.ROW_REDUCTIONS and all(map(self._is_uniform, part.operands))
             else:
@@ -103,10 +111,13 @@ class _Row:
         c, known = self.c, dict(self.uniform)
 
         def load(view: View, shift: Formula = 0) -> Any:
-            start, stride = self.addresses[view] + column * view.strides[-1], view.strides[-1]
-            if self._is_uniform(shift):
-                return c.load_strided(start + (0 if shift == 0 else of(shift).first()), stride, lanes)
-            return c.load_strided(start, stride, lanes, of(shift))
+            stride = view.strides[-1]
+            start = self.addresses[view] + column * stride
+            if not self._is_uniform(shift):
+                return c.load_strided(start, stride, lanes, of(shift))
+            if shift != 0:
+                start += of(shift).first()
+            return c.load_strided(start, stride, lanes)
 
         def of(part: Any) -> Any:
             if terms.is_number(part):
@@ -139,7 +150,15 @@ class _Row:
         self._hoist()
 
 
+def _is_shared(operand: Formula, formula: Formula) -> bool:
+    """Whether a computed part has several readers in a formula."""
+    readers = [part for part in terms.parts(formula) if isinstance(part, Term) and operand in part.operands]
+    return isinstance(operand, Term) and len(readers) > 1
+
+
 class _Phases:
+    """The ways to add the phase of one simplified assignment."""
+
     def __init__(self, k: Kernel, inputs: Sequence[Buffer], result: Buffer, part: Assignment) -> None:
         self.k, self.inputs, self.result, self.part = k, inputs, result, part
         self.formula, self.to = part.formula, part.to
@@ -149,7 +168,8 @@ class _Phases:
     def _locate(self, c: Code, view: View, position: Sequence[Index]) -> Pointer:
         buffer = self.result if view.tensor is None else self.inputs[view.tensor]
         # As a parameter, the offset lets the pieces of a concatenation share their code.
-        return c[buffer] + (distance(position, view.strides) + (view.offset and c.parameter(view.offset)))
+        offset = c.parameter(view.offset) if view.offset else 0
+        return c[buffer] + (distance(position, view.strides) + offset)
 
     def _add(self, counts: Sequence[int], body: Callable[[Code, list[Index]], None]) -> None:
         """Add a phase that runs `body` at each position of a grid."""
@@ -162,14 +182,10 @@ class _Phases:
                 body(c, positions(unit, counts))
 
     def add_rows(self) -> None:
-        reductions, every = terms.row_reductions(self.formula), list(terms.parts(self.formula))
+        reductions = terms.row_reductions(self.formula)
         chunks = 1 if reductions else ceil_div(self.length, _CHUNK)
-        kept = {
-            reduction: self.k.local(self.length + self.k.target.width)
-            for reduction in reductions
-            if isinstance(operand := reduction.operands[0], Term)
-            and sum(operand in part.operands for part in every if isinstance(part, Term)) > 1
-        }
+        shared = [reduction for reduction in reductions if _is_shared(reduction.operands[0], self.formula)]
+        kept = {reduction: self.k.local(self.length + self.k.target.width) for reduction in shared}
 
         def body(c: Code, position: list[Index]) -> None:
             *position, chunk = position
@@ -197,29 +213,50 @@ class _Phases:
             return Sum(c, vectors)
         return Fold(c, terms.OPERATIONS_BY_DTYPE[dtype][op], _NEUTRAL[dtype][op])
 
+    @contextlib.contextmanager
+    def _each_row(self, c: Code, position: list[Index], axes: Sequence[int]) -> Iterator[_Row]:
+        """Loop over the rows along some outer axes, at `position` on the others."""
+        position = list(position)
+        with contextlib.ExitStack() as nest:
+            for axis in axes:
+                position[axis] = nest.enter_context(c.loop(self.outer[axis]))
+            yield _Row(c, self.formula, functools.partial(self._locate, c, position=position))
+
     def add_reduction(self, reduced: Sequence[int]) -> None:
-        width, is_across = self.k.target.width, not self.to.strides[-1]
         counts = [1 if axis in reduced else size for axis, size in enumerate(self.outer)]
+        size = math.prod(self.to.shape[axis] for axis in reduced)
+        if self.to.strides[-1]:
+            self._add_column_reduction(counts, reduced, size)
+            return
 
         def body(c: Code, position: list[Index]) -> None:
-            *position, vector = position
-            to, left = self._locate(c, self.to, position), self.length - vector * width
-            total = self._total(c, math.prod(self.to.shape[axis] for axis in reduced) // (width if is_across else 1))
-            with contextlib.ExitStack() as nest:
-                for axis in reduced[: len(reduced) - is_across]:
-                    position[axis] = nest.enter_context(c.loop(self.outer[axis]))
-                row = _Row(c, self.formula, functools.partial(self._locate, c, position=position))
-                if is_across:
-                    for column, lanes in c.blocks(self.length, width):
-                        total.add(row.value(self.formula, column, lanes), lanes)
-                else:
-                    total.add(row.value(self.formula, vector * width, left if self.length % width else None))
-            if is_across:
-                c.store(to, total.overall(), 1)
-            else:
-                c.store_up_to(to + vector * width, total.by_lane(), c.int(left))
+            total = self._total(c, size // c.width)
+            with self._each_row(c, position, [axis for axis in reduced if axis < len(counts)]) as row:
+                for column, lanes in c.blocks(self.length, c.width):
+                    total.add(row.value(self.formula, column, lanes), lanes)
+            c.store(self._locate(c, self.to, position), total.overall(), 1)
 
-        self._add([*counts, 1 if is_across else ceil_div(self.length, width)], body)
+        self._add(counts, body)
+
+    def _add_column_reduction(self, counts: Sequence[int], reduced: Sequence[int], size: int) -> None:
+        """The last axis is kept, so each lane has a total of its own."""
+        target = self.k.target
+        vectors = ceil_div(self.length, target.width)
+        is_wide = vectors >= _TOTALS and math.prod(counts) * vectors >= 2 * _TOTALS * target.threads
+        span = target.width * (_TOTALS if is_wide and self.work >= _LONG_WORK else 1)
+
+        def body(c: Code, position: list[Index]) -> None:
+            *position, number = position
+            columns = [c.int(number) * span + start for start in range(0, span, c.width)]
+            totals = [self._total(c, size) for _ in columns]
+            with self._each_row(c, position, reduced) as row:
+                for column, total in zip(columns, totals):
+                    total.add(row.value(self.formula, column, self.length - column if self.length % span else None))
+            to = self._locate(c, self.to, position)
+            for column, total in zip(columns, totals):
+                c.store_up_to(to + column, total.by_lane(), self.length - column)
+
+        self._add([*counts, ceil_div(self.length, span)], body)
 
     def add_transpose(self, source: View) -> None:
         width, axis = self.k.target.width, source.strides.index(1)
@@ -231,11 +268,8 @@ class _Phases:
             start, to = self._locate(c, source, position), self._locate(c, self.to, position)
             if start.dtype.itemsize == 4:  # int32 moves as the bits of floats, which hold all narrower integers
                 start, to = start.view(np.float32), to.view(np.float32)
-            whole = height - height % width
-            for rows, condition in ((width if whole else 0, top < whole), (height % width, top >= whole)):
-                if not rows:
-                    continue
-                with c.when(condition):
+            for rows, _ in split(height, width):
+                with c.when(c.minimum(width, height - top).equals(rows)):
                     for column, lanes in c.blocks(self.length, width):
                         first = start + column * source.strides[-1]
                         square = [c.load(first + i * source.strides[-1], rows) for i in range(lanes)]
@@ -245,11 +279,47 @@ class _Phases:
         self._add(counts, body)
 
 
+def _with_longer_rows(k: Kernel, inputs: list[Buffer], arrays: Sequence[Tensor], part: Assignment) -> Assignment:
+    """Join rows that would leave most lanes empty, as an image's three channels do.
+
+    An operand that is the same in each of them, such as a scale for each channel, is first written out for the joined row.
+    """
+    *outer, length = part.to.shape
+    is_plain = not (part.reduction or part.in_order or terms.row_reductions(part.formula))
+    if not (
+        is_plain and outer and length < k.target.width and math.prod(outer) * terms.cost(part.formula) >= _LONG_WORK
+    ):
+        return part
+    joined = math.gcd(outer[-1], _JOINED_ROWS)
+    repeated = [view for view in part.views if view.strides[-2] != length * view.strides[-1]]
+    is_gather = any(isinstance(term, Term) and term.op == LOAD for term in terms.parts(part.formula))
+    if (
+        is_gather
+        or not 1 < joined <= outer[-1] // 8
+        or any(view.strides[-2] or view.tensor is None for view in repeated)
+    ):
+        return part
+
+    def lengthened(view: View) -> View:
+        *strides, _, stride = view.strides
+        shape = (*outer[:-1], outer[-1] // joined, joined * length)
+        if view not in repeated:
+            return view._replace(shape=shape, strides=(*strides, joined * length * stride, stride))
+        distinct = tuple(size if step else 1 for size, step in zip(outer, strides))
+        kind = TensorType((*distinct, joined, length), arrays[view.tensor].dtype)
+        copy = Assignment(view._replace(tensor=0, shape=kind.shape), View.whole(None, kind.shape))
+        inputs.append(k.input(*compute(k.target, arrays[view.tensor], parts=[copy], kind=kind)))
+        return View.whole(len(inputs) - 1, (*distinct, 1, joined * length)).broadcast(shape)
+
+    return part.with_views(functools.cache(lengthened)).simplified()
+
+
 def compute(target: Target, *arrays: Tensor, parts: Sequence[Assignment], kind: TensorType) -> list[Tensor]:
     """Return a tensor that `parts`, whose views are of `arrays`, fill in their order."""
     k = Kernel("strided", target)
     inputs, result = [k.input(array) for array in arrays], k.output(*kind)
-    for part in (part.simplified() for part in parts):
+    for part in parts:
+        part = _with_longer_rows(k, inputs, arrays, part.simplified())
         if part.is_scalar:
             part = part.with_views(lambda view: view._replace(shape=(*view.shape, 1), strides=(*view.strides, 0)))
         phases, source = _Phases(k, inputs, result, part), part.formula

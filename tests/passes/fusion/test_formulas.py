@@ -115,6 +115,36 @@ def test_a_function_stays_within_its_buffers(monkeypatch, name, shape):
     check_function(monkeypatch, name, shape, some_target(np.random.default_rng([len(name), *shape])))
 
 
+def finite(x):
+    """A long column would else always hold a NaN."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+LARGE_FUNCTIONS = {
+    "channel scales": ((8192, 3), lambda x, n, i: (x * x[1] + 2, n - i[0], jnp.where(i[2] > 0, x, 1), x * x[:, :1])),
+    "scales of each example": ((6, 1200, 5), lambda x, n, i: (x * x[:, 7:8] - x[0, 0], (n > i[:, :1])[::2, :1100])),
+    "columns": (
+        (300, 403),
+        lambda x, n, i: (finite(x).max(0), n.sum(0), (i < 9).all(0), jnp.where(x > 0, 1.0, 0.5).sum(0)),
+    ),
+    "whole vectors of columns": ((5, 70, 256), lambda x, n, i: (finite(x).min(1), n.sum((0, 1)), n[:, :, ::2].max(1))),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_FUNCTIONS)
+def test_joined_rows_and_wide_reductions_stay_within_their_buffers(monkeypatch, name):
+    shape, function = LARGE_FUNCTIONS[name]
+    run_with(monkeypatch, between_guard_pages)
+    s, graph, formulas = function_case(function, shape)
+    assert left_to_xla(formulas) == []
+    assert_same_results(graph, run(formulas, s.arrays), s.arrays)
+
+
+def test_short_rows_are_joined_in_a_step():
+    s, graph, formulas = function_case(*LARGE_FUNCTIONS["channel scales"][::-1])
+    assert_same_results(graph, run_scheduled(formulas, s.arrays), s.arrays)
+
+
 def test_a_long_reduction_is_shared_among_threads():
     s, graph, formulas = function_case(lambda x, n, i: (n.sum(), jnp.isfinite(x).sum(), n.max()), (5, 20001))
     assert_same_results(graph, run_scheduled(formulas, s.arrays), s.arrays)
