@@ -23,6 +23,7 @@ LARGE = 1024  # elements, from which on the speed of a loop counts for more than
 _LONGEST = 96  # parts of an operand, written out; softmax repeats its own four times
 _MOST_REPEATED = 8  # operations that are computed again for each copy of a broadcast element
 _MOST_SCALAR = 1 << 15  # elements that are stored one by one, beyond which XLA's loops are worth a cut in the program
+_MOST_INTERLEAVED = 8  # rows of a running total
 _LONG_REDUCTION = 1 << 16  # elements that are worth sharing among threads
 _INT32 = np.dtype(np.int32)
 
@@ -188,6 +189,12 @@ class ArrayBuilder:
         result = self.copied(x)
         if x.shape[axis] > 1:
             ordered = self.part(result, {axis: slice(None, None, -1 if reverse else 1)})
+            if 0 < axis == len(x.shape) - 1:
+                # Rows take turns, so that no step waits for the store of the one before it.
+                *outer, rows, length = x.shape
+                together = max(count for count in range(1, _MOST_INTERLEAVED + 1) if rows % count == 0)
+                grouped = self.reshaped(ordered, (*outer, rows // together, together, length))
+                ordered = self.moved(grouped, (*outer, rows // together, length, together), lambda array: array.mT)
             earlier, later = self.part(ordered, {axis: slice(-1)}), self.part(ordered, {axis: slice(1, None)})
             self.assign(later, _term(op, x.dtype, earlier.formula, later.formula), in_order=True)
         return result
