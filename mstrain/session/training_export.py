@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from mstrain.errors import refuse
 from mstrain.formats.model_file import ModelFile, StoredTraining
 from mstrain.graph import Graph, TensorSpec
+from mstrain.ops import OPS
+from mstrain.ops.registry import named_inputs
 from mstrain.session.network.core import Network
 from mstrain.session.optimizers.transformation import OptaxOptimizer
 from mstrain.session.programs.spec import Goal
@@ -78,7 +82,17 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
     updates = {**graph.updates, **setup.optimizer.update(builder, gradients, {})}
     step = network.with_values(builder.finish(outputs=graph.outputs[: 1 + len(predictions)], updates=updates))
     labels = session.specs.label_names(last.types)
-    return StoredTraining(step, labels, _loss_part(step, labels))
+    return StoredTraining(_with_stored_rates(step), labels, _loss_part(step, labels))
+
+
+def _with_stored_rates(step: Graph) -> Graph:
+    """Store the scaled rate of each group of weights. Lite reads a rate once, when it loads the file."""
+    rates = {named_inputs(node)["rate"] for node in step.nodes if OPS[node.op].is_optimizer} & step.producers.keys()
+    scaled = {
+        name: np.asarray(np.multiply(*map(step.tensors.get, step.producers[name].inputs))) for name in sorted(rates)
+    }
+    nodes = tuple(node for node in step.nodes if rates.isdisjoint(node.outputs))
+    return step.replace(nodes=nodes, tensors={**step.tensors, **scaled}, variables=step.variables | rates).pruned()
 
 
 def _loss_part(step: Graph, labels: Sequence[str]) -> Graph:

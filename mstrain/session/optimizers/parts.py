@@ -13,7 +13,7 @@ from mstrain.session.store import Store, blank
 
 _RATE = f"{PREFIX}learning_rate"
 _SHARE = f"{PREFIX}average_share"
-_NORM_EPSILON = 1e-6  # as in `clip_grad_norm_`
+NORM_EPSILON = 1e-6  # as in `clip_grad_norm_`
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ClipByNorm(OptimizerPart):
         if not update.gradients:
             return
         add, constant = update.builder.add, update.builder.constant
-        norm = add("Add", add("GlobalNorm", *update.gradients.values()), constant(_NORM_EPSILON))
+        norm = add("Add", add("GlobalNorm", *update.gradients.values()), constant(NORM_EPSILON))
         scale = add("Minimum", add("Div", constant(self.limit), norm), constant(1.0))
         update.gradients = {weight: add("Mul", gradient, scale) for weight, gradient in update.gradients.items()}
 

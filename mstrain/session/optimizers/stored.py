@@ -12,7 +12,13 @@ from mstrain.ops import OPS
 from mstrain.ops.registry import named_inputs, state_inputs
 from mstrain.passes.analysis.roles import dependents
 from mstrain.session.optimizers.base import BaseOptimizer, PendingUpdate, Slot, slot_name
+from mstrain.passes.patterns import RESHAPES, Apply, Capture, Matcher, Number, squared
+from mstrain.session.optimizers.parts import NORM_EPSILON, ClipByNorm
 from mstrain.session.store import Store, blank
+
+_NORM = Apply("Sqrt", Capture("sum")) + float(np.float32(NORM_EPSILON))
+_CLIPPED = Capture("gradient") * Apply("Minimum", Number("limit") / _NORM, 1.0).named("scale")
+_SUM_OF_SQUARES = Apply("Reduce", squared(Capture("root")), kind="sum") | squared(Capture("root"))
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,8 @@ class StoredOptimizer(BaseOptimizer):
         return dependents(self.training.step, self.training.step.input_names)
 
     @cached_property
-    def gradients(self) -> dict[str, str]:
-        """The gradient of the loss for each weight, before any weight decay that the file adds with ordinary nodes."""
+    def _undecayed(self) -> dict[str, str]:
+        """What each weight's node takes as its gradient, before any weight decay that the file adds with other nodes."""
         step, found = self.training.step, {}
         # If the loss itself reads the weights, their penalty is part of its gradient.
         penalised = not self.nodes.keys().isdisjoint(self.training.loss.tensors)
@@ -50,6 +56,26 @@ class StoredOptimizer(BaseOptimizer):
                 if len(terms) == 1 and is_elementwise:
                     found[weight] = terms[0]
         return found
+
+    @cached_property
+    def _clipping(self) -> tuple[float, dict[str, str]] | None:
+        """If those are clipped as `clip_norm` is exported, its limit, and each weight's gradient before it."""
+        matcher, scalings = Matcher(self.training.step), {}
+        for weight, clipped in self._undecayed.items():
+            if not (match := matcher.match(_CLIPPED, clipped)):
+                return None
+            scalings[weight] = match
+        first = next(iter(scalings.values()))
+        if any(match["scale"] != first["scale"] for match in scalings.values()):
+            return None
+        gradients = {weight: match["gradient"] for weight, match in scalings.items()}
+        measured, wanted = (sorted(_unmoved(matcher, name) for name in names) for names in (_squared(matcher, first["sum"]), gradients.values()))
+        return (first["limit"], gradients) if measured == wanted else None
+
+    @property
+    def gradients(self) -> dict[str, str]:
+        """The gradient of the loss for each weight."""
+        return self._clipping[1] if self._clipping else self._undecayed
 
     @cached_property
     def counters(self) -> dict[str, str]:
@@ -106,6 +132,8 @@ class StoredOptimizer(BaseOptimizer):
     def apply(self, update: PendingUpdate) -> None:
         builder, source = update.builder, self.training.step
         shared = {"": ""}
+        if self._clipping:
+            ClipByNorm(self._clipping[0]).apply(update)
 
         def copy(name: str, own: dict[str, str]) -> str:
             """Append what computes a value of the stored step. `own` holds the copies that belong to one weight."""
@@ -129,7 +157,7 @@ class StoredOptimizer(BaseOptimizer):
         for weight, gradient in update.gradients.items():
             node = self._node_for(weight)
             state = state_inputs(node)
-            own = {state["weight"]: weight, self.gradients[state["weight"]]: gradient}
+            own = {state["weight"]: weight, self._undecayed[state["weight"]]: gradient}
             for role, name in self._slots_of(weight).items():
                 if name in source.tensors and name not in update.perms:
                     own[state[role]] = builder.declare(name, TensorType.of(source.tensors[name]))
@@ -141,3 +169,22 @@ class StoredOptimizer(BaseOptimizer):
 
 def _inputs(node: Node, roles: Sequence[str]) -> list[str]:
     return [name for role, name in named_inputs(node).items() if role in roles]
+
+
+def _squared(matcher: Matcher, total: str) -> Iterator[str]:
+    """The values whose squares add up to `total`. Any other term stands as an empty name."""
+    terms = [total]
+    while terms:
+        term = _unmoved(matcher, terms.pop())
+        if (node := matcher.producers.get(term)) and node.op == "Add":
+            terms += node.inputs
+        elif matcher.number(term) != 0:
+            match = matcher.match(_SUM_OF_SQUARES, term)
+            yield match["root"] if match else ""
+
+
+def _unmoved(matcher: Matcher, name: str) -> str:
+    """The value that `name` is a reshape or a transpose of, or itself."""
+    while (node := matcher.producers.get(name)) and node.op in (*RESHAPES, "Transpose"):
+        name = node.inputs[0]
+    return name
