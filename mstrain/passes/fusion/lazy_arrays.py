@@ -152,16 +152,19 @@ class ArrayBuilder:
 
     def padded(self, x: LazyArray, filler: LazyArray, shape: Ints, config: Sequence[Ints]) -> LazyArray:
         """Each axis has pads before, after and between its elements. A negative one crops."""
-        result = self.copied(self.spread(filler, shape))
         kept, places = dict[int, slice | int](), dict[int, slice | int]()
         for axis, (before, after, between) in enumerate(config):
             step = between + 1
             first, stop = max(0, -(before // step)), x.shape[axis] - max(0, -(after // step))
             if first >= stop:
-                return result
+                return self.spread(filler, shape)
             kept[axis] = slice(first, stop)
             places[axis] = slice(before + first * step, before + (stop - 1) * step + 1, step)
-        self.assign(self.part(result, places), self.part(x, kept).formula)
+        inside = self.part(x, kept)
+        if inside.shape == shape:
+            return inside
+        result = self.copied(self.spread(filler, shape))
+        self.assign(self.part(result, places), inside.formula)
         return result
 
     def reduced(self, x: LazyArray, op: str, axes: Sequence[int]) -> LazyArray:

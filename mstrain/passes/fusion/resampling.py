@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from mstrain.graph import Node
+from mstrain.graph.enums import PadMode
 from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.images.resize import crops, filter_taps, resized_axes
 from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
-from mstrain.passes.fusion.views import number
 
 Taps = tuple[np.ndarray, np.ndarray]
 """The cells that each place of an axis draws on and their weights, both as [taps, places]."""
@@ -22,7 +22,7 @@ _NARROWEST = 3  # floats that follow the axis; fewer leave the vectors too empty
 
 @fusion_pass()
 def fuse_resampling(builder: FusionBuilder, node: Node) -> bool:
-    """Make a kernel op of each Resize that does not crop, and each Pad by zeros or by the input's own cells."""
+    """Make a kernel op of each Resize that does not crop, and each Pad by the input's own cells."""
     forward = forward_node(node)
     if forward.op not in ("Resize", "Pad") or node.attrs.get("wrt", (0,)) != (0,):
         return False
@@ -31,8 +31,7 @@ def fuse_resampling(builder: FusionBuilder, node: Node) -> bool:
     if not all_floats(builder.source, node.inputs[0], value, node.outputs[0]):
         return False
     if forward.op == "Pad":
-        fills_zeros = all(number(builder.source, name) == 0 for name in forward.inputs[1:] if name)
-        axes = _pad_taps(kind.shape, attrs) if fills_zeros else {}
+        axes = _pad_taps(kind.shape, attrs)
     else:
         axes = {} if crops(attrs["coordinates"]) else _resize_taps(kind.shape, attrs)
     if not axes or math.prod(kind.shape[max(axes) + 1 :]) < _NARROWEST:
@@ -63,9 +62,11 @@ def _resize_taps(shape: Ints, attrs: Mapping[str, Any]) -> dict[int, Taps]:
 def _pad_taps(shape: Ints, attrs: Mapping[str, Any]) -> dict[int, Taps]:
     axes, found = attrs["axes"] or range(len(shape)), {}
     mode: Any = str(attrs["mode"]).lower()
+    if mode == PadMode.CONSTANT:  # a formula fills and copies faster
+        return {}
     for axis, before, after in zip(axes, attrs["pads"][: len(axes)], attrs["pads"][len(axes) :]):
         if before or after:
-            numbers = np.arange(1, shape[axis] + 1)[max(-before, 0) : shape[axis] + min(after, 0)]
-            cells = np.pad(numbers, (max(before, 0), max(after, 0)), mode)[None] - 1
-            found[axis % len(shape)] = cells, (cells >= 0).astype(np.float32)
+            numbers = np.arange(shape[axis])[max(-before, 0) : shape[axis] + min(after, 0)]
+            cells = np.pad(numbers, (max(before, 0), max(after, 0)), mode)[None]
+            found[axis % len(shape)] = cells, np.ones(cells.shape, np.float32)
     return found
