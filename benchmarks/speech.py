@@ -80,11 +80,12 @@ def in_mstrain(x: list, y: list, batches: list[RawBatch], steps: int, batch_size
     return means, compiler.call_count
 
 
-def in_pytorch(batches: list[RawBatch]) -> list[float]:
-    module = load()
+def in_pytorch(batches: list[RawBatch], dtype: torch.dtype) -> np.ndarray:
+    gc.collect()
+    module = load().to(dtype)
     optimizer, losses, ends = torch.optim.Adam(module.parameters(), RATE), [], [time.perf_counter()]
     for (x,), y, _ in batches:
-        scores = module(torch.tensor(np.asarray(x))).logits.log_softmax(-1).transpose(0, 1)
+        scores = module(torch.tensor(np.asarray(x), dtype=dtype)).logits.log_softmax(-1).transpose(0, 1)
         frames = module._get_feat_extract_output_lengths(torch.tensor(x.shapes[:, 0]))
         loss = torch.nn.functional.ctc_loss(scores, torch.tensor(np.asarray(y)), frames, torch.tensor(y.shapes[:, 0]))
         optimizer.zero_grad()
@@ -92,8 +93,8 @@ def in_pytorch(batches: list[RawBatch]) -> list[float]:
         optimizer.step()
         losses.append(loss.item())
         ends.append(time.perf_counter())
-    print("PyTorch's seconds for each step:", np.diff(ends).round(1))
-    return losses
+    print(f"PyTorch's seconds for each step in {dtype}:", np.diff(ends).round(1))
+    return np.array(losses)
 
 
 def main(steps: int = 5, batch_size: int = 4) -> None:
@@ -105,9 +106,10 @@ def main(steps: int = 5, batch_size: int = 4) -> None:
     counts = np.array([len(batch.y) for batch in batches[:steps]])
     ours = np.diff(means * counts.cumsum(), prepend=0) / counts
     print(f"Compilations: {compilations}\nmstrain's losses: {ours.round(5)}", flush=True)
-    gc.collect()
-    theirs = np.array(in_pytorch(batches[:steps]))
-    print(f"PyTorch's losses: {theirs.round(5)}\nLargest relative difference: {abs(ours / theirs - 1).max():.1e}")
+    single, exact = (in_pytorch(batches[:steps], dtype) for dtype in (torch.float32, torch.float64))
+    print(f"PyTorch's losses: {single.round(5)}\nIn float64: {exact.round(5)}")
+    for name, losses in (("mstrain", ours), ("PyTorch", single)):
+        print(f"{name} lies within {abs(losses / exact - 1).max():.1e} of float64")
     if compilations > MOST_COMPILATIONS:
         sys.exit(f"Expected at most {MOST_COMPILATIONS} compilations")
 

@@ -145,7 +145,10 @@ class Labelled(Dataset):
 
     @property
     def lengths(self) -> np.ndarray | None:
-        return self._examples.lengths
+        lengths = self._examples.lengths
+        if lengths is None and any(isinstance(part, Ragged) for part in parts(self.y)):
+            return np.ones(len(self), np.int64)
+        return lengths
 
     def fitted_to(self, indices: np.ndarray | None = None) -> "Labelled":
         return Labelled(self._examples.fitted_to(indices), self.y, self._metadata)

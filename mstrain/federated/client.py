@@ -13,6 +13,7 @@ from mstrain import Model, checks
 from mstrain.callbacks.base import scalars
 from mstrain.data import Dataset, Rows
 from mstrain.data.batches import Batches, Indexed, as_tuple
+from mstrain.data.buckets import Bucketed
 from mstrain.federated.mods import Mods
 from mstrain.federated.privacy import Privacy, noisy_logs
 from mstrain.federated.weights import as_record, checked, shared_weights, with_positive_variances
@@ -152,7 +153,10 @@ class Client:
         else:
             session = self.model._compiled("evaluate")
             singly = not is_stream and session.network.any_batch
-            logs = noisy_logs(session, self._batches(x, y, 1 if singly else None), privacy)
+            batches = self._batches(x, y, 1 if singly else None)
+            # So it does through the padded sizes, or through a carried state.
+            is_linked = isinstance(batches, Bucketed) or session.setup.carry
+            logs = {} if is_linked else noisy_logs(session, batches, privacy)
         metrics = _metrics("eval", logs, 1 if privacy else self._count(x, y))
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
 

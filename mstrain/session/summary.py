@@ -115,6 +115,8 @@ def _training(session: TrainSession) -> Iterator[str]:
     setup, values = session.setup, session.network.store.values
     origin = "as stored, " if setup.stored else ""
     yield f"Training: {origin}{session.specs.objective.label} with {setup.optimizer.label}, in {setup.precision}"
+    if setup.carry:
+        yield "Carried from step to step: " + ", ".join(f"{link.output} to {link.input}" for link in setup.carry)
     state, gradients = (
         sum(values[name].nbytes for name in names) for names in (session.optimizer.names, setup.trainable)
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstrain.data.batches import Arrays, Indexed, Labelled, as_tuple, label_rows
+from mstrain.data.buckets import Bucketed
 from mstrain.data.dataset import Dataset
 from mstrain.data.labels import place_in_y, rarest_class
 from mstrain.data.loader import Loader
@@ -47,15 +48,16 @@ def _require_labels(data: Dataset) -> None:
 
 
 def check_batches(session: TrainSession, batches: Indexed) -> None:
-    """For batches that are padded or carry a state: check all of arrays, or a loader's labels and shortest example."""
+    """For batches that are padded or carry a state: check all, or a loader's labels and its shortest and longest example."""
     data = batches.dataset
     _require_labels(data)
     place = data.place if isinstance(data, Loader) else lambda index: f"example {index + 1}"
     groups = batches.rows()
-    if not isinstance(data, Arrays):
-        shortest = 0 if data.lengths is None else np.argmin(data.lengths)
-        groups = [next(rows for rows in groups if shortest in rows)]
-        batches = dataclasses.replace(batches, dataset=data.fitted_to(groups[0]))
+    has_other_lists = isinstance(batches, Bucketed) and any(shapes is not None for shapes in batches.shapes[1:])
+    if not (isinstance(data, Arrays | Labelled) or has_other_lists):
+        ends = [0] if data.lengths is None else [np.argmin(data.lengths), np.argmax(data.lengths)]
+        groups = [np.array([row]) for row in ends]
+    batches = dataclasses.replace(batches, dataset=data.fitted_to(groups[0]))
     for rows in groups:
         try:
             batch = session.check(*batches.batch(rows))

@@ -85,7 +85,7 @@ def labelled_batches(
         raise ValueError(f"{name}: expected at least one example, got none")
     weights = _checked_weights(sample_weight, len(dataset))
     size = batch_size or usual_size or default_batch_size(network)
-    _refuse_time_major(network, name)
+    refuse_time_major(network, name)
     if session.setup.carry:
         if shuffle:
             raise ValueError(
@@ -93,8 +93,9 @@ def labelled_batches(
             )
         shuffle = False
     batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+    # These batches have few shapes, whatever earlier data had.
+    network.shape_hint.forget()
     if isinstance(batches, Bucketed) or session.setup.carry:
-        network.shape_hint.forget()
         check_batches(session, batches)
     else:
         check_examples(session, dataset, min(size, len(dataset)), weights)
@@ -145,7 +146,7 @@ def example_axes(network: Network) -> tuple[int | None, ...]:
     return network.inputs.example_axes(lambda: network.any_batch)
 
 
-def _refuse_time_major(network: Network, name: str) -> None:
+def refuse_time_major(network: Network, name: str) -> None:
     """Batches are cut along axis 0, which would shuffle and split the sequences of such a model."""
     graph = network.graph
     layers = [node for node in graph.nodes if OPS[node.op].recurrent]

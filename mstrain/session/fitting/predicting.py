@@ -17,6 +17,7 @@ from mstrain.session.fitting.feeding import (
     example_axes,
     inputs_for,
     is_stream,
+    refuse_time_major,
     stream_of,
 )
 from mstrain.session.network.core import Network
@@ -42,7 +43,14 @@ def predict_batch(network: Network, x: Any) -> tuple[Any, ...]:
     """The outputs for one batch. If it is padded, one with a dynamic axis is a list of each example's own part."""
     if not network.needs_padding(x):
         return network.run(network.inputs.arrange(x))
+    refuse_time_major(network, "x")
     arrays, extents = network.padder.pad(x)
+    for name, extent, axis in zip(network.graph.outputs, extents, network.batch_axes):
+        if extent is None and axis is not None:
+            raise ValueError(
+                f"x: the output {name!r} has no row for each example, so its padding cannot be cut off. "
+                "Call the model on each example, or load it with other outputs."
+            )
     return tuple(
         extent.examples(output) if extent and extent.axes else output
         for output, extent in zip(network.run(arrays), extents)
@@ -69,7 +77,7 @@ def _joined(pieces: tuple[Any, ...], axis: int | None) -> Any:
 def _reordered(output: Any, axis: int | None, order: np.ndarray) -> Any:
     if isinstance(output, list):
         return [output[index] for index in order]
-    return output.take(order, axis) if axis is not None and output.shape[axis : axis + 1] == order.shape else output
+    return output if axis is None else output.take(order, axis)
 
 
 def _unlabelled_batches(

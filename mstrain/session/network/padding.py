@@ -111,7 +111,8 @@ class Padder:
         given = self._by_input(x)
         if isinstance(given, Mapping):
             given = tuple(given.values())
-        return any(map(differs_in_length, given)) or len(given) == len(self.data_inputs) < len(self._specs)
+        lacks_masks = len(given) < len(self._specs) and len(given) >= len(self.data_inputs)
+        return lacks_masks or any(map(differs_in_length, given))
 
     def _by_input(self, x: Any) -> tuple[Any, ...] | Mapping[str, Any]:
         if isinstance(x, tuple | Mapping):
