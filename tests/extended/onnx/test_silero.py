@@ -55,6 +55,17 @@ def test_predicts_trains_and_goes_back(name, tmp_path):
         assert_agrees(model, path, arrays)
 
 
+def test_the_state_is_carried_from_frame_to_frame():
+    model, x, rate = Model.load(FILES["silero_vad.onnx"]), normal(6, 576) / 10, np.array(16000)
+    state, speech = np.zeros((2, 2, 128), np.float32), []
+    for frames in np.split(x, 3):
+        probabilities, state = run_onnxruntime(FILES["silero_vad.onnx"], frames, state, rate)
+        speech.append(probabilities)
+    model.compile("sgd", "binary_cross_entropy", learning_rate=0.0, carry={"state": "stateN"})
+    history = model.fit((x, rate), np.ones(6), batch_size=2, verbose=False)
+    assert history["loss"][0] == pytest.approx(-np.log(speech).mean(), rel=1e-4)
+
+
 def test_gradients_follow_onnx_runtime_at_both_rates(tmp_path):
     model, y = Model.load(FILES["silero_vad.onnx"]), np.ones(3, np.float32)
     model.compile("sgd", squared_error)
