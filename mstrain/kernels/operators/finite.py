@@ -14,7 +14,7 @@ _CHAINS = 4  # independent sums, which hide the latency of an addition
 _RUN = 1 << 14  # floats that are summed apart, since a long sum would round its small terms away
 
 
-class _Sums:
+class _RunningSums:
     """Of products with zero, which are zero unless one is NaN, and of squares."""
 
     def __init__(self, c: Code) -> None:
@@ -43,7 +43,7 @@ def check_finite(target: Target, *values: Tensor) -> list[Tensor]:
 
     @k.phase(tasks)
     def _(c: Code, task: Int) -> None:
-        own_residue, own_squares, total = c[residues] + task * APART, c[squares] + task * APART, _Sums(c)
+        own_residue, own_squares, total = c[residues] + task * APART, c[squares] + task * APART, _RunningSums(c)
 
         def visit(c: Code, addresses: list[Pointer], start: Int, stop: Int) -> None:
             def take(element: Index, lanes: Index | None) -> None:
@@ -51,7 +51,7 @@ def check_finite(target: Target, *values: Tensor) -> list[Tensor]:
 
             whole = stop - (stop - start) % (_CHAINS * c.width)
             with c.loop(start, whole, _RUN) as run:
-                chains = [_Sums(c) for _ in range(_CHAINS)]
+                chains = [_RunningSums(c) for _ in range(_CHAINS)]
                 with c.loop(run, c.minimum(run + _RUN, whole), _CHAINS * c.width) as element:
                     for index, chain in enumerate(chains):
                         chain.take(c.load(addresses[0] + element + index * c.width))
@@ -65,7 +65,7 @@ def check_finite(target: Target, *values: Tensor) -> list[Tensor]:
 
     @k.phase()
     def _(c: Code, task: Int) -> None:
-        total = _Sums(c)
+        total = _RunningSums(c)
         with c.loop(c.parameter(tasks)) as part:
             total.add(c.load(c[residues] + part * APART), c.load(c[squares] + part * APART))
         is_spoiled, root = c.sum_lanes(total.residue.value).is_nan(), c.math("sqrt", c.sum_lanes(total.squares.value))

@@ -18,6 +18,7 @@ from mstrain.ops import OPS
 from mstrain.ops.formulas import formula_of
 
 _DTYPES = ("float32", "int32", "bool")
+_ROOTS = {0.5: "Sqrt", -0.5: "Rsqrt"}
 _ON_KERNELS = ("GlobalNorm", "Reduce", "Reshape", "Transpose", "Expand", "Concat")
 
 
@@ -100,6 +101,8 @@ class _UpdateTranslator(Translator):
     def elementwise(self, op: str, *inputs: Any, to: Any = None, **attrs: Any) -> TracedValue:
         if op == "Mul" and inputs[0] == inputs[1]:
             op, inputs = "Square", inputs[:1]
+        if op == "Pow" and isinstance(inputs[1], TracedValue) and self.scalar(inputs[1]) in _ROOTS:
+            op, inputs = _ROOTS[self.scalar(inputs[1])], inputs[:1]
         is_test = op == "IsFinite" or (op == "NotEqual" and inputs[0] == inputs[1])
         if is_test and self._untransposed(inputs[0]).name in self.finite:
             return self.expand(self.literal(op == "IsFinite"), inputs[0].shape)

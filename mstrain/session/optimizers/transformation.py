@@ -20,10 +20,20 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def _as_array(leaf: Any) -> Any:
+    """A leaf of a state as the store holds it: a random key as plain integers, and any float as float32."""
+    leaf = jax.numpy.asarray(leaf)
+    if _is_key(leaf):
+        return jax.random.key_data(leaf)
+    return leaf.astype(np.float32) if jax.dtypes.issubdtype(leaf.dtype, np.floating) else leaf
+
+
+def _as_leaf(array: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(array) if _is_key(like) else array.astype(like.dtype)
+
+
 def _state_arrays(state: Any) -> list[Any]:
-    """The leaves of a state, with random keys as plain integers."""
-    leaves = map(jax.numpy.asarray, jax.tree.leaves(state))
-    return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+    return [_as_array(leaf) for leaf in jax.tree.leaves(state)]
 
 
 def _leaf_names(state: Any) -> list[str]:
@@ -149,7 +159,7 @@ class OptaxOptimizer(BaseOptimizer):
         given = [x.transpose(inverse(perm)) if perm else x for x, perm in zip(arrays, [*perms[:count], *perms])]
         grads, params, leaves = dict(zip(names, given)), dict(zip(names, given[count:])), given[2 * count :]
         examples, structure = jax.tree.flatten(template)
-        restored = [jax.random.wrap_key_data(x) if _is_key(like) else x for x, like in zip(leaves, examples)]
+        restored = map(_as_leaf, leaves, examples)
         changes, state = self.transformation.update(grads, jax.tree.unflatten(structure, restored), params)
         params = optax.apply_updates(params, changes)
         results = [params[name] for name in names]

@@ -39,11 +39,13 @@ FUSED = {
 READ = {
     "multi-step": optax.MultiSteps(CLIPPED, 2),
     "lamb": optax.lamb(0.1),
+    "factored": optax.adafactor(0.1, min_dim_size_to_factor=2),
     "by unit": optax.chain(optax.adaptive_grad_clip(0.1), optax.adagrad(0.1)),
 }
 LEFT_TO_XLA = {
     "noise": optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.sgd(0.1, 0.9)),
     "16 bits": optax.chain(optax.stateless_with_tree_map(lambda g, _: g.astype(jnp.float16) * 1.0), optax.sgd(0.1)),
+    "16-bit state": optax.sgd(0.1, 0.5, accumulator_dtype=jnp.bfloat16),
     "matrices": optax.chain(
         optax.stateless_with_tree_map(lambda g, _: g @ g.T @ g if g.ndim == 2 else g), optax.adam(0.1)
     ),
@@ -69,7 +71,7 @@ def test_weights_and_state_are_those_of_optax(name):
     assert_same({name: model.get_weights()[name] for name in weights}, weights, 1e-5)
     for got, wanted in zip(model.get_optimizer_state().values(), jax.tree.leaves(state)):
         if not jax.dtypes.issubdtype(wanted.dtype, jax.dtypes.prng_key):
-            np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6, strict=True)
+            np.testing.assert_allclose(got, wanted.astype(got.dtype), rtol=1e-5, atol=1e-6, strict=True)
     ops = {node.op for node in lower(model._session.specs.for_update(Goal.APPLY)).nodes}
     assert ("Apply" in ops) == (name in LEFT_TO_XLA)
 
