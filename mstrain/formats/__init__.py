@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from mstrain.files import PathLike
 
+HUB_SCHEME = "hf://"
+"""How the address of a repository on the Hugging Face Hub starts."""
+
 
 class Written(NamedTuple):
     """The files that a writer made, and what a user must know of how the model's interface changed."""

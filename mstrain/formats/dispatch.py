@@ -9,11 +9,12 @@ from pathlib import Path
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
-from mstrain.formats import FORMATS, SUFFIXES, Format, Written
+from mstrain.formats import FORMATS, HUB_SCHEME, SUFFIXES, Format, Written
 from mstrain.formats.checking import require_file_size
 from mstrain.formats.mapped import map_file
 from mstrain.formats.model_file import ModelFile
 
+_FOLDER_READER = "mstrain.formats.hugging_face.reader:read"
 _HEAD_BYTES = 64
 _ONNX_VERSION_TAG = 8
 # What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
@@ -34,7 +35,11 @@ _FOREIGN = (
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
     (0, b"\x1f\x8b", "a gzip archive. Unpack it first"),
     (0, b"GGUF", "a GGUF file, which holds weights without a graph"),
-    (8, b'{"', "a safetensors file, which holds weights without a graph. Use Model.from_jax"),
+    (
+        8,
+        b'{"',
+        "a safetensors file, which holds weights without a graph. Load the folder with its config.json, or use Model.from_jax",
+    ),
     (0, b"<!DOCTYPE", "a web page, not the model itself. Download it again"),
     (0, b"<!doctype", "a web page, not the model itself. Download it again"),
     (0, b"\x0a\x050.", "a MindIR model. Convert it to .ms with MindSpore Lite's converter"),
@@ -47,10 +52,13 @@ def read(source: PathLike | bytes | bytearray | memoryview, outputs: Sequence[st
     if isinstance(source, bytes | bytearray | memoryview):
         return _read(memoryview(source).cast("B").toreadonly(), None, outputs)
     path = Path(checks.instance("source", source, (str, os.PathLike), "a path or bytes"))
+    is_remote = isinstance(source, str) and source.startswith(HUB_SCHEME)
     try:
+        if is_remote or path.is_dir():
+            return pkgutil.resolve_name(_FOLDER_READER)(source if is_remote else path, outputs)
         return _read(map_file(path), path, outputs)
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from error
+        raise ModelError(f"{source if is_remote else path}: {error}") from error
 
 
 def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) -> ModelFile:

@@ -8,6 +8,7 @@ from typing import Any
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.formats.checking import json_object
+from mstrain.formats.vocabulary import Vocabulary
 from mstrain.graph import Graph, TensorSpec
 from mstrain.passes.analysis.outputs import ACTIVATIONS, StatedOutput
 from mstrain.passes.analysis.roles import Origin, Role, TensorRole, with_role
@@ -49,6 +50,9 @@ class ModelFile:
         stated_outputs: What a user has said of outputs, by their names.
         properties: An ONNX file's metadata under other programs' keys, which its exports to ONNX keep.
         keeps_layers: Exports keep dropout, and fold no weight into another, so that they train as this model does.
+        vocabulary: The tokenizer and the chat template.
+        architecture: The configuration from which `formats.language` built the graph, if it did.
+        source: What a reader keeps of its files for the writer of the same format.
     """
 
     graph: Graph
@@ -62,6 +66,9 @@ class ModelFile:
     stated_outputs: Mapping[str, StatedOutput] = field(default_factory=dict)
     properties: Mapping[str, str] = field(default_factory=dict)
     keeps_layers: bool = False
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    architecture: object = None
+    source: object = None
 
     @property
     def weights(self) -> tuple[str, ...]:

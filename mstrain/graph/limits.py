@@ -2,6 +2,8 @@
 
 FILE_BYTES = 2**31
 """A model file, external data aside. Neither flatbuffers nor protobuf can address more."""
+HEADER_BYTES = 2**25
+"""A configuration, or the list of tensors at the start of a file of weights."""
 TENSOR_BYTES = 2**33
 """One tensor, stored or computed."""
 NODES = 200_000

@@ -103,6 +103,17 @@ def layer_norm_grad(
     return centred * jax.lax.rsqrt(var + epsilon), (dy * normalized).sum(leading), dy.sum(leading)
 
 
+def _rms_norm_axes(node: NodeShapes) -> Iterator[MappedAxis]:
+    return _layer_norm_axes(node._replace(attrs={"axis": -1}))
+
+
+@op("RMSNorm", weights=(1,), normalizes=True, axes=ALL_MIXED.replace(follow=_rms_norm_axes))
+def rms_norm(x: Array, scale: Array | None = None, *, epsilon: float) -> Array:
+    """Divide by the root of the mean square over the last axis."""
+    y = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    return y if scale is None else y * scale
+
+
 @op("GroupNorm", weights=(1, 2), images=(0,), image_outputs=(0,), normalizes=True, axes=per_image(0))
 def group_norm(x: Array, scale: Array | None, offset: Array | None, *, groups: int = 0, epsilon: float) -> Array:
     """Normalise each example over space and each of `groups` runs of channels; 0 gives every channel its own."""

@@ -76,6 +76,14 @@ def _layer_norm(builder: SymbolicBuilder, node: Node) -> Values:
     return _scaled(builder, y, scale, offset), mean, var
 
 
+@decomposes("RMSNorm")
+def _rms_norm(builder: SymbolicBuilder, node: Node) -> Values:
+    x = node.inputs[0]
+    mean = builder("Reduce", builder("Square", x), kind=Reduction.MEAN, axes=(builder.rank(x) - 1,), keepdims=True)
+    y = builder("Mul", x, builder("Rsqrt", builder("Add", mean, node.attrs["epsilon"])))
+    return _scaled(builder, y, node.input(1), "")
+
+
 @decomposes("GroupNorm")
 def _group_norm(builder: SymbolicBuilder, node: Node) -> Values:
     x, axis = node.inputs[0], image_channel_axis(node)

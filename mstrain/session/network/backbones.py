@@ -41,4 +41,5 @@ def derived_file(
         roles={moved.get(name, name): role for name, role in backbone.roles.items()},
         split_from={moved.get(copy, copy): moved.get(name, name) for copy, name in backbone.split_from.items()},
         keeps_layers=backbone.keeps_layers,
+        vocabulary=backbone.vocabulary,
     )

@@ -1,0 +1,123 @@
+"""The files of a model's folder, on disk or on the Hugging Face Hub."""
+
+import importlib
+import re
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+
+import numpy as np
+
+from mstrain.errors import ModelError
+from mstrain.formats import HUB_SCHEME
+from mstrain.formats.checking import json_object
+from mstrain.formats.hugging_face.settings import Settings
+from mstrain.formats.hugging_face.tensor_files import read_tensors
+from mstrain.graph import limits
+
+WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADDRESS = re.compile(r"(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[\w./-]+))?/?")
+
+
+def library(name: str) -> ModuleType:
+    """One of the libraries of the extra `text`."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModelError(f"this needs {name}: pip install 'mstrain[text]'") from error
+
+
+class Folder:
+    """A folder on disk.
+
+    Attributes:
+        kept: The contents of the files that have been read, other than weights, by their paths in the folder.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.kept: dict[str, bytes] = {}
+
+    def path(self, name: str) -> Path | None:
+        """Where a file is, if the folder has it. It may be a link, as in the Hub's cache."""
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or set(name) & set("\\:\0") or len(name) > 200:
+            raise ModelError(f"expected the name of a file inside the folder, got {name!r:.200}")
+        return self._find(str(relative))
+
+    def _find(self, name: str) -> Path | None:
+        return path if (path := self._root / name).is_file() else None
+
+    def text(self, name: str, most_bytes: int = limits.HEADER_BYTES) -> str | None:
+        if not (path := self.path(name)):
+            return None
+        if (size := path.stat().st_size) > most_bytes:
+            raise ModelError(f"{name} has {size} bytes, past the limit of {most_bytes}")
+        self.kept[name] = path.read_bytes()
+        try:
+            return self.kept[name].decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{name} is not UTF-8 text: {error}") from error
+
+    def settings(self, name: str) -> Settings:
+        """Those of a JSON file, which are empty if it is absent."""
+        text = self.text(name)
+        return Settings(name, {} if text is None else json_object(text, name))
+
+    def tensors(self, within: str = "") -> dict[str, np.ndarray]:
+        """The weights in one file or in shards, mapped. `within` is empty or a subfolder with its slash."""
+        if path := self.path(within + WEIGHTS):
+            return read_tensors(path)
+        if not self.path(within + _INDEX):
+            raise ModelError(
+                f"it has no {within}{WEIGHTS}. Weights in pickles, such as pytorch_model.bin, are not read, since "
+                "those can run code. Load them with Transformers, and save them again with save_pretrained."
+            )
+        places = self.settings(within + _INDEX).section("weight_map")
+        del self.kept[within + _INDEX]
+        shards: dict[str, dict[str, np.ndarray]] = {}
+        tensors = {}
+        for name in places.values:
+            if (shard := within + places.text(name)) not in shards:
+                if not (path := self.path(shard)):
+                    raise ModelError(f"the shard {shard!r}, which {_INDEX} names, is missing")
+                shards[shard] = read_tensors(path)
+            if name not in shards[shard]:
+                raise ModelError(f"{shard} lacks the tensor {name!r}, which {_INDEX} places there")
+            tensors[name] = shards[shard][name]
+        return tensors
+
+
+class HubFolder(Folder):
+    """A repository at "hf://org/name" or "hf://org/name@revision". Only the files that are read are downloaded."""
+
+    def __init__(self, address: str) -> None:
+        if not (parts := _ADDRESS.fullmatch(address.removeprefix(HUB_SCHEME))):
+            raise ModelError(f"expected an address such as {HUB_SCHEME}org/name or {HUB_SCHEME}org/name@revision")
+        super().__init__(Path())
+        self._hub, self._repository, self._revision = library("huggingface_hub"), *parts.group("repository", "revision")
+        self._pinned = False
+
+    def _find(self, name: str) -> Path | None:
+        errors = library("huggingface_hub.errors")
+        try:
+            path = Path(self._hub.hf_hub_download(self._repository, name, revision=self._revision))
+        except errors.LocalEntryNotFoundError as error:
+            # Without a network, a model that was loaded before has in the cache all the files that exist.
+            if self._pinned and self._is_known_absent(name):
+                return None
+            raise ModelError(f"{name} is not in the cache, and the Hub cannot be reached: {error}") from error
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise ModelError(f"{name} could not be downloaded: {error}") from error
+        # All files come from the commit of the first, and those in the cache then need no request.
+        self._revision, self._pinned = path.parents[name.count("/")].name, True
+        return path
+
+    def _is_known_absent(self, name: str) -> bool:
+        return self._hub.try_to_load_from_cache(self._repository, name, revision=self._revision) is not None
+
+
+def open_folder(source: str | Path) -> Folder:
+    is_remote = isinstance(source, str) and source.startswith(HUB_SCHEME)
+    return HubFolder(str(source)) if is_remote else Folder(Path(source))
