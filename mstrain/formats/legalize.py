@@ -132,7 +132,8 @@ class Legalizer(SymbolicBuilder):
         if node.op in DECOMPOSITIONS and (values := DECOMPOSITIONS[node.op](self, node)):
             return self.current([values] if isinstance(values, str) else values)
         subject = f"gradient for {forward_node(node).op}" if node.op == "Gradient" else f"op like {node.op}"
-        if node.op in self._tracing or node.subgraphs:
+        # A trace of a Random node would show only its mean.
+        if node.op in self._tracing or node.subgraphs or node.op == "Random":
             raise Unwritable(f"the format has no {subject}")
         if values := expand(self, node, self.types):
             return self.current(values)

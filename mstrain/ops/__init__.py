@@ -12,6 +12,7 @@ from mstrain.ops import (
     lite,
     normalization,
     quantization,
+    random,
     recurrent,
     reductions,
     shapes,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from mstrain import checks
 from mstrain.graph.enums import Activation
 from mstrain.ops.axes import ALONG_AXIS, mixing
+from mstrain.ops.random import random_bits
 from mstrain.ops.registry import Array, op
 
 GELU_TANH_SLOPE, GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -100,30 +101,17 @@ def log_softmax(x: Array, *, axis: int = -1) -> Array:
     return shifted - jnp.log1p(rest)
 
 
-@op("Dropout", elementwise=True, identity=True)
+@op("Dropout", stochastic=True, elementwise=True, identity=True)
 def dropout(x: Array, *, rate: float) -> Array:
     """Where a training step drops the share `rate` of the elements. Otherwise the identity."""
     checks.number("rate", rate, minimum=0, maximum=1)
     return x
 
 
-@op("DropoutSeeds")
-def dropout_seeds(key: Array, *, stream: int) -> Array:
-    """Two words from which one node's mask follows, or the key for a loop's next round."""
-    return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), stream))
-
-
 @op("DropoutTraining", axes=mixing(lambda node: range(node.rank), reordered=lambda node, order: {}))
 def dropout_training(x: Array, key: Array, *, rate: float, stream: int) -> tuple[Array, Array]:
     """The survivors, scaled up, and their mask of 0 and 1. Nodes with different `stream`s draw independently."""
-    # Threefry takes longer on a CPU than the layers around it, so it only seeds a counter hash (MurmurHash3's finaliser).
-    bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
-    for seed in dropout_seeds(key, stream=stream):
-        bits = bits ^ seed
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-        bits = bits ^ (bits >> 16)
-    mask = ((bits >> 8) >= round(rate * 2**24)).astype(x.dtype)
+    mask = ((random_bits(key, stream, x.shape) >> 8) >= round(rate * 2**24)).astype(x.dtype)
     return dropout_grad(x, mask, rate=rate), mask
 
 

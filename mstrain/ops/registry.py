@@ -60,6 +60,7 @@ class Op:
         normalizes: It is a normalisation layer, with a scale and an offset as inputs 1 and 2.
         recurrent: It is a recurrent layer with the inputs that `ops.recurrent` describes.
         loops: It runs the subgraph `body` repeatedly, and carries its first `carried` inputs from round to round.
+        stochastic: It stands for random numbers, which `passes.draws` switches on. It is never folded.
         shape_only: The result depends on the inputs' types, not on their contents.
         type_only: The last inputs, of which it reads only the types.
         value_inputs: The inputs whose elements reach the result, if others are indices, conditions, bounds or scales.
@@ -88,6 +89,7 @@ class Op:
     normalizes: bool = False
     recurrent: bool = False
     loops: bool = False
+    stochastic: bool = False
     shape_only: bool = False
     type_only: tuple[int, ...] = ()
     value_inputs: tuple[int, ...] = ()
@@ -246,6 +248,11 @@ def declared_types(
         is_statistic = definition.image_outputs and index not in definition.image_outputs
         found.append((None if dtype is None else narrow_dtype(dtype), None if is_statistic else rank))
     return found
+
+
+def is_stochastic(node: Node) -> bool:
+    """Whether a node may give other results in each run. A Dropout of the rate 0 does not."""
+    return node.op in OPS and OPS[node.op].stochastic and bool(node.attrs.get("rate", 1))
 
 
 def inputs_read(node: Node) -> tuple[str, ...]:

@@ -83,7 +83,7 @@ class _BranchFolder(ConstantFolder):
         name = node.input(0)
         if self.constant_value(name) is None and name not in self._truths:
             condition = self._graph_of(name)
-            learnt = condition.variables or any(step.op == "Dropout" or step.subgraphs for step in condition.nodes)
+            learnt = condition.variables or any(OPS[step.op].stochastic or step.subgraphs for step in condition.nodes)
             if learnt and self._runs(node):
                 return None
         return self._answer(name, lambda: node.replace(attrs={**node.attrs, "else_branch": node.attrs["then_branch"]}))

@@ -8,7 +8,7 @@ from mstrain.passes.rules import RuleBuilder, rewrite, rule
 
 
 def merge_dense_layers(graph: Graph) -> Graph:
-    """Move transposes of matrices and added biases into the MatMul, and drop inference Dropout.
+    """Move transposes of matrices and added biases into the MatMul, and drop inference Dropout and Noise.
 
         Add(MatMul(x, Transpose(w)), b)  ->  MatMul(x, w, b, transpose_b=True)
 
@@ -17,7 +17,7 @@ def merge_dense_layers(graph: Graph) -> Graph:
     return rewrite(graph, [_dropout, _transposes, _bias])
 
 
-@rule(Apply("Dropout", Capture("x")))
+@rule(Apply(("Dropout", "Noise"), Capture("x")))
 def _dropout(builder: RuleBuilder, match: Match) -> str | None:
     return None if builder.root.output(0) in builder.source.results else match["x"]
 

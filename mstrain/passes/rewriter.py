@@ -24,7 +24,7 @@ class Rewriter(Builder):
     """A builder that starts with the inputs and stored values of a graph, and infers the type of each new value."""
 
     def __init__(self, source: Graph) -> None:
-        super().__init__([*source.input_names, *source.tensors, *source.producers])
+        super().__init__([*source.input_names, *source.tensors, *source.producers, *source.types])
         self.source = source
         self.tensors.update(source.tensors)
         self.variables.update(source.variables)

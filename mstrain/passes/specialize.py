@@ -10,7 +10,7 @@ from mstrain.errors import ModelError, refuse
 from mstrain.graph import Graph, Node, TensorSpec, TensorType, limits, narrow_dtype
 from mstrain.ops import OPS
 from mstrain.ops.evaluate import apply, blamed_on, resolved
-from mstrain.ops.registry import contents_read
+from mstrain.ops.registry import contents_read, is_stochastic
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -20,7 +20,7 @@ def specialize(graph: Graph, shapes: Iterable[Sequence[int]]) -> Graph:
         Reshape(x, shape=Concat(Gather(Shape(x), 0), -1))  ->  Reshape(x, shape=(32, -1))
 
     Nodes that read only shapes and constants are folded, an If on a constant becomes its branch, and Identity and dead
-    nodes go. No `Ref` is left outside subgraphs. Variables and Dropout are never folded.
+    nodes go. No `Ref` is left outside subgraphs. Variables and random numbers are never folded.
 
     Raises:
         ModelError: Listing every node that cannot run on these shapes.
@@ -113,8 +113,7 @@ def is_foldable(node: Node, is_constant: Callable[[str], bool], results: Callabl
     """Whether a node with static types is to be computed now. `results` gives the types of its outputs."""
     if OPS[node.op].shape_only:
         return True
-    # A training step may switch a Dropout on.
-    if node.subgraphs or (node.op == "Dropout" and node.attrs["rate"]):
+    if node.subgraphs or is_stochastic(node):
         return False
     return all(map(is_constant, contents_read(node))) and sum(kind.size for kind in results()) <= limits.FOLDED_ELEMENTS
 

@@ -25,6 +25,7 @@ class Store:
         perms: The transpose from the source's layout to the one that is kept, where they differ.
         written: The variables that were set, other than by a step, since a `fit` last ended.
         writes: How often any was set.
+        draws: How many predictions have drawn random numbers.
     """
 
     def __init__(self, perms: Mapping[str, Ints]) -> None:
@@ -32,7 +33,7 @@ class Store:
         self.perms = dict(perms)
         self._lock = threading.RLock()
         self.written: set[str] = set()
-        self.writes = 0
+        self.writes = self.draws = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # Views of the buffers: whoever copies or pickles them holds the lock.

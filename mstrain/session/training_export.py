@@ -58,6 +58,10 @@ def _require_expressible(session: TrainSession) -> None:
         reasons.append("it cannot hold a loss that is a function; use a named loss")
     if setup.carry:
         reasons.append("it cannot carry a state from step to step")
+    if any(node.op == "Noise" for node in session.network.graph.all_nodes()):
+        reasons.append(
+            "it cannot hold noise that is added in training alone, since Lite would add it to predictions too"
+        )
     if not session.last_step and not setup.stored:
         reasons.append("it has the batch size and label form last trained with, so train first")
     refuse("the model cannot be written as a .ms training graph", reasons)

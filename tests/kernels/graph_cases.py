@@ -278,7 +278,15 @@ def dropout_case(rng):
     return s.gradient_case(y, [x], ["DropoutTraining"])
 
 
+def random_case(rng):
+    s = Sketch(rng)
+    x, key = s.random(pick(rng, 1, 7, 600), pick(rng, *CHANNELS)), s.given(rng.integers(2**32, size=2, dtype=np.uint32))
+    drawn = s.add("RandomDraw", x, key, kind=pick(rng, "normal", "uniform"), stream=pick(rng, 0, 5))
+    return s.gradient_case(s.add("Mul", x, drawn), [x], ["RandomDraw"])
+
+
 GRAPH_FAMILIES = {
+    "random": random_case,
     "dropout": dropout_case,
     "recurrent": recurrent_case,
     "image_layer": image_layer_case,

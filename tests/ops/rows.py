@@ -55,6 +55,16 @@ def positive(*shape):
     return np.abs(real(*shape)) + np.float32(0.3)
 
 
+def hashed_fractions(like, key, stream=3):
+    """MurmurHash3's finaliser of each element's position, once for each word of the stream's key."""
+    bits = np.arange(like.size, dtype=np.uint32).reshape(like.shape)
+    for seed in np.asarray(jax.random.fold_in(key, stream)):
+        bits ^= seed
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return np.float32((bits >> 8) / 2**24)
+
+
 def whole(*values):
     return np.array(values, np.int32)
 
@@ -252,6 +262,9 @@ TRAINING = [
     row("RsqrtGrad", DY, 1 / ROOTS, reference=adjoint("Rsqrt", [SHARES], [0], DY)),
     *(row(f"{op}Grad", DX, X, Y, outputs=2, reference=adjoint(op, [X, Y], [0, 1], DX)) for op in ("Maximum", "Minimum")),
     row("DropoutGrad", DY, HOT, rate=0.2, reference=lambda dy, mask: dy * mask / 0.8),
+    row("Random", X, kind="uniform", reference=lambda x: np.full_like(x, 0.5)),
+    row("Noise", X, kind="normal", reference=lambda x: x),
+    row("RandomDraw", X, np.uint32([1, 2]), kind="uniform", stream=3, reference=hashed_fractions),
     row("DropoutSeeds", np.uint32([0, 7]), stream=3, reference=lambda key: jax.random.fold_in(key, 3)),
     row("DropoutTraining", X, np.uint32([1, 2]), rate=0.0, stream=0, outputs=2, reference=lambda x, _: (x, np.ones_like(x))),
     row("ConvInputGrad", SMALL, W, sizes=(5, 6), reference=adjoint("Conv", [IMAGE, W], [0], SMALL)),

@@ -112,8 +112,8 @@ def test_no_axis_is_mapped_twice_or_out_of_range(example):
 def test_an_op_that_takes_any_order_of_axes_commutes_with_a_transpose(example):
     types = {name: TensorType.of(value) for name, value in example.values.items() if name}
     positions = movable_inputs(example.node, types)
-    # The mask of a dropout is drawn in the order that it runs in.
-    if not positions or example.op.elementwise or example.row.attrs.get("rate"):
+    # Random numbers are drawn in the order that the op runs in.
+    if not positions or example.op.elementwise or example.row.attrs.get("rate") or example.row.op == "RandomDraw":
         return
     rank = working_rank(example.node, types, positions)
     placement = moved(example.node, types, positions, (*range(1, rank), 0))

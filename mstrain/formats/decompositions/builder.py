@@ -64,7 +64,7 @@ class SymbolicBuilder(Builder):
         if node.op == "If" and (condition := self.value(node.inputs[0])) is not None:
             branch = node.attrs["then_branch" if condition.any() else "else_branch"]
             return self.alias(node.outputs, self.inline(branch, node.inputs[1:]))
-        if node.op in ("Identity", "Dropout"):
+        if node.op in ("Identity", "Dropout", "Noise"):
             return self.alias(node.outputs, node.inputs)
         self.types.add(node)
         contents = {name: self.value(name) for name in node.outputs if name}

@@ -16,11 +16,15 @@ from mstrain.formats.jaxpr.recognition import with_layers
 from mstrain.graph import Graph, Node, TensorSpec, narrow_dtype
 from mstrain.graph.symbolic import SymbolicType
 from mstrain.ops.formulas import CALLS
+from mstrain.ops.random import Distribution
 from mstrain.passes.analysis.sizes import Sizes
 
 Body = Callable[["Translator", list[TracedValue]], Sequence[TracedValue]]
 
-_RANDOM = "random numbers serve only as dropout masks; trace the model in its deterministic mode"
+_RANDOM = (
+    "random numbers serve only as dropout masks, or as normal or uniform noise with a row for each example; "
+    "trace the model in its deterministic mode"
+)
 
 
 class Translator(JaxprBuilder):
@@ -95,7 +99,9 @@ class Translator(JaxprBuilder):
                 # A Dropout of these ones takes its place, if it is a mask.
                 ones = self.expand(self.literal(1, eq.dtype), eq.shape)
                 reason = self._at_place("uniform", _RANDOM)
-                return self.emit_many(UNSUPPORTED, [ones], eq.results, reason=reason, uniform=True)
+                return self.emit_many(UNSUPPORTED, [ones], eq.results, reason=reason, uniform=_has_examples(eq))
+            if self._trains and eq.params.get("name") in ("_normal", "_uniform") and _has_examples(eq):
+                return [self._noise(eq, operands)]
             if name in CALLS:
                 return self.call(eqn.params[CALLS[name]], operands)
             if name in control:
@@ -121,6 +127,15 @@ class Translator(JaxprBuilder):
 
     def _at_place(self, primitive: str, reason: str) -> str:
         return f"{primitive} in {self.layer}: {reason}" if self.layer else f"{primitive}: {reason}"
+
+    def _noise(self, eq: Equation, operands: Sequence[TracedValue]) -> TracedValue:
+        """`jax.random.normal`, or `jax.random.uniform` between its last two operands."""
+        kind = Distribution(eq.params["name"].removeprefix("_"))
+        (drawn,) = self.emit_many("Random", [self.expand(self.literal(0, eq.dtype), eq.shape)], eq.results, kind=kind)
+        if kind == Distribution.NORMAL:
+            return drawn
+        low, high = (self.cast(bound, eq.dtype) for bound in operands[-2:])
+        return self.elementwise("Add", self.elementwise("Mul", drawn, self.elementwise("Sub", high, low)), low)
 
     def _is_uniform_draw(self, eq: Equation, operands: Sequence[TracedValue]) -> bool:
         """Whether it is `jax.random.uniform` from 0 to 1, on which `bernoulli` is built too."""
@@ -270,6 +285,11 @@ def is_key(array: Any) -> bool:
 def _is_real(atom: Any) -> bool:
     dtype = getattr(atom.aval, "dtype", None)
     return isinstance(dtype, np.dtype) and narrow_dtype(dtype).kind in "biuf"
+
+
+def _has_examples(eq: Equation) -> bool:
+    """Other numbers from a key that the function closes over may be meant as a fixed table, and are refused."""
+    return not all(isinstance(size, int) for size in eq.shape)
 
 
 def _kind(atom: Any) -> TracedValue:

@@ -179,6 +179,8 @@ TABLES = {
     "PowFusion": "scale:f32=1.0 shift:f32",
     "PowerGrad": "power:f32 scale:f32 shift:f32",
     "QuantDTypeCast": "src_t:i64 dst_t:i64 axis:i64",
+    "RandomNormal": "seed:f32 mean:f32 scale:f32",
+    "RandomStandardNormal": "seed:i64 seed2:i64",
     "Range": "d_type:i64 start:i64 limit:i64 delta:i64=1",
     "ReduceFusion": "keep_dims:bool mode:ReduceMode reduce_to_end:bool coeff:f32",
     "Resize": (
@@ -208,6 +210,7 @@ TABLES = {
     "SubFusion": "activation_type:ActivationType",
     "TileFusion": "dims:[i64]",
     "TopKFusion": "sorted:bool=1 axis:i64 largest:i64",
+    "UniformReal": "seed:i64 seed2:i64",
     "Unsqueeze": "axis:[i64]",
     "Unstack": "axis:i64",
 }

@@ -8,8 +8,8 @@ from onnx import AttributeProto, defs, helper
 
 from mstrain.formats.onnx.site import Site
 
-# Their bodies draw random numbers, or work on sequences whose length only a run tells.
-_NOT_EXPANDED = {"Bernoulli", "SequenceMap"}
+# Its body works on sequences whose length only a run tells.
+_NOT_EXPANDED = {"SequenceMap"}
 
 
 class FunctionCall(NamedTuple):

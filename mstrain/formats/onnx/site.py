@@ -38,7 +38,7 @@ class Site:
         node = Node(op, inputs, outputs, attrs, self.name)
         known = [self.hint(name) if name else None for name in inputs]
         model.hints.update(zip(outputs, hints or output_hints(node, known)))
-        if OPS[op].shape_only or (not OPS[op].loops and model.fixed.issuperset(contents_read(node))):
+        if OPS[op].shape_only or (not OPS[op].loops and op != "Random" and model.fixed.issuperset(contents_read(node))):
             model.fixed.update(outputs)
         model.producers.update(dict.fromkeys(outputs, node))
         self.scope.nodes.append(node)

@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mstrain.formats.torch import layers, symbols
+from mstrain.formats.torch.draws import CallSite, Draws
 
 DETACHING = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined, unused-ignore]
-_SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__")
-_BELOW, _ABOVE = ("lt", "le", "__lt__", "__le__"), ("gt", "ge", "__gt__", "__ge__")
 # These tell something about a tensor without computing from its values.
 _INSPECTIONS = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__")
 _READS = ("__bool__", "item", "tolist")
@@ -45,22 +44,22 @@ class Interception(TorchFunctionMode):
     Args:
         assumes_finite: Answer checks for overflow with no. Some layers make them in training alone, where a step that is
             not finite is skipped anyway.
+        always_drawn: As for `Draws`.
 
     Attributes:
         checks_finiteness: Whether the module branched on such a check.
         moving: The running statistics that BatchNorm would have moved.
-        effects: How often it used random numbers other than as a mask, read a value, or wrote through an alias.
+        effects: How often it read a value or wrote through an alias.
     """
 
-    def __init__(self, *, assumes_finite: bool = False) -> None:
+    def __init__(self, *, assumes_finite: bool = False, always_drawn: frozenset[CallSite] | None = None) -> None:
         super().__init__()
         self._assumes_finite, self.checks_finiteness = assumes_finite, False
         # For the result of a check such as `isnan(x).any()`, what it is for finite values.
         self._if_finite = WeakIdKeyDictionary()
         self.moving: list[Tensor] = []
         self.effects = 0
-        # For a tensor that stands for uniform random numbers, what has been added to them. None once they are used.
-        self._draws = WeakIdKeyDictionary()
+        self.draws = Draws(always_drawn)
         # For a tensor that has no gradient, whether it shares memory with one that has.
         self._detached = WeakIdKeyDictionary()
 
@@ -74,7 +73,7 @@ class Interception(TorchFunctionMode):
             return args[0] if func is Tensor.requires_grad_ else None
         if func is Tensor.detach_:
             return args[0].copy_(layers.stopped(args[0]))
-        if (drawn := self._random(name, args, kwargs)) is not None:
+        if (drawn := self.draws.result(name, args, kwargs)) is not None:
             return drawn
         if name in _READS:
             return self._read(func, args[0])
@@ -140,38 +139,3 @@ class Interception(TorchFunctionMode):
         if training:
             self.moving += [running_mean, running_var]
         return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
-
-    def _random(self, name: str, args: Any, kwargs: Any) -> Any:
-        """The result of a call that draws random numbers or makes a mask of them, as stochastic depth does."""
-        values = [*args, *(value for key, value in kwargs.items() if key in ("input", "other", "p"))]
-        number = values[1] if len(values) == 2 and isinstance(values[1], int | float) else None
-        if name in ("rand", "rand_like"):
-            options = {key: value for key, value in kwargs.items() if key != "generator"}
-            return self._draw((torch.zeros if name == "rand" else torch.zeros_like)(*args, **options), 0.0)
-        if name in ("bernoulli", "bernoulli_") and number is not None:
-            mask = layers.random_mask(values[0].shape, number)
-            return values[0].copy_(mask) if name == "bernoulli_" else mask
-        draws = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x in self._draws]
-        if not draws:
-            return None
-        draw, offset = draws[0], self._draws[draws[0]]
-        self._draws[draw] = None
-        if offset is not None and name in _SUMS and number is not None:
-            return self._draw(draw.add_(number) if name in ("add_", "__iadd__") else draw + number, offset + number)
-        if offset is not None and name in ("floor", "floor_") and 0 <= offset <= 1:
-            del self._draws[draw]
-            mask = layers.random_mask(draw.shape, offset)
-            return draw.copy_(mask) if name == "floor_" else mask
-        if offset is not None and name in (*_BELOW, *_ABOVE) and number is not None:
-            below = min(max(number - offset, 0), 1)
-            share = below if name in _BELOW else 1 - below
-            if not draw.ndim and share in (0, 1):
-                return bool(share)
-            if draw.ndim:
-                return layers.random_mask(draw.shape, share)
-        self.effects += 1
-        return None
-
-    def _draw(self, stand_in: Tensor, offset: float) -> Tensor:
-        self._draws[stand_in] = offset
-        return stand_in

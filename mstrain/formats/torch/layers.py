@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mstrain.errors import ModelError
 from mstrain.formats.torch import operators, symbols
+from mstrain.ops.random import Distribution
 from mstrain.passes import marks
 
 
@@ -21,6 +22,12 @@ def stopped(x: Tensor) -> Tensor:
 
 def dropped(x: Tensor, rate: float) -> Tensor:
     return operators.mark(x, marks.DROPOUT, rate) if rate else x
+
+
+def noise(zeros: Tensor, kind: Distribution) -> Tensor:
+    """In training, random numbers in the shape of `zeros`. Otherwise their mean."""
+    centred = operators.mark(zeros, marks.NOISES[kind], 0)
+    return centred + kind.mean if kind.mean else centred
 
 
 def random_mask(shape: Sequence[int], share: float) -> Tensor:

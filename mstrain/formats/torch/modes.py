@@ -1,7 +1,7 @@
 """Choosing the layers that are traced in training mode.
 
 A model has one graph, which must predict what the module does in evaluation mode. Only training mode shows dropout, though.
-So a layer is traced in training mode if, once its dropout is switched off, it computes the same in both modes.
+So a layer is traced in training mode if, without its dropout and noise, it computes the same in both modes.
 """
 
 import random
@@ -40,7 +40,7 @@ class _CodeSpan(NamedTuple):
     Attributes:
         callee: The layer that it calls, if any.
         values: Samples of what it passes or returns.
-        has_effects: Whether it drew random numbers other than masks, read a tensor's value, or changed its buffers.
+        has_effects: Whether it drew random numbers that no mark stands for, read a tensor's value, or changed its buffers.
     """
 
     layer: nn.Module
@@ -85,7 +85,8 @@ class _Recording:
             buffers = [(id(x), x._version) for x in self.running[-1].buffers(recurse=False) if x.is_floating_point()]
             generator = torch.get_rng_state().numpy().tobytes()
         numpy_state: Any = np.random.get_state()
-        return buffers, self.interception.effects, generator, random.getstate(), numpy_state[1][0], numpy_state[2]
+        effects = self.interception.effects + self.interception.draws.reuses
+        return buffers, effects, generator, random.getstate(), numpy_state[1][0], numpy_state[2]
 
 
 def _record(runner: Runner) -> _Recording:
@@ -135,6 +136,7 @@ def settle_modes(runner: Runner, flags: dict[nn.Module, bool]) -> Modes:
         place = describe(reference.running[-1], names) if reference.running else "the module"
         raise ModelError(f"{place}: {reference.error}") from reference.error
     _require_repeatable(runner)
+    runner.always_drawn = frozenset(reference.interception.draws.sites)
     runner.assumes_finite = not reference.interception.checks_finiteness
     norms = [layer for layer in names if isinstance(layer, _BatchNorm) and flags[layer]]
     refuse("the module cannot be taken over", _cumulative_norms(norms, names))
@@ -157,13 +159,16 @@ def settle_modes(runner: Runner, flags: dict[nn.Module, bool]) -> Modes:
 
 def _require_repeatable(runner: Runner) -> None:
     with runner.prepared():
-        first, second = (runner.call([x.clone() for x in runner.interface.examples]) for _ in range(2))
+        # A graph can draw PyTorch's random numbers, so both calls get the same.
+        with torch.random.fork_rng(devices=[]):
+            first = runner.call([x.clone() for x in runner.interface.examples])
+        second = runner.call([x.clone() for x in runner.interface.examples])
     if not first:
         raise ModelError("the module returns no tensor")
     if first.keys() != second.keys() or not all(map(are_close, first.values(), second.values())):
         raise ModelError(
             "the module gives other results in each call, in evaluation mode too. "
-            "Pass its random numbers or its state as inputs."
+            "Pass its state as inputs, and draw random numbers with PyTorch's own generator."
         )
 
 

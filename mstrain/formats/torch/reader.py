@@ -148,8 +148,8 @@ def _notes(settled: modes.Modes, verdict: sizes.Verdict) -> Iterator[str]:
     if settled.left_out:
         yield (
             f"In training mode, {', '.join(settled.left_out)} computes something else than in evaluation mode, such as "
-            "noise, skipped layers or more outputs. The model trains without that, and without dropout in that layer's "
-            "own forward. To accept this, call train() on the module and then set that layer's `training` to False."
+            "masked frames, skipped layers or more outputs. The model trains without that, and without dropout in that "
+            "layer's own forward. To accept this, call train() on the module and then set that layer's `training` to False."
         )
     for name, size in verdict.untried.items():
         yield f"The module may take another course where the size {name!r} reaches {size}. The model does not follow it."

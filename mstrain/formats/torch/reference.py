@@ -8,6 +8,7 @@ from mstrain.errors import ModelError
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.torch import sizes
 from mstrain.formats.torch.runs import Runner
+from mstrain.passes.draws import always_drawn
 
 _TOLERANCE = 1e-2
 """Far above what rounding does to a deep network, and below what a wrong op does."""
@@ -31,6 +32,7 @@ class Reference:
         """Refuse a model whose `run` gives other results than the module."""
         # Runtimes break ties differently, and an example of zeros is full of them.
         chooses = any(node.op in _CHOOSING for node in file.graph.nodes)
+        drawn = file.graph.descendants(always_drawn(file.graph))
         for inputs, outputs in self._samples:
             try:
                 results = run([x.numpy() for x in inputs])
@@ -38,9 +40,9 @@ class Reference:
                 if inputs is self._samples[-1][0]:
                     raise
                 continue  # The model has a fixed batch, and says so.
-            for (name, tensor), found in zip(outputs.items(), results):
+            for (name, tensor), found, value in zip(outputs.items(), results, file.graph.outputs):
                 expected = tensor.detach().numpy()
-                if found.shape != expected.shape or (not chooses and _differ(found, expected)):
+                if found.shape != expected.shape or (not chooses and value not in drawn and _differ(found, expected)):
                     shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
                     raise ModelError(
                         f"the traced model differs from the module in output {name!r}, for inputs of shapes {shapes}. "

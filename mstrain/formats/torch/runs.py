@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mstrain.formats.torch.draws import CallSite
 from mstrain.formats.torch.interception import Interception
 from mstrain.formats.torch.interface import Interface, widened
 
@@ -38,6 +39,7 @@ class Runner:
     Attributes:
         modes: The `training` flag that each layer gets. One that is not listed is in evaluation mode.
         assumes_finite: As for `Interception`.
+        always_drawn: Where the module draws random numbers in evaluation mode, once that is known.
         parameters: The copies, under every name that each has.
     """
 
@@ -45,6 +47,7 @@ class Runner:
         self.module, self.interface = module, interface
         self.modes: Mapping[nn.Module, bool] = {}
         self.assumes_finite = False
+        self.always_drawn: frozenset[CallSite] | None = None
         self._copies = {id(x): nn.Parameter(widened(x), requires_grad=False) for x in module.parameters()}
         self.parameters = {name: self._copies[id(x)] for name, x in module.named_parameters(remove_duplicate=False)}
 
@@ -69,7 +72,7 @@ class Runner:
             yield
 
     def interception(self) -> Interception:
-        return Interception(assumes_finite=self.assumes_finite)
+        return Interception(assumes_finite=self.assumes_finite, always_drawn=self.always_drawn)
 
     def call(self, inputs: Sequence[Tensor], interception: Interception | None = None) -> dict[str, Tensor]:
         """The outputs of the module, which must be `prepared`."""

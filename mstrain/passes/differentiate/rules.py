@@ -89,7 +89,7 @@ RULES = Registry[Rule]()
 _rule = RULES.register
 
 
-@_rule("Identity", "Dropout", "Cast", *(name for name, definition in OPS.items() if definition.reshapes))
+@_rule("Identity", "Dropout", "Noise", "Cast", *(name for name, definition in OPS.items() if definition.reshapes))
 def _same_elements(back: Backward) -> Gradients:
     return {0: back.builder.reshape(back.dy, back.shape(0))}
 
@@ -187,6 +187,11 @@ def _without_masked_rows(graph: Graph, y: str) -> str:
     fill, cleaned = graph.constant(filler), readers["Where"].outputs[0]
     is_zeroed = (condition, kept) == (readers["IsNaN"].outputs[0], y) and fill is not None and not fill.any()
     return cleaned if is_zeroed and graph.types[cleaned] == graph.types[y] else y
+
+
+@_rule("RandomDraw")
+def _random_draw(back: Backward) -> Gradients:
+    return {}
 
 
 @_rule("DropoutTraining")

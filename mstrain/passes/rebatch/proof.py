@@ -158,11 +158,13 @@ class Proof:
         """The plans that fit the options of a node's inputs, whose places become the options of its outputs."""
         batched = self._batched(node)
         if not batched:
-            return []
-        position, name = batched[0]
-        if node.subgraphs:
+            if not self._draws_for_examples(node):
+                return []
+            plans = [NodeBatchAxes((BatchAxis(0),), (BatchAxis(0),))]
+        elif node.subgraphs:
             plans = [self._plan_control(self, node)]
         else:
+            position, name = batched[0]
             plans = [plan for place in self.options[name] for plan in self._plans(node, position, place)]
         plans = [
             plan
@@ -176,6 +178,13 @@ class Proof:
             if name and (places := list(filter(None, candidates))):
                 self.options[name] = list(dict.fromkeys(places))[:_MOST_PLACES]
         return plans
+
+    def _draws_for_examples(self, node: Node) -> bool:
+        """Whether a node that reads no example draws a row of random numbers for each, which must not be repeated."""
+        if node.op not in ("Random", "Noise"):
+            return False
+        shape = self.shape(node.outputs[0])
+        return shape[:1] == (self.batch,) and shape != (1,)
 
     def _plans(self, node: Node, position: int, place: BatchAxis) -> Iterator[NodeBatchAxes]:
         if OPS[node.op].reshapes:

@@ -35,7 +35,7 @@ def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run
         for run.step, raw in enumerate(batches.epoch()):
             batch = session.check(*raw)
             step_begin(run)
-            totals.add(session.evaluate(batch, advance=True))
+            totals.add(session.evaluate(batch, run.step, advance=True))
             step_end(run)
             if run.stop_requested:
                 break

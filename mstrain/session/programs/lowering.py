@@ -9,6 +9,7 @@ from mstrain.graph.windows import inverse
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.dequantize import dequantize_at_readers
 from mstrain.passes.differentiate import differentiate
+from mstrain.passes.draws import with_draws
 from mstrain.passes.driver import Observer, Pass, run_passes
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.fusion import half_precision
@@ -45,6 +46,7 @@ def _model_passes(state: "_Lowering") -> list[Pass]:
         Pass(specialize, spec.shapes, changes=("types",)),
         # Before `merge_dense_layers`, which removes each Dropout that is still off.
         Pass(training_forms, spec.moving, spec.dropping, when=training, changes=("inputs", "updates")),
+        Pass(with_draws, when=not training, changes=("inputs",)),
         # These match what exporters write, so they come before the layout pass moves Transposes.
         Pass(stable_forms),
         Pass(merge_dense_layers),

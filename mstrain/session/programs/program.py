@@ -5,9 +5,10 @@ import operator
 import weakref
 from typing import Any, Protocol
 
+from mstrain.graph import RANDOM_KEY
 from mstrain.passes.dequantize import part_names
 from mstrain.session.programs.compiler import compile_spec
-from mstrain.session.programs.spec import ProgramSpec
+from mstrain.session.programs.spec import PREDICTING, ProgramSpec, random_key
 from mstrain.session.store import Store
 
 _ALWAYS_PREPARED = 8
@@ -34,6 +35,7 @@ class Program:
         self.main.updated = tuple(spec.stored_as.get(name, name) for name in self.main.updated)
         self.main.read = tuple(spec.stored_as.get(name, name) for name in self.main.read)
         taken = set(self.main.inputs)
+        self._draws = RANDOM_KEY in taken
         parts = {name: part_names(name) for name in spec.graph.variables}
         self._quantized = {name: names for name, names in parts.items() if not taken.isdisjoint(names)}
         self._prepared: dict[str, Any] = {}
@@ -56,6 +58,9 @@ class Program:
                 inputs = dict(inputs)
                 for name, names in self._quantized.items():
                     inputs.update(zip(names, store.values[name].parts))
+            if self._draws and RANDOM_KEY not in inputs:
+                inputs = inputs | {RANDOM_KEY: random_key(PREDICTING, store.draws)}
+                store.draws += 1
             return self.main(store.values, inputs)
 
     def _make_room(self, store: Store) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
+import numpy as np
+
 from mstrain.graph import Graph
 from mstrain.graph.windows import Ints
 from mstrain.session.optimizers.base import BaseOptimizer
@@ -11,6 +13,8 @@ from mstrain.session.optimizers.base import BaseOptimizer
 TOTAL_WEIGHT = "<total weight>"
 REPORT_HEAD = 3
 """A report starts with whether the step was accepted, the loss and the batch's weight."""
+PREDICTING, EVALUATING = 0x5BD1E995, 0x27D4EB2F
+"""Added to a seed, they keep the random numbers of predictions and evaluations apart from those of training."""
 
 
 class Goal(StrEnum):
@@ -44,7 +48,7 @@ class ProgramSpec:
         frozen: The variables that no step changes while this program is in use.
         differentiated: Whether the graph ends in the gradients of `trainable` already, as a stored step does.
         moving: The running means of the BatchNorm nodes that use batch statistics.
-        dropping: The outputs of the Dropout nodes that drop.
+        dropping: The outputs of the nodes that draw random numbers in training.
         kept_share: How much of the activations to keep for the backward pass, rather than compute again.
         stored_as: The variables that have another name in the store.
     """
@@ -63,6 +67,11 @@ class ProgramSpec:
     precision: str = "float32"
     kept_share: float = 1.0
     stored_as: Mapping[str, str] = field(default_factory=dict)
+
+
+def random_key(seed: int, count: int) -> np.ndarray:
+    """The input `RANDOM_KEY` for the run number `count`."""
+    return np.array([seed % 2**32, count % 2**32], np.uint32)
 
 
 def accumulator(weight: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.draws import always_drawn
 from mstrain.passes.specialize import specialize
 from mstrain.session.lru_cache import LruCache
 from mstrain.session.objectives.batch import Batch, BatchTypes
@@ -107,6 +108,7 @@ class StepCache:
         can_split = bool(
             self._setup.memory_budget
             and independent
+            and not always_drawn(self._network.graph)
             and not self._specs.objective.has_function
             and all(kind.shape[:1] == (types.size,) for kind in types.flat)
             and all(self._network.batched_inputs)

@@ -20,7 +20,7 @@ from mstrain.session.objectives.base import Extents
 from mstrain.session.objectives.batch import Batch, check_batch
 from mstrain.session.objectives.choice import adopt, place_loss
 from mstrain.session.objectives.summed import SummedLoss, UnplacedLoss
-from mstrain.session.programs.spec import REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient
+from mstrain.session.programs.spec import EVALUATING, REPORT_HEAD, TOTAL_WEIGHT, Goal, given_gradient, random_key
 from mstrain.session.training.carry import CarriedState
 from mstrain.session.training.optimizer_state import OptimizerState
 from mstrain.session.training.setup import Setup
@@ -189,10 +189,14 @@ class TrainSession:
         if self.pending[0]:
             self._apply(Goal.APPLY_ACCUMULATED, {TOTAL_WEIGHT: np.float32(self.pending[1])})
 
-    def evaluate(self, batch: Batch, *, advance: bool = False) -> Outcome:
-        """With `advance`, the next batch goes on from this one's state."""
+    def evaluate(self, batch: Batch, position: int = 0, *, advance: bool = False) -> Outcome:
+        """With `advance`, the next batch goes on from this one's state.
+
+        Any random numbers follow from the seed and the batch's `position`, so that all evaluations can be compared.
+        """
+        key = {RANDOM_KEY: random_key(self.progress.seed + EVALUATING, position)}
         batch = self.state.fed(batch)
-        outcome, results = self._run(self.steps.for_batch(Goal.EVALUATE, batch), batch)
+        outcome, results = self._run(self.steps.for_batch(Goal.EVALUATE, batch), batch, key)
         if advance:
             self._advance(results)
         return outcome
@@ -228,9 +232,10 @@ class TrainSession:
                 self.optimizer.count_update()
         return accepted
 
-    def _run(self, step: CompiledStep, batch: Batch, factors: Mapping[str, Any] = {}) -> tuple[Outcome, list[Any]]:
-        inputs = dict(zip(step.names, batch.arrays), **factors)
-        inputs[RANDOM_KEY] = np.array([self.progress.seed % 2**32, self.progress.steps % 2**32], np.uint32)
+    def _run(self, step: CompiledStep, batch: Batch, given: Mapping[str, Any] = {}) -> tuple[Outcome, list[Any]]:
+        inputs = dict(zip(step.names, batch.arrays))
+        inputs[RANDOM_KEY] = random_key(self.progress.seed, self.progress.steps)
+        inputs.update(given)
         report, *others = step.program(self.network.store, inputs)
         report = np.asarray(report)
         measured = [

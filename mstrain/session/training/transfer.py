@@ -13,6 +13,7 @@ from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, TensorType
 from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.draws import always_drawn
 from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
 from mstrain.session.lru_cache import LruCache
@@ -93,7 +94,9 @@ class TransferSession:
         if not self.active or self._network.graph.variables <= set(self._changing):
             return None, spec
         graph, data = specialize(spec.graph, spec.shapes), self._network.inputs.names
-        late = graph.descendants([*self._changing, *spec.dropping, *set(graph.input_names).difference(data)])
+        late = graph.descendants(
+            [*self._changing, *spec.dropping, *always_drawn(graph), *set(graph.input_names).difference(data)]
+        )
         early = graph.descendants(data) - late
         rest = tuple(node for node in graph.nodes if early.isdisjoint(node.outputs))
         wanted = graph.results.union(*(node.reads for node in rest))

@@ -196,7 +196,7 @@ def clamped_in_place(m, x):
         (lambda m, x: ClippedGradient.apply(m.layer(x)), None, "custom autograd function ClippedGradient"),
         (hooked, None, "hook"),
         (clamped_in_place, None, "in place through .data"),
-        (lambda m, x: m.layer(x) + torch.randn(2), None, "other results in each call"),
+        (lambda m, x: m.layer(x) + np.random.rand(), None, "other results in each call"),
         (lambda m, x: m.layer(x if x.sum() > 0 else -x), None, r"depends on the data, at .*test_modules.py:\d+"),
         (lambda m, x: m.layer(x), nn.Linear(5, 2), "fails on the examples.*4x6 and 5x2"),
         (lambda m, x: m.layer(x), nn.LazyLinear(2), "'layer.weight' has no shape yet"),

@@ -70,7 +70,7 @@ def test_a_parameter_that_no_gradient_reaches_does_not_train():
 
 
 def test_what_training_alone_does_is_left_out_with_a_warning():
-    noisy = Net(lambda m, x: x + 0.1 * torch.randn_like(x) if m.training else x)
+    noisy = Net(lambda m, x: x + torch.poisson(torch.ones_like(x)) if m.training else x)
     skipped = Net(lambda m, x: x if m.training and torch.rand([]) < 0.1 else m.drop(2 * x), drop=nn.Dropout(0.3))
     never_skipped = Net(lambda m, x: x if m.training and torch.rand([]) < 0 else F.dropout(x, 0.2, m.training))
     module = nn.Sequential(nn.Linear(6, 3), noisy, skipped, never_skipped)

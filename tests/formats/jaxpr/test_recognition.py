@@ -226,7 +226,7 @@ def test_a_function_that_needs_a_number_keeps_the_examples_batch():
 def test_every_unsupported_primitive_that_matters_is_listed():
     def apply(p, x):
         jax.lax.lgamma(x)
-        return jax.lax.digamma(x) * jax.random.normal(jax.random.key(0), x.shape)
+        return jax.lax.digamma(x) * jax.random.normal(jax.random.key(0), x.shape[1:])
 
     with pytest.raises(ModelError, match=r"(?s)digamma.*deterministic") as caught:
         read(apply, {}, [normal(1, 2)])

@@ -76,12 +76,24 @@ def test_masks_are_new_in_each_step_and_predictions_take_their_mean(dropout, mea
         lambda x: x + kept(x),
         lambda x: x * (2 * kept(x) - 1),
         lambda x: jnp.where(kept(x), x, 1),
-        lambda x: jnp.where(mask := kept(x), x, 0) + jnp.where(mask, 0, -x),
         lambda x: x * (random.uniform(KEY, x.shape, maxval=2) < 0.5),
+    ],
+)
+def test_other_uses_of_random_numbers_draw_in_predictions_too(function):
+    model, x = Model.from_jax(gained(function), GAIN, normal(1, 400)), normal(50, 400)
+    first, second = model(x), model(x)
+    assert not np.array_equal(first, second)
+    assert np.mean(first == x) == pytest.approx(float(np.mean(function(x) == x)), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.where(mask := kept(x), x, 0) + jnp.where(mask, 0, -x),
         lambda x: x * random.key_data(random.split(KEY)[0])[0],
     ],
 )
-def test_other_uses_of_random_numbers_are_refused(function):
+def test_a_mask_with_a_second_use_and_the_bits_of_a_key_are_refused(function):
     with pytest.raises(ModelError, match="only as dropout masks"):
         read(gained(function), GAIN, [normal(1, 400)])
 

@@ -17,7 +17,9 @@ def cases():
     with warnings.catch_warnings(action="ignore"):
         found = collect_testcases(None)
     # These drop at random when they are run, where we drop only in a training step.
-    return {case.name: case for case in found if "training_dropout" not in case.name or "zero_ratio" in case.name}
+    found = [case for case in found if "training_dropout" not in case.name or "zero_ratio" in case.name]
+    # These expect the numbers that NumPy's generator gave.
+    return {case.name: case for case in found if "bernoulli" not in case.name}
 
 
 def _array(value):

@@ -31,10 +31,11 @@ def with_layers(graph: Graph, sizes: Sizes, on_data: Set[str]) -> Graph:
         graph.replace(outputs=(*graph.outputs, *unread)), [mean, guarded_mean], [mean_of_means], sizes=sizes
     )
     norms = [batch_norms(whole, on_data), layer_norm, group_norm, transposed_layer_norm]
-    layers = [softmax, *norms, *Dropouts().rules, activations(ALL_KINDS), guarded_softplus, exp_of_log_sigmoid]
+    dropouts = Dropouts()
+    layers = [softmax, *norms, *dropouts.rules, activations(ALL_KINDS), guarded_softplus, exp_of_log_sigmoid]
     merges = [merged_dropout, reshaped_group_norm, _merged_reshapes, scales_and_biases(on_data)]
     live = whole.replace(outputs=graph.outputs, nodes=whole.cut(graph.outputs).nodes)
-    return rewrite(live, layers, merges, sizes=sizes).pruned()
+    return dropouts.with_noise(rewrite(live, layers, merges, sizes=sizes).pruned())
 
 
 @rule(Apply("Reshape", Apply(("Reshape", "Squeeze"), Capture("x"))))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mstrain.formats.jaxpr.emitter import UNSUPPORTED
-from mstrain.graph import Node
+from mstrain.graph import Graph, Node
+from mstrain.ops.random import Distribution
 from mstrain.passes.patterns import Apply, Capture, Match, Number, Pattern, Through, reshaped
 from mstrain.passes.rules import Rule, RuleBuilder, new_node, rule
 
@@ -42,8 +43,8 @@ class _Mask(NamedTuple):
 class Dropouts:
     """The rules, for one sweep, that put `share * Dropout(ones)` in the place of a mask in a product.
 
-    Outside training that is the mask's mean. A mask that several values share stays one. Any other use of the random
-    numbers is left alone, and so refused.
+    Outside training that is the mask's mean. A mask that several values share stays one. Numbers that are a mask and
+    something else too are left alone, and so refused.
     """
 
     def __init__(self) -> None:
@@ -57,6 +58,15 @@ class Dropouts:
         self._dropouts: dict[str, tuple[_Mask, str]] = {}
         # The values that have been multiplied by a mask's share, which a later factor may undo.
         self._shrunk: dict[str, tuple[_Mask, Node]] = {}
+
+    def with_noise(self, graph: Graph) -> Graph:
+        """After the sweep, a Random node for each draw that has a row for each example and has served as no mask."""
+
+        def drawn(node: Node) -> Node:
+            is_noise = node.op == UNSUPPORTED and node.attrs.get("uniform") and node.output(0) not in self._dropouts
+            return node.replace(op="Random", attrs={"kind": Distribution.UNIFORM}) if is_noise else node
+
+        return graph.replace(nodes=tuple(map(drawn, graph.nodes)))
 
     def _multiplier(self, builder: RuleBuilder, match: Match, mask: _Mask) -> str | None:
         """`mask / share`. Random numbers that give two different masks have no such form."""

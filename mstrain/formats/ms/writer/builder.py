@@ -72,7 +72,7 @@ class LiteBuilder(Legalizer):
         return any(name in self.origins and not isinstance(self.tensors.get(name), Quantized) for name in node.inputs)
 
     def _fold(self, node: Node) -> bool:
-        if node.subgraphs or node.refs or node.op == "Mark":
+        if node.subgraphs or node.refs or node.op in ("Mark", "Random"):
             return False
         if self._would_lose_weight(node) or not all(map(self.is_fixed, node.reads)):
             return False

@@ -8,6 +8,7 @@ from mstrain.formats.onnx.readers import (  # noqa: F401
     fused,
     layers,
     quantized,
+    random,
     recurrent,
     sampling,
     sequences,

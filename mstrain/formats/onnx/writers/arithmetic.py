@@ -13,6 +13,7 @@ from mstrain.graph import Node, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
 from mstrain.ops.activations import GELU_TANH_CUBIC, GELU_TANH_SLOPE
+from mstrain.ops.random import Distribution
 from mstrain.passes.analysis.sizes import Sizes
 
 _SAME_MEANING = {ours: theirs for theirs, ours in names.SAME_MEANING.items()}
@@ -120,6 +121,11 @@ def activation(builder: OnnxBuilder, x: str, *, kind: str, alpha: float, beta: f
         gate = builder.add("Tanh", builder.add("Mul", cubic, builder.constant(GELU_TANH_SLOPE)))
     doubled = builder.add("Mul", x, builder.add("Add", gate, builder.constant(1.0)))
     return builder.add("Mul", doubled, builder.constant(0.5))
+
+
+@writer("Random")
+def random(builder: OnnxBuilder, like: str, *, kind: Distribution) -> str:
+    return builder.add(f"Random{kind.title()}Like", like)
 
 
 @writer("Dropout")

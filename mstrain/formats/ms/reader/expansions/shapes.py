@@ -10,6 +10,7 @@ from mstrain.formats.ms.schema import FLOAT32, dtype_of
 from mstrain.formats.ms.table import PAD_MODES
 from mstrain.graph import Node
 from mstrain.graph.enums import Reduction
+from mstrain.ops.random import Distribution
 from mstrain.passes import marks
 
 
@@ -115,6 +116,21 @@ def _fill(builder: TypedBuilder, lite: Node) -> None:
     else:
         shape, value = lite.inputs
     builder.result("Expand", builder.reshaped(value, ()), shape=builder.attribute(shape))
+
+
+@reads("RandomStandardNormal", "UniformReal")
+def _random(builder: TypedBuilder, lite: Node) -> None:
+    zeros = builder.add("Expand", builder.constant(np.float32(0)), shape=builder.attribute(lite.inputs[0]))
+    builder.result("Random", zeros, kind=Distribution.UNIFORM if lite.op == "UniformReal" else Distribution.NORMAL)
+
+
+@reads("RandomNormal")
+def _random_like(builder: TypedBuilder, lite: Node) -> None:
+    drawn = builder.add("Random", lite.inputs[0], kind=Distribution.NORMAL)
+    for op, value, neutral in (("Mul", lite.attrs["scale"], 1), ("Add", lite.attrs["mean"], 0)):
+        if value != neutral:
+            drawn = builder.add(op, drawn, builder.constant(np.float32(value), f"{lite.name}/value"))
+    builder.result("Identity", drawn)
 
 
 @reads("Rank")

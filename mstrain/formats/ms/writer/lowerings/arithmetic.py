@@ -13,6 +13,7 @@ from mstrain.formats.ms.writer.lowerings.registry import lowers, put
 from mstrain.graph import Node, Ref, narrow_dtype
 from mstrain.graph.enums import Activation, Reduction
 from mstrain.ops import attributes
+from mstrain.ops.random import Distribution
 from mstrain.passes.analysis.sizes import Sizes
 
 _CASTS = {("float32", "int32"), ("bool", "int32"), *((name, "float32") for name in ("bool", "int32", "uint8"))}
@@ -214,6 +215,15 @@ def _on_axis(builder: LiteBuilder, node: Node) -> Values:
 def _quantize(builder: LiteBuilder, node: Node) -> Values:
     """Lite converts to no narrower type than int32. The readers of the levels are lowered with the type that they find."""
     return builder.decompose(node.replace(attrs={**node.attrs, "dtype": np.dtype(np.int32)}))
+
+
+@lowers("Random", "RandomDraw")
+def _random(builder: LiteBuilder, node: Node) -> Values:
+    """Lite's UniformReal gives the same numbers in each run, so uniform ones are the quantiles of normal ones."""
+    if node.attrs["kind"] == Distribution.NORMAL:
+        return builder.emit("RandomNormal", node.inputs[:1], node.outputs, scale=1.0)
+    (drawn,) = builder.emit("RandomNormal", node.inputs[:1], [builder.like(node.outputs[0])], scale=0.5**0.5)
+    return builder("Add", builder("Mul", builder("Erf", drawn), 0.5), 0.5)
 
 
 @lowers("Mark")
