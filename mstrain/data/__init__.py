@@ -5,8 +5,11 @@ from mstrain.data.audio import AudioFiles, AudioFolder
 from mstrain.data.csv_file import CsvFile
 from mstrain.data.dataset import Dataset
 from mstrain.data.images import ImageFiles, ImageFolder
+from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
+from mstrain.data.masks import ImageMasks
 from mstrain.data.preprocessing import Rows
+from mstrain.data.windows import Windows
 
 __all__ = [
     "AudioFiles",
@@ -16,7 +19,10 @@ __all__ = [
     "IdxFile",
     "ImageFiles",
     "ImageFolder",
+    "ImageMasks",
+    "JoinedLoader",
     "Loader",
     "NumpyFile",
     "Rows",
+    "Windows",
 ]

@@ -14,6 +14,7 @@ from mstrain.data import mapping
 from mstrain.data.loader import HELD_OUT_NAMES, Loader, element_count, example_shape, sole_input
 from mstrain.data.pixels import ImageFormat, ImageOptions, is_channels_first, refuse_unscaled_pixels
 from mstrain.data.rows import RowFormat, recorded_table, scaling_error
+from mstrain.data.scales import Sample
 from mstrain.files import PathLike
 from mstrain.graph import fits
 
@@ -67,9 +68,12 @@ class ArrayLoader(Loader):
     def _could_be_images(self) -> bool:
         return len(self._x) == 1 and self._first.dtype == np.uint8 and self._first.ndim in (2, 3, 4)
 
+    def scaled_rows(self, indices: np.ndarray | None) -> Sample | None:
+        return (self._view, indices) if self._rows else None
+
     def fitted_to(self, indices: np.ndarray | None = None) -> Self:
         fitted = copy.copy(self)
-        fitted._rows = self._rows and self._rows.fitted_to(self._view, indices)
+        fitted._rows = self._rows and self._rows.fitted_to(self.scaled_rows(indices))
         return fitted
 
     def _adapt(self, inputs: tuple[Any, ...] | None, metadata: Mapping[str, Any]) -> None:
@@ -106,7 +110,8 @@ class ArrayLoader(Loader):
 
     def _preprocessing(self) -> dict[str, Any]:
         if self._rows:
-            return {"table": self._table | self._rows.metadata()}
+            # A model of windows keeps the scales of its columns, not those of each value.
+            return {"table": self._table | ({} if "window" in self._table else self._rows.metadata())}
         return {} if self._format is None else self._format.metadata()
 
     def _contents(self) -> Iterable[np.ndarray]:

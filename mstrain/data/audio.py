@@ -1,17 +1,21 @@
 """Loaders of sound files."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mstrain import checks
-from mstrain.data.clip_cache import ClipCache
+from mstrain.data.disk_cache import DiskCache
 from mstrain.data.folders import ClassFolders, FileLoader, version
 from mstrain.data.loader import agreed, example_shape, sole_input
+from mstrain.data.ragged import Ragged, differs_in_length
 from mstrain.files import PathLike
 
 _DEFAULT_RATE, _HIGHEST_RATE = 16000, 768000
+_BLANK = 0
+"""What CTC takes for the padding after a transcript."""
 
 
 class AudioFiles(FileLoader):
@@ -46,13 +50,15 @@ class AudioFiles(FileLoader):
         sample_rate: int | None = None,
         length: int | None = None,
     ) -> None:
+        if differs_in_length(labels):
+            labels = np.asarray(replace(Ragged.of("labels", labels), fill=_BLANK))
         super().__init__(paths, labels, classes=classes)
         self._asked = _checked(sample_rate, length)
         self._rate, self._length = self._asked[0] or _DEFAULT_RATE, self._asked[1]
         self._shape: tuple[int, ...] | None = None
         self._lengths: np.ndarray | None = None
         # Bound copies share this, so that a second `fit` does not decode all again.
-        self._cache = ClipCache()
+        self._cache = DiskCache()
 
     @property
     def sample_rate(self) -> int:

@@ -207,13 +207,12 @@ class Indexed(Batches):
         return replace(self, dataset=self.dataset.fitted_to(self.subset))
 
     def split(self, share: float) -> tuple["Indexed", "Indexed"]:
-        """These batches without a random `share` of the examples, and plain batches of that share."""
-        held_out = round(self.count * share)
-        if not 0 < held_out < self.count:
+        """These batches without a `share` of the examples, and plain batches of that share."""
+        trained, held_out = self.dataset.holding_out(share, np.random.default_rng([self.seed, _SPLIT]))
+        if not len(trained) or not len(held_out):
             raise ValueError(f"validation_split: {share} of {self.count} examples leaves one side empty")
-        order = np.random.default_rng([self.seed, _SPLIT]).permutation(self.count)
-        rest = replace(self, subset=np.sort(order[held_out:])).fitted()
-        return rest, replace(rest, subset=np.sort(order[:held_out]), shuffle=False, augment=False, fill=False)
+        rest = replace(self, subset=trained).fitted()
+        return rest, replace(rest, subset=held_out, shuffle=False, augment=False, fill=False)
 
     def _order(self, epoch: int) -> np.ndarray | None:
         """The positions of an epoch's examples, or None for all of them in turn."""

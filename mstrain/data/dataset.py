@@ -1,10 +1,13 @@
 """What `fit`, `evaluate` and `predict` need of a loader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import singledispatch
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from mstrain.ops.training.losses import IGNORED_LABEL
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 """What people call the labels among columns or a batch's entries, the likeliest first."""
@@ -15,11 +18,42 @@ def is_frame(x: Any) -> bool:
     return hasattr(type(x), "columns") and hasattr(x, "__array__")
 
 
+class ModelOutput(NamedTuple):
+    """What a model gives for one example, and how its loss reads the labels.
+
+    Attributes:
+        class_axes: The axes of `shape` that may hold classes.
+        has_classes: The labels are classes, rather than quantities.
+        is_exclusive: Each example, step or pixel has one class of several.
+        is_free: The loss is a user's function, which may take labels of any shape.
+        ignored: The label that does not count.
+    """
+
+    shape: tuple[int, ...]
+    class_axes: tuple[int, ...] = ()
+    has_classes: bool = False
+    is_exclusive: bool = False
+    is_free: bool = False
+    ignored: int = IGNORED_LABEL
+
+
+@singledispatch
+def join(first: Any, second: Any) -> Any:
+    """`first + second`. The loader that this gives is itself a `Dataset`, so its module registers what can be joined."""
+    return NotImplemented
+
+
 class Dataset(ABC):
     """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    def __add__(self, other: Any) -> Any:
+        return join(self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return join(other, self)
 
     @abstractmethod
     def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
@@ -36,6 +70,19 @@ class Dataset(ABC):
             ValueError: If the loader's class names or preprocessing contradict those that the model was trained with.
         """
         return self
+
+    def aimed_at(self, output: Callable[[tuple[int, ...]], ModelOutput]) -> "Dataset":
+        """This data, with labels that suit the model's output. `fit` and `evaluate` call it after `bind`.
+
+        Args:
+            output: Takes the shape of one example. What it gives has the `shape` of the output for that example.
+        """
+        return self
+
+    def holding_out(self, share: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """For `validation_split`: the positions of the examples that train, and of the `share` that is held out."""
+        order, count = rng.permutation(len(self)), round(len(self) * share)
+        return np.sort(order[count:]), np.sort(order[:count])
 
     def fitted_to(self, indices: np.ndarray | None = None) -> "Dataset":
         """This data, with any preprocessing that is learnt taken from the examples at `indices` alone, or from all.

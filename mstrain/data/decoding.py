@@ -4,6 +4,8 @@ import math
 import struct
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
@@ -33,13 +35,20 @@ _TURNS = {
 
 def read(path: str, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
     """The uint8 pixels [height, width, channels] of a file, turned upright and resized."""
+    with opened(path) as image:
+        # A large JPEG decodes many times faster at a fraction of its size.
+        image.draft(None, (2 * max(form.size),) * 2)
+        image.load()
+        turn = turn_of(image)
+        return _fit(image if turn is None else image.transpose(turn), form, crop)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Image.Image]:
+    """A file's image. Whatever fails while it is in use becomes an error that names the file."""
     with open(path, "rb") as file:
         try:
-            image = _opened(file)
-            # A large JPEG decodes many times faster at a fraction of its size.
-            image.draft(None, (2 * max(form.size),) * 2)
-            image.load()
-            return _fit(_upright(image), form, crop)
+            yield _image_in(file)
         except Image.UnidentifiedImageError as error:
             raise ValueError(f"{path}: expected an image, in one of the formats {', '.join(_FORMATS)}") from error
         # Pillow's readers meet damaged bytes with exceptions of many types.
@@ -47,7 +56,7 @@ def read(path: str, form: ImageFormat, crop: Numbers | None) -> np.ndarray:
             raise ValueError(f"{path}: cannot read the image: {error}") from error
 
 
-def _opened(file: IO[bytes]) -> Image.Image:
+def _image_in(file: IO[bytes]) -> Image.Image:
     try:
         return Image.open(file, formats=_FORMATS)
     except UserWarning:
@@ -56,13 +65,12 @@ def _opened(file: IO[bytes]) -> Image.Image:
             return Image.open(file, formats=_FORMATS)
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Apply the EXIF orientation. `ImageOps.exif_transpose` fails if any other tag has a wrong type."""
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What the EXIF orientation asks for. `ImageOps.exif_transpose` fails if any other tag has a wrong type."""
     try:
-        turn = _TURNS.get(_exif_orientation(image.info.get("exif", b"")) or image.getexif().get(_ORIENTATION, 1))
+        return _TURNS.get(_exif_orientation(image.info.get("exif", b"")) or image.getexif().get(_ORIENTATION, 1))
     except Exception:
-        turn = None  # An EXIF block that cannot be read says nothing, and viewers show such a photo as it is stored.
-    return image if turn is None else image.transpose(turn)
+        return None  # An EXIF block that cannot be read says nothing, and viewers show such a photo as it is stored.
 
 
 def _exif_orientation(block: bytes) -> int | None:
@@ -90,14 +98,18 @@ def _fit(image: Image.Image, form: ImageFormat, crop: Numbers | None) -> np.ndar
         image = image.convert(mode)
     height, width = form.size
     if crop is not None or image.size != (width, height):
-        area, across, down = crop or (1.0, 0.5, 0.5)
-        scale = min(image.width / width, image.height / height)
-        whole = (width * scale, height * scale) if form.resize == "crop" else image.size
-        wide, high = (min(side * math.sqrt(area), most) for side, most in zip(whole, image.size))
-        left, top = across * (image.width - wide), down * (image.height - high)
-        box = (left, top, min(left + wide, image.width), min(top + high, image.height))
-        image = image.resize((width, height), Image.Resampling.BILINEAR, box)
+        image = image.resize((width, height), Image.Resampling.BILINEAR, part_of(image, form, crop))
     return np.asarray(image).reshape(height, width, form.channels)
+
+
+def part_of(image: Image.Image, form: ImageFormat, crop: Numbers | None) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of what the model gets to see."""
+    (height, width), (area, across, down) = form.size, crop or (1.0, 0.5, 0.5)
+    scale = min(image.width / width, image.height / height)
+    whole = (width * scale, height * scale) if form.resize == "crop" else image.size
+    wide, high = (min(side * math.sqrt(area), most) for side, most in zip(whole, image.size))
+    left, top = across * (image.width - wide), down * (image.height - high)
+    return left, top, min(left + wide, image.width), min(top + high, image.height)
 
 
 def _opaque(image: Image.Image) -> Image.Image:

@@ -21,6 +21,7 @@ def key(name: str) -> str:
 
 def is_whole(values: np.ndarray) -> bool:
     """Whether all values are whole numbers."""
+    values = np.asarray(values)
     return values.dtype.kind in "biu" or (values.dtype.kind == "f" and bool((values == np.floor(values)).all()))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mstrain.data import digests
 from mstrain.data.dataset import Dataset
 from mstrain.data.labels import class_names, class_numbers, is_whole, rarest_class, recorded_names, sorted_names
+from mstrain.data.scales import Sample
 
 NUMBERED_CLASSES = 1000
 """Whole numbers below this are class numbers, also as the names of folders."""
@@ -58,6 +59,10 @@ class Loader(Dataset):
     def place(self, index: int) -> str:
         """Where an example is, for a message."""
         return f"{self._source}, example {index + 1}"
+
+    def scaled_rows(self, indices: np.ndarray | None) -> Sample | None:
+        """The rows of the examples at `indices`, if they are standardised."""
+        return None
 
     def _raw_labels(self) -> np.ndarray | None:
         """The labels as the files have them."""

@@ -10,6 +10,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.array_files import ArrayLoader
 from mstrain.data.dataset import Dataset, is_frame
+from mstrain.data.frames import column_names
 from mstrain.data.labels import class_numbers, key, listed, place_in_y, recorded_names, sorted_names
 from mstrain.data.loader import element_count, example_shape
 from mstrain.data.pixels import refuse_unscaled_pixels
@@ -121,12 +122,12 @@ class Preprocessor:
         """The frame's column of labels, if it has the one that the model was trained on."""
         if self._table.get("label") is None or "columns" not in self._table:
             return None
-        name = {key(str(name)): name for name in _column_names(frame)}.get(key(str(self._table["label"])))
+        name = {key(str(name)): name for name in column_names(frame)}.get(key(str(self._table["label"])))
         return None if name is None else frame[name]
 
     def _features(self, frame: Any) -> tuple[np.ndarray, list[str] | None]:
         """A frame's numbers in the model's order, and their columns' names if they have any."""
-        names = _column_names(frame)
+        names = column_names(frame)
         recorded = checks.texts("columns", self._table.get("columns", ()))
         by_key = {key(str(name)): name for name in names}
         is_named = any(isinstance(name, str) for name in names)
@@ -174,11 +175,6 @@ def _sole(x: Any, name: str) -> Any:
     if isinstance(x, tuple) and len(x) == 1:
         return x[0]
     return x[name] if isinstance(x, Mapping) and list(x) == [name] else x
-
-
-def _column_names(frame: Any) -> list[Any]:
-    # Arrow's `columns` are the values.
-    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
 def _matched(recorded: Sequence[str], names: list[Any]) -> list[Any]:

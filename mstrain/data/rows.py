@@ -12,7 +12,7 @@ from mstrain.data.labels import is_whole
 from mstrain.data.loader import agreed, element_count, example_shape
 from mstrain.data.mapping import block_rows
 from mstrain.data.pixels import refuse_unscaled_pixels
-from mstrain.data.scales import Scales
+from mstrain.data.scales import Sample, Scales
 
 _SAMPLED_ROWS = 256
 
@@ -76,12 +76,9 @@ class RowFormat:
         if not self.standardize:
             refuse_unscaled_pixels(self.source, rows, metadata)
 
-    def fitted_to(self, examples: np.ndarray, indices: np.ndarray | None) -> "RowFormat":
-        """This format, with any scales that it lacks taken from the examples at `indices`, or from all."""
-        if not self.standardize or self.scales is not None:
-            return self
-        rows = np.arange(len(examples)) if indices is None else np.asarray(indices)
-        return replace(self, scales=Scales.of(examples, rows))
+    def fitted_to(self, sample: Sample | None) -> "RowFormat":
+        """This format, with any scales that it lacks taken from `sample`."""
+        return self if sample is None or self.scales else replace(self, scales=Scales.of(sample))
 
     def metadata(self) -> dict[str, Any]:
         shape = {"shape": list(self.shape)} if len(self.shape) > 1 else {}

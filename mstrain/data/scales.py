@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mstrain.data.mapping import block_rows
+from mstrain.graph.enums import Layout
+
+Sample = tuple[np.ndarray, np.ndarray | None]
+"""A table's values, and the rows of them that count, if not all."""
 
 _ROUNDING = 1e-9
 """A column whose deviation is below this share of its mean is constant."""
@@ -24,27 +28,37 @@ class Scales(NamedTuple):
     std: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, rows: np.ndarray) -> "Scales":
-        """The scales of the given rows of `values`. A constant column is only shifted."""
+    def of(cls, *tables: Sample) -> "Scales":
+        """The scales of the given rows of all `tables`. A constant column is only shifted."""
+        chosen = [(values, np.arange(len(values)) if rows is None else np.asarray(rows)) for values, rows in tables]
+        count = sum(len(rows) for _, rows in chosen)
 
         def blocks() -> Iterator[np.ndarray]:
-            size = block_rows(values[0].size)
-            for start in range(0, len(rows), size):
-                yield values[rows[start : start + size]].reshape(-1, values[0].size).astype(np.float64)
+            for values, rows in chosen:
+                size = block_rows(values[0].size)
+                for start in range(0, len(rows), size):
+                    yield values[rows[start : start + size]].reshape(-1, values[0].size).astype(np.float64)
 
-        mean = np.divide(sum(block.sum(axis=0) for block in blocks()), len(rows))
-        std = np.sqrt(sum(np.square(block - mean).sum(axis=0) for block in blocks()) / len(rows))
+        mean = np.divide(sum(block.sum(axis=0) for block in blocks()), count)
+        std = np.sqrt(sum(np.square(block - mean).sum(axis=0) for block in blocks()) / count)
         return cls(mean, np.where(std > _ROUNDING * abs(mean), std, 1.0))
 
     @classmethod
     def recorded(cls, table: Mapping[str, Any], count: int) -> "Scales":
-        """The scales that a model's metadata holds for `count` columns."""
+        """The scales that a model's metadata holds for `count` columns, or for as many values of a whole window."""
         mean, std = (np.array(table.get(name), np.float64) for name in cls._fields)
+        if isinstance(window := table.get("window"), dict) and mean.ndim == std.ndim == 1 and len(mean):
+            mean, std = cls(mean, std).over(count // len(mean), window.get("layout") == Layout.CHANNELS_FIRST)
         if not (mean.shape == std.shape == (count,) and np.isfinite([mean, std]).all() and (std > 0).all()):
             raise ValueError(
                 f"model.metadata['table']: expected a mean, and a std above 0, for each of {count} columns"
             )
         return cls(mean, std)
+
+    def over(self, steps: int, channels_first: bool) -> "Scales":
+        """The scales of each value of a window, in the order in which it is stored."""
+        spread = np.repeat if channels_first else np.tile
+        return Scales(spread(self.mean, steps), spread(self.std, steps))
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
         return (rows - self.mean) / self.std

@@ -19,7 +19,8 @@ _BLOCK_SAMPLES = 1 << 18
 _MOST_UPSAMPLING = 256
 _MOST_OVERSHOOT = 8
 """Lossy codecs and mixing overshoot 1 a little. Floats far beyond that are on another scale."""
-_AUDIBLE_GAIN = 1.001
+_RIPPLE = 1.01
+"""How much the energy of a steady sound may differ among stretches."""
 _SHORT_DATA = re.compile(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", re.MULTILINE)
 _UNKNOWN_SIZE = 0x7F000000
 """A program that writes to a pipe cannot go back to the header, so it announces at least this many bytes."""
@@ -77,7 +78,7 @@ def _whole(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def _loudest(blocks: Iterable[np.ndarray], length: int) -> np.ndarray:
-    """The stretch with the most energy. Where the first has as much, as in a steady sound, that is kept."""
+    """The stretch with the most energy. Of a sound that is steady from the start, that is the first."""
     recent = np.empty(0, np.float32)
     best, most = recent, None
     for block in blocks:
@@ -87,7 +88,8 @@ def _loudest(blocks: Iterable[np.ndarray], length: int) -> np.ndarray:
         sums = np.concatenate([[0], np.square(recent, dtype=np.float64).cumsum()])
         energies = sums[length:] - sums[:-length]
         if most is None:
-            best, most = recent[:length], energies[0] * _AUDIBLE_GAIN
+            starts_at_once = sums[length // 10] > energies[0] / 20
+            best, most = recent[:length], energies[0] * (_RIPPLE if starts_at_once else 1)
         if energies[start := energies.argmax()] > most:
             best, most = recent[start : start + length], energies[start]
     return recent if most is None else best

@@ -59,14 +59,9 @@ class Table:
         return self._count
 
     def _sort_columns(self, sample: list[list[str]]) -> None:
-        self.text, self.remarks = set[int](), set[int]()
-        for position, name in self.names.items():
-            filled = [cells[position] for cells in sample if position < len(cells) and cells[position]]
-            numbers, is_named = sum(map(is_number, filled)), _REMARKS.fullmatch(key(name))
-            if not numbers or numbers < sum(map(is_word, filled)) or (is_named and numbers < len(sample)):
-                self.text.add(position)
-                if is_named or 2 * len(filled) < len(sample) or len(set(filled)) == len(filled) >= _FEWEST_IDENTIFIERS:
-                    self.remarks.add(position)
+        columns = {at: [cells[at] if at < len(cells) else "" for cells in sample] for at in self.names}
+        self.text = {at for at, name in self.names.items() if holds_text(name, columns[at])}
+        self.remarks = {at for at in self.text if holds_remarks(self.names[at], columns[at])}
 
     def _count_rows(self) -> int:
         """The number of rows, but for a last one of totals. A word that other rows have too is a label."""
@@ -132,6 +127,20 @@ class Table:
     def place(self, row: int, position: int) -> str:
         """Where a cell is, for a message."""
         return f"{self.path}, row {row}, column {self.names[position]!r}"
+
+
+def holds_text(name: str, column: list[str]) -> bool:
+    """Whether a column that starts so is one of text, rather than of numbers with some faults."""
+    filled = list(filter(None, column))
+    numbers, is_named = sum(map(is_number, filled)), bool(_REMARKS.fullmatch(key(name)))
+    return not numbers or numbers < sum(map(is_word, filled)) or (is_named and numbers < len(column))
+
+
+def holds_remarks(name: str, column: list[str]) -> bool:
+    """Whether a column of text that starts so holds remarks, identifiers or dates, rather than classes."""
+    filled = list(filter(None, column))
+    is_sparse, is_unique = 2 * len(filled) < len(column), len(set(filled)) == len(filled) >= _FEWEST_IDENTIFIERS
+    return is_sparse or is_unique or bool(_REMARKS.fullmatch(key(name)))
 
 
 def _extent(cells: list[str]) -> int:

@@ -123,7 +123,7 @@ def _check_labels(
             middle = (start + stop) // 2
             start, stop = (start, middle) if fault(start, middle) else (middle, stop)
         reason = str(fault(start, stop) or error).rstrip(".")
-        are_numbered = classes and y[0].dtype.kind in "iu" and 0 <= y[0].min() <= y[0].max() < len(classes)
+        are_numbered = classes and y[0].dtype.kind in "iu" and 0 <= np.min(y[0]) <= np.max(y[0]) < len(classes)
         if classes and are_numbered and len(classes) > 2:
             # Names are numbered in sorted order, so a stray one pushes the last out of range.
             raise ValueError(

@@ -10,7 +10,8 @@ from mstrain import checks
 from mstrain.data.array_files import ArrayLoader
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, Stream
 from mstrain.data.buckets import Bucketed, batches_of
-from mstrain.data.dataset import LABEL_NAMES, Dataset
+from mstrain.data.dataset import LABEL_NAMES, Dataset, ModelOutput
+from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
 from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.data.ragged import array_or_ragged, differs_in_length
@@ -86,6 +87,7 @@ def labelled_batches(
     weights = _checked_weights(sample_weight, len(dataset))
     size = batch_size or usual_size or default_batch_size(network)
     refuse_time_major(network, name)
+    dataset = _aimed(session, dataset, min(size, len(dataset)))
     if session.setup.carry:
         if shuffle:
             raise ValueError(
@@ -104,9 +106,30 @@ def labelled_batches(
 
 def inputs_for(network: Network, dataset: Dataset) -> tuple[TensorSpec, ...]:
     """The inputs to bind `dataset` to. A loader of one kind of example leaves the masks to be filled."""
-    if len(network.graph.inputs) > 1 and isinstance(dataset, Loader) and not isinstance(dataset, ArrayLoader):
+    first = dataset.loaders[0] if isinstance(dataset, JoinedLoader) else dataset
+    if len(network.graph.inputs) > 1 and isinstance(first, Loader) and not isinstance(first, ArrayLoader):
         return network.padder.data_inputs
     return network.graph.inputs
+
+
+def _aimed(session: TrainSession, dataset: Dataset, batch_size: int) -> Dataset:
+    """`dataset`, with labels for the output that the loss reads, if there is one and its shape can be known."""
+    network, objective = session.network, session.specs.objective
+    form = objective.form
+    if form.position is None:
+        return dataset
+    declared: Any = network.file.outputs[form.position].shape[1:]
+    has_one_input = len(network.graph.inputs) == 1
+    if not has_one_input and not all(isinstance(size, int) for size in declared):
+        return dataset
+
+    def target(example: tuple[int, ...]) -> ModelOutput:
+        shape = network.at(((batch_size, *example),))[1][form.position or 0].shape[1:] if has_one_input else declared
+        class_axes = tuple(axis - 1 if axis > 0 else axis + len(shape) for axis in form.meaning.class_axes or ())
+        has_classes = form.exclusive or form.masks_elements
+        return ModelOutput(shape, class_axes, has_classes, form.exclusive, objective.has_function, form.ignored)
+
+    return dataset.aimed_at(target)
 
 
 def _checked_weights(given: Any, count: int) -> Any:

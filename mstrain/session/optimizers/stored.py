@@ -11,8 +11,8 @@ from mstrain.graph import Graph, Node, TensorType
 from mstrain.ops import OPS
 from mstrain.ops.registry import named_inputs, state_inputs
 from mstrain.passes.analysis.roles import dependents
-from mstrain.session.optimizers.base import BaseOptimizer, PendingUpdate, Slot, slot_name
 from mstrain.passes.patterns import RESHAPES, Apply, Capture, Matcher, Number, squared
+from mstrain.session.optimizers.base import BaseOptimizer, PendingUpdate, Slot, slot_name
 from mstrain.session.optimizers.parts import NORM_EPSILON, ClipByNorm
 from mstrain.session.store import Store, blank
 
