@@ -68,7 +68,7 @@ class Ragged:
             if self.fill is None and example.size:
                 first = [slice(None if own == full else 1) for own, full in zip(example.shape, self.padded_shape)]
                 padded[index] = example[tuple(first)]
-            padded[(index, *map(slice, example.shape))] = example
+            padded[index][tuple(map(slice, example.shape))] = example
         return padded
 
 
@@ -100,6 +100,8 @@ def differs_in_length(value: Any) -> bool:
 
 def parts(nested: Any) -> list[Any]:
     """The arrays or lists in tuples and dicts, in order."""
+    if isinstance(nested, np.ndarray):
+        return [nested]
     if isinstance(nested, tuple):
         return [part for item in nested for part in parts(item)]
     if isinstance(nested, Mapping):
@@ -118,7 +120,7 @@ def map_parts(function: Callable[[Any], Any], nested: Any) -> Any:
 
 def array_or_ragged(name: str, values: Any) -> Any:
     """`values` as an array of numbers, or as a `Ragged` if its examples differ in length."""
-    if isinstance(values, Ragged):
+    if isinstance(values, Ragged) or (type(values) is np.ndarray and values.dtype.kind in "biuf"):
         return values
     return Ragged.of(name, values) if differs_in_length(values) else checks.numeric(name, values)
 

@@ -12,6 +12,7 @@ from mstrain import checks
 from mstrain.data.ragged import Ragged, differs_in_length, is_list, outline, parts, within
 from mstrain.graph import Graph, TensorSpec, TensorType
 from mstrain.graph.symbolic import Dim, SymbolicSize, value_at
+from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.context import GraphContext
 from mstrain.passes.analysis.padding import PaddingCode, padding_codes
 from mstrain.session.network.inputs import Inputs
@@ -30,10 +31,10 @@ class Extent:
         axes: The axes on which examples may differ.
     """
 
-    shape: tuple[int, ...]
+    shape: Ints
     batch_axis: int
     sizes: np.ndarray
-    axes: tuple[int, ...]
+    axes: Ints
 
     def mask(self) -> np.ndarray:
         """Floats of the output's rank: 1 at real positions and 0 at padding. Axes that never differ have size 1."""
@@ -81,7 +82,7 @@ class _Planner(Protocol):
     @property
     def batch_axes(self) -> Sequence[int | None]: ...
 
-    def at(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[Graph, tuple[TensorType, ...]]: ...
+    def at(self, shapes: tuple[Ints, ...]) -> tuple[Graph, tuple[TensorType, ...]]: ...
 
 
 class Padder:
@@ -208,45 +209,42 @@ class Padder:
     def pad(self, x: Any) -> PaddedInputs:
         """One batch, padded to the shapes of its `Ragged`s, or else to its longest examples."""
         arranged = self.arrange(x)
-        arrays = tuple([np.asarray(values) for values in arranged])
-        outputs = self._network.at(tuple([array.shape for array in arrays]))[1]
-        axes = self._network.inputs.example_axes(lambda: self._network.any_batch)
+        arrays, network = tuple([np.asarray(values) for values in arranged]), self._network
+        axes = network.inputs.example_axes(lambda: network.any_batch)
         count = next(len(values) for values, axis in zip(arranged, axes) if axis == 0)
-        own = [self._output_shapes(shapes) for shapes in zip(*map(_own_shapes, arranged, axes, [count] * len(axes)))]
-        extents = [
-            self._extent(name, kind, axis, [shapes[position] for shapes in own])
-            for position, (name, kind, axis) in enumerate(
-                zip(self._network.graph.outputs, outputs, self._network.batch_axes)
-            )
-        ]
-        return PaddedInputs(arrays, extents)
+        by_input = [_own_shapes(values, axis, count) for values, axis in zip(arranged, axes)]
+        by_example = [self._output_shapes(shapes) for shapes in zip(*by_input)]
+        outputs = network.at(tuple([array.shape for array in arrays]))[1]
+        extents = map(self._extent, network.graph.outputs, outputs, network.batch_axes, zip(*by_example))
+        return PaddedInputs(arrays, list(extents))
 
-    def _extent(self, name: str, kind: TensorType, batch_axis: int | None, own: list[tuple[int, ...]]) -> Extent | None:
+    def _extent(self, name: str, kind: TensorType, batch_axis: int | None, own: Sequence[Ints]) -> Extent | None:
         if batch_axis is None or kind.shape[batch_axis : batch_axis + 1] != (len(own),):
             return None
-        sizes, dims = np.array(own), self._dims[name] or (None,) * kind.ndim
-        if (sizes < 1).any():
-            raise ValueError(f"x: an example is too short for the model, so that the output {name!r} would be empty")
+        dims = self._dims[name] or (None,) * kind.ndim
         axes = tuple(axis for axis, dim in enumerate(dims) if axis != batch_axis and not isinstance(dim, int))
-        return Extent(kind.shape, batch_axis, sizes, axes)
+        return Extent(kind.shape, batch_axis, np.array(own), axes)
 
     @cached_property
     def _output_shapes(self) -> Any:
         return functools.lru_cache(_REMEMBERED_LENGTHS)(self._infer_output_shapes)
 
-    def _infer_output_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> list[tuple[Any, ...]]:
+    def _infer_output_shapes(self, shapes: tuple[Ints, ...]) -> list[tuple[Any, ...]]:
         """For one example. Where no formula gives a size, the graph is followed at these shapes, which takes longer."""
         graph = self._network.graph
         pairs = (pair for name, shape in zip(graph.input_names, shapes) for pair in zip(self._dims[name], shape))
         sizes = {str(dim): size for dim, size in pairs if isinstance(dim, SymbolicSize)}
         if all(self._dims[name] is not None for name in graph.outputs):
             found = [tuple(value_at(dim, sizes) for dim in self._dims[name]) for name in graph.outputs]
+            for name, shape in zip(graph.outputs, found):
+                if any(size is not None and size < 1 for size in shape):
+                    raise ValueError(f"x: an example is too short for the model, so the output {name!r} would be empty")
             if not any(None in shape for shape in found):
                 return found
         return [kind.shape for kind in self._network.at(shapes)[1]]
 
 
-def _own_shapes(values: Any, axis: int | None, count: int) -> Sequence[tuple[int, ...]]:
+def _own_shapes(values: Any, axis: int | None, count: int) -> Sequence[Ints]:
     """An input's shape for each example as a batch of its own."""
     if isinstance(values, Ragged):
         return [(1, *example.shape) for example in values.examples]
