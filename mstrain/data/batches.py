@@ -91,7 +91,7 @@ class Arrays(Dataset):
         """The sizes on the inputs' longest axis that differs among examples. Without one, they are all alike."""
         if not any(isinstance(part, Ragged) for part in parts((self.x, self.y))):
             return None
-        axes = [sizes for part in self.x if isinstance(part, Ragged) for sizes in part.shapes.T if np.ptp(sizes)]
+        axes = [sizes for part in parts(self.x) if isinstance(part, Ragged) for sizes in part.shapes.T if np.ptp(sizes)]
         return max(axes, key=np.sum, default=np.ones(len(self), np.int64))
 
     def shapes(self, count: int) -> tuple[tuple[int, ...], ...]:

@@ -171,7 +171,7 @@ class JoinedLoader(Loader):
         numbered = [part for part in bound if isinstance(part, Loader) and not part.metadata.get("classes")]
         if self._names:
             # Numbers are class numbers, unless the names are numbers too.
-            self._parts = tuple(part.with_classes(self._names) if part in numbered else part for part in bound)  # type: ignore[attr-defined]
+            self._parts = tuple(part.with_classes(self._names) if part in numbered else part for part in bound)
         elif self._wants_labels and self._class_names() and any(part.labels is not None for part in numbered):
             raise ValueError(
                 f"{_source(numbered[0])}: its labels are numbers, and the others are names. "

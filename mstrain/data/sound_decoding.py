@@ -2,7 +2,11 @@
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import IO
 
 import numpy as np
 
@@ -16,6 +20,7 @@ MOST_SAMPLES = 1 << 24
 """The longest clip that is read whole: 17 minutes at 16 kHz."""
 
 _BLOCK_SAMPLES = 1 << 18
+_ID3_HEADER, _XING_WITHIN = 10, 48
 _MOST_UPSAMPLING = 256
 _MOST_OVERSHOOT = 8
 """Lossy codecs and mixing overshoot 1 a little. Floats far beyond that are on another scale."""
@@ -35,19 +40,48 @@ class _Sequential(soundfile.SoundFile):
 
 def read(path: str, rate: int, length: int | None) -> np.ndarray:
     """A file's mono samples at `rate`: all of them, or at most the loudest `length` in a row."""
-    with open(path, "rb"):  # libsndfile would not say why a file cannot be opened.
-        try:
-            with _Sequential(os.fsencode(path) if os.name == "posix" else path) as file:
-                blocks = _resampled(file, rate)
-                samples = _whole(blocks) if length is None else _loudest(blocks, length)
-        except soundfile.LibsndfileError as error:
-            reason = error.error_string.rstrip(".")
-            raise ValueError(f"{path}: cannot read it as WAV, FLAC, OGG, MP3 or AIFF: {reason}") from error
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+    try:
+        with _opened(path) as file:
+            blocks = _resampled(file, rate)
+            samples = _whole(blocks) if length is None else _loudest(blocks, length)
+    except soundfile.LibsndfileError as error:
+        reason = error.error_string.rstrip(".")
+        raise ValueError(f"{path}: cannot read it as WAV, FLAC, OGG, MP3 or AIFF: {reason}") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
     if not len(samples):
         raise ValueError(f"{path}: it holds no sound")
     return samples.clip(-1, 1)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[soundfile.SoundFile]:
+    # libsndfile would not say why a file cannot be opened.
+    with open(path, "rb") as raw, _Sequential(os.fsencode(path) if os.name == "posix" else path) as file:
+        if file.format != "MP3" or _states_its_length(raw):
+            yield file
+            return
+        # libsndfile stops at the length that the first frame's bit rate suggests, unless it reads from a pipe.
+        source, sink = os.pipe()
+        with ThreadPoolExecutor(1) as feeder, open(source, "rb") as pipe:
+            feeder.submit(_feed, raw, sink)
+            with _Sequential(pipe.fileno(), closefd=False) as stream:
+                yield stream
+
+
+def _states_its_length(mp3: IO[bytes]) -> bool:
+    """Whether the first frame is a Xing header. The file is left at that frame, behind any ID3 tag."""
+    tag = mp3.read(_ID3_HEADER)
+    size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
+    start = mp3.seek(_ID3_HEADER + size if tag.startswith(b"ID3") else 0)
+    frame = mp3.read(_XING_WITHIN)
+    mp3.seek(start)
+    return b"Xing" in frame or b"Info" in frame or not frame.startswith(b"\xff")
+
+
+def _feed(file: IO[bytes], sink: int) -> None:
+    with open(sink, "wb") as pipe:
+        shutil.copyfileobj(file, pipe)
 
 
 def _resampled(file: soundfile.SoundFile, rate: int) -> Iterator[np.ndarray]:

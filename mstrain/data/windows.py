@@ -90,17 +90,17 @@ class Windows(Loader):
         self._cells, self._wants_labels, self._recorded = cells, True, dict[str, Any]()
 
         columns = None if columns is None else checks.texts("columns", columns)
-        group_at = None if group is None else find_column(cells, "group", str(group))
+        groups = [] if group is None else [find_column(cells, "group", str(group))]
         named = [find_column(cells, "columns", name) for name in columns or ()]
         named += [] if label is None or label is False else [find_column(cells, "label", str(label))]
-        found = clocks(cells, {*named, *self._targets, group_at})
+        found = clocks(cells, {*named, *self._targets, *groups})
         ordering = found if time is None else {}
         if time is not None and time is not False:
             ordering = named_clock(cells, find_column(cells, "time", str(time)))
-        self._timeline = timeline(cells, ordering, group_at, gaps)
+        self._timeline = timeline(cells, ordering, groups[0] if groups else None, gaps)
         self._starts = self._find_starts()
 
-        self._unused = {*found, *ordering, group_at}
+        self._unused = {*found, *ordering, *groups}
         self._chosen = Columns(cells, label, columns, unused=self._unused, label_may_be_feature=self.horizon > 0)
         self._use(self._chosen.matched({}, None))
         self._format = RowFormat(self._source, bool(standardize))
@@ -362,7 +362,7 @@ class Windows(Loader):
 
     def _preprocessing(self) -> dict[str, Any]:
         layout = Layout.CHANNELS_FIRST if self._arrangement.channels_first else Layout.CHANNELS_LAST
-        window = {"length": self.length, "stride": self.stride, "horizon": self.horizon}
+        window: dict[str, Any] = {"length": self.length, "stride": self.stride, "horizon": self.horizon}
         window |= {"layout": layout.value, "task": self.task}
         if self._targets:
             window["targets"] = [self._cells.names[position] for position in self._targets]

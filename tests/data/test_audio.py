@@ -67,6 +67,16 @@ def test_compressed_files_are_the_same_in_any_size_of_block(tmp_path, monkeypatc
     np.testing.assert_allclose(read(tmp_path, None)[0], tone(16000), atol=error)
 
 
+def test_an_mp3_without_a_stated_length_is_read_to_its_end(tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
+    soundfile.write(tmp_path / "a.mp3", np.r_[noise, np.zeros(64000), tone(16000)], 16000)
+    content = (tmp_path / "a.mp3").read_bytes()
+    frames = content[content.index(content[:2], content.index(b"Xing")) :]
+    (tmp_path / "a.mp3").write_bytes(b"ID3\3\0\0\0\0\1\0" + bytes(128) + frames)
+    x = read(tmp_path, None)[0]
+    assert np.square(x[60000:]).sum() == pytest.approx(np.square(tone(16000)).sum(), rel=0.05)
+
+
 @pytest.mark.parametrize("shape", [(9000,), (1, 9000), (9000, 1), (1, 1, 9000)])
 def test_a_short_clip_is_followed_by_silence_in_the_models_shape(tmp_path, shape):
     x = read(write_wave(tmp_path / "a.wav", tone(16000)), *shape)
