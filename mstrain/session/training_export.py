@@ -92,9 +92,10 @@ def _compiled_training(session: TrainSession) -> StoredTraining:
 def _with_stored_rates(step: Graph) -> Graph:
     """Store the scaled rate of each group of weights. Lite reads a rate once, when it loads the file."""
     rates = {named_inputs(node)["rate"] for node in step.nodes if OPS[node.op].is_optimizer} & step.producers.keys()
-    scaled = {
-        name: np.asarray(np.multiply(*map(step.tensors.get, step.producers[name].inputs))) for name in sorted(rates)
-    }
+    scaled = {}
+    for name in sorted(rates):
+        rate, factor = (np.asarray(step.tensors[operand]) for operand in step.producers[name].inputs)
+        scaled[name] = np.asarray(rate * factor)
     nodes = tuple(node for node in step.nodes if rates.isdisjoint(node.outputs))
     return step.replace(nodes=nodes, tensors={**step.tensors, **scaled}, variables=step.variables | rates).pruned()
 

@@ -174,10 +174,10 @@ class _UpdateFinder:
         is_broadcast = any(types[name].size != types[node.outputs[0]].size for name in tensors)
         return not is_broadcast and None not in _node_formulas(self.graph, node)
 
-    def _is_setting(self, node: Node | None) -> bool:
+    def _is_setting(self, node: Node) -> bool:
         """Whether a node gives a scalar from tensors that no step changes, as a group's rate is. A rule computes it."""
         graph = self.graph
-        if not node or not OPS[node.op].elementwise or graph.types[node.outputs[0]].size != 1:
+        if not OPS[node.op].elementwise or graph.types[node.outputs[0]].size != 1:
             return False
         return all(name in graph.tensors and name not in graph.updates for name in node.reads) and self._can_compute(
             node
@@ -221,8 +221,8 @@ class _UpdateFinder:
         def formula(name: str, is_scalar: bool) -> Formula:
             name = origin(graph, name)
             node = graph.producers.get(name)
-            is_setting = is_scalar and self._is_setting(node)
-            if node not in self._parents and not is_setting:
+            is_setting = is_scalar and node is not None and self._is_setting(node)
+            if node is None or not (is_setting or node in self._parents):
                 # A variable of one element needs no second operand to be read as a scalar.
                 is_scalar = is_scalar and not (size == 1 and name in variables)
                 operand = operands.setdefault((name, is_scalar), Operand(len(operands)))

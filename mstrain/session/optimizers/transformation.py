@@ -101,7 +101,11 @@ class OptaxOptimizer(BaseOptimizer):
         """A digest of the traced code, which holds every setting and schedule, under the releases that traced it."""
         import optax
 
-        code = jax.jit(self._first_step).lower(self._abstract_params()).as_text()
+        # The code holds the function's name, so checkpoints depend on it.
+        def _from_the_start(params: Any) -> Any:
+            return self._first_step(params)
+
+        code = jax.jit(_from_the_start).lower(self._abstract_params()).as_text()
         if "callback" in code:  # whose address differs from process to process
             return {}
         return {f"jax {jax.__version__}, optax {optax.__version__}": hashlib.sha256(code.encode()).hexdigest()}

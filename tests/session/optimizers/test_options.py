@@ -36,7 +36,11 @@ RECIPE = Optimizer("adamw", weight_decay=0.1, clip_norm=0.1, groups=GROUPS, ema=
         ("adam", {"groups": {"*": {"lr": 0.1}}}, "expected options among .* rate_scale, got 'lr'"),
         ("adam", {"groups": {"*": {"clip_norm": 1}}}, "got 'clip_norm'"),
         ("momentum", {"nesterov": True, "groups": {"*": {"momentum": 0}}}, "needs a momentum"),
-        ("adam", {"groups": {"fc.bais": {}}}, "groups: the pattern 'fc.bais' matches no weight. Did you mean 'fc.bias'"),
+        (
+            "adam",
+            {"groups": {"fc.bais": {}}},
+            "groups: the pattern 'fc.bais' matches no weight. Did you mean 'fc.bias'",
+        ),
     ],
 )
 def test_bad_options_are_refused(name, options, message):
@@ -161,7 +165,8 @@ def test_what_evaluate_scored_is_what_is_shipped(options, tmp_path):
 
 
 def test_averaging_leaves_the_course_of_training_alone():
-    averaged, plain = fitted(), fitted(optimizer=Optimizer(**vars(RECIPE) | {"ema": None}))
+    # Adam would magnify the rounding that is all the gradient of a bias before BatchNorm.
+    averaged, plain = (fitted(optimizer=Optimizer("momentum", clip_norm=0.1, ema=ema)) for ema in (0.9, None))
     state = averaged.get_optimizer_state()
     trained = {name: state.get(f"optimizer/unaveraged/{name}", value) for name, value in averaged.get_weights().items()}
     assert_same(trained, plain, 1e-6)
@@ -183,6 +188,13 @@ def test_early_stopping_restores_the_average_that_validation_scored():
     model, held_out = compiled(mlp(norm=True), RECIPE, learning_rate=0.3), (X, (Y + 1) % 3)
     history = model.fit(X, Y, epochs=6, validation_data=held_out, callbacks=[EarlyStopping(patience=9)], verbose=False)
     assert model.evaluate(*held_out, verbose=False)["loss"] == min(history["val_loss"]) < history["val_loss"][-1]
+
+
+def test_weights_that_are_set_between_two_fits_of_a_run_hold(tmp_path):
+    model = fitted(tmp_path, epochs=1, optimizer=Optimizer("sgd", ema=0.5, groups={"fc2.bias": {"rate_scale": 0}}))
+    model.set_weights({"fc2.bias": np.ones(3)})
+    model.fit(X, Y, epochs=2, batch_size=4, checkpoint=tmp_path, verbose=False)
+    np.testing.assert_array_equal(model.get_weights()["fc2.bias"], 1)
 
 
 def test_the_average_is_refused_in_a_training_graph(tmp_path):

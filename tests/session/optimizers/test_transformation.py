@@ -1,5 +1,7 @@
 """Optax transformations: their results are optax's own, and the usual ones become a few update kernels."""
 
+import hashlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +90,15 @@ def test_a_usual_chain_writes_no_tensor_but_the_variables_in_one_program(name):
         return sorted(step.types[name].shape for name in names if step.types[name].size > 8)
 
     assert temporaries(graph) == temporaries(plain)
+
+
+def test_the_digest_in_checkpoints_keeps_its_definition():
+    def _from_the_start(params):
+        return CLIPPED.update(jax.tree.map(jnp.sqrt, params), CLIPPED.init(params), params)
+
+    model = compiled(cnn(norm=False), CLIPPED)
+    code = jax.jit(_from_the_start).lower(model.get_weights()).as_text()
+    assert list(model._session.setup.optimizer.code_digest().values()) == [hashlib.sha256(code.encode()).hexdigest()]
 
 
 def text_model():
