@@ -10,10 +10,11 @@ from mstrain.session import forks  # noqa: F401 - must see every fork from now o
 if TYPE_CHECKING:
     from mstrain.model import Model
     from mstrain.passes.lora import LoRA
+    from mstrain.session.objectives.function import Objective
     from mstrain.session.objectives.options import Loss
     from mstrain.session.optimizers.options import Optimizer
 
-__all__ = ["LoRA", "Loss", "Model", "ModelError", "Optimizer"]
+__all__ = ["LoRA", "Loss", "Model", "ModelError", "Objective", "Optimizer"]
 
 # A checkout links to `callbacks` and `metrics` beside this package. Where git cannot make links, it leaves plain files.
 if os.path.isfile(os.path.join(__path__[0], "callbacks")):
@@ -23,6 +24,7 @@ _HOMES = {
     "Model": "mstrain.model",
     "LoRA": "mstrain.passes.lora",
     "Loss": "mstrain.session.objectives.options",
+    "Objective": "mstrain.session.objectives.function",
     "Optimizer": "mstrain.session.optimizers.options",
 }
 _SUBMODULES = ("callbacks", "coreml", "data", "federated", "metrics")

@@ -24,12 +24,14 @@ from mstrain.passes.lora import LoRA
 from mstrain.session import copying, drawing, forks, summary, training_export, weight_files
 from mstrain.session import export as exporting
 from mstrain.session.fitting import feeding, loop, predicting
+from mstrain.session.fitting.objective_data import one_batch
 from mstrain.session.fitting.replay import AddedClasses
 from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import heads, joining
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.network.outputs import class_axis_of, output_meaning
+from mstrain.session.objectives.function import Objective
 from mstrain.session.objectives.options import Loss
 from mstrain.session.run import Run
 from mstrain.session.training.proximal import proximal_term
@@ -165,7 +167,7 @@ class Model:
     def compile(
         self,
         optimizer: Any = None,
-        loss: str | Loss | Callable[[Any, Any], Any] | Mapping[str, Any] | None = None,
+        loss: str | Loss | Objective | Callable[[Any, Any], Any] | Mapping[str, Any] | None = None,
         *,
         learning_rate: float | Callable[[Any], Any] | None = None,
         metrics: Iterable[str | Metric] | Mapping[str, Iterable[str | Metric]] = (),
@@ -184,6 +186,7 @@ class Model:
                 default the file's, or "adam".
             loss: The name of a `Loss`, a `Loss` with options, or a JAX function `(y_pred, y)` that gives one loss for
                 each example; or a dict of those by output, which are summed. By default the file's.
+                An `Objective` runs the model itself, and needs no `y`.
             learning_rate: A number, or a schedule over the count of updates. By default the file's, or 0.001.
             metrics: Names and `Metric`s, or a dict of lists of them by output.
             trainable: Glob patterns over weight names, of which those that start with "!" exclude, and exact names of
@@ -325,10 +328,10 @@ class Model:
         x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
         return one_or_tuple(predicting.predict_batch(self._network, x))
 
-    def train_step(self, x: Any, y: Any, *, sample_weight: Any = None) -> float:
+    def train_step(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""
         session = self._compiled("train_step")
-        outcome = session.train(session.check(*self._preprocessor().batch(x, y), sample_weight))
+        outcome = session.train(one_batch(session, self._preprocessor(), x, y, sample_weight))
         if not outcome.accepted and outcome.weight:
             loop.warn_of_skipped_step(f"step {self._progress.steps - 1}")
         return outcome.loss
@@ -347,10 +350,10 @@ class Model:
         """
         return proximal_term(self._compiled("proximal"), checks.number("mu", mu, minimum=0))
 
-    def gradients(self, x: Any, y: Any, *, sample_weight: Any = None) -> dict[str, np.ndarray]:
+    def gradients(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> dict[str, np.ndarray]:
         """The gradient of the batch's loss for each trainable weight. Nothing changes."""
         session = self._compiled("gradients")
-        return session.gradients(session.check(*self._preprocessor().batch(x, y), sample_weight))
+        return session.gradients(one_batch(session, self._preprocessor(), x, y, sample_weight))
 
     def apply_gradients(self, grads: Mapping[str, Any]) -> None:
         """Take one optimizer step from a dict such as `gradients` returns."""

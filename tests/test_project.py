@@ -100,7 +100,7 @@ def test_a_clone_without_symlinks_runs_from_its_root(tmp_path):
 
 
 def test_the_public_names():
-    assert mstrain.__all__ == ["LoRA", "Loss", "Model", "ModelError", "Optimizer"]
+    assert mstrain.__all__ == ["LoRA", "Loss", "Model", "ModelError", "Objective", "Optimizer"]
     assert all(getattr(mstrain, name).__name__ == name for name in mstrain.__all__)
     assert issubclass(mstrain.ModelError, ValueError)
 

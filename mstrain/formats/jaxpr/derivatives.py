@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,8 +25,8 @@ def has_rule_from_jax(eqn: JaxprEqn) -> bool:
     return _JAX_FOLDER in source and source.startswith(("relu ", "relu6 ")) and not wraps_another
 
 
-def backward_of(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
-    """The gradients of the operands at `wrt`, from those of the equation's float results and from its operands."""
+def as_function(jaxpr: Jaxpr, eqn: JaxprEqn) -> Callable[..., Any]:
+    """One equation of `jaxpr`, as a function of its operands."""
     variable = gensym()
     inputs: list[Any] = [variable(atom.aval) for atom in eqn.invars]
     outputs: list[Any] = [variable(var.aval) for var in eqn.outvars]
@@ -38,7 +38,12 @@ def backward_of(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
         eqn.effects,
         jaxpr.debug_info.with_unknown_names(),
     )
-    function = jaxpr_as_fun(ClosedJaxpr(alone, []))
+    return jaxpr_as_fun(ClosedJaxpr(alone, []))
+
+
+def backward_of(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
+    """The gradients of the operands at `wrt`, from those of the equation's float results and from its operands."""
+    function = as_function(jaxpr, eqn)
 
     def float_results(operands: list[Any], *varied: Any) -> list[Any]:
         changed = dict(zip(wrt, varied))
@@ -48,5 +53,5 @@ def backward_of(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
     def gradients(incoming: list[Any], operands: list[Any]) -> Any:
         return jax.vjp(functools.partial(float_results, operands), *(operands[i] for i in wrt))[1](incoming)
 
-    floats = [var.aval for var in outputs if jnp.issubdtype(var.aval.dtype, jnp.floating)]
-    return jax.make_jaxpr(gradients)(floats, [var.aval for var in inputs])
+    floats = [var.aval for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.floating)]
+    return jax.make_jaxpr(gradients)(floats, [atom.aval for atom in eqn.invars])

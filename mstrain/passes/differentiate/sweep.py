@@ -25,7 +25,9 @@ def differentiate(graph: Graph, loss: str, weights: Collection[str]) -> tuple[Gr
     require_gradients(graph, weights)
     builder = Rewriter(graph)
     builder.keep(*graph.nodes)
-    varied = {name for name in dependents(graph, weights) if graph.types[name].is_float}
+    # What follows from stopped values alone need not have a derivative.
+    unstopped = graph.replace(nodes=tuple(node for node in graph.nodes if node.op != "StopGradient"))
+    varied = {name for name in dependents(unstopped, weights) if graph.types[name].is_float}
     gradients = {loss: builder.constant(np.ones(graph.types[loss].shape, np.float32), f"{loss}/gradient")}
     for node in reversed(graph.nodes):
         incoming = tuple(gradients.get(name, "") for name in node.outputs)

@@ -12,6 +12,7 @@ from mstrain.data.batches import Batches, Indexed, Stream
 from mstrain.data.dataset import Dataset
 from mstrain.data.ragged import Ragged
 from mstrain.session.fitting.loop import Fit
+from mstrain.session.fitting.objective_data import objective_digests
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.label_forms import is_by_output
 from mstrain.session.optimizers.transformation import OptaxOptimizer
@@ -21,7 +22,9 @@ from mstrain.session.training.optimizer_state import OptimizerState
 FROZEN = "frozen tensors"
 
 _CODE = "optimizer's code"
+_OBJECTIVE = "objective's code"
 _DATA = {
+    "called models": "the weights of a model that the objective calls differ",
     "training data": "the examples, their labels or their order differ",
     "validation data": "the examples or their labels differ",
     "sample weights": "their values differ",
@@ -38,6 +41,7 @@ def identity_of(fit: Fit) -> dict[str, Any]:
     rate = setup.learning_rate
     optax = setup.optimizer if isinstance(setup.optimizer, OptaxOptimizer) else None
     indexed = batches if isinstance(batches, Indexed) else None
+    code, called = objective_digests(session, batches)
     return {
         "weights": {name: list(network.store.shape(name)) for name in variables},
         "activations": sorted({str(node.attrs["kind"]) for node in network.graph.nodes if node.op == "Activation"}),
@@ -51,6 +55,8 @@ def identity_of(fit: Fit) -> dict[str, Any]:
         _CODE: optax and optax.code_digest(),
         "learning_rate": f"a schedule from {float(rate(0)):.5g}" if callable(rate) else rate,
         "loss": setup.objective.label,
+        _OBJECTIVE: code,
+        "called models": called,
         "metrics": [meter.name for meter in session.meters],
         "freeze_batch_norm": setup.freeze_batch_norm,
         "accumulate": setup.accumulate,
@@ -127,6 +133,9 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterato
             # Other releases of the libraries trace the same transformation to other code.
             if theirs and ours and theirs.keys() == ours.keys():
                 yield "optimizer: the optax transformation has other settings, or another schedule"
+        elif key == _OBJECTIVE:
+            if theirs and ours and theirs.keys() == ours.keys():
+                yield "loss: the objective's code or constants differ"
         elif key in _DATA:
             if theirs and ours:
                 yield f"{key}: {_DATA[key]}"

@@ -24,7 +24,7 @@ class BatchTypes(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.labels[0].shape[0]
+        return next(kind.shape[0] for kind in (*self.labels, *self.inputs) if kind.shape)
 
     @property
     def flat(self) -> tuple[TensorType, ...]:

@@ -12,6 +12,7 @@ from mstrain.session.meters import Meter, OutputForm
 from mstrain.session.network.core import Network
 from mstrain.session.network.outputs import float_outputs, output_meaning
 from mstrain.session.objectives.base import BaseObjective
+from mstrain.session.objectives.function import Objective, TracedLoss
 from mstrain.session.objectives.label_forms import name_output, require_outputs
 from mstrain.session.objectives.losses import CustomLoss, FileLoss
 from mstrain.session.objectives.named import (
@@ -48,6 +49,9 @@ def choose_objective(
                 f"loss: this model stores none, so compile needs one of {', '.join(LOSS_NAMES)}, or a function"
             )
         return FileLoss(output_meaning(file), position, file.training, labelled=outputs)
+    if isinstance(loss, Objective):
+        labelled = tuple(name for name in outputs if name in measured) or outputs
+        return TracedLoss(output_meaning(file), position, loss.function, labelled=labelled)
     if callable(loss):
         return CustomLoss(output_meaning(file, position), position, loss, labelled=labelled)
     if isinstance(loss, Mapping):

@@ -5,13 +5,27 @@ import os
 import shutil
 import tempfile
 from collections.abc import Hashable
-from typing import IO
+from typing import IO, NamedTuple
 
 from mstrain.session.programs.disk_cache import cache_folder
 
 DEFAULT_MEMORY = 256 * 10**6
 _ENTRY_OVERHEAD = 250  # bytes of Python objects for each key
 _DISK_SHARE = 0.5  # of the space that is free when spilling starts
+
+
+class CacheScope(NamedTuple):
+    """What of a step may be cached.
+
+    Attributes:
+        data: The inputs that hold examples.
+        within: If not empty, features are values whose names start so, and which a variable affects.
+        variant: Tells apart the prefixes that have the same values' names, and may compute other things.
+    """
+
+    data: tuple[str, ...]
+    within: str = ""
+    variant: tuple[Hashable, ...] = ()
 
 
 class FeatureCache:

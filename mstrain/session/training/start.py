@@ -12,8 +12,10 @@ from mstrain.session.meters import Meter
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.choice import adopt, choose_objective
+from mstrain.session.objectives.function import Objective
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.training.carry import state_links
+from mstrain.session.training.objective_session import ObjectiveSession
 from mstrain.session.training.optimizer_state import check_rate
 from mstrain.session.training.setup import Setup, checked_rate, choose_optimizer
 from mstrain.session.training.train_session import Progress, TrainSession
@@ -62,7 +64,8 @@ def start_session(
         if adaptation:
             adaptation.install(network)
     network.make_trainable(setup.trainable)
-    session = TrainSession(network, setup, meters, progress, adaptation)
+    kind = ObjectiveSession if isinstance(options.loss, Objective) else TrainSession
+    session = kind(network, setup, meters, progress, adaptation)
     # A stored step that is kept goes on counting, unless it is given a schedule to start.
     if former and former.setup.stored and setup.stored and not callable(setup.learning_rate):
         session.optimizer.updates = former.optimizer.updates
@@ -88,6 +91,10 @@ def _checked_setup(
     adapted = [adapter.weight for adapter in adaptation.adapters] if adaptation else []
     require_gradients(network.graph, [*trainable, *adapted])
     shapes = {name: adapters.get(name) or network.graph.tensors[name].shape for name in trainable}
+    if options.carry and isinstance(options.loss, Objective):
+        raise ValueError(
+            "carry: an Objective gives each pass its inputs. Hand the state from pass to pass in the function."
+        )
     carry = state_links(network, options.carry)
     setup = Setup(
         choose_optimizer(network, options.optimizer, shapes),

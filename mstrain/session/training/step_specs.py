@@ -9,15 +9,19 @@ import numpy as np
 
 from mstrain.graph import RANDOM_KEY, Builder, Graph, TensorSpec
 from mstrain.graph.windows import Ints
+from mstrain.passes.analysis.batch_size import reads_batch_size
+from mstrain.passes.specialize import specialize
 from mstrain.passes.training_forms import active_dropouts, moving_batch_norms
 from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
-from mstrain.session.objectives.base import LossOperands
+from mstrain.session.objectives.base import LossOperands, Types
 from mstrain.session.objectives.batch import BatchTypes
 from mstrain.session.objectives.losses import FileLoss
 from mstrain.session.optimizers.stored import StoredOptimizer
+from mstrain.session.programs.program import Runnable
 from mstrain.session.programs.spec import REPORT_HEAD, Goal, ProgramSpec
+from mstrain.session.training.feature_cache import CacheScope
 from mstrain.session.training.setup import Setup
 
 
@@ -71,9 +75,34 @@ class StepSpecs:
         self.changing = frozenset((*setup.trainable, *self.moving))
         self.dropping = active_dropouts(graph, setup.trainable, network.head)
 
+    def forget(self) -> None:
+        """Drop what was derived from the network's graph."""
+
+    def data_names(self, types: BatchTypes) -> tuple[str, ...]:
+        return self.network.inputs.names
+
+    def output_types(self, types: BatchTypes) -> Types:
+        """Of the predictions that metrics judge."""
+        return self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
+
+    def independent_part(self, types: BatchTypes) -> Graph | None:
+        """The specialised forward pass, if it and the loss are proven to treat each example on its own."""
+        network, shapes = self.network, tuple(kind.shape for kind in types.inputs)
+        is_by_row = not self.objective.has_function and all(network.batched_inputs) and not any(network.batch_axes)
+        if not is_by_row or reads_batch_size(network.graph):
+            return None
+        return specialize(network.at(shapes, types.choices)[0], shapes)
+
+    def cache_scope(self, types: BatchTypes) -> CacheScope:
+        return CacheScope(self.data_names(types))
+
+    def bound(self, program: Runnable, types: BatchTypes) -> Runnable:
+        """`program`, given all that it reads beside the store and the batch."""
+        return program
+
     def input_names(self, types: BatchTypes) -> tuple[str, ...]:
         """The input that each of a batch's arrays feeds."""
-        return (*self.network.inputs.names, *self.label_names(types), *_weight_names(types), *_mask_names(types))
+        return (*self.data_names(types), *self.label_names(types), *_weight_names(types), *_mask_names(types))
 
     @property
     def factor_names(self) -> tuple[str, ...]:
@@ -101,7 +130,7 @@ class StepSpecs:
         return sorted(measured.union(self.network.graph.outputs.index(link.output) for link in self.setup.carry))
 
     def metric_places(self, types: BatchTypes) -> list[MeterPlace]:
-        outputs = self.network.at(tuple(kind.shape for kind in types.inputs), types.choices)[1]
+        outputs = self.output_types(types)
         y_pred, y = ([jax.ShapeDtypeStruct(*kind) for kind in side] for side in (outputs, types.labels))
         places, start = [], REPORT_HEAD + 2 * len(self.objective.term_names)
         for meter in self.meters:

@@ -1,0 +1,56 @@
+"""An objective's batches: arrays in tuples and dicts of any depth."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from mstrain.data.dataset import LABEL_NAMES
+from mstrain.data.ragged import array_or_ragged
+from mstrain.graph import narrow
+
+
+def nested_arrays(data: Any, place: str) -> Any:
+    """`data` with NumPy or `Ragged` arrays for leaves, and tuples for the lists that PyTorch's DataLoader makes of them."""
+    if data is None:
+        return None
+    if isinstance(data, Mapping):
+        # JAX would sort the keys of a plain dict.
+        return OrderedDict((key, nested_arrays(part, f"{place}[{key!r}]")) for key, part in data.items())
+    if isinstance(data, tuple) or _holds_parts(data):
+        parts = [nested_arrays(part, f"{place}[{position}]") for position, part in enumerate(data)]
+        return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
+    return data if type(data) is np.ndarray and data.dtype.kind in "biuf" else array_or_ragged(place, data)
+
+
+def _holds_parts(data: Any) -> bool:
+    """Whether a list holds the parts of a batch. One of numbers, or of arrays that differ in length, holds examples."""
+    if not isinstance(data, list) or not data:
+        return False
+    if any(isinstance(item, Mapping | tuple) or _holds_parts(item) for item in data):
+        return True
+    return all(getattr(item, "ndim", 0) for item in data) and len({len(item) for item in data}) == 1
+
+
+def narrowed(batch: Any) -> tuple[tuple[np.ndarray, ...], Any]:
+    """The leaves of `nested_arrays` in the types that steps compute in, and their structure."""
+    leaves, structure = jax.tree.flatten(batch)
+    return tuple([narrow(leaf, "batch") for leaf in leaves]), structure
+
+
+def leaf_names(structure: Any) -> tuple[str, ...]:
+    """How the function spells each leaf, such as "batch[0]['ids']"."""
+    paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
+    return tuple(f"<batch{jax.tree_util.keystr(path)}>" for path, _ in paths)
+
+
+def labels_in(batch: Any, outputs: Collection[str]) -> Any:
+    """A tuple's second entry, or a dict's entries with a label's or the outputs' names. None if there are none."""
+    if isinstance(batch, tuple):
+        return batch[1] if len(batch) > 1 else None
+    if not isinstance(batch, Mapping):
+        return None
+    named = [name for name in LABEL_NAMES if name in batch]
+    return batch[named[0]] if len(named) == 1 else {name: batch[name] for name in outputs if name in batch} or None
