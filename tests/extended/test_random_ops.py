@@ -63,8 +63,11 @@ def test_noise_of_training_alone_is_its_mean_elsewhere_and_travels_with_exports(
 
 
 def test_stochastic_depth_that_was_exported_in_training_mode_draws():
-    ops = pytest.importorskip("torchvision.ops")
-    module = Net(lambda m, x: ops.stochastic_depth(x * m.gain, 0.25, "row"), gain=nn.Parameter(torch.ones(4)))
+    def forward(m, x):
+        """As torchvision and timm spell it."""
+        return x * m.gain * torch.empty(x.shape[0], 1).bernoulli_(0.75).div_(0.75)
+
+    module = Net(forward, gain=nn.Parameter(torch.ones(4)))
     for route in ROUTES.values():
         kept = route(module)(np.ones_like(X))
         assert_close(kept, (kept[:, :1] > 0).repeat(4, 1) / 0.75)

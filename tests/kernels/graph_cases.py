@@ -130,6 +130,16 @@ def cross_entropy_case(rng):
     )
 
 
+def ctc_case(rng):
+    s, (frames, most), classes = Sketch(rng), pick(rng, (1, 1), (9, 3), (40, 8), (60, 19)), pick(rng, 2, 5, 33)
+    logits, counts = s.random(4, frames, classes), np.array([most, 0, 1, most // 2])
+    labels = rng.integers(1, classes, (4, most)) * (np.arange(most) < counts[:, None])
+    valid = np.arange(frames) < np.array([frames, frames // 2, frames // 2 + 1, frames])[:, None]
+    mask = pick(rng, "", s.given(valid.astype(np.float32)), s.given(valid[:, ::-1].astype(np.float32)))
+    losses = s.add("CTCLosses", logits, s.given(labels.astype(np.int32)), mask)
+    return s.gradient_case(losses, [logits], ["CTCLosses"])
+
+
 def formula_case(rng):
     """A chain of rearranging, broadcasting and summing nodes, between kernels."""
     s, shape = Sketch(rng), tuple(pick(rng, 1, 2, 3, 16, 21, 37) for _ in range(pick(rng, 2, 3, 3)))
@@ -294,6 +304,7 @@ GRAPH_FAMILIES = {
     "attention": attention_case,
     "layer_norm": layer_norm_case,
     "cross_entropy": cross_entropy_case,
+    "ctc": ctc_case,
     "formula": formula_case,
     "update": update_case,
     "look_up": look_up_case,

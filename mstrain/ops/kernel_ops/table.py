@@ -5,6 +5,7 @@ from mstrain.kernels import Target
 from mstrain.kernels.operators import (
     convolution,
     cross_entropy,
+    ctc,
     dequantize,
     dropout,
     embedding,
@@ -43,6 +44,7 @@ kernel_op("KernelLayerNormGrads")(layer_norm.layer_norm_gradients)
 kernel_op("KernelCrossEntropy")(cross_entropy.cross_entropy)
 kernel_op("KernelViewProduct")(view_product.view_product)
 kernel_op("KernelFormula")(strided.compute)
+kernel_op("KernelCTC")(ctc.ctc)
 kernel_op("KernelDropoutMask")(dropout.draw_mask)
 kernel_op("KernelRandom")(dropout.draw_numbers)
 kernel_op("KernelResample")(resample.resample)

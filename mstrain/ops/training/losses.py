@@ -20,8 +20,8 @@ _ELEMENTWISE: dict[str, Callable[[Array, Array], Array]] = {
     "l1": lambda y_pred, y: (y_pred - y) * jnp.sign(y_pred - y),
     "smooth_l1": functools.partial(smooth_l1, beta=1.0),
 }
-_INFEASIBLE = -1e5
-"""The logarithm that stands for a probability of 0 in CTC."""
+LARGEST_CTC_LOSS = 1e5
+"""From here on, a loss stands for a probability of 0."""
 _DICE_SMOOTHING = 1e-5
 
 
@@ -112,8 +112,8 @@ def ctc_losses(logits: Array, labels: Array, frames: Array | None = None) -> Arr
 
     padded_frames = jnp.zeros(logits.shape[:2], logits.dtype) if frames is None else 1 - frames
     padded_labels = (labels == 0).astype(logits.dtype)
-    losses = optax.ctc_loss(logits, padded_frames, labels, padded_labels, log_epsilon=_INFEASIBLE)
-    return jnp.where(losses < -_INFEASIBLE, losses, jnp.inf) / jnp.maximum((1 - padded_labels).sum(1), 1)
+    losses = optax.ctc_loss(logits, padded_frames, labels, padded_labels, log_epsilon=-LARGEST_CTC_LOSS)
+    return jnp.where(losses < LARGEST_CTC_LOSS, losses, jnp.inf) / jnp.maximum((1 - padded_labels).sum(1), 1)
 
 
 @op("MeanLoss")

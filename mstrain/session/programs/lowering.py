@@ -14,6 +14,7 @@ from mstrain.passes.driver import Observer, Pass, run_passes
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.fusion import half_precision
 from mstrain.passes.fusion.cross_entropy import fuse_cross_entropy
+from mstrain.passes.fusion.ctc import fuse_ctc
 from mstrain.passes.fusion.dequantization import fuse_dequantization
 from mstrain.passes.fusion.dropout import fuse_dropout
 from mstrain.passes.fusion.embeddings import fuse_embeddings
@@ -84,6 +85,7 @@ FUSION = (
     # Ops with a kernel of their own.
     Pass(fuse_dropout),
     Pass(fuse_cross_entropy),
+    Pass(fuse_ctc),
     Pass(fuse_embeddings),
     Pass(fuse_resampling),
     # After `fuse_embeddings`, whose gradients it keeps sparse. `fuse_layers` would take an optimizer's first nodes.
