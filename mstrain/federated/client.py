@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 from mstrain import Model, checks
 from mstrain.callbacks.base import scalars
 from mstrain.data import Dataset, Rows
-from mstrain.data.batches import Batches, Indexed, as_tuple
+from mstrain.data.batches import Batches, Indexed
 from mstrain.data.buckets import Bucketed
 from mstrain.federated.mods import Mods
 from mstrain.federated.privacy import Privacy, noisy_logs
@@ -171,7 +171,7 @@ class Client:
         if isinstance(batches := self._batches(x, y), Indexed):
             return batches.count
         session = self.model._compiled("Client")
-        return sum(len(as_tuple(session.arrange(batch.y))[0]) for batch in batches.epoch())
+        return sum(session.check(*batch).types.size for batch in batches.epoch())
 
     def _receive(self, content: RecordDict, context: Context, *, noisy: bool) -> tuple[str, list[str]]:
         """Take the message's weights, and return their record's key and their names."""

@@ -90,11 +90,14 @@ class DivergenceGuard:
     def _passes(self, batch: Batch) -> bool:
         if len(self._network.graph.outputs) > 1:
             # The loss may leave outputs out. Minus infinity is how masked scores and vanished log-probabilities look.
-            return all((output < np.inf).all() for output in self._network.run(batch.inputs))
+            return all((output < np.inf).all() for output in self._outputs(batch))
         # This step is validation's, stays within the memory budget, and starts from cached features.
         with self._session.steps.transfer.uncounted():
             loss = self._session.evaluate(batch).loss
-        return math.isfinite(loss) or all(np.isfinite(output).all() for output in self._network.run(batch.inputs))
+        return math.isfinite(loss) or all(np.isfinite(output).all() for output in self._outputs(batch))
+
+    def _outputs(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        return self._network.run(self._session.specs.model_inputs(batch))
 
     def _passes_after_rollback(self, batch: Batch, names: Collection[str], *, keep: bool) -> bool:
         """Whether the model passes with these tensors as they were at the start. If so and `keep`, they stay so."""
@@ -113,7 +116,7 @@ class DivergenceGuard:
 
     def _origin(self, batch: Batch) -> NonFiniteSource | None:
         """The first node that is not finite. This holds every activation, so it runs just one example if it can."""
-        network, inputs = self._network, batch.inputs
+        network, inputs = self._network, self._session.specs.model_inputs(batch)
         if all(network.batched_inputs) and all(axis == 0 for axis in network.batch_axes):
             finite = [np.isfinite(output).reshape(len(output), -1).all(1) for output in network.run(inputs)]
             row = int(np.argmin(np.all(finite, 0)))

@@ -17,9 +17,11 @@ from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.data.ragged import array_or_ragged, differs_in_length
 from mstrain.graph import TensorSpec
 from mstrain.ops import OPS
+from mstrain.session.fitting import objective_data
 from mstrain.session.fitting.data_checks import check_batches, check_examples
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.label_forms import is_by_output, sample_weights
+from mstrain.session.training.objective_session import ObjectiveSession
 from mstrain.session.training.train_session import TrainSession
 
 DEFAULT_BATCH_SIZE = 32
@@ -68,26 +70,33 @@ def labelled_batches(
         checks.integer("batch_size", batch_size, minimum=1)
     network = session.network
     preprocessor = Preprocessor(network.graph.inputs, metadata, x)
+    has_objective = isinstance(session, ObjectiveSession)
     dataset: Dataset
     if isinstance(x, Dataset):
         if y is not None:
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
         dataset = x.bind(session.state.data_inputs if session.setup.carry else inputs_for(network, x), metadata)
-    elif y is None and is_stream(x):
+    elif y is None and (objective_data.gives_batches(network, x, is_stream) if has_objective else is_stream(x)):
         given = {"batch_size": batch_size, "shuffle": shuffle or None, "sample_weight": sample_weight}
         if option := next((option for option, value in given.items() if value is not None), None):
             raise ValueError(
                 f"{option}: {name} is a stream, which keeps its own order and batches. Pass arrays, or leave {option} out."
             )
-        return stream_of(network, preprocessor, name)
+        return objective_data.stream_of(preprocessor, name) if has_objective else stream_of(network, preprocessor, name)
+    elif has_objective:
+        dataset = objective_data.in_memory(preprocessor, y, name)
     else:
         dataset = _in_memory(session, preprocessor, y, name)
     if not len(dataset):
         raise ValueError(f"{name}: expected at least one example, got none")
     weights = _checked_weights(sample_weight, len(dataset))
     size = batch_size or usual_size or default_batch_size(network)
-    refuse_time_major(network, name)
     dataset = _aimed(session, dataset, min(size, len(dataset)))
+    if isinstance(session, ObjectiveSession):
+        network.shape_hint.forget()
+        batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+        return objective_data.checked(session, batches)
+    refuse_time_major(network, name)
     if session.setup.carry:
         if shuffle:
             raise ValueError(
@@ -211,6 +220,8 @@ class FitData:
             raise ValueError("validation_split: it would tear the batches that carry a state. Pass validation_data.")
         stored = session.specs.stored_batch_size if sample_weight is None and class_weight is None else None
         self._session = session
+        # Without labels, an objective's tuples hold the parts of its batch, however many.
+        self._is_x_alone = isinstance(session, ObjectiveSession) and y is None and not isinstance(x, Dataset)
         self.metadata: dict[str, Any] = {}
         self.validation: Batches | None = None
         self.training = labelled_batches(
@@ -237,7 +248,7 @@ class FitData:
             self.validation = self._validation_batches(validation_data, {**metadata, **self.metadata})
 
     def _validation_batches(self, data: Any, metadata: Mapping[str, Any]) -> Batches:
-        is_arrays = isinstance(data, tuple | list) and not self._is_stream(data)
+        is_arrays = isinstance(data, tuple | list) and not self._is_x_alone and not self._is_stream(data)
         if is_arrays and len(data) not in (2, 3):
             raise ValueError(f"validation_data: expected (x, y) or (x, y, sample_weight), got {len(data)} items")
         x, y, weights = (*data, None)[:3] if is_arrays else (data, None, None)
@@ -279,8 +290,9 @@ class FitData:
     def check_all_epochs(self, epochs: int) -> None:
         """Refuse now what would fail only at the end of an epoch, or in the next."""
         network = self._session.network
+        is_model_input = not self._session.setup.carry and not isinstance(self._session, ObjectiveSession)
         for batches in (self.training, self.validation):
-            is_plain = not isinstance(batches, Bucketed) and not self._session.setup.carry
+            is_plain = is_model_input and not isinstance(batches, Bucketed)
             if is_plain and isinstance(batches, Indexed) and isinstance(batches.dataset, Arrays) and not batches.fill:
                 last = batches.count % batches.batch_size or batches.batch_size
                 network.at(batches.dataset.shapes(last))

@@ -139,7 +139,13 @@ class _Checkpointer:
         digest_of = self.identity[identity.FROZEN]
         changed = [name for name in replaced if identity.variables_digest(store, [name]) != digest_of[name]]
         accumulators = session.steps.accumulators if session.setup.accumulate > 1 else []
-        return [*sorted(session.specs.changing), *changed, *session.optimizer.names, *accumulators]
+        return [
+            *sorted(session.specs.changing),
+            *changed,
+            *session.optimizer.names,
+            *session.specs.loss_variables,
+            *accumulators,
+        ]
 
     def _restore_session(self, saved: Mapping[str, Any]) -> None:
         session, network = self.session, self.session.network
@@ -147,8 +153,7 @@ class _Checkpointer:
         self._unsaved_edits, has_new_rate = self._edits(saved), self._has_new_rate(saved)
         frozen = {name: variables.pop(name) for name in self._frozen if name in variables}
         with Deferred():
-            if network.set_weights(frozen):
-                session.steps.forget()
+            session.set_weights(frozen)
             network.store.write({name: value for name, value in variables.items() if name not in self._unsaved_edits})
             vars(session.progress).update(saved["progress"])
             session.pending, session.shares = saved["pending"], list(saved.get("shares", ()))

@@ -3,17 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
 from mstrain.data.batches import as_tuple
-from mstrain.graph import RANDOM_KEY, TensorType, narrow
+from mstrain.graph import TensorType, narrow
 from mstrain.session.objectives.base import Arrays
 from mstrain.session.objectives.batch import Batch
 from mstrain.session.objectives.nested import labels_in, narrowed, nested_arrays
-from mstrain.session.programs.program import Program
-from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.training.objective_specs import BatchForm, ObjectiveSpecs
+from mstrain.session.training.steps import StepCache
 from mstrain.session.training.train_session import TrainSession
 
 
@@ -21,15 +17,15 @@ class ObjectiveSession(TrainSession):
     """Takes batches of any structure, and keeps the reference model."""
 
     specs: ObjectiveSpecs
-    _specs_type = ObjectiveSpecs
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.specs = ObjectiveSpecs(self.network, self.setup, self.meters)
+        self.steps = StepCache(self.specs, self.optimizer.names)
 
     def close(self) -> None:
         super().close()
         self.specs.reference.release()
-
-    @property
-    def loss_variables(self) -> list[str]:
-        return self.specs.reference.variables
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         network = self.network
@@ -51,11 +47,7 @@ class ObjectiveSession(TrainSession):
             composed = self.specs.composed(form)
         if any(composed.inputs.hold_ids):
             composed.inputs.convert(leaves)
-        y = (
-            self._labels(data, "metrics" if self.meters else "class_weight")
-            if self.meters or class_weight is not None
-            else None
-        )
+        y = self._labels(data) if self.meters or class_weight is not None else None
         labels = tuple([narrow(part, "y") for part in as_tuple(y)])
         weights: Arrays = ()
         if sample_weight is not None or class_weight is not None:
@@ -71,16 +63,3 @@ class ObjectiveSession(TrainSession):
                 "autoencoder; the function then gets (x, y)."
             )
         return self.arrange(y)
-
-    def model_inputs(self, batch: Batch) -> Arrays:
-        """Those of the first `net(...)`, which may have to be computed."""
-        composed, types = self.specs.composed(batch.choices), batch.types
-        given = dict(zip(composed.inputs.names, batch.inputs))
-        wanted = composed.composition.first_inputs
-        if not given.keys() >= set(wanted):
-            graph = composed.composition.graph.cut(wanted)
-            shapes: Any = tuple(spec.shape for spec in graph.inputs)
-            program = Program(ProgramSpec(Goal.PREDICT, graph, shapes, self.specs.perms(types)))
-            results = self.specs.bound(program, types)(self.network.store, given | {RANDOM_KEY: np.zeros(2, np.uint32)})
-            given = dict(zip(wanted, jax.device_get(results)))
-        return tuple(np.asarray(given[name]) for name in wanted)

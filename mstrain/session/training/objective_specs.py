@@ -21,11 +21,11 @@ from mstrain.session.lru_cache import LruCache
 from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import Inputs
-from mstrain.session.objectives.base import LossOperands, Types
-from mstrain.session.objectives.batch import BatchTypes
+from mstrain.session.objectives.base import Arrays, LossOperands, Types
+from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.function import FIRST_CALLED, REFERENCE, TRAINED, TracedFunction, TracedLoss
 from mstrain.session.objectives.nested import leaf_names
-from mstrain.session.programs.program import Runnable
+from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.training.composition import IN_PASS, Composition, compose
 from mstrain.session.training.feature_cache import CacheScope
@@ -161,6 +161,23 @@ class ObjectiveSpecs(StepSpecs):
         others = [network for network, _ in composed.called.values() if network is not self.network]
         weights = [digests.of_arrays(map(other.store.read, sorted(other.graph.variables))) for other in others]
         return {f"jax {jax.__version__}": hashlib.sha256(text.encode()).hexdigest()}, weights
+
+    def model_inputs(self, batch: Batch) -> Arrays:
+        """Those of the first `net(...)`, which may have to be computed."""
+        composed, types = self.composed(batch.choices), batch.types
+        given = dict(zip(composed.inputs.names, batch.inputs))
+        wanted = composed.composition.first_inputs
+        if not given.keys() >= set(wanted):
+            graph = composed.composition.graph.cut(wanted)
+            shapes: Any = tuple(spec.shape for spec in graph.inputs)
+            program = Program(ProgramSpec(Goal.PREDICT, graph, shapes, self.perms(types)))
+            results = self.bound(program, types)(self.network.store, given | {RANDOM_KEY: np.zeros(2, np.uint32)})
+            given = dict(zip(wanted, jax.device_get(results)))
+        return tuple(np.asarray(given[name]) for name in wanted)
+
+    @property
+    def loss_variables(self) -> list[str]:
+        return self.reference.variables
 
     def data_names(self, types: BatchTypes) -> tuple[str, ...]:
         return self.composed(types.choices).inputs.names

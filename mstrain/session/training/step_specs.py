@@ -15,8 +15,8 @@ from mstrain.passes.training_forms import active_dropouts, moving_batch_norms
 from mstrain.session.meters import Meter
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
-from mstrain.session.objectives.base import LossOperands, Types
-from mstrain.session.objectives.batch import BatchTypes
+from mstrain.session.objectives.base import Arrays, LossOperands, Types
+from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.losses import FileLoss
 from mstrain.session.optimizers.stored import StoredOptimizer
 from mstrain.session.programs.program import Runnable
@@ -77,6 +77,15 @@ class StepSpecs:
 
     def forget(self) -> None:
         """Drop what was derived from the network's graph."""
+
+    @property
+    def loss_variables(self) -> list[str]:
+        """What the loss keeps in the store, which a checkpoint needs too."""
+        return []
+
+    def model_inputs(self, batch: Batch) -> Arrays:
+        """What the model runs on for this batch."""
+        return batch.inputs
 
     def data_names(self, types: BatchTypes) -> tuple[str, ...]:
         return self.network.inputs.names

@@ -5,10 +5,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
 from mstrain.passes.draws import always_drawn
-from mstrain.passes.specialize import specialize
 from mstrain.session.lru_cache import LruCache
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.programs.program import Program, Runnable
@@ -61,6 +59,7 @@ class StepCache:
 
     def forget(self) -> None:
         """Drop all that was compiled, as the graph has changed."""
+        self._specs.forget()
         self._steps: LruCache[CompiledStep] = LruCache()
         self._updates: LruCache[Program] = LruCache()
         self.transfer = TransferSession(self._network, self._specs.changing)
@@ -105,20 +104,11 @@ class StepCache:
         # One copy of the batch feeds the step, and `fit` keeps another to check the model on at the end.
         held += 2 * sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not specs.moving and not specs.dropping)
-        can_split = bool(
-            self._setup.memory_budget
-            and independent
-            and not always_drawn(self._network.graph)
-            and not self._specs.objective.has_function
-            and all(kind.shape[:1] == (types.size,) for kind in types.flat)
-            and all(self._network.batched_inputs)
-            and not any(self._network.batch_axes)
-            and not reads_batch_size(self._network.graph)
-        )
-        if not can_split:
+        has_rows = all(kind.shape[:1] == (types.size,) for kind in types.flat)
+        forward = specs.independent_part(types) if self._setup.memory_budget and independent and has_rows else None
+        if not forward or always_drawn(forward):
             return StepCosts(types.size, held, gradients, 0.0, False)
-        shapes = tuple(kind.shape for kind in types.inputs)
-        step_operations = 3 * operations(specialize(self._network.at(shapes, types.choices)[0], shapes))
+        step_operations = 3 * operations(forward)
         cost = max(_ACCUMULATOR_PASSES * gradients * OPERATIONS_PER_BYTE / max(step_operations, 1), 0.01)
         return StepCosts(types.size, held, gradients, cost, True)
 
@@ -141,5 +131,5 @@ class StepCache:
         if self._setup.memory_budget:
             # No weight counts as frozen, or every program would keep its own prepared copy of it.
             spec = dataclasses.replace(spec, frozen=frozenset(), kept_share=kept_share)
-        prefix, spec = self.transfer.split(spec)
-        return AfterPrefix(self.transfer, prefix, Program(spec)) if prefix else Program(spec)
+        prefix, spec = self.transfer.split(spec, self._specs.cache_scope(types))
+        return self._specs.bound(AfterPrefix(self.transfer, prefix, Program(spec)) if prefix else Program(spec), types)

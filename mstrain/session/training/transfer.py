@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,8 +11,10 @@ import xxhash
 
 from mstrain.errors import ModelError
 from mstrain.graph import Graph, TensorSpec, TensorType
+from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.batch_size import reads_batch_size
 from mstrain.passes.analysis.cost import OPERATIONS_PER_BYTE, operations
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.draws import always_drawn
 from mstrain.passes.rebatch import BATCH, rebatch
 from mstrain.passes.specialize import specialize
@@ -21,7 +23,7 @@ from mstrain.session.network.core import Network
 from mstrain.session.programs.program import Program
 from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.store import Store
-from mstrain.session.training.feature_cache import DEFAULT_MEMORY, FeatureCache
+from mstrain.session.training.feature_cache import DEFAULT_MEMORY, CacheScope, FeatureCache
 
 _CHUNK_OPERATIONS = 4e9  # enough to hide a call's overhead
 _LARGEST_CHUNK = 32
@@ -40,7 +42,7 @@ class Prefix(NamedTuple):
     features: tuple[tuple[str, TensorType], ...]
     variables: tuple[str, ...]
     chunk: int
-    values: frozenset[str]
+    values: frozenset[Hashable]
 
 
 class TransferSession:
@@ -89,15 +91,17 @@ class TransferSession:
         if cache:
             cache.hits = hits
 
-    def split(self, spec: ProgramSpec) -> tuple[Prefix | None, ProgramSpec]:
+    def split(self, spec: ProgramSpec, scope: CacheScope) -> tuple[Prefix | None, ProgramSpec]:
         """The prefix of `spec`, and the spec of the rest; or None and `spec`, where caching would not pay."""
-        if not self.active or self._network.graph.variables <= set(self._changing):
+        if not self.active or spec.graph.variables <= set(self._changing):
             return None, spec
-        graph, data = specialize(spec.graph, spec.shapes), self._network.inputs.names
+        graph, data = specialize(spec.graph, spec.shapes), scope.data
         late = graph.descendants(
             [*self._changing, *spec.dropping, *always_drawn(graph), *set(graph.input_names).difference(data)]
         )
         early = graph.descendants(data) - late
+        if scope.within:
+            early = {name for name in early & dependents(graph, graph.variables) if name.startswith(scope.within)}
         rest = tuple(node for node in graph.nodes if early.isdisjoint(node.outputs))
         wanted = graph.results.union(*(node.reads for node in rest))
         prefix = graph.cut(name for name in graph.producers if name in early and name in wanted)
@@ -107,7 +111,7 @@ class TransferSession:
             or operations(prefix) < OPERATIONS_PER_BYTE * moved
             # Such features would differ between a full batch and a short one.
             or reads_batch_size(spec.graph.cut(name for name in prefix.outputs if name in spec.graph.producers))
-            or not (compiled := self._compile(prefix))
+            or not (compiled := self._compile(prefix, spec.perms, scope.variant))
         ):
             return None, spec
         inputs = (*graph.inputs, *(TensorSpec(name, *graph.types[name]) for name in prefix.outputs))
@@ -115,11 +119,11 @@ class TransferSession:
         shapes = tuple(graph.types[name].shape for name in tail.input_names)
         return compiled, dataclasses.replace(spec, graph=tail, shapes=shapes)
 
-    def _compile(self, prefix: Graph) -> Prefix | None:
+    def _compile(self, prefix: Graph, perms: Mapping[str, Ints], variant: tuple[Hashable, ...]) -> Prefix | None:
         """None unless each feature is proven to hold one row for each example, which depends on that example alone."""
         if not all(prefix.types[name].shape for name in prefix.input_names):
             return None
-        count, values = prefix.types[prefix.input_names[0]].shape[0], frozenset(prefix.producers)
+        count, values = prefix.types[prefix.input_names[0]].shape[0], frozenset((*prefix.producers, *variant))
         try:
             graph, axes = rebatch(prefix.replace(types={}))
         except ModelError:
@@ -136,8 +140,8 @@ class TransferSession:
 
         def build() -> Prefix:
             shapes = tuple((chunk, *rows[name].shape) for name in prefix.input_names)
-            perms = self._network.perms_for(graph.variables)
-            program = Program(ProgramSpec(Goal.PREDICT, graph, shapes, perms, frozen=graph.variables))
+            own = {name: perm for name, perm in perms.items() if name in graph.variables}
+            program = Program(ProgramSpec(Goal.PREDICT, graph, shapes, own, frozen=graph.variables))
             features = tuple((name, rows[name]) for name in prefix.outputs)
             return Prefix(program, prefix.input_names, features, tuple(graph.variables), chunk, values)
 
