@@ -21,13 +21,14 @@ from mstrain.metrics import Metric
 from mstrain.passes import quantize as quantization
 from mstrain.passes.analysis.outputs import Scale
 from mstrain.passes.lora import LoRA
-from mstrain.session import copying, drawing, forks, summary, training_export, weight_files
+from mstrain.session import adapter_files, copying, drawing, forks, summary, training_export, weight_files
 from mstrain.session import export as exporting
 from mstrain.session.fitting import feeding, loop, predicting
 from mstrain.session.fitting.objective_data import one_batch
 from mstrain.session.fitting.replay import AddedClasses
 from mstrain.session.fitting.resume import resumable
 from mstrain.session.network import heads, joining
+from mstrain.session.network.adaptation import adapt
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.network.outputs import class_axis_of, output_meaning
@@ -60,6 +61,7 @@ class Model:
         self._unchecked_network = Network(file, frozenset(head))
         self._progress = Progress()
         self._session: TrainSession | None = None
+        self._options: Options | None = None
         self._stored_head: ModelFile | None = None
         self._added_classes: AddedClasses | None = None
         if file.training:
@@ -78,6 +80,8 @@ class Model:
     @classmethod
     def load(cls, source: PathLike | bytes, *, outputs: str | Sequence[str] | None = None) -> "Model":
         """Read a `.ms` inference or training graph, or an ONNX model, from a path or from bytes.
+
+        `source` may also be a folder of Transformers or sentence-transformers, or "hf://org/name" to download one.
 
         Args:
             outputs: Keep only what computes these tensors. The rest of the file may hold unsupported ops, such as a
@@ -217,6 +221,7 @@ class Model:
         )
         meters = adapters.to_meters(metrics)
         self._session = start_session(self._network, options, meters, self._progress, self._session)
+        self._options = options
 
     def fit(
         self,
@@ -377,11 +382,36 @@ class Model:
         """
         changing = (*self.trainable_names, *self.statistic_names)
         names = changing if checks.flag("trainable_only", trainable_only) else None
-        weight_files.save(path, self._network, self._session, names)
+        weight_files.save(path, self._network, names)
 
     def load_weights(self, path: PathLike) -> None:
         """`set_weights` from an `.npz` or `.safetensors` file. Adapters that had another `alpha` are refused."""
-        self.set_weights(weight_files.load(path, self._network, self._session))
+        self.set_weights(weight_files.load(path, self._network))
+
+    def export_adapter(self, path: PathLike) -> exporting.ExportReport:
+        """Write the LoRA adapters as PEFT's folder, with their rank, alpha and targets, and any other layer that trains."""
+        changing = (*self.trainable_names, *self.statistic_names) if self._session else ()
+        return adapter_files.export(path, self._network, changing)
+
+    def load_adapter(self, path: PathLike) -> None:
+        """Take on the adapters in PEFT's folder, or at "hf://org/name", in place of any that the model has.
+
+        It needs no `compile`. A compiled model that lacks these adapters is compiled again with them.
+
+        Raises:
+            ModelError: If they do not fit the model, which then stays as it was.
+        """
+        network, session = self._network, self._session
+        adaptation, weights = adapter_files.load(path, network)
+        if not (session and self._options):
+            adapt(network, adaptation, merge=False)
+        elif adaptation is not network.adaptation:
+            if session.fitting:
+                raise ValueError("load_adapter: the model is in the middle of a fit, with other adapters or none")
+            options = dataclasses.replace(self._options, lora=adaptation.lora)
+            self._session = start_session(network, options, session.meters, self._progress, session, merge=False)
+        self.set_weights(weights)
+        network.adaptation.loaded_with.update(weights)
 
     def get_optimizer_state(self) -> dict[str, np.ndarray]:
         """Copies of the optimizer's variables by name, with its learning rate and count of updates."""
@@ -409,6 +439,16 @@ class Model:
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The name, shape and dtype of each output, as the source declares them."""
         return self._unchecked_network.file.outputs
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's `tokenizers.Tokenizer`, or None. It can be set, as for an ONNX file."""
+        return self._unchecked_network.file.vocabulary.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        network = self._unchecked_network
+        network.file = dataclasses.replace(network.file, vocabulary=network.file.vocabulary.with_tokenizer(tokenizer))
 
     @property
     def output_activation(self) -> str | None:
@@ -460,7 +500,7 @@ class Model:
     def to_file(self) -> ModelFile:
         """The inference graph with copies of the current weights, as the formats' writers take it."""
         with self._network.store.lock:
-            return exporting.snapshot(self._network, self._session.adaptation if self._session else None, self.metadata)
+            return exporting.snapshot(self._network, self.metadata)
 
     def export(
         self,
@@ -471,6 +511,8 @@ class Model:
         outputs: str | Sequence[str] | None = None,
     ) -> exporting.ExportReport:
         """Write the model as `.ms`, `.onnx` or `.mlmodel`, whole or not at all. The model stays as it was.
+
+        A `path` that ends in a slash or has no suffix gives a Transformers folder, with the tokenizer.
 
         Args:
             training: Write a `.ms` training graph, with the loss, the backward pass and the optimizer's state.

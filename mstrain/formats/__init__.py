@@ -28,6 +28,7 @@ class Format(NamedTuple):
         mark: The offset and the bytes by which its files are known.
         extra: The extra of mstrain that it needs, and the library which that installs.
         trains: It can hold a training step.
+        has_graph: It holds the nodes, rather than a configuration from which they are built again.
         has_dropout: Its inference graphs keep Dropout nodes, so these need no marks.
         keeps_quantized: Weights that were loaded quantised are written so without being asked.
     """
@@ -39,6 +40,7 @@ class Format(NamedTuple):
     mark: tuple[int, bytes] | None = None
     extra: tuple[str, str] | None = None
     trains: bool = False
+    has_graph: bool = True
     has_dropout: bool = False
     keeps_quantized: bool = True
 
@@ -57,6 +59,19 @@ FORMATS = (
     Format("Core ML", ".mlmodel", writer="mstrain.formats.coreml:write", extra=("coreml", "coremltools")),
 )
 SUFFIXES = {row.suffix: row for row in FORMATS}
+FOLDER = Format(
+    "A Transformers folder",
+    "",
+    writer="mstrain.formats.hugging_face.writer:write",
+    reader="mstrain.formats.hugging_face.reader:read",
+    has_graph=False,
+)
+"""Its reader takes the folder's path or address, and the wanted outputs."""
+ADAPTER_MODULES = {"": "mstrain.formats.hugging_face.peft"}
+"""By suffix, the modules with `read(path, model)` and `write(adapter, model, path)` for an `AdapterFile`.
+
+Any other path is PEFT's folder. `model` is the `ModelFile` that the adapters are for, without its weights' values.
+"""
 
 
 def _listed(rows: Iterable[Format]) -> str:

@@ -5,16 +5,17 @@ import os
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
-from mstrain.formats import FORMATS, HUB_SCHEME, SUFFIXES, Format, Written
+from mstrain.formats import ADAPTER_MODULES, FOLDER, FORMATS, HUB_SCHEME, SUFFIXES, Format, Written
+from mstrain.formats.adapter_file import AdapterFile
 from mstrain.formats.checking import require_file_size
 from mstrain.formats.mapped import map_file
 from mstrain.formats.model_file import ModelFile
 
-_FOLDER_READER = "mstrain.formats.hugging_face.reader:read"
 _HEAD_BYTES = 64
 _ONNX_VERSION_TAG = 8
 # What users mistake for a model that we read: the offset of its mark, the mark, and what to tell them.
@@ -38,7 +39,7 @@ _FOREIGN = (
     (
         8,
         b'{"',
-        "a safetensors file, which holds weights without a graph. Load the folder with its config.json, or use Model.from_jax",
+        "a safetensors file, which holds weights without a graph. Load its folder, or use Model.from_jax",
     ),
     (0, b"<!DOCTYPE", "a web page, not the model itself. Download it again"),
     (0, b"<!doctype", "a web page, not the model itself. Download it again"),
@@ -55,7 +56,7 @@ def read(source: PathLike | bytes | bytearray | memoryview, outputs: Sequence[st
     is_remote = isinstance(source, str) and source.startswith(HUB_SCHEME)
     try:
         if is_remote or path.is_dir():
-            return pkgutil.resolve_name(_FOLDER_READER)(source if is_remote else path, outputs)
+            return pkgutil.resolve_name(FOLDER.reader)(source if is_remote else path, outputs)
         return _read(map_file(path), path, outputs)
     except ModelError as error:
         raise ModelError(f"{source if is_remote else path}: {error}") from error
@@ -92,8 +93,15 @@ def require_extra(row: Format) -> None:
 
 
 def format_of(path: PathLike) -> Format:
-    """The format that the suffix of `path` asks for."""
-    return SUFFIXES[checks.choice("path's suffix", Path(path).suffix, SUFFIXES)]
+    """The format that the suffix of `path` asks for. A folder has none, ends in a slash, or is there already."""
+    suffix = Path(path).suffix
+    if (
+        not suffix
+        or os.fspath(path).endswith(("/", os.sep))
+        or (suffix.lower() not in SUFFIXES and os.path.isdir(path))
+    ):
+        return FOLDER
+    return SUFFIXES[checks.choice("path's suffix", suffix, SUFFIXES)]
 
 
 def write(model: ModelFile, path: PathLike) -> Written:
@@ -101,3 +109,17 @@ def write(model: ModelFile, path: PathLike) -> Written:
     row = format_of(path)
     require_extra(row)
     return pkgutil.resolve_name(row.writer)(model, path)
+
+
+def read_adapter(path: PathLike, model: ModelFile) -> AdapterFile:
+    return _adapter_module(path).read(path, model)
+
+
+def write_adapter(adapter: AdapterFile, model: ModelFile, path: PathLike) -> tuple[PathLike, ...]:
+    """Write `adapter` whole or not at all, and return its files."""
+    return _adapter_module(path).write(adapter, model, path)
+
+
+def _adapter_module(path: PathLike) -> ModuleType:
+    suffix = Path(checks.instance("path", path, (str, os.PathLike), "a path")).suffix.lower()
+    return importlib.import_module(ADAPTER_MODULES.get(suffix, ADAPTER_MODULES[""]))

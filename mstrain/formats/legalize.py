@@ -5,6 +5,7 @@ from typing import Any
 
 from mstrain.errors import ModelError
 from mstrain.formats.decompositions import (  # noqa: F401  (they fill the table of decompositions)
+    attention,
     elementwise,
     indexing,
     loops,

@@ -4,6 +4,7 @@
 # Importing a family puts its ops into `OPS`. The fusion pass imports `kernel_ops`, which call the CPU kernels.
 from mstrain.ops import (
     activations,
+    attention,
     control,
     elementwise,
     indexing,

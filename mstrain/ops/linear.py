@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from mstrain.graph.symbolic import Constraints, Dim, SymbolicType, promoted_dtype
-from mstrain.ops import attention  # noqa: F401
 from mstrain.ops.axes import (
     ELEMENTWISE,
     Attributes,

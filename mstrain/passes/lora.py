@@ -10,6 +10,7 @@ from mstrain.graph import Builder, Graph, Node
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse, permuted
 from mstrain.ops import OPS, attributes
+from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.weight_axes import output_axis, swaps_matrix
 
 ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
@@ -24,7 +25,8 @@ class LoRA:
 
     Args:
         alpha: The adapter's product is scaled by `alpha / rank`.
-        targets: Glob patterns over the weights of dense layers and convolutions. All of them by default.
+        targets: Glob patterns over the weights of dense layers and convolutions. "*" stands for all of them but the
+            output layer of a language model.
     """
 
     rank: int = 8
@@ -93,6 +95,54 @@ def adaptable(graph: Graph, weights: Iterable[str]) -> list[str]:
     return [name for name in weights if _uses(graph, name)]
 
 
+def word_layers(graph: Graph) -> set[str]:
+    """The weights of a language model's output layer: the last products, with a column for each word of its table."""
+    lookups = (node for node in graph.nodes if node.op == "Gather" and node.input(0) in graph.tensors)
+    data = dependents(graph, graph.input_names)
+    sizes = {graph.tensors[node.input(0)].shape[:1] for node in lookups if node.input(1) in data}
+    if not sizes:
+        return set()
+    last = graph.ancestors(graph.outputs, lambda node: () if OPS[node.op].product else node.reads)
+    return {
+        name
+        for name, tensor in graph.tensors.items()
+        for layer, perm in _uses(graph, name)
+        if layer.output(0) in last and tensor.ndim == 2 and (tensor.shape[perm[0]],) in sizes
+    }
+
+
+def _adapted_layers(graph: Graph, weight: str) -> list[Node]:
+    """The first layer of `weight`, and any other call of it. One that reads its transpose is another layer."""
+    uses = _uses(graph, weight)
+    return [layer for layer, perm in uses if perm == uses[0][1]]
+
+
+def is_tied(graph: Graph, weight: str) -> bool:
+    """Whether a layer's weight has another use, as a table of embeddings that is an output layer too."""
+    layers = _adapted_layers(graph, weight)
+    direct = graph.readers(weight)
+    readers = [end for node in direct for end in (graph.readers(node.output(0)) if swaps_matrix(node) else [node])]
+    return bool(layers) and any(node not in layers and not OPS[node.op].shape_only for node in readers)
+
+
+def untied(graph: Graph, copies: Mapping[str, str]) -> Graph:
+    """The graph in which the layer of each of these weights reads a copy, under the name that is given."""
+    if not copies:
+        return graph
+    builder = Builder.rewriting(graph)
+    builder.tensors.update({copy: graph.tensors[weight] for weight, copy in copies.items()})
+    weight_of = {layer: weight for weight in copies for layer in _adapted_layers(graph, weight)}
+    for node in graph.nodes:
+        if weight := weight_of.get(node):
+            names = {weight: copies[weight]}
+            for flip in filter(swaps_matrix, graph.readers(weight)):
+                names[flip.output(0)] = builder.add(flip.op, copies[weight], name=flip.name, **flip.attrs)
+            node = node.renamed(names)
+        builder.append(node)
+    variables = graph.variables.union(copy for weight, copy in copies.items() if weight in graph.variables)
+    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors, variables=variables).pruned()
+
+
 def plan_adapters(graph: Graph, targets: Iterable[str], scale: float) -> tuple[Adapter, ...]:
     return tuple(Adapter(name, graph.tensors[name].shape, _uses(graph, name)[0][1], scale) for name in targets)
 
@@ -102,24 +152,29 @@ def add_adapters(graph: Graph, adapters: Sequence[Adapter], tensors: Mapping[str
 
         MatMul(x, w)  ->  MatMul(x, w) + MatMul(scale * MatMul(x, a'), b')
 
-    That form needs no gradient of the weight's size. A filter, or a weight with other readers, is replaced by its sum
-    with the adapter's product, so that merging changes nothing.
+    That form needs no gradient of the weight's size. A filter, or the weight of a layer that is called twice, is
+    replaced by its sum with the adapter's product. Other uses of a tied weight see no adapter.
     """
+    # Under a name of its own for the time being, a tied weight has no reader but its layer.
+    apart = {adapter.weight: f"<layer of {adapter.weight}>" for adapter in adapters if is_tied(graph, adapter.weight)}
+    graph = untied(graph, apart)
     builder = Builder.rewriting(graph)
     builder.tensors.update(tensors)
     beside: dict[Node, Adapter] = {}
     sums = {}
     for adapter in adapters:
-        if layer := _own_dense_layer(graph, adapter.weight):
+        weight = apart.get(adapter.weight, adapter.weight)
+        if layer := _own_dense_layer(graph, weight):
             beside[layer] = adapter
         else:
-            sums[adapter.weight] = _add_merged_weight(builder, adapter)
+            sums[weight] = _add_merged_weight(builder, adapter)
     for node in graph.nodes:
         if node in beside:
             _add_with_branch(builder, node.renamed(sums), beside[node])
         else:
             builder.append(node.renamed(sums))
-    return graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+    graph = graph.replace(nodes=tuple(builder.nodes), tensors=builder.tensors)
+    return graph.renamed({copy: weight for weight, copy in apart.items()}) if apart else graph
 
 
 def _own_dense_layer(graph: Graph, weight: str) -> Node | None:

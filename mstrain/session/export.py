@@ -16,10 +16,10 @@ from mstrain.files import PathLike
 from mstrain.formats import dispatch
 from mstrain.formats.cutting import cut as cut
 from mstrain.formats.model_file import ModelFile
+from mstrain.graph import Stored
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.marks import with_marks
 from mstrain.passes.quantize import quantize
-from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 
 
@@ -43,25 +43,28 @@ class ExportReport:
         return "\n".join([f"{self.path}: {checks.size_text(self.size)}{error}", *self.notes])
 
 
-def snapshot(network: Network, adaptation: Adaptation | None, metadata: Mapping[str, Any]) -> ModelFile:
+def snapshot(network: Network, metadata: Mapping[str, Any]) -> ModelFile:
     """The model with copies of its current weights, and its adapters merged."""
-    graph = network.with_values(network.store.describe(adaptation.base) if adaptation else network.graph)
-    if adaptation:
-        graph = graph.replace(tensors={**graph.tensors, **adaptation.merged_weights(network)})
+    merged: dict[str, Stored]
+    file, merged = network.adaptation.merged(network) if network.adaptation else (network.file, {})
+    copies = {name: network.store.read_stored(name) for name in file.graph.variables if name not in merged}
+    graph = file.graph.replace(tensors={**file.graph.tensors, **copies, **merged})
     checks.instance("metadata", metadata, dict, "a dict")
     try:
         plain = json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise type(error)(f"metadata: expected JSON values. {error}") from error
-    return dataclasses.replace(network.file, graph=graph, training=None, metadata=plain)
+    return dataclasses.replace(file, graph=graph, training=None, metadata=plain)
 
 
 def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     """Write `model`, with its weights quantised to `kind` if one is given."""
     target, graph = dispatch.format_of(path), model.graph
-    if target.reader:  # The file can be read again, and then train.
+    if target.reader and target.has_graph:  # The file can be read again, and then train.
         graph = with_marks(graph, dropout=model.keeps_layers and not target.has_dropout)
     error, model = 0.0, dataclasses.replace(model, graph=forward_only(graph))
+    if kind == "int8" and not target.has_graph:
+        raise ValueError("quantize: a folder holds floats, so expected 'float16' or None, got 'int8'")
     if kind:
         graph, error = quantize(model.graph, kind, sorted(model.weights))
         model = dataclasses.replace(model, graph=graph)

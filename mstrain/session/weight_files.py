@@ -13,7 +13,6 @@ from mstrain.files import PathLike
 from mstrain.passes.lora import ADAPTER_SUFFIXES
 from mstrain.session.archive import read_arrays, write_arrays
 from mstrain.session.network.core import Network
-from mstrain.session.training.train_session import TrainSession
 
 _ALPHA = "lora_alpha"
 _APART = "merged_tensors_apart"
@@ -23,11 +22,11 @@ Contents = tuple[dict[str, np.ndarray], dict[str, str]]
 """A file's arrays, and its metadata."""
 
 
-def save(path: PathLike, network: Network, session: TrainSession | None, names: Iterable[str] | None) -> None:
+def save(path: PathLike, network: Network, names: Iterable[str] | None) -> None:
     """Write the variables `names`, or else all weights and statistics, in the format that the suffix names."""
     arrays = network.store.read_all((*network.weights, *network.statistics) if names is None else names)
     metadata = {}
-    if (alpha := _alpha_of(session)) is not None:
+    if (alpha := _alpha_of(network)) is not None:
         metadata[_ALPHA] = repr(alpha)
     if network.file.split_from:
         metadata[_APART] = "true"
@@ -39,7 +38,7 @@ def save(path: PathLike, network: Network, session: TrainSession | None, names: 
         write_arrays(path, arrays, json.dumps(metadata).encode() if metadata else b"")
 
 
-def load(path: PathLike, network: Network, session: TrainSession | None) -> dict[str, np.ndarray]:
+def load(path: PathLike, network: Network) -> dict[str, np.ndarray]:
     """The arrays of a file of either format, unless they are adapters that would act differently in this model."""
     # Room for float64 values and each array's header.
     most_bytes = sum(8 * value.size + 1024 for value in network.store.values.values()) + 2**26
@@ -47,7 +46,7 @@ def load(path: PathLike, network: Network, session: TrainSession | None) -> dict
     downs = [array for name, array in arrays.items() if name.endswith(ADAPTER_SUFFIXES[0]) and array.ndim]
     if downs and _ALPHA in metadata:
         try:
-            theirs, ours = float(metadata[_ALPHA]), _alpha_of(session)
+            theirs, ours = float(metadata[_ALPHA]), _alpha_of(network)
         except (TypeError, ValueError):
             raise ValueError(f"{os.fspath(path)}: expected a number as {_ALPHA}, got {metadata[_ALPHA]!r}") from None
         if theirs != ours:
@@ -85,8 +84,8 @@ def _with_single_copies(arrays: dict[str, np.ndarray], network: Network) -> dict
     return found
 
 
-def _alpha_of(session: TrainSession | None) -> float | None:
-    return float(session.adaptation.lora.alpha) if session and session.adaptation else None
+def _alpha_of(network: Network) -> float | None:
+    return float(network.adaptation.lora.alpha) if network.adaptation else None
 
 
 def _is_safetensors(path: PathLike) -> bool:

@@ -65,6 +65,9 @@ def hashed_fractions(like, key, stream=3):
     return np.float32((bits >> 8) / 2**24)
 
 
+SEGMENTS = np.int32([[0, 1, 1, 1, 1], [1, 1, 2, 2, 0]])
+
+
 def whole(*values):
     return np.array(values, np.int32)
 
@@ -173,6 +176,11 @@ LAYERS = [
     row("LayerNorm", X, real(4), real(4), epsilon=1e-3),
     row("LayerNorm", X, axis=1, epsilon=1e-3, outputs=3),
     *(row("GroupNorm", IMAGE, real(4), real(4), groups=groups, epsilon=1e-3) for groups in (0, 2)),
+    row("RMSNorm", X, real(4), epsilon=1e-3),
+    row("Rotary", real(2, 3, 2, 4), real(3, 1, 2), real(3, 1, 2)),
+    row("Attention", real(2, 3, 2, 4), real(2, 5, 2, 4), real(2, 5, 2, 2), scale=0.5),
+    row("Attention", real(2, 5, 4, 2), real(2, 5, 2, 2), real(2, 5, 2, 2), SEGMENTS, scale=0.7, causal=True, window=3),
+    row("Attention", real(2, 2, 2, 2), real(2, 5, 1, 2), real(2, 5, 1, 2), SEGMENTS, np.int32(2), scale=1.0, causal=True),
     row("LRN", IMAGE, size=3, alpha=0.2, beta=0.75, bias=1.5),
     row("RNN", X, real(1, 2, 4), real(1, 2, 2), direction="reverse", activations=(("elu", 0.5, 0.0),), outputs=2),
     row("GRU", X, real(1, 6, 4) / 2, real(1, 6, 2), real(1, 12), linear_before_reset=True, outputs=2),

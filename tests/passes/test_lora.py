@@ -3,7 +3,7 @@ import pytest
 
 from mstrain.graph import Graph, Node, TensorSpec
 from mstrain.ops import evaluate
-from mstrain.passes.lora import LoRA, adaptable, add_adapters, plan_adapters
+from mstrain.passes.lora import LoRA, adaptable, add_adapters, plan_adapters, untied
 from tests.helpers import run_graph
 from tests.passes.random_graphs import Net, seeded_inputs
 
@@ -49,7 +49,10 @@ def test_adapters_start_at_zero_and_equal_their_merged_weight(shape, layer):
     assert (down.shape, up.shape, up.any()) == ((3, 4), (6, 3), False)
     up = net.rng.normal(size=up.shape).astype(np.float32)
     adapted = add_adapters(graph, [adapter], dict(zip(adapter.names, (down, up))))
-    merged = graph.replace(tensors={**graph.tensors, w: adapter.merged(graph.tensors[w], down, up)})
+    # Any other use of the weight stays as it was.
+    merged = untied(graph, {w: "own"})
+    merged = merged.replace(tensors={**merged.tensors, "own": adapter.merged(graph.tensors[w], down, up)})
+    assert (w in merged.tensors) == any(node.op == "Gather" for node in graph.nodes)
     np.testing.assert_allclose(run_graph(adapted, x), run_graph(merged, x), atol=1e-5)
 
 

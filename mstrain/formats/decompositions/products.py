@@ -3,7 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-from mstrain.formats.decompositions import attention  # noqa: F401
 from mstrain.formats.decompositions.builder import SymbolicBuilder, Values, decomposes
 from mstrain.graph import Node, Ref
 from mstrain.graph.enums import Reduction

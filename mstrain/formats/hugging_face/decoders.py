@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mstrain.formats.hugging_face.settings import FROM_TORCH, Settings
+from mstrain.errors import ModelError
+from mstrain.formats.hugging_face.settings import FROM_TORCH, Settings, activation_name
 from mstrain.formats.language.decoder import DecoderConfig
 from mstrain.formats.language.rope import Rope, RopeScaling
 from mstrain.graph import limits
@@ -87,7 +88,7 @@ def read_decoder_config(written: Settings, family: str) -> DecoderConfig:
         activation=settings.activation(
             *(("hidden_activation", "gelu_pytorch_tanh") if is_gemma else ("hidden_act", "silu"))
         ),
-        attention_dropout=settings.number("attention_dropout", 0, maximum=1),
+        attention_dropout=settings.rate("attention_dropout", 0),
         qkv_bias=has_bias or family == "qwen2",
         output_bias=has_bias,
         mlp_bias=family == "llama" and settings.flag("mlp_bias"),
@@ -193,3 +194,53 @@ def _long_rope(parameters: Settings, rope: Rope, factor: float) -> Rope:
         raise parameters.error("longrope needs both short_factor and long_factor")
     magnitude = parameters.positive("attention_factor", math.sqrt(1 + math.log(max(factor, 1), rope.original_length)))
     return replace(rope, magnitude=magnitude, divisors=short, long_divisors=() if long == short else long)
+
+
+def decoder_settings(config: DecoderConfig) -> dict[str, Any]:
+    """The `config.json` of a decoder that came without one."""
+    family, windows = config.family, config.windows or (0,) * config.layers
+    if family not in DECODERS:
+        raise ModelError(f"Transformers has no decoder {family!r}")
+    sizes = config.vocabulary_size, config.hidden_size, config.mlp_size, config.layers, config.heads
+    settings = {
+        "architectures": [f"{DECODERS[family][0]}ForCausalLM"],
+        "model_type": family,
+        **dict(zip(_SIZES, sizes)),
+        "num_key_value_heads": config.key_value_heads,
+        "head_dim": config.head_size,
+        "max_position_embeddings": config.context_length,
+        "rms_norm_eps": config.epsilon,
+        "rope_theta": config.rope.theta,
+        "rope_scaling": _rope_scaling(config.rope),
+        "hidden_activation" if family == "gemma3_text" else "hidden_act": activation_name(config.activation),
+        "attention_dropout": config.attention_dropout,
+        "attention_bias": config.output_bias,
+        "mlp_bias": config.mlp_bias,
+        "tie_word_embeddings": config.tied,
+        "pad_token_id": config.padding_id,
+        "sliding_window": max(windows) or None,
+    }
+    if family.startswith("qwen"):
+        settings["use_sliding_window"] = any(windows)
+    if family not in ("llama", "mistral"):
+        settings["layer_types"] = [_SLIDING if window else _FULL for window in windows]
+    if family == "gemma3_text":
+        settings["rope_local_base_freq"] = (config.window_rope or config.rope).theta
+        settings["query_pre_attn_scalar"] = (
+            round(config.attention_scale**-2) if config.attention_scale else config.head_size
+        )
+        settings["final_logit_softcapping"] = config.logit_cap or None
+    return settings
+
+
+def _rope_scaling(rope: Rope) -> dict[str, Any] | None:
+    shared = {"factor": rope.factor, "attention_factor": rope.magnitude}
+    shared |= {_ORIGINAL_LENGTH: rope.original_length} if rope.original_length else {}
+    if rope.divisors:
+        # LongRoPE takes any divisors, and so those of Llama 3 too.
+        factors = {"short_factor": list(rope.divisors), "long_factor": list(rope.long_divisors or rope.divisors)}
+        return {"rope_type": "longrope", **shared, **factors}
+    if rope.scaling == RopeScaling.YARN:
+        bounds = {"beta_fast": rope.beta_fast, "beta_slow": rope.beta_slow, "truncate": rope.truncate}
+        return {"rope_type": "yarn", **shared, **bounds}
+    return None if rope.scaling == RopeScaling.NONE else {"rope_type": rope.scaling.value, "factor": rope.factor}

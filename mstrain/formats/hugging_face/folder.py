@@ -1,19 +1,25 @@
 """The files of a model's folder, on disk or on the Hugging Face Hub."""
 
 import importlib
+import json
 import re
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
+from mstrain import files
 from mstrain.errors import ModelError
 from mstrain.formats import HUB_SCHEME
 from mstrain.formats.checking import json_object
 from mstrain.formats.hugging_face.settings import Settings
-from mstrain.formats.hugging_face.tensor_files import read_tensors
+from mstrain.formats.hugging_face.tensor_files import read_tensors, write_tensors
 from mstrain.graph import limits
 
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADDRESS = re.compile(r"(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[\w./-]+))?/?")
 
@@ -30,11 +36,12 @@ class Folder:
     """A folder on disk.
 
     Attributes:
+        name: Its path, or its repository.
         kept: The contents of the files that have been read, other than weights, by their paths in the folder.
     """
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.name, self._root = str(root), root
         self.kept: dict[str, bytes] = {}
 
     def path(self, name: str) -> Path | None:
@@ -95,29 +102,63 @@ class HubFolder(Folder):
             raise ModelError(f"expected an address such as {HUB_SCHEME}org/name or {HUB_SCHEME}org/name@revision")
         super().__init__(Path())
         self._hub, self._repository, self._revision = library("huggingface_hub"), *parts.group("repository", "revision")
-        self._pinned = False
+        self.name, self._pinned = self._repository, False
 
     def _find(self, name: str) -> Path | None:
         errors = library("huggingface_hub.errors")
+        if self._pinned:
+            # The cache also remembers which files a commit lacks, so a second load makes one request, or works offline.
+            cached = self._hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
         try:
             path = Path(self._hub.hf_hub_download(self._repository, name, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
-            # Without a network, a model that was loaded before has in the cache all the files that exist.
-            if self._pinned and self._is_known_absent(name):
-                return None
             raise ModelError(f"{name} is not in the cache, and the Hub cannot be reached: {error}") from error
         except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise ModelError(f"{name} could not be downloaded: {error}") from error
-        # All files come from the commit of the first, and those in the cache then need no request.
+        # All files come from the commit of the first.
         self._revision, self._pinned = path.parents[name.count("/")].name, True
         return path
-
-    def _is_known_absent(self, name: str) -> bool:
-        return self._hub.try_to_load_from_cache(self._repository, name, revision=self._revision) is not None
 
 
 def open_folder(source: str | Path) -> Folder:
     is_remote = isinstance(source, str) and source.startswith(HUB_SCHEME)
     return HubFolder(str(source)) if is_remote else Folder(Path(source))
+
+
+def json_bytes(values: Mapping[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2) + "\n").encode()
+
+
+def write_folder(
+    root: Path, contents: Mapping[str, bytes | Mapping[str, np.ndarray]], misleading: Iterable[str] = ()
+) -> tuple[Path, ...]:
+    """Write files of bytes or of tensors. None takes its place before all are whole, and other files stay.
+
+    Args:
+        misleading: The files that would change the result if they were left there from another model.
+    """
+    if stale := [name for name in misleading if name not in contents and (root / name).exists()]:
+        raise ModelError(f"it holds the {stale[0]} of another model. Remove that, or choose another folder.")
+    paths = tuple(root / name for name in contents)
+    new_folders = sorted({folder for path in paths for folder in path.parents if not folder.exists()})
+    try:
+        for folder in new_folders:
+            folder.mkdir()
+        with ExitStack() as stack:
+            for path, data in zip(paths, contents.values()):
+                file = stack.enter_context(files.replacing(path))
+                if isinstance(data, bytes):
+                    file.write(data)
+                else:
+                    write_tensors(file, data)
+                file.flush()
+    except BaseException:
+        for folder in reversed(new_folders):
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    return paths

@@ -7,6 +7,7 @@ from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.graph.enums import Activation
 
+FROM_TORCH = "Load the model with Transformers, and convert it with Model.from_torch."
 _LARGEST = 2**31 - 1
 _ACTIVATIONS = {
     "silu": Activation.SWISH,
@@ -45,8 +46,11 @@ class Settings:
             raise self.error(f"{key}: expected at most {_LARGEST}, got {found}")
         return found
 
-    def number(self, key: str, default: float | None = None, *, maximum: float = 1e30) -> float:
-        return self._checked(checks.number, key, default, minimum=0, maximum=maximum)
+    def number(self, key: str, default: float | None = None) -> float:
+        return self._checked(checks.number, key, default, minimum=0, maximum=1e30)
+
+    def rate(self, key: str, default: float) -> float:
+        return self._checked(checks.number, key, default, minimum=0, maximum=1)
 
     def positive(self, key: str, default: float | None = None) -> float:
         return self._checked(checks.number, key, default, minimum=1e-30, maximum=1e30)
@@ -81,17 +85,14 @@ class Settings:
             raise self.error(f"pad_token_id: expected one of the {rows} tokens, got {found}")
         return found % rows
 
-    def require(self, **supported: Any) -> None:
+    def require(self, advice: str = FROM_TORCH, /, **supported: Any) -> None:
         """Refuse each of these settings, unless it is absent, empty or has the one value that is supported."""
         for key, value in supported.items():
             if self.values.get(key) not in (None, value, {}, []):
-                raise self.error(f"the setting {key}={self.values[key]!r:.200} is not supported. {FROM_TORCH}")
+                raise self.error(f"the setting {key}={self.values[key]!r:.200} is not supported. {advice}")
 
     def _checked(self, check: Callable[..., Any], key: str, default: Any, **options: Any) -> Any:
         try:
             return check(key, self.values[key] if self.has(key) else default, **options)
         except (TypeError, ValueError, OverflowError) as error:
             raise self.error(str(error)[:400]) from error
-
-
-FROM_TORCH = "Load the model with Transformers, and convert it with Model.from_torch."

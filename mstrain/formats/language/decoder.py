@@ -98,8 +98,8 @@ def add_decoder(builder: LayerBuilder, config: DecoderConfig, prefix: str = "mod
 
 def add_logits(builder: LayerBuilder, config: DecoderConfig, hidden: str, prefix: str = "model.") -> str:
     """Add the output layer, and return `LOGITS`."""
-    name = f"{prefix}embed_tokens.weight" if config.tied else "lm_head.weight"
-    weight = builder.weight(name, config.vocabulary_size, config.hidden_size)
+    table = f"{prefix}embed_tokens" if config.tied else None
+    weight = builder.word_weights("lm_head", table, config.vocabulary_size, config.hidden_size)
     if not config.logit_cap:
         return builder.add("MatMul", hidden, weight, name="lm_head", output=LOGITS, transpose_b=True)
     raw = builder.add("MatMul", hidden, weight, name="lm_head", transpose_b=True)

@@ -23,12 +23,16 @@ class LayerBuilder(Builder):
 
     Attributes:
         used: The names in the checkpoint that have been taken.
+        aliases: For a table that is an output layer too, the name of that layer's weight.
+        size_limits: The most `TOKENS` that the layers take, if they have a limit.
     """
 
     def __init__(self, checkpoint: Mapping[str, Stored]) -> None:
         super().__init__([INPUT_IDS, ATTENTION_MASK, POSITION_IDS, HIDDEN_STATE, LOGITS, *checkpoint])
         self.checkpoint = checkpoint
         self.used: set[str] = set()
+        self.aliases: dict[str, str] = {}
+        self.size_limits: dict[str, int] = {}
         self._masks: dict[tuple[bool, int], AttentionMask | None] = {}
 
     def weight(self, name: str, *shape: int) -> str:
@@ -54,6 +58,12 @@ class LayerBuilder(Builder):
     def embedding(self, ids: str, name: str, rows: int, width: int, padding_row: int | None = None) -> str:
         attrs: dict[str, Any] = {} if padding_row is None else {"padding_row": padding_row}
         return self.add("Gather", self.weight(f"{name}.weight", rows, width), ids, name=name, **attrs)
+
+    def word_weights(self, layer: str, table: str | None, rows: int, width: int) -> str:
+        """The matrix of a language model's output `layer`: its own, or the weight of the `table` that it is tied to."""
+        if table:
+            self.aliases[f"{table}.weight"] = f"{layer}.weight"
+        return self.weight(f"{table or layer}.weight", rows, width)
 
     def dropout(self, x: str, rate: float, name: str) -> str:
         return self.add("Dropout", x, name=name, rate=rate) if rate else x
@@ -89,7 +99,8 @@ class LayerBuilder(Builder):
             return self.add("Attention", query, key, value, ATTENTION_MASK, name=name, **attrs)
         if (causal, window) not in self._masks:
             mask = add_attention_mask(self, INPUT_IDS, INPUT_IDS, ATTENTION_MASK, causal=causal, window=window)
-            self._masks[causal, window] = mask
+            # Without causality, only an example that is all padding has a query that sees nothing.
+            self._masks[causal, window] = mask if causal or not mask else mask._replace(answered="")
         mask = self._masks[causal, window]
         return add_spelt_attention(self, query, key, value, mask, heads=heads, scale=scale, dropout=dropout, name=name)
 
@@ -102,6 +113,8 @@ class LayerBuilder(Builder):
             validate(self.graph(inputs, [output])),
             (TensorSpec(output, (EXAMPLES, *shape), FLOAT),),
             roles={name: weight if name in self.used else constant for name in floats},
+            aliases=self.aliases,
             keeps_layers=True,
+            size_limits=self.size_limits,
             **fields,
         )

@@ -48,7 +48,7 @@ def identity_of(fit: Fit) -> dict[str, Any]:
         "dropout rates": [float(node.attrs["rate"]) for node in network.graph.nodes if node.op == "Dropout"],
         FROZEN: _frozen_digests(network, set(variables) - session.specs.changing),
         "trainable": sorted(setup.trainable),
-        "lora alpha": session.adaptation and float(session.adaptation.lora.alpha),
+        "lora alpha": session.network.adaptation and float(session.network.adaptation.lora.alpha),
         "optimizer": setup.optimizer.label,
         "optimizer state": sorted(session.optimizer.names),
         "optimizer's first update": optax and f"{optax.first_update():.4g}",

@@ -41,5 +41,7 @@ def derived_file(
         roles={moved.get(name, name): role for name, role in backbone.roles.items()},
         split_from={moved.get(copy, copy): moved.get(name, name) for copy, name in backbone.split_from.items()},
         keeps_layers=backbone.keeps_layers,
+        size_limits=backbone.size_limits,
         vocabulary=backbone.vocabulary,
+        source=backbone.source,
     )

@@ -42,6 +42,7 @@ class Network:
         weights: The stored tensors that can train.
         statistics: BatchNorm's running statistics.
         head: What trains by default, if not every weight.
+        adaptation: The `Adaptation` whose adapters are in the graph, or None.
     """
 
     def __init__(self, file: ModelFile, head: Collection[str] = ()) -> None:
@@ -52,6 +53,7 @@ class Network:
         self.weights = with_role(roles, Role.WEIGHT, Role.FROZEN)
         self.statistics = with_role(roles, Role.STATISTIC)
         self.head = frozenset(head)
+        self.adaptation: Any = None
         self.shape_hint = ShapeHint()
         self.store = Store(filter_perms(file.graph, self.weights))
         for name in (*self.weights, *self.statistics):
@@ -158,6 +160,7 @@ class Network:
             return graph, take_branches(graph, shapes, decide)
 
         declared = [spec.shape for spec in self.graph.inputs]
+        self._check_size_limits(shapes)
         if not all(map(fits, declared, shapes)):
             self.inputs.check_shapes(shapes, self.inputs.example_axes(lambda: self.any_batch))
         if declared == list(shapes):
@@ -181,6 +184,12 @@ class Network:
             if not fits(spec.shape, shape):
                 raise ValueError(f"input {spec.name!r}: expected shape {checks.shape_text(spec.shape)}, got {shape}")
         return with_types(self.any_batch)
+
+    def _check_size_limits(self, shapes: Shapes) -> None:
+        for spec, shape in zip(self.graph.inputs, shapes):
+            for name, size in zip(spec.shape, shape):
+                if size > (most := self.file.size_limits.get(str(name), size)):
+                    raise ValueError(f"input {spec.name!r}: the model takes a {name} of at most {most}, got {size}")
 
     def require_one_count(self, shapes: Sequence[Ints]) -> None:
         """Refuse inputs that hold different numbers of examples, which the graph might broadcast."""

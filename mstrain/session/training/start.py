@@ -9,7 +9,7 @@ from mstrain.passes.differentiate import require_gradients
 from mstrain.passes.lora import LoRA
 from mstrain.passes.precision import PRECISIONS
 from mstrain.session.meters import Meter
-from mstrain.session.network.adaptation import Adaptation
+from mstrain.session.network.adaptation import Adaptation, adapt
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.choice import adopt, choose_objective
 from mstrain.session.objectives.function import Objective
@@ -45,27 +45,29 @@ class Options:
 
 
 def start_session(
-    network: Network, options: Options, meters: Sequence[Meter], progress: Progress, former: TrainSession | None
+    network: Network,
+    options: Options,
+    meters: Sequence[Meter],
+    progress: Progress,
+    former: TrainSession | None,
+    *,
+    merge: bool = True,
 ) -> TrainSession:
-    """The session that replaces `former`. Adapters stay if the same ones are asked for, and are merged otherwise."""
-    current = former.adaptation if former else None
-    adaptation = None
+    """The session that replaces `former`. Adapters stay if the same ones are asked for. Else they `merge`, or just go."""
+    current, adaptation = network.adaptation, None
     if options.lora is not None:
-        checks.instance("lora", options.lora, LoRA, "a mstrain.LoRA")
-        is_unchanged = current and current.lora == options.lora
-        adaptation = current if is_unchanged else Adaptation.plan(network, options.lora, current)
+        adaptation = Adaptation.plan(network, checks.instance("lora", options.lora, LoRA, "a mstrain.LoRA"))
     setup = _checked_setup(network, options, meters, adaptation, current)
     adopt(network, setup.objective, meters)
     if former:
         former.close()
-    if adaptation is not current:
-        if current:
-            current.merge(network)
-        if adaptation:
-            adaptation.install(network)
+    adapt(network, adaptation, merge=merge)
+    if merge and current and current is not adaptation and current.unties:
+        # The options may select the new weight.
+        setup = _checked_setup(network, options, meters, network.adaptation, network.adaptation)
     network.make_trainable(setup.trainable)
     kind = ObjectiveSession if isinstance(options.loss, Objective) else TrainSession
-    session = kind(network, setup, meters, progress, adaptation)
+    session = kind(network, setup, meters, progress)
     # A stored step that is kept goes on counting, unless it is given a schedule to start.
     if former and former.setup.stored and setup.stored and not callable(setup.learning_rate):
         session.optimizer.updates = former.optimizer.updates

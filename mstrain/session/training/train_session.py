@@ -13,7 +13,6 @@ from mstrain.data.ragged import Ragged
 from mstrain.graph import RANDOM_KEY
 from mstrain.session.interrupts import Deferred
 from mstrain.session.meters import Meter, Outcome, Totals, summed_loss
-from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.base import Extents
@@ -63,11 +62,8 @@ class TrainSession:
         has_fitted: Whether a `fit` has returned since `compile`.
     """
 
-    def __init__(
-        self, network: Network, setup: Setup, meters: Sequence[Meter], progress: Progress, adaptation: Adaptation | None
-    ) -> None:
+    def __init__(self, network: Network, setup: Setup, meters: Sequence[Meter], progress: Progress) -> None:
         self.network, self.setup, self.meters, self.progress = network, setup, meters, progress
-        self.adaptation = adaptation
         self.optimizer = OptimizerState(network, setup)
         self.specs = StepSpecs(network, setup, meters)
         self.steps = StepCache(self.specs, self.optimizer.names)

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.extended.hugging_face.models import assert_same_gradients, loaded, random_module
+
+STILL = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+STILL_DISTILBERT = {"dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0}
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "settings"),
+    [
+        ("bert", "ForSequenceClassification", {"num_labels": 3, **STILL}),
+        ("bert", "ForMaskedLM", {"hidden_act": "relu", **STILL}),
+        ("bert", "", STILL),
+        ("roberta", "ForSequenceClassification", STILL),
+        ("roberta", "ForMaskedLM", {"hidden_act": "gelu_new", "tie_word_embeddings": False, **STILL}),
+        ("xlm-roberta", "ForTokenClassification", {"num_labels": 5, "type_vocab_size": 1, **STILL}),
+        ("distilbert", "ForSequenceClassification", STILL_DISTILBERT),
+        ("distilbert", "ForMaskedLM", STILL_DISTILBERT),
+        ("llama", "ForSequenceClassification", {}),
+        ("qwen3", "ForTokenClassification", {"head_dim": 8, "classifier_dropout": 0}),
+    ],
+)
+def test_outputs_and_gradients(family, head, settings, tmp_path):
+    module = random_module(family, head, num_hidden_layers=1, **settings)
+    assert_same_gradients(loaded(module, tmp_path), module)
