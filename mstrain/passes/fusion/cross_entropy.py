@@ -15,9 +15,9 @@ from mstrain.passes.fusion.views import number
 
 @fusion_pass()
 def fuse_cross_entropy(builder: FusionBuilder, node: Node) -> bool:
-    """Serve the cross-entropy, together with its gradient if the graph has that."""
+    """Fuse the cross-entropy, together with its gradient if the graph has that."""
     if node.op == "Loss" and _is_cross_entropy(builder.source, node):
-        _serve_loss(builder, node)
+        _fuse_loss(builder, node)
     elif node.op == "SoftmaxCrossEntropy" and _has_float_targets(builder.source, node):
         _spell_stored_loss(builder, node)
     else:
@@ -80,7 +80,7 @@ def _transposed(builder: FusionBuilder, name: str, perm: Ints) -> str:
     return builder.add("Transpose", name, perm=perm)
 
 
-def _serve_loss(builder: FusionBuilder, node: Node) -> None:
+def _fuse_loss(builder: FusionBuilder, node: Node) -> None:
     """Append the call, which stands for the gradient node too if there is one."""
     (logits, labels), attrs, perm = node.inputs[:2], attributes(node), _classes_last(builder.source, node)
     slopes = ((reader, _slope_of(builder.source, reader, node)) for reader in builder.source.readers(logits))

@@ -10,7 +10,7 @@ from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 
 @fusion_pass(absorb_dequantization)
 def fuse_embeddings(builder: FusionBuilder, node: Node) -> bool:
-    """Serve each Gather of rows that is no view, and each SegmentSum, if it has floats and int32 ids."""
+    """Fuse each Gather of rows that is no view, and each SegmentSum, if it has floats and int32 ids."""
     if node.op not in ("Gather", "SegmentSum"):
         return False
     rows, ids = node.inputs

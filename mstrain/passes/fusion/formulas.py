@@ -23,7 +23,7 @@ from mstrain.ops.kernel_nodes import is_kernel
 from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.fusion.lazy_arrays import LARGE, ArrayBuilder, LazyArray, NoFormulaError
 from mstrain.passes.fusion.plan import FusionBuilder, all_floats
-from mstrain.passes.fusion.tracing import require_served, traced_results
+from mstrain.passes.fusion.tracing import require_kernel_types, traced_results
 from mstrain.passes.fusion.views import Operands, number, views_of
 
 _MOST_ASSIGNMENTS = 64  # of one node. Each is a routine to compile and a pass over memory
@@ -35,7 +35,7 @@ _ALONG_ROWS: dict[str, Callable[..., Formula]] = {
 
 
 def fuse_softmax(graph: Graph) -> Graph:
-    """Serve each softmax over the last axis, and its gradient, with the scales and masks around them."""
+    """Fuse each softmax over the last axis, and its gradient, with the scales and masks around them."""
     waiting = [node for node in graph.nodes if _is_along_rows(graph, node)]
     chosen = set(waiting)
     while waiting:
@@ -49,7 +49,7 @@ def fuse_softmax(graph: Graph) -> Graph:
 
 
 def fuse_remainder(graph: Graph) -> Graph:
-    """Serve all that formulas can, but for nodes that XLA computes along with one that it must compute anyway."""
+    """Fuse all that formulas can, but for nodes that XLA computes along with one that it must compute anyway."""
     calls = [node for node in graph.nodes if is_kernel(node)]
     if not calls:
         return graph
@@ -92,7 +92,7 @@ class _FormulaWriter:
     """Writes a graph with formulas for the `chosen` nodes. Each result gets a call, which is pruned if nothing reads it.
 
     Attributes:
-        refused: The chosen nodes that no formula serves, and that stay as they are.
+        refused: The chosen nodes that have no formula, and that stay as they are.
     """
 
     def __init__(self, graph: Graph, chosen: Collection[Node]) -> None:
@@ -106,7 +106,7 @@ class _FormulaWriter:
                 self._reshape(node)
             else:
                 try:
-                    self._serve(node)
+                    self._fuse(node)
                 except NoFormulaError:
                     self.refused.add(node)
                     self.builder.keep(node)
@@ -138,10 +138,10 @@ class _FormulaWriter:
         arrays.stored_as[x] = self._whole(name)
         return arrays.short(x)
 
-    def _serve(self, node: Node) -> None:
+    def _fuse(self, node: Node) -> None:
         graph, arrays = self.graph, ArrayBuilder(self.builder)
         outputs = [name for name in node.outputs if name]
-        require_served([graph.types[name] for name in (*node.reads, *outputs)])
+        require_kernel_types([graph.types[name] for name in (*node.reads, *outputs)])
         if forward_node(node).subgraphs or len(node.inputs) > _MOST_ASSIGNMENTS:
             raise NoFormulaError
         operands = [self._operand(arrays, name) if name else None for name in node.inputs]

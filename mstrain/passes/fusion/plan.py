@@ -126,19 +126,19 @@ class FusionBuilder(Rewriter):
         return super().finish(**changes)
 
 
-Serve = Callable[[FusionBuilder, Node], bool]
+FuseNode = Callable[[FusionBuilder, Node], bool]
 """Appends what stands for a node, or returns False to leave the node as it is."""
 
 
-def fusion_pass(*rewrites: Callable[[FusionBuilder], None]) -> Callable[[Serve], Callable[[Graph], Graph]]:
+def fusion_pass(*rewrites: Callable[[FusionBuilder], None]) -> Callable[[FuseNode], Callable[[Graph], Graph]]:
     """Make a pass that offers each node to the decorated function, and then lets `rewrites` change the items."""
 
-    def decorate(serve: Serve) -> Callable[[Graph], Graph]:
-        @functools.wraps(serve)
+    def decorate(fuse_node: FuseNode) -> Callable[[Graph], Graph]:
+        @functools.wraps(fuse_node)
         def run(graph: Graph) -> Graph:
             builder = FusionBuilder(graph)
             for node in graph.nodes:
-                if node not in builder.absorbed and not serve(builder, node):
+                if node not in builder.absorbed and not fuse_node(builder, node):
                     builder.keep(node)
             builder.prune()
             for rewrite in rewrites:

@@ -16,7 +16,7 @@ _REDUCTIONS = {"sum": "Add", "prod": "Mul", "max": "Maximum", "min": "Minimum", 
 _SCATTERS = {"": "", "add": "Add", "mul": "Mul", "max": "Maximum", "min": "Minimum"}
 
 
-def require_served(kinds: Iterable[Any]) -> None:
+def require_kernel_types(kinds: Iterable[Any]) -> None:
     """Refuse empty arrays, and elements that neither float32 nor int32 stands for."""
     if any(kind.dtype not in _DTYPES or 0 in kind.shape for kind in kinds):
         raise NoFormulaError
@@ -28,14 +28,14 @@ def traced_results(arrays: ArrayBuilder, function: ClosedJaxpr, arguments: Seque
         raise NoFormulaError
 
     def constant(value: Any) -> LazyArray:
-        require_served([value])
+        require_kernel_types([value])
         return arrays.constant(np.asarray(value))
 
     return interpret(function, arguments, lambda *call: _results(arrays, *call), constant)
 
 
 def _results(arrays: ArrayBuilder, equation: JaxprEqn, operands: list[LazyArray]) -> list[LazyArray]:
-    require_served([variable.aval for variable in (*equation.invars, *equation.outvars)])
+    require_kernel_types([variable.aval for variable in (*equation.invars, *equation.outvars)])
     params = equation.params
     match equation.primitive.name:
         case "unstack":
