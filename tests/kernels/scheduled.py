@@ -39,7 +39,10 @@ def step_parts(goal, call):
     with mock.patch.object(program, "compile_spec", intercept), pytest.raises(_FoundStep) as found:
         call()
     parts = schedule(lower(found.value.args[0])).parts
-    return [[node.attrs.get("of", node.op) for node in part.nodes] if isinstance(part, JaxSegment) else "program" for part in parts]
+    return [
+        [node.attrs.get("of", node.op) for node in part.nodes] if isinstance(part, JaxSegment) else "program"
+        for part in parts
+    ]
 
 
 def assert_steps_are_one_program(model, x, y, **options):
