@@ -91,7 +91,7 @@ class _DrawSwitch:
         attrs = {key: self._inside(x, key) if isinstance(x, Graph) else x for key, x in node.attrs.items()}
         if node.op == "If":
             return node.replace(inputs=(*node.inputs, RANDOM_KEY), attrs=attrs)
-        attrs["carried"] += 1
+        attrs["carried"] = node.attrs["carried"] + 1
         return Node(node.op, (RANDOM_KEY, *node.inputs), (builder.fresh("last key"), *node.outputs), attrs, node.name)
 
     def _inside(self, subgraph: Graph, role: str) -> Graph:

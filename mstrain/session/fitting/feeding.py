@@ -260,7 +260,7 @@ class FitData:
             )
             # One named loss goes where the labels say, which must be where those of the training data did.
             if isinstance(self.training, Indexed) and self._session.specs.objective.labelled != trained.labelled:
-                raise ValueError(f"y: expected labels for the outputs {list(trained.labelled)}, got {list(y)}")
+                raise ValueError(f"y: expected labels for the outputs {list(trained.labelled)}, as in training")
             return batches
         except ValueError as error:
             # The checks speak of x and y, which would point at the training data.

@@ -156,7 +156,7 @@ class FileLoss(BaseObjective):
             raise ValueError(
                 f"y: expected an array for each of the label inputs {list(self.training.labels)}, got {len(y)}"
             )
-        described = outputs if len(outputs) == len(y) else outputs[:1] * len(y)
+        described = outputs if len(outputs) == len(y) else [outputs[0]] * len(y)
         return tuple([self._label(*each) for each in zip(y, self._specs, described)])
 
     def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
