@@ -21,6 +21,7 @@ from mstrain.graph import limits
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PATIENCE_SECONDS = 20
 _ADDRESS = re.compile(r"(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[\w./-]+))?/?")
 
 
@@ -95,32 +96,36 @@ class Folder:
 
 
 class HubFolder(Folder):
-    """A repository at "hf://org/name" or "hf://org/name@revision". Only the files that are read are downloaded."""
+    """A repository at "hf://org/name" or "hf://org/name@revision". Only the files that are read are downloaded.
+
+    They all come from one commit. Where the Hub cannot be asked, the repository is what its library's cache has of it.
+    """
 
     def __init__(self, address: str) -> None:
         if not (parts := _ADDRESS.fullmatch(address.removeprefix(HUB_SCHEME))):
             raise ModelError(f"expected an address such as {HUB_SCHEME}org/name or {HUB_SCHEME}org/name@revision")
         super().__init__(Path())
-        self._hub, self._repository, self._revision = library("huggingface_hub"), *parts.group("repository", "revision")
-        self.name, self._pinned = self._repository, False
+        self._hub, (self.name, self._revision) = library("huggingface_hub"), parts.group("repository", "revision")
+        self._listed: set[str] | None = None
+        try:
+            listing = self._hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE_SECONDS)
+            self._listed = {file.rfilename for file in listing.siblings or ()}
+        except Exception as error:  # Those of the HTTP client that this release of the library uses have no common base.
+            if not any(map(self._find, (CONFIG, ADAPTER_CONFIG))):
+                raise ModelError(f"it is not in the cache, and could not be downloaded: {error}") from error
 
     def _find(self, name: str) -> Path | None:
-        errors = library("huggingface_hub.errors")
-        if self._pinned:
-            # The cache also remembers which files a commit lacks, so a second load makes one request, or works offline.
-            cached = self._hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-        try:
-            path = Path(self._hub.hf_hub_download(self._repository, name, revision=self._revision))
-        except errors.LocalEntryNotFoundError as error:
-            raise ModelError(f"{name} is not in the cache, and the Hub cannot be reached: {error}") from error
-        except errors.EntryNotFoundError:
+        if self._listed is None:
+            cached = self._hub.try_to_load_from_cache(self.name, name, revision=self._revision)
+            return Path(cached) if isinstance(cached, str) else None
+        if name not in self._listed:
             return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        try:
+            path = Path(self._hub.hf_hub_download(self.name, name, revision=self._revision))
+        except Exception as error:
             raise ModelError(f"{name} could not be downloaded: {error}") from error
-        # All files come from the commit of the first.
-        self._revision, self._pinned = path.parents[name.count("/")].name, True
+        # The cache names its folders after commits.
+        self._revision = path.parents[name.count("/")].name
         return path
 
 
