@@ -53,5 +53,6 @@ def backward_of(jaxpr: Jaxpr, eqn: JaxprEqn, wrt: Sequence[int]) -> ClosedJaxpr:
     def gradients(incoming: list[Any], operands: list[Any]) -> Any:
         return jax.vjp(functools.partial(float_results, operands), *(operands[i] for i in wrt))[1](incoming)
 
-    floats = [var.aval for var in eqn.outvars if jnp.issubdtype(var.aval.dtype, jnp.floating)]
+    results: list[Any] = [var.aval for var in eqn.outvars]
+    floats = [aval for aval in results if jnp.issubdtype(aval.dtype, jnp.floating)]
     return jax.make_jaxpr(gradients)(floats, [atom.aval for atom in eqn.invars])

@@ -39,7 +39,7 @@ def differentiate(graph: Graph, loss: str, weights: Collection[str]) -> tuple[Gr
         for position, gradient in (_by_vjp(backward) if found is None else found).items():
             if position in wanted:
                 name = node.inputs[position]
-                gradients[name] = backward.add("Add", gradients[name], gradient) if name in gradients else gradient
+                gradients[name] = _summed(backward, gradients[name], gradient) if name in gradients else gradient
     result = {name: gradients[name] for name in weights if name in gradients}
     return builder.finish(outputs=(*graph.outputs, *result.values())), result
 
@@ -57,6 +57,22 @@ def _loops(node: Node) -> list[Node]:
         return [node]
     subgraphs = () if node.op == "CustomDerivative" else node.subgraphs
     return [loop for subgraph in subgraphs for inner in subgraph.nodes for loop in _loops(inner)]
+
+
+def _summed(backward: Backward, first: str, second: str) -> str:
+    """The sum of two gradients. Those of two lookups in a large table become one SegmentSum, which can stay sparse."""
+    builder, types = backward.builder, backward.builder.types
+    table = types[first]
+    # Only a lookup has to search, or the sweep would take quadratic time.
+    nodes = builder.nodes if backward.node.op == "Gather" else ()
+    parts = [node for node in nodes if node.op == "SegmentSum" and node.output(0) in (first, second)]
+    is_sparse = len(parts) == 2 and sum(types[node.input(0)].size for node in parts) < table.size
+    if not is_sparse or types[parts[0].input(1)].dtype != types[parts[1].input(1)].dtype:
+        return backward.add("Add", first, second)
+    rows = [builder.reshape(node.input(0), (types[node.input(1)].size, *table.shape[1:])) for node in parts]
+    ids = [builder.reshape(node.input(1), (types[node.input(1)].size,)) for node in parts]
+    joined = (backward.add("Concat", *side, axis=0) for side in (rows, ids))
+    return backward.add("SegmentSum", *joined, count=table.shape[0])
 
 
 def _by_vjp(backward: Backward) -> dict[int, str]:

@@ -166,6 +166,8 @@ def _lookups(graph: Graph, name: str) -> Iterator[_Lookup]:
                 yield _Lookup(rows, picks)
             elif OPS[node.op].rearranges and node.input(0) == value and node.attrs.get("dtype") != np.dtype(bool):
                 pending.append((node.output(0), picks, reshaped or not OPS[node.op].keeps_elements))
+            elif node.op == "Concat":
+                pending.append((node.output(0), picks, True))
             elif node.op in ("Gather", "Slice") and node.input(0) == value and not reshaped:
                 constants = {other: graph.constant(other) for other in node.reads[1:]}
                 if all(constant is not None for constant in constants.values()):

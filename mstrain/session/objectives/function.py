@@ -89,7 +89,8 @@ class Net:
 def _run(caller: str, network: Network, number: int, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
     names = network.inputs.names
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-        inputs, named = (), {**inputs[0], **named}
+        named = {**inputs[0], **named}
+        inputs = inputs[1:]
     elif len(inputs) == 1 and isinstance(inputs[0], tuple):
         inputs = inputs[0]
     if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):

@@ -1,7 +1,7 @@
 """The models that an objective runs frozen: the reference, and those that it calls."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +41,8 @@ class ReferenceModel:
 
     @property
     def variables(self) -> list[str]:
-        """The copies of what training changes, which a checkpoint needs."""
-        return [_kept(name) for name in self._copied if name in self._changing]
+        """The copies of what training changes, which a checkpoint needs if the objective reads them."""
+        return [_kept(name) for name in self._copied if self.is_used and name in self._changing]
 
     def release(self) -> None:
         self._network.store.remove(map(_kept, self._copied))
@@ -82,7 +82,7 @@ class Borrowing:
     """
 
     program: Runnable
-    lenders: list[tuple[Store, Mapping[str, str]]]
+    lenders: Sequence[tuple[Store, Mapping[str, str]]]
 
     @property
     def working_bytes(self) -> int:

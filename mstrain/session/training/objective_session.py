@@ -9,7 +9,6 @@ from mstrain.session.objectives.base import Arrays
 from mstrain.session.objectives.batch import Batch
 from mstrain.session.objectives.nested import labels_in, narrowed, nested_arrays
 from mstrain.session.training.objective_specs import BatchForm, ObjectiveSpecs
-from mstrain.session.training.steps import StepCache
 from mstrain.session.training.train_session import TrainSession
 
 
@@ -17,11 +16,7 @@ class ObjectiveSession(TrainSession):
     """Takes batches of any structure, and keeps the reference model."""
 
     specs: ObjectiveSpecs
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.specs = ObjectiveSpecs(self.network, self.setup, self.meters)
-        self.steps = StepCache(self.specs, self.optimizer.names)
+    _specs_type = ObjectiveSpecs
 
     def close(self) -> None:
         super().close()

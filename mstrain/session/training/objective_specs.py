@@ -41,7 +41,7 @@ class BatchForm(NamedTuple):
     leaves: tuple[TensorType, ...]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return next(kind.shape[0] for kind in self.leaves if kind.shape)
 
 
@@ -114,9 +114,9 @@ class ObjectiveSpecs(StepSpecs):
 
     def _refuse_all_pairs(self, form: BatchForm) -> None:
         """Square losses are a column broadcast against a row, unless another batch size shows them to be chance."""
-        count = form.count + 1
+        count = form.size + 1
         leaves = (
-            kind._replace(shape=(count, *kind.shape[1:])) if kind.shape[:1] == (form.count,) else kind
+            kind._replace(shape=(count, *kind.shape[1:])) if kind.shape[:1] == (form.size,) else kind
             for kind in form.leaves
         )
         try:
@@ -126,12 +126,12 @@ class ObjectiveSpecs(StepSpecs):
         if shape[:2] == (count, count):
             raise ValueError(
                 f"loss: {self.objective.label} pairs every example with every other, in losses of shape "
-                f"({form.count}, {form.count}). Give predictions and labels one shape; or if that is meant, take a mean."
+                f"({form.size}, {form.size}). Give predictions and labels one shape; or if that is meant, take a mean."
             )
 
     def _compose(self, form: BatchForm) -> ComposedObjective:
         trace = self._trace(form)
-        if form.count > 1 and trace.shape[:2] == (form.count, form.count):
+        if form.size > 1 and trace.shape[:2] == (form.size, form.size):
             self._refuse_all_pairs(form)
         called: dict[int, tuple[Network, Graph]] = {}
         outputs: list[Types] = []

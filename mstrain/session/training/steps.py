@@ -100,7 +100,7 @@ class StepCache:
     def _costs(self, goal: Goal, types: BatchTypes) -> StepCosts:
         values, specs = self._network.store.values, self._specs
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
-        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
+        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators, *specs.loss_variables))
         # One copy of the batch feeds the step, and `fit` keeps another to check the model on at the end.
         held += 2 * sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not specs.moving and not specs.dropping)

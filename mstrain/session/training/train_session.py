@@ -63,13 +63,15 @@ class TrainSession:
         has_fitted: Whether a `fit` has returned since `compile`.
     """
 
+    _specs_type = StepSpecs
+
     def __init__(
         self, network: Network, setup: Setup, meters: Sequence[Meter], progress: Progress, adaptation: Adaptation | None
     ) -> None:
         self.network, self.setup, self.meters, self.progress = network, setup, meters, progress
         self.adaptation = adaptation
         self.optimizer = OptimizerState(network, setup)
-        self.specs = StepSpecs(network, setup, meters)
+        self.specs = self._specs_type(network, setup, meters)
         self.steps = StepCache(self.specs, self.optimizer.names)
         self.goal = Goal.ACCUMULATE if setup.accumulate > 1 else Goal.TRAIN
         self.state = CarriedState(network, setup.carry)

@@ -17,6 +17,7 @@ from mstrain.session.programs.lowering import lower
 from mstrain.session.programs.schedule import schedule
 from mstrain.session.programs.spec import Goal
 from mstrain.session.training.feature_cache import FeatureCache
+from tests.helpers import op_types
 from tests.models import Sketch, assert_same, cnn, compiled, examples, linear, mlp
 
 X, Y = examples(12)
@@ -164,6 +165,23 @@ def test_lists_of_different_lengths_arrive_padded_with_zeros():
     assert model.train_step((left, right)) == expected
 
 
+def test_lookups_of_several_passes_share_one_sparse_gradient():
+    sketch = Sketch(ids=("length",))
+    model = sketch.model(sketch.add("Gather", sketch.weight("table", 200, 3), "ids"))
+    batch = tuple(np.random.default_rng(0).integers(9, size=(4, length)) for length in (2, 3, 5))
+
+    def product(net, batch):
+        return jnp.prod(jnp.stack([net(ids).sum(1) for ids in batch]), 0).mean()
+
+    table = trained_by(product, model, learning_rate=1).get_weights()["table"]
+    expected = table - jax.grad(lambda table: product(lambda ids: table[ids], batch))(table)
+    session = model._session
+    step = lower(session.specs.for_batch(Goal.TRAIN, session.check(batch, None).types))
+    assert "KernelSegmentSum" not in op_types(step)
+    model.train_step(batch)
+    assert_same(model, {"table": expected}, 1e-5)
+
+
 def test_a_loader_needs_no_labels(tmp_path):
     np.savez(tmp_path / "rows.npz", x=X)
     model = trained_by(lambda net, x: net(x).sum(1))
@@ -207,6 +225,8 @@ def test_bad_data_is_refused_before_any_step():
     trained_by(lambda net, batch: (net(batch[0]) * net(ids=batch[1])).sum(), model)
     with pytest.raises(ValueError, match=r"batch\[1\].*expected ids from 0 to 4, got 5"):
         model.fit((ids, wrong), batch_size=4, shuffle=False, **QUIET)
+    with pytest.raises(ValueError, match="expected ids from 0 to 4, got 5"):
+        trained_by(lambda net, batch: net(jnp.concatenate(batch)), copy.copy(model)).train_step((ids, wrong))
     with pytest.raises(ValueError, match="one row for each example"):
         model.fit((ids, ids[:5]), **QUIET)
     with pytest.raises(ValueError, match=r"sample_weight: .* gives a scalar"):
