@@ -59,6 +59,10 @@ class Columns:
         return None if self.label_at is None else self._cells.names[self.label_at]
 
     @property
+    def has_text_labels(self) -> bool:
+        return self.label_at in self._cells.text
+
+    @property
     def names(self) -> list[str]:
         """The names of the features."""
         return [self._cells.names[position] for position in self.features]

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mstrain.ops.training.losses import IGNORED_LABEL
-
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 """What people call the labels among columns or a batch's entries, the likeliest first."""
 
@@ -30,11 +28,11 @@ class ModelOutput(NamedTuple):
     """
 
     shape: tuple[int, ...]
-    class_axes: tuple[int, ...] = ()
-    has_classes: bool = False
-    is_exclusive: bool = False
-    is_free: bool = False
-    ignored: int = IGNORED_LABEL
+    class_axes: tuple[int, ...]
+    has_classes: bool
+    is_exclusive: bool
+    is_free: bool
+    ignored: int
 
 
 @singledispatch

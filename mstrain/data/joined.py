@@ -51,7 +51,7 @@ class JoinedLoader(Loader):
         self._parts, self._wants_labels = self.loaders, True
         self._model: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None
         self._output: Callable[[tuple[int, ...]], ModelOutput] | None = None
-        self._learners: tuple[Dataset, ...] = ()
+        self._unscaled: Dataset | None = None
         self._renumbering: tuple[Any, Any, list[np.ndarray | None]] | None = None
 
     def __len__(self) -> int:
@@ -80,6 +80,11 @@ class JoinedLoader(Loader):
             return self._names
         union = tuple(dict.fromkeys(name for names in named for name in names))
         return tuple(sorted(union)) if all(list(names) == sorted(names) for names in named) else union
+
+    @property
+    def classes(self) -> list[str] | None:
+        each = [part.classes for part in self._parts if isinstance(part, Loader) and part.classes]
+        return super().classes or max(each, key=len, default=None)
 
     def _raw_labels(self) -> np.ndarray | None:
         return self.labels
@@ -145,8 +150,8 @@ class JoinedLoader(Loader):
         return None if (table == np.arange(len(own))).all() else table
 
     def take(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> tuple[Any, Any]:
-        if self._learners:
-            return self._learners[0].take(np.arange(1))  # Refuses, as only training may set scales.
+        if self._unscaled is not None:
+            return self._unscaled.take(np.arange(1))  # Refuses, as only training may set scales.
         return self.gathered(np.asarray(indices), lambda number, own: self._take(number, own, rng))
 
     def _take(self, number: int, indices: np.ndarray, rng: np.random.Generator | None) -> tuple[Any, Any]:
@@ -158,13 +163,13 @@ class JoinedLoader(Loader):
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
         """Each loader follows the preprocessing of those before it, as it would a model's."""
-        self._model, self._output, self._learners, self._y = (inputs, dict(metadata)), None, (), None
+        self._model, self._output, self._unscaled, self._y = (inputs, dict(metadata)), None, None, None
         shared, bound = {key: value for key, value in metadata.items() if key != "classes"}, []
         for loader in self.loaders:
             part = self._bound(loader, inputs, shared, metadata)
             if isinstance(part, Loader) and part.scaled_rows(None) and "mean" not in recorded_table(part.metadata):
                 # Scales from this loader alone stand in until `fitted_to` knows all rows that train.
-                self._learners, part = (part,), part.fitted_to()
+                self._unscaled, part = part, part.fitted_to()
             shared = {key: value for key, value in part.metadata.items() if key != "classes"} | shared
             bound.append(part)
         self._parts = tuple(bound)
@@ -205,7 +210,7 @@ class JoinedLoader(Loader):
 
     def fitted_to(self, indices: np.ndarray | None = None) -> Self:
         fitted, shares = copy.copy(self), self._shares(indices)
-        if self._learners and self._model:
+        if self._unscaled is not None and self._model:
             inputs, metadata = self._model
             samples = [part.scaled_rows(own) for part, own in zip(self._parts, shares) if isinstance(part, Loader)]
             table = self._preprocessing()["table"] | Scales.of(*filter(None, samples)).metadata()
@@ -242,7 +247,7 @@ class JoinedLoader(Loader):
 
     def _preprocessing(self) -> dict[str, Any]:
         found = {key: value for part in self._parts[::-1] for key, value in part.metadata.items() if key != "classes"}
-        if self._learners:
+        if self._unscaled is not None:
             found["table"] = {key: value for key, value in found["table"].items() if key not in Scales._fields}
         return found
 

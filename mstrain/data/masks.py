@@ -20,7 +20,6 @@ from mstrain.data.mask_values import VOID, Legend, Value, code_of, value_of
 from mstrain.data.pixels import Numbers
 from mstrain.errors import itemized
 from mstrain.files import PathLike
-from mstrain.ops.training.losses import IGNORED_LABEL
 
 
 class ImageMasks(ImageFiles):
@@ -60,6 +59,7 @@ class ImageMasks(ImageFiles):
         **options: Any,
     ) -> None:
         from mstrain.data import mask_decoding
+        from mstrain.ops.training.losses import IGNORED_LABEL
 
         for name, folder in (("images", images), ("masks", masks)):
             checks.instance(name, folder, (str, os.PathLike), "a folder")
@@ -179,16 +179,16 @@ class ImageMasks(ImageFiles):
 
         path, classes = self.masks[index], self._numbers | {self._code(self._legend.ignore): self._ignored}
         key = (version(path), path, self._format.size, self._format.resize, self._size, self._by_index)
-        codes = None if crop else self._mask_cache.get(key)
-        if codes is None:
+        known = sorted(self._codes[index])
+        places = None if crop else self._mask_cache.get(key)
+        if places is None:
             codes = mask_decoding.read(path, self._held[index].turn, self._format, crop, self._size, self._by_index)
+            places = np.searchsorted(known, codes).clip(max=len(known) - 1).astype(np.uint8)
+            if (np.take(known, places) != codes).any():
+                raise ValueError(f"{path}: the mask has changed since the loader was made")
             if not crop:
-                self._mask_cache.put(key, codes.astype(np.min_scalar_type(codes.max())))
-        known = np.array(sorted(self._codes[index]))
-        places = known.searchsorted(codes).clip(max=len(known) - 1)
-        if (known[places] != codes).any():
-            raise ValueError(f"{path}: the mask has changed since the loader was made")
-        return np.array([classes[code] for code in known.tolist()], np.int32)[places]
+                self._mask_cache.put(key, places)
+        return np.array([classes[code] for code in known], np.int32).take(places)
 
     def _preprocessing(self) -> dict[str, Any]:
         return super()._preprocessing() | self._legend.metadata()

@@ -9,6 +9,7 @@ import numpy as np
 from mstrain.data.lazy_rows import LazyRows
 from mstrain.data.rows import RowFormat
 from mstrain.data.timeline import Timeline
+from mstrain.graph.enums import Layout
 
 
 class WindowShape(NamedTuple):
@@ -16,6 +17,10 @@ class WindowShape(NamedTuple):
 
     shape: tuple[int, ...]
     channels_first: bool
+
+    @property
+    def layout(self) -> str:
+        return (Layout.CHANNELS_FIRST if self.channels_first else Layout.CHANNELS_LAST).value
 
 
 def arrangements(declared: tuple[int | None, ...], steps: int, channels: int) -> list[WindowShape]:
@@ -56,7 +61,9 @@ class Cuts(LazyRows):
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         positions = self.starts[indices, None] + self.steps
-        rows = self.values[self.timeline.rows(positions.ravel())]
+        chosen = self.timeline.rows(positions.ravel())
+        # `take` is several times as fast, but would first copy the whole of an array with another order.
+        rows = self.values.take(chosen, 0) if self.values.flags.c_contiguous else self.values[chosen]
         windows = (self.form.finish(rows) if self.form else rows).reshape(*positions.shape, -1)
         if self.arrangement.channels_first:
             windows = np.ascontiguousarray(windows.swapaxes(1, 2))

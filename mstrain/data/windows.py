@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -21,19 +21,12 @@ from mstrain.data.rows import RowFormat, recorded_table
 from mstrain.data.scales import Sample, Scales
 from mstrain.data.timeline import clocks, named_clock, timeline
 from mstrain.data.window_cuts import Cuts, WindowShape, arrangements
+from mstrain.data.window_tasks import TaskChooser
 from mstrain.graph import TensorSpec
 from mstrain.graph.enums import Layout
 
 _MOST_STRATA = 32
 """Whole-numbered labels with more values than this are quantities, for the purpose of a split."""
-
-
-class _Wanted(NamedTuple):
-    """A window's `y`: some of its `steps`, of the label if `columns` is None."""
-
-    columns: tuple[int, ...] | None
-    steps: range
-    arrangement: WindowShape
 
 
 class Windows(Loader):
@@ -85,6 +78,7 @@ class Windows(Loader):
         self._layout = None if layout is None else checks.member("layout", layout, Layout)
         self._standardize = None if standardize is None else checks.flag("standardize", standardize)
         gaps = None if gaps is None else checks.choice("gaps", gaps, ("split", "ignore"))
+        is_series = self.horizon > 0 and not np.ndim(label)
         cells, label, self._targets = _opened(table, label, self.horizon, options)
         super().__init__(cells.source, None, classes)
         self._cells, self._wants_labels, self._recorded = cells, True, dict[str, Any]()
@@ -101,12 +95,15 @@ class Windows(Loader):
         self._starts = self._find_starts()
 
         self._unused = {*found, *ordering, *groups}
-        self._chosen = Columns(cells, label, columns, unused=self._unused, label_may_be_feature=self.horizon > 0)
+        self._chosen = Columns(cells, label, columns, unused=self._unused, label_may_be_feature=is_series)
+        # A lone series is the feature, whatever its name.
+        if not self._chosen.matched({}, None).features and not self._chosen.has_text_labels:
+            self._chosen = Columns(cells, False, columns, unused=self._unused)
         self._use(self._chosen.matched({}, None))
         self._format = RowFormat(self._source, bool(standardize))
         sizes, is_first = (self.length, len(self._columns.features)), self._layout == Layout.CHANNELS_FIRST
         self._arrangement = WindowShape(sizes[::-1] if is_first else sizes, is_first)
-        self._answer = self._usual_answer()
+        self._task = self._tasks.usual()
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -114,7 +111,7 @@ class Windows(Loader):
     @property
     def label(self) -> str | None:
         """The name of the column of labels, or of the one that is forecast."""
-        return self._columns.label if self._answer.columns in (None, (self._columns.label_at,)) else None
+        return self._columns.label if self._task.columns in (None, (self._columns.label_at,)) else None
 
     @property
     def columns(self) -> list[str]:
@@ -124,7 +121,7 @@ class Windows(Loader):
     @property
     def task(self) -> str:
         """What `y` is: "labels", "forecast" or "reconstruction"."""
-        if self._answer.columns is None:
+        if self._task.columns is None:
             return "labels"
         return "forecast" if self.horizon else "reconstruction"
 
@@ -134,7 +131,7 @@ class Windows(Loader):
         return self._timeline.rows(self._starts + self.length - 1)
 
     def place(self, index: int) -> str:
-        return self._cells.place(int(self._timeline.rows(self._starts[index] + self._answer.steps[-1])))
+        return self._cells.place(int(self._timeline.rows(self._starts[index] + self._task.steps[-1])))
 
     def _find_starts(self) -> np.ndarray:
         edges, span = self._timeline.edges, self.length + self.horizon
@@ -154,9 +151,7 @@ class Windows(Loader):
 
     def _adapt(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> None:
         recorded, spec = recorded_table(metadata), sole_input(inputs, "windows")
-        self._recorded = checks.instance(
-            "model.metadata['table']['window']", recorded.get("window", {}), dict, "a dict"
-        )
+        self._recorded = _recorded_window(metadata)
         declared = example_shape(spec)
         # Windows without a horizon give a forecaster the latest rows, so that it looks beyond the table's end.
         chosen = self._chosen.for_forecast() if self._recorded.get("horizon") else self._chosen
@@ -170,7 +165,7 @@ class Windows(Loader):
         if self.horizon and not self._chosen.is_label_named:
             names = checks.texts("targets", self._recorded.get("targets", ()))
             self._targets = tuple(find_column(self._cells, "the model's columns", name) for name in names)
-        self._answer = self._usual_answer()
+        self._task = self._tasks.usual()
 
     def _input_arrangement(self, declared: tuple[int | None, ...], width: int) -> WindowShape:
         found = arrangements(declared, self.length, width)
@@ -196,90 +191,19 @@ class Windows(Loader):
             "Give layout='channels_last' if it comes first, or layout='channels_first'."
         )
 
-    def _usual_answer(self) -> _Wanted:
-        """The `y` of a loader that has yet to see a model's output."""
-        label_at, span = self._columns.label_at, self.length + self.horizon
-        has_label = not self._targets and self._columns.has_labels()
-        if has_label and (not self.horizon or label_at in self._cells.text):
-            return _Wanted(None, range(span - 1, span), WindowShape((), False))
-        if not self.horizon:
-            return _Wanted(self._columns.features, range(span), self._arrangement)
-        columns = (label_at,) if has_label and label_at is not None else self._targets or self._columns.features
-        sizes, is_first = (self.horizon, len(columns)), self._arrangement.channels_first
-        return _Wanted(columns, range(self.length, span), WindowShape(sizes[::-1] if is_first else sizes, is_first))
+    @property
+    def _tasks(self) -> TaskChooser:
+        sizes, recorded = (self.length, self.horizon), self._recorded.get("task")
+        return TaskChooser(self._source, self._columns, self._targets, *sizes, self._arrangement, recorded)
 
     def aimed_at(self, output: Callable[[tuple[int, ...]], ModelOutput]) -> Self:
-        target, aimed = output(self._arrangement.shape), copy.copy(self)
-        if self._recorded.get("task") == "forecast" and not self.horizon and not target.has_classes:
-            raise ValueError(
-                f"horizon: the model forecasts {self._recorded.get('horizon')} rows, got 0. "
-                "Give that, or edit model.metadata."
-            )
-        answers = self._class_answers(target) if target.has_classes else self._value_answers(target)
-        if not answers and target.is_free:
-            return self
-        if not answers and not self.horizon and not self._columns.has_labels():
-            raise ValueError(
-                f"{self._source}: found no labels, and the model's output of shape {target.shape} is no window. "
-                "Name the column of labels with label, or give a horizon to forecast."
-            )
-        if not answers:
-            steps, columns = self._answer.steps, self._answer.columns or ()
-            wanted = "classes" if target.has_classes else f"{len(steps)} rows of {len(columns) or 1} columns"
-            raise ValueError(
-                f"{self._source}: the labels are not {wanted} for the model's output of shape {target.shape}. "
-                "Check the loss, label and horizon."
-            )
-        aimed._answer, aimed._y = answers[0], None
+        aimed = copy.copy(self)
+        aimed._task, aimed._y = self._tasks.for_output(output(self._arrangement.shape)), None
         return aimed
-
-    def _step_choices(self) -> tuple[range, range]:
-        """The rows that an output may stand for: the last alone, or all those of the horizon or else of the window."""
-        span = self.length + self.horizon
-        return range(span - 1, span), range(self.length if self.horizon else 0, span)
-
-    def _class_answers(self, target: ModelOutput) -> list[_Wanted]:
-        if not self._columns.has_labels():
-            # Values from 0 to 1 may be learnt with a binary cross-entropy.
-            return [] if target.is_exclusive else self._value_answers(target)
-        last, every = self._step_choices()
-        sizes = [size for size in target.shape if size != 1]
-        has_each = len(every) in sizes and len(sizes) == (2 if target.is_exclusive else 1)
-        if not has_each and len(sizes) > 1:
-            return [] if target.is_exclusive else self._value_answers(target)
-        return [_Wanted(None, every if has_each else last, WindowShape((len(every),) if has_each else (), False))]
-
-    def _value_answers(self, target: ModelOutput) -> list[_Wanted]:
-        """What fits the output, the likeliest first."""
-        chosen, (last, every) = self._columns, self._step_choices()
-        choices: list[tuple[tuple[int, ...] | None, range]] = []
-        if chosen.label_at is not None and chosen.label_at not in self._cells.text and not self._targets:
-            is_series = self.horizon and not target.has_classes
-            if chosen.has_labels():
-                choices += [((chosen.label_at,) if is_series else None, steps) for steps in (every, last)]
-        if self._targets or not (chosen.is_label_named and chosen.label_at is not None):
-            choices += [
-                (self._targets or chosen.features, steps) for steps in (every, last)[: 2 if self.horizon else 1]
-            ]
-        answers = []
-        for columns, steps in choices:
-            found = arrangements(target.shape, len(steps), len(columns) if columns else 1)
-            # Where the output's shape does not tell, it is laid out as the input is.
-            found.sort(key=lambda each: each.channels_first != self._arrangement.channels_first)
-            is_single = columns is None and len(steps) == 1
-            answers += [_Wanted(columns, steps, WindowShape((), False) if is_single else each) for each in found[:1]]
-        if not self.horizon and len(answers) > 1 and answers[0].columns is None and answers[-1].columns is not None:
-            if self._recorded.get("task") not in ("labels", "reconstruction"):
-                raise ValueError(
-                    f"{self._source}: the model's output may stand for the column {chosen.label!r} or for the window "
-                    f"itself. Give label={chosen.label!r} or label=False."
-                )
-            return answers[:1] if self._recorded["task"] == "labels" else answers[-1:]
-        return answers
 
     def _raw_labels(self) -> np.ndarray | None:
         """The label of each row, rather than of each window."""
-        if self._answer.columns is not None or self._columns.label_at is None or not self._wants_labels:
+        if self._task.columns is not None or self._columns.label_at is None or not self._wants_labels:
             return None
         if self._labels is None:
             self._labels = self._cells.labels(self._columns.label_at, self._names or ())
@@ -289,10 +213,10 @@ class Windows(Loader):
     def labels(self) -> Any:
         """The `y` of each window. Where that has several values, they are cut when they are read."""
         if self._y is None and self._wants_labels:
-            columns, steps, arrangement = self._answer
+            columns, steps, arrangement = self._task
             values, form = self._raw_labels(), None
             if values is None:
-                values, form = self._cells.numbers(columns or ()), self._answer_format()
+                values, form = self._cells.numbers(columns or ()), self._y_format()
             elif names := self._class_names():
                 values = class_numbers(values, names, self._cells.place)
             cuts = Cuts(values, self._timeline, self._starts, np.array(steps), arrangement, form)
@@ -300,30 +224,29 @@ class Windows(Loader):
         return self._y
 
     def _class_names(self) -> tuple[str, ...] | None:
-        return super()._class_names() if self._answer.columns is None else None
+        # A file that a classifier is to answer has no labels.
+        is_for_classes = self.task == "labels" or (self._recorded.get("task") == "labels" and not self._wants_labels)
+        return super()._class_names() if is_for_classes else None
 
-    def _answer_format(self) -> RowFormat:
+    def _y_format(self) -> RowFormat:
         """A column of `y` is scaled if it is also a feature, so that the model sees it on one scale."""
         features, scales = self._columns.features, self._format.scales
         if scales:
-            places = [features.index(at) if at in features else len(features) for at in self._answer.columns or ()]
+            places = [features.index(at) if at in features else len(features) for at in self._task.columns or ()]
             scales = Scales(np.append(scales.mean, 0)[places], np.append(scales.std, 1)[places])
         return RowFormat(self._source, scales=scales)
 
-    def in_table_units(self, predictions: Any, model: Any) -> np.ndarray:
-        """What `model` forecast or reconstructed for these windows, with the scaling of `standardize` undone."""
+    @staticmethod
+    def in_table_units(predictions: Any, model: Any) -> np.ndarray:
+        """What `model` forecast or reconstructed, with the scaling of `standardize` undone."""
         predictions = checks.numeric("predictions", predictions)
-        bound = copy.copy(self)
-        bound.horizon = self.horizon or recorded_table(model.metadata).get("window", {}).get("horizon", 0)
-        bound._adapt(model.inputs, model.metadata)
-        answers = bound._value_answers(ModelOutput(predictions.shape[1:]))
-        if not answers:
-            raise ValueError(f"predictions: expected the model's forecasts or windows, got shape {predictions.shape}")
-        bound._answer = answers[0]
-        if bound._answer.columns is None or not (scales := bound._answer_format().scales):
+        if not (output := _recorded_window(model.metadata).get("output")):
             return predictions
-        _, steps, (shape, is_first) = bound._answer
-        mean, std = (part.reshape(shape) for part in scales.over(len(steps), is_first))
+        steps, rest = divmod(math.prod(predictions.shape[1:]), len(output["mean"]))
+        if rest or not predictions.ndim:
+            raise ValueError(f"predictions: expected a batch of the model's outputs, got shape {predictions.shape}")
+        scales = Scales.recorded(output, len(output["mean"])).over(steps, output["layout"] == Layout.CHANNELS_FIRST)
+        mean, std = (part.reshape(predictions.shape[1:]) for part in scales)
         return (predictions * std + mean).astype(np.float32)
 
     def unlabelled(self) -> Self:
@@ -342,7 +265,7 @@ class Windows(Loader):
     def _strata(self) -> np.ndarray:
         """What each gives its own latest windows to a split. Classes are often recorded one after another."""
         if self.task == "labels" and self.classes is not None:
-            last = np.asarray(self._raw_labels())[self._timeline.rows(self._starts + self._answer.steps[-1])]
+            last = np.asarray(self._raw_labels())[self._timeline.rows(self._starts + self._task.steps[-1])]
             classes, numbers = np.unique(last, return_inverse=True)
             if self._class_names() or len(classes) <= _MOST_STRATA:
                 return numbers
@@ -361,15 +284,16 @@ class Windows(Loader):
         return fitted
 
     def _preprocessing(self) -> dict[str, Any]:
-        layout = Layout.CHANNELS_FIRST if self._arrangement.channels_first else Layout.CHANNELS_LAST
         window: dict[str, Any] = {"length": self.length, "stride": self.stride, "horizon": self.horizon}
-        window |= {"layout": layout.value, "task": self.task}
+        window |= {"layout": self._arrangement.layout, "task": self.task}
+        if self._task.columns is not None and (scales := self._y_format().scales):
+            window["output"] = scales.metadata() | {"layout": self._task.arrangement.layout}
         if self._targets:
             window["targets"] = [self._cells.names[position] for position in self._targets]
         return {"table": self._columns.metadata() | {"label": self.label, "window": window} | self._format.metadata()}
 
     def _contents(self) -> Iterable[np.ndarray]:
-        answers = self._raw_labels() if self._answer.columns is None else self._cells.numbers(self._answer.columns)
+        answers = self._raw_labels() if self._task.columns is None else self._cells.numbers(self._task.columns)
         if answers is not None and answers.dtype.hasobject:
             answers = class_numbers(answers, self._class_names() or (), self._cells.place)
         rows = self._timeline.rows(np.arange(len(self._cells)))
@@ -405,6 +329,11 @@ def _opened(table: Any, label: Any, horizon: int, options: Mapping[str, Any]) ->
     if is_names:
         return cells, False, tuple(find_column(cells, "label", str(name)) for name in label)
     return cells, len(cells.names) if is_values else label, ()
+
+
+def _recorded_window(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    window = recorded_table(metadata).get("window", {})
+    return checks.instance("model.metadata['table']['window']", window, dict, "a dict")
 
 
 def _channels(declared: tuple[int | None, ...], length: int) -> int | None:

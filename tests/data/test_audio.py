@@ -5,6 +5,8 @@ import wave
 
 import jax.numpy as jnp
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 import soundfile
 from scipy.signal import resample_poly
@@ -165,3 +167,27 @@ def test_what_cannot_be_read_or_fed_is_named(words):
     (words / "low" / "memo.m4a").touch()
     with pytest.warns(UserWarning, match="memo.m4a"):
         assert len(AudioFolder(words)) == 12
+
+
+def test_clips_and_transcripts_train_as_their_lists_do(words):
+    def recogniser():
+        proto = onnx.parser.parse_model(
+            """<ir_version: 9, opset_import: ["": 18]> g (float[n, 1, t] x) => (float[n, f, 4] y) {
+                c = Conv <strides = [80]> (x, w)
+                y = Transpose <perm = [0, 2, 1]> (c)
+            }"""
+        )
+        filters = np.random.default_rng(0).normal(0, 0.1, (4, 1, 80)).astype(np.float32)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(filters, "w"))
+        onnx.save(proto, words / "model.onnx")
+        model = mstrain.Model.load(words / "model.onnx")
+        model.compile("sgd", mstrain.Loss("ctc", class_axis=2))
+        return model
+
+    transcripts = [[1, 2, 3][: 1 + number % 3] for number in range(12)]
+    data, model, judge = AudioFiles(words, transcripts), recogniser(), recogniser()
+    clips = everything(data.bind(model.inputs, {}))[0]
+    history = judge.fit(clips, transcripts, verbose=False)
+    assert model.fit(data, verbose=False)["loss"] == pytest.approx(history["loss"])
+    for ours, theirs in zip(model.predict(data), judge.predict(clips), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)

@@ -246,3 +246,18 @@ def test_bad_input_is_named():
         linear((9, 3), (3,)).fit(Windows(table, 8))
     with pytest.raises(ValueError, match="Give label='label' or label=False"):
         linear((8,), (8,)).fit(Windows(table[["a"]].assign(label=0), 8))
+
+
+def test_a_lone_series_is_the_feature_whatever_its_name():
+    table, model = pd.DataFrame({"ds": TIMES, "y": VALUES[:, 1]}), linear((8,), (2,))
+    model.fit(Windows(table, 8, horizon=2, standardize=True), verbose=False)
+    mean, std = VALUES[:, 1].mean(), VALUES[:, 1].std()
+    expected = model(cut((VALUES[:, 1] - mean) / std, 8)) * std + mean
+    np.testing.assert_allclose(Windows.in_table_units(model.predict(Windows(table, 8)), model), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="horizon: the model was trained to forecast, got 0"):
+        model.evaluate(Windows(table, 8))
+
+
+def test_a_column_of_text_beside_a_forecast_is_no_label():
+    assert Windows(frame(site=KINDS), 8, horizon=1).task == "forecast"
+    assert Windows(VALUES, 8, horizon=1, label=NUMBERS).columns == ["1", "2", "3"]
