@@ -78,7 +78,10 @@ class ImageMasks(ImageFiles):
     def _settle(self, ignore: Value | None) -> None:
         """Number the masks' values, and refuse one that stands for no class."""
         recorded = self._recorded or Legend(None, None)
-        values = agreed("values", self._asked.values, recorded.values)
+        values = self._asked.values
+        # After `add_classes`, the values of the new classes follow those that the model records.
+        if not (values and recorded.values and values[: len(recorded.values)] == recorded.values):
+            values = agreed("values", values, recorded.values)
         ignore = recorded.ignore if ignore is None else ignore
         self._by_index = self._palette is not None and not Legend(values, None).has_colors
         self._codes = [frozenset(held.palette or ()) if self._by_index else held.codes for held in self._held]

@@ -147,3 +147,17 @@ def test_bad_pairs_are_named(tmp_path):
     (masks / "3.png").rename(masks / "9.png")
     with pytest.raises(ValueError, match=r"(?s)3.PNG: it has no mask.*9.png: it has no image"):
         ImageMasks(images, masks)
+
+
+def test_a_new_head_forgets_the_colours_and_new_classes_extend_them(tmp_path):
+    folders = write(tmp_path, lambda classes: Image.fromarray(COLORS[classes]))
+    model = mstrain.Model.from_jax(
+        lambda w, x: x @ w["w"], {"w": np.ones((3, 2), np.float32)}, np.zeros((1, 16, 24, 3), "f")
+    )
+    model.metadata["mask"] = {"values": COLORS[[0, 2]].tolist()}
+    for wider, values, numbers in [
+        (model.replace_head(3), None, [0, 1, 2]),
+        (model.add_classes("2"), COLORS[[0, 2, 1]], [0, 2, 1]),
+    ]:
+        data = ImageMasks(*folders, values=values).bind(wider.inputs, wider.metadata)
+        np.testing.assert_array_equal(everything(data)[1], np.array(numbers)[CLASSES])

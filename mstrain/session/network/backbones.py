@@ -36,7 +36,7 @@ def derived_file(
         validate(graph.pruned()),
         tuple(outputs),
         # The backbone's class names do not describe the new head's outputs.
-        metadata={key: value for key, value in backbone.metadata.items() if key != "classes"},
+        metadata={key: value for key, value in backbone.metadata.items() if key not in ("classes", "mask")},
         aliases={moved.get(name, name): alias for name, alias in backbone.aliases.items()},
         roles={moved.get(name, name): role for name, role in backbone.roles.items()},
         split_from={moved.get(copy, copy): moved.get(name, name) for copy, name in backbone.split_from.items()},
