@@ -11,7 +11,7 @@ from mstrain.session.objectives.named import CrossEntropyLoss
 from mstrain.session.training.train_session import TrainSession
 
 # The few replayed examples of an old class are soon fitted, so at an equal share the new classes still gain ground.
-_OLD_SHARE = 2.0
+_OLD_SHARE = 3.0
 
 
 class AddedClasses(NamedTuple):

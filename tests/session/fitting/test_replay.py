@@ -27,11 +27,11 @@ def class_losses(model):
 
 
 @pytest.mark.parametrize("form", ["numbers", "column", "one-hot", "loader", "pickled"])
-def test_each_old_class_has_twice_the_share_of_a_new_one(model, form, tmp_path):
+def test_each_old_class_has_three_times_the_share_of_a_new_one(model, form, tmp_path):
     np.savez(tmp_path / "data.npz", x=X, y=Y)
     forms = {"column": (X, Y[:, None]), "one-hot": (X, np.eye(3)[Y]), "loader": (NumpyFile(tmp_path / "data.npz"),)}
     model = pickle.loads(pickle.dumps(model)) if form == "pickled" else model
-    expected = np.average(class_losses(model), weights=[2, 2, 1])
+    expected = np.average(class_losses(model), weights=[3, 3, 1])
     assert model.fit(*forms.get(form, (X, Y)), verbose=False)["loss"] == pytest.approx([expected], rel=1e-5)
 
 
@@ -43,5 +43,5 @@ def test_given_weights_take_their_place(model, weights):
 
 def test_ignored_labels_are_not_counted(model):
     x, y = np.concatenate([X, X]), np.concatenate([Y, np.full(16, -100)])
-    expected = np.average(class_losses(model), weights=[2, 2, 1])
+    expected = np.average(class_losses(model), weights=[3, 3, 1])
     assert model.fit(x, y, verbose=False)["loss"] == pytest.approx([expected], rel=1e-5)
