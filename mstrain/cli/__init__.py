@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: console.note(f"Note: {message}")
+            warnings.showwarning = lambda message, *_, **__: console.note(f"Note: {console.explain(message, ())}")
             result, lines = getattr(commands, options.command)(options)
             console.show(console.json_text(result) if options.json else (f"{line}\n" for line in lines))
     except KeyboardInterrupt:

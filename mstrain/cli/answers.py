@@ -1,6 +1,7 @@
 """What `predict` says of each example."""
 
 import itertools
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,27 +9,44 @@ from typing import Any
 import numpy as np
 
 from mstrain import Model
-from mstrain.cli import parts
+from mstrain.cli import parts, sources
 from mstrain.cli.console import note, printable
 from mstrain.cli.task import scored_output
-from mstrain.data import ImageFiles, Loader
+from mstrain.data import AudioFiles, ImageFiles, Loader, Windows
 
 Answer = dict[str, Any]
 
 _DOUBT = "the model leaves it open whether its output holds logits or probabilities. Say which with --scores."
 
 
-def answers(model: Model, data: Loader, path: str, batch_size: int | None) -> Iterator[Answer]:
+def answers(model: Model, data: Loader, path: str, options: Namespace) -> Iterator[Answer]:
     """The place and output of each example, with its classes where the output holds their scores."""
-    keys, names = [spec.name for spec in model.outputs], data.metadata.get("classes")
-    classifier = _Classifier(model, names)
-    for part in parts.predicted(model, data, batch_size):
-        verdicts = classifier.verdicts(part.outputs)
-        for index, verdict, row in zip(part.indices, verdicts, zip(*part.outputs)):
-            where = (
-                {"file": data.paths[index]} if isinstance(data, ImageFiles) else {"file": path, "example": index + 1}
-            )
+    keys = [spec.name for spec in model.outputs]
+    # Windows without labels have no classes of their own.
+    names = data.metadata.get("classes") or options.classes or model.metadata.get("classes")
+    classifier, series = _Classifier(model, names), sources.recorded_window(model.metadata).get("task", "labels")
+    numbers = data.rows if isinstance(data, Windows) else range(len(data))
+    for part in parts.predicted(model, data, options.batch_size):
+        outputs = part.outputs
+        if isinstance(data, Windows) and series != "labels" and len(outputs) == 1:
+            verdicts = _errors(data, part) if series == "reconstruction" else itertools.repeat({})
+            outputs = (data.in_table_units(outputs[0], model),)
+        else:
+            verdicts = classifier.verdicts(outputs)
+        for index, verdict, row in zip(part.indices, verdicts, zip(*outputs)):
+            if isinstance(data, ImageFiles | AudioFiles):
+                where: Answer = {"file": data.paths[index]}
+            else:
+                where = {"file": path, "example": int(numbers[index]) + 1}
             yield where | verdict | {"output": dict(zip(keys, row)) if len(row) > 1 else row[0]}
+
+
+def _errors(data: Windows, part: parts.PredictedPart) -> Iterable[Answer]:
+    """The mean squared error of each window that an autoencoder rebuilds, on the scale of its loss."""
+    windows, rebuilt = data.take(np.asarray(part.indices))[0], part.outputs[0]
+    if windows.shape != rebuilt.shape:
+        return itertools.repeat({})
+    return ({"error": error} for error in np.square(rebuilt - windows).reshape(len(windows), -1).mean(axis=1).tolist())
 
 
 class _Classifier:
@@ -94,6 +112,8 @@ def line(record: Mapping[str, Any]) -> str:
     """An example's location and prediction, separated by tabs."""
     if "class" in record:
         cells = [record["class"], "?" if record["probability"] is None else f"{record['probability']:.3f}"]
+    elif "error" in record:
+        cells = [f"{record['error']:.4g}"]
     elif "classes" in record and record["classes"].ndim == 1:
         cells = list(record["classes"])
     elif "classes" in record:

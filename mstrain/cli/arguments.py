@@ -10,7 +10,7 @@ EPOCHS, HEAD_EPOCHS, HEAD_RATE = 10, 20, 0.003
 POSITIONAL = frozenset({"command", "model", "data"})
 
 _MODEL = f"a {READABLE} file"
-_DATA = "a folder with one subfolder of images per class, or a .csv, .npz, .npy or IDX file"
+_DATA = "a folder with a subfolder of images or sounds for each class, or a .csv, .npz, .npy or IDX file; several are joined"
 _OUT = f"the file to write: {WRITABLE}"
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl", "ctc", "mse", "l1", "smooth_l1")
 
@@ -44,16 +44,16 @@ def parser() -> argparse.ArgumentParser:
     inspect.add_argument("--dot", metavar="FILE", help="also write the graph as Graphviz text")
 
     train = command("train", "train a model on data, and write the result")
-    train.add_argument("data", metavar="DATA", help=_DATA)
+    train.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
     train.add_argument("--out", required=True, help=_OUT)
     _add_training_options(train)
 
     evaluate = command("evaluate", "measure a model's loss and accuracy on data")
-    evaluate.add_argument("data", metavar="DATA", help=_DATA)
+    evaluate.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
 
     predict = command("predict", "print a model's answer for each example")
     predict.add_argument(
-        "data", metavar="DATA", nargs="+", help="images, folders of images, or .csv, .npz, .npy or IDX files"
+        "data", metavar="DATA", nargs="+", help="images, sounds, folders of them, or .csv, .npz, .npy or IDX files"
     )
     predict.add_argument("--out", metavar="FILE", help="write a .csv, .tsv, .txt, .json, .jsonl or .npy file instead")
 
@@ -67,11 +67,17 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_training_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("training").add_argument
-    add(
+    group = command.add_argument_group("training")
+    add, head = group.add_argument, group.add_mutually_exclusive_group()
+    head.add_argument(
         "--new-head",
         action="store_true",
         help="freeze the model, and replace its last layer by one for the data's classes",
+    )
+    head.add_argument(
+        "--add-classes",
+        action="store_true",
+        help="freeze the model, and give its last layer the data's new classes too; include examples of the old ones",
     )
     add(
         "--trainable",
@@ -86,6 +92,8 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         metavar="R",
         help=f"default: the file's, else 0.001, or {HEAD_RATE} for a new head alone",
     )
+    add("--clip-norm", type=float, metavar="N", help="the largest norm of all gradients together")
+    add("--weight-decay", type=float, metavar="D", help="train with AdamW and this decay")
     add(
         "--validation-split",
         type=float,
@@ -136,6 +144,19 @@ def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> No
         action=argparse.BooleanOptionalAction,
         help="scale columns to mean 0 and deviation 1, or take them as they are",
     )
+    add(
+        "--length",
+        type=int,
+        metavar="N",
+        help="take a table as windows of this many rows; for sound, the samples of a clip if the model takes any number",
+    )
+    add("--stride", type=int, metavar="N", help="the rows from one window's start to the next one's; default: 1")
+    add("--horizon", type=int, metavar="N", help="the rows to forecast after each window; default: 0")
+    add("--time", metavar="COLUMN", help="the column that orders windows' rows, where it is not found")
+    add("--no-time", dest="time", action="store_const", const=False, help="take windows' rows as they stand")
+    add("--group", metavar="COLUMN", help="the column that tells recordings apart; no window spans two")
+    add("--gaps", choices=("split", "ignore"), help="whether a gap in time ends a window; default: split")
+    add("--sample-rate", type=int, metavar="HZ", help="what sound is resampled to; default: 16000")
     add("--image-size", type=int, metavar="N", help="for a model that takes any size; default: 224")
     add(
         "--normalize",

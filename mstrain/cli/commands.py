@@ -10,16 +10,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mstrain import Loss, Model
+from mstrain import Loss, Model, Optimizer
 from mstrain.callbacks import LambdaCallback
-from mstrain.cli import answers, results, sources, task
+from mstrain.cli import added_classes, answers, results, sources, task
 from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE
-from mstrain.cli.console import note, printable
+from mstrain.cli.console import listed, note, printable
 from mstrain.data import Loader
 
 Result = tuple[Any, Iterable[str]]
 
-_MOST_LISTED = 20
+_PREPARATION = ("classes", "image", "audio", "table")
 
 
 def inspect(options: Namespace) -> Result:
@@ -47,20 +47,16 @@ def convert(options: Namespace) -> Result:
 
 
 def train(options: Namespace) -> Result:
-    model, data = _load(options), sources.open_data(options.data, options)
+    model, job = _for_training(options)
     trainable = options.trainable
-    if options.new_head:
-        # Binding settles which column of a table holds the labels.
-        kept = {key: value for key, value in model.metadata.items() if key != "classes"}
-        job = task.for_new_head(model, data.bind(model.inputs, kept), options.loss, _ignored(options))
-        model = model.replace_head(job.outputs)
-        # Patterns that only exclude subtract from the head.
-        head_alone = all(pattern.startswith("!") for pattern in trainable or ())
-        trainable = trainable if head_alone else [*model.trainable_names, *trainable]
-    else:
-        job, head_alone = task.for_model(model, data, options.loss, _ignored(options)), False
+    has_head = options.new_head or options.add_classes
+    # Patterns that only exclude subtract from the head.
+    head_alone = has_head and all(pattern.startswith("!") for pattern in trainable or ())
+    if has_head and not head_alone:
+        trainable = [*model.trainable_names, *trainable]
     rate = HEAD_RATE if head_alone and options.learning_rate is None else options.learning_rate
-    _compile(model, job, options, learning_rate=rate, trainable=trainable, memory_budget=options.memory_budget)
+    settings = {"learning_rate": rate, "trainable": trainable, "memory_budget": options.memory_budget}
+    _compile(model, job, options, optimizer=_optimizer(model, options), **settings)
     _try_export(model, options.out)
 
     plan = f"Training on {len(job.data)} examples of {job.data.source}"
@@ -80,7 +76,7 @@ def train(options: Namespace) -> Result:
     if job.is_regression:
         model.metadata["regression"] = True
     model.export(options.out)
-    metadata = job.data.bind(model.inputs, model.metadata).metadata
+    metadata = {key: model.metadata[key] for key in _PREPARATION if key in model.metadata}
     logs = {name: values[-1] for name, values in history.items()}
     held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
     lines = [
@@ -91,9 +87,37 @@ def train(options: Namespace) -> Result:
     return {"out": options.out, **logs, **metadata, "history": history}, map(printable, lines)
 
 
+def _for_training(options: Namespace) -> tuple[Model, task.Task]:
+    """The model with the head that the options ask for, and its task."""
+    model = _load(options)
+    if options.add_classes:
+        loaders = [sources.open_data(path, model, options, classes=None) for path in options.data]
+        model = added_classes.extended(model, loaders, options.classes)
+        job = task.for_model(model, sources.joined(loaders), options.loss, _ignored(options))
+        added_classes.note_missing(model, job.data)
+        return model, job
+    data = sources.open_all(model, options)
+    if not options.new_head:
+        return model, task.for_model(model, data, options.loss, _ignored(options))
+    # Binding settles which column of a table holds the labels.
+    job = task.for_new_head(model, sources.bound(data, model, classes=False), options.loss, _ignored(options))
+    return model.replace_head(job.outputs), job
+
+
+def _optimizer(model: Model, options: Namespace) -> Optimizer | None:
+    """None leaves the choice to the model."""
+    if options.clip_norm is None and options.weight_decay is None:
+        return None
+    name = "adam" if options.weight_decay is None else "adamw"
+    optimizer = Optimizer(name, weight_decay=options.weight_decay, clip_norm=options.clip_norm)
+    if model.has_stored_loss:
+        note(f"Note: {optimizer} takes the place of the file's optimizer and its learning rate.")
+    return optimizer
+
+
 def evaluate(options: Namespace) -> Result:
     model = _load(options)
-    job = task.for_model(model, sources.open_data(options.data, options), options.loss, _ignored(options))
+    job = task.for_model(model, sources.open_all(model, options), options.loss, _ignored(options))
     _compile(model, job, options)
     note(f"Evaluating on {len(job.data)} examples of {job.data.source}")
     _note_guesses(model, job.data)
@@ -103,14 +127,11 @@ def evaluate(options: Namespace) -> Result:
 
 def predict(options: Namespace) -> Result:
     model = _load(options)
-    images = list(filter(sources.is_images, options.data))
-    loaders: list[tuple[str, Loader]] = [(images[0], sources.open_images(images, options))] if images else []
-    loaders += [(path, sources.open_data(path, options)) for path in options.data if not sources.is_images(path)]
-    # Every file is bound before any is answered, so that most errors come before any result.
-    loaders = [(path, data.unlabelled().bind(model.inputs, model.metadata)) for path, data in loaders]
+    # Every file is opened before any is answered, so that most errors come before any result.
+    loaders = sources.open_unlabelled(model, options)
     for _, data in loaders:
         _note_guesses(model, data)
-    records = (record for path, data in loaders for record in answers.answers(model, data, path, options.batch_size))
+    records = (record for path, data in loaders for record in answers.answers(model, data, path, options))
     if options.out is None:
         return records, map(answers.line, records)
     _check_out(options.out, [options.model, *options.data])
@@ -168,10 +189,13 @@ def _try_export(model: Model, out: str) -> None:
 
 def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:
     if classes := metadata.get("classes"):
-        more = f" and {len(classes) - _MOST_LISTED} more" if len(classes) > _MOST_LISTED else ""
-        yield f"Classes: {', '.join(classes[:_MOST_LISTED])}{more}"
+        yield f"Classes: {listed(classes)}"
     if image := metadata.get("image"):
         yield "Images: {} by {}, normalisation: {normalize}".format(*image["size"], **image)
+    if audio := metadata.get("audio"):
+        yield f"Sound: {audio['sample_rate']} Hz, {audio.get('length', 'any number of')} samples"
+    if window := sources.recorded_window(metadata):
+        yield "Windows: {length} rows, stride {stride}, horizon {horizon}, for {task}".format(**window)
     if table := metadata.get("table"):
         label = f"Label column: {table['label']}, " if table.get("label") else "Columns' "
         yield f"{label}normalisation: {'standardized' if 'mean' in table else 'none'}"

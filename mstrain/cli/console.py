@@ -4,7 +4,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 # The library's messages name its arguments; here they are options.
@@ -17,6 +17,14 @@ _OPTIONS = {
     "name both in classes": "name both with --class",
     "name it in classes": "name it with --class",
     "name them in classes": "name them with --class",
+    "Change length, or choose the features with columns": "Change --length, or name each feature with --column",
+    "Give layout='channels_last' if it comes first, or layout='channels_first'": (
+        "Give --layout channels_last if it comes first, or --layout channels_first"
+    ),
+    "with label, or give a horizon": "with --label, or give a --horizon",
+    "apart with group": "apart with --group",
+    "ive time=False": "ive --no-time",
+    "gaps='split' to confirm this, or gaps='ignore'": "--gaps split to confirm this, or --gaps ignore",
     "header=True or False": "--header or --no-header",
     "standardize=True": "--standardize",
     "standardize=False": "--no-standardize",
@@ -26,6 +34,7 @@ _OPTIONS = {
     ", or edit model.metadata": "",
     "path's suffix:": "the suffix of the file to write:",
 }
+_MOST_LISTED = 20
 _HELD_BACK = 65_536
 _RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from_logits": "scores"}
 
@@ -35,6 +44,12 @@ def printable(text: object) -> str:
     if (text := str(text)).isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names."""
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(map(str, names[:_MOST_LISTED])) + more
 
 
 def show(pieces: Iterator[str]) -> None:

@@ -71,7 +71,9 @@ def _table(records: Iterator[Answer], delimiter: str) -> Iterator[str]:
 
 
 def _columns(record: Answer) -> dict[str, np.ndarray]:
-    columns: dict[str, Any] = {key: record[key] for key in ("class", "probability", "classes") if key in record}
+    columns: dict[str, Any] = {
+        key: record[key] for key in ("class", "probability", "classes", "error") if key in record
+    }
     if not columns:
         columns = record["output"] if isinstance(record["output"], dict) else {"output": record["output"]}
     return {name: np.asarray(values) for name, values in columns.items()}

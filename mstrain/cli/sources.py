@@ -1,64 +1,137 @@
 """Choosing the loader for a path."""
 
+import functools
+import operator
 import os
 import re
 from argparse import Namespace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mstrain.data import CsvFile, IdxFile, ImageFiles, ImageFolder, Loader, NumpyFile
+from mstrain import Model
+from mstrain.data import (
+    AudioFiles,
+    AudioFolder,
+    CsvFile,
+    IdxFile,
+    ImageFiles,
+    ImageFolder,
+    Loader,
+    NumpyFile,
+    Windows,
+)
 
-_IMAGE_OPTIONS = {
-    "image_size": "size",
-    "normalize": "normalize",
-    "layout": "layout",
-    "flip": "flip",
-    "random_crop": "random_crop",
-}
-_TABLE_OPTIONS = {"column": "columns"} | {
-    name: name for name in ("label", "standardize", "header", "decimal", "encoding")
-}
+FileKind = type[ImageFiles] | type[AudioFiles]
+
+_IMAGE_OPTIONS = {"image_size", "normalize", "layout", "flip", "random_crop"}
+_SOUND_OPTIONS = {"sample_rate", "length"}
+_TABLE_OPTIONS = {"column", "label", "standardize", "header", "decimal", "encoding"}
+_WINDOW_OPTIONS = {"length", "stride", "horizon", "time", "group", "gaps", "layout"}
+_ALL_OPTIONS = _IMAGE_OPTIONS | _SOUND_OPTIONS | _TABLE_OPTIONS | _WINDOW_OPTIONS
 _SWITCHES = ("flip", "random_crop")
+_ARGUMENTS = {"image_size": "size", "column": "columns"}
 
 
-def is_images(path: str) -> bool:
-    """Whether `path` is an image or a folder."""
-    return os.path.isdir(path) or Path(path).suffix.lower() in ImageFiles.SUFFIXES
+def bound(data: Loader, model: Model, *, classes: bool = True) -> Loader:
+    """`data` as the model takes it. Without `classes`, its labels are free of the model's names."""
+    metadata = {key: value for key, value in model.metadata.items() if classes or key != "classes"}
+    return data.bind(model.inputs, metadata)
 
 
-def open_images(paths: list[str], options: Namespace) -> ImageFiles:
-    """Images without labels."""
-    return ImageFiles(paths, **_arguments(paths[0], options, _IMAGE_OPTIONS))
+def joined(loaders: Iterable[Loader]) -> Loader:
+    """The examples of all the loaders."""
+    return functools.reduce(operator.add, loaders)
 
 
-def open_data(path: str, options: Namespace) -> Loader:
-    """The loader that a path's name calls for."""
+def open_all(model: Model, options: Namespace) -> Loader:
+    """The labelled examples of all the data arguments."""
+    return joined(open_data(path, model, options, options.classes) for path in options.data)
+
+
+def open_unlabelled(model: Model, options: Namespace) -> list[tuple[str, Loader]]:
+    """A path and a bound loader for all the images, for all the sounds, and for each other data argument."""
+    kinds = [(path, _file_kind(path, model)) for path in options.data]
+    loaders: list[tuple[str, Loader]] = []
+    for kind, accepted in ((ImageFiles, _IMAGE_OPTIONS), (AudioFiles, _SOUND_OPTIONS)):
+        if paths := [path for path, found in kinds if found is kind]:
+            loaders.append((paths[0], kind(paths, classes=options.classes, **_given(paths[0], options, accepted))))
+    loaders += [(path, open_data(path, model, options, options.classes)) for path, kind in kinds if kind is None]
+    return [(path, bound(data.unlabelled(), model)) for path, data in loaders]
+
+
+def open_data(path: str, model: Model, options: Namespace, classes: list[str] | None) -> Loader:
+    """The loader that a path's name, or a folder's files, call for."""
     os.stat(path)  # Report a missing file before an unknown suffix.
-    suffix, array_options = Path(path).suffix.lower(), _IMAGE_OPTIONS | {"label": "label"}
+    suffix, array_options = Path(path).suffix.lower(), _IMAGE_OPTIONS | {"label"}
     if os.path.isdir(path):
-        return ImageFolder(path, **_arguments(path, options, _IMAGE_OPTIONS))
+        if _file_kind(path, model) is AudioFiles:
+            return AudioFolder(path, classes=classes, **_given(path, options, _SOUND_OPTIONS))
+        return ImageFolder(path, classes=classes, **_given(path, options, _IMAGE_OPTIONS))
     if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
-        return CsvFile(path, **_table_arguments(path, options))
+        return _open_table(path, recorded_window(model.metadata), options, classes)
     if suffix in (".npz", ".npy"):
-        arguments = _arguments(path, options, array_options | {"standardize": "standardize"})
-        return NumpyFile(path, held_out=options.command != "train", **arguments)
+        arguments = _given(path, options, array_options | {"standardize"})
+        return NumpyFile(path, held_out=options.command != "train", classes=classes, **arguments)
     if re.search(r"[-.](idx\d?|ubyte)\b", Path(path).name.lower()):
-        return IdxFile(path, **_arguments(path, options, array_options))
-    images = (
-        "a JPEG, PNG or like image, a folder of them" if options.command == "predict" else "a folder of class folders"
-    )
-    raise ValueError(f"{path}: expected {images}, or a .csv, .tsv, .npz, .npy or IDX file")
+        return IdxFile(path, classes=classes, **_given(path, options, array_options))
+    files = "a folder of class folders"
+    if options.command == "predict":
+        files = "a JPEG, PNG or like image, a WAV, FLAC, OGG or MP3 sound, a folder of them"
+    raise ValueError(f"{path}: expected {files}, or a .csv, .tsv, .npz, .npy or IDX file")
 
 
-def _table_arguments(path: str, options: Namespace) -> dict[str, Any]:
-    if options.normalize != "none" or options.standardize:
-        return _arguments(path, options, _TABLE_OPTIONS)
-    return _arguments(path, options, _TABLE_OPTIONS | {"normalize": "standardize"}) | {"standardize": False}
+def recorded_window(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What a model records of the windows that it was trained on."""
+    table = metadata.get("table")
+    window = table.get("window") if isinstance(table, dict) else None
+    return window if isinstance(window, dict) else {}
 
 
-def _arguments(path: str, options: Namespace, accepted: dict[str, str]) -> dict[str, Any]:
-    values = {name: getattr(options, name, None) for name in _IMAGE_OPTIONS | _TABLE_OPTIONS}
+def _file_kind(path: str, model: Model) -> FileKind | None:
+    """The loader for an image, a sound or a folder of them. Where a folder has both, the model's input decides."""
+    kinds: list[FileKind] = [ImageFiles, AudioFiles]
+    if not os.path.isdir(path):
+        return next((kind for kind in kinds if Path(path).suffix.lower() in kind.SUFFIXES), None)
+    takes_a_row = sum(size != 1 for size in model.inputs[0].shape[1:]) == 1
+    if takes_a_row and "image" not in model.metadata:
+        kinds.reverse()
+    return next((kind for kind in kinds if _holds(path, kind.SUFFIXES)), kinds[0])
+
+
+def _holds(folder: str, suffixes: tuple[str, ...]) -> bool:
+    # A class folder may be a link, which a walk from above would not enter.
+    tops = [Path(folder), *filter(Path.is_symlink, Path(folder).iterdir())]
+    names = (name for top in tops for _, _, names in os.walk(top) for name in names)
+    return any(name.lower().endswith(suffixes) and not name.startswith(".") for name in names)
+
+
+def _open_table(path: str, window: Mapping[str, Any], options: Namespace, classes: list[str] | None) -> Loader:
+    has_windows = bool(window) or options.length is not None
+    accepted = _TABLE_OPTIONS | (_WINDOW_OPTIONS if has_windows else set())
+    if options.normalize == "none" and not options.standardize:
+        options = Namespace(**vars(options) | {"normalize": None, "standardize": False})
+    if not has_windows and (options.stride, options.horizon) != (None, None):
+        raise ValueError(f"--stride and --horizon apply to windows. Give their --length for {path}.")
+    arguments = _given(path, options, accepted)
+    if not has_windows:
+        return CsvFile(path, classes=classes, **arguments)
+    sizes = {name: window[name] for name in ("length", "stride", "horizon") if name in window}
+    # A new head may forecast something else, and any stride gives windows that the model knows.
+    for name in () if getattr(options, "new_head", False) else ("length", "horizon"):
+        if name in sizes and arguments.get(name, sizes[name]) != sizes[name]:
+            raise ValueError(f"{name}: the model was trained with {sizes[name]}, got {arguments[name]}")
+    arguments = sizes | arguments
+    if options.command == "predict" and "horizon" in sizes:
+        # The last windows forecast beyond the table's end.
+        arguments["horizon"] = 0
+    return Windows(path, classes=classes, **arguments)
+
+
+def _given(path: str, options: Namespace, accepted: set[str]) -> dict[str, Any]:
+    """The options that were given, as a loader's arguments."""
+    values = {name: getattr(options, name, None) for name in _ALL_OPTIONS}
     given = {name: value for name, value in values.items() if (value if name in _SWITCHES else value is not None)}
     if unwanted := given.keys() - accepted:
         raise ValueError(f"--{min(unwanted).replace('_', '-')} does not apply to {path}")
-    return {"classes": options.classes, **{accepted[name]: value for name, value in given.items()}}
+    return {_ARGUMENTS.get(name, name): value for name, value in given.items()}

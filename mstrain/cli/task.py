@@ -1,12 +1,14 @@
 """Choosing the loss and the metrics from the labels and the model's output."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mstrain import Model
-from mstrain.data import CsvFile, ImageFiles, Loader
+from mstrain.cli import sources
+from mstrain.data import AudioFiles, CsvFile, ImageFiles, Loader
 
 _CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl")
 _MOST_NUMBERED_CLASSES = 20
@@ -50,13 +52,32 @@ def _layout(model: Model) -> tuple[int, int, int]:
     return axis, shape[axis] if isinstance(shape[axis], int) else 0, len(set(wide) - {axis})
 
 
+def count_of_outputs(model: Model) -> int:
+    """How many classes the model tells apart. One output stands for two."""
+    return max(_layout(model)[1], 2)
+
+
+def _windows(data: Loader) -> Mapping[str, Any]:
+    return sources.recorded_window(data.metadata)
+
+
+def _is_series(data: Loader) -> bool:
+    """Whether the labels are rows to forecast or to reconstruct."""
+    return _windows(data).get("task", "labels") != "labels"
+
+
 def _label_axes(labels: np.ndarray) -> int:
     return sum(size != 1 for size in labels.shape[1:])
 
 
 def for_new_head(model: Model, data: Loader, loss: str | None, ignored: int) -> Task:
     """The task of a head that is yet to be made for `model`."""
-    labels = _labels(data)
+    labels = labels_of(data)
+    if _is_series(data):
+        # A head for each step gives one row, and any other all of them.
+        window, has_steps = _windows(data), _layout(model.replace_head(2))[2]
+        steps = (window["horizon"] or window["length"]) if has_steps else 1
+        return Task(data, labels[:1].size // steps, loss or "mse")
     if labels.size > len(labels):
         axis, _, positions = _layout(model.replace_head(2))
         if loss != "ctc" and _label_axes(labels) > positions:
@@ -69,7 +90,11 @@ def for_new_head(model: Model, data: Loader, loss: str | None, ignored: int) -> 
     elif "classes" not in data.metadata:
         distinct = np.unique(labels)
         few = len(distinct) <= _MOST_NUMBERED_CLASSES or (distinct == np.arange(len(distinct))).all()
-        if not (loss in _CLASS_LOSSES if loss else isinstance(data, ImageFiles) or (data.has_whole_labels and few)):
+        if not (
+            loss in _CLASS_LOSSES
+            if loss
+            else isinstance(data, ImageFiles | AudioFiles) or (data.has_whole_labels and few)
+        ):
             return Task(data, 1, loss or "mse")
         data = data.with_classes(distinct)
     count = len(data.metadata["classes"])
@@ -94,9 +119,11 @@ def _count_of_classes(labels: np.ndarray, ignored: int) -> int:
 
 def for_model(model: Model, data: Loader, loss: str | None, ignored: int) -> Task:
     """The task of the model as it is."""
-    data = data.bind(model.inputs, model.metadata)
-    labels, (axis, outputs, positions) = _labels(data), _layout(model)
+    data, (axis, outputs, positions) = sources.bound(data, model), _layout(model)
     loss = loss or ("mse" if model.metadata.get("regression") else None)
+    if _is_series(data) or (_windows(data) and loss not in (None, *_CLASS_LOSSES)):
+        return Task(data, outputs, loss or "mse")
+    labels = labels_of(data)
     if labels.size > len(labels):
         if data.has_whole_labels and _label_axes(labels) <= positions and outputs != 1:
             return Task(data, outputs, loss or "cross_entropy")
@@ -123,7 +150,7 @@ def for_model(model: Model, data: Loader, loss: str | None, ignored: int) -> Tas
     return Task(data, outputs, loss or ("binary_cross_entropy" if outputs == 1 else "cross_entropy"))
 
 
-def _labels(data: Loader) -> np.ndarray:
+def labels_of(data: Loader) -> np.ndarray:
     if data.labels is None:
         hint = f" Its columns are {', '.join(data.columns[:30])}." if isinstance(data, CsvFile) else ""
         raise ValueError(f"{data.source}: found no labels. Say where they are with --label.{hint}")

@@ -1,6 +1,5 @@
 import ast
 import io
-import json
 import shutil
 import subprocess
 import sys
@@ -19,24 +18,6 @@ from mstrain.data import ImageFolder
 from tests.helpers import LITE
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.ms"
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
-        out, err = capsys.readouterr()
-        if status:
-            assert not out and err.splitlines()[-1].startswith("mstrain: error: ")
-            return err.splitlines()[-1]
-        return json.loads(out) if "--json" in arguments else out
-
-    return call
 
 
 @pytest.fixture
