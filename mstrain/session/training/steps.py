@@ -37,6 +37,15 @@ class CompiledStep:
     plan: MemoryPlan
     need: int
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The examples in its batch."""
+        return self.types.size
+
+    @functools.cached_property
+    def has_micro_batches(self) -> bool:
+        return self.plan.micro_batch_size < self.size
+
 
 class StepCache:
     """Compiles steps on demand and keeps them, within the memory budget.
@@ -80,7 +89,7 @@ class StepCache:
         counts = len(batch.labels), len(batch.masks)
         key = (goal, self.transfer.active, self._specs.objective.labelled, counts, batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
-        if goal == Goal.TRAIN and step.plan.micro_batch_size < step.types.size:
+        if goal == Goal.TRAIN and step.has_micro_batches:
             self._add_accumulators()
         return step
 

@@ -168,7 +168,7 @@ class TrainSession:
         """One step: an update, or an addition to the accumulators."""
         batch = self.state.fed(batch)
         step = self.steps.for_batch(self.goal, batch)
-        is_in_parts = self.goal == Goal.ACCUMULATE or step.plan.micro_batch_size < step.types.size
+        is_in_parts = self.goal == Goal.ACCUMULATE or step.has_micro_batches
         factors = self._factors(batch) if is_in_parts and self.specs.factor_names else {}
         self.network.release()
         with Deferred():
@@ -179,7 +179,7 @@ class TrainSession:
                 self.pending = (self.pending[0] + 1, self.pending[1] + outcome.weight)
             elif outcome.accepted:
                 self.optimizer.count_update()
-        is_short = may_be_short and self.last_step and step.types.size < self.last_step.types.size
+        is_short = may_be_short and self.last_step and step.size < self.last_step.size
         if not is_short:
             self.last_step = step
         if self.pending[0] >= self.setup.accumulate:
