@@ -11,6 +11,7 @@ import numpy as np
 
 from mstrain import adapters, checks
 from mstrain.callbacks import Callback, History
+from mstrain.data.dataset import Dataset
 from mstrain.data.preprocessing import Preprocessor
 from mstrain.files import PathLike
 from mstrain.formats import TRAINABLE, dispatch
@@ -404,6 +405,10 @@ class Model:
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The name, shape and dtype of each input, as the source declares them."""
         return self._unchecked_network.graph.inputs
+
+    def inputs_for(self, data: Dataset) -> tuple[TensorSpec, ...]:
+        """The inputs that a loader feeds, for its `bind`. They lack any mask that padding fills."""
+        return feeding.inputs_for(self._network, data)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:

@@ -35,8 +35,8 @@ _ARGUMENTS = {"image_size": "size", "column": "columns"}
 
 def bound(data: Loader, model: Model, *, classes: bool = True) -> Loader:
     """`data` as the model takes it. Without `classes`, its labels are free of the model's names."""
-    metadata = {key: value for key, value in model.metadata.items() if classes or key != "classes"}
-    return data.bind(model.inputs, metadata)
+    metadata = {key: value for key, value in model.metadata.items() if classes or key not in ("classes", "mask")}
+    return data.bind(model.inputs_for(data), metadata)
 
 
 def joined(loaders: Iterable[Loader]) -> Loader:

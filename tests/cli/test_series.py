@@ -58,6 +58,16 @@ def test_sounds_of_different_lengths_get_their_own_outputs(run):
     assert "300.wav has another shape" in run("predict", model, "700.wav", "300.wav", "--out", "out.npy", status=1)
 
 
+def test_a_mask_beside_the_sound_is_filled(run):
+    graph = """g (float[n,length] x, float[n,length] attention_mask) => (float[n,2] y) <int64[1] time = {1}> {
+        real = Mul(x, attention_mask) total = ReduceSum(real, time) count = ReduceSum(attention_mask, time)
+        mean = Div(total, count) y = MatMul(mean, w) }"""
+    for length in (700, 300):
+        soundfile.write(f"{length}.wav", np.full(length, 0.5), 16000)
+    answers = run("predict", parsed(graph, w=[[1, 2]]), "700.wav", "300.wav", "--json")
+    np.testing.assert_allclose([answer["output"] for answer in answers], [[0.5, 1]] * 2, rtol=1e-6)
+
+
 def over_windows(outputs, ending="y = Identity(z)", shape=None, hidden=16):
     graph = f"""g (float[n,8,2] x) => (float[n,{shape or outputs}] y) <int64[3] window = {{0, 8, 2}}> {{
         flat = Flatten(x) h = MatMul(flat, first) z = MatMul(h, w) {ending} }}"""
