@@ -37,6 +37,15 @@ class CompiledStep:
     plan: MemoryPlan
     need: int
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The examples in its batch."""
+        return self.types.size
+
+    @functools.cached_property
+    def has_micro_batches(self) -> bool:
+        return self.plan.micro_batch_size < self.size
+
 
 class StepCache:
     """Compiles steps on demand and keeps them, within the memory budget.
@@ -80,7 +89,7 @@ class StepCache:
         counts = len(batch.labels), len(batch.masks)
         key = (goal, self.transfer.active, self._specs.objective.labelled, counts, batch.choices, *kinds)
         step = self._steps.get(key, lambda: self.build(goal, batch.types))
-        if goal == Goal.TRAIN and step.plan.micro_batch_size < step.types.size:
+        if goal == Goal.TRAIN and step.has_micro_batches:
             self._add_accumulators()
         return step
 
@@ -100,7 +109,7 @@ class StepCache:
     def _costs(self, goal: Goal, types: BatchTypes) -> StepCosts:
         values, specs = self._network.store.values, self._specs
         gradients = 0 if goal == Goal.EVALUATE else sum(values[name].nbytes for name in self._setup.trainable)
-        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators))
+        held = sum(values[name].nbytes for name in (*self._state, *self.accumulators, *specs.loss_variables))
         # One copy of the batch feeds the step, and `fit` keeps another to check the model on at the end.
         held += 2 * sum(kind.nbytes for kind in types.flat)
         independent = goal == Goal.EVALUATE or (goal == Goal.TRAIN and not specs.moving and not specs.dropping)
