@@ -110,7 +110,9 @@ class HubFolder(Folder):
         try:
             listing = self._hub.model_info(self.name, revision=self._revision, timeout=_PATIENCE_SECONDS)
             self._listed = {file.rfilename for file in listing.siblings or ()}
-        except Exception as error:  # Those of the HTTP client that this release of the library uses have no common base.
+        except (
+            Exception
+        ) as error:  # Those of the HTTP client that this release of the library uses have no common base.
             if not any(map(self._find, (CONFIG, ADAPTER_CONFIG))):
                 raise ModelError(f"it is not in the cache, and could not be downloaded: {error}") from error
 

@@ -16,7 +16,7 @@ ADDED_TOKENS = "added_tokens.json"
 TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, SPECIAL_TOKENS, WORDS, ADDED_TOKENS)
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
-_MOST_BYTES = 2**28
+_MOST_BYTES, _MOST_IDS = 2**28, 2**24
 
 
 def read_vocabulary(folder: Folder, config: Settings, sentences: Settings, context_length: int) -> Vocabulary:
@@ -92,6 +92,9 @@ def _parsed(text: str) -> Any:
         raise
     except BaseException as error:  # The library raises plain Exceptions, and for some damage Rust's panic.
         raise ModelError(f"{TOKENIZER} is damaged: {error}") from error
+    # The library takes time and memory for every id below the highest when it saves or copies a tokenizer.
+    if (highest := max(tokenizer.get_vocab().values(), default=0)) >= _MOST_IDS:
+        raise ModelError(f"{TOKENIZER} has the id {highest}, past the limit of {_MOST_IDS}")
     # The file holds the settings of its last use, which Transformers does not apply either.
     tokenizer.no_padding()
     tokenizer.no_truncation()
