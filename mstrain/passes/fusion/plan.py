@@ -34,7 +34,6 @@ class FusionBuilder(Rewriter):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.items: list[Item] = []
-        self.writer = self
         self.absorbed: set[Node] = set()
         self._origins: dict[str, str] = {}
         self._positions: dict[str, int] = {}
