@@ -1,0 +1,52 @@
+"""Values that cost less to compute again than to keep for the backward pass."""
+
+from mstrain.graph import Graph, Node
+from mstrain.ops import OPS
+from mstrain.passes.rewriter import Rewriter
+
+
+def recompute_cheap_values(graph: Graph, loss: str) -> Graph:
+    """Let the backward pass compute RMSNorms and gates again, from operands that it reads anyway.
+
+        h = Mul(Activation(g), u) ... MatMul(dy, h)  ->  h = Mul(Activation(g), u) ... MatMul(dy, Mul(Activation(g), u))
+
+    A gated MLP then keeps two of its wide tensors rather than four.
+    """
+    forward = graph.ancestors([loss])
+    gradients = graph.ancestors(graph.outputs[1:]) - forward
+    late = {node for node in graph.nodes if forward.isdisjoint(node.outputs) and not gradients.isdisjoint(node.outputs)}
+    available = {name for node in late for name in node.reads}
+    cheap: dict[str, Node] = {}
+    for node in graph.nodes:
+        if node.output(0) not in forward:
+            continue
+        is_view = OPS[node.op].reshapes and node.inputs[0] in cheap
+        if is_view or (_is_cheap(graph, node) and available.issuperset(node.reads)):
+            cheap[node.outputs[0]] = node
+            available.add(node.outputs[0])
+    if not cheap:
+        return graph
+    builder, again = Rewriter(graph), dict[str, str]()
+
+    def recomputed(name: str) -> str:
+        if name in cheap and name not in again:
+            node = cheap[name]
+            again[name] = builder.add(node.op, *map(recomputed, node.inputs), name=f"{name}/again", **node.attrs)
+        return again.get(name, name)
+
+    for node in graph.nodes:
+        builder.keep(node.renamed({name: recomputed(name) for name in node.reads}) if node in late else node)
+    return builder.finish()
+
+
+def _is_cheap(graph: Graph, node: Node) -> bool:
+    if node.op == "Activation":
+        return any(_is_gate(graph, reader) for reader in graph.readers(node.outputs[0]))
+    return node.op == "RMSNorm" or _is_gate(graph, node)
+
+
+def _is_gate(graph: Graph, node: Node) -> bool:
+    """Whether a node multiplies an activation by another tensor of its shape."""
+    if node.op != "Mul" or len({graph.types[name] for name in node.inputs}) > 1:
+        return False
+    return any(name in graph.producers and graph.producers[name].op == "Activation" for name in node.inputs)
