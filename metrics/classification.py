@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,9 +20,13 @@ class _ClassSums(ABC):
     """Gives the counts of invalid, multi-label and counted rows, then a metric's own sums."""
 
     form: OutputForm
+    needs_only_best: ClassVar[bool] = False
+    """Whether, for integer labels, the `best` class of each row can stand for its scores."""
 
-    def __call__(self, y_pred: Any, *y: Any, real: Any = None) -> Any:
+    def __call__(self, y_pred: Any, *y: Any, real: Any = None, best: Any = None) -> Any:
         rows = as_rows(y_pred, y, self.form, real)
+        if best is not None:
+            rows = replace(rows, best=best.reshape(-1))
         parts = [rows.invalid, rows.multi_label, rows.counted.sum(), *self.sums(rows)]
         return rows.xp.concatenate([rows.xp.asarray(part, dtype=np.float32).reshape(-1) for part in parts])
 
@@ -31,6 +35,8 @@ class _ClassSums(ABC):
 
 
 class _Hits(_ClassSums):
+    needs_only_best = True
+
     def sums(self, rows: ScoredRows) -> list[Any]:
         exact = 0
         if rows.dense is not None:
@@ -55,6 +61,8 @@ class _TopHits(_ClassSums):
 
 class _ClassCounts(_ClassSums):
     """Hits, predictions and labels by class: for one class per row, then for independent outputs."""
+
+    needs_only_best = True
 
     def sums(self, rows: ScoredRows) -> list[Any]:
         predicted, labels, classes = rows.predicted, rows.labels, rows.classes

@@ -56,6 +56,7 @@ class ScoredRows:
         dense: (rows, outputs) labels, if they came with one value for each of several outputs.
         meaning: What the scores are.
         invalid: How many labels name no class.
+        best: (rows,) the class with the highest score, where a step found it without storing the `scores`.
     """
 
     xp: Any
@@ -65,6 +66,7 @@ class ScoredRows:
     dense: Any
     meaning: OutputMeaning
     invalid: Any
+    best: Any = None
 
     @property
     def threshold(self) -> float:
@@ -77,6 +79,8 @@ class ScoredRows:
 
     @property
     def predicted(self) -> Any:
+        if self.best is not None:
+            return self.best
         if self.scores.shape[1] == 1:
             return (self.scores[:, 0] > self.threshold).astype(np.int32)
         return self.xp.argmax(self.scores, axis=1).astype(np.int32)

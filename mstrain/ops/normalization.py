@@ -114,6 +114,15 @@ def rms_norm(x: Array, scale: Array | None = None, *, epsilon: float) -> Array:
     return y if scale is None else y * scale
 
 
+@op("RMSNormGrad")
+def rms_norm_grad(dy: Array, x: Array, scale: Array, *, epsilon: float) -> tuple[Array, Array]:
+    """The gradients of input and scale, for a scale with one value for each channel."""
+    inverse = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    normalized, scaled = x * inverse, dy * scale
+    dx = (scaled - normalized * (scaled * normalized).mean(-1, keepdims=True)) * inverse
+    return dx, (dy * normalized).sum(tuple(range(x.ndim - 1)))
+
+
 @op("GroupNorm", weights=(1, 2), images=(0,), image_outputs=(0,), normalizes=True, axes=per_image(0))
 def group_norm(x: Array, scale: Array | None, offset: Array | None, *, groups: int = 0, epsilon: float) -> Array:
     """Normalise each example over space and each of `groups` runs of channels; 0 gives every channel its own."""

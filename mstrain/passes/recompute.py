@@ -5,14 +5,14 @@ from mstrain.ops import OPS
 from mstrain.passes.rewriter import Rewriter
 
 
-def recompute_cheap_values(graph: Graph, loss: str) -> Graph:
+def recompute_cheap_values(graph: Graph) -> Graph:
     """Let the backward pass compute RMSNorms and gates again, from operands that it reads anyway.
 
         h = Mul(Activation(g), u) ... MatMul(dy, h)  ->  h = Mul(Activation(g), u) ... MatMul(dy, Mul(Activation(g), u))
 
-    A gated MLP then keeps two of its wide tensors rather than four.
+    A gated MLP then keeps two of its wide tensors rather than four. The graph's first output is the loss.
     """
-    forward = graph.ancestors([loss])
+    forward = graph.ancestors(graph.outputs[:1])
     gradients = graph.ancestors(graph.outputs[1:]) - forward
     late = {node for node in graph.nodes if forward.isdisjoint(node.outputs) and not gradients.isdisjoint(node.outputs)}
     available = {name for node in late for name in node.reads}

@@ -102,6 +102,51 @@ def attention_case(rng):
     return s.gradient_case(y, sources, ["MatMul", "Softmax", "SoftmaxGrad", "Where", "Div"])
 
 
+def blocked_attention_case(rng):
+    s, batch, groups, sharing = Sketch(rng), pick(rng, 1, 2, 3), pick(rng, 1, 2, 3), pick(rng, 1, 2, 3)
+    length, size, cached = pick(rng, 1, 5, 16, 37, 130), pick(rng, 2, 8, 24, 64, 70), pick(rng, 0, 0, 0, 61)
+    keys, width = length + cached, pick(rng, size, size, 19)
+    varied = [s.random(batch, *shape) for shape in ((length, groups * sharing, size), (keys, groups, size))]
+    varied.append(s.random(batch, keys, groups, width))
+    positions, cuts = np.arange(keys), rng.integers(keys + 1, size=(3, batch, 1))
+    packed = (positions < cuts[0]) * (1 + (positions >= cuts[1] // 2) + (positions >= cuts[2] // 2))
+    segments = pick(rng, None, positions < cuts[0], positions >= cuts[0], packed, rng.integers(-1, 3, (batch, keys)))
+    masks = "" if segments is None else s.given(segments.astype(np.int32))
+    start = s.given(np.int32(rng.integers(cached + 1))) if cached else ""
+    angles = s.random(length, 1, size // 2), s.random(length, 1, size // 2)
+    options = {"scale": size**-0.5, "causal": pick(rng, True, True, False), "window": pick(rng, 0, 0, 1, 7, 60)}
+    y = s.add("Attention", s.add("Rotary", varied[0], *angles), *varied[1:], masks, start, **options)
+    return s.gradient_case(y, varied, ["Attention", "Rotary"])
+
+
+def output_loss_case(rng):
+    s, rows = Sketch(rng), pick(rng, (1,), (33,), (3, 50))
+    features, classes, transposed = pick(rng, 1, 16, 37, 80), pick(rng, 2, 96, 250, 1003), pick(rng, True, False)
+    x = s.given(normal(rng, (*rows, features))[0] * np.float32(pick(rng, 1, 10) * features**-0.5))
+    matrix, bias = s.random(*(features, classes)[:: -1 if transposed else 1]), pick(rng, "", s.random(classes))
+    labels = np.where(rng.random(rows) < pick(rng, 0, 0.2, 0.2, 0.8, 1), -100, rng.integers(classes, size=rows))
+    weights = pick(rng, None, rng.integers(3, size=rows[:1]), rng.random(rows))
+    operands = (
+        x,
+        matrix,
+        bias,
+        s.given(labels.astype(np.int32)),
+        "" if weights is None else s.given(np.float32(weights)),
+    )
+    options = {"transpose_b": transposed, "smoothing": pick(rng, 0.0, 0.2)}
+    loss, *others = s.add_many("OutputLoss", pick(rng, 2, 3), *operands, **options)
+    loss = pick(rng, loss, s.add("Mul", loss, s.given(np.float32(0.3))))
+    graph, varied = s.built(loss, *others), pick(rng, [], [x], [x], [matrix], [x, matrix, bias])
+    return s.case(differentiate(graph, loss, list(filter(None, varied)))[0], ["OutputLoss"])
+
+
+def rms_norm_case(rng):
+    s, shape = Sketch(rng), (pick(rng, 1, 3, 40), pick(rng, 1, 7, 8), pick(rng, *CHANNELS[2:], 384))
+    x, scale = s.random(*shape), s.random(shape[-1])
+    y = s.add("RMSNorm", x, scale, epsilon=1e-5)
+    return s.gradient_case(s.add("Add", y, x), [x, scale], ["RMSNorm", "RMSNormGrad"])
+
+
 def layer_norm_case(rng):
     s, shape = Sketch(rng), (pick(rng, 1, 3, 40), pick(rng, 1, 7, 8), pick(rng, *CHANNELS[2:], 384))
     axis = pick(rng, -1, -1, 1)
@@ -302,6 +347,9 @@ GRAPH_FAMILIES = {
     "image_layer": image_layer_case,
     "volume": volume_case,
     "attention": attention_case,
+    "blocked_attention": blocked_attention_case,
+    "output_loss": output_loss_case,
+    "rms_norm": rms_norm_case,
     "layer_norm": layer_norm_case,
     "cross_entropy": cross_entropy_case,
     "ctc": ctc_case,

@@ -290,6 +290,8 @@ TRAINING = [
         "LayerNormGrad", DY, Y, GAIN, *ROW_MOMENTS, epsilon=0.1, outputs=3,
         reference=adjoint("LayerNorm", [Y, GAIN, GAIN], [0, 1, 2], DY, epsilon=0.1),
     ),
+    row("RMSNormGrad", DY, Y, GAIN, epsilon=0.1, outputs=2,
+        reference=adjoint("RMSNorm", [Y, GAIN], [0, 1], DY, epsilon=0.1)),
     row(
         "SoftmaxCrossEntropy", Y, HOT, outputs=2,
         reference=lambda x, y: (-(y * log_softmax(x)).sum(1, keepdims=True), np.exp(log_softmax(x)) - y),
@@ -312,6 +314,8 @@ TRAINING = [
         reference=adjoint("NegativeLogLikelihood", [Y, LABELS, CLASS_WEIGHTS], [0], ONE, **MEAN),
     ),
     row("Loss", Y, DY, kind="mse", reference=lambda x, y: np.square(x - y).mean()),
+    row("OutputLoss", Y, DY.T, None, LABELS % len(DY),
+        reference=lambda x, w, y: -log_softmax(x @ w)[np.arange(len(y)), y].mean()),
     row("DiceLosses", ODDS, HOT, class_axis=1,
         reference=lambda p, y: 1 - (2 * (p * y).sum(1) + 1e-5) / ((p + y).sum(1) + 1e-5)),
     row("CTCLosses", Y[None], np.int32([[1, 2, 0]]), reference=ctc),

@@ -72,9 +72,7 @@ class _AttentionPlan:
         token = place.stack // self.groups * self.length + (place.first + lane) // self.sharing
         return (token * self.groups + place.stack % self.groups) * self.sharing + (place.first + lane) % self.sharing
 
-    def gather(
-        self, c: Code, place: _Place, source: Buffer, features: int, rows: Pointer, factor: float = 1.0
-    ) -> None:
+    def gather(self, c: Code, place: _Place, source: Buffer, features: int, rows: Pointer, factor: float = 1.0) -> None:
         """Copy the panel's rows of `source`, times `factor`, and fill up with zeros."""
         with c.loop(place.queries) as lane:
             _scaled_copy(c, rows + lane * features, c[source] + self.row(place, lane) * features, features, factor)
@@ -233,7 +231,9 @@ def attention_gradients(
                 panels.store(c, slope, [part * (change - mean) for part, change, mean in terms])
             panels.mix(c, keys, c[slopes], c[pulled])
             row = unit * plan.keys + first
-            panels.spread(c, c[slopes], c[query_rows], KeyBlock(c[key_sums] + row * features, count, features, features))
+            panels.spread(
+                c, c[slopes], c[query_rows], KeyBlock(c[key_sums] + row * features, count, features, features)
+            )
             panels.spread(c, c[scores], c[incoming_rows], KeyBlock(c[value_sums] + row * width, count, width, width))
         panels.to_rows(c, c[pulled], features, c[query_rows])
         with c.loop(place.queries) as lane:

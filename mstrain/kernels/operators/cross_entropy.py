@@ -12,7 +12,8 @@ from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 
 
-def _total(c: Code, address: Pointer, count: int) -> Vector:
+def total_of(c: Code, address: Pointer, count: int) -> Vector:
+    """Return the sum of `count` floats, in every lane."""
     total = Sum(c, count // c.width)
     for start, lanes in c.blocks(count, c.width):
         total.add(c.load(address + start, lanes))
@@ -65,7 +66,7 @@ def cross_entropy(
                 weight if is_dense else weight.where(c.load_int(c[truth] + row).differs(ignored)),
                 1,
             )
-        c.store(c[total], _total(c, c[row_weights], rows), 1)
+        c.store(c[total], total_of(c, c[row_weights], rows), 1)
 
     @k.phase(tasks)
     def _(c: Code, task: Int) -> None:
@@ -81,7 +82,7 @@ def cross_entropy(
                 for column, lanes in c.blocks(classes, c.width):
                     power = functions.exp_of_non_positive(c.load(x + column, lanes) - top)
                     c.store(c[powers] + column, power.only(lanes))
-                power_sum = _total(c, c[powers], round_up(classes, c.width))
+                power_sum = total_of(c, c[powers], round_up(classes, c.width))
                 logarithm = functions.log_of_normal(power_sum)
 
             def share(column: Index, lanes: int) -> Vector:
@@ -105,7 +106,7 @@ def cross_entropy(
                 loss = (logarithm - (c.broadcast(x + c.select(exists, label, c.int(0))) - top)).where(exists)
                 mass = c.vector(1.0).where(exists)
             if smoothing:
-                evenly = logarithm - (_total(c, x, classes) * (1 / classes) - top)
+                evenly = logarithm - (total_of(c, x, classes) * (1 / classes) - top)
                 loss, mass = loss * (1 - smoothing) + evenly * smoothing, mass * (1 - smoothing) + smoothing
             c.store(c[losses] + row, (weight * loss).where(weight > 0.0), 1)
             if gradient and slope is not None:
@@ -119,6 +120,6 @@ def cross_entropy(
 
     @k.phase()
     def _(c: Code, task: Int) -> None:
-        c.store(c[mean], _total(c, c[losses], rows) / divisor(c), 1)
+        c.store(c[mean], total_of(c, c[losses], rows) / divisor(c), 1)
 
     return k.run()

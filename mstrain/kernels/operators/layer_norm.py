@@ -1,9 +1,12 @@
-"""LayerNorm over the last axis, and its gradients. A few rows go together, so that their sums overlap in time."""
+"""LayerNorm and RMSNorm over the last axis, and their gradients.
+
+A few rows go together, so that their sums overlap in time.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from mstrain.kernels.codegen.code import Code, Vector
-from mstrain.kernels.codegen.ir import Index, Int
+from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.codegen.totals import Sum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
@@ -123,4 +126,81 @@ def layer_norm_gradients(
 
     for partial in partials:
         partial.add_total_phase()
+    return k.run()
+
+
+def _read_rows(c: Code, first: Pointer, rows: range, channels: int, lanes: int) -> list[Vector]:
+    return [c.load(first + r * channels, lanes) for r in rows]
+
+
+def rms_norm(
+    target: Target, x: Tensor, scale: Tensor, *, epsilon: float, steps: Sequence[Step] = STORE
+) -> list[Tensor]:
+    """Return the results of `steps` on the normalised rows of `x` [rows, channels]."""
+    k, (count, channels) = Kernel("rms_norm", target), x.shape
+    source, gains = map(k.read, (x, scale))
+    chain = Chain(k, steps, x.shape)
+    tasks = _task_count(k, chain, 6)
+
+    def normalize(c: Code, row: Int, rows: range) -> None:
+        def read(channel: Index, lanes: int) -> list[Vector]:
+            return _read_rows(c, c[source] + (row * channels + channel), rows, channels, lanes)
+
+        squares = _means(c, channels, len(rows), lambda *at: [value * value for value in read(*at)])
+        inverses = [1.0 / c.math("sqrt", square + epsilon) for square in squares]
+        for channel, lanes in c.blocks(channels, c.width):
+            gain = c.load(c[gains] + channel, lanes)
+            results = [value * inverse * gain for value, inverse in zip(read(channel, lanes), inverses)]
+            chain.apply(c, results, row, rows, channel, lanes)
+
+    @chain.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        for row, rows in _row_groups(c, tasks, count):
+            normalize(c, row, rows)
+
+    return k.run()
+
+
+def rms_norm_gradients(
+    target: Target, *arrays: Tensor, epsilon: float, trains: bool, steps: Sequence[Step] = STORE
+) -> list[Tensor]:
+    """From dy, x and scale: the gradient of the scale if that `trains`, then the results of `steps` on x's."""
+    k, (count, channels) = Kernel("rms_norm_gradients", target), arrays[0].shape
+    dy, x, gains = map(k.read, arrays)
+    result = k.output((channels,)) if trains else None
+    chain = Chain(k, steps, arrays[0].shape)
+    tasks = _task_count(k, chain, 14)
+    partials = result and Partials(k, tasks, channels, result)
+
+    def pull_back(c: Code, row: Int, rows: range) -> None:
+        def read(channel: Index, lanes: int) -> tuple[Vector, list[tuple[Vector, Vector]]]:
+            """Return the scale, and dy and x of each row."""
+            sides = (_read_rows(c, c[side] + (row * channels + channel), rows, channels, lanes) for side in (dy, x))
+            return c.load(c[gains] + channel, lanes), list(zip(*sides))
+
+        def summands(channel: Index, lanes: int) -> list[Vector]:
+            gain, pairs = read(channel, lanes)
+            return [*(value * value for _, value in pairs), *(g * gain * value for g, value in pairs)]
+
+        averages = _means(c, channels, 2 * len(rows), summands)
+        inverses = [1.0 / c.math("sqrt", averages[r] + epsilon) for r in rows]
+        slopes = [-(averages[len(rows) + r] * inverses[r] * inverses[r]) for r in rows]
+        for channel, lanes in c.blocks(channels, c.width):
+            gain, pairs = read(channel, lanes)
+            if partials:
+                address = partials.of(c, c.task) + channel
+                terms = (g * value * inverse for (g, value), inverse in zip(pairs, inverses))
+                c.store(address, sum(terms, start=c.load(address, lanes)), lanes)
+            values = [c.fma(value, slopes[r], g * gain) * inverses[r] for r, (g, value) in enumerate(pairs)]
+            chain.apply(c, values, row, rows, channel, lanes)
+
+    @chain.phase(tasks)
+    def _(c: Code, task: Int) -> None:
+        if partials:
+            c.fill(partials.of(c, task), channels)
+        for row, rows in _row_groups(c, tasks, count):
+            pull_back(c, row, rows)
+
+    if partials:
+        partials.add_total_phase()
     return k.run()

@@ -12,7 +12,7 @@ from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.staging import stage_each
-from mstrain.kernels.parts.weights import Weights, declare_weight
+from mstrain.kernels.parts.weights import matrices
 from mstrain.kernels.products import dots
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
@@ -21,18 +21,12 @@ from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 
 
-def _matrices(k: Kernel, b: Weight, transposed: bool) -> Weights:
-    depth, columns = b.shape[-2:][:: -1 if transposed else 1]
-    strides = (1, depth) if transposed else (columns, 1)
-    return Weights(declare_weight(k, b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
-
-
 def matmul(
     target: Target, a: Source, b: Weight, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
 ) -> list[Tensor]:
     """Multiply `a` [..., depth] by one matrix, and return the results of `steps`."""
     k = Kernel("matmul", target)
-    right = _matrices(k, b, transpose_b)
+    right = matrices(k, b, transpose_b)
     result = Chain(k, steps, (*a.shape[:-1], right.columns))
     left = MatrixRows(target, SourceReader(k, a), result.rows)
     if transpose_b and dots.suits_dots(target, result.rows, right.depth):
@@ -53,7 +47,7 @@ def batched_matmul(
 ) -> list[Tensor]:
     """Multiply stacks of matrices that have the same leading axes, and return the results of `steps`."""
     k = Kernel("batched_matmul", target)
-    right, rows = _matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
+    right, rows = matrices(k, b, transpose_b), a.shape[-1 if transpose_a else -2]
     left = MatrixRows(target, SourceReader(k, Source(a)), rows, transposed=transpose_a)
     result = Chain(k, steps, (*a.shape[:-2], rows, right.columns))
     Product(k, left, right, result, rows * right.depth, rows).add_phases()
@@ -84,7 +78,7 @@ def dense_gradients(target: Target, dy: Source, x: Source, w: Tensor, steps: Seq
     outer = _matrix_gradient(k, x, gradient, w.shape)
     result = Chain(k, steps, x.shape)
     left = MatrixRows(target, gradient, result.rows)
-    inner = Product(k, left, _matrices(k, w, transposed=True), result)
+    inner = Product(k, left, matrices(k, w, transposed=True), result)
     if not (inner.by_rows and outer.by_rows):
         outer.add_phases()
         inner.add_phases()

@@ -265,7 +265,11 @@ class _OutputLayer:
         c.store((self._running(c, 0, panel, _BEST) + lane).view(np.int32), best)
         kept = [functions.exp_of_non_positive(own_top - top) for own_top in highest]
         powers = sum((factor * part for factor, part in zip(kept, of_each(_POWERS))), start=c.vector(0.0))
-        logarithm, labels, weight = functions.log(powers), c.load_ints(c[self.labels] + slot), c.load(c[self.weights] + slot)
+        logarithm, labels, weight = (
+            functions.log(powers),
+            c.load_ints(c[self.labels] + slot),
+            c.load(c[self.weights] + slot),
+        )
         exists = (labels >= 0) & (labels < self.classes)
         loss, mass = (logarithm - (c.load(c[self.own_logits] + slot) - top)).where(exists), c.vector(1.0).where(exists)
         if smoothing:
@@ -273,12 +277,19 @@ class _OutputLayer:
             loss, mass = loss * (1 - smoothing) + evenly * smoothing, mass * (1 - smoothing) + smoothing
         factor = weight.where(weight > 0.0) / self._divisor(c)
         ratio = factor * mass / powers
-        results = {self.losses: (weight * loss).where(weight > 0.0), self.tops: top, self.ratios: ratio, self.factors: factor}
+        results = {
+            self.losses: (weight * loss).where(weight > 0.0),
+            self.tops: top,
+            self.ratios: ratio,
+            self.factors: factor,
+        }
         for buffer, vector in results.items():
             c.store(c[buffer] + slot, vector)
         if self.mixed:
             with c.loop(self.features) as feature:
-                places = [self._panel(c, self.mixed, panel, share) + (feature * self.panels.size + lane) for share in shares]
+                places = [
+                    self._panel(c, self.mixed, panel, share) + (feature * self.panels.size + lane) for share in shares
+                ]
                 mixed = sum((part * c.load(place) for part, place in zip(kept, places)), start=c.vector(0.0))
                 c.store(places[0], mixed * ratio)
 
@@ -320,7 +331,9 @@ class _OutputLayer:
         """Turn one class's products into the gradient of its logits, and add that to the bias's."""
         total = Sum(c, self.panels.vectors)
         for start, logit in zip(self.panels.starts, self._biased(c, number, self.panels.load(c, scores))):
-            top, ratio, factor = (c.load(c[part] + (first_slot + start)) for part in (self.tops, self.ratios, self.factors))
+            top, ratio, factor = (
+                c.load(c[part] + (first_slot + start)) for part in (self.tops, self.ratios, self.factors)
+            )
             is_label = c.load_ints(c[self.labels] + (first_slot + start)).equals(number)
             wanted = c.vector(1 - self.smoothing).where(is_label) + self.smoothing / self.classes
             slope = c.fma(functions.exp_of_non_positive(logit - top), ratio, -(wanted * factor))

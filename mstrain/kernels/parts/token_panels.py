@@ -89,7 +89,9 @@ class TokenPanels:
             lanes = lanes_of(columns, c.width)
             for key, count in self._tiles(c, sums.keys, len(lanes)):
                 first, pitch = sums.address + (key * sums.key_stride + feature), sums.key_stride
-                start = [[c.load(first + (r * pitch + v * c.width), n) for r in range(count)] for v, n in enumerate(lanes)]
+                start = [
+                    [c.load(first + (r * pitch + v * c.width), n) for r in range(count)] for v, n in enumerate(lanes)
+                ]
                 offsets = [row * self.size for row in range(count)]
                 tile = multiply(c, shares + key * self.size, offsets, rows + feature, lanes, [loop], start)
                 store_tile(c, first, pitch, tile, lanes)
@@ -126,7 +128,9 @@ class TokenPanels:
             for variable, power in zip(sums, powers):
                 variable.value += power
         kept = [functions.exp_of_non_positive(old - top) for old, top in zip(before, tops)]
-        totals = [c.fma(old, factor, new.value) for old, factor, new in zip(self.load(c, moments + self.size), kept, sums)]
+        totals = [
+            c.fma(old, factor, new.value) for old, factor, new in zip(self.load(c, moments + self.size), kept, sums)
+        ]
         self.store(c, moments, tops)
         self.store(c, moments + self.size, totals)
         return kept

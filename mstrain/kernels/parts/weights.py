@@ -1,5 +1,6 @@
 """The right operand of a product, and packing it for the register tile."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -88,3 +89,10 @@ class Weights:
         return (
             dequantizer.load(c, row + offset // length, column + offset % length, lanes) for offset, lanes in pieces
         )
+
+
+def matrices(k: Kernel, b: Weight, transposed: bool) -> Weights:
+    """Declare a matrix, or a stack of them, as the right operand of a product."""
+    depth, columns = b.shape[-2:][:: -1 if transposed else 1]
+    strides = (1, depth) if transposed else (columns, 1)
+    return Weights(declare_weight(k, b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)

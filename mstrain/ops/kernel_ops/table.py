@@ -3,6 +3,7 @@
 from mstrain.graph.windows import Ints
 from mstrain.kernels import Target
 from mstrain.kernels.operators import (
+    attention,
     convolution,
     cross_entropy,
     ctc,
@@ -14,6 +15,7 @@ from mstrain.kernels.operators import (
     layer_norm,
     matmul,
     normalization,
+    output_layer,
     pooling,
     recurrence,
     resample,
@@ -41,7 +43,10 @@ kernel_op("KernelNormGradCoefficients")(normalization.gradient_coefficients)
 kernel_op("KernelMovedStatistics")(normalization.moved_statistics)
 kernel_op("KernelLayerNorm")(layer_norm.layer_norm)
 kernel_op("KernelLayerNormGrads")(layer_norm.layer_norm_gradients)
+kernel_op("KernelRMSNorm")(layer_norm.rms_norm)
+kernel_op("KernelRMSNormGrads")(layer_norm.rms_norm_gradients)
 kernel_op("KernelCrossEntropy")(cross_entropy.cross_entropy)
+kernel_op("KernelOutputLoss")(output_layer.output_loss)
 kernel_op("KernelViewProduct")(view_product.view_product)
 kernel_op("KernelFormula")(strided.compute)
 kernel_op("KernelCTC")(ctc.ctc)
@@ -55,6 +60,8 @@ kernel_op("KernelSumRows")(embedding.sum_rows)
 kernel_op("KernelCheckFinite")(finite.check_finite)
 plain_kernel_op("KernelRecurrence")(recurrence.recur)
 plain_kernel_op("KernelRecurrenceGrads")(recurrence.recur_gradients)
+plain_kernel_op("KernelAttention")(attention.attention)
+plain_kernel_op("KernelAttentionGrads")(attention.attention_gradients)
 plain_kernel_op("KernelPack")(half_precision.pack)
 plain_kernel_op("KernelUnpack")(half_precision.unpack)
 

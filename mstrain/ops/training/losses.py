@@ -80,6 +80,24 @@ def loss(
     return _weighted_mean(losses, weights, counted)
 
 
+@op("OutputLoss")
+def output_loss(
+    x: Array,
+    matrix: Array,
+    bias: Array | None,
+    y: Array,
+    weights: Array | None = None,
+    *,
+    transpose_b: bool = False,
+    ignored: int = IGNORED_LABEL,
+    smoothing: float = 0.0,
+) -> tuple[Array, Array, Array]:
+    """The cross-entropy `Loss` of a dense layer's result, and the best class at each label that is not ignored."""
+    logits = jnp.matmul(x, matrix.T if transpose_b else matrix, precision="highest") + (0 if bias is None else bias)
+    mean, total = loss(logits, y, weights, kind="cross_entropy", ignored=ignored, smoothing=smoothing)
+    return mean, total, jnp.where(y != ignored, logits.argmax(-1), 0).astype(jnp.int32)
+
+
 @op("DiceLosses")
 def dice_losses(
     p: Array, y: Array, weights: Array | None = None, *, class_axis: int | None, ignored: int = IGNORED_LABEL

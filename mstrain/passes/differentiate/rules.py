@@ -290,6 +290,25 @@ def _layer_norm(back: Backward) -> Gradients:
     return back.add_each("LayerNormGrad", 3, *inputs, **back.node.attrs)
 
 
+@_rule("RMSNorm")
+def _rms_norm(back: Backward) -> Gradients:
+    if not back.node.input(1) or back.shape(1) != back.shape(0)[-1:]:
+        return None
+    return back.add_each("RMSNormGrad", 2, back.dy, *back.node.inputs, **back.node.attrs)
+
+
+@_rule("Rotary")
+def _rotary(back: Backward) -> Gradients:
+    """Turning back needs nothing of the forward pass."""
+    cos, sin = back.node.inputs[1:]
+    return {0: back.add("Rotary", back.dy, cos, back.add("Neg", sin))} if back.wanted == (0,) else None
+
+
+@_rule("KernelAttention")
+def _attention(back: Backward) -> Gradients:
+    return back.add_each("KernelAttentionGrads", 3, back.dy, *back.node.outputs, *back.node.inputs, **back.node.attrs)
+
+
 @_rule("KernelRecurrence")
 def _recurrence(back: Backward) -> Gradients:
     """For the loop over time that `fusion.unfolding` makes of a recurrent layer."""

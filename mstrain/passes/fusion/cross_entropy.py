@@ -16,7 +16,7 @@ from mstrain.passes.fusion.views import number
 @fusion_pass()
 def fuse_cross_entropy(builder: FusionBuilder, node: Node) -> bool:
     """Fuse the cross-entropy, together with its gradient if the graph has that."""
-    if node.op == "Loss" and _is_cross_entropy(builder.source, node):
+    if node.op == "Loss" and is_cross_entropy(builder.source, node):
         _fuse_loss(builder, node)
     elif node.op == "SoftmaxCrossEntropy" and _has_float_targets(builder.source, node):
         _spell_stored_loss(builder, node)
@@ -39,7 +39,7 @@ def _spell_stored_loss(builder: FusionBuilder, node: Node) -> None:
     add("Sub", add("Softmax", logits), targets, output=node.output(1))
 
 
-def _is_cross_entropy(graph: Graph, node: Node) -> bool:
+def is_cross_entropy(graph: Graph, node: Node) -> bool:
     attrs, (logits, labels) = attributes(node), (graph.types[name] for name in node.inputs[:2])
     if attrs["kind"] != "cross_entropy" or not all_floats(graph, node.inputs[0]):
         return False

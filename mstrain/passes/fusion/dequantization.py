@@ -7,7 +7,13 @@ from mstrain.ops.kernel_ops.calls import KernelCall, QuantizedSource
 from mstrain.passes.fusion.plan import FusionBuilder, fusion_pass
 
 # The position of the operand that each op takes as a `Weight`.
-_WEIGHT_OPERANDS = {"KernelMatMul": 1, "KernelConv": 1, "KernelConvInputGrad": 1, "KernelLookUp": 0}
+_WEIGHT_OPERANDS = {
+    "KernelMatMul": 1,
+    "KernelConv": 1,
+    "KernelConvInputGrad": 1,
+    "KernelLookUp": 0,
+    "KernelOutputLoss": 1,
+}
 
 
 def _source(node: Node) -> QuantizedSource:

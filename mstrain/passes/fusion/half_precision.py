@@ -38,6 +38,8 @@ def _sensitive_operands(graph: Graph, node: Node) -> tuple[str, ...]:
         operands = () if node.attrs["of"] in _TOLERANT else forward_node(node).reads
         # A formula reads an operand that is a view from the tensor behind it.
         return tuple(view.tensor for name in operands for view, _ in views_of(graph, name))
+    if node.op == "KernelAttentionGrads":  # its scores must be those that the saved moments are of
+        return node.inputs[3:5]
     # These subtract nearly equal numbers: a mean, which in a table's columns can dwarf the spread, or a saturated output.
     is_centred = node.op == "LayerNormGrad" or (node.op == "BatchNormGrad" and graph.types[node.input(1)].ndim == 2)
     saturates = node.op == "ActivationGrad" and node.attrs["kind"] in SATURATING

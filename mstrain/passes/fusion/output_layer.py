@@ -44,8 +44,13 @@ def join_output_layers(graph: Graph) -> Graph:
             logits, attrs = node.inputs[0], attributes(node)
             best[logits] = builder.fresh("best") if len(graph.readers(logits)) > 1 else ""
             inputs = (*map(layer.input, range(3)), node.input(1), node.input(2))
-            options = {"transpose_b": attributes(layer)["transpose_b"], **{key: attrs[key] for key in ("ignored", "smoothing")}}
-            builder.append(Node("OutputLoss", inputs, (node.output(0), node.output(1), best[logits]), options, node.name))
+            options = {
+                "transpose_b": attributes(layer)["transpose_b"],
+                **{key: attrs[key] for key in ("ignored", "smoothing")},
+            }
+            builder.append(
+                Node("OutputLoss", inputs, (node.output(0), node.output(1), best[logits]), options, node.name)
+            )
         elif node.input(0) in best:
             function = _SumsOfBest(node.attrs["function"], graph.types[node.inputs[0]].shape)
             builder.keep(node.replace(inputs=(best[node.inputs[0]], *node.inputs[1:]), attrs={"function": function}))
@@ -65,7 +70,11 @@ def _output_layer(graph: Graph, loss: Node) -> Node | None:
     classes = kind.shape[-1]
     if classes < _LEAST_CLASSES or kind.size < max(_LEAST_LOGITS, _LEAST_ROWS * classes):
         return None
-    if attributes(layer)["transpose_a"] or graph.types[layer.inputs[1]].ndim != 2 or not all_floats(graph, *layer.inputs):
+    if (
+        attributes(layer)["transpose_a"]
+        or graph.types[layer.inputs[1]].ndim != 2
+        or not all_floats(graph, *layer.inputs)
+    ):
         return None
     if layer.input(2) and graph.types[layer.inputs[2]].shape != (classes,):
         return None
@@ -101,15 +110,14 @@ def fuse_output_layers(builder: FusionBuilder, node: Node) -> bool:
         **attrs,
     )
     if gradient:
-        builder.absorbed.add(gradient)
-        slope = incoming_gradients(gradient)[0]
+        slope, ending = incoming_gradients(gradient)[0], builder.replaced.setdefault(gradient, [])
         for position, name, output in zip(wrt, found, gradient.outputs):
             if position == 1 and not attrs["transpose_b"]:
                 name = builder.add("Transpose", name, perm=(1, 0))
             if number(builder.source, slope) == 1:
-                builder.add("Reshape", name, output=output, shape=builder.shape(name))
+                ending.append(Node("Reshape", (name,), (output,), {"shape": builder.shape(name)}))
             else:
-                builder.later[gradient].append(Node("Mul", (name, slope), (output,)))
+                ending.append(Node("Mul", (name, slope), (output,)))
     return True
 
 

@@ -29,12 +29,14 @@ class FusionBuilder(Rewriter):
 
     Attributes:
         absorbed: The later nodes of the source that a call stands for already.
+        replaced: Later nodes that a call has done most of, with the nodes that finish each in its place.
     """
 
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.items: list[Item] = []
         self.absorbed: set[Node] = set()
+        self.replaced: dict[Node, list[Node]] = {}
         self._origins: dict[str, str] = {}
         self._positions: dict[str, int] = {}
 
@@ -137,7 +139,9 @@ def fusion_pass(*rewrites: Callable[[FusionBuilder], None]) -> Callable[[FuseNod
         def run(graph: Graph) -> Graph:
             builder = FusionBuilder(graph)
             for node in graph.nodes:
-                if node not in builder.absorbed and not fuse_node(builder, node):
+                if node in builder.replaced:
+                    builder.keep(*builder.replaced[node])
+                elif node not in builder.absorbed and not fuse_node(builder, node):
                     builder.keep(node)
             builder.prune()
             for rewrite in rewrites:

@@ -21,6 +21,7 @@ from mstrain.passes.fusion.embeddings import fuse_embeddings
 from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
 from mstrain.passes.fusion.group_norm import spell_group_norms
 from mstrain.passes.fusion.layers import fuse_layers
+from mstrain.passes.fusion.output_layer import fuse_output_layers, join_output_layers
 from mstrain.passes.fusion.resampling import fuse_resampling
 from mstrain.passes.fusion.reshapes import mark_reshapes
 from mstrain.passes.fusion.stacks import fuse_stacked_products
@@ -30,6 +31,7 @@ from mstrain.passes.fusion.views import views_of
 from mstrain.passes.groups import merge_group_norms
 from mstrain.passes.layout import to_layout
 from mstrain.passes.precision import compute_in_half_precision
+from mstrain.passes.recompute import recompute_cheap_values
 from mstrain.passes.rematerialize import rematerialize
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
@@ -59,7 +61,10 @@ def _model_passes(state: "_Lowering") -> list[Pass]:
         Pass(fold_batch_norm, spec.frozen),
         # It needs channels-last images, and the gradient rules need its result.
         Pass(unfold, training=training, when=state.for_kernels),
+        # Before the gradients, so that `rematerialize` sees no logits.
+        Pass(join_output_layers, when=state.for_kernels),
         Pass(state.add_gradients, when=training, changes=("outputs",)),
+        Pass(recompute_cheap_values, when=training and state.for_kernels),
         Pass(state.rematerialize, when=training and spec.kept_share < 1),
     ]
 
@@ -85,6 +90,7 @@ FUSION = (
     # Ops with a kernel of their own.
     Pass(fuse_dropout),
     Pass(fuse_cross_entropy),
+    Pass(fuse_output_layers),
     Pass(fuse_ctc),
     Pass(fuse_embeddings),
     Pass(fuse_resampling),

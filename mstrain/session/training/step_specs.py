@@ -46,8 +46,12 @@ class _MaskedSums:
 
     sums: Callable[..., Any]
 
-    def __call__(self, *operands: Any) -> Any:
-        return self.sums(*operands[:-1], real=operands[-1] > 0)
+    @property
+    def needs_only_best(self) -> bool:
+        return getattr(self.sums, "needs_only_best", False)
+
+    def __call__(self, *operands: Any, **options: Any) -> Any:
+        return self.sums(*operands[:-1], real=operands[-1] > 0, **options)
 
 
 class StepSpecs:

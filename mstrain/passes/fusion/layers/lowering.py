@@ -292,6 +292,28 @@ def _layer_norm_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
     return True
 
 
+@rule("RMSNorm")
+def _rms_norm(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    x, scale = map(node.input, range(2))
+    if not (shape := _as_rows(builder, x, -1, (scale,))):
+        return False
+    scale = _scale_and_offset(builder, scale, x, shape[1])[0]
+    builder.call("KernelRMSNorm", [(x, shape), scale], node.outputs, STORE, shape[1], epsilon=attrs["epsilon"])
+    return True
+
+
+@rule("RMSNormGrad")
+def _rms_norm_grad(builder: FusionBuilder, node: Node, attrs: Attrs) -> bool:
+    (dy, x, scale), graph = node.inputs, builder.source
+    if not (shape := _as_rows(builder, x, -1, (scale,))):
+        return False
+    trains = node.output(1) in graph.results or bool(node.output(1) and graph.readers(node.output(1)))
+    outputs = [*([node.output(1)] if trains else []), builder.value(shape, node.output(0))]
+    operands: list = [(dy, shape), (x, shape), scale]
+    builder.call("KernelRMSNormGrads", operands, outputs, STORE, shape[1], epsilon=attrs["epsilon"], trains=trains)
+    return True
+
+
 def _follows_kernel(builder: FusionBuilder, node: Node) -> bool:
     """XLA fuses elementwise nodes well, so they are taken from it only where they continue a kernel's work."""
     shape = builder.shape(node.outputs[0])

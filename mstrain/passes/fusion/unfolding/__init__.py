@@ -11,7 +11,10 @@ from mstrain.passes.rewriter import Rewriter
 
 
 def unfold(graph: Graph, *, training: bool) -> Graph:
-    """Unfold recurrent layers, and convolutions and pools over three space axes, in a channels-last graph."""
+    """Unfold recurrent layers, and convolutions and pools over three space axes, in a channels-last graph.
+
+    Attention gains a second result, from which its gradient's kernel finds the softmax again.
+    """
     builder = Rewriter(graph)
     for node in graph.nodes:
         is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
@@ -21,6 +24,8 @@ def unfold(graph: Graph, *, training: bool) -> Graph:
             unfold_pool(builder, node)
         elif is_volume and node.op == "Conv" and attributes(node)["filter_layout"] == FilterLayout.SIO:
             unfold_convolution(builder, node)
+        elif is_plain and node.op == "Attention":
+            builder.append(node.replace(op="KernelAttention", outputs=(node.outputs[0], builder.fresh("moments"))))
         elif not (is_plain and node.op in CELLS and unfold_recurrent(builder, node, saves=training)):
             builder.keep(node)
     return builder.finish()
