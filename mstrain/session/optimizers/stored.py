@@ -69,7 +69,10 @@ class StoredOptimizer(BaseOptimizer):
         if any(match["scale"] != first["scale"] for match in scalings.values()):
             return None
         gradients = {weight: match["gradient"] for weight, match in scalings.items()}
-        measured, wanted = (sorted(_unmoved(matcher, name) for name in names) for names in (_squared(matcher, first["sum"]), gradients.values()))
+        measured, wanted = (
+            sorted(_unmoved(matcher, name) for name in names)
+            for names in (_squared(matcher, first["sum"]), gradients.values())
+        )
         return (first["limit"], gradients) if measured == wanted else None
 
     @property
