@@ -5,21 +5,17 @@ from mstrain.ops import OPS
 from mstrain.passes.rewriter import Rewriter
 
 
-def recompute_cheap_values(graph: Graph) -> Graph:
+def recompute_cheap_values(graph: Graph, forward_count: int) -> Graph:
     """Let the backward pass compute RMSNorms and gates again, from operands that it reads anyway.
 
         h = Mul(Activation(g), u) ... MatMul(dy, h)  ->  h = Mul(Activation(g), u) ... MatMul(dy, Mul(Activation(g), u))
 
-    A gated MLP then keeps two of its wide tensors rather than four. The graph's first output is the loss.
+    A gated MLP then keeps two of its wide tensors rather than four.
     """
-    forward = graph.ancestors(graph.outputs[:1])
-    gradients = graph.ancestors(graph.outputs[1:]) - forward
-    late = {node for node in graph.nodes if forward.isdisjoint(node.outputs) and not gradients.isdisjoint(node.outputs)}
-    available = {name for node in late for name in node.reads}
+    forward, backward = graph.nodes[:forward_count], graph.nodes[forward_count:]
+    available = {name for node in backward for name in node.reads}
     cheap: dict[str, Node] = {}
-    for node in graph.nodes:
-        if node.output(0) not in forward:
-            continue
+    for node in forward:
         is_view = OPS[node.op].reshapes and node.inputs[0] in cheap
         if is_view or (_is_cheap(graph, node) and available.issuperset(node.reads)):
             cheap[node.outputs[0]] = node
@@ -34,8 +30,10 @@ def recompute_cheap_values(graph: Graph) -> Graph:
             again[name] = builder.add(node.op, *map(recomputed, node.inputs), name=f"{name}/again", **node.attrs)
         return again.get(name, name)
 
-    for node in graph.nodes:
-        builder.keep(node.renamed({name: recomputed(name) for name in node.reads}) if node in late else node)
+    builder.keep(*forward)
+    for node in backward:
+        # Fusion pairs a Gradient with its forward node by their operands.
+        builder.keep(node if node.op == "Gradient" else node.renamed({name: recomputed(name) for name in node.reads}))
     return builder.finish()
 
 

@@ -64,7 +64,7 @@ def _model_passes(state: "_Lowering") -> list[Pass]:
         # Before the gradients, so that `rematerialize` sees no logits.
         Pass(join_output_layers, when=state.for_kernels),
         Pass(state.add_gradients, when=training, changes=("outputs",)),
-        Pass(recompute_cheap_values, when=training and state.for_kernels),
+        Pass(state.recompute_cheap_values, when=training and state.for_kernels),
         Pass(state.rematerialize, when=training and spec.kept_share < 1),
     ]
 
@@ -156,6 +156,9 @@ class _Lowering:
         graph, gradients = differentiate(graph, graph.outputs[0], self.spec.trainable)
         self._with_gradients = tuple(gradients)
         return graph
+
+    def recompute_cheap_values(self, graph: Graph) -> Graph:
+        return recompute_cheap_values(graph, self._forward_count)
 
     def rematerialize(self, graph: Graph) -> Graph:
         return rematerialize(graph, self._forward_count, self.spec.kept_share, barriers=not kernels.enabled())
