@@ -97,6 +97,7 @@ class ModelCheckpoint(Callback):
 
     Args:
         path: May hold `{epoch}`, the count of finished epochs, and logs, as in "model-{epoch:03}-{val_loss:.2f}.ms".
+            One that ends in a slash is a Transformers folder.
         monitor: The log by which a model is best. By default "val_loss" if there is validation data, else "loss".
         save_best_only: Save only models that beat this model's earlier ones. The default if `monitor` is given.
         mode: "min", "max", or "auto" to tell from the name.
@@ -118,7 +119,8 @@ class ModelCheckpoint(Callback):
         training: bool = False,
     ) -> None:
         self.path = os.fspath(path)
-        suffix = checks.choice("path's suffix", Path(path).suffix, (*SUFFIXES, *_WEIGHT_SUFFIXES))
+        is_folder = self.path.endswith(("/", os.sep))
+        suffix = "" if is_folder else checks.choice("path's suffix", Path(path).suffix, (*SUFFIXES, *_WEIGHT_SUFFIXES))
         self._weights_only = suffix in _WEIGHT_SUFFIXES
         if save_best_only is None:
             save_best_only = monitor is not None

@@ -31,6 +31,8 @@ def own_ops():
 def test_the_code_runs(page, tmp_path, monkeypatch, own_ops):
     if any("import torch" in block for block in blocks(page)):
         pytest.importorskip("torch")
+    if any("hf://" in block for block in blocks(page)):
+        pytest.importorskip("transformers", reason="only the extended suites download")
     shutil.copy(ROOT / "examples" / "digits.ms", tmp_path)
     (tmp_path / "examples").mkdir()
     shutil.copy(ROOT / "examples" / "digits.ms", tmp_path / "examples")

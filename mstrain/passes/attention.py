@@ -59,7 +59,7 @@ def add_attention_mask(
     for condition in conditions[1:]:
         sees = add("Mul", sees, condition)
     sees = add("Unsqueeze", sees, axes=(1,))
-    hidden = add("Sub", builder.constant(np.float32(1)), sees)
+    hidden = add("Cast", add("Equal", sees, builder.constant(np.float32(0))), dtype=_FLOAT)
     bias = add("Mul", hidden, builder.constant(np.finfo(np.float32).min))
     return AttentionMask(bias, segments and add("Reduce", sees, kind=Reduction.MAX, axes=(3,), keepdims=True))
 

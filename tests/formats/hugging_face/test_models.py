@@ -15,6 +15,7 @@ import safetensors.numpy
 import tokenizers
 
 from mstrain import LoRA, Model, ModelError
+from mstrain.callbacks import ModelCheckpoint
 from mstrain.formats.hugging_face.tensor_files import read_tensors
 from tests.formats.hugging_face.files import IDS, MASK, TEMPLATE, bert_folder, llama_folder, write_json
 from tests.formats.ms.runtime_rules import broken_rules
@@ -40,6 +41,11 @@ def test_graph_exports_take_any_size_and_keep_what_trains(make, tmp_path):
         assert set(again.trainable_names) == set(model.trainable_names)
 
 
+@FOLDERS
+def test_the_mask_suits_the_float16_of_core_ml(make, tmp_path):
+    assert not Model.load(make(tmp_path)).export(tmp_path / "model.mlmodel").notes
+
+
 def test_packed_examples_do_not_see_each_other(tmp_path):
     model = Model.load(llama_folder(tmp_path))
     packed = model(IDS[:1], np.array([[1, 1, 1, 2, 2, 2, 0]]))
@@ -58,12 +64,14 @@ def test_a_run_resumes_and_copies_keep_the_tokenizer(tmp_path):
     def trained(epochs, checkpoint):
         model = Model.load(bert_folder(tmp_path / "base"))
         model.compile("adam", "cross_entropy", lora=LoRA(rank=2))
-        model.fit((IDS, MASK), [0, 1, 0], epochs=epochs, checkpoint=tmp_path / checkpoint, verbose=False)
+        options = {"checkpoint": tmp_path / checkpoint, "callbacks": [ModelCheckpoint(f"{tmp_path}/epoch-{{epoch}}/")]}
+        model.fit((IDS, MASK), [0, 1, 0], epochs=epochs, verbose=False, **options)
         return model
 
     trained(1, "stopped")
     model = trained(2, "stopped")
     assert_same(model, trained(2, "whole"))
+    assert_near(Model.load(tmp_path / "epoch-2")(IDS, MASK), model(IDS, MASK))
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin, model)
         assert twin.tokenizer.to_str() == model.tokenizer.to_str()
