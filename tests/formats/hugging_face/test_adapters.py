@@ -104,3 +104,13 @@ def test_an_adapter_that_does_not_fit_changes_nothing(settings, tensors, message
     with pytest.raises(ModelError, match=message):
         model.load_adapter(tmp_path)
     assert list(model.get_weights()) == names
+
+
+def test_adapters_go_between_a_folder_and_its_onnx_export(tmp_path):
+    model = Model.load(llama_folder(tmp_path))
+    model.export(tmp_path / "model.onnx")
+    exported = Model.load(tmp_path / "model.onnx")
+    assert set(adapted(exported).trainable_names) == set(adapted(Model.load(tmp_path)).trainable_names)
+    adapted(model, targets=["*", "lm_head*"]).export_adapter(tmp_path / "adapter")
+    exported.load_adapter(tmp_path / "adapter")
+    np.testing.assert_allclose(exported(IDS, MASK), model(IDS, MASK), atol=1e-5)
