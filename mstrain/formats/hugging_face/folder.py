@@ -28,9 +28,12 @@ _ADDRESS = re.compile(r"(?P<repository>[\w.-]+(/[\w.-]+)?)(@(?P<revision>[\w./-]
 def library(name: str) -> ModuleType:
     """One of the libraries of the extra `text`."""
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ImportError as error:
         raise ModelError(f"this needs {name}: pip install 'mstrain[text]'") from error
+    if name == "tokenizers" and not module.__version__.startswith("0."):
+        raise ModelError(f"this needs a tokenizers before 1, not {module.__version__}: pip install 'mstrain[text]'")
+    return module
 
 
 class Folder:
