@@ -53,6 +53,20 @@ def test_a_non_finite_value_spoils_its_row_alone(op):
     assert np.isnan(result).sum(1).tolist() == [21, 21, 21, 0]
 
 
+@pytest.mark.parametrize("spoiled", [math.nan, math.inf])
+def test_a_running_softmax_hides_no_value_that_is_not_finite(spoiled):
+    s = Sketch(np.random.default_rng(0))
+    query, key, x, matrix = s.random(1, 70, 1, 4), s.random(1, 70, 1, 4), s.random(5, 4), s.random(4, 300)
+    s.arrays[key][0, 10], s.arrays[matrix][:, 7] = spoiled, spoiled
+    attended = s.add("Attention", query, key, query, scale=1.0)
+    loss, _ = s.add_many("OutputLoss", 2, x, matrix, "", s.given(np.zeros(5, np.int32)))
+    graph = s.built(attended, loss)
+    case = s.case(graph, ["Attention", "OutputLoss"], unfold(graph, training=False))
+    for got, wanted in zip(case.by_kernels(current_target(), *case.arrays), case.defined(*case.arrays), strict=True):
+        assert np.isnan(got).any()
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
+
+
 def test_a_stored_loss_allows_impossible_classes():
     s = Sketch(np.random.default_rng(0))
     logits, targets = s.random(3, 21), s.given(np.eye(3, 21, dtype=np.float32))

@@ -94,12 +94,3 @@ def test_a_budget_changes_no_gradient(tmp_path, steps):
     for name, gradient in model.gradients(x, LABELS.reshape(1, -1)).items():
         np.testing.assert_allclose(gradient, expected[name], atol=1e-7, rtol=1e-5, err_msg=name)
     assert left_to_xla(steps[-1]) == []
-
-
-def test_a_weight_that_is_not_finite_stops_the_step(tmp_path):
-    model = decoder(tmp_path, lora=mstrain.LoRA(2))
-    for name in ("model.embed_tokens.weight", "model.layers.0.self_attn.k_proj.weight"):
-        sound = model.get_weights()[name]
-        model.set_weights({name: np.where(np.arange(len(sound))[:, None] == 3, np.nan, sound).astype(np.float32)})
-        assert np.isnan(model.evaluate(X, LABELS, verbose=False)["loss"])
-        model.set_weights({name: sound})
