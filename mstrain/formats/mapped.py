@@ -3,15 +3,28 @@
 import mmap
 import os
 from pathlib import Path
+from typing import Any
 
 _MOST_REUSES = 100
+
+
+class _ReadOnlyMap(mmap.mmap):
+    """Its pages can be dropped at any time, since the file has them."""
 
 
 def map_file(path: Path) -> memoryview:
     """A read-only view of the whole file."""
     with path.open("rb") as file:
         is_empty = not os.fstat(file.fileno()).st_size
-        return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return memoryview(b"" if is_empty else _ReadOnlyMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def drop_pages(view: Any) -> None:
+    """If an array or a memoryview shows a file from `map_file`, take that file's pages out of the memory in use."""
+    while view is not None and not isinstance(view, _ReadOnlyMap):
+        view = view.obj if isinstance(view, memoryview) else getattr(view, "base", None)
+    if view is not None and hasattr(mmap, "MADV_DONTNEED"):
+        view.madvise(mmap.MADV_DONTNEED)
 
 
 class DataFiles:

@@ -19,12 +19,29 @@ class Encoding(NamedTuple):
         blocks: For each axis, how many neighbours share an entry of the parameters. Empty if there are no blocks.
         bits: 2 or 4 if each byte of the values holds several along the last axis, the first in its lowest bits.
             They are signed if the bytes are, and each row starts a new byte.
+            With 5 or 6, a row holds the low 4 bits of all its values in that way, and then their other bits.
         columns: The length of the last axis, if there are `bits`.
+        group: Unless it is 0, each row of the scale and of the offset ends in factors, one for each `group` of its
+            entries. It needs `bits` and `blocks`, and leaves out a parameter that has a single column.
     """
 
     blocks: tuple[int, ...] = ()
     bits: int = 0
     columns: int = 0
+    group: int = 0
+
+    @property
+    def planes(self) -> list[tuple[int, slice]]:
+        """For each part of a row, from the lowest bits up: how many bits of each value it has, and its bytes."""
+        planes, start = [], 0
+        for bits in (4, self.bits - 4) if self.bits > 4 else (self.bits,):
+            planes.append((bits, slice(start, start := start + -(-self.columns * bits // 8))))
+        return planes
+
+    @property
+    def first_factor(self) -> int:
+        """Where the factors of groups start in a parameter's row."""
+        return -(-self.columns // self.blocks[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,49 +98,60 @@ class Quantized:
 
     def packed(self, bits: int) -> "Quantized":
         """The same tensor with `bits` for each value, in which its int8 or uint8 values must fit."""
-        per_byte, columns = 8 // bits, self.shape[-1]
-        data = np.zeros((*self.shape[:-1], -(-columns // per_byte)), np.uint8)
-        for place in range(per_byte):
-            fields = self.values[..., place::per_byte].view(np.uint8) & (2**bits - 1)
-            data[..., : fields.shape[-1]] |= fields << (place * bits)
-        encoding = self.encoding._replace(bits=bits, columns=columns)
+        encoding = self.encoding._replace(bits=bits, columns=self.shape[-1])
+        data = np.zeros((*self.shape[:-1], encoding.planes[-1][1].stop), np.uint8)
+        for number, (width, span) in enumerate(encoding.planes):
+            levels, per_byte = self.values.view(np.uint8) >> (4 * number), 8 // width
+            for place in range(per_byte):
+                fields = levels[..., place::per_byte] & (2**width - 1)
+                data[..., span][..., : fields.shape[-1]] |= fields << (place * width)
         return replace(self, values=data.view(self.values.dtype), encoding=encoding)
 
     def unpacked(self) -> "Quantized":
-        """The same tensor with a whole byte for each value that was packed."""
-        if not self.encoding.bits:
+        """The same tensor with a whole byte for each value that was packed, and without groups."""
+        encoding = self.encoding
+        if not encoding.bits:
             return self
-        values = unpack_bits(self.values, self.encoding.bits)[..., : self.encoding.columns]
-        return replace(self, values=values, encoding=Encoding(self.encoding.blocks))
+        planes = [unpack_bits(self.values[..., span], bits)[..., : encoding.columns] for bits, span in encoding.planes]
+        parameters = map(self._ungrouped, self.parts[1:])
+        return Quantized(_joined(*planes), *parameters, encoding=Encoding(encoding.blocks))
+
+    def _ungrouped(self, parameter: Any) -> Any:
+        if not self.encoding.group or parameter.shape[-1] == 1:
+            return parameter
+        count, floats = self.encoding.first_factor, parameter.astype(np.float32)
+        return floats[..., :count] * floats[..., count:].repeat(self.encoding.group, -1)[..., :count]
 
     def transpose(self, perm: tuple[int, ...]) -> "Quantized":
-        blocks, bits, _ = self.encoding
+        blocks, bits = self.encoding.blocks, self.encoding.bits
         parts = (part.transpose(perm) for part in self.unpacked().parts)
         result = Quantized(*parts, encoding=Encoding(blocks and tuple(blocks[axis] for axis in perm)))
         return result.packed(bits) if bits else result
 
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         """The float32 elements at an array of positions along each axis. No others are expanded."""
-        blocks, bits, _ = self.encoding
-        if bits:
+        encoding = self.encoding
+
+        def fields(bits: int, span: slice) -> np.ndarray:
             byte, place = np.divmod(index[-1], 8 // bits)
-            values = self.values[*index[:-1], byte] << (8 - bits - place * bits).astype(self.values.dtype) >> (8 - bits)
-        else:
-            values = self.values[index]
-        entries = [position // block for position, block in zip(index, blocks)] or index
-        parameters = (part[*map(np.mod, entries, part.shape)] for part in self.parts[1:])
+            data = self.values[..., span][*index[:-1], byte]
+            return data << (8 - bits - place * bits).astype(data.dtype) >> (8 - bits)
+
+        values = _joined(*(fields(*plane) for plane in encoding.planes)) if encoding.bits else self.values[index]
+        entries = [position // block for position, block in zip(index, encoding.blocks)] or index
+        parameters = (part[*map(np.mod, entries, part.shape)] for part in map(self._ungrouped, self.parts[1:]))
         return Quantized(values, *parameters).expand()
 
     def expand(self) -> Any:
         """The float32 values, as the kind of array that the parts are."""
         if not self.has_levels:
             return self.values.astype(np.float32)
-        values, *parameters = self.unpacked().parts
+        values, *parameters = (part.astype(np.float32) for part in self.unpacked().parts)
         for axis, block in enumerate(self.encoding.blocks):
             entries = np.arange(self.shape[axis]) // block
             parameters = [part.take(entries, axis) if min(block, part.shape[axis]) > 1 else part for part in parameters]
         scale, zero_point, offset = parameters
-        return (values.astype(np.float32) - zero_point.astype(np.float32)) * scale + offset
+        return (values - zero_point) * scale + offset
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.expand(), dtype or self.dtype)
@@ -133,6 +161,10 @@ def unpack_bits(data: Any, bits: int) -> Any:
     """The fields of `bits` bits in int8 or uint8 `data`, lowest first, along its last axis."""
     above = np.arange(8 - bits, -1, -bits, dtype=data.dtype).reshape((1,) * data.ndim + (-1,))
     return (data[..., None] << above >> (8 - bits)).reshape(*data.shape[:-1], -1)
+
+
+def _joined(low: Any, high: Any = None) -> Any:
+    return low if high is None else (low & 15) | (high << 4)
 
 
 Stored = np.ndarray | Quantized

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mstrain.formats.mapped import drop_pages
 from mstrain.graph import Graph, Quantized, Stored
 from mstrain.graph.enums import FilterLayout
 from mstrain.graph.windows import Ints, filter_perm, inverse
@@ -117,7 +118,15 @@ class Store:
 
 
 def _on_device(tensor: Stored) -> Any:
-    return jax.tree.map(lambda part: jax.device_put(np.array(part, order="C")), tensor)
+    def placed(part: Any) -> jax.Array:
+        # No step overwrites a quantised weight, so its buffers can be shared.
+        if isinstance(tensor, Quantized) and isinstance(part, jax.Array):
+            return part
+        copy = np.array(part, order="C")
+        drop_pages(part)
+        return jax.device_put(copy)
+
+    return jax.tree.map(placed, tensor)
 
 
 def _blank_like(tensor: Stored) -> Stored:

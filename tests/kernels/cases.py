@@ -207,7 +207,7 @@ def quantized(rng, *shape):
     if rng.random() < 0.15:
         values = normal(rng, shape)[0].astype(pick(rng, np.float16, ml_dtypes.bfloat16))
         return Quantized.of_floats(values), values.astype(np.float32)
-    bits, dtype = pick(rng, 2, 4, 4, 4, 8, 8), pick(rng, np.int8, np.uint8)
+    bits, dtype = pick(rng, 2, 4, 4, 5, 6, 8, 8), pick(rng, np.int8, np.uint8)
     low = -(2 ** (bits - 1)) if dtype is np.int8 else 0
     levels = rng.integers(low, low + 2**bits, shape).astype(dtype)
     axis, block = pick(rng, len(shape) - 1, int(rng.integers(len(shape)))), pick(rng, 0, 0, 3, 8, 16, 32)
@@ -219,7 +219,14 @@ def quantized(rng, *shape):
     scale, offset = normal(rng, grid, grid)
     parts = scale / 2**bits, rng.integers(low, low + 2**bits, grid).astype(pick(rng, dtype, np.int32)), offset / 8
     full = [np.repeat(part, block, axis).take(range(shape[axis]), axis) if block else part for part in parts]
-    weight = Quantized(levels, *parts, encoding=Encoding(blocks))
+    group = pick(rng, 0, 2, 8) if block and bits < 8 and grid[-1] > 1 else 0
+    if group:
+        factors = normal(rng, (*grid[:-1], -(-grid[-1] // group)))[0].astype(np.float16)
+        entries = rng.integers(-4, 5, grid).astype(np.float16) / 2**bits
+        scale = np.float32(entries) * factors.repeat(group, -1)[..., : grid[-1]]
+        parts = np.concatenate([entries, factors], -1), *np.zeros((2, *[1] * len(shape)), np.float32)
+        full = np.repeat(scale, block, axis).take(range(shape[axis]), axis), 0, 0
+    weight = Quantized(levels, *parts, encoding=Encoding(blocks, group=group))
     return weight.packed(bits) if bits < 8 else weight, (np.float32(levels) - np.float32(full[1])) * full[0] + full[2]
 
 

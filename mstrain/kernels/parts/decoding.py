@@ -7,7 +7,7 @@ import numpy as np
 from mstrain.graph import Quantized
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Pointer
-from mstrain.kernels.codegen.vectors import Vector
+from mstrain.kernels.codegen.vectors import IntVector, Vector
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.sizes import ceil_div
 from mstrain.kernels.tensor import Tensor
@@ -21,6 +21,7 @@ class Dequantizer:
 
     def __init__(self, k: Kernel, tensor: Quantized) -> None:
         self.shape, self.columns = tensor.shape, tensor.shape[-1]
+        self.encoding = tensor.encoding
         self.bits, self.blocks = tensor.encoding.bits, tensor.encoding.blocks or (1,) * tensor.ndim
         self.values, self.pitch = k.read(tensor.values), tensor.values.shape[-1]
         self.parameters = [(k.read(part), part.shape) for part in tensor.parts[1:]] if tensor.has_levels else []
@@ -29,7 +30,8 @@ class Dequantizer:
         """Return `lanes` elements of a row from a `column` that is a multiple of the vector width, then zeros."""
         start = c[self.values] + row * self.pitch
         if self.bits:
-            levels = _load_fields(c, start + column // (8 // self.bits), self.bits, lanes)
+            low, *high = (_load_fields(c, start + at.start, column, bits, lanes) for bits, at in self.encoding.planes)
+            levels = ((low & 15) | (high[0] << 4) if high else low).to_floats()
         else:
             levels = c.load(start + column, lanes)
         if not self.parameters:
@@ -53,20 +55,30 @@ class Dequantizer:
                 address += position // self.blocks[axis] * math.prod(shape[axis + 1 :])
         if shape[-1] == 1:
             return c.broadcast(address)
-        if block == 1:
-            return c.load(address + column, lanes)
-        vector = c.broadcast(address + column // block)
-        # Blocks can start only at these lanes.
-        step = math.gcd(block, c.width)
-        for lane in range(step, lanes, step):
-            vector = vector.where(c.first_lanes(lane), c.broadcast(address + (column + lane) // block))
+        vector = _spread(c, address, block, column, lanes)
+        if group := self.encoding.group:
+            return vector * _spread(c, address + self.encoding.first_factor, block * group, column, lanes)
         return vector
 
 
-def _load_fields(c: Code, address: Pointer, bits: int, lanes: int) -> Vector:
+def _spread(c: Code, entries: Pointer, block: int, column: Index, lanes: int) -> Vector:
+    """Give each of `lanes` columns the entry of its block."""
+    if block == 1:
+        return c.load(entries + column, lanes)
+    vector = c.broadcast(entries + column // block)
+    # Blocks can start only at these lanes.
+    step = math.gcd(block, c.width)
+    for lane in range(step, lanes, step):
+        vector = vector.where(c.first_lanes(lane), c.broadcast(entries + (column + lane) // block))
+    return vector
+
+
+def _load_fields(c: Code, row: Pointer, column: Index, bits: int, lanes: int) -> IntVector:
     """Load `lanes` integers of `bits` bits each. Lanes past them hold anything."""
     per_byte = 8 // bits
-    data = c.load_ints(address, ceil_div(lanes, per_byte))
+    data = c.load_ints(row + column // per_byte, ceil_div(lanes, per_byte))
     data = c.shuffle(data, data, [lane // per_byte for lane in range(c.width)])
+    if per_byte > c.width:  # A vector may start inside a byte.
+        data = data >> (column % per_byte * bits)
     at_top = data << c.int_constants(32 - bits - lane % per_byte * bits for lane in range(c.width))
-    return (at_top.view(address.dtype) >> (32 - bits)).view(np.int32).to_floats()
+    return (at_top.view(row.dtype) >> (32 - bits)).view(np.int32)

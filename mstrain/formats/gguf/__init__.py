@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files: decoders with their tokenizers, and LoRA adapters."""
