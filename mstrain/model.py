@@ -80,7 +80,7 @@ class Model:
 
     @classmethod
     def load(cls, source: PathLike | bytes, *, outputs: str | Sequence[str] | None = None) -> "Model":
-        """Read a `.ms` inference or training graph, or an ONNX model, from a path or from bytes.
+        """Read a `.ms` inference or training graph, an ONNX model or a GGUF file, from a path or from bytes.
 
         `source` may also be a folder of Transformers or sentence-transformers, or "hf://org/name" to download one.
 
@@ -167,6 +167,18 @@ class Model:
         model = type(self)(*heads.add_classes(self.to_file(), added))
         total = len(model.metadata["classes"])
         model._added_classes = AddedClasses(total - len(added), total)
+        return model
+
+    def quantize(self, kind: str) -> "Model":
+        """A copy whose matrices, filters and tables are rounded to "int8", or to "int4" in blocks of 32.
+
+        They stay packed while they are frozen, as under LoRA. One that trains becomes float32, starting from its rounded
+        values. This model's adapters are merged before the rounding, and the copy is not compiled.
+        """
+        kind, file = checks.choice("kind", kind, quantization.PACKED_BITS), self.to_file()
+        file = dataclasses.replace(file, graph=quantization.pack_weights(file.graph, kind, file.weights))
+        model = type(self)(file, self._network.head)
+        model._added_classes = self._added_classes
         return model
 
     def compile(
@@ -390,12 +402,15 @@ class Model:
         self.set_weights(weight_files.load(path, self._network))
 
     def export_adapter(self, path: PathLike) -> exporting.ExportReport:
-        """Write the LoRA adapters as PEFT's folder, with their rank, alpha and targets, and any other layer that trains."""
+        """Write the LoRA adapters as PEFT's folder, with their rank, alpha and targets, and any other layer that trains.
+
+        A `path` that ends in ".gguf" gives a file for llama.cpp's `--lora`.
+        """
         changing = (*self.trainable_names, *self.statistic_names) if self._session else ()
         return adapter_files.export(path, self._network, changing)
 
     def load_adapter(self, path: PathLike) -> None:
-        """Take on the adapters in PEFT's folder, or at "hf://org/name", in place of any that the model has.
+        """Take on the adapters in PEFT's folder, a GGUF file or "hf://org/name", in place of any that the model has.
 
         It needs no `compile`. A compiled model that lacks these adapters is compiled again with them.
 
@@ -515,7 +530,7 @@ class Model:
         quantize: str | None = None,
         outputs: str | Sequence[str] | None = None,
     ) -> exporting.ExportReport:
-        """Write the model as `.ms`, `.onnx` or `.mlmodel`, whole or not at all. The model stays as it was.
+        """Write the model as `.ms`, `.onnx`, `.mlmodel` or `.gguf`, whole or not at all. The model stays as it was.
 
         A `path` that ends in a slash or has no suffix gives a Transformers folder, with the tokenizer.
 

@@ -29,6 +29,7 @@ class Format(NamedTuple):
         extra: The extra of mstrain that it needs, and the library which that installs.
         trains: It can hold a training step.
         has_graph: It holds the nodes, rather than a configuration from which they are built again.
+        has_blocks: Its quantised weights have a scale for each block, rather than for each channel.
         has_dropout: Its inference graphs keep Dropout nodes, so these need no marks.
         keeps_quantized: Weights that were loaded quantised are written so without being asked.
     """
@@ -41,6 +42,7 @@ class Format(NamedTuple):
     extra: tuple[str, str] | None = None
     trains: bool = False
     has_graph: bool = True
+    has_blocks: bool = False
     has_dropout: bool = False
     keeps_quantized: bool = True
 
@@ -57,6 +59,16 @@ FORMATS = (
     ),
     Format("ONNX", ".onnx", writer="mstrain.formats.onnx:write", reader="mstrain.formats.onnx:read", has_dropout=True),
     Format("Core ML", ".mlmodel", writer="mstrain.formats.coreml:write", extra=("coreml", "coremltools")),
+    Format(
+        "GGUF",
+        ".gguf",
+        writer="mstrain.formats.gguf.writer:write",
+        reader="mstrain.formats.gguf.reader:read",
+        mark=(0, b"GGUF"),
+        extra=("text", "tokenizers"),
+        has_graph=False,
+        has_blocks=True,
+    ),
 )
 SUFFIXES = {row.suffix: row for row in FORMATS}
 FOLDER = Format(
@@ -67,7 +79,7 @@ FOLDER = Format(
     has_graph=False,
 )
 """Its reader takes the folder's path or address, and the wanted outputs."""
-ADAPTER_MODULES = {"": "mstrain.formats.hugging_face.peft"}
+ADAPTER_MODULES = {"": "mstrain.formats.hugging_face.peft", ".gguf": "mstrain.formats.gguf.adapter"}
 """By suffix, the modules with `read(path, model)` and `write(adapter, model, path)` for an `AdapterFile`.
 
 Any other path is PEFT's folder. `model` is the `ModelFile` that the adapters are for, without its weights' values.
@@ -80,4 +92,5 @@ def _listed(rows: Iterable[Format]) -> str:
 
 
 READABLE, WRITABLE = _listed(row for row in FORMATS if row.reader), _listed(FORMATS)
+WITH_GRAPH = _listed(row for row in FORMATS if row.has_graph)
 TRAINABLE = _listed(row for row in FORMATS if row.trains)

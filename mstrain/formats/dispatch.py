@@ -35,7 +35,6 @@ _FOREIGN = (
     ),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
     (0, b"\x1f\x8b", "a gzip archive. Unpack it first"),
-    (0, b"GGUF", "a GGUF file, which holds weights without a graph"),
     (
         8,
         b'{"',
@@ -66,8 +65,9 @@ def _read(data: memoryview, path: Path | None, outputs: Sequence[str] | None) ->
     head = bytes(data[:_HEAD_BYTES])
     if not head:
         raise ModelError("the file is empty")
-    require_file_size(len(data))
     row = next((row for row in FORMATS if row.mark and head.startswith(row.mark[1], row.mark[0])), None)
+    if row is None or row.has_graph:
+        require_file_size(len(data))
     if row is None:
         _refuse_foreign(head, path)
         row = SUFFIXES[".onnx"]  # Protobuf has no mark.
@@ -85,6 +85,8 @@ def _refuse_foreign(head: bytes, path: Path | None) -> None:
             f"expected the identifier MSL2 of a .ms file at byte 4, got {head[4:8]!r}. "
             "If MindSpore Lite before 1.2 made this file, convert the model again."
         )
+    if path and path.suffix == ".gguf" and head[0] != _ONNX_VERSION_TAG:
+        raise ModelError(f"expected the identifier GGUF at its start, got {head[:4]!r}")
 
 
 def require_extra(row: Format) -> None:

@@ -63,10 +63,10 @@ def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     if target.reader and target.has_graph:  # The file can be read again, and then train.
         graph = with_marks(graph, dropout=model.keeps_layers and not target.has_dropout)
     error, model = 0.0, dataclasses.replace(model, graph=forward_only(graph))
-    if kind == "int8" and not target.has_graph:
+    if kind == "int8" and not (target.has_graph or target.has_blocks):
         raise ValueError("quantize: a folder holds floats, so expected 'float16' or None, got 'int8'")
     if kind:
-        graph, error = quantize(model.graph, kind, sorted(model.weights))
+        graph, error = quantize(model.graph, kind, sorted(model.weights), blocks=target.has_blocks)
         model = dataclasses.replace(model, graph=graph)
     elif not target.keeps_quantized:
         tensors = {name: np.asarray(tensor) for name, tensor in model.graph.tensors.items()}

@@ -19,7 +19,7 @@ from tests.ops.rows import FORWARD
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 # An op that Lite lacks is written as the primitives that JAX traces it to, which differ between releases.
 VERSIONS = f"ONNX opset {onnx.defs.onnx_opset_version()} and JAX {jax.__version__}"
-FORMATS = {row.suffix: row.title for row in formats.FORMATS}
+FORMATS = {row.suffix: row.title for row in formats.FORMATS if row.has_graph}
 
 
 def is_written(row, path):

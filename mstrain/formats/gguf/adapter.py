@@ -49,7 +49,9 @@ def write(adapter: AdapterFile, model: ModelFile, path: PathLike) -> tuple[PathL
         for suffix, factor in zip(_SUFFIXES, factors):
             tensors[names[layer] + suffix] = pending_weight(config, names[layer] + suffix, factor, F32)
     values = {ARCHITECTURE_KEY: architecture_of(config), TYPE_KEY: "adapter", _KIND_KEY: "lora"}
-    write_file(path, {key: encoded(text) for key, text in values.items()} | {_ALPHA_KEY: encoded(adapter.alpha)}, tensors)
+    write_file(
+        path, {key: encoded(text) for key, text in values.items()} | {_ALPHA_KEY: encoded(adapter.alpha)}, tensors
+    )
     return (path,)
 
 

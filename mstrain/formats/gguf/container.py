@@ -34,7 +34,7 @@ class FileTensor(NamedTuple):
     blocks: np.ndarray
 
 
-class Contents(NamedTuple):
+class ParsedGguf(NamedTuple):
     """What a file holds.
 
     Attributes:
@@ -90,7 +90,7 @@ class _HeaderCursor:
         return np.frombuffer(self.data, _NUMBERS[code], count, self.skip(count * _NUMBERS[code].itemsize)).tolist()
 
 
-def parse(data: memoryview) -> Contents:
+def parse(data: memoryview) -> ParsedGguf:
     cursor = _HeaderCursor(data)
     if data[: len(MAGIC)] != MAGIC:
         raise ModelError(f"expected a file that starts with {MAGIC!r}, got {bytes(data[:4])!r}")
@@ -109,7 +109,7 @@ def parse(data: memoryview) -> Contents:
         values[key], entries[key] = cursor.value(), bytes(data[start : cursor.position])
     listed = [_listed_tensor(cursor) for _ in range(tensor_count)]
     body = data[_aligned(cursor.position, _alignment(entries)) :]
-    return Contents(values, entries, _tensors(listed, body))
+    return ParsedGguf(values, entries, _tensors(listed, body))
 
 
 def decoded(entry: bytes) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from mstrain import checks
 from mstrain.errors import ModelError
 from mstrain.formats.cutting import cut
-from mstrain.formats.gguf.container import Contents, parse
+from mstrain.formats.gguf.container import ParsedGguf, parse
 from mstrain.formats.gguf.decoders import DIVISORS, read_architecture, read_config
 from mstrain.formats.gguf.tensor_types import F32
 from mstrain.formats.gguf.tokenizer import read_vocabulary
@@ -62,11 +62,13 @@ def read(data: memoryview, folder: Path | None = None, outputs: Sequence[str] | 
     return file if outputs is None else cut(file, outputs)
 
 
-def _divisors(contents: Contents) -> tuple[float, ...]:
+def _divisors(contents: ParsedGguf) -> tuple[float, ...]:
     if not (tensor := contents.tensors.get(DIVISORS)):
         return ()
     if tensor.kind is not F32 or len(tensor.shape) > 1 or tensor.shape[0] > 2**16:
-        raise ModelError(f"the tensor {DIVISORS!r}: expected a short vector of F32, got {tensor.kind.name} {tensor.shape}")
+        raise ModelError(
+            f"the tensor {DIVISORS!r}: expected a short vector of F32, got {tensor.kind.name} {tensor.shape}"
+        )
     return tuple(tensor.blocks.tolist())
 
 

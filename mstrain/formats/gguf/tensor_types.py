@@ -56,7 +56,7 @@ class BlockType(NamedTuple):
             return np.hstack([array.reshape(rows, -1).astype(np.float16) for array in arrays]) if arrays else zero
 
         parts = levels.values.reshape(rows, -1), parameter(levels.scales), zero, parameter(levels.offsets)
-        tensor = Quantized(*parts, encoding=self.encoding)
+        tensor = Quantized(*parts, encoding=self.encoding._replace(bits=0))
         return tensor.packed(self.encoding.bits) if self.encoding.bits else tensor
 
     def encode(self, tensor: Quantized) -> np.ndarray:

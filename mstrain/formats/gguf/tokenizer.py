@@ -176,7 +176,9 @@ def _add_ends(tokenizer: Any, settings: Settings, special: Mapping[str, str], ad
     def template(text: str) -> list[str]:
         return [piece for piece in ("bos_token", text, "eos_token") if piece == text or piece in roles]
 
-    described = [{"id": role, "ids": [tokenizer.token_to_id(special[role])], "tokens": [special[role]]} for role in roles]
+    described = [
+        {"id": role, "ids": [tokenizer.token_to_id(special[role])], "tokens": [special[role]]} for role in roles
+    ]
     tokenizer.post_processor = library("tokenizers").processors.TemplateProcessing(
         single=template("$A"), pair=template("$A") + template("$B"), special_tokens=described
     )

@@ -101,6 +101,8 @@ def pending_weight(config: DecoderConfig, name: str, tensor: Stored, kind: Block
     def chunks() -> Iterator[np.ndarray]:
         for _, rows in _pieces(tensor.shape, None if places is None else places.argsort()):
             piece = jax.tree.map(lambda part, rows=rows: part if len(part) == 1 else part[rows], tensor)
-            yield kind.encode(piece) if kind.encoding and isinstance(piece, Quantized) else np.asarray(piece, kind.block)
+            yield (
+                kind.encode(piece) if kind.encoding and isinstance(piece, Quantized) else np.asarray(piece, kind.block)
+            )
 
     return PendingTensor(tensor.shape, kind, chunks())

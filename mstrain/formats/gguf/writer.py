@@ -127,4 +127,6 @@ def _set_vocabulary(entries: dict[str, bytes], vocabulary: Vocabulary, config: D
         del entries[key]
     entries |= {key: encoded(value) for key, value in vocabulary_values(vocabulary, config.vocabulary_size).items()}
     text = difference(vocabulary, stated())
-    return [f"llama.cpp gives other token ids than the model's tokenizer for some texts, such as {text!r}"] if text else []
+    return (
+        [f"llama.cpp gives other token ids than the model's tokenizer for some texts, such as {text!r}"] if text else []
+    )

@@ -1,15 +1,14 @@
 """Writing a folder of Transformers or sentence-transformers."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mstrain.errors import ModelError
 from mstrain.files import PathLike
-from mstrain.formats import WRITABLE, Written
+from mstrain.formats import WITH_GRAPH, Written
 from mstrain.formats.hugging_face.assembly import Blueprint
 from mstrain.formats.hugging_face.decoders import decoder_settings
 from mstrain.formats.hugging_face.folder import ADAPTER_CONFIG, CONFIG, WEIGHTS, json_bytes, write_folder
@@ -17,12 +16,11 @@ from mstrain.formats.hugging_face.reader import METADATA_KEY, SourceFolder, plac
 from mstrain.formats.hugging_face.sentence_modules import MODULES
 from mstrain.formats.hugging_face.settings import Settings
 from mstrain.formats.hugging_face.tokenizer_files import TOKENIZER_FILES, fingerprint, vocabulary_files
+from mstrain.formats.language.comparison import require_same_network
 from mstrain.formats.language.decoder import DecoderConfig
 from mstrain.formats.language.encoder import EncoderConfig
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Node, Quantized, Ref, Stored
-from mstrain.ops import attributes
-from mstrain.passes.forward_only import forward_only
+from mstrain.graph import Quantized, Stored
 
 _NEW_HEAD = "head"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -63,7 +61,7 @@ def _described(model: ModelFile) -> SourceFolder:
     if not isinstance(model.architecture, DecoderConfig):
         raise ModelError(
             f"a folder can hold only a model that was loaded from one, or a language model from GGUF. "
-            f"Give the path a suffix: {WRITABLE}."
+            f"Give the path a suffix: {WITH_GRAPH}."
         )
     config, vocabulary = decoder_settings(model.architecture), model.vocabulary
     first = vocabulary.special_tokens.get("bos_token")
@@ -122,42 +120,9 @@ def _require_same_network(model: ModelFile, config: dict[str, Any], source: Sour
     """A folder holds no graph, so it must give this model's when it is read."""
     try:
         rebuilt = Blueprint(Settings(CONFIG, config), source.blueprint.modules).build(tensors)
-        for ours, theirs in itertools.zip_longest(_steps(model), _steps(rebuilt)):
-            if ours is None or theirs is None or not _agree(ours, theirs):
-                raise ModelError(f"it differs at {(ours or theirs).node}")
+        require_same_network(model, rebuilt, checkpoint_names(model))
     except ModelError as error:
         raise ModelError(
             f"the model is no longer the network that its {CONFIG} describes: {error}. "
-            f"A file of {WRITABLE} can hold any graph."
+            f"A file of {WITH_GRAPH} can hold any graph."
         ) from error
-
-
-class _Computation(NamedTuple):
-    """A node, with each operand as a weight's name, a constant, or the place of its producer."""
-
-    node: Node
-    operands: list[Any]
-
-
-def _steps(model: ModelFile) -> Iterator[_Computation]:
-    graph, renamed = forward_only(model.graph).pruned(), checkpoint_names(model)
-    known: dict[str, Any] = {name: renamed.get(name, name) for name in (*model.weights, *graph.input_names)}
-    for place, node in enumerate(graph.nodes):
-        yield _Computation(
-            node, [known[name] if name in known else np.asarray(graph.tensors[name]) for name in node.reads]
-        )
-        known |= dict.fromkeys(node.outputs, place)
-
-
-def _agree(ours: _Computation, theirs: _Computation) -> bool:
-    def same(first: Any, second: Any) -> bool:
-        if isinstance(first, float | np.ndarray) and isinstance(second, float | np.ndarray):
-            return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=1e-6, atol=0)
-        return type(first) is type(second) is Ref or np.array_equal(first, second)
-
-    if ours.node.op != theirs.node.op or len(ours.operands) != len(theirs.operands):
-        return False
-    attrs, other_attrs = attributes(ours.node), attributes(theirs.node)
-    return all(map(same, ours.operands, theirs.operands)) and all(
-        same(attrs[key], other_attrs.get(key)) for key in attrs
-    )
