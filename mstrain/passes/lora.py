@@ -14,6 +14,7 @@ from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.analysis.weight_axes import output_axis, swaps_matrix
 
 ADAPTER_SUFFIXES = (".lora_a", ".lora_b")
+_MOST_TOKEN_TYPES = 2
 
 
 @dataclass(frozen=True)
@@ -95,19 +96,28 @@ def adaptable(graph: Graph, weights: Iterable[str]) -> list[str]:
     return [name for name in weights if _uses(graph, name)]
 
 
-def word_layers(graph: Graph) -> set[str]:
-    """The weights of a language model's output layer: the last products, with a column for each word of its table."""
-    lookups = (node for node in graph.nodes if node.op == "Gather" and node.input(0) in graph.tensors)
+def word_layers(graph: Graph, per_token: Iterable[str]) -> set[str]:
+    """The weights of a language model's output layer: a last product, with a column for each word of a learnt table.
+
+    Args:
+        per_token: The outputs that have a vector for each token. A layer before any other must be tied to the table.
+    """
     data = dependents(graph, graph.input_names)
-    sizes = {graph.tensors[node.input(0)].shape[:1] for node in lookups if node.input(1) in data}
+    lookups = (node for node in graph.nodes if node.op == "Gather" and node.input(1) in data)
+    tables = {name: graph.tensors[name].shape[0] for node in lookups if (name := node.input(0)) in graph.variables}
+    sizes = {rows for rows in tables.values() if rows > _MOST_TOKEN_TYPES}
     if not sizes:
         return set()
-    last = graph.ancestors(graph.outputs, lambda node: () if OPS[node.op].product else node.reads)
+    before_any, before_tokens = (
+        graph.ancestors(outputs, lambda node: () if OPS[node.op].product else node.reads)
+        for outputs in (graph.outputs, per_token)
+    )
     return {
         name
-        for name, tensor in graph.tensors.items()
+        for name in graph.variables
         for layer, perm in _uses(graph, name)
-        if layer.output(0) in last and tensor.ndim == 2 and (tensor.shape[perm[0]],) in sizes
+        if layer.output(0) in (before_any if name in tables else before_tokens)
+        and graph.tensors[name].shape[perm[0]] in sizes
     }
 
 

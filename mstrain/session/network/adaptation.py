@@ -21,13 +21,18 @@ def _base_graph(network: Network) -> Graph:
     return network.adaptation.base if network.adaptation else network.graph
 
 
+def _word_layers(network: Network) -> set[str]:
+    base = _base_graph(network)
+    return word_layers(base, [name for name, spec in zip(base.outputs, network.file.outputs) if len(spec.shape) == 3])
+
+
 def adaptable_layers(network: Network) -> dict[str, str]:
     """By each weight that can take an adapter, the name of its layer."""
     base, aliases = _base_graph(network), network.file.aliases
     weights = adaptable(base, (name for name in network.weights if name in base.tensors and name not in network.head))
     layers = {name: aliases.get(name, name).removesuffix(".weight") for name in weights}
     # A table that is an output layer too is named after the lookup.
-    tables = [name for name in word_layers(base) if name in layers and name not in aliases and is_tied(base, name)]
+    tables = [name for name in _word_layers(network) if name in layers and name not in aliases and is_tied(base, name)]
     return layers | dict.fromkeys(tables[:1], _WORD_LAYER)
 
 
@@ -48,12 +53,12 @@ class Adaptation:
 
     @classmethod
     def plan(cls, network: Network, lora: LoRA) -> "Adaptation":
-        base, layers = _base_graph(network), adaptable_layers(network)
+        layers = adaptable_layers(network)
         aliases = {name: f"{layer}.weight" for name, layer in layers.items()} | dict(network.file.aliases)
         patterns = [pattern for pattern in lora.targets if pattern != _EVERY_LAYER]
         targets = set(matching("lora targets", patterns, layers, aliases))
         if _EVERY_LAYER in lora.targets:
-            usual = layers.keys() - word_layers(base)
+            usual = layers.keys() - _word_layers(network)
             targets.update(matching("lora targets", [_EVERY_LAYER], usual or layers, aliases))
         return cls.of_layers(network, lora, {name: layer for name, layer in layers.items() if name in targets})
 

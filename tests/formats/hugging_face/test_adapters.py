@@ -114,3 +114,15 @@ def test_adapters_go_between_a_folder_and_its_onnx_export(tmp_path):
     adapted(model, targets=["*", "lm_head*"]).export_adapter(tmp_path / "adapter")
     exported.load_adapter(tmp_path / "adapter")
     np.testing.assert_allclose(exported(IDS, MASK), model(IDS, MASK), atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "tokens", "adapts"), [(5, (4,), False), (5, (), True), (2, (4,), True)])
+def test_a_classifier_with_as_many_classes_as_a_table_has_rows(rows, tokens, adapts):
+    """It is a language model only if it scores each token, and the table is not one of token types."""
+
+    def apply(params, ids):
+        return params["table"][ids] @ params["inner"] @ params["last"]
+
+    params = {"table": np.ones((rows, 3)), "inner": np.ones((3, 3)), "last": np.ones((3, rows))}
+    model = Model.from_jax(apply, params, np.zeros((2, *tokens), np.int32))
+    assert ("last.lora_a" in adapted(model).trainable_names) == adapts
