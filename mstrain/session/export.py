@@ -16,7 +16,6 @@ from mstrain.files import PathLike
 from mstrain.formats import dispatch
 from mstrain.formats.cutting import cut as cut
 from mstrain.formats.model_file import ModelFile
-from mstrain.graph import Stored
 from mstrain.passes.forward_only import forward_only
 from mstrain.passes.marks import with_marks
 from mstrain.passes.quantize import quantize
@@ -45,8 +44,7 @@ class ExportReport:
 
 def snapshot(network: Network, metadata: Mapping[str, Any]) -> ModelFile:
     """The model with copies of its current weights, and its adapters merged."""
-    merged: dict[str, Stored]
-    file, merged = network.adaptation.merged(network) if network.adaptation else (network.file, {})
+    file, merged = network.adaptation.merged(network) if network.adaptation else (network.file, dict[str, Any]())
     copies = {name: network.store.read_stored(name) for name in file.graph.variables if name not in merged}
     graph = file.graph.replace(tensors={**file.graph.tensors, **copies, **merged})
     checks.instance("metadata", metadata, dict, "a dict")
