@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -28,6 +28,7 @@ from mstrain.session.fitting import feeding, loop, predicting
 from mstrain.session.fitting.objective_data import one_batch
 from mstrain.session.fitting.replay import AddedClasses
 from mstrain.session.fitting.resume import resumable
+from mstrain.session.generating.generation import Generation
 from mstrain.session.network import heads, joining
 from mstrain.session.network.adaptation import adapt
 from mstrain.session.network.core import Network
@@ -345,6 +346,26 @@ class Model:
         """The outputs for these inputs as one batch."""
         x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
         return one_or_tuple(predicting.predict_batch(self._network, x))
+
+    def generate(
+        self, prompt: Any, *, max_tokens: int = 128, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0
+    ) -> Any:
+        """A language model's answer: the new text for text or messages, and the new ids for token ids.
+
+        It stops at the model's end token, which ids include and text does not, or when the model's length is used up.
+
+        Args:
+            prompt: A string, a list of dicts with a "role" and a "content", or one row of token ids.
+            temperature: 0 always takes the likeliest token. Otherwise it divides the logits, and tokens are drawn.
+            top_p: Draw only among the likeliest tokens that have this probability together.
+        """
+        return Generation(self._network, prompt, max_tokens, temperature, top_p, seed).whole()
+
+    def stream(
+        self, prompt: Any, *, max_tokens: int = 128, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0
+    ) -> Iterator[Any]:
+        """The answer of `generate` as it comes: pieces of text that end in whole characters, or one id at a time."""
+        return Generation(self._network, prompt, max_tokens, temperature, top_p, seed).pieces()
 
     def train_step(self, x: Any, y: Any = None, *, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss before the update. With `accumulate=n`, every n-th call updates."""

@@ -157,7 +157,7 @@ class _Metering(visitor.NodeTransformer):
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-class _Generation(ext.Extension):
+class _AssistantTag(ext.Extension):
     """`{% generation %}` marks the assistant's text for Transformers, and writes it as it is."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -181,7 +181,9 @@ def _to_json(
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
     # The optimiser would evaluate constant expressions outside the limits.
-    jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols], optimized=False)
+    jinja = _Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_AssistantTag, ext.loopcontrols], optimized=False
+    )
     filters: dict[str, Any] = {**jinja.filters, "tojson": _to_json, "timed": _timed, "measured": _measured}
     jinja.filters = {name: _foreseeing(name, function) for name, function in filters.items()}
     del jinja.globals["lipsum"]

@@ -88,3 +88,18 @@ def rotary(x: Array, cos: Array, sin: Array) -> Array:
 @shape_rule("Rotary")
 def _rotary_type(_: Constraints, x: SymbolicType, *angles: SymbolicType) -> SymbolicType:
     return x.with_shape(x.shape)
+
+
+@op("CachedAttention", value_inputs=(0, 1, 2, 3))
+def cached_attention(
+    query: Array, key: Array, value: Array, cache: Array, start: Array, *, scale: float, window: int = 0
+) -> tuple[Array, Array]:
+    """Causal attention for the next tokens of one example, and the cache with their keys and values.
+
+    Args:
+        cache: [2, heads of keys, positions, features]: the keys, then the values.
+        start: The position of the first of these tokens, as a scalar. All of them must fit in the cache.
+    """
+    cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.concatenate([key, value]).swapaxes(1, 2), start, axis=2)
+    keys, values = jnp.split(cache.swapaxes(1, 2), 2)
+    return attention(query, keys, values, None, start, scale=scale, causal=True, window=window), cache

@@ -15,6 +15,7 @@ from mstrain.graph.tensors import Encoding
 from mstrain.graph.windows import geometry
 from mstrain.kernels import current_target
 from mstrain.kernels.operators import convolution, embedding, half_precision, matmul, pooling
+from mstrain.kernels.operators.cached_attention import cached_attention
 from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.operators.stream import stream
 from mstrain.kernels.steps import AFFINE, BIAS, FIRST, SECOND, STORE, VALUE, Source, Step, StepKind
@@ -254,6 +255,26 @@ def quantized_matmul_case(rng):
     return Case(by_kernels, defined, arrays, f"{rows} rows {quantized_label(weight)}")
 
 
+def one_row_case(rng):
+    depth, columns = pick(rng, 32, 64, 96, 576), pick(rng, 1, 6, 16, 37)
+    weight, values = quantized(rng, columns, depth)
+
+    def by_kernels(target, x, weight):
+        return matmul.matmul(target, Source(x), weight, transpose_b=True)
+
+    return Case(by_kernels, lambda x, _: [x @ values.T], [*normal(rng, (1, depth)), weight], quantized_label(weight))
+
+
+def cached_attention_case(rng):
+    length, groups, sharing = pick(rng, 1, 1, 5, 32), pick(rng, 1, 3), pick(rng, 1, 3)
+    size, capacity = pick(rng, 2, 24, 64, 130), pick(rng, 32, 75)
+    shapes = (1, length, groups * sharing, size), *[(1, length, groups, size)] * 2, (2, groups, capacity, size)
+    start = np.int32(pick(rng, 0, capacity - length, rng.integers(capacity - length + 1)))
+    options = {"scale": size**-0.5, "window": pick(rng, 0, 0, 1, 20)}
+    by_kernels, defined = partial(cached_attention, **options), partial(OPS["CachedAttention"], **options)
+    return Case(by_kernels, defined, [*normal(rng, *shapes), np.asarray(start)], f"{shapes} {start} {options}")
+
+
 def quantized_filter_case(rng):
     window, strides = pick(rng, ((3, 3), (1, 1)), ((3, 3), (1, 1)), ((2, 3), (2, 1)), ((1, 1), (1, 1)))
     groups, depth, columns = pick(rng, 1, 1, 1, 3), pick(rng, *CHANNELS[2:14]), pick(rng, *CHANNELS[2:14])
@@ -297,6 +318,8 @@ FAMILIES = {
     },
     "matmul": matmul_case,
     "quantized_matmul": quantized_matmul_case,
+    "one_row": one_row_case,
+    "cached_attention": cached_attention_case,
     "quantized_filter": quantized_filter_case,
     "half_precision": half_precision_case,
     "pool": pool_case,

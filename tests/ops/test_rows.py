@@ -17,6 +17,7 @@ TESTED_IN_USE = {
     "ExampleLosses": "tests/session",
     "Float16Product": "tests/passes/test_precision.py",
     "LogAddExp": "tests/passes/test_stable_forms.py",
+    "CachedAttention": "tests/session/test_generating.py",
     "Opaque": "tests/formats/ms",
     "PackedLSTM": "tests/formats/ms",
 }

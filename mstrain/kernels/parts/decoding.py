@@ -30,7 +30,7 @@ class Dequantizer:
         """Return `lanes` elements of a row from a `column` that is a multiple of the vector width, then zeros."""
         start = c[self.values] + row * self.pitch
         if self.bits:
-            low, *high = (_load_fields(c, start + at.start, column, bits, lanes) for bits, at in self.encoding.planes)
+            low, *high = (load_fields(c, start + at.start, column, bits, lanes) for bits, at in self.encoding.planes)
             levels = ((low & 15) | (high[0] << 4) if high else low).to_floats()
         else:
             levels = c.load(start + column, lanes)
@@ -44,24 +44,29 @@ class Dequantizer:
         for column, lanes in c.blocks(self.columns, c.width):
             c.store(destination + column, self.load(c, row, column, lanes), lanes)
 
-    def _parameter(
-        self, c: Code, buffer: Buffer, shape: tuple[int, ...], row: Index, column: Index, lanes: int
-    ) -> Vector:
-        address, block = c[buffer], self.blocks[-1]
+    def entries(self, c: Code, buffer: Buffer, shape: tuple[int, ...], row: Index) -> Pointer:
+        """Return the address of the entries that one of the `parameters` has for a row."""
+        address = c[buffer]
         for axis, count in enumerate(shape[:-1]):
             if count > 1:
                 position = row // math.prod(self.shape[axis + 1 : -1])
                 position = position % self.shape[axis] if axis else position
                 address += position // self.blocks[axis] * math.prod(shape[axis + 1 :])
+        return address
+
+    def _parameter(
+        self, c: Code, buffer: Buffer, shape: tuple[int, ...], row: Index, column: Index, lanes: int
+    ) -> Vector:
+        address, block = self.entries(c, buffer, shape, row), self.blocks[-1]
         if shape[-1] == 1:
             return c.broadcast(address)
-        vector = _spread(c, address, block, column, lanes)
+        vector = spread(c, address, block, column, lanes)
         if group := self.encoding.group:
-            return vector * _spread(c, address + self.encoding.first_factor, block * group, column, lanes)
+            return vector * spread(c, address + self.encoding.first_factor, block * group, column, lanes)
         return vector
 
 
-def _spread(c: Code, entries: Pointer, block: int, column: Index, lanes: int) -> Vector:
+def spread(c: Code, entries: Pointer, block: int, column: Index, lanes: int) -> Vector:
     """Give each of `lanes` columns the entry of its block."""
     if block == 1:
         return c.load(entries + column, lanes)
@@ -73,7 +78,7 @@ def _spread(c: Code, entries: Pointer, block: int, column: Index, lanes: int) ->
     return vector
 
 
-def _load_fields(c: Code, row: Pointer, column: Index, bits: int, lanes: int) -> IntVector:
+def load_fields(c: Code, row: Pointer, column: Index, bits: int, lanes: int) -> IntVector:
     """Load `lanes` integers of `bits` bits each. Lanes past them hold anything."""
     per_byte = 8 // bits
     data = c.load_ints(row + column // per_byte, ceil_div(lanes, per_byte))

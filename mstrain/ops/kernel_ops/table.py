@@ -4,6 +4,7 @@ from mstrain.graph.windows import Ints
 from mstrain.kernels import Target
 from mstrain.kernels.operators import (
     attention,
+    cached_attention,
     convolution,
     cross_entropy,
     ctc,
@@ -58,6 +59,7 @@ kernel_op("KernelLookUp")(embedding.look_up)
 kernel_op("KernelSegmentSum")(embedding.segment_sum)
 kernel_op("KernelSumRows")(embedding.sum_rows)
 kernel_op("KernelCheckFinite")(finite.check_finite)
+plain_kernel_op("KernelCachedAttention")(cached_attention.cached_attention)
 plain_kernel_op("KernelRecurrence")(recurrence.recur)
 plain_kernel_op("KernelRecurrenceGrads")(recurrence.recur_gradients)
 plain_kernel_op("KernelAttention")(attention.attention)

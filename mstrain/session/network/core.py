@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -226,6 +226,10 @@ class Network:
             if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):
                 _require_exact(spec.name, given, used)
         return outputs
+
+    def remembered(self, key: Hashable, build: Callable[[], Program]) -> Program:
+        """A program that is kept with those for predicting, until the graph changes."""
+        return self._programs.get(key, build)
 
     def in_file_types(self, outputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
         with np.errstate(over="ignore"):

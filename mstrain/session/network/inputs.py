@@ -100,6 +100,11 @@ class Inputs:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""
         return tuple([_converted(*parts) for parts in zip(self.specs, self._dtypes, self._lookups, arrays)])
 
+    def check_ids(self, name: str, place: str, ids: np.ndarray) -> None:
+        """Refuse ids for the input `name` that a table has no row for."""
+        for lookup in self._lookups[self.names.index(name)]:
+            lookup.check(place, ids)
+
     def check_shapes(self, shapes: Sequence[tuple[int, ...]], axes: Sequence[int | None] | None = None) -> None:
         """Refuse shapes that differ from the declared ones on any axis but that of the examples, by default the first."""
         for spec, shape, axis in zip(self.specs, shapes, axes or [0] * len(self.specs)):

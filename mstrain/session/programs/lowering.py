@@ -13,6 +13,7 @@ from mstrain.passes.draws import with_draws
 from mstrain.passes.driver import Observer, Pass, run_passes
 from mstrain.passes.fold_batch_norm import fold_batch_norm
 from mstrain.passes.fusion import half_precision
+from mstrain.passes.fusion.cached_attention import fuse_cached_attention
 from mstrain.passes.fusion.cross_entropy import fuse_cross_entropy
 from mstrain.passes.fusion.ctc import fuse_ctc
 from mstrain.passes.fusion.dequantization import fuse_dequantization
@@ -92,6 +93,7 @@ FUSION = (
     Pass(fuse_cross_entropy),
     Pass(fuse_output_layers),
     Pass(fuse_ctc),
+    Pass(fuse_cached_attention),
     Pass(fuse_embeddings),
     Pass(fuse_resampling),
     # After `fuse_embeddings`, whose gradients it keeps sparse. `fuse_layers` would take an optimizer's first nodes.

@@ -5,7 +5,10 @@ import operator
 import weakref
 from typing import Any, Protocol
 
-from mstrain.graph import RANDOM_KEY
+import jax
+import numpy as np
+
+from mstrain.graph import RANDOM_KEY, TensorType
 from mstrain.passes.dequantize import part_names
 from mstrain.session.programs.compiler import compile_spec
 from mstrain.session.programs.spec import PREDICTING, ProgramSpec, random_key
@@ -41,9 +44,10 @@ class Program:
         self._prepared: dict[str, Any] = {}
         self._prepared_from: list[Any] = []
         self._last_call = 0
+        self._state_types = {name: TensorType.of(spec.graph.tensors[name]) for name in spec.graph.updates}
 
-    def __call__(self, store: Store, inputs: dict[str, Any]) -> list[Any]:
-        """Run on `inputs`, by name, and apply the updates to `store`."""
+    def __call__(self, store: Store, inputs: dict[str, Any], state: dict[str, Any] | None = None) -> list[Any]:
+        """Run on `inputs`, by name, and apply the updates to `store`, or to `state` if that holds what is updated."""
         with store.lock:
             if self._preparation:
                 self._last_call = next(_calls)
@@ -61,7 +65,16 @@ class Program:
             if self._draws and RANDOM_KEY not in inputs:
                 inputs = inputs | {RANDOM_KEY: random_key(PREDICTING, store.draws)}
                 store.draws += 1
-            return self.main(store.values, inputs)
+            if state is None:
+                return self.main(store.values, inputs)
+            variables = store.values | state
+            outputs = self.main(variables, inputs)
+            state.update((name, variables[name]) for name in self.main.updated)
+            return outputs
+
+    def zero_state(self) -> dict[str, Any]:
+        """Zeros for the variables that it updates, as a `state`."""
+        return {name: jax.device_put(np.zeros(*kind), may_alias=False) for name, kind in self._state_types.items()}
 
     def _make_room(self, store: Store) -> None:
         """Each program packs frozen weights for itself, so those of many shapes would hold many copies of the model."""

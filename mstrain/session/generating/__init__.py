@@ -1,0 +1,1 @@
+"""Generating text with a decoder, a token at a time."""

@@ -1,0 +1,65 @@
+"""Rewriting a decoder's graph into a step that takes its next tokens, and keeps what it needs of the earlier ones."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mstrain.formats.language.layers import INPUT_IDS, POSITION_IDS
+from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType
+from mstrain.passes.specialize import specialize
+from mstrain.session.store import blank
+
+START, LAST = "<start>", "<last position>"
+"""Inputs: the position of a step's first token, and that of the last token which the text has so far."""
+_INT = np.dtype(np.int32)
+_INPUTS = (TensorSpec(INPUT_IDS, (1, None), _INT), TensorSpec(START, (), _INT), TensorSpec(LAST, (), _INT))
+
+
+def takes_cache(graph: Graph) -> bool:
+    """Whether tokens meet only in causal `Attention` nodes, and know their places from `POSITION_IDS`."""
+    layers = [node for node in graph.nodes if node.op == "Attention"]
+    is_causal = bool(layers) and all(node.attrs.get("causal") for node in layers)
+    return is_causal and POSITION_IDS in graph.producers and INPUT_IDS in graph.input_names
+
+
+def cached_step(graph: Graph, types: Mapping[str, TensorType], length: int, capacity: int) -> Graph:
+    """The step over `length` tokens of a graph that `takes_cache`. Each layer's cache is a variable that it updates.
+
+    Attention(q, k, v, mask)  ->  CachedAttention(q, k, v, cache, start)
+    """
+    builder, updates = Builder.rewriting(graph), {}
+    for node in graph.nodes:
+        if POSITION_IDS in node.outputs:
+            builder.add("Add", builder.constant(np.arange(length)), START, output=POSITION_IDS)
+        elif node.op == "Reduce" and _holds_positions(graph, node.inputs[0]):
+            # Some ropes stretch with the length of the text, of which a step has only a part.
+            last = builder.add("Reshape", builder.add("CastLike", LAST, node.inputs[0]), shape=(1,))
+            builder.append(node.replace(inputs=(last,)))
+        elif node.op == "Attention":
+            _, _, heads, features = types[node.inputs[1]].shape
+            cache = builder.variable(f"<cache {len(updates)}>", blank((2, heads, capacity, features)))
+            updates[cache] = builder.fresh("cache")
+            attrs = {"scale": node.attrs["scale"], "window": node.attrs.get("window", 0)}
+            inputs, outputs = (*node.inputs[:3], cache, START), (node.outputs[0], updates[cache])
+            builder.append(Node("CachedAttention", inputs, outputs, attrs, node.name))
+        else:
+            builder.append(node)
+    return builder.graph(_INPUTS, graph.outputs[:1], updates=updates).pruned()
+
+
+def key_types(graph: Graph) -> Mapping[str, TensorType]:
+    """The types of the keys of each layer, for one token."""
+    keys = graph.cut(node.inputs[1] for node in graph.nodes if node.op == "Attention")
+    types = specialize(keys, [(1, 1)] * len(keys.inputs)).types
+    return {name: types[name] for name in keys.outputs}
+
+
+def _holds_positions(graph: Graph, name: str) -> bool:
+    node = graph.producers.get(name)
+    return node is not None and node.op == "Cast" and node.inputs[0] == POSITION_IDS
+
+
+def without_logits(step: Graph) -> Graph:
+    """The step that only fills the caches, for the tokens of a prompt. A program needs some output, so it gives `START`."""
+    builder = Builder.extending(step)
+    return builder.graph(step.inputs, [builder.add("Identity", START)], updates=step.updates).pruned()
