@@ -114,22 +114,34 @@ def _yarn_growth(factor: float) -> float:
 
 
 def _as_gemma(config: DecoderConfig, settings: Settings) -> DecoderConfig:
-    window, period = settings.count(_WINDOW, 0, minimum=0), settings.count(_PATTERN, _GEMMA_PERIOD)
-    windows = tuple(window if (index + 1) % period else 0 for index in range(config.layers))
+    if isinstance(settings.values.get(_PATTERN), list):
+        slides = settings.each(_PATTERN, Settings.flag)
+    else:
+        slides = _periodic(config.layers, settings.count(_PATTERN, _GEMMA_PERIOD))
+    windows = tuple(settings.count(_WINDOW, 0, minimum=0) * each for each in slides)
     if any(windows) and (config.rope.magnitude != 1 or config.rope.scaling == RopeScaling.YARN):
         raise settings.error(f"YaRN and {_MAGNITUDE} are not supported beside {_WINDOW}. {_ADVICE}")
-    # The files do not state the scale. llama.cpp knows the one model that has another by its depth.
-    scalar = config.hidden_size // config.heads if config.layers == _GEMMA_27B_LAYERS else config.head_size
     return replace(
         config,
         windows=windows if any(windows) else (),
         window_rope=Rope(settings.positive(_WINDOW_BASE, Rope.theta)),
         activation=Activation.GELU_TANH,
-        attention_scale=max(scalar, 1) ** -0.5,
+        attention_scale=implied_scale(config),
         output_norms=True,
         embedding_scale=math.sqrt(config.hidden_size),
         logit_cap=settings.number(_CAP, 0),
     )
+
+
+def _periodic(layers: int, period: int) -> tuple[bool, ...]:
+    """Whether each layer has a window."""
+    return tuple(bool((index + 1) % period) for index in range(layers))
+
+
+def implied_scale(config: DecoderConfig) -> float:
+    """llama.cpp's factor on the scores. It knows the one model that has an unusual one by its depth."""
+    is_gemma_27b = architecture_of(config) == "gemma3" and config.layers == _GEMMA_27B_LAYERS
+    return max(config.hidden_size // config.heads if is_gemma_27b else config.head_size, 1) ** -0.5
 
 
 def without_windows(config: DecoderConfig) -> DecoderConfig:
@@ -155,6 +167,8 @@ def config_values(config: DecoderConfig) -> dict[str, Any]:
         own[_MAGNITUDE] = float(magnitude)
     if name == "gemma3" and any(config.windows):
         own |= {_WINDOW: max(config.windows), _WINDOW_BASE: float((config.window_rope or rope).theta)}
+        if tuple(map(bool, config.windows)) != _periodic(config.layers, _GEMMA_PERIOD):
+            own[_PATTERN] = (*config.windows, 0).index(0) + 1
     if name == "gemma3" and config.logit_cap:
         own[_CAP] = float(config.logit_cap)
     return {ARCHITECTURE_KEY: name} | {f"{name}.{key}": value for key, value in own.items()}

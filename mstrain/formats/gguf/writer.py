@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,14 @@ from mstrain.errors import ModelError
 from mstrain.files import PathLike
 from mstrain.formats import Written
 from mstrain.formats.gguf.container import PendingTensor, decoded, encoded, write_file
-from mstrain.formats.gguf.decoders import DIVISORS, config_values, read_config, require_same_decoder, without_windows
+from mstrain.formats.gguf.decoders import (
+    DIVISORS,
+    config_values,
+    implied_scale,
+    read_config,
+    require_same_decoder,
+    without_windows,
+)
 from mstrain.formats.gguf.reader import METADATA_KEY, TYPE_KEY, SourceGguf
 from mstrain.formats.gguf.tensor_types import BF16, F16, F32, Q8_0, TYPES, BlockType, type_of
 from mstrain.formats.gguf.tokenizer import read_vocabulary
@@ -18,8 +26,8 @@ from mstrain.formats.gguf.tokenizer_keys import difference, vocabulary_values
 from mstrain.formats.gguf.weights import our_names, pending_weight
 from mstrain.formats.hugging_face.reader import SourceFolder
 from mstrain.formats.hugging_face.tokenizer_files import fingerprint
-from mstrain.formats.language.comparison import require_same_network
-from mstrain.formats.language.decoder import DecoderConfig, decoder_file
+from mstrain.formats.language.comparison import with_norm_offset
+from mstrain.formats.language.decoder import DecoderConfig
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.vocabulary import Vocabulary
 from mstrain.graph import Quantized, Stored
@@ -36,12 +44,13 @@ def decoder_config(model: ModelFile) -> DecoderConfig:
 
 def write(model: ModelFile, path: PathLike) -> Written:
     ours = decoder_config(model)
+    model, config, source = with_norm_offset(model, 0), without_windows(ours), model.source
     weights = {name: model.graph.tensors[name] for name in model.weights}
-    try:
-        require_same_network(model, decoder_file(ours, weights))
-    except ModelError as error:
-        raise ModelError(f"GGUF holds only weights, and the model is no longer a plain decoder: {error}") from error
-    config, source = without_windows(ours), model.source
+    if config.head_norms and config.attention_scale:
+        # GGUF has no key for it, but the queries' norms can hold a factor.
+        factor = np.float32(config.attention_scale / implied_scale(config))
+        weights |= {name: np.asarray(weights[name]) * factor for name in weights if name.endswith("q_norm.weight")}
+        config = replace(config, attention_scale=implied_scale(config))
     tensors, notes = _tensors(model, config, weights)
     if config.context_length < ours.context_length:
         notes.append(f"llama.cpp has no sliding window for it, so its context is {config.context_length} tokens")
@@ -73,8 +82,6 @@ def _tensors(
     tensors, expanded = {}, 0
     for theirs, ours in names.items():
         tensor, before = weights[ours], _source_type(model.source, theirs, ours)
-        if config.norm_offset and theirs.endswith("norm.weight"):
-            tensor = np.asarray(tensor, np.float32) + np.float32(config.norm_offset)
         if not (isinstance(tensor, Quantized) or np.isfinite(tensor).all()):
             raise ModelError(f"the weight {ours!r} holds values that are not finite")
         kind = _written_type(tensor, before, keeps_type=isinstance(model.source, SourceGguf))

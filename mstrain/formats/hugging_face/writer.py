@@ -16,7 +16,7 @@ from mstrain.formats.hugging_face.reader import METADATA_KEY, SourceFolder, plac
 from mstrain.formats.hugging_face.sentence_modules import MODULES
 from mstrain.formats.hugging_face.settings import Settings
 from mstrain.formats.hugging_face.tokenizer_files import TOKENIZER_FILES, fingerprint, vocabulary_files
-from mstrain.formats.language.comparison import require_same_network
+from mstrain.formats.language.comparison import require_same_network, with_norm_offset
 from mstrain.formats.language.decoder import DecoderConfig
 from mstrain.formats.language.encoder import EncoderConfig
 from mstrain.formats.model_file import ModelFile
@@ -28,10 +28,10 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 def write(model: ModelFile, path: PathLike) -> Written:
     source = model.source if isinstance(model.source, SourceFolder) else _described(model)
+    if isinstance(model.architecture, DecoderConfig) and source is not model.source:
+        model = with_norm_offset(model, getattr(source.blueprint.config, "norm_offset", 0))
     names = checkpoint_names(model)
     weights = {names.get(name, name): model.graph.tensors[name] for name in model.weights}
-    if isinstance(model.architecture, DecoderConfig) and source is not model.source:
-        weights = _with_offset_norms(weights, model.architecture, source.blueprint)
     tensors = {name: _as_written(tensor, source.dtypes.get(name)) for name, tensor in weights.items()}
     config = _config(model, source, tensors)
     _require_same_network(model, config, source, tensors)
@@ -68,13 +68,6 @@ def _described(model: ModelFile) -> SourceFolder:
     config["bos_token_id"] = vocabulary.tokenizer.token_to_id(first) if vocabulary.tokenizer and first else None
     config["eos_token_id"] = list(vocabulary.end_ids) or None
     return SourceFolder("", Blueprint(Settings(CONFIG, config)), {}, None, {}, {})
-
-
-def _with_offset_norms(weights: dict[str, Stored], ours: DecoderConfig, blueprint: Blueprint) -> dict[str, Stored]:
-    """Gemma's norms lack a 1 in Transformers, which other formats have added."""
-    shift = np.float32(ours.norm_offset - getattr(blueprint.config, "norm_offset", 0))
-    norms = {name: np.asarray(tensor) + shift for name, tensor in weights.items() if name.endswith("norm.weight")}
-    return weights | norms if shift else weights
 
 
 def _as_written(tensor: Stored, dtype: np.dtype | None) -> np.ndarray:

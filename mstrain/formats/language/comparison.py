@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.errors import ModelError
+from mstrain.formats.language.decoder import DecoderConfig, decoder_file
 from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Node, Ref
 from mstrain.ops import attributes
@@ -18,6 +20,25 @@ def require_same_network(model: ModelFile, rebuilt: ModelFile, renamed: Mapping[
     for ours, theirs in itertools.zip_longest(_steps(model, renamed or {}), _steps(rebuilt, {})):
         if ours is None or theirs is None or not _agree(ours, theirs):
             raise ModelError(f"it differs at {(ours or theirs).node}")
+
+
+def with_norm_offset(model: ModelFile, offset: float) -> ModelFile:
+    """The same decoder, for a format that adds `offset` to the weights of its norms: Gemma's lack a 1 in Transformers.
+
+    Raises:
+        ModelError: If the model is no longer the decoder that its `architecture` describes.
+    """
+    config, weights = model.architecture, {name: model.graph.tensors[name] for name in model.weights}
+    assert isinstance(config, DecoderConfig)
+    try:
+        require_same_network(model, decoder_file(config, weights))
+    except ModelError as error:
+        raise ModelError(f"the format holds no graph, and the model is no longer a plain decoder: {error}") from error
+    if not (shift := np.float32(config.norm_offset - offset)):
+        return model
+    weights |= {name: np.asarray(weights[name]) + shift for name in weights if name.endswith("norm.weight")}
+    shifted = decoder_file(replace(config, norm_offset=offset), weights)
+    return replace(model, graph=shifted.graph, roles=shifted.roles, architecture=shifted.architecture)
 
 
 class _Computation(NamedTuple):

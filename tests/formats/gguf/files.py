@@ -95,8 +95,8 @@ def decoder_gguf(path, architecture="llama", kind="F32", *, width=32, layers=1, 
     shapes |= {f"blk.{index}.{name}": shape for index in range(layers) for name, shape in block.items()}
     shapes |= {} if tied else {"output.weight": (WORDS, width)}
     kinds, contents = [kind] if isinstance(kind, str) else kind, {}
-    for number, (name, shape) in enumerate(shapes.items()):
-        chosen = kinds[number % len(kinds)]
+    for name, shape in shapes.items():
+        chosen = kinds[sum(isinstance(each, tuple) for each in contents.values()) % len(kinds)]
         vector = rng.normal(1, 0.3, shape[0]).astype(np.float32)
         contents[name] = (_blocks(rng, shape, chosen), chosen) if len(shape) > 1 else vector
     values = {f"{architecture}.{key}": value for key, value in own.items()}

@@ -30,7 +30,7 @@ TOLERANCES = {"gemma3": 2e-3}
         ("qwen2", YARN, {}),
         ("qwen3", YARN | {"rope.scaling.attn_factor": 1.2}, {}),
         ("gemma3", {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0, "final_logit_softcapping": 2.0}, {}),
-        ("gemma3", {"rope.freq_base_swa": 50.0}, {}),
+        ("gemma3", {"rope.freq_base_swa": 50.0, "attention.sliding_window_pattern": 2}, {}),
         ("gemma3", {"attention.sliding_window": None}, {}),
     ],
 )
@@ -50,7 +50,9 @@ def test_settings_are_read_and_written_as_llama_cpp_takes_them(tmp_path, archite
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_an_adapter_and_the_merged_model(tmp_path, architecture):
-    path, tolerance = decoder_gguf(tmp_path / "m.gguf", architecture, tied=False), TOLERANCES.get(architecture, 1e-4)
+    # llama.cpp needs a layer without a window.
+    keys, tolerance = {"gemma3.attention.sliding_window_pattern": 2}, TOLERANCES.get(architecture, 1e-4)
+    path = decoder_gguf(tmp_path / "m.gguf", architecture, layers=2, tied=False, keys=keys)
     model = tuned(Model.load(path), targets=["*", "lm_head*"])
     model.export_adapter(tmp_path / "a.gguf")
     assert_llama_cpp_agrees(model, path, "--lora", tmp_path / "a.gguf", tolerance=tolerance)

@@ -60,7 +60,7 @@ def test_weights_are_the_librarys_and_are_written_back_unchanged(tmp_path, monke
 
 
 def test_packed_weights_predict_and_train_as_their_floats_do(tmp_path):
-    path = decoder_gguf(tmp_path / "m.gguf", kind=TYPES[:0:-1], width=256, tied=False)
+    path = decoder_gguf(tmp_path / "m.gguf", kind=TYPES[3:], width=256, tied=False)
     assert set(types_in(path).values()) >= {"Q6_K", "Q5_K", "Q4_K", "Q5_0", "Q4_0", "Q8_0"}
     floats = decoder_gguf(tmp_path / "floats.gguf", width=256, tied=False, tensors=values_in(path))
     packed, plain = tuned(Model.load(path)), tuned(Model.load(floats))
@@ -187,7 +187,7 @@ def test_other_models_are_refused(tmp_path):
         Model.load(llama_folder(tmp_path / "llama")).export(out)
     with pytest.raises(ModelError, match="no longer a plain decoder"):
         decoder.export(out, outputs="last_hidden_state")
-    with pytest.raises(ModelError, match="no longer a plain decoder|only a language model"):
+    with pytest.raises(ModelError, match=r"no longer a plain decoder|only a language model"):
         Model.transfer(decoder, 3, features="last_hidden_state").export(out)
 
 

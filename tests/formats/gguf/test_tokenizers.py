@@ -17,7 +17,7 @@ VOCABULARIES = {
     **{name: lambda name=name: byte_pairs(name) for name in PRE_TOKENIZERS},
     "llama 2": sentence_pieces,
     "gemma": lambda: sentence_pieces(add_space_prefix=False),
-    "with an end": lambda: sentence_pieces(add_bos_token=False, add_eos_token=True),
+    "with an end": lambda: sentence_pieces(add_eos_token=True),
 }
 DISTINCT = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "llama 2", "gemma", "with an end"]
 
@@ -61,7 +61,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"no pre-tokenizer of .*'a\+'"):
         model.export(tmp_path / "out.gguf")
     model.tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    with pytest.raises(ModelError, match="no tokenizer with .*Lowercase"):
+    with pytest.raises(ModelError, match=r"no tokenizer with .*Lowercase"):
         model.export(tmp_path / "out.gguf")
 
 
