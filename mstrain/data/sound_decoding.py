@@ -21,6 +21,10 @@ MOST_SAMPLES = 1 << 24
 
 _BLOCK_SAMPLES = 1 << 18
 _ID3_HEADER, _XING_WITHIN = 10, 48
+_XING = re.compile(rb"(?:Xing|Info)(.{4})", re.DOTALL)
+_XING_COUNTS_FRAMES = 1
+_MP3_SLACK = 3 * 1152
+"""Encoders differ on whether the header's frame and their own padding count."""
 _MOST_UPSAMPLING = 256
 _MOST_OVERSHOOT = 8
 """Lossy codecs and mixing overshoot 1 a little. Floats far beyond that are on another scale."""
@@ -58,8 +62,11 @@ def read(path: str, rate: int, length: int | None) -> np.ndarray:
 def _opened(path: str) -> Iterator[soundfile.SoundFile]:
     # libsndfile would not say why a file cannot be opened.
     with open(path, "rb") as raw, _Sequential(os.fsencode(path) if os.name == "posix" else path) as file:
-        if file.format != "MP3" or _states_its_length(raw):
+        frame = _first_frame(raw) if file.format == "MP3" else b""
+        if (xing := _XING.search(frame)) or not frame.startswith(b"\xff"):
             yield file
+            if xing and xing[1][-1] & _XING_COUNTS_FRAMES and file.tell() < file.frames - _MP3_SLACK:
+                raise ValueError(f"it ends after {file.tell()} of the {file.frames} samples that it announces")
             return
         # libsndfile stops at the length that the first frame's bit rate suggests, unless it reads from a pipe.
         source, sink = os.pipe()
@@ -69,14 +76,14 @@ def _opened(path: str) -> Iterator[soundfile.SoundFile]:
                 yield stream
 
 
-def _states_its_length(mp3: IO[bytes]) -> bool:
-    """Whether the first frame is a Xing header. The file is left at that frame, behind any ID3 tag."""
+def _first_frame(mp3: IO[bytes]) -> bytes:
+    """Enough of it to hold a Xing header, which states the length. The file is left at that frame, behind any ID3 tag."""
     tag = mp3.read(_ID3_HEADER)
     size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1]))
     start = mp3.seek(_ID3_HEADER + size if tag.startswith(b"ID3") else 0)
     frame = mp3.read(_XING_WITHIN)
     mp3.seek(start)
-    return b"Xing" in frame or b"Info" in frame or not frame.startswith(b"\xff")
+    return frame
 
 
 def _feed(file: IO[bytes], sink: int) -> None:

@@ -69,6 +69,15 @@ def test_compressed_files_are_the_same_in_any_size_of_block(tmp_path, monkeypatc
     np.testing.assert_allclose(read(tmp_path, None)[0], tone(16000), atol=error)
 
 
+@pytest.mark.parametrize("length", [None, 800])
+def test_an_mp3_that_ends_before_its_stated_length_is_refused(tmp_path, length):
+    soundfile.write(tmp_path / "a.mp3", tone(44100, 3), 44100)
+    content = (tmp_path / "a.mp3").read_bytes()
+    (tmp_path / "a.mp3").write_bytes(content[: len(content) // 2])
+    with pytest.raises(ValueError, match=r"a.mp3: it ends after \d+ of the 132300 samples"):
+        read(tmp_path / "a.mp3", length)
+
+
 def test_an_mp3_without_a_stated_length_is_read_to_its_end(tmp_path):
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
     soundfile.write(tmp_path / "a.mp3", np.r_[noise, np.zeros(64000), tone(16000)], 16000)
