@@ -81,6 +81,8 @@ class BaseObjective(ABC):
 
     def arrange(self, y: Any, outputs: Sequence[str]) -> np.ndarray | Arrays:
         """Labels as an array; or as a tuple, if they came as one or for several of the model's `outputs`."""
+        if type(y) is np.ndarray and y.ndim and y.dtype.kind in "biuf":
+            return y
         if y is None:
             raise ValueError("y: expected labels, got None")
         places = None

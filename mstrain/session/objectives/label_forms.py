@@ -36,7 +36,8 @@ def probabilities(y: np.ndarray, shape: Ints, ignored: int | None = None) -> np.
 
 
 def _classes(y: np.ndarray, count: int, ignored: int) -> np.ndarray:
-    if y.dtype.kind == "f" or y.min() < 0 or y.max() >= count:
+    # On a small batch, `min` and `max` take several times as long.
+    if y.dtype.kind == "f" or y.item(y.argmin()) < 0 or y.item(y.argmax()) >= count:
         wrong = y[((y < 0) | (y >= count) | (y != np.floor(y))) & (y != ignored)]
         if wrong.size:
             message = f"y: expected classes from 0 to {count - 1}, got {wrong[0]}"
