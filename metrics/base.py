@@ -116,6 +116,11 @@ class BuiltinMetric(Metric):
         self._form = form
 
     @property
+    def reads_classes(self) -> bool:
+        """Whether each label must name one of the output's classes, which is then checked before training."""
+        return False
+
+    @property
     def batch_sums(self) -> BatchSums | None:
         """A batch's float32 sums as a function of NumPy or JAX arrays; None if only `update` will do."""
         return self._batch_sums() if type(self).update is BuiltinMetric.update else None

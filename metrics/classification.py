@@ -97,6 +97,10 @@ class _ClassMetric(BuiltinMetric):
     def _batch_sums(self) -> BatchSums:
         return self._sums_class(self._form)
 
+    @property
+    def reads_classes(self) -> bool:
+        return type(self).update is BuiltinMetric.update
+
     def add(self, totals: np.ndarray) -> None:
         refuse_invalid(self.name, totals[0])
         if totals[1] and not self._takes_multi_label:

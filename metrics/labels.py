@@ -121,7 +121,7 @@ def as_rows(y_pred: Any, y: Any, form: OutputForm, real: Any = None) -> ScoredRo
         y_pred, class_axis = y_pred[..., None], -1
     if form.ignored != IGNORED_LABEL:
         y = xp.where(y.astype(np.float32) == form.ignored, np.float32(IGNORED_LABEL), y.astype(np.float32))
-    scores = xp.moveaxis(y_pred, class_axis, -1).astype(np.float32)
+    scores = xp.moveaxis(y_pred, class_axis, -1).astype(np.float32, copy=False)
     positions, outputs = scores.shape[:-1], scores.shape[-1]
     dense = None
     if checks.same_but_for_ones(y.shape, positions):

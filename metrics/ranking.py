@@ -27,6 +27,10 @@ class AUC(BuiltinMetric):
         self._truths: list[np.ndarray] = []
         self._multi_label = False
 
+    @property
+    def reads_classes(self) -> bool:
+        return type(self).update is AUC.update
+
     def update(self, y_pred: Any, y: Any) -> None:
         rows = as_rows(as_array(y_pred), as_array(y), self._form)
         refuse_invalid(self.name, rows.invalid)

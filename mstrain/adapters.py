@@ -1,15 +1,19 @@
 """Users' callbacks and metrics, as the hooks and meters that the train loop drives."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
+
+import numpy as np
 
 from mstrain import checks, metrics
 from mstrain.callbacks import History, ProgressBar
 from mstrain.callbacks.base import Callback, active_hooks
 from mstrain.metrics.base import BuiltinMetric, Metric
+from mstrain.metrics.labels import as_rows, refuse_invalid
 from mstrain.session.hooks import Hook
 from mstrain.session.meters import Meter, OutputForm
+from mstrain.session.network.inputs import one_or_tuple
 
 
 def _listed(items: Any, single: type | tuple[type, ...]) -> list[Any]:
@@ -42,6 +46,11 @@ class _MetricMeter(Meter):
         if isinstance(self.metric, BuiltinMetric):
             self.metric.follow(form)
             self.batch_sums = self.metric.batch_sums
+            self.checks_labels = self.metric.reads_classes and not (form.exclusive or form.masks_elements)
+
+    def check_labels(self, shapes: Sequence[tuple[int, ...]], y: tuple[Any, ...]) -> None:
+        y_pred = one_or_tuple([np.broadcast_to(np.float32(0), shape) for shape in shapes])
+        refuse_invalid(self.metric.name, as_rows(y_pred, tuple(map(np.asarray, y)), self._form).invalid)
 
     def clear(self) -> None:
         # Another model may share the metric.

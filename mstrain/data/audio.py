@@ -1,8 +1,9 @@
 """Loaders of sound files."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,6 +58,7 @@ class AudioFiles(FileLoader):
         self._rate, self._length = self._asked[0] or _DEFAULT_RATE, self._asked[1]
         self._shape: tuple[int, ...] | None = None
         self._lengths: np.ndarray | None = None
+        self._with_masks: Callable[[np.ndarray, np.ndarray], Any] | None = None
         # Bound copies share this, so that a second `fit` does not decode all again.
         self._cache = DiskCache()
 
@@ -89,6 +91,11 @@ class AudioFiles(FileLoader):
         self._length = sizes[0] or agreed("length", self._asked[1], recorded_length)
         self._shape, self._lengths = tuple(1 if size == 1 else -1 for size in shape), None
 
+    def masked_by(self, with_masks: Callable[[np.ndarray, np.ndarray], Any]) -> Self:
+        masked = copy.copy(self)
+        masked._with_masks = with_masks
+        return masked
+
     def _preprocessing(self) -> dict[str, Any]:
         return {"audio": {"sample_rate": self._rate} | ({"length": self._length} if self._length else {})}
 
@@ -100,7 +107,10 @@ class AudioFiles(FileLoader):
         batch = np.zeros((len(clips), self._length or len(clips[0])), np.float32)
         for row, clip in zip(batch, clips):
             row[: len(clip)] = clip
-        return batch.reshape(len(batch), *shape)
+        batch = batch.reshape(len(batch), *shape)
+        if self._with_masks is None:
+            return batch
+        return self._with_masks(batch, np.array([clip.reshape(shape).shape for clip in clips]))
 
     def _decode(self, path: str) -> int:
         return len(self._clip(path, keep=True))

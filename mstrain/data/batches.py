@@ -248,12 +248,14 @@ class Indexed(Batches):
                 yield RawBatch(*take(rows), label_rows(self.sample_weight, rows))
             return
         batches = self.rows(number)
+        # Making a generator takes as long as a quick `take`.
+        draws = self.augment and (self.dataset.is_prefetched or self.dataset.augments)
 
         def fetch(step: int) -> RawBatch:
-            rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if self.augment else None
+            rng = np.random.default_rng([self.seed, _AUGMENTATION, number, step]) if draws else None
             return self.batch(batches[step], rng)
 
-        yield from _prefetched(fetch, steps)
+        yield from _prefetched(fetch, steps) if self.dataset.is_prefetched else map(fetch, steps)
 
 
 def _prefetched(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawBatch]:

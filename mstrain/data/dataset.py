@@ -42,7 +42,13 @@ def join(first: Any, second: Any) -> Any:
 
 
 class Dataset(ABC):
-    """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them."""
+    """Examples that can be fetched by position. The train loop shuffles, splits, batches, prefetches and resumes them.
+
+    Attributes:
+        is_prefetched: Whether another thread takes the next batch during a step, which costs more than a quick `take`.
+    """
+
+    is_prefetched = True
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -76,6 +82,18 @@ class Dataset(ABC):
             output: Takes the shape of one example. What it gives has the `shape` of the output for that example.
         """
         return self
+
+    def masked_by(self, with_masks: Callable[[np.ndarray, np.ndarray], Any]) -> "Dataset":
+        """This data, for a model that has a mask input. Lists of examples need nothing, as theirs is filled later.
+
+        Args:
+            with_masks: Gives the model's inputs for a batch of one size, from the (examples, rank) sizes before padding.
+        """
+        return self
+
+    def carrying_order(self, batch_size: int) -> np.ndarray | None:
+        """For `carry`: an order in which each row of a batch goes on from that of the last. None keeps their own."""
+        return None
 
     def holding_out(self, share: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """For `validation_split`: the positions of the examples that train, and of the `share` that is held out."""

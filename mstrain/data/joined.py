@@ -49,6 +49,7 @@ class JoinedLoader(Loader):
         self._offsets = np.cumsum([0, *map(len, loaders)])
         super().__init__(" and ".join(map(_source, loaders)), None, None)
         self._parts, self._wants_labels = self.loaders, True
+        self.is_prefetched = any(loader.is_prefetched for loader in loaders)
         self._model: tuple[tuple[Any, ...], Mapping[str, Any]] | None = None
         self._output: Callable[[tuple[int, ...]], ModelOutput] | None = None
         self._unscaled: Dataset | None = None
@@ -201,6 +202,11 @@ class JoinedLoader(Loader):
         aimed._parts, aimed._output, aimed._y = tuple(part.aimed_at(output) for part in self._parts), output, None
         aimed.gathered(self._offsets[:-1], lambda number, own: aimed._take(number, own, None))
         return aimed
+
+    def masked_by(self, with_masks: Callable[[np.ndarray, np.ndarray], Any]) -> Self:
+        masked = copy.copy(self)
+        masked._parts = tuple(part.masked_by(with_masks) for part in self._parts)
+        return masked
 
     def _shares(self, indices: np.ndarray | None) -> list[np.ndarray]:
         chosen = np.arange(len(self)) if indices is None else np.asarray(indices)

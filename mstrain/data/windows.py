@@ -55,6 +55,8 @@ class Windows(Loader):
         **options: `header`, `decimal` and `encoding`, as for `CsvFile`.
     """
 
+    is_prefetched = False
+
     def __init__(
         self,
         table: Any,
@@ -261,6 +263,20 @@ class Windows(Loader):
         span = self.length + self.horizon
         nearby = self._starts[held_out].searchsorted([self._starts - span + 1, self._starts + span])
         return np.flatnonzero(nearby[0] == nearby[1]), held_out
+
+    def carrying_order(self, batch_size: int) -> np.ndarray:
+        """The series is cut into one stretch for each row of a batch."""
+        if self.stride != self.length:
+            raise ValueError(
+                f"stride: with carry, each window must start where the last one ended. Give stride={self.length}."
+            )
+        if len(self._timeline.edges) > 2:
+            raise ValueError(
+                f"{self._source}: a carried state would cross a gap or reach another group. "
+                "Fit on each recording in turn, or give gaps='ignore'."
+            )
+        stretches = np.array_split(np.arange(len(self)), batch_size)
+        return np.argsort(np.concatenate([np.arange(len(stretch)) for stretch in stretches]), kind="stable")
 
     def _strata(self) -> np.ndarray:
         """What each gives its own latest windows to a split. Classes are often recorded one after another."""

@@ -37,15 +37,20 @@ class Meter(ABC):
     Attributes:
         output: The output that it was given for, if any.
         batch_sums: Runs inside the step, on predictions and labels. Without it, `take` gets those on the host.
+        checks_labels: Whether it refuses some labels that the loss lets pass.
     """
 
     name: str
     output: str | None = None
     batch_sums: Callable[..., Any] | None = None
+    checks_labels = False
 
     @abstractmethod
     def follow(self, form: OutputForm) -> None:
         """Learn how the loss reads the output and the labels. It is called before the meter is used."""
+
+    def check_labels(self, shapes: Sequence[tuple[int, ...]], y: tuple[Any, ...]) -> None:  # noqa: B027
+        """Refuse labels that `take` would, for predictions of these shapes."""
 
     @abstractmethod
     def clear(self) -> None: ...

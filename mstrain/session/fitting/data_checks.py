@@ -51,7 +51,6 @@ def check_batches(session: TrainSession, batches: Indexed) -> None:
     """For batches that are padded or carry a state: check all, or a loader's labels and its shortest and longest example."""
     data = batches.dataset
     _require_labels(data)
-    place = data.place if isinstance(data, Loader) else lambda index: f"example {index + 1}"
     groups = batches.rows()
     has_other_lists = isinstance(batches, Bucketed) and any(shapes is not None for shapes in batches.shapes[1:])
     if not (isinstance(data, Arrays | Labelled) or has_other_lists):
@@ -60,23 +59,27 @@ def check_batches(session: TrainSession, batches: Indexed) -> None:
     batches = dataclasses.replace(batches, dataset=data.fitted_to(groups[0]))
     for rows in groups:
         try:
-            batch = session.check(*batches.batch(rows))
+            batch = session.check_with_metrics(*batches.batch(rows))
         except ValueError as error:
-            raise _blamed(session, batches, rows, place) or error from None
+            raise blamed(session, batches, rows) or error from None
     if isinstance(data, Loader):
         outputs = session.network.at(tuple(array.shape for array in batch.inputs))[1]
-        _check_labels(session, as_tuple(data.labels), outputs, place, data.metadata.get("classes"))
+        check_loader_labels(session, data, outputs)
 
 
-def _blamed(
-    session: TrainSession, batches: Indexed, rows: np.ndarray, place: Callable[[int], str]
-) -> ValueError | None:
+def check_loader_labels(session: TrainSession, data: Loader | Labelled, outputs: Sequence[TensorType]) -> None:
+    y, place = (data.labels, data.place) if isinstance(data, Loader) else (session.arrange(data.y), place_in_y)
+    _check_labels(session, as_tuple(y), outputs, place, data.metadata.get("classes"))
+
+
+def blamed(session: TrainSession, batches: Indexed, rows: np.ndarray) -> ValueError | None:
     """The fault of the first of `rows` that has one on its own."""
     for row in np.sort(rows):
         try:
-            session.check(*batches.batch(np.array([row])))
+            session.check_with_metrics(*batches.batch(np.array([row])))
         except ValueError as error:
-            return type(error)(f"{str(error).rstrip('.')}. See {place(row)}.")
+            place = batches.dataset.place(row) if isinstance(batches.dataset, Loader) else f"example {row + 1}"
+            return type(error)(f"{str(error).rstrip('.')}. See {place}.")
     return None
 
 
@@ -104,7 +107,7 @@ def _check_labels(
         labels = tuple(array[start:stop] for array in y)
         kinds = [kind._replace(shape=(len(labels[0]), *kind.shape[1:])) for kind in outputs]
         try:
-            session.specs.objective.labels(labels, kinds)
+            session.check_measured(session.specs.objective.labels(labels, kinds), kinds)
         except ValueError as error:
             return error
         return None

@@ -75,7 +75,7 @@ def labelled_batches(
     if isinstance(x, Dataset):
         if y is not None:
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
-        dataset = x.bind(session.state.data_inputs if session.setup.carry else inputs_for(network, x), metadata)
+        dataset = x.bind(session.state.data_inputs, metadata) if session.setup.carry else bound(network, x, metadata)
     elif y is None and (objective_data.gives_batches(network, x, is_stream) if has_objective else is_stream(x)):
         given = {"batch_size": batch_size, "shuffle": shuffle or None, "sample_weight": sample_weight}
         if option := next((option for option, value in given.items() if value is not None), None):
@@ -84,7 +84,7 @@ def labelled_batches(
             )
         return objective_data.stream_of(preprocessor, name) if has_objective else stream_of(network, preprocessor, name)
     elif has_objective:
-        dataset = objective_data.in_memory(preprocessor, y, name)
+        dataset = objective_data.in_memory(network, preprocessor, y, name)
     else:
         dataset = _in_memory(session, preprocessor, y, name)
     if not len(dataset):
@@ -102,8 +102,9 @@ def labelled_batches(
             raise ValueError(
                 "shuffle: a state is carried from batch to batch, so their order must stay. Leave shuffle out."
             )
-        shuffle = False
-    batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
+        batches = batches_of(dataset, size, subset=dataset.carrying_order(size), sample_weight=weights)
+    else:
+        batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
     # These batches have few shapes, whatever earlier data had.
     network.shape_hint.forget()
     if isinstance(batches, Bucketed) or session.setup.carry:
@@ -121,6 +122,20 @@ def inputs_for(network: Network, dataset: Dataset) -> tuple[TensorSpec, ...]:
     return network.graph.inputs
 
 
+def bound(network: Network, dataset: Dataset, metadata: Mapping[str, Any]) -> Dataset:
+    """`dataset` as the model takes it."""
+    inputs = inputs_for(network, dataset)
+    dataset = dataset.bind(inputs, metadata)
+    if len(inputs) == len(network.graph.inputs):
+        return dataset
+
+    def with_masks(x: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+        name = inputs[0].name
+        return network.inputs.in_order(network.padder.completed({name: x}, {name: sizes}))
+
+    return dataset.masked_by(with_masks)
+
+
 def _aimed(session: TrainSession, dataset: Dataset, batch_size: int) -> Dataset:
     """`dataset`, with labels for the output that the loss reads, if there is one and its shape can be known."""
     network, objective = session.network, session.specs.objective
@@ -128,12 +143,16 @@ def _aimed(session: TrainSession, dataset: Dataset, batch_size: int) -> Dataset:
     if form.position is None:
         return dataset
     declared: Any = network.file.outputs[form.position].shape[1:]
-    has_one_input = len(network.graph.inputs) == 1
+    has_one_input = len(session.state.data_inputs) == 1
     if not has_one_input and not all(isinstance(size, int) for size in declared):
         return dataset
 
     def target(example: tuple[int, ...]) -> ModelOutput:
-        shape = network.at(((batch_size, *example),))[1][form.position or 0].shape[1:] if has_one_input else declared
+        shape = declared
+        if has_one_input:
+            x = session.state.completed(np.broadcast_to(0, (batch_size, *example)))[0]
+            shapes = tuple(array.shape for array in network.inputs.in_order(x))
+            shape = network.at(shapes)[1][form.position or 0].shape[1:]
         class_axes = tuple(axis - 1 if axis > 0 else axis + len(shape) for axis in form.meaning.class_axes or ())
         has_classes = form.exclusive or form.masks_elements
         return ModelOutput(shape, class_axes, has_classes, form.exclusive, objective.has_function, form.ignored)

@@ -8,7 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from mstrain.data.batches import Batches, RawBatch, Stream
+from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, RawBatch, Stream
+from mstrain.data.buckets import Bucketed
+from mstrain.data.loader import Loader
 from mstrain.session.fitting.divergence import DivergenceGuard
 from mstrain.session.hooks import Hook, at_point
 from mstrain.session.meters import Totals
@@ -175,7 +177,10 @@ class Fit:
     def _checked(self, raw_batches: Iterator[RawBatch]) -> Iterator[Batch]:
         """The batches as steps take them. A sum of losses reads those of a whole update first, to learn their weights."""
         session = self.session
-        batches = (session.check(*raw, class_weight=self.class_weight) for raw in raw_batches)
+        is_checked = isinstance(self.batches, Indexed) and isinstance(self.batches.dataset, Arrays | Labelled | Loader)
+        is_checked = is_checked and not isinstance(self.batches, Bucketed)
+        check = session.check if is_checked else session.check_with_metrics
+        batches = (check(*raw, class_weight=self.class_weight) for raw in raw_batches)
         for batch in batches:
             if session.setup.accumulate == 1 or session.pending[0] or not session.specs.factor_names:
                 yield batch

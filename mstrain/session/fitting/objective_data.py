@@ -11,8 +11,10 @@ import numpy as np
 
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, RawBatch, Stream
 from mstrain.data.dataset import Dataset
+from mstrain.data.loader import Loader
 from mstrain.data.preprocessing import Preprocessor, Rows
-from mstrain.data.ragged import array_or_ragged
+from mstrain.data.ragged import Ragged, array_or_ragged, outline
+from mstrain.session.fitting.data_checks import blamed, check_loader_labels
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import Batch
 from mstrain.session.objectives.nested import nested_arrays
@@ -81,21 +83,25 @@ class NestedArrays(Arrays):
         return self.take
 
 
-def in_memory(preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
+def in_memory(network: Network, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
     x, y, found = preprocessor.whole(y)
     if isinstance(x, Dataset):
         return Labelled(x, nested_arrays(y, "y"), found)
     x = preprocessor.data if _is_nested(preprocessor.data) else x
-    return NestedArrays(_examples(x, name), _examples(y, "y"), found)
+    return NestedArrays(_examples(network, x, name), _examples(network, y, "y"), found)
 
 
-def _examples(data: Any, place: str) -> Any:
+def _examples(network: Network, data: Any, place: str) -> Any:
     """Here a list holds examples, where in a batch it holds parts."""
     if isinstance(data, Mapping):
-        data = {key: _examples(part, f"{place}[{key!r}]") for key, part in data.items()}
+        data = {key: _examples(network, part, f"{place}[{key!r}]") for key, part in data.items()}
     elif isinstance(data, tuple) and not hasattr(data, "_fields"):
-        data = tuple(_examples(part, f"{place}[{position}]") for position, part in enumerate(data))
-    return nested_arrays(array_or_ragged(place, data) if isinstance(data, list) else data, place)
+        data = tuple(_examples(network, part, f"{place}[{position}]") for position, part in enumerate(data))
+    elif isinstance(data, list):
+        # Examples that happen to have one length still need their mask.
+        is_masked = len(outline(data)) > 1 and network.padder.has_masks
+        data = Ragged.of(place, data) if is_masked else array_or_ragged(place, data)
+    return nested_arrays(data, place)
 
 
 def objective_digests(session: TrainSession, batches: Batches) -> tuple[Any, Any]:
@@ -112,11 +118,19 @@ def objective_digests(session: TrainSession, batches: Batches) -> tuple[Any, Any
 
 
 def checked(session: ObjectiveSession, batches: Indexed) -> Indexed:
-    """Before any step, trace the function on the first and the last batch, and check all ids that are in memory."""
+    """Before any step, trace the function on the first and the last batch, and check the ids and labels in memory."""
     is_in_memory, rows = isinstance(batches.dataset, Arrays), batches.rows()
     sample = batches if is_in_memory else dataclasses.replace(batches, dataset=batches.dataset.fitted_to(rows[0]))
     form = session.check(*sample.batch(rows[0])).choices
-    has_ids = is_in_memory and any(session.specs.composed(form).inputs.hold_ids)
-    for others in rows[1:] if has_ids else rows[1:][-1:]:
-        session.check(*sample.batch(others))
+    composed = session.specs.composed(form)
+    checks_labels = any(meter.checks_labels for meter in session.meters)
+    in_full = is_in_memory and (checks_labels or any(composed.inputs.hold_ids))
+    for others in rows if in_full else rows[1:][-1:]:
+        batch = session.check(*sample.batch(others))
+        try:
+            session.check_measured(batch.labels, session.specs.output_types(batch.types))
+        except ValueError as error:
+            raise blamed(session, sample, others) or error from None
+    if checks_labels and isinstance(sample.dataset, Loader | Labelled):
+        check_loader_labels(session, sample.dataset, composed.outputs)
     return batches

@@ -13,9 +13,9 @@ from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import (
     DEFAULT_BATCH_SIZE,
+    bound,
     default_batch_size,
     example_axes,
-    inputs_for,
     is_stream,
     refuse_time_major,
     stream_of,
@@ -91,7 +91,7 @@ def _unlabelled_batches(
                 "batch_size: x is a stream, which keeps its own batches. Pass arrays, or leave batch_size out."
             )
         return _noting_shapes(network, map(preprocessor.batch_inputs, stream_of(network, preprocessor).inputs())), None
-    x = x.bind(inputs_for(network, x), metadata) if isinstance(x, Dataset) else preprocessor.examples(preprocessor.data)
+    x = bound(network, x, metadata) if isinstance(x, Dataset) else preprocessor.examples(preprocessor.data)
     if network.needs_padding(x):
         x = Arrays(network.padder.arrange(x), axes=example_axes(network))
     if not isinstance(x, Dataset):

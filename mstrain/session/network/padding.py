@@ -10,7 +10,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.data.ragged import Ragged, differs_in_length, is_list, outline, parts, within
-from mstrain.graph import Graph, TensorSpec, TensorType
+from mstrain.graph import Graph, TensorSpec, TensorType, narrow_dtype
 from mstrain.graph.symbolic import Dim, SymbolicSize, value_at
 from mstrain.graph.windows import Ints
 from mstrain.passes.analysis.context import GraphContext
@@ -107,6 +107,10 @@ class Padder:
             return self._specs
         return tuple(spec for spec in self._specs if spec.name not in self._codes or self._codes[spec.name].holds_data)
 
+    @property
+    def has_masks(self) -> bool:
+        return len(self.data_inputs) < len(self._specs)
+
     def takes(self, x: Any) -> bool:
         """Whether the lists in `x` need padding, or a mask."""
         given = self._by_input(x)
@@ -194,9 +198,7 @@ class Padder:
         candidates = [lengths[dim] for dim in dynamic if dim in lengths] or list(lengths.values())
         is_clear = candidates and all(np.array_equal(sizes, candidates[0][0]) for sizes, _ in candidates)
         if not is_clear or len(dynamic) != (not code.counts):
-            raise ValueError(
-                f"x: it is not clear which lengths the mask {spec.name!r} is for. Give it with the others."
-            )
+            raise _unclear_lengths(spec)
         sizes, padded = candidates[0]
         if code.counts:
             return sizes.astype(spec.dtype)
@@ -205,6 +207,56 @@ class Padder:
         shapes = np.where(np.arange(len(dims)) == axis, sizes[:, None], full.shape)
         examples = np.fromiter((full[(*[slice(None)] * axis, slice(size))] for size in sizes), object, len(sizes))
         return Ragged(examples, shapes, full.shape, full.dtype, code.padded)
+
+    def completed(self, arrays: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
+        """Inputs that are padded with zeros already, with the model's own padding and the masks that they lack.
+
+        Args:
+            arrays: By input, in NumPy or JAX.
+            sizes: For those that are padded, the (examples, rank) sizes of their examples.
+        """
+        inputs, lengths = dict(arrays), {}
+        for name, own in sizes.items():
+            array, dims, code = arrays[name], self._dims[name], self._codes.get(name)
+            dynamic = [axis for axis, dim in enumerate(dims) if axis and not isinstance(dim, int)]
+            for axis in dynamic or [1 + int(np.argmax(array.shape[1:]))]:
+                lengths.setdefault(dims[axis], (own[:, axis - 1], array.shape[axis]))
+                if code and code.padded:
+                    inputs[name] = _filled(own[:, axis - 1], array.shape, axis, inputs[name], code.padded, array.dtype)
+        for spec in self._specs:
+            if lengths and spec.name not in inputs and spec not in self.data_inputs:
+                inputs[spec.name] = self._padded_mask(spec, lengths)
+        return inputs
+
+    def _padded_mask(self, spec: TensorSpec, lengths: Mapping[Dim, tuple[Any, int]]) -> Any:
+        code, dims, dtype = self._codes[spec.name], self._dims[spec.name][1:], narrow_dtype(spec.dtype)
+        candidates = [lengths[dim] for dim in dims if dim in lengths] or list(lengths.values())
+        sizes, padded = candidates[0]
+        axes = [axis for axis, dim in enumerate(dims) if not isinstance(dim, int)]
+        axes = axes or [axis for axis, dim in enumerate(dims) if dim == padded]
+        if len(candidates) > 1 or len(axes) != (not code.counts):
+            raise _unclear_lengths(spec)
+        if code.counts:
+            return sizes.astype(dtype)
+        shape = (len(sizes), *(dim if isinstance(dim, int) else padded for dim in dims))
+        return _filled(sizes, shape, axes[0] + 1, code.real, code.padded, dtype)
+
+    def extent_like(self, name: str, kind: TensorType, values: Ragged) -> Extent | None:
+        """The `Extent` of the output `name`, if `values` have a position for each one on its dynamic axes."""
+        dims = self._dims[name] or (None,) * kind.ndim
+        axes = tuple(axis for axis, dim in enumerate(dims) if axis and not isinstance(dim, int))
+        if not axes or kind.shape[0] != len(values):
+            return None
+        sizes = np.tile((1, *kind.shape[1:]), (len(values), 1))
+        unused = list(range(len(values.padded_shape)))
+        for axis in axes:
+            alike = [own for own in unused if values.padded_shape[own] == kind.shape[axis]]
+            if not alike:
+                return None
+            # Channels that are as many as the positions are never padded.
+            is_padded = (values.shapes[:, alike] < kind.shape[axis]).any(0)
+            sizes[:, axis] = values.shapes[:, unused.pop(unused.index(alike[is_padded.argmax()]))]
+        return Extent(kind.shape, 0, sizes, axes)
 
     def pad(self, x: Any) -> PaddedInputs:
         """One batch, padded to the shapes of its `Ragged`s, or else to its longest examples."""
@@ -242,6 +294,23 @@ class Padder:
             if not any(None in shape for shape in found):
                 return found
         return [kind.shape for kind in self._network.at(shapes)[1]]
+
+
+def _unclear_lengths(mask: TensorSpec) -> ValueError:
+    return ValueError(f"x: it is not clear which lengths the mask {mask.name!r} is for. Give it with the others.")
+
+
+def _filled(sizes: Any, shape: Ints, axis: int, real: Any, padded: float, dtype: np.dtype) -> Any:
+    """An array that is `real` up to each example's size on `axis`, and `padded` from there on."""
+    xp = sizes.__array_namespace__()
+    positions = np.indices(shape, np.int32, sparse=True)[axis]
+    is_real = sizes.reshape(-1, *(1,) * (len(shape) - 1)) > positions
+    return xp.broadcast_to(xp.where(is_real, xp.asarray(real, dtype), xp.asarray(padded, dtype)), shape)
+
+
+def masks_of(extents: Sequence[Extent | None], count: int) -> tuple[np.ndarray, ...]:
+    """Each output's `Extent.mask`, or a vector for one that has no padding."""
+    return tuple([extent.mask() if extent and extent.axes else np.ones(count, np.float32) for extent in extents])
 
 
 def _own_shapes(values: Any, axis: int | None, count: int) -> Sequence[Ints]:

@@ -9,6 +9,7 @@ from mstrain.data.ragged import Ragged, array_or_ragged, differs_in_length, map_
 from mstrain.graph import TensorType
 from mstrain.passes.branches import Choices
 from mstrain.session.network.core import Network
+from mstrain.session.network.padding import masks_of
 from mstrain.session.objectives.base import Arrays, BaseObjective, Extents
 from mstrain.session.objectives.padded_labels import require_lengths
 
@@ -88,11 +89,10 @@ def _padded_batch(
     weights = map_parts(lambda values: _padded_weights(values, as_tuple(y)), sample_weight)
     batch = _batch(network, objective, inputs, objective.padded(as_tuple(y), extents), weights, class_weight)
     outputs = network.at(tuple([array.shape for array in inputs]), batch.choices)[1]
-    unpadded = np.ones(len(batch.labels[0]), np.float32)
     return batch._replace(
         weights=objective.without_padding(batch.weights, batch.labels, outputs, extents),
         y=y,
-        masks=tuple([extent.mask() if extent and extent.axes else unpadded for extent in extents]),
+        masks=masks_of(extents, len(batch.labels[0])),
         extents=extents,
     )
 

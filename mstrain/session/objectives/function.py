@@ -16,6 +16,7 @@ from mstrain.graph import RANDOM_KEY, Builder, Graph, TensorSpec, TensorType, na
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
 from mstrain.session.objectives.base import Arrays, BaseObjective, LossOperands, Types
+from mstrain.session.objectives.nested import BatchForm, leaf_names
 
 TRAINED, REFERENCE, FIRST_CALLED = range(3)
 """The numbers of the models in a trace. Those of `net.call` count on from the last."""
@@ -62,41 +63,68 @@ batching.primitive_batchers[_pass] = lambda *inputs, **params: _refuse_inside("j
 class Net:
     """The `net` of an objective. Inputs go in order, by name, or as one tuple or dict; outputs come as from `predict`."""
 
-    def __init__(self, network: Network, number_of: Callable[[Network], int], key: Any) -> None:
-        self._network, self._number_of, self._key = network, number_of, key
+    def __init__(
+        self, network: Network, number_of: Callable[[Network], int], key: Any, sizes: Mapping[int, Any]
+    ) -> None:
+        """`sizes` holds those of the examples in each padded array of the batch, by its `id`."""
+        self._network, self._number_of, self._key, self._sizes = network, number_of, key, sizes
         self._streams = itertools.count(_KEY_STREAM)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run the model. All calls share its weights."""
-        return _run("net", self._network, TRAINED, inputs, named)
+        return _run("net", self._network, TRAINED, inputs, named, self._sizes)
 
     def reference(self, /, *inputs: Any, **named: Any) -> Any:
         """Run the model as it was at `compile`, in inference mode."""
-        return _run("net.reference", self._network, REFERENCE, inputs, named)
+        return _run("net.reference", self._network, REFERENCE, inputs, named, self._sizes)
 
     def call(self, other: Any, /, *inputs: Any, **named: Any) -> Any:
         """Run the `Model` `other` in inference mode. Gradients reach its inputs, and not its weights."""
         network = getattr(other, "_network", None)
         if not isinstance(network, Network):
             raise TypeError(f"net.call: expected a Model and then its inputs, got {type(other).__name__}")
-        return _run("net.call", network, self._number_of(network), inputs, named)
+        return _run("net.call", network, self._number_of(network), inputs, named, self._sizes)
 
     def random_key(self) -> Any:
         """A key for `jax.random` that differs in each call and step."""
         return jax.random.fold_in(jax.random.wrap_key_data(self._key, impl="threefry2x32"), next(self._streams))
 
 
-def _run(caller: str, network: Network, number: int, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+def _by_input(
+    caller: str, network: Network, inputs: Sequence[Any], named: Mapping[str, Any], sizes: Mapping[int, Any]
+) -> list[Any]:
+    """An array for each input. The batch's padded arrays get the model's padding, and any masks that are left out."""
     names = network.inputs.names
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         named = {**inputs[0], **named}
         inputs = inputs[1:]
     elif len(inputs) == 1 and isinstance(inputs[0], tuple):
         inputs = inputs[0]
-    if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
+    lacks_masks = sizes and not named and len(inputs) == len(network.padder.data_inputs)
+    given = dict(zip([spec.name for spec in network.padder.data_inputs] if lacks_masks else names, inputs))
+    is_clear = len(given) == len(inputs) and given.keys().isdisjoint(named) and set(named) <= set(names)
+    given |= named
+    if is_clear and (padded := {name: sizes[id(x)] for name, x in given.items() if id(x) in sizes}):
+        ranks = {spec.name: len(spec.shape) for spec in network.inputs.specs}
+        given = network.padder.completed(given, {x: own for x, own in padded.items() if given[x].ndim == ranks[x]})
+    if not is_clear or len(given) < len(names):
         got = f"{len(inputs)} in order" + (f" and {list(named)} by name" if named else "")
-        raise ValueError(f"{caller}: expected one array for each of the inputs {list(names)}, got {got}")
-    given = (*inputs, *(named[name] for name in names[len(inputs) :]))
+        advice = (
+            ". A mask is filled only for a list of examples, passed on unchanged." if network.padder.has_masks else ""
+        )
+        raise ValueError(f"{caller}: expected one array for each of the inputs {list(names)}, got {got}{advice}")
+    return [given[name] for name in names]
+
+
+def _run(
+    caller: str,
+    network: Network,
+    number: int,
+    inputs: Sequence[Any],
+    named: Mapping[str, Any],
+    sizes: Mapping[int, Any],
+) -> Any:
+    given = _by_input(caller, network, inputs, named, sizes)
     arrays = [_converted(caller, spec, jnp.asarray(x)) for spec, x in zip(network.inputs.specs, given)]
     shapes = tuple(array.shape for array in arrays)
     try:
@@ -153,14 +181,16 @@ class TracedLoss(BaseObjective):
     def label_weights(self, labels: Arrays, outputs: Types, weights: np.ndarray) -> np.ndarray:
         return weights  # `attach` checks them
 
-    def trace(
-        self, network: Network, number_of: Callable[[Network], int], structure: Any, leaves: Sequence[TensorSpec]
-    ) -> TracedFunction:
-        """Trace the function on a batch of this `structure`. `number_of` numbers the other models that it calls."""
+    def trace(self, network: Network, number_of: Callable[[Network], int], form: BatchForm) -> TracedFunction:
+        """Trace the function on a batch of this `form`. `number_of` numbers the other models that it calls."""
         from mstrain.formats.jaxpr.functions import NestedMarkerError, translate
 
+        leaves = [TensorSpec(name, *kind) for name, kind in zip(leaf_names(form), form.leaves)]
+        count = form.structure.num_leaves
+
         def losses(key: Any, *arrays: Any) -> Any:
-            result = self.function(Net(network, number_of, key), jax.tree.unflatten(structure, arrays))
+            sizes = {id(arrays[position]): own for position, own in zip(form.padded, arrays[count:])}
+            result = self.function(Net(network, number_of, key, sizes), form.structure.unflatten(arrays[:count]))
             if not isinstance(result, jax.Array) or not jnp.issubdtype(result.dtype, jnp.floating) or not result.size:
                 got = f"{result.dtype}{result.shape}" if isinstance(result, jax.Array) else type(result).__name__
                 raise TypeError(
@@ -172,7 +202,7 @@ class TracedLoss(BaseObjective):
         try:
             jaxpr = jax.make_jaxpr(losses)(jax.ShapeDtypeStruct((2,), np.uint32), *kinds)
         except Exception as error:
-            given = ", ".join(f"{leaf.name} {leaf.dtype}{leaf.shape}" for leaf in leaves)
+            given = ", ".join(f"{leaf.name} {leaf.dtype}{leaf.shape}" for leaf in leaves[:count])
             error.add_note(f"In {self.label}, a function (net, batch) written with jax.numpy, on {given}.")
             raise
         try:

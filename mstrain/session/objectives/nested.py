@@ -2,14 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from mstrain.data.dataset import LABEL_NAMES
-from mstrain.data.ragged import array_or_ragged
-from mstrain.graph import narrow
+from mstrain.data.ragged import Ragged, array_or_ragged
+from mstrain.graph import TensorType, narrow
 
 
 def nested_arrays(data: Any, place: str) -> Any:
@@ -34,16 +34,37 @@ def _holds_parts(data: Any) -> bool:
     return all(getattr(item, "ndim", 0) for item in data) and len({len(item) for item in data}) == 1
 
 
-def narrowed(batch: Any) -> tuple[tuple[np.ndarray, ...], Any]:
-    """The leaves of `nested_arrays` in the types that steps compute in, and their structure."""
-    leaves, structure = jax.tree.flatten(batch)
-    return tuple([narrow(leaf, "batch") for leaf in leaves]), structure
+class BatchForm(NamedTuple):
+    """What an objective is traced for. A micro-batch has its batch's form.
+
+    Attributes:
+        leaves: The types of the arrays in the `structure`, and then of the examples' sizes in each padded one.
+        padded: The positions of the arrays that are padded.
+    """
+
+    structure: Any
+    leaves: tuple[TensorType, ...]
+    padded: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return next(kind.shape[0] for kind in self.leaves if kind.shape)
 
 
-def leaf_names(structure: Any) -> tuple[str, ...]:
+def flattened(batch: Any) -> tuple[tuple[np.ndarray, ...], BatchForm]:
+    """The leaves of `nested_arrays` in the types that steps compute in, and their form."""
+    given, structure = jax.tree.flatten(batch)
+    padded = tuple([position for position, leaf in enumerate(given) if isinstance(leaf, Ragged)])
+    leaves = [narrow(leaf, "batch") for leaf in given] + [given[at].shapes.astype(np.int32) for at in padded]
+    return tuple(leaves), BatchForm(structure, tuple([TensorType(leaf.shape, leaf.dtype) for leaf in leaves]), padded)
+
+
+def leaf_names(form: BatchForm) -> tuple[str, ...]:
     """How the function spells each leaf, such as "batch[0]['ids']"."""
+    structure = form.structure
     paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
-    return tuple(f"<batch{jax.tree_util.keystr(path)}>" for path, _ in paths)
+    names = [f"batch{jax.tree_util.keystr(path)}" for path, _ in paths]
+    return (*(f"<{name}>" for name in names), *(f"<sizes of {names[position]}>" for position in form.padded))
 
 
 def labels_in(batch: Any, outputs: Collection[str]) -> Any:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from mstrain.session.network.inputs import Inputs
 from mstrain.session.objectives.base import Arrays, LossOperands, Types
 from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.objectives.function import FIRST_CALLED, REFERENCE, TRAINED, TracedFunction, TracedLoss
-from mstrain.session.objectives.nested import leaf_names
+from mstrain.session.objectives.nested import BatchForm
 from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, ProgramSpec
 from mstrain.session.training.composition import IN_PASS, Composition, compose
@@ -32,17 +32,6 @@ from mstrain.session.training.feature_cache import CacheScope
 from mstrain.session.training.frozen_models import Borrowing, ReferenceModel, borrowed
 from mstrain.session.training.setup import Setup
 from mstrain.session.training.step_specs import StepSpecs
-
-
-class BatchForm(NamedTuple):
-    """What an objective is traced for: a batch's structure and its leaves' types. A micro-batch has its batch's form."""
-
-    structure: Any
-    leaves: tuple[TensorType, ...]
-
-    @property
-    def size(self) -> int:
-        return next(kind.shape[0] for kind in self.leaves if kind.shape)
 
 
 @dataclass
@@ -109,8 +98,7 @@ class ObjectiveSpecs(StepSpecs):
         return FIRST_CALLED + self._called.index(network)
 
     def _trace(self, form: BatchForm) -> TracedFunction:
-        leaves = [TensorSpec(name, *kind) for name, kind in zip(leaf_names(form.structure), form.leaves)]
-        return cast(TracedLoss, self.objective).trace(self.network, self._number_of, form.structure, leaves)
+        return cast(TracedLoss, self.objective).trace(self.network, self._number_of, form)
 
     def _refuse_all_pairs(self, form: BatchForm) -> None:
         """Square losses are a column broadcast against a row, unless another batch size shows them to be chance."""
@@ -120,7 +108,7 @@ class ObjectiveSpecs(StepSpecs):
             for kind in form.leaves
         )
         try:
-            shape = self._trace(BatchForm(form.structure, tuple(leaves))).shape
+            shape = self._trace(form._replace(leaves=tuple(leaves))).shape
         except (TypeError, ValueError):
             return
         if shape[:2] == (count, count):
@@ -222,7 +210,7 @@ class ObjectiveSpecs(StepSpecs):
         if types.inputs != form.leaves:
             graph, shape = cast(Graph, composed.any_batch), (types.size, *shape[1:])
         names, builder = self.input_names(types), Builder.extending(graph)
-        weights = names[len(types.inputs) + len(types.labels) :]
+        weights = names[len(types.inputs) + len(types.labels) :][: len(types.weights)]
         if weights or shape[:1] == (types.size,):
             operands = LossOperands((), weights, [TensorType(shape, np.dtype(np.float32))], (), types.weights)
             loss = self.objective.attach(builder, graph, operands)

@@ -125,7 +125,7 @@ class StepSpecs:
             return training.labels
         return tuple(f"<labels {position}>" for position in range(len(types.labels)))
 
-    def _outputs_read(self, meter: Meter) -> Sequence[int]:
+    def outputs_read(self, meter: Meter) -> Sequence[int]:
         """A meter on the host gets what `predict` returns, unless it was given for one output."""
         outputs, position = self.network.graph.outputs, self.objective.position
         if meter.output is not None:
@@ -135,7 +135,7 @@ class StepSpecs:
     @property
     def shown(self) -> list[int]:
         """The positions of the outputs that a step hands to meters on the host, or to the next step."""
-        measured = {at for meter in self.meters if not meter.batch_sums for at in self._outputs_read(meter)}
+        measured = {at for meter in self.meters if not meter.batch_sums for at in self.outputs_read(meter)}
         return sorted(measured.union(self.network.graph.outputs.index(link.output) for link in self.setup.carry))
 
     def metric_places(self, types: BatchTypes) -> list[MeterPlace]:
@@ -143,7 +143,7 @@ class StepSpecs:
         y_pred, y = ([jax.ShapeDtypeStruct(*kind) for kind in side] for side in (outputs, types.labels))
         places, start = [], REPORT_HEAD + 2 * len(self.objective.term_names)
         for meter in self.meters:
-            place = MeterPlace(None, (), self._outputs_read(meter), self.objective.labels_of(meter.output, len(y)))
+            place = MeterPlace(None, (), self.outputs_read(meter), self.objective.labels_of(meter.output, len(y)))
             if meter.batch_sums:
                 scored = one_or_tuple([y_pred[position] for position in place.outputs])
                 sums = jax.eval_shape(meter.batch_sums, scored, *y[place.labels])
@@ -164,9 +164,9 @@ class StepSpecs:
         sums, masks = [], _real_masks(types)
         for meter in self.meters:
             if meter.batch_sums:
-                scored = [predictions[position] for position in self._outputs_read(meter)]
+                scored = [predictions[position] for position in self.outputs_read(meter)]
                 own = labels[self.objective.labels_of(meter.output, len(labels))]
-                function, mask = meter.batch_sums, masks[self._outputs_read(meter)[0]] if masks else ""
+                function, mask = meter.batch_sums, masks[self.outputs_read(meter)[0]] if masks else ""
                 if mask:
                     function, own = _MaskedSums(function), (*own, mask)
                 sums.append(builder.add("Apply", *scored, *own, name=meter.name, function=function))

@@ -16,7 +16,7 @@ from mstrain.session.meters import Meter, Outcome, Totals, summed_loss
 from mstrain.session.network.adaptation import Adaptation
 from mstrain.session.network.core import Network
 from mstrain.session.network.inputs import one_or_tuple
-from mstrain.session.objectives.base import Extents
+from mstrain.session.objectives.base import Arrays, Extents, Types
 from mstrain.session.objectives.batch import Batch, check_batch
 from mstrain.session.objectives.choice import adopt, place_loss
 from mstrain.session.objectives.summed import SummedLoss, UnplacedLoss
@@ -126,6 +126,23 @@ class TrainSession:
         return check_batch(self.network, self.specs.objective, x, y, sample_weight, class_weight)._replace(
             carried=carried
         )
+
+    def check_measured(self, labels: Arrays, outputs: Types) -> None:
+        """Refuse the labels that only a metric reads, which would otherwise fail after their step."""
+        for meter in (meter for meter in self.meters if meter.checks_labels):
+            shapes = [outputs[position].shape for position in self.specs.outputs_read(meter)]
+            try:
+                meter.check_labels(shapes, labels[self.specs.objective.labels_of(meter.output, len(labels))])
+            except ValueError as error:
+                if meter.output is not None:
+                    error.args = (f"y[{meter.output!r}]: {error}",)
+                raise
+
+    def check_with_metrics(self, x: Any, y: Any, sample_weight: Any = None, class_weight: Any = None) -> Batch:
+        batch = self.check(x, y, sample_weight, class_weight)
+        if any(meter.checks_labels for meter in self.meters):
+            self.check_measured(batch.labels, self.specs.output_types(batch.types))
+        return batch
 
     def _place_loss(self, y: Any) -> None:
         """Put one named loss on the outputs that a dict of labels names, if `compile` left them open."""
