@@ -208,6 +208,12 @@ class JoinedLoader(Loader):
         masked._parts = tuple(part.masked_by(with_masks) for part in self._parts)
         return masked
 
+    def carrying_order(self, batch_size: int) -> None:
+        if any(part.carrying_order(batch_size) is not None for part in self._parts):
+            raise ValueError(
+                f"{self._source}: a carried state would pass from one series to the next. Fit on each in turn."
+            )
+
     def _shares(self, indices: np.ndarray | None) -> list[np.ndarray]:
         chosen = np.arange(len(self)) if indices is None else np.asarray(indices)
         return [

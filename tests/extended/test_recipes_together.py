@@ -72,6 +72,15 @@ def test_pairs_of_texts_of_different_lengths(kind, is_given):
     assert_same_weights(model, module)
 
 
+def test_a_batch_whose_texts_have_one_length_gets_its_masks_too():
+    left, right = [[2, 3], [4, 5]], [np.array([6, 7, 8]), np.array([9, 2, 3])]
+    model = Model.from_torch(Encoder(MASKS["ones"][0]), np.array(left), np.ones((2, 2), np.int64))
+    model.compile("sgd", Objective(contrast))
+    expected = model.evaluate((left, right), **QUIET)["loss"]
+    assert model.evaluate([(left, right)], **QUIET)["loss"] == pytest.approx(expected)
+    assert model.train_step((left, right)) == pytest.approx(expected)
+
+
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -117,7 +126,10 @@ def test_windows_carry_a_state_along_the_series_with_averaged_weights():
     model.compile(Optimizer("adam", ema=0.5), "mse", learning_rate=0.05, carry={"state": "next_state"})
     with pytest.raises(ValueError, match="Give stride=5"):
         model.fit(Windows(series, 5, horizon=5), **QUIET)
-    model.fit(Windows(series, 5, stride=5, horizon=5), batch_size=4, **QUIET)
+    windows = Windows(series, 5, stride=5, horizon=5)
+    with pytest.raises(ValueError, match="from one series to the next"):
+        model.fit(windows + windows, **QUIET)
+    model.fit(windows, batch_size=4, **QUIET)
 
     average, state = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.5)), torch.zeros(1, 4, 8)
     optimizer = torch.optim.Adam(module.parameters(), 0.05)

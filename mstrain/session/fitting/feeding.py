@@ -82,7 +82,11 @@ def labelled_batches(
             raise ValueError(
                 f"{option}: {name} is a stream, which keeps its own order and batches. Pass arrays, or leave {option} out."
             )
-        return objective_data.stream_of(preprocessor, name) if has_objective else stream_of(network, preprocessor, name)
+        return (
+            objective_data.stream_of(network, preprocessor, name)
+            if has_objective
+            else stream_of(network, preprocessor, name)
+        )
     elif has_objective:
         dataset = objective_data.in_memory(network, preprocessor, y, name)
     else:

@@ -17,13 +17,16 @@ from mstrain.data.ragged import Ragged, array_or_ragged, outline
 from mstrain.session.fitting.data_checks import blamed, check_loader_labels
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import Batch
-from mstrain.session.objectives.nested import nested_arrays
+from mstrain.session.objectives.nested import nested_arrays, with_lists_kept
 from mstrain.session.training.objective_session import ObjectiveSession
 from mstrain.session.training.train_session import TrainSession
 
 
-def prepared(preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
+def prepared(network: Network, preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
     """One batch under the model's recorded preprocessing, which applies to an `x` that is one array or frame."""
+    if network.padder.has_masks:
+        rank = len(network.padder.data_inputs[0].shape) - 1
+        x, y = with_lists_kept(x, rank, "x"), with_lists_kept(y, rank, "y")
     x = nested_arrays(x, "x") if isinstance(x, list) else x
     ready, y = preprocessor.batch(() if _is_nested(x) else x, y)
     return x if _is_nested(x) else ready, y
@@ -31,7 +34,8 @@ def prepared(preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
 
 def one_batch(session: TrainSession, preprocessor: Preprocessor, x: Any, y: Any, sample_weight: Any) -> Batch:
     """The arguments of `train_step` or `gradients`, under any loss."""
-    x, y = prepared(preprocessor, x, y) if isinstance(session, ObjectiveSession) else preprocessor.batch(x, y)
+    has_objective = isinstance(session, ObjectiveSession)
+    x, y = prepared(session.network, preprocessor, x, y) if has_objective else preprocessor.batch(x, y)
     return session.check(x, y, sample_weight)
 
 
@@ -63,8 +67,8 @@ class WholeBatches(Stream):
         return RawBatch(*self.prepare(x, y))
 
 
-def stream_of(preprocessor: Preprocessor, name: str) -> Stream:
-    return WholeBatches(preprocessor.data, name, prepare=functools.partial(prepared, preprocessor))
+def stream_of(network: Network, preprocessor: Preprocessor, name: str) -> Stream:
+    return WholeBatches(preprocessor.data, name, prepare=functools.partial(prepared, network, preprocessor))
 
 
 class NestedArrays(Arrays):

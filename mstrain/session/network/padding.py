@@ -62,6 +62,8 @@ class PaddedInputs(NamedTuple):
 
 def has_lists(x: Any) -> bool:
     """A quick first test of whether `x` may need padding."""
+    if type(x) is np.ndarray and not x.dtype.hasobject:
+        return False
     for part in x if isinstance(x, tuple) else parts(x):
         if type(part) is np.ndarray and not part.dtype.hasobject:
             continue

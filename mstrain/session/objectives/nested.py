@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mstrain.data.dataset import LABEL_NAMES
-from mstrain.data.ragged import Ragged, array_or_ragged
+from mstrain.data.ragged import Ragged, array_or_ragged, outline
 from mstrain.graph import TensorType, narrow
 
 
@@ -23,6 +23,17 @@ def nested_arrays(data: Any, place: str) -> Any:
         parts = [nested_arrays(part, f"{place}[{position}]") for position, part in enumerate(data)]
         return type(data)(*parts) if hasattr(data, "_fields") else tuple(parts)
     return data if type(data) is np.ndarray and data.dtype.kind in "biuf" else array_or_ragged(place, data)
+
+
+def with_lists_kept(data: Any, rank: int, place: str) -> Any:
+    """`data` with a `Ragged` for each list of examples of this `rank`, which need their mask even at one length."""
+    if isinstance(data, Mapping):
+        return {key: with_lists_kept(part, rank, f"{place}[{key!r}]") for key, part in data.items()}
+    if isinstance(data, tuple) and not hasattr(data, "_fields"):
+        return tuple(with_lists_kept(part, rank, f"{place}[{position}]") for position, part in enumerate(data))
+    # A list of PyTorch's tensors is what its DataLoader makes of a tuple.
+    is_examples = isinstance(data, list) and all(isinstance(item, list | np.ndarray) for item in data)
+    return Ragged.of(place, data) if is_examples and len(outline(data)) == rank + 1 else data
 
 
 def _holds_parts(data: Any) -> bool:
