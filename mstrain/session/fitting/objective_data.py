@@ -11,17 +11,22 @@ import numpy as np
 
 from mstrain.data.batches import Arrays, Batches, Indexed, Labelled, RawBatch, Stream
 from mstrain.data.dataset import Dataset
+from mstrain.data.loader import Loader
 from mstrain.data.preprocessing import Preprocessor, Rows
-from mstrain.data.ragged import array_or_ragged
+from mstrain.data.ragged import Ragged, array_or_ragged, outline
+from mstrain.session.fitting.data_checks import blamed, check_loader_labels
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.batch import Batch
-from mstrain.session.objectives.nested import nested_arrays
+from mstrain.session.objectives.nested import nested_arrays, with_lists_kept
 from mstrain.session.training.objective_session import ObjectiveSession
 from mstrain.session.training.train_session import TrainSession
 
 
-def prepared(preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
+def prepared(network: Network, preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
     """One batch under the model's recorded preprocessing, which applies to an `x` that is one array or frame."""
+    if network.padder.has_masks:
+        rank = len(network.padder.data_inputs[0].shape) - 1
+        x, y = with_lists_kept(x, rank, "x"), with_lists_kept(y, rank, "y")
     x = nested_arrays(x, "x") if isinstance(x, list) else x
     ready, y = preprocessor.batch(() if _is_nested(x) else x, y)
     return x if _is_nested(x) else ready, y
@@ -29,7 +34,8 @@ def prepared(preprocessor: Preprocessor, x: Any, y: Any) -> tuple[Any, Any]:
 
 def one_batch(session: TrainSession, preprocessor: Preprocessor, x: Any, y: Any, sample_weight: Any) -> Batch:
     """The arguments of `train_step` or `gradients`, under any loss."""
-    x, y = prepared(preprocessor, x, y) if isinstance(session, ObjectiveSession) else preprocessor.batch(x, y)
+    has_objective = isinstance(session, ObjectiveSession)
+    x, y = prepared(session.network, preprocessor, x, y) if has_objective else preprocessor.batch(x, y)
     return session.check(x, y, sample_weight)
 
 
@@ -61,8 +67,8 @@ class WholeBatches(Stream):
         return RawBatch(*self.prepare(x, y))
 
 
-def stream_of(preprocessor: Preprocessor, name: str) -> Stream:
-    return WholeBatches(preprocessor.data, name, prepare=functools.partial(prepared, preprocessor))
+def stream_of(network: Network, preprocessor: Preprocessor, name: str) -> Stream:
+    return WholeBatches(preprocessor.data, name, prepare=functools.partial(prepared, network, preprocessor))
 
 
 class NestedArrays(Arrays):
@@ -81,21 +87,25 @@ class NestedArrays(Arrays):
         return self.take
 
 
-def in_memory(preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
+def in_memory(network: Network, preprocessor: Preprocessor, y: Any, name: str) -> Dataset:
     x, y, found = preprocessor.whole(y)
     if isinstance(x, Dataset):
         return Labelled(x, nested_arrays(y, "y"), found)
     x = preprocessor.data if _is_nested(preprocessor.data) else x
-    return NestedArrays(_examples(x, name), _examples(y, "y"), found)
+    return NestedArrays(_examples(network, x, name), _examples(network, y, "y"), found)
 
 
-def _examples(data: Any, place: str) -> Any:
+def _examples(network: Network, data: Any, place: str) -> Any:
     """Here a list holds examples, where in a batch it holds parts."""
     if isinstance(data, Mapping):
-        data = {key: _examples(part, f"{place}[{key!r}]") for key, part in data.items()}
+        data = {key: _examples(network, part, f"{place}[{key!r}]") for key, part in data.items()}
     elif isinstance(data, tuple) and not hasattr(data, "_fields"):
-        data = tuple(_examples(part, f"{place}[{position}]") for position, part in enumerate(data))
-    return nested_arrays(array_or_ragged(place, data) if isinstance(data, list) else data, place)
+        data = tuple(_examples(network, part, f"{place}[{position}]") for position, part in enumerate(data))
+    elif isinstance(data, list):
+        # Examples that happen to have one length still need their mask.
+        is_masked = len(outline(data)) > 1 and network.padder.has_masks
+        data = Ragged.of(place, data) if is_masked else array_or_ragged(place, data)
+    return nested_arrays(data, place)
 
 
 def objective_digests(session: TrainSession, batches: Batches) -> tuple[Any, Any]:
@@ -112,11 +122,19 @@ def objective_digests(session: TrainSession, batches: Batches) -> tuple[Any, Any
 
 
 def checked(session: ObjectiveSession, batches: Indexed) -> Indexed:
-    """Before any step, trace the function on the first and the last batch, and check all ids that are in memory."""
+    """Before any step, trace the function on the first and the last batch, and check the ids and labels in memory."""
     is_in_memory, rows = isinstance(batches.dataset, Arrays), batches.rows()
     sample = batches if is_in_memory else dataclasses.replace(batches, dataset=batches.dataset.fitted_to(rows[0]))
     form = session.check(*sample.batch(rows[0])).choices
-    has_ids = is_in_memory and any(session.specs.composed(form).inputs.hold_ids)
-    for others in rows[1:] if has_ids else rows[1:][-1:]:
-        session.check(*sample.batch(others))
+    composed = session.specs.composed(form)
+    checks_labels = any(meter.checks_labels for meter in session.meters)
+    in_full = is_in_memory and (checks_labels or any(composed.inputs.hold_ids))
+    for others in rows if in_full else rows[1:][-1:]:
+        batch = session.check(*sample.batch(others))
+        try:
+            session.check_measured(batch.labels, session.specs.output_types(batch.types))
+        except ValueError as error:
+            raise blamed(session, sample, others) or error from None
+    if checks_labels and isinstance(sample.dataset, Loader | Labelled):
+        check_loader_labels(session, sample.dataset, composed.outputs)
     return batches
