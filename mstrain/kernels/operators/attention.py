@@ -5,6 +5,7 @@ No array has two axes of tokens: the backward pass scores the keys again. The he
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,9 +115,9 @@ class _AttentionPlan:
         with c.loop(low, high, _BLOCK) as key:
             yield key, c.minimum(high - key, _BLOCK)
 
-    def masked(self, c: Code, place: _Place, key: Int, scores: list[Vector]) -> list[Vector]:
-        """Return a key's scores, with -inf for the queries that do not see it."""
-        results = []
+    def masked(self, c: Code, place: _Place, first: Int, number: Index, scores: list[Vector]) -> list[Vector]:
+        """Return the scores of a key in the block from `first` on, with -inf for the queries that do not see it."""
+        key, results = first + number, []
         for start, score in zip(self.panels.starts, scores):
             distance = c.load_ints(c[self._positions] + start) - key
             if self.causal:
@@ -158,9 +159,7 @@ def attention(target: Target, *operands: Any, **options: Any) -> list[Tensor]:
         c.fill(c[mixed], width * panels.size)
         for first, count in plan.seen_blocks(c, place):
             panels.score(c, plan.block(c, place, plan.key, features, first, count), c[queries], c[scores])
-            kept = panels.soften(
-                c, c[scores], count, c[running], lambda key, some, first=first: plan.masked(c, place, first + key, some)
-            )
+            kept = panels.soften(c, c[scores], count, c[running], partial(plan.masked, c, place, first))
             panels.mix(c, plan.block(c, place, plan.value, width, first, count), c[scores], c[mixed], kept)
         totals = c[running] + panels.size
         panels.store(c, totals, [(1.0 / total).where(~total.equals(0.0)) for total in panels.load(c, totals)])
@@ -224,7 +223,7 @@ def attention_gradients(
             panels.score(c, plan.block(c, place, plan.value, width, first, count), c[incoming_panel], c[slopes])
             with c.loop(count) as key:
                 own, slope = c[scores] + key * panels.size, c[slopes] + key * panels.size
-                seen = zip(plan.masked(c, place, first + key, panels.load(c, own)), tops, inverses)
+                seen = zip(plan.masked(c, place, first, key, panels.load(c, own)), tops, inverses)
                 parts = [functions.exp_of_non_positive(score - top) * inverse for score, top, inverse in seen]
                 panels.store(c, own, parts)
                 terms = zip(parts, panels.load(c, slope), panels.load(c, c[means]))
