@@ -184,7 +184,7 @@ def memory(folder: str) -> None:
 
 def large(folder: str) -> None:
     apart(write_large, path := f"{folder}/large.gguf")
-    for budget in (None, "400MB"):
+    for budget in (None, "2GB"):
         found = apart(our_steps, [1, 512], 2, path, budget)
         report(f"1.1 billion weights in Q4_0 on 512 tokens, budget {budget}: peak RSS, MiB", found["peak"])
         report("A step of that, s", found["later"], digits=1)

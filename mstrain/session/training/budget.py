@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mstrain import checks
+from mstrain.graph import Graph, Quantized
 from mstrain.session.programs.program import Runnable
+from mstrain.session.store import Store
 
 _ATTEMPTS = 5
 _LEAST_SHARE = 0.15  # rematerialisation seldom gets below this share of the activations
 _OVERHEAD = 1.04  # memory comes in whole pages, some of them huge
 _LAST_SHARES = (0.33, 0.0)  # keeping the fewest activations does not always give the smallest peak
 _MARGIN = 0.02  # of the budget, so that a second attempt does not miss narrowly
+_LARGE_WEIGHTS = 400e6  # bytes; about what a process that trains takes for all else
+_ROOM_BESIDE_WEIGHTS = 0.6  # of their bytes
 
 
 class MemoryPlan(NamedTuple):
@@ -63,6 +67,19 @@ class StepCosts:
         """The sizes of micro-batch that split a batch evenly, largest first."""
         counts = range(1, self.batch_size + 1) if self.can_split else [1]
         return sorted({math.ceil(self.batch_size / count) for count in counts}, reverse=True)
+
+
+def default_room(graph: Graph, store: Store) -> float:
+    """The bytes that a training step without a budget aims at.
+
+    Whoever keeps a large language model in fewer than 8 bits is short of memory, and its activations would outgrow
+    its weights.
+    """
+    packed = sum(
+        value.nbytes for value in store.values.values() if isinstance(value, Quantized) and value.encoding.bits
+    )
+    is_large = packed > _LARGE_WEIGHTS and any(node.op == "Attention" for node in graph.nodes)
+    return _ROOM_BESIDE_WEIGHTS * packed if is_large else math.inf
 
 
 def choose_plan(costs: StepCosts, budget: int, build: Callable[[MemoryPlan], Runnable]) -> tuple[MemoryPlan, Runnable]:

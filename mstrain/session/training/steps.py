@@ -12,7 +12,7 @@ from mstrain.session.objectives.batch import Batch, BatchTypes
 from mstrain.session.programs.program import Program, Runnable
 from mstrain.session.programs.spec import Goal, accumulator
 from mstrain.session.store import blank
-from mstrain.session.training.budget import MemoryPlan, StepCosts, choose_plan
+from mstrain.session.training.budget import MemoryPlan, StepCosts, choose_plan, default_room
 from mstrain.session.training.micro_batches import MicroBatches
 from mstrain.session.training.step_specs import MeterPlace, StepSpecs
 from mstrain.session.training.transfer import AfterPrefix, TransferSession
@@ -99,6 +99,11 @@ class StepCache:
         costs, plan = self._costs(goal, types), MemoryPlan(types.size)
         if budget is None:
             program = self._program_for_plan(goal, types, plan)
+            if costs.gradients and program.working_bytes > (
+                room := default_room(self._network.graph, self._network.store)
+            ):
+                plan = MemoryPlan(types.size, int(100 * room / program.working_bytes) / 100)
+                program = self._program_for_plan(goal, types, plan)
         else:
             plan, program = choose_plan(costs, budget, functools.partial(self._program_for_plan, goal, types))
             # Steps that are compiled later may need more of what is left.
@@ -137,8 +142,9 @@ class StepCache:
 
     def _single_program(self, goal: Goal, types: BatchTypes, kept_share: float) -> Runnable:
         spec = self._specs.for_batch(goal, types)
+        spec = dataclasses.replace(spec, kept_share=kept_share)
         if self._setup.memory_budget:
             # No weight counts as frozen, or every program would keep its own prepared copy of it.
-            spec = dataclasses.replace(spec, frozen=frozenset(), kept_share=kept_share)
+            spec = dataclasses.replace(spec, frozen=frozenset())
         prefix, spec = self.transfer.split(spec, self._specs.cache_scope(types))
         return self._specs.bound(AfterPrefix(self.transfer, prefix, Program(spec)) if prefix else Program(spec), types)

@@ -8,6 +8,7 @@ from mstrain import kernels
 from mstrain.metrics import TopKAccuracy
 from mstrain.session.programs import compiler
 from mstrain.session.programs.schedule import schedule
+from mstrain.session.training import budget
 from tests.formats.hugging_face.files import llama_folder
 from tests.kernels.graph_cases import left_to_xla
 
@@ -89,8 +90,21 @@ def test_a_layer_keeps_neither_its_norms_nor_its_gate(tmp_path, steps):
 def test_a_budget_changes_no_gradient(tmp_path, steps):
     x = {name: np.concatenate([*array])[None] for name, array in X.items()}
     expected = decoder(tmp_path, layers=6, lora=mstrain.LoRA(2)).gradients(x, LABELS.reshape(1, -1))
-    budget = int(0.8 * schedule(steps[-1]).workspace.nbytes)
-    model = decoder(tmp_path, layers=6, lora=mstrain.LoRA(2), memory_budget=budget)
+    limit = int(0.8 * schedule(steps[-1]).workspace.nbytes)
+    model = decoder(tmp_path, layers=6, lora=mstrain.LoRA(2), memory_budget=limit)
     for name, gradient in model.gradients(x, LABELS.reshape(1, -1)).items():
         np.testing.assert_allclose(gradient, expected[name], atol=1e-7, rtol=1e-5, err_msg=name)
     assert left_to_xla(steps[-1]) == []
+
+
+def test_a_large_model_in_few_bits_keeps_fewer_activations_unless_it_has_a_budget(monkeypatch, tmp_path):
+    def stepped(kind, **options):
+        model = mstrain.Model.load(llama_folder(tmp_path, words=WORDS, width=32, layers=3)).quantize(kind)
+        model.compile("sgd", "cross_entropy", lora=mstrain.LoRA(2), **options)
+        losses = [model.train_step(X, LABELS) for _ in range(2)]
+        return "keeping all activations" in model.summary(), losses
+
+    monkeypatch.setattr(budget, "_LARGE_WEIGHTS", 1000)
+    (lean, losses), (roomy, expected) = stepped("int4"), stepped("int4", memory_budget="1GB")
+    assert (lean, roomy, stepped("int8")[0]) == (False, True, True)
+    assert losses == pytest.approx(expected, rel=1e-6)
