@@ -217,7 +217,8 @@ class Padder:
             arrays: By input, in NumPy or JAX.
             sizes: For those that are padded, the (examples, rank) sizes of their examples.
         """
-        inputs, lengths = dict(arrays), {}
+        inputs = dict(arrays)
+        lengths: dict[Dim, tuple[Any, int]] = {}
         for name, own in sizes.items():
             array, dims, code = arrays[name], self._dims[name], self._codes.get(name)
             dynamic = [axis for axis, dim in enumerate(dims) if axis and not isinstance(dim, int)]
