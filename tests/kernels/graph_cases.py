@@ -119,6 +119,32 @@ def blocked_attention_case(rng):
     return s.gradient_case(y, varied, ["Attention", "Rotary"])
 
 
+def long_attention_case(rng):
+    """As exporters spell it, with enough tokens to be joined."""
+    s, batch, groups, sharing = Sketch(rng), pick(rng, 1, 2), pick(rng, 1, 2), pick(rng, 1, 3)
+    length, size, heads = pick(rng, 256, 259), pick(rng, 4, 19), groups * sharing
+    keys = length + pick(rng, 0, 0, 9)
+    q, *others = varied = [s.random(batch, *shape, size) for shape in ((heads, length), (groups, keys), (groups, keys))]
+    copies = (s.add("Expand", s.add("Unsqueeze", x, axes=(2,)), shape=(1, 1, sharing, 1, 1)) for x in others)
+    k, v = (s.add("Reshape", x, shape=(batch, heads, keys, size)) for x in copies)
+    if pick(rng, False, True):
+        sides = q, s.add("Transpose", k, perm=(0, 1, 3, 2))
+        scores = s.add("MatMul", *(s.add("Mul", side, s.number(size**-0.25)) for side in sides))
+    else:
+        scores = s.add("Div", s.add("MatMul", q, k, transpose_b=True), s.number(size**0.5))
+    real, causal = np.arange(keys) >= rng.integers(99, size=(batch, 1, 1, 1)), np.tri(length, keys, dtype=bool)
+    sees, hidden = pick(rng, None, real, causal, real & causal, real & causal), pick(rng, -1e4, -3.4e38, -np.inf)
+    if sees is not None:
+        hidden = hidden if hidden < -1e4 or sees.any(-1).all() else -3.4e38  # or rounding would decide the shares
+        scores = s.add("Add", scores, s.given(np.where(sees, rng.normal(size=sees.shape), hidden).astype(np.float32)))
+    shares = s.add("Softmax", scores)
+    if hidden == -np.inf:
+        shares = s.add("Where", s.add("IsNaN", shares), s.number(0), shares)
+    case = s.gradient_case(y := s.add("MatMul", shares, v), varied)
+    assert "Softmax" not in {node.op for node in unfold(s.built(y), training=True).nodes}
+    return case
+
+
 def output_loss_case(rng):
     s, rows = Sketch(rng), pick(rng, (1,), (33,), (3, 50))
     features, classes, transposed = pick(rng, 1, 16, 37, 80), pick(rng, 2, 96, 250, 1003), pick(rng, True, False)
@@ -348,6 +374,7 @@ GRAPH_FAMILIES = {
     "volume": volume_case,
     "attention": attention_case,
     "blocked_attention": blocked_attention_case,
+    "long_attention": long_attention_case,
     "output_loss": output_loss_case,
     "rms_norm": rms_norm_case,
     "layer_norm": layer_norm_case,

@@ -6,13 +6,14 @@ No array has two axes of tokens: the backward pass scores the keys again. The he
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from mstrain.kernels.codegen import functions
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer, Variable
+from mstrain.kernels.codegen.totals import Maximum
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.token_panels import KeyBlock, TokenPanels
 from mstrain.kernels.sizes import ceil_div
@@ -21,6 +22,7 @@ from mstrain.kernels.tensor import Tensor
 
 _BLOCK = 48  # keys; the heights of all tiles divide it
 _NO_SEGMENT = 1 << 31
+_DROWNED = 1e30  # a bias so far below its row's highest is a mask
 
 
 class _Place(NamedTuple):
@@ -48,18 +50,26 @@ class _AttentionPlan:
         value: Tensor,
         segments: Tensor | None = None,
         start: Tensor | None = None,
+        bias: Tensor | None = None,
         *,
         scale: float,
         causal: bool = False,
         window: int = 0,
+        zeroes_unseen: bool = True,
     ) -> None:
-        self.scale, self.causal, self.window = scale, causal, window
+        """The arguments are those of the op `Attention`, and two for attention that a file spells out.
+
+        `bias` is added to the scores of all heads. Without `zeroes_unseen`, a query whose scores are all -inf gives NaN.
+        """
+        self.scale, self.causal, self.window, self.zeroes_unseen = scale, causal, window, zeroes_unseen
         self.examples, self.length, heads, self.features = query.shape
         _, self.keys, self.groups, self.value_features = value.shape
         self.sharing, self.stacks = heads // self.groups, self.examples * self.groups
         self.queries = self.length * self.sharing
         self.query, self.key, self.value = map(k.input, (query, key, value))
-        self.segments, self.start = (None if given is None else k.input(given) for given in (segments, start))
+        self.segments, self.start, self.bias = (None if x is None else k.input(x) for x in (segments, start, bias))
+        examples, _, rows, _ = (1, 1, 1, 1, *(() if bias is None else bias.shape))[-4:]
+        self._bias_strides = rows * self.keys * (examples > 1), self.keys * (rows > 1)
         self.panels = TokenPanels(k.target, self.queries)
         self.work = self.stacks * self.panels.count * self.panels.vectors * self.keys * 2 * self.features
         self._positions, self._own = (k.local(self.panels.size, dtype=np.int32) for _ in range(2))
@@ -88,6 +98,23 @@ class _AttentionPlan:
         assert self.segments
         return c[self.segments] + (place.stack // self.groups * self.keys + position)
 
+    def _bias_row(self, c: Code, place: _Place, position: Index) -> Pointer:
+        assert self.bias
+        return c[self.bias] + (place.stack // self.groups * self._bias_strides[0] + position * self._bias_strides[1])
+
+    def _not_drowned(self, c: Code, place: _Place, first: Int, last: Int) -> tuple[Int, Int]:
+        """Return the start and stop of the keys whose bias leaves them a share, for the queries at some positions."""
+        low, high = Variable(c.int(self.keys)), Variable(c.int(0))
+        with c.loop(first, (last if self._bias_strides[1] else first) + 1) as position:
+            row, highest = self._bias_row(c, place, position), Maximum(c)
+            for key, lanes in c.blocks(self.keys, c.width):
+                highest.add(c.load(row + key, lanes), lanes)
+            limit = highest.overall() - _DROWNED
+            for key, lanes in c.blocks(self.keys, c.width):
+                with c.when((~(c.load(row + key, lanes) < limit) & c.first_lanes(lanes)).any()):
+                    low.value, high.value = c.minimum(low.value, key), c.maximum(high.value, key + lanes)
+        return low.value, high.value
+
     def seen_blocks(self, c: Code, place: _Place) -> Iterator[tuple[Int, Int]]:
         """Loop from the first key that any of the queries sees to the last, as (first key, count)."""
         start = c.load_int(c[self.start]) if self.start else 0
@@ -112,6 +139,9 @@ class _AttentionPlan:
                 with c.when(segment.differs(0) & (segment >= least.value) & (segment <= most.value)):
                     first.value, stop.value = c.minimum(first.value, key), key + 1
             low, high = first.value, stop.value
+        if self.bias:
+            bounds = self._not_drowned(c, place, position(0), position(self.panels.size))
+            low, high = c.maximum(low, bounds[0]), c.minimum(high, bounds[1])
         with c.loop(low, high, _BLOCK) as key:
             yield key, c.minimum(high - key, _BLOCK)
 
@@ -119,7 +149,11 @@ class _AttentionPlan:
         """Return the scores of a key in the block from `first` on, with -inf for the queries that do not see it."""
         key, results = first + number, []
         for start, score in zip(self.panels.starts, scores):
-            distance = c.load_ints(c[self._positions] + start) - key
+            positions = c.load_ints(c[self._positions] + start)
+            distance = positions - key
+            if self.bias:
+                shifts = positions * self._bias_strides[1] if self._bias_strides[1] else None
+                score += cast(Vector, c.load_strided(self._bias_row(c, place, 0) + key, 0, None, shifts))
             if self.causal:
                 score = score.where(distance >= 0, -math.inf)
             if self.window:
@@ -162,7 +196,8 @@ def attention(target: Target, *operands: Any, **options: Any) -> list[Tensor]:
             kept = panels.soften(c, c[scores], count, c[running], partial(plan.masked, c, place, first))
             panels.mix(c, plan.block(c, place, plan.value, width, first, count), c[scores], c[mixed], kept)
         totals = c[running] + panels.size
-        panels.store(c, totals, [(1.0 / total).where(~total.equals(0.0)) for total in panels.load(c, totals)])
+        unseen = 0.0 if plan.zeroes_unseen else math.nan
+        panels.store(c, totals, [(1.0 / total).where(~total.equals(0.0), unseen) for total in panels.load(c, totals)])
         for which, source in enumerate((c[running], totals)):
             for (address, lanes), vector in zip(plan.moment_places(c, place, moments, which), panels.load(c, source)):
                 c.store(address, vector, lanes)

@@ -171,11 +171,11 @@ def _activation(back: Backward) -> Gradients:
 
 @_rule("Softmax")
 def _softmax(back: Backward) -> Gradients:
-    y = _without_masked_rows(back.builder.source, back.node.outputs[0])
+    y = without_masked_rows(back.builder.source, back.node.outputs[0])
     return {0: back.add("SoftmaxGrad", back.dy, y, **back.node.attrs)}
 
 
-def _without_masked_rows(graph: Graph, y: str) -> str:
+def without_masked_rows(graph: Graph, y: str) -> str:
     """`Where(IsNaN(y), 0, y)` if nothing else reads `y`, and else `y`.
 
     Attention zeroes a wholly masked row that way. Its gradient is then 0, which the row's NaN would spoil.

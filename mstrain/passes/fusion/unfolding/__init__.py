@@ -5,6 +5,7 @@ from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.kernels.operators.recurrence import CELLS
 from mstrain.ops import attributes
 from mstrain.passes.fusion.plan import all_floats
+from mstrain.passes.fusion.unfolding.attention import join_attention
 from mstrain.passes.fusion.unfolding.recurrent import unfold_recurrent
 from mstrain.passes.fusion.unfolding.volumes import unfold_convolution, unfold_pool
 from mstrain.passes.rewriter import Rewriter
@@ -15,6 +16,7 @@ def unfold(graph: Graph, *, training: bool) -> Graph:
 
     Attention gains a second result, from which its gradient's kernel finds the softmax again.
     """
+    graph = join_attention(graph)
     builder = Rewriter(graph)
     for node in graph.nodes:
         is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
