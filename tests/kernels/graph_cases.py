@@ -122,7 +122,7 @@ def blocked_attention_case(rng):
 def long_attention_case(rng):
     """As exporters spell it, with enough tokens to be joined."""
     s, batch, groups, sharing = Sketch(rng), pick(rng, 1, 2), pick(rng, 1, 2), pick(rng, 1, 3)
-    length, size, heads = pick(rng, 256, 259), pick(rng, 4, 19), groups * sharing
+    length, size, heads = pick(rng, 512, 515), pick(rng, 4, 19), groups * sharing
     keys = length + pick(rng, 0, 0, 9)
     q, *others = varied = [s.random(batch, *shape, size) for shape in ((heads, length), (groups, keys), (groups, keys))]
     copies = (s.add("Expand", s.add("Unsqueeze", x, axes=(2,)), shape=(1, 1, sharing, 1, 1)) for x in others)

@@ -13,7 +13,7 @@ from mstrain.passes.fusion.plan import all_floats
 from mstrain.passes.fusion.views import scaling, views_of
 from mstrain.passes.rewriter import Rewriter
 
-_LEAST_TOKENS = 256  # with fewer, storing the scores is faster than computing them twice
+_LEAST_TOKENS = 512  # with fewer, storing the scores can be faster than computing them twice
 _HEADS_TO_TOKENS = (0, 2, 1, 3)
 
 
@@ -64,7 +64,11 @@ def _around(graph: Graph, softmax: Node) -> tuple[Node, _Spelling] | None:
     if len(shape) != 4 or min(shape[2:]) < _LEAST_TOKENS or attributes(softmax)["axis"] not in (-1, 3):
         return None
     mixing = graph.sole_reader(shares)
-    if not (mixing and _is_plain_product(graph, mixing)) or mixing.inputs[1] == shares or attributes(mixing)["transpose_b"]:
+    if (
+        not (mixing and _is_plain_product(graph, mixing))
+        or mixing.inputs[1] == shares
+        or attributes(mixing)["transpose_b"]
+    ):
         return None
     addition = _own_producer(graph, x)
     splits = (addition.inputs, addition.inputs[::-1]) if addition and addition.op == "Add" else ((x, ""),)
@@ -95,7 +99,9 @@ def _by_token(builder: Rewriter, name: str, *, transposed: bool = False, shared:
         if in_order and not view.offset and graph.types[view.tensor].size == np.prod(shape):
             source = _before_copying_heads(graph, view.tensor, shape) if shared else view.tensor
             heads = shape[1] * graph.types[source].size // graph.types[name].size
-            return builder.add("Transpose", builder.reshape(source, (shape[0], heads, *shape[2:])), perm=_HEADS_TO_TOKENS), factor
+            return builder.add(
+                "Transpose", builder.reshape(source, (shape[0], heads, *shape[2:])), perm=_HEADS_TO_TOKENS
+            ), factor
     return builder.add("Transpose", name, perm=tuple(perm[axis] for axis in _HEADS_TO_TOKENS)), 1.0
 
 
@@ -103,7 +109,11 @@ def _before_copying_heads(graph: Graph, name: str, shape: tuple[int, ...]) -> st
     node = graph.producers.get(name)
     if node and node.op in ("Expand", "Tile"):
         before, after = graph.types[node.inputs[0]].shape, graph.types[name].shape
-        if len(after) == 5 and before == (*after[:2], 1, *after[3:]) and (after[0], *after[3:]) == (shape[0], *shape[2:]):
+        if (
+            len(after) == 5
+            and before == (*after[:2], 1, *after[3:])
+            and (after[0], *after[3:]) == (shape[0], *shape[2:])
+        ):
             return node.inputs[0]
     return name
 
@@ -112,12 +122,16 @@ def _add_attention(builder: Rewriter, spelling: _Spelling, mixing: Node) -> None
     scores = spelling.scores
     query, query_factor = _by_token(builder, scores.inputs[0])
     for shared in (True, False):
-        key, key_factor = _by_token(builder, scores.inputs[1], transposed=not attributes(scores)["transpose_b"], shared=shared)
+        key, key_factor = _by_token(
+            builder, scores.inputs[1], transposed=not attributes(scores)["transpose_b"], shared=shared
+        )
         value, value_factor = _by_token(builder, mixing.inputs[1], shared=shared)
         if builder.types[key].shape[2] == builder.types[value].shape[2]:
             break
     if value_factor != 1:
         value = builder.add("Mul", value, builder.constant(np.float32(value_factor)))
     attrs = {"scale": spelling.scale * query_factor * key_factor, "zeroes_unseen": spelling.zeroes_unseen}
-    mixed, _ = builder.add_many("KernelAttention", 2, query, key, value, "", "", spelling.bias, name=mixing.name, **attrs)
+    mixed, _ = builder.add_many(
+        "KernelAttention", 2, query, key, value, "", "", spelling.bias, name=mixing.name, **attrs
+    )
     builder.add("Transpose", mixed, output=mixing.outputs[0], perm=_HEADS_TO_TOKENS)
