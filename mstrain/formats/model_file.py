@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mstrain import checks
 from mstrain.errors import ModelError
@@ -35,6 +35,18 @@ class StoredTraining:
     loss: Graph
 
 
+class CacheInterface(NamedTuple):
+    """What a decoder's file has beyond the graph that trains; see `formats.language.caches`.
+
+    Attributes:
+        rest: The file's inputs and outputs, with the nodes and constants that were replaced or left out.
+        presents: The outputs that hold the next cache.
+    """
+
+    rest: Graph
+    presents: tuple[TensorSpec, ...]
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """A model in a form that is independent of its file format.
@@ -54,6 +66,7 @@ class ModelFile:
         vocabulary: The tokenizer and the chat template.
         architecture: The `DecoderConfig` of a language model whose graph was built from one.
         source: What a reader keeps of its files for the writer of the same format.
+        cache: The inputs and outputs for keys and values that the file had, and that an export to ONNX has again.
     """
 
     graph: Graph
@@ -71,6 +84,7 @@ class ModelFile:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     architecture: object = None
     source: object = None
+    cache: CacheInterface | None = None
 
     @property
     def weights(self) -> tuple[str, ...]:

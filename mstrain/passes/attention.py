@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mstrain.graph import Builder, Ref
 from mstrain.graph.enums import Reduction
+from mstrain.ops.attention import rotary_order
 
 _FLOAT = np.dtype(np.float32)
 
@@ -88,3 +89,20 @@ def add_spelt_attention(
     if mask and mask.answered:
         mixed = add("Mul", mixed, mask.answered)
     return add("Transpose", mixed, perm=(0, 2, 1, 3))
+
+
+def add_rotation(builder: Any, x: str, cos: str, sin: str, *, pairs: int, interleaved: bool, whole: bool) -> str:
+    """Rotate the first `pairs` pairs of features of [examples, tokens, heads, features]. Any builder of nodes serves.
+
+    Args:
+        interleaved: The features of a pair are neighbours.
+        whole: There are no other features.
+    """
+    order = rotary_order(2 * pairs, pairs, interleaved)
+    y = x if whole else builder.add("Slice", x, starts=(0,), ends=(2 * pairs,), axes=(3,))
+    y = builder.add("Gather", y, builder.constant(order), axis=3) if interleaved else y
+    y = builder.add("Rotary", y, cos, sin)
+    y = builder.add("Gather", y, builder.constant(order.argsort()), axis=3) if interleaved else y
+    if whole:
+        return y
+    return builder.add("Concat", y, builder.add("Slice", x, starts=(2 * pairs,), ends=(2**31 - 1,), axes=(3,)), axis=3)

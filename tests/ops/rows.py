@@ -181,6 +181,7 @@ LAYERS = [
     row("Attention", real(2, 3, 2, 4), real(2, 5, 2, 4), real(2, 5, 2, 2), scale=0.5),
     row("Attention", real(2, 5, 4, 2), real(2, 5, 2, 2), real(2, 5, 2, 2), SEGMENTS, scale=0.7, causal=True, window=3),
     row("Attention", real(2, 2, 2, 2), real(2, 5, 1, 2), real(2, 5, 1, 2), SEGMENTS, np.int32(2), scale=1.0, causal=True),
+    row("GroupQueryAttention", real(2, 3, 32), *[None] * 4, np.int32([2, 2]), heads=2, key_heads=1, outputs=3),
     row("LRN", IMAGE, size=3, alpha=0.2, beta=0.75, bias=1.5),
     row("RNN", X, real(1, 2, 4), real(1, 2, 2), direction="reverse", activations=(("elu", 0.5, 0.0),), outputs=2),
     row("GRU", X, real(1, 6, 4) / 2, real(1, 6, 2), real(1, 12), linear_before_reset=True, outputs=2),

@@ -7,6 +7,7 @@ import onnx
 
 from mstrain.errors import ModelError
 from mstrain.formats.cutting import describe, shaped_by_data
+from mstrain.formats.language.caches import present_of, without_cache
 from mstrain.formats.model_file import ModelFile, json_entry
 from mstrain.formats.onnx import (
     parts,
@@ -62,7 +63,9 @@ def read(data: bytes | memoryview, folder: Path | None, outputs: Sequence[str] |
     specs = tuple(spec._replace(shape=found.get(spec.name, spec).shape) for spec in specs)
     foreign = {key: value for key, value in properties.items() if key.partition(".")[0] != METADATA_KEY}
     file = ModelFile(graph, specs, metadata=json_entry(properties, METADATA_KEY), properties=foreign)
-    return provenance.described(file)
+    file = provenance.described(file)
+    asks_for_cache = not set(map(present_of, graph.input_names)).isdisjoint(outputs or ())
+    return file if asks_for_cache else without_cache(file)
 
 
 def _main_scope(proto: onnx.ModelProto, folder: Path | None) -> Scope:

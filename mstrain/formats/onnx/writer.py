@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from mstrain import files
 from mstrain.errors import ModelError, refuse
 from mstrain.formats import Written
+from mstrain.formats.language.caches import with_cache
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.onnx import (
     wire,
@@ -40,7 +41,7 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
     Raises:
         ModelError: Naming every node that ONNX cannot express. No file is written.
     """
-    model = _for_any_batch(model)
+    model = with_cache(model) if model.cache else _for_any_batch(model)
     graph = model.graph.pruned()
     graph = graph.replace(tensors={name: exportable(tensor) for name, tensor in graph.tensors.items()})
     trainable = graph.tensors.keys() - with_role(model.roles, Role.CONSTANT)
@@ -58,7 +59,7 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
     proto = helper.make_model(
         helper.make_graph([*heads, *nodes], "main", takes, gives),
         producer_name="mstrain",
-        opset_imports=opsets,
+        opset_imports=[*opsets, *(helper.make_opsetid(name, 1) for name in sorted(_domains(builder.nodes)))],
         ir_version=helper.find_min_ir_version_for(opsets),
     )
     metadata = {METADATA_KEY: json.dumps(dict(model.metadata))} if model.metadata else {}
@@ -67,6 +68,12 @@ def write(model: ModelFile, path: files.PathLike) -> Written:
         proto.graph.initializer.append(numpy_helper.from_array(arrays.pop(name), name))
     _check(proto, arrays)
     return _save(proto, arrays, Path(path))
+
+
+def _domains(nodes: Sequence[Node]) -> set[str]:
+    """Those beside ONNX's own."""
+    inner = (_domains(value.nodes) for node in nodes for value in node.attrs.values() if isinstance(value, Subgraph))
+    return {node.op.rpartition(".")[0] for node in nodes}.union(*inner) - {""}
 
 
 def _for_any_batch(model: ModelFile) -> ModelFile:
@@ -140,7 +147,10 @@ class _Spelling:
                 attrs = {key: self._attribute(value, live) for key, value in node.attrs.items()}
                 titled = node.renamed(self.builder.titles)
                 name = self.node_names.fresh(node.name or titled.outputs[0])
-                messages.append(helper.make_node(node.op, titled.inputs, titled.outputs, name, **attrs))
+                domain, _, op = node.op.rpartition(".")
+                messages.append(
+                    helper.make_node(op, titled.inputs, titled.outputs, name, domain=domain or None, **attrs)
+                )
         return messages[::-1], live
 
     def _attribute(self, value: Any, live: set[str]) -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mstrain.formats.language.layers import INPUT_IDS, POSITION_IDS
+from mstrain.formats.language.caches import present_of, with_cache
+from mstrain.formats.language.layers import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
+from mstrain.formats.model_file import ModelFile
 from mstrain.graph import Builder, Graph, Node, TensorSpec, TensorType
 from mstrain.passes.specialize import specialize
 from mstrain.session.store import blank
@@ -57,6 +59,38 @@ def key_types(graph: Graph) -> Mapping[str, TensorType]:
 def _holds_positions(graph: Graph, name: str) -> bool:
     node = graph.producers.get(name)
     return node is not None and node.op == "Cast" and node.inputs[0] == POSITION_IDS
+
+
+def takes_own_cache(file: ModelFile) -> bool:
+    """Whether the file has a cache in which a mask can hide positions that are not in use, and takes any tokens."""
+    if not file.cache or any(isinstance(size, int) for size in file.graph.inputs[0].shape[1:]):
+        return False
+    graph = with_cache(file).graph
+    pasts = {present_of(name) for name in graph.input_names} - {None}
+    return bool(pasts) and pasts <= set(graph.outputs) and {ATTENTION_MASK, POSITION_IDS} <= set(graph.input_names)
+
+
+def sliding_step(file: ModelFile, length: int, capacity: int) -> Graph:
+    """The step over `length` tokens of a model that `takes_own_cache`.
+
+    The past always has `capacity` positions, and ends at the step's first token. The mask hides those before position 0,
+    so `START` may be negative. Each step moves the whole cache.
+    """
+    graph = with_cache(file).graph
+    builder, updates = Builder.rewriting(graph), {}
+    places = builder.add("Add", builder.constant(np.arange(-capacity, length)[None]), START)
+    zero = builder.constant(np.int32(0))
+    builder.add(
+        "Cast", builder.add("Greater", places, builder.constant(np.int32(-1))), output=ATTENTION_MASK, dtype=_INT
+    )
+    own = builder.add("Add", builder.constant(np.arange(length)[None]), START)
+    builder.add("Maximum", own, zero, output=POSITION_IDS)
+    builder.nodes += graph.nodes
+    for spec in graph.inputs:
+        if present := present_of(spec.name):
+            builder.variables.add(builder.store(spec.name, blank((1, spec.shape[1], capacity, spec.shape[3]))))
+            updates[spec.name] = builder.add("Slice", present, starts=(length,), ends=(capacity + length,), axes=(2,))
+    return builder.graph(_INPUTS, graph.outputs[:1], updates=updates).pruned()
 
 
 def without_logits(step: Graph) -> Graph:

@@ -19,7 +19,7 @@ NextLogits = Callable[[Sequence[int]], np.ndarray]
 """Takes all the ids so far. Each call has those of the call before it, and one more."""
 
 _CHUNK = 32  # tokens of a prompt that one step takes
-_SMALLEST_CACHE, _SHORTEST_RUN = 1024, 64
+_SMALLEST_CACHE, _SMALLEST_SLIDING, _SHORTEST_RUN = 1024, 256, 64
 
 
 def require_decoder(network: Network) -> None:
@@ -59,6 +59,9 @@ def start_decoding(network: Network, tokens: int) -> NextLogits:
         capacity = _size(network, tokens, _SMALLEST_CACHE, 4)
         types = functools.cache(lambda: caches.key_types(network.graph))
         return _CachedDecoder(network, lambda *sizes: caches.cached_step(network.graph, types(), *sizes), capacity)
+    if caches.takes_own_cache(network.file):
+        step = functools.partial(caches.sliding_step, network.file)
+        return _CachedDecoder(network, step, _size(network, tokens, _SMALLEST_SLIDING, 4), pads_left=True)
     size = network.graph.inputs[0].shape[1]
     length = size if isinstance(size, int) else _size(network, tokens, _SHORTEST_RUN, 2)
     _require_causal(network, length)
@@ -76,7 +79,9 @@ def _size(network: Network, tokens: int, smallest: int, growth: int) -> int:
 class _CachedDecoder:
     """Two programs over the same caches: one for a chunk of the prompt, and one for a token."""
 
-    def __init__(self, network: Network, step: Callable[[int, int], Graph], capacity: int) -> None:
+    def __init__(
+        self, network: Network, step: Callable[[int, int], Graph], capacity: int, pads_left: bool = False
+    ) -> None:
         capacity += -capacity % _CHUNK
 
         def build(length: int) -> Program:
@@ -84,18 +89,19 @@ class _CachedDecoder:
             frozen = graph.variables.difference(graph.updates)
             return Program(ProgramSpec(Goal.PREDICT, graph, ((1, length), (), ()), network.perms_for(frozen), frozen))
 
-        self._store, self._done = network.store, 0
+        self._store, self._pads_left, self._has_prompt = network.store, pads_left, False
         self._chunk = network.remembered(("chunk", capacity), lambda: build(_CHUNK))
         self._token = network.remembered(("token", capacity), lambda: build(1))
         self._caches = self._token.zero_state()
 
     def __call__(self, ids: Sequence[int]) -> np.ndarray:
         last = len(ids) - 1
-        for start in range(self._done, last, _CHUNK):
-            # What fills up the last chunk is overwritten before any token sees it.
-            chunk = ids[start : start + _CHUNK]
-            self._run(self._chunk, [*chunk, *[0] * (_CHUNK - len(chunk))], start, last)
-        self._done = len(ids)
+        if not self._has_prompt:
+            self._has_prompt = True
+            # Padding on the right is overwritten before any token sees it.
+            for start in range(-(-last % _CHUNK) if self._pads_left else 0, last, _CHUNK):
+                chunk = [ids[place] if 0 <= place < last else 0 for place in range(start, start + _CHUNK)]
+                self._run(self._chunk, chunk, start, last)
         return np.asarray(self._run(self._token, ids[-1:], last, last))[0, 0]
 
     def _run(self, program: Program, ids: Sequence[int], start: int, last: int) -> Any:

@@ -5,6 +5,7 @@ from mstrain.formats.onnx.readers import (  # noqa: F401
     classical,
     contrib,
     control,
+    decoders,
     fused,
     layers,
     quantized,

@@ -124,22 +124,54 @@ def matmul_n_bits(
     builder: Site, a: str, b: str, scales: str, zero_points: str = "", order: str = "", bias: str = "", *,
     K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
 ) -> str:  # fmt: skip
-    if order or bits not in (2, 4, 8) or any(builder.stored(name) is None for name in (b, scales, zero_points) if name):
-        raise ValueError("expected stored weights of 2, 4 or 8 bits, without g_idx")
+    if order:
+        raise ValueError("expected stored weights without g_idx")
+    weight = _packed_rows(builder, b, scales, zero_points, (N, K), bits, block_size)
+    return builder.add("MatMul", a, weight, bias, transpose_b=True)
+
+
+@reader("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    builder: Site, data: str, ids: str, scales: str, zero_points: str = "", *,
+    bits: int = 4, block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
+) -> str:  # fmt: skip
+    # A table that is tied to the output layer is a Reshape of that layer's blocks.
+    source = builder.source(data, "Reshape")
+    values = builder.stored(source)
+    if values is None or values.dtype != np.uint8:
+        table = dequantized(builder, data, Grid(scales, zero_points, quantize_axis, block_size))
+        return builder.add("Gather", table, ids, axis=gather_axis)
+    if builder.rank(data) != 2 or gather_axis != 0 or quantize_axis not in (1, -1):
+        raise ValueError("expected a table of bytes to be a matrix, with its blocks along the rows that are gathered")
+    rows = len(values) if source == data else builder.model.producers[data].attrs["shape"][0]
+    shape = rows, values.size // rows * 8 // bits
+    return builder.add("Gather", _packed_rows(builder, source, scales, zero_points, shape, bits, block_size), ids)
+
+
+def _packed_rows(
+    builder: Site, levels: str, scales: str, zero_points: str, shape: tuple[int, int], bits: int, block: int
+) -> str:
+    """A matrix in blocks along its rows. Nodes that read the same bytes alike share it, so a tied weight stays tied."""
+    model, (height, width) = builder.model, shape
+    if bits not in (2, 4, 8) or any(builder.stored(name) is None for name in (levels, scales, zero_points) if name):
+        raise ValueError("expected stored weights of 2, 4 or 8 bits")
+    key = levels, (scales, zero_points, shape, bits, block)
+    if key in model.dequantized:
+        return model.dequantized[key]
 
     def rows(name: str) -> np.ndarray:
-        return np.reshape(builder.model.stored[name], (N, -1))
+        return np.reshape(model.stored[name], (height, -1))
 
-    values, count = rows(b), -(-K // block_size)
-    if values.dtype != np.uint8 or not 0 < K * bits <= 8 * values.shape[1]:
+    values, count = rows(levels), -(-width // block)
+    if values.dtype != np.uint8 or not 0 < width * bits <= 8 * values.shape[1]:
         raise ValueError(
-            f"expected {K} weights of {bits} bits in each row of bytes, got {values.shape} of {values.dtype}"
+            f"expected {width} weights of {bits} bits in each row of bytes, got {values.shape} of {values.dtype}"
         )
     zero_point = rows(zero_points) if zero_points else np.full((1, 1), 2 ** (bits - 1), np.uint8)
     if zero_points and zero_point.dtype == np.uint8:
         zero_point = unpack_bits(zero_point, bits)
-    encoding = Encoding((1, block_size), bits, K) if bits < 8 else Encoding((1, block_size))
-    weight = with_blocks(values[:, : -(-K * bits // 8)], rows(scales)[:, :count], zero_point[:, :count], encoding)
-    name = builder.model.store(builder.model.names.fresh(f"{b}/dequantized"), weight)
-    builder.model.preferred[name] = b
-    return builder.add("MatMul", a, name, bias, transpose_b=True)
+    encoding = Encoding((1, block), bits, width) if bits < 8 else Encoding((1, block))
+    weight = with_blocks(values[:, : -(-width * bits // 8)], rows(scales)[:, :count], zero_point[:, :count], encoding)
+    name = model.dequantized[key] = model.store(model.names.fresh(f"{levels}/dequantized"), weight)
+    model.preferred[name] = levels
+    return name
