@@ -1,7 +1,10 @@
 """Values that cost less to compute again than to keep for the backward pass."""
 
+from collections.abc import Iterable, Mapping
+
 from mstrain.graph import Graph, Node
 from mstrain.ops import OPS
+from mstrain.ops.training.gradients import GRADIENT_FROM_OUTPUT
 from mstrain.passes.rewriter import Rewriter
 
 
@@ -17,7 +20,7 @@ def recompute_cheap_values(graph: Graph, forward_count: int) -> Graph:
     cheap: dict[str, Node] = {}
     for node in forward:
         is_view = OPS[node.op].reshapes and node.inputs[0] in cheap
-        if is_view or (_is_cheap(graph, node) and available.issuperset(node.reads)):
+        if is_view or (_is_cheap(graph, node, cheap) and available.issuperset(node.reads)):
             cheap[node.outputs[0]] = node
             available.add(node.outputs[0])
     if not cheap:
@@ -37,14 +40,14 @@ def recompute_cheap_values(graph: Graph, forward_count: int) -> Graph:
     return builder.finish()
 
 
-def _is_cheap(graph: Graph, node: Node) -> bool:
+def _is_cheap(graph: Graph, node: Node, cheap: Mapping[str, Node]) -> bool:
     if node.op == "Activation":
-        return any(_is_gate(graph, reader) for reader in graph.readers(node.outputs[0]))
-    return node.op == "RMSNorm" or _is_gate(graph, node)
+        return node.attrs["kind"] not in GRADIENT_FROM_OUTPUT and _gates(graph, graph.readers(node.outputs[0])[:1])
+    if _gates(graph, [node]):
+        return any(name in cheap and cheap[name].op == "Activation" for name in node.inputs)
+    return node.op == "RMSNorm"
 
 
-def _is_gate(graph: Graph, node: Node) -> bool:
-    """Whether a node multiplies an activation by another tensor of its shape."""
-    if node.op != "Mul" or len({graph.types[name] for name in node.inputs}) > 1:
-        return False
-    return any(name in graph.producers and graph.producers[name].op == "Activation" for name in node.inputs)
+def _gates(graph: Graph, nodes: Iterable[Node]) -> bool:
+    """Whether any of the nodes multiplies two tensors of one shape."""
+    return any(node.op == "Mul" and len({graph.types[name] for name in node.inputs}) == 1 for node in nodes)

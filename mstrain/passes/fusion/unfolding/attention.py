@@ -17,7 +17,7 @@ _LEAST_TOKENS = 512  # with fewer, storing the scores can be faster than computi
 _HEADS_TO_TOKENS = (0, 2, 1, 3)
 
 
-class _Spelling(NamedTuple):
+class _SpeltScores(NamedTuple):
     """`Softmax(scale * scores + bias)`, and whether a row of it that is NaN becomes zeros."""
 
     scores: Node
@@ -57,7 +57,7 @@ def _scaled_product(graph: Graph, name: str) -> tuple[Node, float] | None:
     return (node, scale) if node and _is_plain_product(graph, node) else None
 
 
-def _around(graph: Graph, softmax: Node) -> tuple[Node, _Spelling] | None:
+def _around(graph: Graph, softmax: Node) -> tuple[Node, _SpeltScores] | None:
     """The product that mixes the values by a softmax, and how its scores come about."""
     (x,), (y,) = softmax.inputs, softmax.outputs
     shape, shares = graph.types[y].shape, without_masked_rows(graph, y)
@@ -75,7 +75,7 @@ def _around(graph: Graph, softmax: Node) -> tuple[Node, _Spelling] | None:
     for scores, bias in splits:
         product = _scaled_product(graph, scores)
         if product and graph.types[scores].shape == shape and (not bias or _is_for_all_heads(graph, bias, shape[3])):
-            return mixing, _Spelling(*product, bias, shares != y)
+            return mixing, _SpeltScores(*product, bias, shares != y)
     return None
 
 
@@ -118,7 +118,7 @@ def _before_copying_heads(graph: Graph, name: str, shape: tuple[int, ...]) -> st
     return name
 
 
-def _add_attention(builder: Rewriter, spelling: _Spelling, mixing: Node) -> None:
+def _add_attention(builder: Rewriter, spelling: _SpeltScores, mixing: Node) -> None:
     scores = spelling.scores
     query, query_factor = _by_token(builder, scores.inputs[0])
     for shared in (True, False):
