@@ -42,6 +42,7 @@ def recompute_cheap_values(graph: Graph, forward_count: int) -> Graph:
 
 def _is_cheap(graph: Graph, node: Node, cheap: Mapping[str, Node]) -> bool:
     if node.op == "Activation":
+        # Its first reader is in the forward pass.
         return node.attrs["kind"] not in GRADIENT_FROM_OUTPUT and _gates(graph, graph.readers(node.outputs[0])[:1])
     if _gates(graph, [node]):
         return any(name in cheap and cheap[name].op == "Activation" for name in node.inputs)
