@@ -29,6 +29,7 @@ class ProgressBar(Callback):
     """Shows progress on stderr, and leaves one line for each epoch.
 
     A terminal or notebook gets a live bar. A file or pipe gets a plain line every 30 seconds of a long epoch.
+    For a loader of text, it also shows the tokens a second.
     """
 
     def __init__(self) -> None:
@@ -36,11 +37,14 @@ class ProgressBar(Callback):
         self._title = ""
         self._started = 0.0
         self._due = math.inf
+        self._ended: list[tuple[int, float]] = []
 
     def on_train_epoch_begin(self, run: Run) -> None:
         self._open(f"Epoch {run.epoch + 1}/{run.end_epoch}", run)
 
     def on_train_step_end(self, run: Run) -> None:
+        if run.tokens:
+            self._note_step(run)
         if monotonic() >= self._due:
             self._show(run)
 
@@ -57,6 +61,8 @@ class ProgressBar(Callback):
             self._bar.set_postfix_str("validating")
 
     def on_eval_step_end(self, run: Run) -> None:
+        if run.tokens and not run.validating:
+            self._note_step(run)
         if not run.validating and monotonic() >= self._due:
             self._show(run)
 
@@ -66,7 +72,7 @@ class ProgressBar(Callback):
 
     def _open(self, title: str, run: Run) -> None:
         self._close()
-        self._title, self._started = title, monotonic()
+        self._title, self._started, self._ended = title, monotonic(), []
         if _can_redraw():
             # tqdm's own measure hides the bar on a terminal that reports no size, as serial consoles do.
             columns, lines = shutil.get_terminal_size()
@@ -84,11 +90,25 @@ class ProgressBar(Callback):
             )
         self._wait()
 
+    def _note_step(self, run: Run) -> None:
+        """Keep when the first step ended, and the latest."""
+        self._ended[1:] = [(run.step, monotonic())]
+
+    def _status(self, run: Run) -> str:
+        if not self._ended:
+            return _describe(run.logs)
+        (first, start), (last, end) = self._ended[0], self._ended[-1]
+        # The first step may have been compiled, so it counts only if it is alone.
+        tokens, start = (
+            (sum(run.tokens[first + 1 : last + 1]), start) if last > first else (run.tokens[first], self._started)
+        )
+        return f"{_describe(run.logs)}  {tokens / max(end - start, 1e-6):.0f} tokens/s"
+
     def _wait(self) -> None:
         self._due = monotonic() + (_SECONDS_BETWEEN_LINES if self._bar is None else _SECONDS_BETWEEN_REDRAWS)
 
     def _show(self, run: Run) -> None:
-        logs = _describe(run.logs)
+        logs = self._status(run)
         if self._bar is None:
             print(f"{self._title}  step {run.step + 1}/{run.steps or '?'}  {logs}", file=sys.stderr, flush=True)
         else:
@@ -97,7 +117,7 @@ class ProgressBar(Callback):
         self._wait()
 
     def _finish(self, run: Run) -> None:
-        logs = _describe(run.logs)
+        logs = self._status(run)
         self._close()
         print(f"{self._title}  {monotonic() - self._started:.1f} s  {logs}", file=sys.stderr, flush=True)
 

@@ -9,6 +9,7 @@ from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
 from mstrain.data.masks import ImageMasks
 from mstrain.data.preprocessing import Rows
+from mstrain.data.text.loader import TextFile
 from mstrain.data.windows import Windows
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "Loader",
     "NumpyFile",
     "Rows",
+    "TextFile",
     "Windows",
 ]

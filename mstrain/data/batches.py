@@ -12,7 +12,8 @@ import numpy as np
 
 from mstrain.data import digests
 from mstrain.data.dataset import LABEL_NAMES, Dataset, is_frame
-from mstrain.data.ragged import Ragged, parts
+from mstrain.data.ragged import Ragged, differs_in_length, outline, parts
+from mstrain.data.text.model import IGNORED
 
 # Keep the random streams of one seed apart.
 _SPLIT, _ORDER, _AUGMENTATION, _BATCH_ORDER = range(4)
@@ -175,6 +176,10 @@ class Batches(ABC):
     def epoch(self, number: int = 0, start: int = 0) -> Iterator[RawBatch]:
         """The batches of the epoch `number`, from the one at `start`."""
 
+    def tokens(self, epoch: int = 0) -> list[int]:
+        """For text, the tokens in each batch of an epoch, without padding."""
+        return []
+
 
 @dataclass(frozen=True)
 class Indexed(Batches):
@@ -234,6 +239,11 @@ class Indexed(Batches):
         order = np.arange(self.count) if order is None else order
         return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
 
+    def tokens(self, epoch: int = 0) -> list[int]:
+        if not self.dataset.text_model or (lengths := self.dataset.lengths) is None:
+            return []
+        return [int(lengths[rows].sum()) for rows in self.rows(epoch)]
+
     def batch(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> RawBatch:
         return RawBatch(*self.dataset.take(rows, rng), label_rows(self.sample_weight, rows))
 
@@ -268,6 +278,16 @@ def _prefetched(fetch: Callable[[int], RawBatch], steps: range) -> Iterator[RawB
         yield from (future.result() for future in pending)
 
 
+def _has_positions(values: Any) -> bool:
+    return len(outline(values)) == 2
+
+
+def _shifted(values: Any, last: int) -> Any:
+    """For each position of each example, the value of the next one."""
+    rows = [np.append(np.asarray(row)[1:], last) for row in values]
+    return rows if differs_in_length(rows) else np.stack(rows)
+
+
 @dataclass(frozen=True)
 class Stream(Batches):
     """A user's own batches, in their own order.
@@ -276,6 +296,7 @@ class Stream(Batches):
         input_names: The model's inputs. The other entries of a dict may be labels.
         output_names: The model's outputs, after which a dict's labels may be named.
         prepare: Turns a batch's `x` and `y` into what the model takes.
+        is_decoder: Whether the model predicts the next token. It is asked only of a batch that has "labels".
     """
 
     source: Iterable[Any]
@@ -283,6 +304,7 @@ class Stream(Batches):
     input_names: Sequence[str] = ()
     output_names: Sequence[str] = ()
     prepare: Callable[[Any, Any], tuple[Any, Any]] = lambda x, y: (x, y)
+    is_decoder: Callable[[], bool] = lambda: False
 
     def __post_init__(self) -> None:
         cardinality = getattr(self.source, "cardinality", None)
@@ -325,6 +347,9 @@ class Stream(Batches):
     def _labelled(self, batch: Any, position: int) -> RawBatch:
         if isinstance(batch, Mapping):
             x, y, weights = self._unpacked(batch)
+            # Transformers gives each position its own token as a label, and shifts them inside the model.
+            if y is not None and y is batch.get("labels") and _has_positions(y) and self.is_decoder():
+                y, weights = _shifted(y, IGNORED), _shifted(weights, 0) if _has_positions(weights) else weights
         elif isinstance(batch, Sequence) and len(batch) in (2, 3):
             x, y, weights = RawBatch(*batch)
         else:

@@ -67,6 +67,15 @@ class Dataset(ABC):
             rng: The only source of chance for augmentation. Without it, examples come as they are.
         """
 
+    def tokenized(self, describe: Callable[[], Any]) -> "Dataset":
+        """This data, with any text as the tokens of the model that `describe` gives. It is called before `bind`."""
+        return self
+
+    @property
+    def text_model(self) -> Any:
+        """The `TextModel` whose tokens the examples are, or None."""
+        return None
+
     def bind(self, inputs: tuple[Any, ...], metadata: Mapping[str, Any]) -> "Dataset":
         """This data, prepared for a model with the given `inputs` and `metadata`.
 

@@ -1,6 +1,7 @@
 """Several loaders as one: `a + b`."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -61,6 +62,18 @@ class JoinedLoader(Loader):
     @property
     def augments(self) -> bool:
         return any(part.augments for part in self._parts)
+
+    def tokenized(self, describe: Callable[[], Any]) -> "JoinedLoader":
+        loaders = [loader.tokenized(describe) for loader in self.loaders]
+        if all(map(operator.is_, loaders, self.loaders)):
+            return self
+        joined = JoinedLoader(loaders)
+        joined._names, joined._wants_labels = self._names, self._wants_labels
+        return joined
+
+    @property
+    def text_model(self) -> Any:
+        return self._parts[0].text_model if all(part.text_model for part in self._parts) else None
 
     @property
     def lengths(self) -> np.ndarray | None:

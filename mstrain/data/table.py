@@ -50,7 +50,7 @@ class Table:
         if header and body and set(body[0]) <= {"", "-", *_new_words(body[0], body[1:])}:
             heading.append(body[0])
         self._heading = [raw for (_, cells), (_, raw) in zip(sample, samples[self.delimiter]) if cells in heading]
-        width = max(_extent(cells) for _, cells in numeric)
+        width = max(extent(cells) for _, cells in numeric)
         self.names = self._names(header) if header else {position: str(position + 1) for position in range(width)}
         self._sort_columns([cells for cells in body if cells not in heading])
         self._count = self._count_rows()
@@ -113,12 +113,12 @@ class Table:
         # A first column without a name is an index of rows.
         unnamed = [position for position in range(1, width) if position not in self.names]
         for number, cells in self._read(self.delimiter, strict=True):
-            if number < self._start or cells in self._heading or (cells[0][:1] in ("#", "`") and _extent(cells) == 1):
+            if number < self._start or cells in self._heading or (cells[0][:1] in ("#", "`") and extent(cells) == 1):
                 continue
             # Where there is no remark, its delimiter is often left out too.
             if len(cells) == width - 1 and width - 1 in self.remarks:
                 cells.append("")
-            if len(cells) != width and (len(cells) < width or _extent(cells) > width):
+            if len(cells) != width and (len(cells) < width or extent(cells) > width):
                 raise ValueError(f"{self.path}, row {number}: expected {width} cells, got {len(cells)}")
             if stray := unnamed and [position for position in unnamed if cells[position].strip()]:
                 raise ValueError(f"{self.path}, row {number}: column {stray[0] + 1} has a value but no name")
@@ -143,7 +143,7 @@ def holds_remarks(name: str, column: list[str]) -> bool:
     return is_sparse or is_unique or bool(_REMARKS.fullmatch(key(name)))
 
 
-def _extent(cells: list[str]) -> int:
+def extent(cells: list[str]) -> int:
     """The number of cells without the blank ones at the end."""
     return next((count for count in range(len(cells), 0, -1) if cells[count - 1].strip()), 0)
 

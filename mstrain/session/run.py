@@ -1,6 +1,6 @@
 """The state of one `fit` or `evaluate`, as hooks and callbacks see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ class Run:
         step: The batch within the epoch, from 0.
         end_epoch: The count at which this run ends.
         steps: The batches in an epoch, if that is known.
+        tokens: For a loader of text, the tokens in each batch of this epoch, without padding.
         training: Whether this is `fit`, not an evaluation.
         validating: Whether this is the evaluation that follows an epoch of `fit`.
         resumed: Whether `fit` goes on from a checkpoint. Callbacks get their state back after `on_train_begin`.
@@ -27,6 +28,7 @@ class Run:
     step: int = 0
     end_epoch: int = 1
     steps: int | None = None
+    tokens: Sequence[int] = field(default=(), repr=False, kw_only=True)
     training: bool = False
     validating: bool = False
     resumed: bool = False

@@ -15,7 +15,7 @@ from mstrain.graph import TensorType
 from mstrain.session.network.core import Network
 from mstrain.session.training.train_session import TrainSession
 
-_CHECKED_AT_ONCE = 2**20
+_CHECKED_AT_ONCE, _TEXTS_AT_ONCE = 2**20, 1024
 
 
 def check_examples(session: TrainSession, data: Dataset, batch_size: int, sample_weight: Any = None) -> None:
@@ -43,7 +43,7 @@ def check_examples(session: TrainSession, data: Dataset, batch_size: int, sample
 
 
 def _require_labels(data: Dataset) -> None:
-    if isinstance(data, Loader) and data.labels is None:
+    if isinstance(data, Loader) and data.labels is None and not (data.text_model and data.text_model.is_decoder):
         raise ValueError(f"y: found no labels in {data.source}. Say where they are with the loader's label option.")
 
 
@@ -62,9 +62,23 @@ def check_batches(session: TrainSession, batches: Indexed) -> None:
             batch = session.check_with_metrics(*batches.batch(rows))
         except ValueError as error:
             raise blamed(session, batches, rows) or error from None
-    if isinstance(data, Loader):
+    if data.text_model:
+        check_tokens(session, data)
+    if isinstance(data, Loader) and data.labels is not None:
         outputs = session.network.at(tuple(array.shape for array in batch.inputs))[1]
         check_loader_labels(session, data, outputs)
+
+
+def check_tokens(session: TrainSession, data: Dataset) -> None:
+    """Refuse a token that the model's table lacks, as one that was added to its tokenizer."""
+    inputs, name = session.network.inputs, data.text_model.ids.name
+    rows = inputs.table_rows(name)
+    for start in range(0, len(data), _TEXTS_AT_ONCE):
+        x, _ = data.take(np.arange(start, min(start + _TEXTS_AT_ONCE, len(data))))
+        for index, ids in enumerate(x[name], start):
+            if rows is not None and ids.max() >= rows:
+                place = data.place(index) if isinstance(data, Loader) else f"example {index + 1}"
+                raise ValueError(f"{place}: the tokenizer gives the id {ids.max()}, but the model has {rows} tokens")
 
 
 def check_loader_labels(session: TrainSession, data: Loader | Labelled, outputs: Sequence[TensorType]) -> None:

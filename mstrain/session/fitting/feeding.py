@@ -13,14 +13,18 @@ from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import LABEL_NAMES, Dataset, ModelOutput
 from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
+from mstrain.data.packing import ROW_TOKENS, Packed
 from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.data.ragged import array_or_ragged, differs_in_length
+from mstrain.data.text.loader import Texts, are_texts
 from mstrain.graph import TensorSpec
 from mstrain.ops import OPS
 from mstrain.session.fitting import objective_data
-from mstrain.session.fitting.data_checks import check_batches, check_examples
+from mstrain.session.fitting.data_checks import check_batches, check_examples, check_tokens
+from mstrain.session.network import text
 from mstrain.session.network.core import Network
 from mstrain.session.objectives.label_forms import is_by_output, sample_weights
+from mstrain.session.objectives.named import CrossEntropyLoss
 from mstrain.session.training.objective_session import ObjectiveSession
 from mstrain.session.training.train_session import TrainSession
 
@@ -44,7 +48,8 @@ def _is_batch(item: Any) -> bool:
 
 def stream_of(network: Network, preprocessor: Preprocessor, name: str = "x") -> Stream:
     """The preprocessor's data, which is a stream, as the model takes it."""
-    return Stream(preprocessor.data, name, network.inputs.names, network.graph.outputs, preprocessor.batch)
+    names = network.inputs.names, network.graph.outputs
+    return Stream(preprocessor.data, name, *names, preprocessor.batch, lambda: text.is_decoder(network))
 
 
 def labelled_batches(
@@ -69,12 +74,15 @@ def labelled_batches(
     if batch_size is not None:
         checks.integer("batch_size", batch_size, minimum=1)
     network = session.network
+    if takes_texts(network) and are_texts(x):
+        x, y = Texts(x, y), None
     preprocessor = Preprocessor(network.graph.inputs, metadata, x)
     has_objective = isinstance(session, ObjectiveSession)
     dataset: Dataset
     if isinstance(x, Dataset):
         if y is not None:
             raise ValueError(f"y: expected None, as the loader {name} has its own labels")
+        x = tokenized(network, x)
         dataset = x.bind(session.state.data_inputs, metadata) if session.setup.carry else bound(network, x, metadata)
     elif y is None and (objective_data.gives_batches(network, x, is_stream) if has_objective else is_stream(x)):
         given = {"batch_size": batch_size, "shuffle": shuffle or None, "sample_weight": sample_weight}
@@ -107,15 +115,36 @@ def labelled_batches(
                 "shuffle: a state is carried from batch to batch, so their order must stay. Leave shuffle out."
             )
         batches = batches_of(dataset, size, subset=dataset.carrying_order(size), sample_weight=weights)
+    elif dataset.text_model and weights is None and _may_pack(session):
+        # A budget may need to split a batch, which it does between rows.
+        row_tokens = ROW_TOKENS if session.setup.memory_budget is None else 0
+        batches = Packed(dataset, size, shuffle=shuffle is not False, row_tokens=row_tokens)
     else:
         batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
     # These batches have few shapes, whatever earlier data had.
     network.shape_hint.forget()
-    if isinstance(batches, Bucketed) or session.setup.carry:
+    if isinstance(batches, Packed):
+        check_tokens(session, dataset)
+    elif isinstance(batches, Bucketed) or session.setup.carry or dataset.text_model:
         check_batches(session, batches)
     else:
         check_examples(session, dataset, min(size, len(dataset)), weights)
     return batches
+
+
+def takes_texts(network: Network) -> bool:
+    """Whether a list of strings may be texts for this model."""
+    return any(network.inputs.hold_ids)
+
+
+def tokenized(network: Network, dataset: Dataset) -> Dataset:
+    return dataset.tokenized(lambda: text.text_model(network))
+
+
+def _may_pack(session: TrainSession) -> bool:
+    """Whether the loss and the metrics are means over tokens, which do not care what row a token is in."""
+    by_token = isinstance(session.specs.objective, CrossEntropyLoss) and all(m.batch_sums for m in session.meters)
+    return by_token and text.keeps_examples_apart(session.network)
 
 
 def inputs_for(network: Network, dataset: Dataset) -> tuple[TensorSpec, ...]:
@@ -258,7 +287,7 @@ class FitData:
             shuffle=shuffle,
         )
         if isinstance(self.training, Indexed):
-            runs_stored_step = self.training.batch_size == stored and not isinstance(self.training, Bucketed)
+            runs_stored_step = self.training.batch_size == stored and not isinstance(self.training, Bucketed | Packed)
             batches = dataclasses.replace(self.training, augment=True, seed=seed, fill=runs_stored_step)
             if validation_split is not None:
                 batches, self.validation = batches.split(checks.fraction("validation_split", validation_split))
@@ -308,6 +337,7 @@ class FitData:
     def may_repeat(self) -> bool:
         """Whether a later epoch can bring an example of an earlier one."""
         augments = isinstance(self.training, Indexed) and self.training.dataset.augments
+        augments |= isinstance(self.training, Packed) and self.training.shuffle
         return not augments or self.validation is not None
 
     def check_all_epochs(self, epochs: int) -> None:

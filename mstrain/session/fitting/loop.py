@@ -30,7 +30,7 @@ def warn_of_skipped_step(place: str) -> None:
 def evaluate(session: TrainSession, batches: Batches, hooks: Sequence[Hook], run: Run) -> dict[str, Any]:
     """One pass over `batches`, and its logs."""
     with session.measuring() as totals:
-        run.steps, run.read_logs = batches.steps, totals.logs
+        run.steps, run.tokens, run.read_logs = batches.steps, batches.tokens(), totals.logs
         step_begin, step_end = at_point(hooks, "on_eval_step_begin"), at_point(hooks, "on_eval_step_end")
         at_point(hooks, "on_eval_begin")(run)
         at_point(hooks, "on_eval_epoch_begin")(run)
@@ -112,6 +112,7 @@ class Fit:
             if start.totals is not None:
                 totals.set_state(start.totals)
             run.epoch, run.step, run.read_logs = session.progress.epochs, start.step, totals.logs
+            run.tokens = self.batches.tokens(run.epoch)
             at_point(self.hooks, "on_train_epoch_begin")(run)
             session.state.values = start.states
             cut_short = self._train(start, totals)

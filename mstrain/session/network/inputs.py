@@ -74,6 +74,10 @@ class Inputs:
         axes = [spec.shape.index(name) if name in spec.shape else 0 for spec in self.specs]
         return tuple(axis if spec.shape else None for axis, spec in zip(axes, self.specs))
 
+    def table_rows(self, name: str) -> int | None:
+        """How many ids the input may choose from, if it holds ids."""
+        return min((lookup.rows for lookup in self._lookups[self.names.index(name)]), default=None)
+
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
         """One array for each input, from an array, a sequence in input order or a dict by name."""
         return tuple([checks.numeric(f"input {name!r}", values) for name, values in zip(self.names, self.in_order(x))])

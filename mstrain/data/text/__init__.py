@@ -1,0 +1,1 @@
+"""Texts and chats as examples for a model that has a tokenizer."""
