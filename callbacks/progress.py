@@ -99,9 +99,9 @@ class ProgressBar(Callback):
             return _describe(run.logs)
         (first, start), (last, end) = self._ended[0], self._ended[-1]
         # The first step may have been compiled, so it counts only if it is alone.
-        tokens, start = (
-            (sum(run.tokens[first + 1 : last + 1]), start) if last > first else (run.tokens[first], self._started)
-        )
+        tokens = sum(run.tokens[first + 1 : last + 1])
+        if last == first:
+            tokens, start = run.tokens[first], self._started
         return f"{_describe(run.logs)}  {tokens / max(end - start, 1e-6):.0f} tokens/s"
 
     def _wait(self) -> None:

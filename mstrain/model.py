@@ -476,6 +476,10 @@ class Model:
         """The inputs that a loader feeds, for its `bind`. They lack any mask that padding fills."""
         return feeding.inputs_for(self._network, data)
 
+    def tokenize(self, data: Dataset) -> Dataset:
+        """A loader with its texts as this model's tokens, to look at. `fit`, `evaluate` and `predict` do this themselves."""
+        return feeding.tokenized(self._network, checks.instance("data", data, Dataset, "a loader, such as a TextFile"))
+
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The name, shape and dtype of each output, as the source declares them."""
