@@ -7,11 +7,12 @@ from mstrain.cli.console import printable
 from mstrain.formats import READABLE, WRITABLE
 
 EPOCHS, HEAD_EPOCHS, HEAD_RATE = 10, 20, 0.003
-POSITIONAL = frozenset({"command", "model", "data"})
+TEXT_EPOCHS, TEXT_RATE, TEXT_BATCH_SIZE, HELD_OUT = 3, 5e-5, 4, 0.2
+POSITIONAL = frozenset({"command", "model", "data", "prompt"})
 
-_MODEL = f"a {READABLE} file"
-_DATA = "a folder with a subfolder of images or sounds for each class, or a .csv, .npz, .npy or IDX file; several are joined"
-_OUT = f"the file to write: {WRITABLE}"
+_MODEL = f"a {READABLE} file, a folder of Transformers, or hf://org/name"
+_DATA = "a folder with a subfolder of images or sounds for each class, or a .csv, .jsonl, .txt, .npz, .npy or IDX file; several are joined"
+_OUT = f"the file to write: {WRITABLE}; or a folder for Transformers"
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl", "ctc", "mse", "l1", "smooth_l1")
 
 
@@ -38,6 +39,8 @@ def parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="keep only what computes this tensor of the model; repeatable",
         )
+        subparser.add_argument("--adapter", metavar="PATH", help="add these adapters: PEFT's folder, or a .gguf file")
+        subparser.add_argument("--tokenizer", metavar="FILE", help="a tokenizer.json, for a model that has none")
         return subparser
 
     inspect = command("inspect", "show a model's inputs, outputs, layers and metadata")
@@ -45,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
 
     train = command("train", "train a model on data, and write the result")
     train.add_argument("data", metavar="DATA", nargs="+", help=_DATA)
-    train.add_argument("--out", required=True, help=_OUT)
+    train.add_argument("--out", required=True, help=f"{_OUT}. With --lora, a folder or .gguf file gets the adapters")
     _add_training_options(train)
 
     evaluate = command("evaluate", "measure a model's loss and accuracy on data")
@@ -53,17 +56,43 @@ def parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "print a model's answer for each example")
     predict.add_argument(
-        "data", metavar="DATA", nargs="+", help="images, sounds, folders of them, or .csv, .npz, .npy or IDX files"
+        "data",
+        metavar="DATA",
+        nargs="+",
+        help="texts, images, sounds, folders of them, or .csv, .jsonl, .txt, .npz, .npy or IDX files",
     )
     predict.add_argument("--out", metavar="FILE", help="write a .csv, .tsv, .txt, .json, .jsonl or .npy file instead")
 
     for subparser in (train, evaluate, predict):
         _add_data_options(subparser, has_loss=subparser is not predict)
 
+    _add_generation_options(command("generate", "print a language model's answer as it comes"))
+
     convert = command("convert", "write a model in another format")
     convert.add_argument("out", metavar="OUT", help=_OUT)
     convert.add_argument("--quantize", choices=("int8", "float16"), help="store the weights in this type")
     return root
+
+
+def _add_generation_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "prompt",
+        metavar="PROMPT",
+        help="the user's message, or without a chat template the text to continue; - reads stdin",
+    )
+    add("--system", metavar="TEXT", help="a system message before it")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    add("--max-tokens", type=int, default=128, metavar="N", help="default: 128")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which takes the likeliest token")
+    add(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="draw among the likeliest tokens with this probability together",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="of the draws; default: 0")
 
 
 def _add_training_options(command: argparse.ArgumentParser) -> None:
@@ -85,21 +114,32 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="train the weights that match, such as 'layer4.*', or leave them out, as '!*.bias' does; repeatable",
     )
-    add("--epochs", type=int, metavar="N", help=f"default: {EPOCHS}, or {HEAD_EPOCHS} for a new head alone")
+    add(
+        "--lora",
+        type=int,
+        metavar="RANK",
+        help="freeze the model, and train adapters of this rank and twice that alpha",
+    )
+    add("--merge", action="store_true", help="with --lora, write the whole model with its adapters merged")
+    add(
+        "--epochs",
+        type=int,
+        metavar="N",
+        help=f"default: {EPOCHS}; {HEAD_EPOCHS} for a new head alone, else {TEXT_EPOCHS} for text",
+    )
     add(
         "--learning-rate",
         type=float,
         metavar="R",
-        help=f"default: the file's, else 0.001, or {HEAD_RATE} for a new head alone",
+        help=f"default: the file's, else 0.001; {HEAD_RATE} for a new head alone, {TEXT_RATE} for all of a model of text",
     )
     add("--clip-norm", type=float, metavar="N", help="the largest norm of all gradients together")
     add("--weight-decay", type=float, metavar="D", help="train with AdamW and this decay")
     add(
         "--validation-split",
         type=float,
-        default=0.2,
         metavar="F",
-        help="the share to hold out; default: 0.2; 0 for none",
+        help=f"the share to hold out; default: {HELD_OUT}, or 0 for a language model",
     )
     add("--checkpoint", metavar="DIR", help="save the run here, and resume it if it is there")
     add("--memory-budget", metavar="SIZE", help="the most memory that training may add, such as 256MB")
@@ -110,7 +150,14 @@ def _add_training_options(command: argparse.ArgumentParser) -> None:
 
 def _add_data_options(command: argparse.ArgumentParser, *, has_loss: bool) -> None:
     add = command.add_argument_group("data", "What the model was trained with needs no option.").add_argument
-    add("--batch-size", type=int, metavar="N", help="default: 32, or that of a stored training graph")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"default: 32, that of a stored training graph, or {TEXT_BATCH_SIZE} for a language model",
+    )
+    add("--text", metavar="COLUMN", help="the column or entry that holds the texts")
+    add("--max-length", type=int, metavar="N", help="the most tokens in an example; default: the model's limit")
     add(
         "--label",
         metavar="COLUMN",

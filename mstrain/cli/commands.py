@@ -3,18 +3,17 @@
 import dataclasses
 import json
 import os
-import tempfile
-import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mstrain import Loss, Model, Optimizer
+from mstrain import LoRA, Loss, Model, Optimizer
 from mstrain.callbacks import LambdaCallback
-from mstrain.cli import added_classes, answers, results, sources, task
-from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE
+from mstrain.cli import added_classes, answers, results, sources, task, texts
+from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE, HELD_OUT, TEXT_BATCH_SIZE, TEXT_EPOCHS, TEXT_RATE
 from mstrain.cli.console import listed, note, printable
+from mstrain.cli.targets import Target
 from mstrain.data import Loader
 
 Result = tuple[Any, Iterable[str]]
@@ -25,7 +24,11 @@ _PREPARATION = ("classes", "image", "audio", "table")
 def inspect(options: Namespace) -> Result:
     model = _load(options)
     if options.dot:
-        if os.path.exists(options.dot) and os.path.samefile(options.dot, options.model):
+        if (
+            os.path.exists(options.dot)
+            and os.path.exists(options.model)
+            and os.path.samefile(options.dot, options.model)
+        ):
             raise ValueError(f"--dot: the drawing would replace the model {options.model}")
         model.draw(options.dot)
     sides = {"inputs": model.inputs, "outputs": model.outputs}
@@ -36,7 +39,8 @@ def inspect(options: Namespace) -> Result:
     result["weights"] = {name: values.shape for name, values in model.get_weights().items()}
     result |= {"training_graph": model.has_stored_loss, "metadata": model.metadata}
     lines = model.summary().split("\n")
-    lines += [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in model.metadata.items()]
+    shown = {key: value for key, value in model.metadata.items() if key != texts.METADATA or model.tokenizer is None}
+    lines += [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in shown.items()]
     return result, map(printable, lines)
 
 
@@ -46,62 +50,94 @@ def convert(options: Namespace) -> Result:
     return result, [f"Wrote {printable(dataclasses.replace(report, notes=()))}"]
 
 
+def generate(options: Namespace) -> Result:
+    pieces = texts.answer(_load(options), options)
+    if options.json:
+        return {"text": "".join(pieces)}, []
+    texts.show_as_it_comes(pieces)
+    return None, [""]
+
+
 def train(options: Namespace) -> Result:
-    model, job = _for_training(options)
-    trainable = options.trainable
-    has_head = options.new_head or options.add_classes
+    model, job, has_head = _for_training(options)
+    target, trainable = Target.of(options, has_new_head=has_head), options.trainable
+    if options.adapter and target.is_adapter:
+        raise ValueError("adapter: new adapters would need these merged into the model first. Give --merge.")
     # Patterns that only exclude subtract from the head.
-    head_alone = has_head and all(pattern.startswith("!") for pattern in trainable or ())
-    if has_head and not head_alone:
+    only_excludes = all(pattern.startswith("!") for pattern in trainable or ())
+    if has_head and not only_excludes:
         trainable = [*model.trainable_names, *trainable]
-    rate = HEAD_RATE if head_alone and options.learning_rate is None else options.learning_rate
-    settings = {"learning_rate": rate, "trainable": trainable, "memory_budget": options.memory_budget}
+    options = _with_defaults(options, job, head_alone=has_head and only_excludes and options.lora is None)
+    settings = {"learning_rate": options.learning_rate, "trainable": trainable, "memory_budget": options.memory_budget}
+    if options.lora is not None:
+        settings["lora"] = LoRA(options.lora, 2 * options.lora)
     _compile(model, job, options, optimizer=_optimizer(model, options), **settings)
-    _try_export(model, options.out)
+    target.rehearse(model, options.model)
 
     plan = f"Training on {len(job.data)} examples of {job.data.source}"
     if options.validation_split:
         plan += f", {options.validation_split:.0%} held out"
-    default_epochs = HEAD_EPOCHS if head_alone else EPOCHS
     history = model.fit(
         job.data,
-        epochs=default_epochs if options.epochs is None else options.epochs,
+        epochs=options.epochs,
         batch_size=options.batch_size,
         validation_split=options.validation_split or None,
         callbacks=[LambdaCallback(on_train_begin=lambda run: note(plan))],
         checkpoint=options.checkpoint,
         seed=options.seed,
     )
+    if job.data.text_model and not texts.writes_text(job.data):
+        texts.record(model, job.data, options, with_tokenizer=not target.holds_tokenizer)
     model.metadata.pop("regression", None)
     if job.is_regression:
         model.metadata["regression"] = True
-    model.export(options.out)
+    target.write(model)
     metadata = {key: model.metadata[key] for key in _PREPARATION if key in model.metadata}
     logs = {name: values[-1] for name, values in history.items()}
     held_out = {name.removeprefix("val_"): value for name, value in logs.items() if name.startswith("val_")}
     lines = [
         *_preparation(metadata),
         *_scores(held_out or logs, "Held-out " if held_out else "Training "),
-        f"Wrote {options.out}",
+        f"Wrote {'the adapters to ' * target.is_adapter}{options.out}",
     ]
     return {"out": options.out, **logs, **metadata, "history": history}, map(printable, lines)
 
 
-def _for_training(options: Namespace) -> tuple[Model, task.Task]:
-    """The model with the head that the options ask for, and its task."""
+def _for_training(options: Namespace) -> tuple[Model, task.Task, bool]:
+    """The model with the head that the options and the data ask for, its task, and whether that head is new."""
     model = _load(options)
     if options.add_classes:
         loaders = [sources.open_data(path, model, options, classes=None) for path in options.data]
         model = added_classes.extended(model, loaders, options.classes)
         job = task.for_model(model, sources.joined(loaders), options.loss, _ignored(options))
         added_classes.note_missing(model, job.data)
-        return model, job
+        return model, job, True
     data = sources.open_all(model, options)
+    is_text = all(texts.is_text_file(path, model) for path in options.data)
+    if is_text and texts.lacks_classifier(model) and (options.new_head or data.labels is not None):
+        # The labels are read for a classifier, whose width is not known yet.
+        data = sources.bound(data, texts.with_head(model, 2), classes=False)
+        job = task.for_new_head(model, data, options.loss, _ignored(options))
+        return texts.with_head(model, job.outputs), job, True
     if not options.new_head:
-        return model, task.for_model(model, data, options.loss, _ignored(options))
+        return model, task.for_model(model, data, options.loss, _ignored(options)), False
     # Binding settles which column of a table holds the labels.
     job = task.for_new_head(model, sources.bound(data, model, classes=False), options.loss, _ignored(options))
-    return model.replace_head(job.outputs), job
+    return model.replace_head(job.outputs), job, True
+
+
+def _with_defaults(options: Namespace, job: task.Task, *, head_alone: bool) -> Namespace:
+    defaults: dict[str, Any] = {"epochs": EPOCHS, "validation_split": HELD_OUT}
+    if head_alone:
+        defaults |= {"epochs": HEAD_EPOCHS, "learning_rate": HEAD_RATE}
+    elif job.data.text_model:
+        defaults |= {"epochs": TEXT_EPOCHS, "learning_rate": None if getattr(options, "lora", None) else TEXT_RATE}
+    if texts.writes_text(job.data):
+        # What is held out is never learnt, and a user's file often has each fact once.
+        defaults |= {"validation_split": 0, "batch_size": TEXT_BATCH_SIZE, "clip_norm": 1.0}
+    return Namespace(
+        **vars(options) | {name: value for name, value in defaults.items() if getattr(options, name, None) is None}
+    )
 
 
 def _optimizer(model: Model, options: Namespace) -> Optimizer | None:
@@ -121,7 +157,7 @@ def evaluate(options: Namespace) -> Result:
     _compile(model, job, options)
     note(f"Evaluating on {len(job.data)} examples of {job.data.source}")
     _note_guesses(model, job.data)
-    logs = model.evaluate(job.data, batch_size=options.batch_size)
+    logs = model.evaluate(job.data, batch_size=_with_defaults(options, job, head_alone=False).batch_size)
     return logs, _scores(logs, "")
 
 
@@ -130,6 +166,8 @@ def predict(options: Namespace) -> Result:
     # Every file is opened before any is answered, so that most errors come before any result.
     loaders = sources.open_unlabelled(model, options)
     for _, data in loaders:
+        if texts.writes_text(data):
+            raise ValueError(f"{options.model} is a language model. Use mstrain generate.")
         _note_guesses(model, data)
     records = (record for path, data in loaders for record in answers.answers(model, data, path, options))
     if options.out is None:
@@ -143,6 +181,9 @@ def predict(options: Namespace) -> Result:
 def _load(options: Namespace) -> Model:
     """Load the model, and apply --scores and --class-axis to it."""
     model = Model.load(options.model, outputs=options.outputs)
+    texts.give_tokenizer(model, options.tokenizer)
+    if options.adapter:
+        model.load_adapter(options.adapter)
     if stated := _stated(options):
         is_single = model.outputs[task.scored_output(model) or 0].shape[1:] in ((), (1,))
         name = getattr(options, "loss", None) or ("binary_cross_entropy" if is_single else "cross_entropy")
@@ -172,19 +213,8 @@ def _compile(model: Model, job: task.Task, options: Namespace, **settings: Any) 
 def _check_out(out: str, inputs: Iterable[str] = ()) -> None:
     if Path(out).is_dir() or not Path(out).parent.is_dir():
         raise ValueError(f"--out: expected a file in a folder that exists, got {out!r}")
-    if os.path.exists(out) and any(os.path.samefile(out, path) for path in inputs):
+    if os.path.exists(out) and any(os.path.exists(path) and os.path.samefile(out, path) for path in inputs):
         raise ValueError(f"--out: the result would replace the input {out}")
-
-
-def _try_export(model: Model, out: str) -> None:
-    """Fail now, not after training, if the model cannot be written."""
-    _check_out(out)
-    target = Path(out)
-    with (
-        tempfile.TemporaryDirectory(prefix=".mstrain-", dir=target.parent) as folder,
-        warnings.catch_warnings(action="ignore"),
-    ):
-        model.export(Path(folder, target.name))
 
 
 def _preparation(metadata: Mapping[str, Any]) -> Iterator[str]:

@@ -32,6 +32,8 @@ _OPTIONS = {
     "by compiling with loss=mstrain.Loss(name, class_axis=...)": "with --class-axis",
     "To keep the values, pass x.astype('float32')": "To keep the values, give --normalize none",
     ", or edit model.metadata": "",
+    "Set model.tokenizer, or pass token ids": "Give --tokenizer",
+    "give the model a new head": "give --new-head",
     "path's suffix:": "the suffix of the file to write:",
 }
 _MOST_LISTED = 20

@@ -7,9 +7,10 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mstrain import Model
+from mstrain.cli import texts
 from mstrain.data import (
     AudioFiles,
     AudioFolder,
@@ -28,7 +29,7 @@ _IMAGE_OPTIONS = {"image_size", "normalize", "layout", "flip", "random_crop"}
 _SOUND_OPTIONS = {"sample_rate", "length"}
 _TABLE_OPTIONS = {"column", "label", "standardize", "header", "decimal", "encoding"}
 _WINDOW_OPTIONS = {"length", "stride", "horizon", "time", "group", "gaps", "layout"}
-_ALL_OPTIONS = _IMAGE_OPTIONS | _SOUND_OPTIONS | _TABLE_OPTIONS | _WINDOW_OPTIONS
+_ALL_OPTIONS = _IMAGE_OPTIONS | _SOUND_OPTIONS | _TABLE_OPTIONS | _WINDOW_OPTIONS | texts.OPTIONS
 _SWITCHES = ("flip", "random_crop")
 _ARGUMENTS = {"image_size": "size", "column": "columns"}
 
@@ -36,7 +37,7 @@ _ARGUMENTS = {"image_size": "size", "column": "columns"}
 def bound(data: Loader, model: Model, *, classes: bool = True) -> Loader:
     """`data` as the model takes it. Without `classes`, its labels are free of the model's names."""
     metadata = {key: value for key, value in model.metadata.items() if classes or key not in ("classes", "mask")}
-    return data.bind(model.inputs_for(data), metadata)
+    return cast(Loader, model.tokenize(data)).bind(model.inputs_for(data), metadata)
 
 
 def joined(loaders: Iterable[Loader]) -> Loader:
@@ -51,8 +52,9 @@ def open_all(model: Model, options: Namespace) -> Loader:
 
 def open_unlabelled(model: Model, options: Namespace) -> list[tuple[str, Loader]]:
     """A path and a bound loader for all the images, for all the sounds, and for each other data argument."""
-    kinds = [(path, _file_kind(path, model)) for path in options.data]
-    loaders: list[tuple[str, Loader]] = []
+    literals = [argument for argument in options.data if texts.is_literal(argument, model)]
+    kinds = [(path, _file_kind(path, model)) for path in options.data if path not in literals]
+    loaders = [("text", texts.literals(literals, model, options))] if literals else []
     for kind, accepted in ((ImageFiles, _IMAGE_OPTIONS), (AudioFiles, _SOUND_OPTIONS)):
         if paths := [path for path, found in kinds if found is kind]:
             loaders.append((paths[0], kind(paths, classes=options.classes, **_given(paths[0], options, accepted))))
@@ -68,6 +70,8 @@ def open_data(path: str, model: Model, options: Namespace, classes: list[str] | 
         if _file_kind(path, model) is AudioFiles:
             return AudioFolder(path, classes=classes, **_given(path, options, _SOUND_OPTIONS))
         return ImageFolder(path, classes=classes, **_given(path, options, _IMAGE_OPTIONS))
+    if texts.is_text_file(path, model):
+        return texts.open_file(path, model, _given(path, options, texts.OPTIONS), classes)
     if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
         return _open_table(path, recorded_window(model.metadata), options, classes)
     if suffix in (".npz", ".npy"):

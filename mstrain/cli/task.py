@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstrain import Model
-from mstrain.cli import sources
+from mstrain.cli import sources, texts
 from mstrain.data import AudioFiles, CsvFile, ImageFiles, Loader
 
 _CLASS_LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl")
@@ -120,6 +120,8 @@ def _count_of_classes(labels: np.ndarray, ignored: int) -> int:
 def for_model(model: Model, data: Loader, loss: str | None, ignored: int) -> Task:
     """The task of the model as it is."""
     data, (axis, outputs, positions) = sources.bound(data, model), _layout(model)
+    if texts.writes_text(data):
+        return Task(data, outputs, loss or "cross_entropy")
     loss = loss or ("mse" if model.metadata.get("regression") else None)
     if _is_series(data) or (_windows(data) and loss not in (None, *_CLASS_LOSSES)):
         return Task(data, outputs, loss or "mse")
