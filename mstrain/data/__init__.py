@@ -9,7 +9,7 @@ from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
 from mstrain.data.masks import ImageMasks
 from mstrain.data.preprocessing import Rows
-from mstrain.data.text.loader import TextFile
+from mstrain.data.text.loader import TextFile, Texts
 from mstrain.data.windows import Windows
 
 __all__ = [
@@ -26,5 +26,6 @@ __all__ = [
     "NumpyFile",
     "Rows",
     "TextFile",
+    "Texts",
     "Windows",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from mstrain import checks
 from mstrain.data.columns import find_column
-from mstrain.data.dataset import LABEL_NAMES, is_frame
+from mstrain.data.dataset import LABEL_NAMES
 from mstrain.data.labels import listed
 from mstrain.data.loader import Loader
 from mstrain.data.text import answers, records
@@ -42,14 +42,33 @@ class _Tokens(NamedTuple):
     too_long: list[int]
 
 
+def are_texts(x: Any) -> bool:
+    """Whether `x` is a list or a column of strings."""
+    is_column = getattr(x, "ndim", None) == 1 and getattr(x.dtype, "kind", "") in ("O", "U", "T")
+    return (isinstance(x, list) or is_column) and isinstance(next(iter(x), None), str)
+
+
 class Texts(Loader):
-    """Texts or chats in memory. `fit`, `evaluate` and `predict` turn them into the model's tokens."""
+    """Texts in memory, for a model that has a tokenizer. `fit`, `evaluate` and `predict` make one of a list of strings.
+
+    Args:
+        labels: A class or a number for each text. Without them, a decoder learns the texts themselves.
+        max_length: As for `TextFile`.
+    """
 
     _UNIT = "example"
 
-    def __init__(
-        self, source: str, examples: Sequence[Record], labels: np.ndarray | None, max_length: int | None = None
-    ) -> None:
+    def __init__(self, texts: Iterable[str], labels: Any = None, *, max_length: int | None = None) -> None:
+        given = enumerate([texts] if isinstance(texts, str) else texts, 1)
+        examples = [
+            Record(at, str(checks.instance(f"texts, example {at}", text, str, "a string"))) for at, text in given
+        ]
+        labels = None if labels is None else np.asarray(labels)
+        if labels is not None and labels.shape[:1] != (len(examples),):
+            raise ValueError(f"y: expected a label for each of {len(examples)} texts, got shape {labels.shape}")
+        self._hold("the texts", examples, labels, max_length)
+
+    def _hold(self, source: str, examples: list[Record], labels: np.ndarray | None, max_length: int | None) -> None:
         super().__init__(source, labels, None)
         self._records, self._wants_labels = examples, True
         self._max_length = None if max_length is None else checks.integer("max_length", max_length, minimum=_SHORTEST)
@@ -57,19 +76,6 @@ class Texts(Loader):
         self._tokens: _Tokens | None = None
         # Copies share this, so that a second `fit` neither tokenises nor warns again.
         self._known: list[tuple[tuple[Any, ...], _Tokens]] = []
-
-    @classmethod
-    def of(cls, name: str, x: Any, y: Any = None) -> "Texts | None":
-        """The loader for `x`, if that is a list or a column of texts."""
-        is_column = getattr(x, "ndim", None) == 1 and np.dtype(getattr(x.dtype, "type", object)).kind in "OUT"
-        if is_frame(x) or not (isinstance(x, list) or is_column) or not isinstance(next(iter(x), None), str):
-            return None
-        for number, text in enumerate(x, 1):
-            checks.instance(f"{name}, example {number}", text, str, "text, as in the first")
-        labels = None if y is None else np.asarray(y)
-        if labels is not None and labels.shape[:1] != (len(x),):
-            raise ValueError(f"y: expected a label for each of {len(x)} texts, got shape {labels.shape}")
-        return cls(name, [Record(number, str(text)) for number, text in enumerate(x, 1)], labels)
 
     def __len__(self) -> int:
         return len(self._records if self._tokens is None else self._tokens.x)
@@ -254,7 +260,7 @@ class TextFile(Texts):
             examples, self._running = [Record(*line) for line in records.numbered_lines(contents)], contents
         if not examples:
             raise ValueError(f"{source}: it holds no text")
-        super().__init__(source, examples, labels, max_length)
+        self._hold(source, examples, labels, max_length)
 
     @property
     def _insists_on_labels(self) -> bool:

@@ -10,7 +10,7 @@ from mstrain.data.batches import Arrays
 from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import Dataset
 from mstrain.data.preprocessing import Preprocessor, Rows
-from mstrain.data.text.loader import Texts
+from mstrain.data.text.loader import Texts, are_texts
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import (
     DEFAULT_BATCH_SIZE,
@@ -87,8 +87,8 @@ def _unlabelled_batches(
     network: Network, x: Any, batch_size: int | None, metadata: Mapping[str, Any]
 ) -> tuple[Iterator[Any], np.ndarray | None]:
     """The batches, and the positions in `x` of their examples unless they keep its order."""
-    if takes_texts(network) and (texts := Texts.of("x", x)):
-        x = texts
+    if takes_texts(network) and are_texts(x):
+        x = Texts(x)
     if isinstance(x, Dataset):
         x = tokenized(network, x.unlabelled() if isinstance(x, Texts) and not x.has_answers else x)
     preprocessor = Preprocessor(network.graph.inputs, metadata, x)

@@ -31,7 +31,11 @@ def is_decoder(network: Network) -> bool:
         return True
     if network not in _probed:
         model = TextModel(dataclasses.replace(network.file.vocabulary, special_tokens={}), network.graph.inputs)
-        has_words = model.ids and len(network.file.outputs[0].shape) == 3 and word_layers(network.graph)
+        has_words = (
+            model.ids
+            and len(network.file.outputs[0].shape) == 3
+            and word_layers(network.graph, network.graph.outputs[:1])
+        )
         _probed[network] = bool(has_words) and _is_causal(network, model)
     return _probed[network]
 

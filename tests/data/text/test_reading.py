@@ -46,7 +46,7 @@ def examples(model, data):
         # Generation starts with words that no finished answer has.
         (CHATML.replace("assistant\n", "assistant\n<think>"), f"Yes{END}Ça va 🙂{END}"),
         # The prompt for an answer is always there, as in Llama 3's first template.
-        (CHATML.replace(PROMPT, "<|im_start|>assistant\n"), f"Yes{END}Ça va 🙂{END}"),
+        (CHATML.replace(PROMPT, "<|im_start|>assistant\n{{ '' }}"), f"Yes{END}Ça va 🙂{END}"),
         (
             "{% for m in messages %}{% if m.role == 'user' %}[{{ m.content }}]"
             "{% else %} {{ m.content }}{{ eos_token }}{% endif %}{% endfor %}",
