@@ -11,7 +11,9 @@ TEXT_EPOCHS, TEXT_RATE, TEXT_BATCH_SIZE, HELD_OUT = 3, 5e-5, 4, 0.2
 POSITIONAL = frozenset({"command", "model", "data", "prompt"})
 
 _MODEL = f"a {READABLE} file, a folder of Transformers, or hf://org/name"
-_DATA = "a folder with a subfolder of images or sounds for each class, or a .csv, .jsonl, .txt, .npz, .npy or IDX file; several are joined"
+_DATA = (
+    "a folder of class folders of images or sounds, or a .csv, .jsonl, .txt, .npz, .npy or IDX file; several are joined"
+)
 _OUT = f"the file to write: {WRITABLE}; or a folder for Transformers"
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "dice", "kl", "ctc", "mse", "l1", "smooth_l1")
 

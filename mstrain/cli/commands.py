@@ -135,9 +135,8 @@ def _with_defaults(options: Namespace, job: task.Task, *, head_alone: bool) -> N
     if texts.writes_text(job.data):
         # What is held out is never learnt, and a user's file often has each fact once.
         defaults |= {"validation_split": 0, "batch_size": TEXT_BATCH_SIZE, "clip_norm": 1.0}
-    return Namespace(
-        **vars(options) | {name: value for name, value in defaults.items() if getattr(options, name, None) is None}
-    )
+    unset = {name: value for name, value in defaults.items() if getattr(options, name, None) is None}
+    return Namespace(**vars(options) | unset)
 
 
 def _optimizer(model: Model, options: Namespace) -> Optimizer | None:
