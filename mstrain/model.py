@@ -496,6 +496,11 @@ class Model:
         network.file = dataclasses.replace(network.file, vocabulary=network.file.vocabulary.with_tokenizer(tokenizer))
 
     @property
+    def chat_template(self) -> str | None:
+        """The Jinja source that turns messages into the model's text, or None."""
+        return self._unchecked_network.file.vocabulary.chat_template
+
+    @property
     def output_activation(self) -> str | None:
         """Either "softmax" or "sigmoid" if the first float output holds probabilities, else None."""
         meaning = output_meaning(self._network.file)

@@ -13,7 +13,7 @@ from mstrain.callbacks import LambdaCallback
 from mstrain.cli import added_classes, answers, results, sources, task, texts
 from mstrain.cli.arguments import EPOCHS, HEAD_EPOCHS, HEAD_RATE, HELD_OUT, TEXT_BATCH_SIZE, TEXT_EPOCHS, TEXT_RATE
 from mstrain.cli.console import listed, note, printable
-from mstrain.cli.targets import Target
+from mstrain.cli.destination import Destination
 from mstrain.data import Loader
 
 Result = tuple[Any, Iterable[str]]
@@ -60,7 +60,7 @@ def generate(options: Namespace) -> Result:
 
 def train(options: Namespace) -> Result:
     model, job, has_head = _for_training(options)
-    target, trainable = Target.of(options, has_new_head=has_head), options.trainable
+    target, trainable = Destination.of(options, has_new_head=has_head), options.trainable
     if options.adapter and target.is_adapter:
         raise ValueError("adapter: new adapters would need these merged into the model first. Give --merge.")
     # Patterns that only exclude subtract from the head.

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from mstrain import Model
 from mstrain.cli.console import printable
@@ -92,8 +92,7 @@ def with_head(model: Model, outputs: int) -> Model:
 def answer(model: Model, options: Namespace) -> Iterable[str]:
     """The pieces of the model's answer to the prompt, which is a user's message if the model has a chat template."""
     prompt: Any = sys.stdin.read() if options.prompt == "-" else options.prompt
-    vocabulary = cast(Texts, model.tokenize(Texts(["?"]).unlabelled())).text_model.vocabulary
-    if vocabulary.chat_template and not options.raw:
+    if model.chat_template and not options.raw:
         system = [] if options.system is None else [{"role": "system", "content": options.system}]
         prompt = [*system, {"role": "user", "content": prompt}]
     elif options.system is not None:

@@ -1,6 +1,6 @@
 """What a loader of text needs to know of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from mstrain.graph import TensorSpec
 IGNORED = -100
 """The label of a token that does not count."""
 
-_COMPANIONS = {
+_COMPANIONS: dict[str, Callable[..., np.ndarray]] = {
     "attention_mask": np.ones,
     "input_mask": np.ones,
     "token_type_ids": np.zeros,

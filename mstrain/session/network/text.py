@@ -42,8 +42,9 @@ def is_decoder(network: Network) -> bool:
 
 def _definition(network: Network) -> DecoderConfig | None:
     config, outputs = network.file.architecture, network.file.outputs
-    is_whole = isinstance(config, DecoderConfig) and not network.head and [spec.name for spec in outputs] == [LOGITS]
-    return config if is_whole and outputs[0].shape[2:] == (config.vocabulary_size,) else None
+    if not isinstance(config, DecoderConfig) or network.head:
+        return None
+    return config if [(spec.name, spec.shape[2:]) for spec in outputs] == [(LOGITS, (config.vocabulary_size,))] else None
 
 
 def _is_causal(network: Network, model: TextModel) -> bool:

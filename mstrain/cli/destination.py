@@ -11,14 +11,14 @@ from mstrain import Model
 from mstrain.formats import ADAPTER_MODULES, SUFFIXES
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """The `--out` of `train`."""
 
     path: str
     is_adapter: bool
 
     @classmethod
-    def of(cls, options: Namespace, *, has_new_head: bool) -> "Target":
+    def of(cls, options: Namespace, *, has_new_head: bool) -> "Destination":
         """With `--lora` it is the adapters, unless they are to be merged, or would be of no use without the rest."""
         if options.merge and options.lora is None:
             raise ValueError("merge: it applies to the adapters of --lora")
