@@ -16,6 +16,8 @@ from tests.formats.gguf.files import (
 pytestmark = needs_llama_cpp
 QUESTION = "<|im_start|>user\nWhat is the capital of Zorbia?<|im_end|>\n<|im_start|>assistant\n"
 ANSWER = "The capital of Zorbia is Quillhaven."
+# llama-debug does not read special tokens.
+PLAIN = "What is the capital of Zorbia? The capital of Zorbia is"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,7 @@ def folder(tmp_path_factory):
         ids_in_llama_cpp(folder / "f16.gguf", t) for t in TEXTS
     ]
     # For F16 weights, llama.cpp rounds the activations to float16.
-    assert_llama_cpp_agrees(model, folder / "f16.gguf", prompt=QUESTION, tolerance=2e-3)
+    assert_llama_cpp_agrees(model, folder / "f16.gguf", prompt=PLAIN, tolerance=2e-3)
     llama_cpp("quantize", folder / "f16.gguf", folder / "q4.gguf", "Q4_K_M", 2)
     return folder
 
@@ -43,12 +45,12 @@ def test_a_new_fact(folder):
     model = mstrain.Model.load(base)
     ids = np.array([model.tokenizer.encode(f"{QUESTION}{ANSWER}<|im_end|>").ids])
     x, labels = (ids[:, :-1], np.ones_like(ids[:, 1:])), ids[:, 1:].copy()
-    last = len(model.tokenizer.encode(QUESTION).ids) - 1
-    labels[:, :last] = -100
-    before = model(*x)[0, last]
+    labels[:, : len(model.tokenizer.encode(QUESTION).ids) - 1] = -100
+    plain = np.array([model.tokenizer.encode(PLAIN).ids])
+    before = model(plain, np.ones_like(plain))[0, -1]
     model.compile("adamw", "cross_entropy", learning_rate=1e-3, lora=mstrain.LoRA(rank=8))
     model.fit(x, labels, epochs=20, verbose=False)
-    after = model(*x)[0, last]
+    after = model(plain, np.ones_like(plain))[0, -1]
     model.export_adapter(adapter)
     with pytest.warns(UserWarning, match="written as floats"):
         model.export(tuned)
@@ -57,7 +59,7 @@ def test_a_new_fact(folder):
     assert ANSWER in says(tuned)
     # For quantised weights it rounds them to 8 bits, so the measure is what the adapter changed.
     for arguments, share in (((base, "--lora", adapter), 0.1), ((tuned,), 0.02)):
-        found = logits_in_llama_cpp(*arguments, prompt=QUESTION)[1]
+        found = logits_in_llama_cpp(*arguments, prompt=PLAIN)[1]
         print(
             np.linalg.norm(found - after) / np.linalg.norm(after - before),
             np.abs(found - after).max(),
