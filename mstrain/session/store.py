@@ -68,10 +68,12 @@ class Store:
             return {name: self.read(name) for name in names}
 
     def read_stored(self, name: str) -> Stored:
-        """Like `read`, but a quantised weight stays quantised."""
+        """Like `read`, but a quantised weight stays quantised. No step overwrites one, so it comes as read-only views."""
         with self.lock:
             tensor = self._in_source_layout(name, jax.device_get(self.values[name]))
-            return jax.tree.map(lambda part: np.array(part, order="C"), tensor)
+            if isinstance(tensor, Quantized):
+                return jax.tree.map(lambda part: np.asarray(part, order="C"), tensor)
+            return np.array(tensor, order="C")
 
     def to_source(self, name: str, kept: Any) -> np.ndarray:
         """A view, in the source's layout, of an array that is laid out as the variable `name` is kept."""

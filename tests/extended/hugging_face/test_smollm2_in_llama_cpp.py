@@ -60,9 +60,4 @@ def test_a_new_fact(folder):
     # For quantised weights it rounds them to 8 bits, so the measure is what the adapter changed.
     for arguments, share in (((base, "--lora", adapter), 0.1), ((tuned,), 0.02)):
         found = logits_in_llama_cpp(*arguments, prompt=PLAIN)[1]
-        print(
-            np.linalg.norm(found - after) / np.linalg.norm(after - before),
-            np.abs(found - after).max(),
-            np.abs(after).max(),
-        )
         assert np.linalg.norm(found - after) < share * np.linalg.norm(after - before)
