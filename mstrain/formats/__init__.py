@@ -13,10 +13,15 @@ HUB_SCHEME = "hf://"
 
 
 class Written(NamedTuple):
-    """The files that a writer made, and what a user must know of how the model's interface changed."""
+    """The files that a writer made, and what a user must know of how the model's interface changed.
+
+    Attributes:
+        weight_error: The largest change of an element, in the weights that the writer itself quantised.
+    """
 
     paths: tuple[PathLike, ...]
     notes: tuple[str, ...] = ()
+    weight_error: float = 0.0
 
 
 class Format(NamedTuple):

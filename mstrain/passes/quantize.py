@@ -14,6 +14,8 @@ PACKED_BITS = {"int8": 8, "int4": 4}
 BLOCK = 32
 
 _LEVELS = 127
+# A weight that was on the levels of Q8_0 before it changed a little would be rounded back to them with 127.
+_BLOCK_LEVELS = 125
 _NEGLIGIBLE = 1e-30
 # With fewer elements a channel, the scales would take more room than the integers save.
 _SMALLEST_CHANNEL = 8
@@ -42,7 +44,7 @@ def quantize(graph: Graph, kind: str, weights: Collection[str], *, blocks: bool 
         elif not blocks:
             tensors[name] = _as_int8(values, axis)
         elif values.shape[1 - axis] % BLOCK == 0:
-            tensors[name] = _in_blocks(values, 1 - axis, 8)
+            tensors[name] = in_blocks(values, 1 - axis, 8)
         worst = max(worst, float(np.abs(np.asarray(tensors[name], np.float32) - values).max()))
     return graph.replace(tensors=tensors), worst
 
@@ -62,7 +64,7 @@ def pack_weights(graph: Graph, kind: str, weights: Collection[str]) -> Graph:
             raise ModelError(f"quantize: the weight {name!r} holds values that are not finite")
         length, along = max((size, other) for other, size in enumerate(values.shape) if other != axis)
         if bits == 4 and 2 * length >= BLOCK:
-            tensors[name] = _in_blocks(values, along, bits)
+            tensors[name] = in_blocks(values, along, bits)
         elif _bits(tensors[name]) > 8:
             tensors[name] = _as_int8(values, axis, half_scales=True)
     return graph.replace(tensors=tensors)
@@ -95,13 +97,16 @@ def _as_int8(values: np.ndarray, axis: int, *, half_scales: bool = False) -> Qua
     return Quantized(_levels(values, scale, 8), scale, np.zeros(scale.shape, np.int32), np.zeros_like(scale))
 
 
-def _in_blocks(values: np.ndarray, axis: int, bits: int) -> Quantized:
-    """With 4 bits, a block's extreme value gets the level -8, which has no positive twin. So scales have signs."""
+def in_blocks(values: np.ndarray, axis: int, bits: int) -> Quantized:
+    """Symmetric levels of 4 or 8 bits, with a scale for each `BLOCK` along `axis`.
+
+    With 4 bits, a block's extreme value gets the level -8, which has no positive twin. So scales have signs.
+    """
     length = values.shape[axis]
     starts = np.arange(0, length, BLOCK)
     high, low = np.maximum.reduceat(values, starts, axis), np.minimum.reduceat(values, starts, axis)
     extreme = np.where(high >= -low, high, low)
-    scale = _halved(extreme / -8 if bits == 4 else np.abs(extreme) / _LEVELS)
+    scale = _halved(extreme / -8 if bits == 4 else np.abs(extreme) / _BLOCK_LEVELS)
     levels = np.empty(values.shape, np.int8)
     # In pieces, since a table of embeddings can be a large part of the memory that there is.
     step = max(1, _CHUNK_ELEMENTS * length // values.size // BLOCK) * BLOCK

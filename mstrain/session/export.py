@@ -76,4 +76,4 @@ def write(model: ModelFile, path: PathLike, kind: str | None) -> ExportReport:
     for note in written.notes:
         warnings.warn(f"{os.fspath(path)}: {note}", stacklevel=3)
     size = sum(map(os.path.getsize, written.paths))
-    return ExportReport(os.fspath(path), size, error, written.notes)
+    return ExportReport(os.fspath(path), size, max(error, written.weight_error), written.notes)

@@ -1,4 +1,4 @@
-"""Writing a decoder as a GGUF file, without rounding a quantised weight again."""
+"""Writing a decoder as a GGUF file, without rounding an unchanged weight again."""
 
 import json
 from collections import Counter
@@ -31,6 +31,7 @@ from mstrain.formats.language.decoder import DecoderConfig
 from mstrain.formats.model_file import ModelFile
 from mstrain.formats.vocabulary import Vocabulary
 from mstrain.graph import Quantized, Stored
+from mstrain.passes.quantize import in_blocks
 
 _FILE_TYPE_KEY, _TOKENIZER_PREFIX = "general.file_type", "tokenizer."
 _QUANTIZATION_VERSION = 2
@@ -51,7 +52,7 @@ def write(model: ModelFile, path: PathLike) -> Written:
         factor = np.float32(config.attention_scale / implied_scale(config))
         weights |= {name: np.asarray(weights[name]) * factor for name in weights if name.endswith("q_norm.weight")}
         config = replace(config, attention_scale=implied_scale(config))
-    tensors, notes = _tensors(model, config, weights)
+    tensors, notes, error = _tensors(source, config, weights)
     if config.context_length < ours.context_length:
         notes.append(f"llama.cpp has no sliding window for it, so its context is {config.context_length} tokens")
     if isinstance(source, SourceGguf):
@@ -70,33 +71,39 @@ def write(model: ModelFile, path: PathLike) -> Written:
     if model.metadata:
         entries[METADATA_KEY] = encoded(json.dumps(model.metadata))
     write_file(path, entries, tensors)
-    return Written((path,), tuple(notes))
+    return Written((path,), tuple(notes), error)
 
 
 def _tensors(
-    model: ModelFile, config: DecoderConfig, weights: Mapping[str, Stored]
-) -> tuple[dict[str, PendingTensor], list[str]]:
-    """The file's tensors, and a note if some are no longer quantised."""
-    names = {theirs: ours for theirs, ours in our_names(config).items() if ours in weights}
-    is_quantized = any(isinstance(tensor, Quantized) and tensor.has_levels for tensor in weights.values())
-    tensors, expanded = {}, 0
-    for theirs, ours in names.items():
-        tensor, before = weights[ours], _source_type(model.source, theirs, ours)
-        if not (isinstance(tensor, Quantized) or np.isfinite(tensor).all()):
-            raise ModelError(f"the weight {ours!r} holds values that are not finite")
-        kind = _written_type(tensor, before, keeps_type=isinstance(model.source, SourceGguf))
-        tensors[theirs] = pending_weight(config, theirs, tensor, kind)
-        if isinstance(tensor, np.ndarray) and tensor.dtype == np.float32 and tensor.ndim > 1:
-            could_be_packed = is_quantized and not isinstance(model.source, SourceGguf)
-            expanded += bool(before.encoding) or (could_be_packed and tensor.shape[1] % Q8_0.elements == 0)
+    source: object, config: DecoderConfig, weights: Mapping[str, Stored]
+) -> tuple[dict[str, PendingTensor], list[str], float]:
+    """The file's tensors, a note if some have more bits than before, and the largest change that rounding made."""
+    keeps_type = isinstance(source, SourceGguf)
+    # The weights that are still packed tell what `Model.quantize` made of the others.
+    packed = next((type_of(each) for each in weights.values() if isinstance(each, Quantized) and each.has_levels), None)
+    is_copy = packed and not (isinstance(source, SourceGguf) and packed.name in source.types.values())
+    tensors, widened, error = {}, 0, 0.0
+    for theirs, ours in our_names(config).items():
+        if (tensor := weights.get(ours)) is None:
+            continue
+        before = _source_type(source, theirs, ours)
+        if isinstance(tensor, np.ndarray):
+            if not np.isfinite(tensor).all():
+                raise ModelError(f"the weight {ours!r} holds values that are not finite")
+            fits_blocks = tensor.dtype == np.float32 and tensor.ndim == 2 and tensor.shape[1] % Q8_0.elements == 0
+            if fits_blocks and (before.encoding or is_copy):
+                values, tensor = tensor, in_blocks(tensor, 1, 8)
+                error = max(error, float(np.abs(tensor.expand() - values).max()))
+                widened += (packed if is_copy else before) is not Q8_0
+        tensors[theirs] = pending_weight(config, theirs, tensor, _written_type(tensor, before, keeps_type=keeps_type))
     if config.rope.divisors:
         divisors = np.array(config.rope.divisors, np.float32)
         tensors[DIVISORS] = PendingTensor(divisors.shape, F32, [divisors])
     note = (
-        f"{expanded} weights that were trained or had an adapter merged are written as floats, since quantised levels "
-        "would round most of the change away. For a smaller file pass quantize='int8', or ship export_adapter('a.gguf')."
+        f"{widened} weights that were trained or had an adapter merged are written as Q8_0, since their fewer bits "
+        "would round most of the change away. For a smaller result, ship the base file with export_adapter('a.gguf')."
     )
-    return tensors, [note] if expanded else []
+    return tensors, [note] if widened else [], error
 
 
 def _source_type(source: object, theirs: str, ours: str) -> BlockType:
@@ -108,7 +115,7 @@ def _source_type(source: object, theirs: str, ours: str) -> BlockType:
 
 
 def _written_type(tensor: Stored, before: BlockType, *, keeps_type: bool) -> BlockType:
-    """A weight that has become float32 goes back to its type of floats. One that had levels takes F16."""
+    """A weight that has become float32 goes back to its type of floats. One that no block type can hold takes F16."""
     if tensor.ndim == 1:
         return before if keeps_type else F32  # llama.cpp adds and multiplies by F32 alone.
     own = type_of(tensor)

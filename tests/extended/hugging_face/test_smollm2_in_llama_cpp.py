@@ -52,12 +52,12 @@ def test_a_new_fact(folder):
     model.fit(x, labels, epochs=20, verbose=False)
     after = model(plain, np.ones_like(plain))[0, -1]
     model.export_adapter(adapter)
-    with pytest.warns(UserWarning, match="written as floats"):
+    with pytest.warns(UserWarning, match="written as Q8_0"):
         model.export(tuned)
     assert "Quillhaven" not in says(base)
     assert ANSWER in says(base, "--lora", adapter)
     assert ANSWER in says(tuned)
     # For quantised weights it rounds them to 8 bits, so the measure is what the adapter changed.
-    for arguments, share in (((base, "--lora", adapter), 0.1), ((tuned,), 0.02)):
+    for arguments in ((base, "--lora", adapter), (tuned,)):
         found = logits_in_llama_cpp(*arguments, prompt=PLAIN)[1]
-        assert np.linalg.norm(found - after) < share * np.linalg.norm(after - before)
+        assert np.linalg.norm(found - after) < 0.1 * np.linalg.norm(after - before)

@@ -83,17 +83,39 @@ def test_a_folder_and_back(tmp_path, architecture):
     np.testing.assert_allclose(again.predict(X), model.predict(X), atol=1e-5)
 
 
-def test_a_merged_adapter_is_not_rounded_away(tmp_path):
+def test_weights_with_a_merged_adapter_get_more_bits(tmp_path):
     path, out = decoder_gguf(tmp_path / "m.gguf", kind="Q4_0"), tmp_path / "tuned.gguf"
     model = tuned(Model.load(path), targets=["*q_proj*", "lm_head*"])
-    with pytest.warns(UserWarning, match="2 weights .* are written as floats"):
-        model.export(out)
-    assert types_in(out) == types_in(path) | {THEIR_QUERY: "F16", "output.weight": "F16"}
+    with pytest.warns(UserWarning, match="2 weights .* are written as Q8_0"):
+        assert 0 < model.export(out).weight_error < 0.005
+    assert types_in(out) == types_in(path) | {THEIR_QUERY: "Q8_0", "output.weight": "Q8_0"}
     before, after = tensors_in(path), tensors_in(out)
     assert all(np.array_equal(before[name].data, after[name].data) for name in before.keys() - {THEIR_QUERY})
-    np.testing.assert_allclose(Model.load(out).predict(X), model.predict(X), atol=5e-3)
-    assert 0 < model.export(out, quantize="int8").weight_error < 0.005
-    assert types_in(out) == types_in(path) | {THEIR_QUERY: "Q8_0", "output.weight": "Q8_0"}
+    start, end, shipped = (each.predict(X) for each in (Model.load(path), model, Model.load(out)))
+    assert np.linalg.norm(shipped - end) < 0.1 * np.linalg.norm(end - start)
+    model.export(out, quantize="float16")
+    np.testing.assert_allclose(Model.load(out).predict(X), end, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*are written as Q8_0")
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+def test_a_change_below_a_level_survives_on_average(tmp_path, kind):
+    model = Model.load(decoder_gguf(tmp_path / "m.gguf", kind=kind, width=256))
+    start = model.get_weights()[QUERY]
+    change = np.random.default_rng(0).normal(size=start.shape) * start.std() / 400
+    model.set_weights({QUERY: start + change})
+    model.export(tmp_path / "out.gguf")
+    kept = Model.load(tmp_path / "out.gguf").get_weights()[QUERY] - start
+    assert types_in(tmp_path / "out.gguf")[THEIR_QUERY] == "Q8_0"
+    assert np.sum(kept * change) / np.sum(change * change) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("source", ["m.gguf", "folder"])
+def test_a_quantised_copy_with_an_adapter_stays_quantised(tmp_path, source):
+    Model.load(decoder_gguf(tmp_path / "m.gguf")).export(tmp_path / "folder")
+    with pytest.warns(UserWarning, match="7 weights .* are written as Q8_0"):
+        tuned(Model.load(tmp_path / source).quantize("int4")).export(tmp_path / "out.gguf")
+    assert set(types_in(tmp_path / "out.gguf").values()) == {"Q8_0", "Q4_0", "F32"}
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
