@@ -120,14 +120,14 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, size = [], 0
         for piece in pieces:
             _spend(size := size + len(piece))
             kept.append(piece)
         return "".join(kept)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _foresee(getattr(function, "__name__", ""), (getattr(function, "__self__", None), *arguments))
         _spend()
         return _measured(super().call(context, function, *arguments, **options))

@@ -138,7 +138,7 @@ class _Uncaching(Builder):
         self.add("Identity", positions, output=POSITION_IDS)
         rows = self.add("Reshape", examples, shape=(1,))
         for name, spec in self._pasts.items():
-            sizes = self.add("Concat", rows, self.constant(np.int32([spec.shape[1], 0, spec.shape[3]])), axis=0)
+            sizes = self.add("Concat", rows, self.constant(np.array([spec.shape[1], 0, spec.shape[3]])), axis=0)
             self.add("Expand", self.constant(np.zeros((), FLOAT)), output=name, shape=Ref(sizes))
         for node in self._graph.nodes:
             if node.op == "Concat" and len(node.inputs) == 2 and node.inputs[0] in self._pasts:

@@ -27,7 +27,7 @@ def cached_attention(
 ) -> list[Tensor]:
     """Return what the op `CachedAttention` does. The time follows the positions in use, not the size of the cache."""
     k = Kernel("cached_attention", target)
-    (_, length, heads, features), (_, groups, capacity, _) = query.shape, cache.shape
+    (length, heads, features), (groups, capacity) = query.shape[1:], cache.shape[1:3]
     queries, keys, values, old, first = map(k.input, (query, key, value, cache, start))
     result, kept = k.output(query.shape), k.output(cache.shape, overwrites=old)
     shares = k.local(round_up(capacity, target.width) + target.width)

@@ -7,6 +7,8 @@ No weight is formed. Within a block, the products of the row and the levels are 
 A step takes two vectors of levels. Those that share bytes come as the even and the odd ones, and so does the row.
 """
 
+import numpy as np
+
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Index, Pointer, Variable
 from mstrain.kernels.codegen.vectors import IntVector, Vector
@@ -14,7 +16,7 @@ from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.decoding import Dequantizer, load_fields, spread
 from mstrain.kernels.sizes import ceil_div, round_up
 
-_AHEAD, _LINE = 4096, 64  # bytes
+_AHEAD, _LINE = 8192, 64  # bytes
 
 
 def prefetch_rows(c: Code, rows: Pointer, elements: int, step: Index, steps: int) -> None:
@@ -92,11 +94,20 @@ class LevelDots:
         if not self._matrix.bits:
             start = row + step * (2 * c.width)
             return c.load(start), c.load(start + c.width)
+        if self._matrix.bits == 4 and c.target.name == "avx512":
+            pairs = c.load_ints(row.view(np.uint8) + step * c.width)
+            return _look_up_nibbles(c, pairs, row), _look_up_nibbles(c, pairs >> 4, row)
         even, odd = _halves(c.load_ints(row + step * c.width), 4, row)
         for bits, at in self._matrix.encoding.planes[1:]:
             tops = _halves(load_fields(c, row + at.start, step * c.width, 2 * bits, c.width), bits, row)
             even, odd = ((low & 15) | (top << 4) for low, top in zip((even, odd), tops))
         return even.to_floats(), odd.to_floats()
+
+
+def _look_up_nibbles(c: Code, fields: IntVector, source: Pointer) -> Vector:
+    """One permutation of the 16 levels does for masking the lowest four bits, extending their sign and converting."""
+    levels = c.int_constants([*range(8), *range(-8, 0)] if source.dtype.kind == "i" else range(16)).to_floats()
+    return Vector(c, levels.type, c.call(levels.type, "llvm.x86.avx512.permvar.sf.512", levels, fields))
 
 
 def _halves(pairs: IntVector, bits: int, source: Pointer) -> tuple[IntVector, IntVector]:

@@ -29,7 +29,7 @@ def cached_step(graph: Graph, types: Mapping[str, TensorType], length: int, capa
 
     Attention(q, k, v, mask)  ->  CachedAttention(q, k, v, cache, start)
     """
-    builder, updates = Builder.rewriting(graph), {}
+    builder, updates = Builder.rewriting(graph), dict[str, str]()
     for node in graph.nodes:
         if POSITION_IDS in node.outputs:
             builder.add("Add", builder.constant(np.arange(length)), START, output=POSITION_IDS)
@@ -88,7 +88,8 @@ def sliding_step(file: ModelFile, length: int, capacity: int) -> Graph:
     builder.nodes += graph.nodes
     for spec in graph.inputs:
         if present := present_of(spec.name):
-            builder.variables.add(builder.store(spec.name, blank((1, spec.shape[1], capacity, spec.shape[3]))))
+            sizes = (size if isinstance(size, int) else capacity for size in spec.shape[1:])
+            builder.variables.add(builder.store(spec.name, blank((1, *sizes))))
             updates[spec.name] = builder.add("Slice", present, starts=(length,), ends=(capacity + length,), axes=(2,))
     return builder.graph(_INPUTS, graph.outputs[:1], updates=updates).pruned()
 
