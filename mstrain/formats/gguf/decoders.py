@@ -32,7 +32,8 @@ _EPSILON, _KEY_HEADS, _HEAD_SIZE = "attention.layer_norm_rms_epsilon", "attentio
 _SAME_AS_HEAD_SIZE = ("attention.value_length", "rope.dimension_count")
 _READ = (*_SIZES.values(), _EPSILON, _KEY_HEADS, _HEAD_SIZE, _WINDOW, _SCALING, _FACTOR, _MAGNITUDE, _ORIGINAL_LENGTH)
 _READ += ("rope.freq_base", "rope.scale_linear")
-_WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon")
+_WITHOUT_EFFECT = ("vocab_size", "rope.scaling.finetuned", "attention.layer_norm_epsilon", "use_parallel_residual")
+"""Converters have written these, and llama.cpp computes these architectures the same with any value of them."""
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "pooling_type", "attn_logit_softcapping", _CAP), 0),
     "attention.causal": True,

@@ -20,6 +20,7 @@ ROLES = {
 }
 END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _SENTENCE_PIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_LONGEST_PIECE = 256
 # llama.cpp stops at these, whatever the file says of them.
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>")
 
@@ -117,7 +118,6 @@ def _byte_pairs(settings: Settings, words: dict[str, int]) -> tuple[Any, bool]:
             f"the pre-tokenizer {name!r:.80} is not one of {', '.join(PRE_TOKENIZERS)}. "
             "Convert the model again with a recent llama.cpp, or start from its Transformers folder."
         )
-    settings.require("Start from the model's Transformers folder instead.", add_space_prefix=False)
     tokenizers, pre, merges = library("tokenizers"), PRE_TOKENIZERS[name], []
     for merge in _list(settings, "merges", str):
         left, _, right = merge.partition(" ")
@@ -136,6 +136,8 @@ def _sentence_piece(settings: Settings, words: dict[str, int], unknown: str | No
     """SentencePiece joins the two neighbours that make the token with the best score, which is an order of merges."""
     tokenizers, scores = library("tokenizers"), _list(settings, "scores", int | float, [0.0] * len(words))
     lengths = sorted(set(map(len, words)))
+    if max(lengths, default=0) > _LONGEST_PIECE:
+        raise settings.error(f"a token of {lengths[-1]} characters is past the limit of {_LONGEST_PIECE}")
     # Among equal scores it takes the leftmost pair, which is the one whose left side has already grown.
     ranked = sorted(
         (-score, -cut, token[:cut], token[cut:])

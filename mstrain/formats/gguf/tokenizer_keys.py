@@ -58,7 +58,7 @@ def _tokenizer_values(described: dict[str, Any], words: dict[str, int], size: in
     if not model.get("byte_fallback"):
         name, merges = _pre_tokenizer(steps, model.get("ignore_merges", False)), list(map(" ".join, model["merges"]))
         return {"model": keys.BYTE_PAIRS, "pre": name, "tokens": tokens, "token_type": types, "merges": merges}
-    types[[index for index, token in enumerate(tokens) if _BYTE_TOKEN.fullmatch(token)]] = TokenType.BYTE
+    types[np.array([bool(_BYTE_TOKEN.fullmatch(token)) for token in tokens])] = TokenType.BYTE
     scores = np.full(size, _UNMERGED_SCORE, np.float32)
     for rank, (left, right) in reversed(list(enumerate(model["merges"]))):
         scores[words[left + right]] = -rank

@@ -33,6 +33,7 @@ NUMBERS = [0, 1, 2, 3, 5, 8, 9, 12, 30, 33, 255, 2**16, 2**31 - 1, 2**31, 0x7FC0
         ({"keys": {"tokenizer.ggml.model": "rwkv"}}, "rwkv"),
         ({"keys": {"tokenizer.ggml.merges": ["<s> </s>"]}}, "the merge '<s> </s>'"),
         ({"keys": {"tokenizer.ggml.tokens": ["a"] * WORDS}}, "the token 'a' appears twice"),
+        ({"keys": {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a", "b", "c" * 300]}}, "limit of 256"),
         ({"keys": {"tokenizer.ggml.token_type": [1]}}, f"one for each of {WORDS} tokens"),
         ({"keys": {"tokenizer.ggml.eos_token_id": WORDS}}, "eos_token_id: expected one of"),
         ({"tensors": {"blk.0.ffn_up.weight": (np.zeros((64, 20), np.uint8), "Q4_1")}}, "has the type Q4_1"),
