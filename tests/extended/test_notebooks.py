@@ -9,7 +9,9 @@ nbformat = pytest.importorskip("nbformat")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize(("name", "least"), [("personalise_images", 80), ("text_with_lora", 70)])
+@pytest.mark.parametrize(
+    ("name", "least"), [("personalise_images", 80), ("text_with_lora", 70), ("fine_tune_chat", 75)]
+)
 def test_notebook_runs_plots_and_learns(name, least):
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=900, resources={"metadata": {"path": EXAMPLES}}).execute()
