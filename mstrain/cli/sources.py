@@ -71,7 +71,9 @@ def open_data(path: str, model: Model, options: Namespace, classes: list[str] | 
             return AudioFolder(path, classes=classes, **_given(path, options, _SOUND_OPTIONS))
         return ImageFolder(path, classes=classes, **_given(path, options, _IMAGE_OPTIONS))
     if texts.is_text_file(path, model):
-        return texts.open_file(path, model, _given(path, options, texts.OPTIONS), classes)
+        return texts.open_file(
+            path, model, _given(path, options, texts.OPTIONS), classes, labelled=options.command != "predict"
+        )
     if suffix in (".csv", ".tsv", ".tab", ".txt", ".data"):
         return _open_table(path, recorded_window(model.metadata), options, classes)
     if suffix in (".npz", ".npy"):

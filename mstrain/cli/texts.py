@@ -36,9 +36,12 @@ def literals(texts: list[str], model: Model, options: Namespace) -> Loader:
     return Texts(texts, max_length=options.max_length or _recorded(model).get("max_length"))
 
 
-def open_file(path: str, model: Model, given: dict[str, Any], classes: list[str] | None) -> Loader:
-    data = TextFile(path, **{"max_length": _recorded(model).get("max_length")} | given)
-    return data.with_classes(classes) if classes else data
+def open_file(path: str, model: Model, given: dict[str, Any], classes: list[str] | None, *, labelled: bool) -> Loader:
+    """Without options, the columns are those that were named in training."""
+    has_columns = Path(path).suffix.lower() not in (".txt", ".md")
+    applies = {"max_length": True, "text": has_columns, "label": has_columns and labelled}
+    recorded = {name: value for name, value in _recorded(model).items() if applies.get(name)}
+    return TextFile(path, classes=classes, **recorded | given)
 
 
 def _recorded(model: Model) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def give_tokenizer(model: Model, path: str | None) -> None:
 
 def record(model: Model, data: Loader, options: Namespace, *, with_tokenizer: bool) -> None:
     """Note in the metadata what `predict` needs to read texts as training did."""
-    recorded = {"max_length": options.max_length or _recorded(model).get("max_length")}
+    recorded = {name: getattr(options, name) or _recorded(model).get(name) for name in sorted(OPTIONS)}
     if with_tokenizer:
         recorded["max_length"] = recorded["max_length"] or data.text_model.vocabulary.max_length
         recorded["tokenizer"] = model.tokenizer.to_str()

@@ -12,7 +12,7 @@ import numpy as np
 from mstrain import checks
 from mstrain.data.columns import find_column
 from mstrain.data.dataset import LABEL_NAMES
-from mstrain.data.labels import listed
+from mstrain.data.labels import class_names, listed
 from mstrain.data.loader import Loader
 from mstrain.data.text import answers, records
 from mstrain.data.text.model import IGNORED, TextModel
@@ -25,6 +25,9 @@ _SHORTEST = 4
 _PIECE = 512
 """The tokens in a piece of running text, unless `max_length` is given."""
 _ENCODED_AT_ONCE = 1024
+
+
+_LabelCells = tuple[TextCells, int] | None
 
 
 class _Tokens(NamedTuple):
@@ -57,6 +60,7 @@ class Texts(Loader):
     """
 
     _UNIT = "example"
+    _label_cells: _LabelCells = None
 
     def __init__(self, texts: Iterable[str], labels: Any = None, *, max_length: int | None = None) -> None:
         given = enumerate([texts] if isinstance(texts, str) else texts, 1)
@@ -119,7 +123,7 @@ class Texts(Loader):
         if model.vocabulary.tokenizer is None:
             raise ValueError(f"{self._source}: the model has no tokenizer. Set model.tokenizer, or pass token ids.")
         writes = model.is_decoder and self._wants_labels
-        if writes and self._labels is not None and self._insists_on_labels:
+        if writes and self._is_for_classes:
             raise ValueError(
                 f"{self._source}: it has labels, but the model writes text. For a classifier, give the model a new head."
             )
@@ -129,12 +133,19 @@ class Texts(Loader):
         ready = copy.copy(self)
         ready._model, ready._tokens = model, self._known[0][1]
         if writes:
-            ready._labels = ready._y = None
+            ready._labels = ready._y = ready._label_cells = None
         return ready
 
     @property
-    def _insists_on_labels(self) -> bool:
-        return True
+    def _is_for_classes(self) -> bool:
+        return self._labels is not None
+
+    def _raw_labels(self) -> np.ndarray | None:
+        # Only now are the classes known, and a label that is one of them is never taken for a typo.
+        if self._labels is None and self._wants_labels and self._label_cells:
+            cells, position = self._label_cells
+            self._labels = cells.labels(position, self._names or ())
+        return self._labels
 
     def _limit(self, model: TextModel) -> int | None:
         most = model.fixed_length or model.vocabulary.max_length
@@ -233,6 +244,7 @@ class TextFile(Texts):
             column in which values recur.
         max_length: The most tokens in an example; by default the model's limit. A warning counts the longer ones.
             A decoder still learns all of their answers, and other models get their start.
+        classes: The class names in the order of the model's outputs.
     """
 
     _UNIT = "line"
@@ -244,6 +256,7 @@ class TextFile(Texts):
         text: str | int | None = None,
         label: str | int | None = None,
         max_length: int | None = None,
+        classes: Iterable[Any] | None = None,
     ) -> None:
         source, suffix = os.fspath(path), Path(path).suffix.lower()
         contents = records.read_text(source)
@@ -260,10 +273,11 @@ class TextFile(Texts):
             examples, self._running = [Record(*line) for line in records.numbered_lines(contents)], contents
         if not examples:
             raise ValueError(f"{source}: it holds no text")
-        self._hold(source, examples, labels, max_length)
+        self._hold(source, examples, None, max_length)
+        self._label_cells, self._names = labels, None if classes is None else class_names("classes", classes)
 
     @property
-    def _insists_on_labels(self) -> bool:
+    def _is_for_classes(self) -> bool:
         return self._is_label_named
 
     def _continued(self, model: TextModel) -> _Tokens:
@@ -273,7 +287,7 @@ class TextFile(Texts):
         return self._windows(model, [Record(1, self._running)], limit)._replace(too_long=[])
 
 
-def _from_table(path: str, contents: str, text: Any, label: Any) -> tuple[list[Record], np.ndarray | None]:
+def _from_table(path: str, contents: str, text: Any, label: Any) -> tuple[list[Record], _LabelCells]:
     table = read_table(
         path, contents, [name for name in (text, label) if isinstance(name, str) and not name.isdecimal()]
     )
@@ -287,10 +301,10 @@ def _from_table(path: str, contents: str, text: Any, label: Any) -> tuple[list[R
         if not row[text_at]:
             raise ValueError(f"{table.place(number, text_at)}: the text is missing. Fill it in, or remove the row.")
     examples = [Record(number, row[text_at]) for number, row in table.rows()]
-    return examples, None if label_at is None else cells.labels(label_at, ())
+    return examples, None if label_at is None else (cells, label_at)
 
 
-def _from_json(path: str, contents: str, text: Any, label: Any) -> tuple[list[Record], np.ndarray | None]:
+def _from_json(path: str, contents: str, text: Any, label: Any) -> tuple[list[Record], _LabelCells]:
     examples: list[Record] = []
     labels = []
     for number, values in records.json_objects(path, contents):
@@ -302,7 +316,7 @@ def _from_json(path: str, contents: str, text: Any, label: Any) -> tuple[list[Re
                 labels.append((number, [_label(label, values)]))
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from error
-    return examples, TextCells(TextTable(path, labels, (0, [str(label)]))).labels(0, ()) if labels else None
+    return examples, (TextCells(TextTable(path, labels, (0, [str(label)]))), 0) if labels else None
 
 
 def _label(name: str, values: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.data.ragged import Ragged, array_or_ragged, outline
 from mstrain.session.fitting.data_checks import blamed, check_loader_labels
 from mstrain.session.network.core import Network
+from mstrain.session.network.text import is_decoder
 from mstrain.session.objectives.batch import Batch
 from mstrain.session.objectives.nested import nested_arrays, with_lists_kept
 from mstrain.session.training.objective_session import ObjectiveSession
@@ -34,8 +35,12 @@ def prepared(network: Network, preprocessor: Preprocessor, x: Any, y: Any) -> tu
 
 def one_batch(session: TrainSession, preprocessor: Preprocessor, x: Any, y: Any, sample_weight: Any) -> Batch:
     """The arguments of `train_step` or `gradients`, under any loss."""
-    has_objective = isinstance(session, ObjectiveSession)
-    x, y = prepared(session.network, preprocessor, x, y) if has_objective else preprocessor.batch(x, y)
+    has_objective, network = isinstance(session, ObjectiveSession), session.network
+    if y is None and isinstance(x, Mapping) and "labels" in x and not has_objective:
+        batch = x if sample_weight is None else {**x, "sample_weight": sample_weight}
+        stream = Stream([batch], "x", network.inputs.names, (), preprocessor.batch, lambda: is_decoder(network))
+        return session.check(*next(stream.epoch()))
+    x, y = prepared(network, preprocessor, x, y) if has_objective else preprocessor.batch(x, y)
     return session.check(x, y, sample_weight)
 
 

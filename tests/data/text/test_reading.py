@@ -166,7 +166,12 @@ def test_tables(classifier, tmp_path, name, contents, options):
 def test_a_bad_table_is_refused(tmp_path, contents, message):
     (tmp_path / "t.csv").write_text(contents)
     with pytest.raises(ValueError, match=message):
-        TextFile(tmp_path / "t.csv")
+        _ = TextFile(tmp_path / "t.csv").labels
+
+
+def test_a_class_may_have_the_name_of_a_missing_value(tmp_path):
+    (tmp_path / "t.csv").write_text("text,label\nthe cat,none\non mat,spam\n")
+    assert TextFile(tmp_path / "t.csv", classes=["spam", "none"]).labels.tolist() == [1, 0]
 
 
 def test_a_long_text_keeps_its_closing_token(classifier, tmp_path):

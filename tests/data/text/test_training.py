@@ -4,7 +4,9 @@ import dataclasses
 import re
 
 import numpy as np
+import onnx.parser
 import pytest
+import safetensors.numpy
 from scipy.special import log_softmax
 
 from mstrain import LoRA, Model
@@ -125,11 +127,11 @@ def test_the_labels_entry_of_a_decoder_is_shifted(tmp_path, suffix):
         mean_loss(logits[:, :-1], labels[:, 1:]), 1e-5
     )
     assert model.evaluate(x, labels)["loss"] == pytest.approx(mean_loss(logits, labels), 1e-5)
+    shifted = model.train_step(x | {"labels": IDS}, sample_weight=MASK)
+    assert shifted == pytest.approx(mean_loss(logits[:, :-1], labels[:, 1:]), 1e-5)
 
 
 def test_the_labels_of_a_masked_language_model_stay(tmp_path):
-    import safetensors.numpy
-
     folder = bert_folder(tmp_path)
     change_json(folder / "config.json", architectures=["BertForMaskedLM"])
     tensors, head = safetensors.numpy.load_file(folder / "model.safetensors"), "cls.predictions"
@@ -149,3 +151,45 @@ def test_a_classifier_learns_from_a_table_and_answers_texts(tmp_path):
     assert [model.metadata["classes"][at] for at in model.predict(texts).argmax(1)] == labels
     np.testing.assert_allclose(model.predict(TextFile(tmp_path / "t.csv")), model.predict(np.array(texts)))
     assert model.evaluate(texts, labels) == model.evaluate(TextFile(tmp_path / "t.csv"))
+
+
+def test_a_model_with_one_length_and_token_types(tmp_path):
+    tokenizer = Model.load(bert_folder(tmp_path)).tokenizer
+    graph = """<ir_version: 8, opset_import: ["": 17]>
+    g (int64[n, 5] input_ids, int64[n, 5] token_type_ids, int64[n, 5] attention_mask) => (float[n, 5] y)
+    <int64[1] hundred = {100}, float[12] table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}> {
+        words = Gather(table, input_ids)
+        weighted = Mul(attention_mask, hundred)
+        flags = Add(weighted, token_type_ids)
+        offsets = Cast<to = 1>(flags)
+        y = Add(words, offsets)
+    }"""
+    model = Model.load(onnx.parser.parse_model(graph).SerializeToString())
+    with pytest.raises(ValueError, match="no tokenizer"):
+        model.predict(["cat"])
+    model.tokenizer = tokenizer
+    tokenizer.enable_padding(length=9)
+    with pytest.warns(UserWarning, match="example 2"):
+        scores = model.predict(["cat", "the cat sat on"])
+    assert scores.tolist() == [[102, 106, 103, 0, 0], [102, 105, 106, 107, 103]]
+
+
+def test_a_decoder_from_onnx_takes_texts(tmp_path):
+    model, data = compiled(chat_folder(tmp_path / "m")), TextFile(write_lines(tmp_path / "c.jsonl", random_chats(5)))
+    exported = compiled(model.export(tmp_path / "m.onnx").path)
+    exported.tokenizer = model.tokenizer
+    texts = TextFile(write_lines(tmp_path / "t.jsonl", [{"text": f"{'ab' * n}<|im_end|>"} for n in range(1, 5)]))
+    assert exported.evaluate(texts) == pytest.approx(model.evaluate(texts), 1e-5)
+    with pytest.raises(ValueError, match=r"line 1: .*template"):
+        exported.evaluate(data)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_the_feature_cache_changes_nothing(tmp_path, shuffle):
+    folder, data = chat_folder(tmp_path / "m"), TextFile(write_lines(tmp_path / "c.jsonl", random_chats(10)))
+    options = {"epochs": 3, "batch_size": 4, "shuffle": shuffle, "validation_split": 0.2, "verbose": False}
+    cached, plain = (
+        compiled(folder, learning_rate=0.5, trainable="model.norm.*").fit(data, cache_features=flag, **options)
+        for flag in (True, False)
+    )
+    assert cached["val_loss"] == pytest.approx(plain["val_loss"], 1e-5)
