@@ -18,6 +18,7 @@ from mstrain.federated.mods import Mods
 from mstrain.federated.privacy import Privacy, noisy_logs
 from mstrain.federated.weights import as_record, checked, shared_weights, with_positive_variances
 from mstrain.session.fitting import feeding
+from mstrain.session.training.objective_session import ObjectiveSession
 
 EXAMPLE_COUNT = "num-examples"
 _STATISTICS = "mstrain-statistics"
@@ -154,8 +155,8 @@ class Client:
             session = self.model._compiled("evaluate")
             singly = not is_stream and session.network.any_batch
             batches = self._batches(x, y, 1 if singly else None)
-            # So it does through the padded sizes, or through a carried state.
-            is_linked = isinstance(batches, Bucketed) or session.setup.carry
+            # So it does through the padded sizes or a carried state. An objective may have no loss for one example.
+            is_linked = isinstance(batches, Bucketed) or session.setup.carry or isinstance(session, ObjectiveSession)
             logs = {} if is_linked else noisy_logs(session, batches, privacy)
         metrics = _metrics("eval", logs, 1 if privacy else self._count(x, y))
         return Message(RecordDict({"metrics": metrics}), reply_to=message)

@@ -35,12 +35,13 @@ def every_use_raises(model, folder):
         "add_classes": [["d"]],
         "compile": ["sgd", "mse"],
         "proximal": [0.1],
+        "inputs_for": [None],
         "predict": [X[:3]],
         "__call__": [X[:3]],
         "load_weights": [folder / "weights.npz"],
         **dict.fromkeys(["fit", "evaluate", "train_step", "gradients"], (X[:3], Y[:3])),
         **dict.fromkeys(["apply_gradients", "set_weights", "set_optimizer_state"], ({},)),
-        **dict.fromkeys(["get_weights", "get_optimizer_state", "summary", "to_file"], ()),
+        **dict.fromkeys(["get_weights", "get_optimizer_state", "summary", "to_file", "reset_state"], ()),
         **dict.fromkeys(["save_weights", "export", "draw"], (folder / "other.onnx",)),
     }
     public = {name for name in dir(Model) if not name.startswith("_") and callable(getattr(Model, name))}

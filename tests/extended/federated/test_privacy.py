@@ -7,7 +7,7 @@ from flwr.client import mod as old_mods
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod, message_size_mod
 from flwr.serverapp import strategy as strategies
 
-from mstrain import federated
+from mstrain import Objective, federated
 from tests.extended.federated.nodes import X, Y, compiled, contents, context, grid, request
 
 LOCAL = LocalDpMod(clipping_norm=1.0, sensitivity=0.01, epsilon=1.0, delta=1e-5)
@@ -43,6 +43,16 @@ def test_no_exact_figure_leaves_a_device_with_a_privacy_mod(mod, replies):
     assert training == {"num-examples": 1}
     assert first.keys() == {"eval_loss", "eval_accuracy", "num-examples"} and first["num-examples"] == 1
     assert replies([])[1]["eval_loss"] not in (first["eval_loss"], second["eval_loss"])
+
+
+def test_an_objective_sends_no_private_loss():
+    """This one is 0 for any single example."""
+    model = compiled()
+    model.compile("sgd", Objective(lambda net, batch: net(batch[0]).var(axis=0).sum()))
+    reply = federated.Client(model, X, Y, privacy=True).evaluate(
+        request(federated.get_arrays(model), "evaluate"), context()
+    )
+    assert dict(reply.content["metrics"]) == {"num-examples": 1}
 
 
 def test_mods_wrap_training_alone_and_harmless_ones_cost_nothing(replies):
