@@ -18,6 +18,7 @@ from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size
 from mstrain.kernels.target import Target
 
 _COLUMNS = 4  # of a tile
+_LEVEL_COLUMNS = 2  # more read memory further out of order
 _MOST_ROWS = 32
 
 
@@ -39,7 +40,7 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result
     decoded = k.local(_COLUMNS, depth) if isinstance(matrix, Dequantizer) and tile < left.count else None
     by_levels = None
     if left.count == 1 and isinstance(matrix, Dequantizer) and suits_level_dots(width, matrix):
-        by_levels = LevelDots(k, matrix, _COLUMNS)
+        by_levels = LevelDots(k, matrix, _LEVEL_COLUMNS)
 
     def load_columns(c: Code, first: Index, columns: int, place: Index, lanes: int) -> list[Vector]:
         if decoded:
@@ -56,7 +57,7 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result
     def multiply(c: Code, inputs: Pointer, first: Index, columns: int, to: Pointer) -> None:
         """Store a vector for each result of some columns, whose lanes add up to it."""
         if by_levels:
-            for j, vector in enumerate(by_levels.multiply(c, inputs, first, columns)):
+            for j, vector in enumerate(by_levels.multiply(c, first, columns)):
                 c.store(to + j * width, vector)
             return
         if decoded and isinstance(matrix, Dequantizer):
@@ -78,8 +79,10 @@ def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result
     @result.phase(tasks)
     def _(c: Code, task: Int) -> None:
         inputs = find(c, c.int(0))
+        if by_levels:
+            by_levels.take_row(c, inputs)
         for _, _, first, lanes in panels.each(c, *c.share(task, tasks, panels.total)):
-            for column, columns in c.blocks(lanes, _COLUMNS):
+            for column, columns in c.blocks(lanes, _LEVEL_COLUMNS if by_levels else _COLUMNS):
                 multiply(c, inputs, first + column, columns, c[sums] + column * width)
             with result.column(c, first, lanes) as apply, c.loop(left.count) as number:
                 at = c[sums] + number * width**2
