@@ -62,7 +62,8 @@ def _tokenizer_values(described: dict[str, Any], words: dict[str, int], size: in
     scores = np.full(size, _UNMERGED_SCORE, np.float32)
     for rank, (left, right) in reversed(list(enumerate(model["merges"]))):
         scores[words[left + right]] = -rank
-    values = {"model": keys.SENTENCE_PIECE, "pre": "default", "tokens": tokens, "scores": scores, "token_type": types}
+    values: dict[str, Any] = {"model": keys.SENTENCE_PIECE, "pre": "default"}
+    values |= {"tokens": tokens, "scores": scores, "token_type": types}
     if model.get("unk_token") in words:
         types[words[model["unk_token"]]] = TokenType.UNKNOWN
         values[keys.ROLES["unk_token"]] = words[model["unk_token"]]
