@@ -8,7 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from mstrain.data.batches import Indexed, RawBatch
+from mstrain.data.batches import Arrays, Indexed, RawBatch
+from mstrain.data.dataset import Dataset
+from mstrain.data.ragged import Ragged
 from mstrain.data.text.model import IGNORED
 from mstrain.formats.language.layers import ATTENTION_MASK, INPUT_IDS
 
@@ -24,7 +26,7 @@ _WORTH_COMPILING = 4096
 
 @dataclass(frozen=True)
 class Packed(Indexed):
-    """Batches of a decoder's texts. The attention mask numbers the examples of a row, which keeps them apart.
+    """Batches of a decoder's examples. The attention mask numbers the examples of a row, which keeps them apart.
 
     A batch still has `batch_size` examples. They are swapped among rows until those are about equally long, so an epoch
     mostly has one shape. Training that is not shuffled keeps the order of the examples instead.
@@ -107,10 +109,21 @@ class Packed(Indexed):
         x: Any
         x, y = self.dataset.take(places[places != _EMPTY])
         ends = self._lengths[places].cumsum(1)
-        for row, place, own_ids, own_labels in zip(*np.nonzero(places != _EMPTY), x[INPUT_IDS], y):
+        examples = (x[0].examples, y.examples) if isinstance(self.dataset, Arrays) else (x[INPUT_IDS], y)
+        for row, place, own_ids, own_labels in zip(*np.nonzero(places != _EMPTY), *examples):
             span = row, slice(ends[row, place] - len(own_ids), ends[row, place])
             ids[span], segments[span], labels[span] = own_ids, place + 1, own_labels
         return RawBatch({INPUT_IDS: ids, ATTENTION_MASK: segments}, labels)
+
+
+def holds_plain_tokens(dataset: Dataset) -> bool:
+    """Whether it has a label for each token, and no mask that says more than each example's length."""
+    if not isinstance(dataset, Arrays):
+        return bool(dataset.text_model)
+    arrays: list[Any] = [*dataset.x, dataset.y]
+    if not all(isinstance(part, Ragged) and np.array_equal(part.shapes, arrays[0].shapes) for part in arrays):
+        return False
+    return dataset.y.dtype.kind in "iu" and all((mask == 1).all() for mask in arrays[1].examples)
 
 
 def _balance(rows: np.ndarray, lengths: np.ndarray, rng: np.random.Generator) -> None:

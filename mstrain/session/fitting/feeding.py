@@ -13,10 +13,11 @@ from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import LABEL_NAMES, Dataset, ModelOutput
 from mstrain.data.joined import JoinedLoader
 from mstrain.data.loader import Loader
-from mstrain.data.packing import ROW_TOKENS, Packed
+from mstrain.data.packing import ROW_TOKENS, Packed, holds_plain_tokens
 from mstrain.data.preprocessing import Preprocessor, Rows
 from mstrain.data.ragged import array_or_ragged, differs_in_length
 from mstrain.data.text.loader import Texts, are_texts
+from mstrain.data.text.model import IGNORED
 from mstrain.graph import TensorSpec
 from mstrain.ops import OPS
 from mstrain.session.fitting import objective_data
@@ -115,7 +116,7 @@ def labelled_batches(
                 "shuffle: a state is carried from batch to batch, so their order must stay. Leave shuffle out."
             )
         batches = batches_of(dataset, size, subset=dataset.carrying_order(size), sample_weight=weights)
-    elif dataset.text_model and weights is None and _may_pack(session):
+    elif weights is None and _may_pack(session) and holds_plain_tokens(dataset):
         # A budget may need to split a batch, which it does between rows.
         row_tokens = ROW_TOKENS if session.setup.memory_budget is None else 0
         batches = Packed(dataset, size, shuffle=shuffle is not False, row_tokens=row_tokens)
@@ -123,8 +124,10 @@ def labelled_batches(
         batches = batches_of(dataset, size, shuffle=shuffle is not False, sample_weight=weights)
     # These batches have few shapes, whatever earlier data had.
     network.shape_hint.forget()
-    if isinstance(batches, Packed):
+    if isinstance(batches, Packed) and dataset.text_model:
         check_tokens(session, dataset)
+    elif isinstance(batches, Packed):
+        check_batches(session, batches_of(dataset, size))
     elif isinstance(batches, Bucketed) or session.setup.carry or dataset.text_model:
         check_batches(session, batches)
     else:
@@ -143,8 +146,10 @@ def tokenized(network: Network, dataset: Dataset) -> Dataset:
 
 def _may_pack(session: TrainSession) -> bool:
     """Whether the loss and the metrics are means over tokens, which do not care what row a token is in."""
-    by_token = isinstance(session.specs.objective, CrossEntropyLoss) and all(m.batch_sums for m in session.meters)
-    return by_token and text.keeps_examples_apart(session.network)
+    objective = session.specs.objective
+    if not (isinstance(objective, CrossEntropyLoss) and objective.options.ignore_label == IGNORED):
+        return False
+    return all(meter.batch_sums for meter in session.meters) and text.keeps_examples_apart(session.network)
 
 
 def inputs_for(network: Network, dataset: Dataset) -> tuple[TensorSpec, ...]:

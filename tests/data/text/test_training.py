@@ -34,6 +34,7 @@ def test_a_packed_batch_trains_as_the_unpacked_one(tmp_path, options):
     x, y = plain.tokenize(data).take(np.arange(6))
     expected = mean_loss(np.concatenate(plain.predict(x)), np.concatenate(y))
     assert packed.evaluate(data, batch_size=4, verbose=False)["loss"] == pytest.approx(expected, 1e-5)
+    assert packed.evaluate(x, y, batch_size=4, verbose=False)["loss"] == pytest.approx(expected, 1e-5)
     packed.fit(data, batch_size=6 // options.get("accumulate", 1), verbose=False)
     plain.train_step(x, y)
     for name, values in plain.get_weights().items():
@@ -107,6 +108,15 @@ def test_joined_files_and_weights_for_examples(tmp_path):
     )
     assert model.evaluate(first + second) == pytest.approx(model.evaluate(both))
     assert model.evaluate(both, sample_weight=[1, 1, 0, 0]) == pytest.approx(model.evaluate(first), 1e-5)
+
+
+def test_lists_of_ids_are_checked_and_keep_their_own_masks(tmp_path):
+    model, ids = compiled(llama_folder(tmp_path)), [IDS[0], IDS[1, :4], IDS[2, :5]]
+    x = ids, [MASK[2], MASK[2, :4], MASK[2, :5]]
+    expected = mean_loss(np.concatenate(model.predict(x)), np.concatenate(ids))
+    assert model.evaluate(x, ids)["loss"] == pytest.approx(expected, 1e-5)
+    with pytest.raises(ValueError, match="example 2"):
+        model.fit(ids, [ids[0], ids[1] + 12, ids[2]])
 
 
 def test_a_token_that_the_model_lacks_is_refused(tmp_path):
