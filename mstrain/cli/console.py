@@ -38,7 +38,7 @@ _OPTIONS = {
 }
 _MOST_LISTED = 20
 _HELD_BACK = 65_536
-_RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from_logits": "scores"}
+_RENAMED = {"size": "image_size", "columns": "column", "classes": "class", "from_logits": "scores", "rank": "lora"}
 
 
 def printable(text: object) -> str:

@@ -78,7 +78,8 @@ class TextCells(CsvCells):
 
 def read_table(path: str, text: str, hints: Collection[str]) -> TextTable:
     """The table in a file's `text`. A row that has a cell among the `hints` is its header."""
-    hints = {key(name) for name in (*hints, *TEXT_NAMES, *LABEL_NAMES)}
+    # A lone "y" may be a label itself.
+    hints = {*TEXT_NAMES, *LABEL_NAMES} - {"y"} | set(map(key, hints))
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     samples = {mark: list(itertools.islice(_rows(path, text, mark, False), _SAMPLE_ROWS)) for mark in _DELIMITERS}
     delimiter = max(samples, key=lambda mark: _fit(samples[mark], hints))
@@ -113,9 +114,7 @@ def _rows(path: str, text: str, delimiter: str, strict: bool, **options: int) ->
 
 def _named_row(rows: list[Row], hints: Collection[str]) -> int | None:
     """The position of the widest of the first rows that holds one of these names, unless that is also a value below."""
-    named = [
-        at for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if any(key(cell) in hints for cell in cells if cell[1:])
-    ]
+    named = [at for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if any(key(cell) in hints for cell in cells)]
     named = [at for at in named if not _recurs(rows[at][1], rows[at + 1 : _SAMPLE_ROWS])]
     return max(named, key=lambda at: extent(rows[at][1]), default=None)
 

@@ -136,6 +136,7 @@ def test_a_bad_line_is_named(tmp_path, line, message):
             {},
         ),
         ("t.tsv", "no\tthe cat\nyes\ton mat\nyes\tthe mat\nno\tcat\n", {}),
+        ("t.csv", "a,b\nthe cat,1\non mat,0\nthe mat,0\n", {"text": "a"}),
         ("t.csv", "v1,v2\nyes,the cat\nno,on mat\nno,the mat\n", {}),
         ("t.csv", "a,b,c\nthe cat,sat on,yes\non mat,sat on,no\nthe mat,cat sat,no\n", {"text": "a", "label": 3}),
         (
