@@ -44,7 +44,8 @@ def _definition(network: Network) -> DecoderConfig | None:
     config, outputs = network.file.architecture, network.file.outputs
     if not isinstance(config, DecoderConfig) or network.head:
         return None
-    return config if [(spec.name, spec.shape[2:]) for spec in outputs] == [(LOGITS, (config.vocabulary_size,))] else None
+    is_whole = [(spec.name, spec.shape[2:]) for spec in outputs] == [(LOGITS, (config.vocabulary_size,))]
+    return config if is_whole else None
 
 
 def _is_causal(network: Network, model: TextModel) -> bool:
