@@ -45,12 +45,16 @@ def compile_spec(spec: ProgramSpec) -> Compiled:
     with _collecting_afterwards():
         compiled = _build(lowered(), spec.frozen)
         lowered.cache_clear()
-    if key:
-        try:
-            disk_cache.save(key, pickle.dumps([part.serialized() if part else None for part in compiled]))
-        except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
-            _log.warning("XLA cannot save a program for the compile cache, so each process compiles it: %r", error)
+        if key:
+            _save(key, compiled)
     return compiled
+
+
+def _save(key: str, compiled: Compiled) -> None:
+    try:
+        disk_cache.save(key, pickle.dumps([part.serialized() if part else None for part in compiled]))
+    except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
+        _log.warning("XLA cannot save a program for the compile cache, so each process compiles it: %r", error)
 
 
 def _build(graph: Graph, frozen: frozenset[str]) -> Compiled:
