@@ -284,7 +284,7 @@ def _has_positions(values: Any) -> bool:
 
 def _shifted(values: Any, last: int) -> Any:
     """For each position of each example, the value of the next one."""
-    rows = [np.append(np.asarray(row)[1:], last) for row in values]
+    rows = [np.append(np.asarray(row)[1:], [last]) for row in values]
     return rows if differs_in_length(rows) else np.stack(rows)
 
 

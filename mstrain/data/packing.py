@@ -40,7 +40,7 @@ class Packed(Indexed):
     @cached_property
     def _lengths(self) -> np.ndarray:
         """Those of the examples, and last that of an `_EMPTY` place."""
-        return np.append(cast(np.ndarray, self.dataset.lengths), 0)
+        return np.append(cast(np.ndarray, self.dataset.lengths), [0])
 
     @cached_property
     def _positions(self) -> np.ndarray:
@@ -152,8 +152,8 @@ def _few_sizes(totals: np.ndarray) -> np.ndarray:
     candidates, sizes = np.unique(totals), totals[-1:]
     while len(sizes) < _MOST_SIZES:
         above = sizes.searchsorted(candidates)
-        served = totals.searchsorted(candidates, "right") - totals.searchsorted(np.append(-1, sizes)[above], "right")
-        savings = served * (sizes[above] - candidates)
+        covered = totals.searchsorted(candidates, "right") - totals.searchsorted(np.append([-1], sizes)[above], "right")
+        savings = covered * (sizes[above] - candidates)
         if savings.max() < _WORTH_COMPILING:
             break
         sizes = np.sort(np.append(sizes, candidates[savings.argmax()]))

@@ -235,7 +235,7 @@ class Windows(Loader):
         features, scales = self._columns.features, self._format.scales
         if scales:
             places = [features.index(at) if at in features else len(features) for at in self._task.columns or ()]
-            scales = Scales(np.append(scales.mean, 0)[places], np.append(scales.std, 1)[places])
+            scales = Scales(np.append(scales.mean, [0])[places], np.append(scales.std, [1])[places])
         return RowFormat(self._source, scales=scales)
 
     @staticmethod

@@ -161,14 +161,21 @@ def interpret(
     for equation in closed.jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         if equation.primitive.name in _INLINED:
-            body = equation.params[_INLINED[equation.primitive.name]]
-            body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
-            values.update(zip(equation.outvars, interpret(body, operands, apply, constant)))
+            values.update(zip(equation.outvars, interpret(_body(equation), operands, apply, constant)))
         elif equation.primitive.name in IDENTITIES:
             values.update(zip(equation.outvars, operands))
         else:
             values.update(zip(equation.outvars, apply(equation, operands)))
     return [read(atom) for atom in closed.jaxpr.outvars]
+
+
+def _body(call: JaxprEqn) -> ClosedJaxpr:
+    body = call.params[_INLINED[call.primitive.name]]
+    body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+    # JAX 0.12 splits the bits of x for the slope of erfc, to gain accuracy in the tail. Formulas have no such operation.
+    if body.jaxpr.debug_info.func_name == "exp_neg_sq":
+        return jax.make_jaxpr(lambda x: jax.lax.exp(-jax.lax.square(x)))(*body.in_avals)
+    return body
 
 
 def _dtype(atom: Any) -> str:

@@ -77,7 +77,7 @@ def over_windows(outputs, ending="y = Identity(z)", shape=None, hidden=16):
 def log(path, rows, **columns):
     turn = np.arange(rows) / 3
     columns = {"level": 100 + 10 * np.sin(turn), "flow": np.cos(turn)} | columns
-    times = np.datetime64("2025-03-01T00:00:00") + np.arange(rows)
+    times = np.datetime64("2025-03-01T00:00:00") + np.arange(rows) * np.timedelta64(1, "s")
     lines = [["time", *columns], *zip(times, *columns.values())]
     Path(path).write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
     return path

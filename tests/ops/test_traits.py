@@ -161,7 +161,7 @@ def test_traits_on_moving_elements(example):
     if not op.selects or op.casts:
         return
     sources = np.concatenate([example.values[name].ravel() for name in value_inputs(example.node)])
-    allowed = sources if op.copies else np.append(sources, 0)
+    allowed = sources if op.copies else np.pad(sources, (0, 1))
     assert all(np.isin(result, allowed).all() for result in results)
     if op.rearranges:
         np.testing.assert_array_equal(np.sort(results[0], None), np.sort(sources))

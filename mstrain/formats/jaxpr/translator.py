@@ -251,6 +251,9 @@ class Translator(JaxprBuilder):
             last = self._with_layers(nodes, names, [y]).producers.get(y)
             if last and last.op in ("Activation", "Softmax", "LogSoftmax"):
                 return results
+            # JAX 0.12 gives it a rule. It has no kink, so its body has the same derivative.
+            if function.jaxpr.debug_info.func_name == "_logsumexp_impl":
+                return results
         first = eqn.params["num_consts"]
         wrt = tuple(
             i for i, x in enumerate(operands) if i >= first and x.dtype.kind == "f" and x.name not in self.constants
