@@ -1,7 +1,7 @@
 """Attention over a cache becomes a kernel."""
 
 from mstrain.graph import Node
-from mstrain.passes.fusion.plan import FusionBuilder, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, fusion_pass
 
 
 @fusion_pass()

@@ -9,7 +9,7 @@ from mstrain.graph.enums import Reduction
 from mstrain.graph.windows import Ints, inverse
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import number
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from mstrain.graph import Node
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
 from mstrain.ops.training.losses import LARGEST_CTC_LOSS
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 
 
 @fusion_pass()

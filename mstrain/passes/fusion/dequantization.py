@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mstrain.graph import Node
 from mstrain.ops.kernel_ops.calls import KernelCall, QuantizedSource
-from mstrain.passes.fusion.plan import FusionBuilder, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, fusion_pass
 
 # The position of the operand that each op takes as a `Weight`.
 _WEIGHT_OPERANDS = {

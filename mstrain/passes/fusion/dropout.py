@@ -2,7 +2,7 @@
 
 from mstrain.graph import Node
 from mstrain.ops.random import Distribution
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 
 
 @fusion_pass()

@@ -4,8 +4,8 @@ import numpy as np
 
 from mstrain.graph import Node
 from mstrain.ops import attributes
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.dequantization import absorb_dequantization
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 
 
 @fusion_pass(absorb_dequantization)

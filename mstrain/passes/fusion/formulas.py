@@ -21,8 +21,8 @@ from mstrain.ops.evaluate import apply
 from mstrain.ops.formulas import formula_of, is_elementwise
 from mstrain.ops.kernel_nodes import is_kernel
 from mstrain.ops.training.gradient_nodes import forward_node
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats
 from mstrain.passes.fusion.lazy_arrays import LARGE, ArrayBuilder, LazyArray, NoFormulaError
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
 from mstrain.passes.fusion.tracing import require_kernel_types, traced_results
 from mstrain.passes.fusion.views import Operands, number, views_of
 

@@ -10,7 +10,7 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.kernels.parts.tensor_lists import batches_of
 from mstrain.ops import OPS
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats
 
 _CHECKED_AT_ONCE = 1 << 17  # floats of a gradient that is checked as soon as it is made, while it is cached
 

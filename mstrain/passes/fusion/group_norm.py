@@ -8,7 +8,7 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Layout, Reduction
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import forward_node, incoming_gradients
-from mstrain.passes.fusion.plan import all_floats
+from mstrain.passes.fusion.builder import all_floats
 from mstrain.passes.rewriter import Rewriter
 
 

@@ -12,9 +12,9 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import incoming_gradients
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.cross_entropy import is_cross_entropy
 from mstrain.passes.fusion.dequantization import absorb_dequantization
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import number
 from mstrain.passes.rewriter import Rewriter
 

@@ -12,7 +12,7 @@ from mstrain.graph.windows import Ints
 from mstrain.ops import attributes
 from mstrain.ops.images.resize import crops, filter_taps, resized_axes
 from mstrain.ops.training.gradient_nodes import forward_node
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 
 Taps = tuple[np.ndarray, np.ndarray]
 """The cells that each place of an axis draws on and their weights, both as [taps, places]."""

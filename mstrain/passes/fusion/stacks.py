@@ -15,7 +15,7 @@ from mstrain.kernels.operators.view_product import arranged
 from mstrain.kernels.views import View
 from mstrain.ops import OPS, attributes
 from mstrain.ops.shapes import transpose_perm
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats, fusion_pass
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats, fusion_pass
 from mstrain.passes.fusion.views import Operands, changed, reshaped, scaling, views_of
 
 _LONGEST_CHAIN = 8

@@ -21,8 +21,8 @@ from mstrain.kernels.terms import Formula, Operand, Term
 from mstrain.ops import OPS
 from mstrain.ops.formulas import DTypes, formula_of
 from mstrain.ops.registry import state_inputs
+from mstrain.passes.fusion.builder import FusionBuilder
 from mstrain.passes.fusion.gradient_checks import GradientCheck, is_norm, origin
-from mstrain.passes.fusion.plan import FusionBuilder
 
 _FLOAT = np.dtype(np.float32)
 

@@ -9,7 +9,7 @@ from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints
 from mstrain.kernels.views import View
 from mstrain.ops import OPS
-from mstrain.passes.fusion.plan import FusionBuilder
+from mstrain.passes.fusion.builder import FusionBuilder
 
 _DEEPEST = 16  # nodes that one view looks through
 

@@ -7,7 +7,7 @@ A store that nothing reads any more is pruned afterwards. Steps stay apart if th
 
 from mstrain.kernels.steps import RESULT_COUNTS, STORE
 from mstrain.ops.kernel_ops.calls import KernelCall
-from mstrain.passes.fusion.plan import FusionBuilder
+from mstrain.passes.fusion.builder import FusionBuilder
 
 _MOST_STEPS = 12  # each is unrolled over a whole register tile
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mstrain.ops.kernel_ops.calls import KernelCall
-from mstrain.passes.fusion.plan import FusionBuilder
+from mstrain.passes.fusion.builder import FusionBuilder
 
 _PAIR = ("KernelConvInputGrad", "KernelConvWeightGrad")
 

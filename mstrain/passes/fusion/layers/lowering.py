@@ -18,7 +18,7 @@ from mstrain.ops.images.convolution import transposed_pads
 from mstrain.ops.images.pooling import cell_counts
 from mstrain.ops.shapes import as_ints
 from mstrain.ops.training.gradient_nodes import forward_node
-from mstrain.passes.fusion.plan import FusionBuilder, all_floats
+from mstrain.passes.fusion.builder import FusionBuilder, all_floats
 from mstrain.passes.fusion.views import number
 
 Attrs = Mapping[str, Any]

@@ -14,7 +14,7 @@ from mstrain.kernels.peepholes import without_clamps
 from mstrain.kernels.steps import ADD_SCALED, AFFINE, FIRST, RESULT_COUNTS, VALUE, Source, Step, StepKind
 from mstrain.kernels.terms import Operand, Term
 from mstrain.ops.kernel_ops.calls import COMPUTED_SOURCES, KernelCall
-from mstrain.passes.fusion.plan import FusionBuilder
+from mstrain.passes.fusion.builder import FusionBuilder
 
 _MOST_COST, _MOST_READERS = 24, 4
 

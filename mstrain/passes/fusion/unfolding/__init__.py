@@ -4,7 +4,7 @@ from mstrain.graph import Graph
 from mstrain.graph.enums import FilterLayout, Layout
 from mstrain.kernels.operators.recurrence import CELLS
 from mstrain.ops import attributes
-from mstrain.passes.fusion.plan import all_floats
+from mstrain.passes.fusion.builder import all_floats
 from mstrain.passes.fusion.unfolding.attention import join_attention
 from mstrain.passes.fusion.unfolding.recurrent import unfold_recurrent
 from mstrain.passes.fusion.unfolding.volumes import unfold_convolution, unfold_pool

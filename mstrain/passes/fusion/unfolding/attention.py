@@ -9,7 +9,7 @@ from mstrain.kernels.views import View
 from mstrain.ops import attributes
 from mstrain.passes.analysis.roles import dependents
 from mstrain.passes.differentiate.rules import without_masked_rows
-from mstrain.passes.fusion.plan import all_floats
+from mstrain.passes.fusion.builder import all_floats
 from mstrain.passes.fusion.views import scaling, views_of
 from mstrain.passes.rewriter import Rewriter
 
