@@ -16,9 +16,8 @@ from benchmarks.runners.ours import load  # noqa: E402
 from benchmarks.workloads import FAMILIES, TUNED, WORKLOADS, batches  # noqa: E402
 
 STEPS = 5
-# Outside the seven workloads. A ReLU's input is 4e-7 from zero there, and the kernels round it to the other sign.
-# That moves the gradient by 4.5e-3. Each miss has the distance that it may not exceed.
-KNOWN_MISSES = {("densenet", "batch 3"): 6e-3}
+# A batch's gradient may miss by this much, if it matches once some ReLU inputs this near to zero take the other sign.
+LARGEST_MISS, NEAR_ZERO = 6e-3, 3e-5
 
 
 class Results(NamedTuple):
@@ -61,6 +60,49 @@ def by_pytorch(name, dtype, layout=torch.contiguous_format):
     return Results(gradients, losses, {key: (after[key] - value).numpy() for key, value in before.items()})
 
 
+class TippedRelus(torch.overrides.TorchFunctionMode):
+    """Notes the input of each ReLU that has a gradient, and tips those at `places`, which are (call, index) pairs."""
+
+    def __init__(self, places):
+        super().__init__()
+        self.places, self.inputs = places, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") not in ("relu", "relu_") or not args[0].requires_grad:
+            return function(*args, **(kwargs or {}))
+        x = args[0]
+        passes = (x > 0).flatten()
+        for call, index in self.places:
+            if call == len(self.inputs):
+                passes[index] = ~passes[index]
+        self.inputs.append(x.detach().flatten().clone())
+        return x * passes.view(x.shape)
+
+
+def distance_with_tipped_relus(name, batch, ours, allowed):
+    """From float64 PyTorch's gradient, once each ReLU input near zero has the sign that brings it closer."""
+    network, (x, y) = networks.build(name).double(), batches(name)[batch]
+    weights = [p for p in network.parameters() if p.requires_grad]
+    ours = flat(ours, [key for key, p in network.named_parameters() if p.requires_grad])
+
+    def distance(places):
+        with TippedRelus(places) as relus:
+            loss = torch.nn.functional.cross_entropy(network(torch.from_numpy(x).double()), torch.from_numpy(y))
+        wanted = np.concatenate([gradient.numpy().ravel() for gradient in torch.autograd.grad(loss, weights)])
+        return np.linalg.norm(ours - wanted) / np.linalg.norm(wanted), relus.inputs
+
+    least, inputs = distance([])
+    near = [(call, int(index)) for call, z in enumerate(inputs) for index in (z.abs() < NEAR_ZERO).nonzero()]
+    tipped = []
+    for place in sorted(near, key=lambda place: inputs[place[0]][place[1]].abs()):
+        if least <= allowed:
+            break
+        if (found := distance([*tipped, place])[0]) < least:
+            least = found
+            tipped.append(place)
+    return least
+
+
 @pytest.fixture(scope="module", params=[*TUNED, *FAMILIES])
 def workload(request, tmp_path_factory):
     name, path = request.param, tmp_path_factory.mktemp("workload") / "model.onnx"
@@ -100,7 +142,8 @@ def test_matches_pytorch(workload, mode, monkeypatch):
     assert gradients[0].keys() == set(weights)
     assert not any(change.any() for key, change in ours.changes.items() if key not in (*weights, *moved))
     assert losses[0] == pytest.approx(exact.losses[0], rel=1e-5)
-    misses = {(name, label): pair for label, pair in (found | run).items() if not pair[0] <= pair[1]}
-    assert all(distance <= KNOWN_MISSES.get(key, 0) for key, (distance, _) in misses.items()), misses
-    if misses:
-        pytest.xfail(str(misses))
+    assert all(distance <= allowed for distance, allowed in run.values()), run
+    for batch, (distance, allowed) in enumerate(found.values()):
+        if not distance <= allowed:
+            assert distance <= LARGEST_MISS, found
+            assert distance_with_tipped_relus(name, batch, gradients[batch], allowed) <= allowed, found

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mstrain
-from mstrain.formats import ms
+from mstrain.formats import Written, ms
 from mstrain.formats.ms import wire
 from tests.formats.export_cases import CASES
 from tests.formats.ms.cases import normal
@@ -44,7 +44,7 @@ def cnn():
 @pytest.mark.parametrize("name", ["resnet_sgd", "lstm_nn", "transformer_adamw", "mlp_dropout"])
 def test_a_step_is_written_as_it_was_read(name, path):
     model = ms.read((LITE / f"{name}.ms").read_bytes())
-    assert ms.write(model, path) == ((path,), ())
+    assert ms.write(model, path) == Written(paths=(path,))
     before, after = model.training.step, ms.read(path.read_bytes()).training.step
     assert (after.inputs, after.outputs, after.updates.keys()) == (before.inputs, before.outputs, before.updates.keys())
     assert {op for op in op_types(before) if "Grad" in op or "Train" in op} <= set(op_types(after))
