@@ -6,6 +6,7 @@ as nodes. A gradient's formula is the trace of `jax.vjp`, in which `jax.custom_j
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -51,6 +52,13 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
 IDENTITIES = ("copy", "copy_p", "device_put", "name", "sharding_constraint", "stage")
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr", "call": "call_jaxpr"}
 """The primitives that only run a jaxpr, and the parameter that holds it."""
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    "exp_neg_sq": lambda x: jax.lax.exp(-jax.lax.square(x)),
+    "_soft_sign_and_scale": lambda x: (x / (abs(x) + 1), 1 / (abs(x) + 1)),
+}
+"""Functions inside JAX 0.12 that split bits or test for infinity, with the formulas that earlier releases had."""
 
 _INLINED = CALLS | {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _UNCHANGED = ("stop_gradient", "reshape", "squeeze", "broadcast_in_dim")
@@ -161,7 +169,7 @@ def interpret(
     for equation in closed.jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         if equation.primitive.name in _INLINED:
-            values.update(zip(equation.outvars, interpret(_body(equation), operands, apply, constant)))
+            values.update(zip(equation.outvars, interpret(body_of(equation), operands, apply, constant)))
         elif equation.primitive.name in IDENTITIES:
             values.update(zip(equation.outvars, operands))
         else:
@@ -169,12 +177,13 @@ def interpret(
     return [read(atom) for atom in closed.jaxpr.outvars]
 
 
-def _body(call: JaxprEqn) -> ClosedJaxpr:
+def body_of(call: JaxprEqn) -> ClosedJaxpr:
+    """The jaxpr that an equation calls, or its plain form if it is one of `_PLAIN_FORMS`."""
     body = call.params[_INLINED[call.primitive.name]]
     body = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
-    # JAX 0.12 splits the bits of x for the slope of erfc, to gain accuracy in the tail. Formulas have no such operation.
-    if body.jaxpr.debug_info.func_name == "exp_neg_sq":
-        return jax.make_jaxpr(lambda x: jax.lax.exp(-jax.lax.square(x)))(*body.in_avals)
+    origin = body.jaxpr.debug_info
+    if origin.func_name in _PLAIN_FORMS and JAX_FOLDER in origin.func_src_info:
+        return jax.make_jaxpr(_PLAIN_FORMS[origin.func_name])(*body.in_avals)
     return body
 
 

@@ -1,7 +1,6 @@
 """The rules of `custom_jvp` and `custom_vjp`."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, gensym, jaxpr_as_fun
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+from mstrain.ops.formulas import JAX_FOLDER
 
 
 def has_rule_from_jax(eqn: JaxprEqn) -> bool:
@@ -19,10 +18,10 @@ def has_rule_from_jax(eqn: JaxprEqn) -> bool:
     function = eqn.params["call_jaxpr"].jaxpr
     rule, source = (item.debug_info.func_src_info for item in (eqn.params["jvp_jaxpr_fun"], function))
     if "custom_derivatives.py" not in rule:
-        return _JAX_FOLDER in rule
+        return JAX_FOLDER in rule
     # `defjvps` hides whose rule it is. JAX uses it for these two.
     wraps_another = any(inner.primitive.name == eqn.primitive.name for inner in function.eqns)
-    return _JAX_FOLDER in source and source.startswith(("relu ", "relu6 ")) and not wraps_another
+    return JAX_FOLDER in source and source.startswith(("relu ", "relu6 ")) and not wraps_another
 
 
 def as_function(jaxpr: Jaxpr, eqn: JaxprEqn) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from mstrain.formats.jaxpr.lowerings import LOWERINGS, Equation
 from mstrain.formats.jaxpr.recognition import with_layers
 from mstrain.graph import Graph, Node, TensorSpec, narrow_dtype
 from mstrain.graph.symbolic import SymbolicType
-from mstrain.ops.formulas import CALLS
+from mstrain.ops.formulas import CALLS, body_of
 from mstrain.ops.random import Distribution
 from mstrain.passes.analysis.sizes import Sizes
 
@@ -243,7 +243,7 @@ class Translator(JaxprBuilder):
     def _custom_derivative(
         self, jaxpr: Jaxpr, eqn: JaxprEqn, eq: Equation, operands: list[TracedValue]
     ) -> list[TracedValue]:
-        function = eqn.params["call_jaxpr"]
+        function = body_of(eqn)
         if has_rule_from_jax(eqn):
             start, results = len(self.nodes), self.call(function, operands)
             nodes, y = self.nodes[start:], results[0].name
