@@ -71,7 +71,7 @@ _FUNCTIONS: dict[Activation, Callable[[Array, float, float], Array]] = {
     Activation.HARD_SIGMOID: _hard_sigmoid,
     Activation.HARD_SWISH: lambda x, alpha, beta: x * _hard_sigmoid(x, 1 / 6, 0.5),
     Activation.SOFTPLUS: lambda x, alpha, beta: _softplus(x),
-    Activation.SOFTSIGN: lambda x, alpha, beta: jax.nn.soft_sign(x),
+    Activation.SOFTSIGN: lambda x, alpha, beta: x / (abs(x) + 1),
     Activation.THRESHOLDED_RELU: lambda x, alpha, beta: jnp.where(x <= alpha, 0, x),
 }
 
