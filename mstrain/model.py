@@ -352,8 +352,8 @@ class Model:
 
     def __call__(self, *inputs: Any) -> Any:
         """The outputs for these inputs as one batch."""
-        x = self._preprocessor().batch_inputs(inputs[0] if len(inputs) == 1 else inputs)
-        return one_or_tuple(predicting.predict_batch(self._network, x))
+        x = inputs[0] if len(inputs) == 1 else inputs
+        return one_or_tuple(predicting.predict_as_one_batch(self._network, x, self.metadata))
 
     def generate(
         self, prompt: Any, *, max_tokens: int = 128, temperature: float = 0.0, top_p: float = 1.0, seed: int = 0

@@ -55,6 +55,11 @@ class PreprocessedData(NamedTuple):
     metadata: dict[str, Any]
 
 
+def records_preprocessing(metadata: Mapping[str, Any]) -> bool:
+    """If not, a `Preprocessor` leaves a plain array as it is, unless the input is quantised."""
+    return "table" in metadata or "image" in metadata
+
+
 class Preprocessor:
     """Prepares the data of one call for a model. Over a stream, the first batch settles whether rows are scaled.
 

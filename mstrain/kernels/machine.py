@@ -22,7 +22,8 @@ QUOTA_FILES = (
 )
 APPLE_FAST_CPUS = "hw.perflevel0.logicalcpu"  # since macOS 12 and iOS 15
 FEWEST_FAST = 2  # beside fewer fast cores, little ones are worth their delay
-ARM_CAPABILITIES, ARM_BFLOAT16_BIT = 26, 14  # Linux's AT_HWCAP2 and HWCAP2_BF16
+ARM_BFLOAT16 = 26, 14  # Linux's AT_HWCAP2, and the bit HWCAP2_BF16
+ARM_BYTE_DOTS = 16, 20  # AT_HWCAP and HWCAP_ASIMDDP
 
 _SMALLEST_L2 = 128 << 10  # a virtual machine may claim that all its CPUs share one
 
@@ -36,9 +37,20 @@ def is_arm() -> bool:
 
 def has_arm_bfloat16() -> bool:
     """Tell whether Linux on Arm reports the BFDOT instruction."""
+    return _has_capability(*ARM_BFLOAT16)
+
+
+def has_arm_byte_dots() -> bool:
+    """Tell whether a system on Arm reports the SDOT instruction."""
+    if sys.platform in ("darwin", "ios"):
+        return bool(_apple_number("hw.optional.arm.FEAT_DotProd"))
+    return _has_capability(*ARM_BYTE_DOTS)
+
+
+def _has_capability(entry: int, bit: int) -> bool:
     if sys.platform not in ("linux", "android"):
         return False
-    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(ARM_CAPABILITIES)) >> ARM_BFLOAT16_BIT & 1)
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 def speed_files(arm: bool) -> list[tuple[str, int]]:

@@ -17,6 +17,7 @@ MAX_THREADS = 256
 
 _MODES = ("", "auto", "xla", "avx2")
 _BFLOAT16_FEATURES = {"avx512": "+avx512bf16", "neon": "+bf16"}
+_BYTE_DOT_FEATURES = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}
 # By a part of a triple or of `sys.platform`. Android's triple also names Linux.
 _SYSTEMS = {"android": "android", "linux": "linux", "apple": "darwin", "darwin": "darwin", "win32": "windows"}
 
@@ -37,6 +38,7 @@ class Target:
         threads: Threads that a kernel's tasks are cut for. Any number may run them, with the same results.
         has_bfloat16: The CPU has dot products of bfloat16, and they beat its float32 arithmetic.
         uses_bfloat16: Products may round their operands for those instructions.
+        has_byte_dots: The CPU has dot products of four bytes: VNNI or SDOT.
     """
 
     name: str
@@ -50,13 +52,26 @@ class Target:
     threads: int = 1
     has_bfloat16: bool = False
     uses_bfloat16: bool = False
+    has_byte_dots: bool = False
 
     def in_bfloat16(self) -> "Target":
         """Return the target of a training step whose precision is bfloat16."""
         if not self.has_bfloat16 or self.uses_bfloat16:
             return self
-        features = filter(None, (self.features, _BFLOAT16_FEATURES.get(self.name)))
-        return replace(self, features=",".join(features), uses_bfloat16=True)
+        return replace(self, features=self._features_and(_BFLOAT16_FEATURES.get(self.name)), uses_bfloat16=True)
+
+    def with_byte_dots(self) -> "Target":
+        return replace(self, features=self._features_and(f"+{_BYTE_DOT_FEATURES[self.name]}"), has_byte_dots=True)
+
+    def _features_and(self, feature: str | None) -> str:
+        return ",".join(filter(None, (self.features, feature)))
+
+    @property
+    def levels_per_word(self) -> int:
+        """How many integers of 32 bits in all the CPU multiplies faster than as many floats; 0 if it cannot."""
+        if self.has_byte_dots:
+            return 4
+        return 0 if self.is_arm else 2
 
     @property
     def is_arm(self) -> bool:
@@ -75,6 +90,7 @@ NEON = Target("neon", 4, 32, "generic", "+neon", l2=256 << 10)  # many boards do
 # Those that do not depend on the exporting machine. Each takes the least that its platform's processors have.
 _ARMV8 = "+neon,+fix-cortex-a53-835769"
 _IOS = replace(NEON, triple="arm64-apple-ios13.0", cpu="apple-a7", l1=64 << 10, l2=1 << 20, threads=2)
+_MACOS = replace(NEON, triple="arm64-apple-macos11.0", cpu="apple-m1", l1=128 << 10, l2=2 << 20, threads=8)
 _PLATFORMS = {
     "linux-x86_64": replace(AVX2, triple="x86_64-unknown-linux-gnu", threads=4),
     "linux-arm64": replace(NEON, triple="aarch64-unknown-linux-gnu", features=_ARMV8, threads=4),
@@ -83,7 +99,7 @@ _PLATFORMS = {
     ),
     "ios-arm64": _IOS,
     "ios-simulator-arm64": replace(_IOS, triple="arm64-apple-ios14.0-simulator"),
-    "macos-arm64": replace(NEON, triple="arm64-apple-macos11.0", cpu="apple-m1", l1=128 << 10, l2=2 << 20, threads=8),
+    "macos-arm64": _MACOS.with_byte_dots(),
 }
 TARGET_NAMES = ("host", *_PLATFORMS)
 
@@ -168,10 +184,18 @@ def _host_target(hold_to_avx2: bool) -> Target | None:
             return None
         wide = all(features.get(f"avx512{name}") for name in ("f", "vl", "dq", "bw", "cd"))
         target = AVX512 if wide and not hold_to_avx2 else AVX2
+    if _has_byte_dots(target, hold_to_avx2):
+        target = target.with_byte_dots()
     sizes = machine.cache_sizes()
     return replace(
         target, l1=sizes.get(1, target.l1), l2=sizes.get(2, target.l2), has_bfloat16=_has_fast_bfloat16(target)
     )
+
+
+def _has_byte_dots(target: Target, hold_to_avx2: bool) -> bool:
+    if target.is_arm:
+        return machine.has_arm_byte_dots()
+    return not hold_to_avx2 and bool(llvm().get_host_cpu_features().get(_BYTE_DOT_FEATURES[target.name]))
 
 
 def _has_fast_bfloat16(target: Target) -> bool:

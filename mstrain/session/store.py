@@ -20,7 +20,8 @@ class Store:
     """Weights, statistics and optimizer state on the device.
 
     Filters, and the optimizer's slots for them, are kept in the order that kernels read. `read` and `write` speak the
-    source's layout, and always copy: a step overwrites the buffers in `values`.
+    source's layout, and always copy: a step overwrites the buffers in `values`, which are JAX's arrays or
+    NumPy's. Whatever changes a variable puts another object there.
 
     Attributes:
         perms: The transpose from the source's layout to the one that is kept, where they differ.

@@ -29,6 +29,12 @@ ELEMENT_TYPES: dict[np.dtype, str] = {
     np.dtype(np.bool_): "i8",
 }
 _BFLOAT16_DOTS = {"avx512": "llvm.x86.avx512bf16.dpbf16ps.512", "neon": "llvm.aarch64.neon.bfdot.v4f32.v8bf16"}
+_BYTE_DOTS = {
+    "avx512": "llvm.x86.avx512.vpdpbusd.512",
+    "avx2": "llvm.x86.avx512.vpdpbusd.256",
+    "neon": "llvm.aarch64.neon.sdot.v4i32.v16i8",
+}
+_INT16_DOTS = {"avx512": "llvm.x86.avx512.pmaddw.d.512", "avx2": "llvm.x86.avx2.pmadd.wd"}
 
 
 @dataclass(frozen=True)
@@ -258,6 +264,23 @@ class Code(VectorFunction):
         halves = f"<{2 * self.width} x bfloat>"
         factors = (Value(self, halves, self.assign(f"bitcast {words} to {halves}")) for words in (a, b))
         return Vector(self, addend.type, self.call(addend.type, self._bfloat16_dot, addend, *factors))
+
+    def dot_levels(self, a: Vector, b: Vector, addend: Vector) -> Vector:
+        """Multiply words that each hold `target.levels_per_word` integers, and add the products to words of int32.
+
+        On x86, bytes are unsigned in `a`. All others are signed.
+        """
+
+        def as_integers(words: Vector, bits: int) -> Value:
+            type = f"<{32 // bits * self.width} x i{bits}>"
+            return Value(self, type, self.assign(f"bitcast {words} to {type}"))
+
+        sums = addend.bits()
+        if self.target.has_byte_dots:
+            factors = (as_integers(words, 8 if self.target.is_arm else 32) for words in (a, b))
+            return IntVector(self, self.call(sums.type, _BYTE_DOTS[self.target.name], sums, *factors)).as_float_bits()
+        products = self.call(sums.type, _INT16_DOTS[self.target.name], as_integers(a, 16), as_integers(b, 16))
+        return (sums + IntVector(self, products)).as_float_bits()
 
     def _load_element(self, address: Pointer) -> Value:
         element = ELEMENT_TYPES[address.dtype]

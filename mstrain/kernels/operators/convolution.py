@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mstrain.graph import Quantized
 from mstrain.graph.windows import Geometry
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.operators import matmul
@@ -9,9 +10,10 @@ from mstrain.kernels.operators.dequantize import dequantize
 from mstrain.kernels.parts.axes import Axes, axes_of
 from mstrain.kernels.parts.chain import Chain, SourceReader
 from mstrain.kernels.parts.decoding import Weight
+from mstrain.kernels.parts.levels import level_words
 from mstrain.kernels.parts.lines import windows_of
 from mstrain.kernels.parts.patches import ImageWindows
-from mstrain.kernels.parts.weights import Weights, declare_weight
+from mstrain.kernels.parts.weights import PackedWeight, Weights, declare_weight
 from mstrain.kernels.products import depthwise, narrow
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
@@ -31,9 +33,11 @@ def _is_depthwise(filter_shape: Sequence[int], groups: int) -> bool:
     return filter_shape[-2] == 1 and filter_shape[-1] == groups > 1
 
 
-def _readable(target: Target, w: Weight, groups: int, columns: int) -> Weight:
+def _readable(target: Target, w: Weight | PackedWeight, groups: int, columns: int) -> Weight | PackedWeight:
     """Grouped and narrow products cannot decode a filter as they pack it. Theirs are small."""
-    return dequantize(target, w)[0] if groups > 1 or 2 * columns <= target.width else w
+    if isinstance(w, Quantized) and (groups > 1 or 2 * columns <= target.width):
+        return dequantize(target, w)[0]
+    return w
 
 
 def _windows(k: Kernel, images: Source, axes: Axes) -> ImageWindows:
@@ -41,12 +45,19 @@ def _windows(k: Kernel, images: Source, axes: Axes) -> ImageWindows:
     return windows_of(k.target, SourceReader(k, images, shape), axes)
 
 
+def _block_for(target: Target, left: ImageWindows, right: Weights, largest: int) -> int:
+    if right.groups > 1:
+        return 0
+    in_integers = level_words(target, right) is not None
+    packed = right.is_packed and not in_integers  # levels are never kept as floats
+    sizes = left.reader.shape[0], left.axes, right.depth, right.columns
+    return choose_block(target, *sizes, largest, packed=packed, in_integers=in_integers)
+
+
 def _add_product(k: Kernel, left: ImageWindows, right: Weights, result: Chain, largest_block: int) -> None:
     if (neighbours := narrow.choose_neighbours(k.target.width, left.x, right)) > 1:
         narrow.add_phases(k, left, right, result, neighbours)
-    elif right.groups == 1 and (
-        block := choose_block(k.target, left.reader.shape[0], left.axes, right.depth, right.columns, largest_block)
-    ):
+    elif block := _block_for(k.target, left, right, largest_block):
         WinogradProduct(k, Blocks(k, left.reader, left.axes, block), right, result).add_phases()
     else:
         Product(k, left, right, result, right.depth).add_phases()
@@ -55,7 +66,7 @@ def _add_product(k: Kernel, left: ImageWindows, right: Weights, result: Chain, l
 def convolve(
     target: Target,
     x: Source,
-    w: Weight,
+    w: Weight | PackedWeight,
     path: Geometry,
     groups: int = 1,
     steps: Sequence[Step] = STORE,
@@ -72,7 +83,7 @@ def convolve(
     k = Kernel("convolve", target)
     left, result = _windows(k, x, axes), Chain(k, steps, (x.shape[0], *path.out_sizes, outputs))
     if _is_depthwise(w.shape, groups):
-        depthwise.add_phases(k, left, k.read(w), result)
+        depthwise.add_phases(k, left, k.read(w.tensor if isinstance(w, PackedWeight) else w), result)
     else:
         columns = outputs // groups
         right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
@@ -83,7 +94,7 @@ def convolve(
 def input_gradient(
     target: Target,
     dy: Source,
-    w: Weight,
+    w: Weight | PackedWeight,
     sizes: tuple[int, ...],
     path: Geometry,
     groups: int = 1,
@@ -97,7 +108,7 @@ def input_gradient(
     k = Kernel("input_gradient", target)
     left, result = _windows(k, dy, axes), Chain(k, steps, (dy.shape[0], *sizes, columns * groups))
     if _is_depthwise(w.shape, groups):
-        depthwise.add_phases(k, left, k.read(w), result)
+        depthwise.add_phases(k, left, k.read(w.tensor if isinstance(w, PackedWeight) else w), result)
     else:
         depth = outputs // groups
         right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)

@@ -12,7 +12,7 @@ from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.prefetching import MemoryRange
 from mstrain.kernels.parts.staging import stage_each
-from mstrain.kernels.parts.weights import matrices
+from mstrain.kernels.parts.weights import PackedWeight, matrices
 from mstrain.kernels.products import dots
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
@@ -22,15 +22,16 @@ from mstrain.kernels.tensor import Tensor
 
 
 def matmul(
-    target: Target, a: Source, b: Weight, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
+    target: Target, a: Source, b: Weight | PackedWeight, steps: Sequence[Step] = STORE, *, transpose_b: bool = False
 ) -> list[Tensor]:
     """Multiply `a` [..., depth] by one matrix, and return the results of `steps`."""
     k = Kernel("matmul", target)
     right = matrices(k, b, transpose_b)
     result = Chain(k, steps, (*a.shape[:-1], right.columns))
     left = MatrixRows(target, SourceReader(k, a), result.rows)
-    if transpose_b and dots.suits_dots(target, result.rows, right.depth):
-        dots.add_phases(k, left, right.storage, result)
+    matrix = right.storage.tensor if isinstance(right.storage, PackedWeight) else right.storage
+    if transpose_b and dots.suits_dots(target, result.rows, right):
+        dots.add_phases(k, left, matrix, result)
     else:
         Product(k, left, right, result).add_phases()
     return k.run()

@@ -14,7 +14,7 @@ from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis, axes_of
 from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
 from mstrain.kernels.parts.tiling import Panels
-from mstrain.kernels.sizes import ceil_div, even_size
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size
 from mstrain.kernels.steps import STORE, Source, Step
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
@@ -40,6 +40,34 @@ def _window(c: Code, axes: Sequence[Axis], line: Index, position: Index) -> Iter
     for cell_y in _cells(c, y, line, unroll):
         for cell_x in _cells(c, x, position, unroll):
             yield cell_y * x.size + cell_x
+
+
+def _has_few_cells(axes: Sequence[Axis]) -> bool:
+    """Tell whether each window is small enough to unroll, and meets the input."""
+    meets_input = all(a.pad < a.window and (a.results - 1) * a.stride - a.pad < a.size for a in axes)
+    return meets_input and axes[0].window * axes[1].window <= _UNROLLED_TAPS
+
+
+def _window_of_maximum(c: Code, axes: Sequence[Axis], line: Index, position: Index) -> Iterator[Index]:
+    """Like `_window`, but in a small one the nearest pixel stands for padding, which needs no loops."""
+    if not _has_few_cells(axes):
+        yield from _window(c, axes, line, position)
+        return
+
+    def cells(axis: Axis, result: Index) -> list[Int]:
+        reached = [c.int(result) * axis.stride + (tap - axis.pad) for tap in range(axis.window)]
+        return [c.minimum(c.maximum(cell, 0), axis.size - 1) for cell in reached] if axis.needs_zeros else reached
+
+    lines, positions = cells(axes[0], line), cells(axes[1], position)
+    yield from (cell_y * axes[1].size + cell_x for cell_y in lines for cell_x in positions)
+
+
+def _covering(c: Code, axis: Axis, first: Index, last: Index) -> tuple[Index, Index]:
+    """Return the start and stop of the results whose windows cover any of the cells from `first` to `last`."""
+    if axis.results == 1 and axis.window - axis.pad >= axis.size:
+        return 0, 1
+    start = c.maximum(first + (axis.pad - axis.window + axis.stride), 0) // axis.stride
+    return start, c.minimum((last + axis.pad) // axis.stride + 1, axis.results)
 
 
 def _each_result(
@@ -96,7 +124,7 @@ def pool(
 
     def body(c: Code, image: Int, line: Int, position: Int, apply: Apply, read: Read) -> None:
         total, best = Sum(c, taps), Variable(c.vector(-math.inf))
-        for pixel in _window(c, axes, line, position):
+        for pixel in (_window if divisors else _window_of_maximum)(c, axes, line, position):
             (value,) = read(image * (vertical.size * horizontal.size) + pixel, [0])
             if divisors:
                 total.add(value)
@@ -117,15 +145,9 @@ def average_pool_gradient(
     reader, result = SourceReader(k, Source(dy)), Chain(k, steps, (dy.shape[0], *sizes, dy.shape[-1]))
     _, y, x = axes_of(sizes, path)
 
-    def covering(c: Code, axis: Axis, cell: Int) -> tuple[Index, Index]:
-        if axis.results == 1 and axis.window - axis.pad >= axis.size:
-            return 0, 1
-        first = c.maximum(cell + (axis.pad - axis.window + axis.stride), 0) // axis.stride
-        return first, c.minimum((cell + axis.pad) // axis.stride + 1, axis.results)
-
     def body(c: Code, image: Int, cell_y: Int, cell_x: Int, apply: Apply, read: Read) -> None:
         total = Variable(c.vector(0.0))
-        with c.loop(*covering(c, y, cell_y)) as line, c.loop(*covering(c, x, cell_x)) as position:
+        with c.loop(*_covering(c, y, cell_y, cell_y)) as line, c.loop(*_covering(c, x, cell_x, cell_x)) as position:
             (value,) = read((image * y.results + line) * x.results + position, [0])
             total.value = c.fma(value, _weight(c, divisors, line, position), total.value)
         apply([total.value], (image * y.size + cell_y) * x.size + cell_x, [0])
@@ -170,30 +192,44 @@ def _add_disjoint_phase(gradient: SourceReader, inputs: SourceReader, result: Ch
 
 
 def _add_scatter_phase(gradient: SourceReader, inputs: SourceReader, result: Chain, axes: Sequence[Axis]) -> None:
-    """Windows overlap, so a task sums the gradient of one image and one vector of channels in its own memory."""
+    """Windows overlap, so a task sums the gradient of a band of lines and one vector of channels in its own memory.
+
+    The band's margins hold what its windows reach beyond it.
+    """
     (y, x), k = axes, result.k
-    pixels, vectors = y.size * x.size, ceil_div(result.channels, k.target.width)
-    sums = k.local(pixels, k.target.width)
-    planes = Panels(inputs.shape[0], result.channels, k.target.width)
-    tasks = k.task_count(
-        planes.total, inputs.shape[0] * vectors * (pixels + 6 * y.results * x.results * y.window * x.window)
-    )
+    fitting = k.target.l2 // 2 // (FLOAT_BYTES * x.size * result.channels)
+    band, margin = even_size(y.size, max(fitting, 4 * y.window), y.stride), y.window - 1
+    bands, cells = ceil_div(y.size, band), min(y.size, band + 2 * margin) * x.size
+    values, sums = k.local(cells, k.target.width), k.local(cells, k.target.width)
+    planes = Panels(inputs.shape[0] * bands, result.channels, k.target.width)
+    tasks = k.task_count(planes.total, planes.total * cells * (4 + 6 * y.window * x.window / (y.stride * x.stride)))
+
+    def scatter(c: Code, first_pixel: Int, line: Int, position: Int, left: Vector) -> None:
+        best, unclaimed = Variable(c.vector(-math.inf)), Variable(left)
+        for pixel in _window_of_maximum(c, axes, line, position):
+            best.value = best.value.at_least(c.load(c[values] + (pixel - first_pixel) * c.width))
+        for pixel in _window_of_maximum(c, axes, line, position):
+            cell = (pixel - first_pixel) * c.width
+            wins = c.load(c[values] + cell).equals(best.value)
+            c.store(c[sums] + cell, c.load(c[sums] + cell) + unclaimed.value.where(wins))
+            unclaimed.value = unclaimed.value.where(~wins)
 
     @result.phase(tasks)
     def _(c: Code, task: Int) -> None:
-        for _, image, channel, lanes in planes.each(c, *c.share(task, tasks, planes.total)):
-            c.fill(c[sums], pixels * c.width)
-            with c.loop(y.results) as line, c.loop(x.results) as position:
-                best = Variable(c.vector(-math.inf))
-                for pixel in _window(c, axes, line, position):
-                    best.value = _larger(best.value, *inputs.read(c, image * pixels + pixel, [0], channel, lanes))
-                row = (image * y.results + line) * x.results + position
-                left = Variable(gradient.read(c, row, [0], channel, lanes)[0])
-                for pixel in _window(c, axes, line, position):
-                    (value,) = inputs.read(c, image * pixels + pixel, [0], channel, lanes)
-                    share, left.value = _claim(value, best.value, left.value)
-                    address = c[sums] + pixel * c.width
-                    c.store(address, c.load(address) + share)
-            for pixel, count in c.blocks(pixels, 4):
-                values = [c.load(c[sums] + (pixel + i) * c.width) for i in range(count)]
-                result.apply(c, values, image * pixels + pixel, range(count), channel, lanes)
+        for _, unit, channel, lanes in planes.each(c, *c.share(task, tasks, planes.total)):
+            image, top = c.int(unit) // bands, c.int(unit) % bands * band
+            bottom, first_row = c.minimum(top + band, y.size), image * (y.size * x.size)
+            first_pixel = c.maximum(top - margin, 0) * x.size
+            with inputs.column(c, channel, lanes) as read:
+                with c.loop(first_pixel, c.minimum(bottom + margin, y.size) * x.size) as pixel:
+                    (value,), cell = read(first_row + pixel, [0]), (pixel - first_pixel) * c.width
+                    c.store(c[values] + cell, value.where(~value.is_nan(), math.inf))  # NaN wins
+                    c.store(c[sums] + cell, c.vector(0.0))
+            with gradient.column(c, channel, lanes) as read:
+                with c.loop(*_covering(c, y, top, bottom - 1)) as line, c.loop(x.results) as position:
+                    scatter(c, first_pixel, line, position, *read((image * y.results + line) * x.results + position, [0]))
+            with c.loop(top, bottom) as line, result.column(c, channel, lanes) as apply:
+                for start, count in c.blocks(x.size, 4):
+                    pixel = line * x.size + start
+                    first = c[sums] + (pixel - first_pixel) * c.width
+                    apply([c.load(first + i * c.width) for i in range(count)], first_row + pixel, range(count))

@@ -14,10 +14,15 @@ from mstrain.kernels.codegen.code import BFLOAT16, Code, Vector
 from mstrain.kernels.codegen.ir import FLOAT32, Index, Pointer
 from mstrain.kernels.parts.chain import Read, SourceReader
 from mstrain.kernels.parts.prefetching import MemoryRange
+from mstrain.kernels.parts.tile import Dot
 from mstrain.kernels.target import Target
 
 # With less, rounding and staging the operands takes longer than the products save.
 _LEAST_DEPTH, _LEAST_ROWS, _LEAST_PRODUCTS_PER_ELEMENT = 16, 32, 10
+
+
+def dot_of(paired: bool) -> Dot:
+    return Code.dot_pairs if paired else Code.fma
 
 
 def suits_channel_pairs(target: Target, rows: int, depth: int) -> bool:

@@ -90,8 +90,11 @@ class MatrixRows:
     def cut(self, tile: int, least_units: int, most_rows: int = 0, multiple: int = 1) -> None:
         """Fix the tile's shape and the units, of at most about `most_rows` rows if that is given."""
         fitting = most_rows or max(48, self.target.l1 // (12 * self.reader.channels))
-        fitting = min(fitting, 256, ceil_div(self.count, least_units))
-        self.cut_into(tile, even_size(self.count, fitting, math.lcm(tile, multiple)))
+        fitting = min(fitting, 256)
+        multiple = math.lcm(tile, multiple)
+        # Whole rounds of the tasks, so that none has a unit more than the others.
+        units = round_up(ceil_div(self.count, max(fitting, multiple)), least_units)
+        self.cut_into(tile, round_up(ceil_div(self.count, units), multiple))
 
     def cut_into(self, tile: int, unit_rows: int) -> None:
         """Fix the tile's shape, and units of exactly `unit_rows` rows."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import Code, Vector
@@ -11,6 +11,9 @@ from mstrain.kernels.parts.prefetching import Prefetcher
 
 _UNROLLED_FMAS = 32
 _LONGEST_RUN, _SHORT_RUN = 8192, 512  # iterations; a longer loop is summed in short runs, to round less
+
+Dot = Callable[[Code, Vector, Vector, Vector], Vector]
+"""Adds the products of two vectors of 32-bit words to a third: `Code.fma`, `dot_pairs` or `dot_levels`."""
 
 
 class Loop(NamedTuple):
@@ -30,7 +33,7 @@ def multiply(
     loops: Sequence[Loop],
     start: Sequence[Sequence[Vector]] | None = None,
     ahead: Prefetcher | None = None,
-    paired: bool = False,
+    dot: Dot = Code.fma,
 ) -> list[list[Vector]]:
     """Sum outer products in registers: result[v][r] = start[v][r] + the sum of left[rows[r]] * right[vector v].
 
@@ -43,18 +46,18 @@ def multiply(
         loops: The reduction, outermost level first.
         start: The sums to continue; zero by default.
         ahead: Memory to fetch meanwhile.
-        paired: In place of each float, both operands hold two bfloat16 numbers (see `pairs`).
+        dot: For operands that hold several narrow numbers in place of each float (see `pairs` and `levels`).
     """
     if ahead:
         ahead.tile()
-    zero, multiply_add = c.vector(0.0), c.dot_pairs if paired else c.fma
+    zero = c.vector(0.0)
     sums = [[Variable(start[v][r] if start else zero) for r in range(len(rows))] for v in range(len(lanes))]
     *outer, inner = _merged(loops)
     if isinstance(inner.iterations, int) and inner.iterations > _LONGEST_RUN:
         for first, count in c.blocks(inner.iterations, _SHORT_RUN):
             run = [*outer, inner._replace(iterations=count)]
             run_left, run_right = left + first * inner.left, right + first * inner.right
-            parts = multiply(c, run_left, rows, run_right, lanes, run, ahead=ahead, paired=paired)
+            parts = multiply(c, run_left, rows, run_right, lanes, run, ahead=ahead, dot=dot)
             for variable, part in zip(itertools.chain(*sums), itertools.chain(*parts)):
                 variable.value += part
         return [[variable.value for variable in column] for column in sums]
@@ -76,7 +79,7 @@ def multiply(
             for r, offset in enumerate(rows):
                 scalar = c.broadcast(left + (step * inner.left + offset))
                 for column, vector in zip(values, vectors):
-                    column[r] = multiply_add(scalar, vector, column[r])
+                    column[r] = dot(c, scalar, vector, column[r])
         for variables, column in zip(sums, values):
             for variable, value in zip(variables, column):
                 variable.value = value

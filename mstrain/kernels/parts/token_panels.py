@@ -12,6 +12,7 @@ import numpy as np
 from mstrain.kernels.codegen import functions
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Pointer, Variable
+from mstrain.kernels.parts.pairs import dot_of
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import most_rows
 from mstrain.kernels.sizes import ceil_div, lanes_of
@@ -71,7 +72,8 @@ class TokenPanels:
         lanes, loop = [c.width] * self.vectors, Loop(keys.features, keys.feature_stride, self.size)
         for key, count in self._tiles(c, keys.keys, self.vectors):
             offsets = [row * keys.key_stride for row in range(count)]
-            sums = multiply(c, keys.address + key * keys.key_stride, offsets, panel, lanes, [loop], paired=keys.paired)
+            left = keys.address + key * keys.key_stride
+            sums = multiply(c, left, offsets, panel, lanes, [loop], dot=dot_of(keys.paired))
             store_tile(c, scores + key * self.size, self.size, sums, lanes)
 
     def mix(self, c: Code, values: KeyBlock, shares: Pointer, panel: Pointer, kept: Sequence[Vector] = ()) -> None:
@@ -80,7 +82,7 @@ class TokenPanels:
         for feature, count in self._tiles(c, values.features, self.vectors):
             offsets = [row * values.feature_stride for row in range(count)]
             left = values.address + feature * values.feature_stride
-            sums = multiply(c, left, offsets, shares, lanes, [loop], paired=values.paired)
+            sums = multiply(c, left, offsets, shares, lanes, [loop], dot=dot_of(values.paired))
             first = panel + feature * self.size
             for row in range(count):
                 address = first + row * self.size

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from mstrain.graph import Quantized
 from mstrain.kernels.codegen.code import Buffer, Code
@@ -14,7 +15,28 @@ from mstrain.kernels.sizes import ceil_div, lanes_of
 from mstrain.kernels.target import LINE
 
 
-def declare_weight(k: Kernel, weight: Weight) -> Buffer | Dequantizer:
+class InputGrid(NamedTuple):
+    """The values that a layer's input can have: `scale` times at most 256 integers, from `lowest` on."""
+
+    scale: float
+    lowest: int
+
+
+class PackedWeight(NamedTuple):
+    """A frozen weight of `shape` that has been packed ahead of time, as the `packing` of the kernel that reads it says.
+
+    Attributes:
+        input_grid: Given if the weight has 8-bit levels with one scale for each column, and its input is on a grid.
+    """
+
+    tensor: Any
+    shape: tuple[int, ...]
+    input_grid: InputGrid | None = None
+
+
+def declare_weight(k: Kernel, weight: Weight | PackedWeight) -> Buffer | Dequantizer | PackedWeight:
+    if isinstance(weight, PackedWeight):
+        return weight._replace(tensor=k.read(weight.tensor))
     return Dequantizer(k, weight) if isinstance(weight, Quantized) else k.read(weight)
 
 
@@ -23,9 +45,10 @@ class Weights:
     """The right operand, [groups, taps, depth, columns], with the elements between neighbours on each axis.
 
     Either its columns or its depth are contiguous. A quantised one has one group, and only `pack` can read it.
+    Of a packed one, this describes the weight that it is made from.
     """
 
-    storage: Buffer | Dequantizer
+    storage: Buffer | Dequantizer | PackedWeight
     groups: int
     taps: int
     depth: int
@@ -38,6 +61,14 @@ class Weights:
     @property
     def is_quantized(self) -> bool:
         return isinstance(self.storage, Dequantizer)
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.storage, PackedWeight)
+
+    @property
+    def input_grid(self) -> InputGrid | None:
+        return self.storage.input_grid if isinstance(self.storage, PackedWeight) else None
 
     def start(self, group: Index, column: Index) -> Index:
         """Return the number of a column's first element."""
@@ -91,6 +122,7 @@ class Weights:
         if isinstance(self.storage, Buffer):
             address = c[self.storage] + start
             return (c.load(address + offset, lanes) for offset, lanes in pieces)
+        assert isinstance(self.storage, Dequantizer)
         dequantizer, length = self.storage, self.storage.columns
         row, column = start // length, start % length
         return (
@@ -98,7 +130,7 @@ class Weights:
         )
 
 
-def matrices(k: Kernel, b: Weight, transposed: bool) -> Weights:
+def matrices(k: Kernel, b: Weight | PackedWeight, transposed: bool) -> Weights:
     """Declare a matrix, or a stack of them, as the right operand of a product."""
     depth, columns = b.shape[-2:][:: -1 if transposed else 1]
     strides = (1, depth) if transposed else (columns, 1)

@@ -1,18 +1,21 @@
 """Patches times weights: matrix products, convolutions and their input gradients."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mstrain.kernels.codegen.code import Code, Vector
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
-from mstrain.kernels.parts.pairs import ChannelPairs, suits_channel_pairs
+from mstrain.kernels.parts.levels import LevelPacking, LevelRows, level_words
+from mstrain.kernels.parts.packing import PanelPacking
+from mstrain.kernels.parts.pairs import ChannelPairs, dot_of, suits_channel_pairs
 from mstrain.kernels.parts.patches import Patches, Tile
 from mstrain.kernels.parts.prefetching import MemoryRange, Prefetcher
 from mstrain.kernels.parts.staging import stage_all, stage_each
 from mstrain.kernels.parts.tile import Loop, multiply
-from mstrain.kernels.parts.tiling import Panels, TaskGrid, TwoWayPlan, choose_tile, share_grid
+from mstrain.kernels.parts.tiling import TaskGrid, TwoWayPlan, choose_tile, share_grid
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, lanes_of
 
@@ -23,7 +26,7 @@ class Product(TwoWayPlan):
     """The phases of one product.
 
     Small weights are packed once and the tasks share out the rows. Large weights are shared out instead: each task
-    packs the panel that it is working on, and all read the same rows.
+    packs the panel that it is working on, and all read the same rows. Frozen weights may come packed already.
     """
 
     def __init__(
@@ -41,8 +44,11 @@ class Product(TwoWayPlan):
         From one group to the next, `left` moves `group_floats`, and the result `group_rows` rows if that is given, or
         else its columns. Each row of the product holds `neighbours` rows of the result.
         """
-        self.paired = not group_rows and suits_channel_pairs(k.target, left.count, right.depth)
+        self.levels = level_words(k.target, right)
+        self.paired = not (group_rows or self.levels) and suits_channel_pairs(k.target, left.count, right.depth)
         self.depth = right.depth  # in words
+        if self.levels:
+            left, self.depth = left.reading(LevelRows(left.reader, self.levels)), self.levels.count(self.depth)
         if self.paired:
             left, self.depth, group_floats = left.reading(ChannelPairs(left.reader)), self.depth // 2, group_floats // 2
         self.k, self.left, self.right, self.result = k, left, right, result
@@ -55,15 +61,19 @@ class Product(TwoWayPlan):
         self.by_rows = not group_rows and left.count >= right.groups * right.columns * (0.5 if fits else 12)
         self.by_rows &= left.most_units >= target.threads
         shares = 1 if self.by_rows or right.groups > 1 else target.threads
+        if self.levels and not target.has_byte_dots:  # each product takes a register before it is added
+            target = replace(target, registers=target.registers - 1)
         self.tile, vectors = choose_tile(target, shapes, right.columns, depth, left.row_stride, shares=shares)
         result.is_grouped = right.groups > 1
-        self.panels = Panels(right.groups, right.columns, vectors * target.width)
-        self.panel_size = depth * self.panels.size
+        self.packing = PanelPacking(right, vectors * target.width, self.paired)
+        if self.levels:
+            self.packing = LevelPacking(right, self.packing.size, words=self.levels)
+        self.panels, self.panel_size = self.packing.panels, self.packing.shape[1]
         self.tile_rows = shapes[self.tile][0][0]
         row_tiles = sum(times for _, times in shapes[self.tile])
         is_dense = right.depth_stride == right.columns == self.panels.size
         is_readable = right.column_stride == 1 and not (right.is_quantized or self.paired)
-        self.packs = not (is_readable and (is_dense or row_tiles <= 2))
+        self.packs = right.is_packed or not (is_readable and (is_dense or row_tiles <= 2))
         self.work = left.count * right.groups * ceil_div(right.columns, target.width) * (depth + result.cost)
 
     def _add_row_phases(self) -> None:
@@ -79,15 +89,8 @@ class Product(TwoWayPlan):
         `also(code, unit, address)` may use each unit first; it returns what it has fetched of the next one.
         """
         k, left, panels = self.k, self.left, self.panels
-        packed = k.scratch(panels.total, self.panel_size) if self.packs else None
+        packed = self.packing.packed(k) if self.packs else None
         fetch = stage_each(k, left)
-        if packed:
-            packers = k.task_count(panels.total, 8 * panels.total * self.panel_size / k.target.width, 1)
-
-            @k.phase(packers)
-            def _(c: Code, task: Int) -> None:
-                for panel, group, column, columns in panels.each(c, *c.share(task, packers, panels.total)):
-                    self._pack(c, group, column, columns, c[packed] + panel * self.panel_size)
 
         @self.result.phase(tasks)
         def _(c: Code, task: Int) -> None:
@@ -114,20 +117,26 @@ class Product(TwoWayPlan):
         left.cut(self.tile, max(down, 1 if left.in_place else k.target.threads))
         down = min(down, left.units)
         find = stage_all(k, left)
-        packed = k.local(self.panel_size) if self.packs else None
+        packed = self.packing.packed(k) if self.right.is_packed else None
+        own = k.local(self.panel_size) if self.packs and not packed else None
 
         # Groups may meet the same channels, or share a vector of them.
         @self.result.phase(TaskGrid(down, across, panels.size) if panels.groups == 1 else across * down)
         def _(c: Code, task: Int) -> None:
-            for _, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
-                weights = c[packed] if packed else self.right.address(c, group, column)
+            for panel, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
+                ahead = None
                 if packed:
-                    self._pack(c, group, column, columns, weights)
+                    weights = c[packed] + panel * self.panel_size
+                    following = MemoryRange(packed, (panel + 1) * self.panel_size, self.panel_size)
+                    tiles = ceil_div(left.count, self.tile_rows * down)
+                    ahead = Prefetcher(c, [following], tiles, self.right.taps * self.depth)
+                elif own:
+                    weights = c[own]
+                    self.packing.pack_panel(c, group, column, columns, weights)
+                else:
+                    weights = self.right.address(c, group, column)
                 with c.loop(*c.share(task // across, down, left.units)) as unit:
-                    self._multiply(c, unit, find(c, unit), weights, group, column, columns)
-
-    def _pack(self, c: Code, group: Index, column: Index, columns: int, destination: Pointer) -> None:
-        self.right.pack(c, self.right.start(group, column), columns, destination, self.paired)
+                    self._multiply(c, unit, find(c, unit), weights, group, column, columns, ahead)
 
     def _multiply(
         self,
@@ -142,16 +151,19 @@ class Product(TwoWayPlan):
     ) -> None:
         right, lanes = self.right, lanes_of(columns, c.width)
         pitch = len(lanes) * c.width if self.packs else right.depth_stride
-        tap_stride = self.depth * pitch if self.packs else right.tap_stride
+        tap_stride = self.packing.rows * pitch if self.packs else right.tap_stride
         channel = column if self.group_rows else group * right.columns + column
         for tile in self.left.tiles(c, unit, address + group * self.group_floats):
-            if not ahead and self.neighbours == 1 and right.taps * self.depth >= _LONG_TILE:
+            if not self.by_rows and self.neighbours == 1 and right.taps * self.depth >= _LONG_TILE:
                 self.result.prefetch(c, tile.row + group * self.group_rows, tile.rows, channel, columns)
             loops = [Loop(count, floats, taps * tap_stride) for count, floats, taps in tile.taps]
             loops.append(Loop(self.depth, self.left.depth_stride, pitch))
             read = [c.width] * len(lanes) if self.packs else lanes
             first = weights + tile.first_tap * tap_stride
-            sums = multiply(c, tile.address, tile.offsets, first, read, loops, ahead=ahead, paired=self.paired)
+            dot = Code.dot_levels if self.levels else dot_of(self.paired)
+            sums = multiply(c, tile.address, tile.offsets, first, read, loops, ahead=ahead, dot=dot)
+            if self.levels:
+                sums = self.levels.corrected(c, sums, tile.address, tile.offsets, first, loops)
             if self.neighbours > 1:
                 self._apply_apart(c, sums[0], tile)
                 continue

@@ -13,6 +13,7 @@ from mstrain.kernels.parts.decoding import Dequantizer
 from mstrain.kernels.parts.patches import MatrixRows
 from mstrain.kernels.parts.staging import stage_all
 from mstrain.kernels.parts.tiling import Panels
+from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products.level_dots import LevelDots, prefetch_rows, suits_level_dots
 from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, even_size
 from mstrain.kernels.target import Target
@@ -20,12 +21,14 @@ from mstrain.kernels.target import Target
 _COLUMNS = 4  # of a tile
 _LEVEL_COLUMNS = 2  # more read memory further out of order
 _MOST_ROWS = 32
+_MOST_ROWS_IF_PACKED = 3  # these wait for memory either way, and dot products need no copy
 
 
-def suits_dots(target: Target, rows: int, depth: int) -> bool:
+def suits_dots(target: Target, rows: int, matrix: Weights) -> bool:
     """Tell whether summing each result's lanes costs less than packing the matrix."""
-    fits = FLOAT_BYTES * rows * depth <= target.l2 // 2
-    return rows <= _MOST_ROWS and depth >= max(2, rows // 2) * target.width and fits
+    fits = FLOAT_BYTES * rows * matrix.depth <= target.l2 // 2
+    most_rows = _MOST_ROWS_IF_PACKED if matrix.is_packed else _MOST_ROWS
+    return rows <= most_rows and matrix.depth >= max(2, rows // 2) * target.width and fits
 
 
 def add_phases(k: Kernel, left: MatrixRows, matrix: Buffer | Dequantizer, result: Chain) -> None:

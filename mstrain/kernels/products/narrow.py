@@ -4,12 +4,15 @@ Those results are one result of a convolution with a wider window and a longer s
 copy of the true one for each of them.
 """
 
-from mstrain.kernels.codegen.code import Code
+from dataclasses import dataclass
+
+from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.axes import Axis
 from mstrain.kernels.parts.chain import Chain
 from mstrain.kernels.parts.lines import windows_of
+from mstrain.kernels.parts.packing import Packing
 from mstrain.kernels.parts.patches import ImageWindows
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products.direct import Product
@@ -28,26 +31,41 @@ def choose_neighbours(width: int, x: Axis, filters: Weights) -> int:
     return min(cost, key=cost.__getitem__)
 
 
+@dataclass(frozen=True)
+class _WidenedFilter(Packing):
+    """[lines, window, depth, one vector], for `neighbours` results along `x`."""
+
+    x: Axis
+    neighbours: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return self.weights.taps // self.x.window, _window(self.x, self.neighbours), self.weights.depth, self.width
+
+    def add_phase(self, k: Kernel, destination: Buffer) -> None:
+        x, filters, (lines, window, depth, width) = self.x, self.weights, self.shape
+
+        @k.phase()
+        def _(c: Code, task: Int) -> None:
+            c.fill(c[destination], lines * window * depth * width)
+            with c.loop(filters.taps) as number, c.loop(depth) as level, c.loop(filters.columns) as column:
+                line, kx = number // x.window, number % x.window
+                tap = line * x.window + kx * x.spacing.number + x.taps[0][0].number
+                value = c.broadcast(
+                    filters.address(c, 0, column) + (tap * filters.tap_stride + level * filters.depth_stride)
+                )
+                cell = line * window + kx * x.spacing.cell + (x.taps[0][0].cell - x.low)
+                first = c[destination] + ((cell * depth + level) * width + column)
+                for neighbour in range(self.neighbours):
+                    c.store(first + neighbour * (x.step * depth * width + filters.columns), value, 1)
+
+
 def add_phases(k: Kernel, left: ImageWindows, filters: Weights, result: Chain, neighbours: int) -> None:
     """Add the phases of a product in which `neighbours` results share a vector."""
-    x, lines, depth, width = left.x, left.z.window * left.y.window, filters.depth, k.target.width
-    window = _window(x, neighbours)
-    widened = k.scratch(lines, window, depth, width)
-
-    @k.phase()
-    def _(c: Code, task: Int) -> None:
-        c.fill(c[widened], lines * window * depth * width)
-        with c.loop(lines) as line, c.loop(x.window) as kx, c.loop(depth) as level, c.loop(filters.columns) as column:
-            tap = line * x.window + kx * x.spacing.number + x.taps[0][0].number
-            value = c.broadcast(
-                filters.address(c, 0, column) + (tap * filters.tap_stride + level * filters.depth_stride)
-            )
-            cell = line * window + kx * x.spacing.cell + (x.taps[0][0].cell - x.low)
-            first = c[widened] + ((cell * depth + level) * width + column)
-            for neighbour in range(neighbours):
-                c.store(first + neighbour * (x.step * depth * width + filters.columns), value, 1)
-
+    x, widened = left.x, _WidenedFilter(filters, left.x, neighbours, k.target.width)
+    lines, window, depth, width = widened.shape
     axis = Axis(x.size, x.results // neighbours, window, neighbours * x.step, 1, -x.low)
-    right = Weights(widened, 1, lines * window, depth, width, 0, depth * width, width, 1)
+    right = Weights(widened.packed(k), 1, lines * window, depth, width, 0, depth * width, width, 1)
     windows = windows_of(k.target, left.reader, left.axes._replace(x=axis))
     Product(k, windows, right, result, neighbours=neighbours).add_phases()

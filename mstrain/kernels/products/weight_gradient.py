@@ -8,7 +8,7 @@ from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import SourceReader
-from mstrain.kernels.parts.pairs import RowPairs, suits_row_pairs
+from mstrain.kernels.parts.pairs import RowPairs, dot_of, suits_row_pairs
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import ImageWindows, Patches, span_of, staged_pitch
 from mstrain.kernels.parts.prefetching import MemoryRange, Prefetcher
@@ -178,7 +178,7 @@ class WeightGradient(TwoWayPlan):
             if self.by_rows and not self.is_small:
                 for r, line in itertools.product(range(len(offsets)), range(0, sum(result.lanes), LINE)):
                     c.prefetch(first + (r * result.pitch + line))
-            sums = multiply(c, left + offset, offsets, right.address, right.lanes, loops, None, ahead, self.paired)
+            sums = multiply(c, left + offset, offsets, right.address, right.lanes, loops, None, ahead, dot_of(self.paired))
             store_tile(c, first, result.pitch, sums, result.lanes, continues)
 
     def _tiles(self, c: Code, start: Index, stop: Index) -> Iterator[tuple[Index, Sequence[int], Index]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from mstrain.graph import TensorType
 from mstrain.kernels.codegen.code import Code
@@ -33,6 +34,7 @@ class Description:
         local_sizes: Bytes of each buffer that a thread has to itself.
         overwrites: For each output that starts as an input, the number of that input.
         reuses: For each output that may take an input's memory, the number of that input.
+        packing: If it reads a `PackedWeight`, the `Packing` that this must have.
     """
 
     def __init__(self, name: str, target: Target) -> None:
@@ -44,6 +46,7 @@ class Description:
         self.local_sizes: list[int] = []
         self.overwrites: dict[int, int] = {}
         self.reuses: dict[int, int] = {}
+        self.packing: Any = None
 
     def __repr__(self) -> str:
         return f"{self.name}{[list(value.shape) for value in self.inputs]}"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mstrain.kernels.codegen.ir import Index, Int
 from mstrain.kernels.codegen.procedures import Module, Procedure
-from mstrain.kernels.machine import ARM_BFLOAT16_BIT, ARM_CAPABILITIES
+from mstrain.kernels.machine import ARM_BFLOAT16, ARM_BYTE_DOTS
 from mstrain.kernels.runtime.thread_choice import define_default_threads
 from mstrain.kernels.target import Target
 
@@ -16,7 +16,7 @@ _BASIC = (0, 9, 12, 13, 19, 20, 22, 23, 27, 28, 29)  # SSE3 to 4.2, FMA, CX16, M
 _EXTENDED = (0, 5)  # LAHF, LZCNT
 _AVX2 = (3, 5, 8)  # with BMI1 and BMI2
 _AVX512 = (16, 17, 28, 30, 31)  # F, DQ, CD, BW, VL
-_AVX512_BFLOAT16 = (5,)
+_AVX512_BFLOAT16, _AVX512_VNNI, _AVX_VNNI = (5,), (11,), (4,)
 _YMM_STATE, _ZMM_STATE = (1, 2), (5, 6, 7)  # of XCR0: the registers that the system saves for a thread
 _EAX, _EBX, _ECX = range(3)
 _ANY_X86 = '"target-cpu"="x86-64" "target-features"="+xsave"'
@@ -87,10 +87,12 @@ def pause(p: Procedure, target: Target) -> None:
 
 
 def _define_cpu_check(module: Module, target: Target) -> None:
-    if target.is_arm:  # but for bfloat16, each Arm target asks for no more than its system does
+    if target.is_arm:  # but for these, each Arm target asks for no more than its system does
+        needs = {ARM_BFLOAT16: target.uses_bfloat16, ARM_BYTE_DOTS: target.has_byte_dots and target.system != "darwin"}
         with module.define("cpu_is_supported", 0) as p:
-            if target.uses_bfloat16:
-                _require(p, p.libc("getauxval", ARM_CAPABILITIES), (ARM_BFLOAT16_BIT,))
+            for (entry, bit), is_needed in needs.items():
+                if is_needed:
+                    _require(p, p.libc("getauxval", entry), (bit,))
             p.give(1)
         return
     features, registers = [*_AVX2], [*_YMM_STATE]
@@ -107,6 +109,10 @@ def _define_cpu_check(module: Module, target: Target) -> None:
         _require(p, _cpuid(p, 7, _EBX), features)
         if target.uses_bfloat16 and target.name == "avx512":
             _require(p, _cpuid(p, 7, _EAX, subleaf=1), _AVX512_BFLOAT16)
+        if target.has_byte_dots and target.name == "avx512":
+            _require(p, _cpuid(p, 7, _ECX), _AVX512_VNNI)
+        if target.has_byte_dots and target.name == "avx2":
+            _require(p, _cpuid(p, 7, _EAX, subleaf=1), _AVX_VNNI)
         _require(p, Int(p, "i64", p.call("i64", "llvm.x86.xgetbv", "i32 0")), registers)
         p.give(1)
 

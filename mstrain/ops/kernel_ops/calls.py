@@ -9,6 +9,7 @@ from mstrain.graph import Node, Quantized
 from mstrain.graph.tensors import Encoding
 from mstrain.graph.windows import Ints
 from mstrain.kernels import Target, current_target
+from mstrain.kernels.parts.weights import InputGrid, PackedWeight
 from mstrain.kernels.steps import RESULT_COUNTS, Source, Step
 from mstrain.kernels.tensor import Tensor
 from mstrain.ops.registry import op
@@ -25,13 +26,28 @@ def _target() -> Target:
 
 
 class QuantizedSource(NamedTuple):
-    """An operand that a kernel dequantises as it reads it: the parts of a `Quantized`."""
+    """An operand that a kernel dequantises as it reads it: the parts of a `Quantized`.
+
+    Attributes:
+        input_grid: That of its `PackedWeight`, should it become one.
+    """
 
     parts: tuple[Any, ...]
     encoding: Encoding
+    input_grid: InputGrid | None = None
 
     def map(self, function: Callable[[Any], Any]) -> "QuantizedSource":
-        return QuantizedSource(tuple(map(function, self.parts)), self.encoding)
+        return self._replace(parts=tuple(map(function, self.parts)))
+
+
+class PackedSource(NamedTuple):
+    """An operand that arrives as a `PackedWeight`."""
+
+    tensor: Any
+    input_grid: InputGrid | None = None
+
+    def map(self, function: Callable[[Any], Any]) -> "PackedSource":
+        return self._replace(tensor=function(self.tensor))
 
 
 def plain_kernel_op(name: str) -> Callable[[Callable[..., Sequence[Tensor]]], None]:
@@ -74,6 +90,8 @@ def kernel_op(name: str, *, computed: Ints = ()) -> Callable[[Callable[..., Sequ
                 source = source.map(arrays.__getitem__)
                 if isinstance(source, QuantizedSource):
                     operands.append(Quantized(*source.parts, encoding=source.encoding))
+                elif isinstance(source, PackedSource):
+                    operands.append(PackedWeight(source.tensor, shape, source.input_grid))
                 elif position in computed:
                     operands.append(Source(source.tensor.reshape(shape), source.steps))
                 else:
@@ -92,7 +110,7 @@ class KernelCall:
 
     Attributes:
         op: The op's name.
-        sources: Its operands, each a `Source`. The last rewrite of a call may make its weight a `QuantizedSource`.
+        sources: Its operands, each a `Source`. Late rewrites may make its weight a `QuantizedSource` or a `PackedSource`.
         shapes: The shape in which it reads each of them.
         steps: What becomes of its result.
         outputs: The names of the op's own results, then of those of `steps`.
@@ -122,6 +140,8 @@ class KernelCall:
         for source in self.sources:
             if isinstance(source, QuantizedSource):
                 names += source.parts
+            elif isinstance(source, PackedSource):
+                names.append(source.tensor)
             else:
                 names.append(source.tensor)
                 steps += source.steps

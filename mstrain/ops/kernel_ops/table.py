@@ -17,6 +17,7 @@ from mstrain.kernels.operators import (
     matmul,
     normalization,
     output_layer,
+    pack_weights,
     pooling,
     recurrence,
     resample,
@@ -55,6 +56,7 @@ kernel_op("KernelDropoutMask")(dropout.draw_mask)
 kernel_op("KernelRandom")(dropout.draw_numbers)
 kernel_op("KernelResample")(resample.resample)
 kernel_op("KernelDequantize")(dequantize.dequantize)
+kernel_op("KernelPackWeights")(pack_weights.pack_weights)
 kernel_op("KernelLookUp")(embedding.look_up)
 kernel_op("KernelSegmentSum")(embedding.segment_sum)
 kernel_op("KernelSumRows")(embedding.sum_rows)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from mstrain.graph import Node
 from mstrain.ops.kernel_ops.calls import KernelCall, QuantizedSource
 from mstrain.passes.fusion.builder import FusionBuilder, fusion_pass
+from mstrain.passes.fusion.input_grids import input_grid
 
 # The position of the operand that each op takes as a `Weight`.
 _WEIGHT_OPERANDS = {
@@ -29,7 +30,7 @@ def absorb_dequantization(builder: FusionBuilder) -> None:
         weight = sources[position].tensor
         node = builder.source.producers.get(weight)
         if node and node.op == "DequantizeWeight" and builder.shape(weight) == call.shapes[position]:
-            sources[position] = _source(node)
+            sources[position] = _source(node)._replace(input_grid=input_grid(builder.source, node))
             builder.items[index] = replace(call, sources=tuple(sources))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from mstrain.graph import Graph, Node
 from mstrain.graph.enums import Reduction
 from mstrain.ops import OPS
+from mstrain.passes.quantization.grids import grid_of, moves_levels
 from mstrain.passes.rewriter import Rewriter
 
 # Weights count on what a range clips, so it widens by degrees. Much slower, and clipping hides their overshoot.
@@ -44,15 +45,20 @@ def spell_rounding(graph: Graph, moving: Collection[str]) -> Graph:
     last = graph.ancestors(graph.outputs[:1], lambda node: () if OPS[node.op].product else node.reads)
     known: dict[tuple[object, ...], _RoundingOperands] = {}
     excesses: dict[str, list[tuple[_RoundingOperands, list[str]]]] = defaultdict(list)
+    unchanged: dict[str, str] = {}
     for node in graph.nodes:
         if node not in roundings:
-            builder.keep(node)
+            builder.keep(node.renamed(unchanged) if unchanged.keys() & node.reads else node)
+            continue
+        x = unchanged.get(node.inputs[0], node.inputs[0])
+        if node.outputs[0] not in graph.results and _is_rounded_already(graph, node):
+            unchanged[node.outputs[0]] = x
             continue
         key = *node.inputs[1:], node.attrs["low"], node.attrs["high"]
-        x, levels = node.inputs[0], known.get(key) or known.setdefault(key, _levels(builder, node))
+        levels = known.get(key) or known.setdefault(key, _levels(builder, node))
         grid = graph.producers.get(node.inputs[1])
         # A value that an earlier node has rounded to the same range cannot leave it.
-        if grid and grid.op == "RangeGrid" and grid.inputs[0] in moving and not _is_within(graph, x, node.inputs[1]):
+        if grid and grid.op == "RangeGrid" and grid.inputs[0] in moving and not _is_within(graph, node):
             excesses[grid.inputs[0]].append((levels, [_mean_excess(builder, x, levels, side) for side in (0, 1)]))
         pulls_back = node.outputs[0] in last and all(levels.sides)
         builder.add("RoundToScale", x, *levels[:3], output=node.outputs[0], name=node.name, pulls_back=pulls_back)
@@ -115,12 +121,28 @@ def _levels(builder: Rewriter, node: Node) -> _RoundingOperands:
     return _RoundingOperands(scale, low, high, (True, True))
 
 
-def _is_within(graph: Graph, name: str, scale: str) -> bool:
-    while (node := graph.producers.get(name)) and (OPS[node.op].copies or node.op in ("MaxPool", "AvgPool")):
-        if len(node.reads) > 1:
-            return False
+def source_of_values(graph: Graph, name: str, also_through: Collection[str] = ()) -> Node | None:
+    """The first node whose result has all the values of `name` but 0."""
+    while (node := graph.producers.get(name)) and len(node.reads) == 1:
+        if not (moves_levels(node) or node.op in also_through):
+            break
         name = node.inputs[0]
-    return bool(node and node.op == "FakeQuantize" and node.inputs[1] == scale)
+    return node
+
+
+def _is_within(graph: Graph, rounding: Node) -> bool:
+    source = source_of_values(graph, rounding.inputs[0], also_through=("AvgPool",))
+    return bool(source and source.op == "FakeQuantize" and source.inputs[1] == rounding.inputs[1])
+
+
+def _is_rounded_already(graph: Graph, rounding: Node) -> bool:
+    """Whether the operand comes from a FakeQuantize with the same grid, which holds the 0 of any padding."""
+    source = source_of_values(graph, rounding.inputs[0])
+    if not source or source.op != "FakeQuantize" or source.attrs != rounding.attrs:
+        return False
+    if grid := grid_of(graph, rounding):
+        return grid == grid_of(graph, source) and grid.low <= grid.zero_point <= grid.high
+    return source.inputs[1:] == rounding.inputs[1:]
 
 
 def _mean_excess(builder: Rewriter, x: str, levels: _RoundingOperands, side: int) -> str:

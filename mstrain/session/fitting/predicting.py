@@ -9,7 +9,7 @@ from mstrain import checks
 from mstrain.data.batches import Arrays
 from mstrain.data.buckets import Bucketed, batches_of
 from mstrain.data.dataset import Dataset
-from mstrain.data.preprocessing import Preprocessor, Rows
+from mstrain.data.preprocessing import Preprocessor, Rows, records_preprocessing
 from mstrain.data.text.loader import Texts, are_texts
 from mstrain.graph import fits
 from mstrain.session.fitting.feeding import (
@@ -32,6 +32,8 @@ def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[
     """The outputs for all of `x`, in its order."""
     if batch_size is not None:
         checks.integer("batch_size", batch_size, minimum=1)
+    if _is_ready(network, x, metadata) and x.ndim and 0 < len(x) <= (batch_size or DEFAULT_BATCH_SIZE):
+        return network.run_as_file((x,))
     batches, order = unlabelled_batches(network, x, batch_size, metadata)
     parts = [predict_batch(network, batch) for batch in batches]
     if not parts:
@@ -40,6 +42,16 @@ def predict(network: Network, x: Any, batch_size: int | None, metadata: Mapping[
     if order is None:
         return outputs
     return tuple(_reordered(output, axis, np.argsort(order)) for output, axis in zip(outputs, network.batch_axes))
+
+
+def predict_as_one_batch(network: Network, x: Any, metadata: Mapping[str, Any]) -> tuple[Any, ...]:
+    if _is_ready(network, x, metadata):
+        return network.run_as_file((x,))
+    return predict_batch(network, Preprocessor(network.inputs.specs, metadata).batch_inputs(x))
+
+
+def _is_ready(network: Network, x: Any, metadata: Mapping[str, Any]) -> bool:
+    return network.inputs.is_plain(x) and not records_preprocessing(metadata)
 
 
 def predict_batch(network: Network, x: Any) -> tuple[Any, ...]:

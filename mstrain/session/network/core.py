@@ -231,9 +231,9 @@ class Network:
         choices = self.choices(narrowed)
         program = self._programs.get((shapes, choices), lambda: Program(self.spec(shapes, choices)))
         outputs = self.in_file_types(program(self.store, dict(zip(self.inputs.names, narrowed))))
-        for spec, given, used in zip(self.inputs.specs, arrays, narrowed):
-            if spec.dtype == np.float64 and not all(np.isfinite(output).all() for output in outputs):
-                _require_exact(spec.name, given, used)
+        for position in self.inputs.in_float64:
+            if not all(np.isfinite(output).all() for output in outputs):
+                _require_exact(self.inputs.names[position], arrays[position], narrowed[position])
         return outputs
 
     def remembered(self, key: Hashable, build: Callable[[], Program]) -> Program:
@@ -241,7 +241,7 @@ class Network:
         return self._programs.get(key, build)
 
     def in_file_types(self, outputs: Sequence[Any]) -> tuple[np.ndarray, ...]:
-        return tuple([_as_own_array(output, spec.dtype) for spec, output in zip(self.file.outputs, outputs)])
+        return tuple(map(_as_own_array, outputs, self.file.outputs))
 
     @property
     def declared_inputs(self) -> tuple[TensorSpec, ...]:
@@ -366,12 +366,12 @@ class Network:
         )
 
 
-def _as_own_array(output: Any, dtype: np.dtype) -> np.ndarray:
+def _as_own_array(output: Any, spec: TensorSpec) -> np.ndarray:
     """A program's output as an array that the caller may change."""
-    if isinstance(output, np.ndarray) and output.dtype == dtype:
+    if isinstance(output, np.ndarray) and output.dtype == spec.dtype:
         return output
     with np.errstate(over="ignore"):
-        return np.asarray(output).astype(dtype)
+        return np.asarray(output).astype(spec.dtype)
 
 
 def _declared(spec: TensorSpec, grid: Grid | None) -> TensorSpec:

@@ -60,9 +60,16 @@ class Inputs:
         self.specs = tuple(QuantizedSpec.of(x, grids[x.name]) if x.name in grids else x for x in graph.inputs)
         self.names = graph.input_names
         self._dtypes = [narrow_dtype(spec.dtype) for spec in self.specs]
+        self.in_float64 = [position for position, spec in enumerate(self.specs) if spec.dtype == np.float64]
         self.lookups = [list(_lookups(graph, name)) for name in self.names]
         self.hold_ids = [bool(lookups) for lookups in self.lookups]
         self._is_recurrent = any(OPS[node.op].recurrent for node in graph.nodes)
+        is_plain = len(self.specs) == 1 and not grids
+        self._plain_dtype = self._dtypes[0] if is_plain else None
+
+    def is_plain(self, x: Any) -> bool:
+        """Whether `x` is an array in the type of the only input. Small models take less time than looking further."""
+        return type(x) is np.ndarray and x.dtype is self._plain_dtype
 
     def example_axes(self, any_batch: Callable[[], Graph | None]) -> tuple[int | None, ...]:
         """The axis on which each input has the examples, or None if they share it.
@@ -87,6 +94,8 @@ class Inputs:
 
     def arrange(self, x: Any) -> tuple[np.ndarray, ...]:
         """One array for each input, from an array, a sequence in input order or a dict by name."""
+        if self.is_plain(x):
+            return (x,)
         return tuple([checks.numeric(f"input {name!r}", values) for name, values in zip(self.names, self.in_order(x))])
 
     def in_order(self, x: Any) -> tuple[Any, ...]:
@@ -109,7 +118,7 @@ class Inputs:
 
     def convert(self, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The arrays in the types that the graph computes in, if their values can mean what it expects."""
-        return tuple([_converted(*parts) for parts in zip(self.specs, self._dtypes, self.lookups, arrays)])
+        return tuple(map(_converted, self.specs, self._dtypes, self.lookups, arrays))
 
     def check_ids(self, name: str, place: str, ids: np.ndarray) -> None:
         """Refuse ids for the input `name` that a table has no row for."""
@@ -138,11 +147,11 @@ def _hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
 
 
 def _converted(spec: TensorSpec, dtype: np.dtype, lookups: Sequence[Lookup], array: np.ndarray) -> np.ndarray:
-    place = f"input {spec.name!r}"
     if isinstance(spec, QuantizedSpec) and array.dtype.kind == "f":
-        spec.warn_of_wrong_scale(place, array)
+        spec.warn_of_wrong_scale(f"input {spec.name!r}", array)
     if array.dtype == dtype and not lookups:
         return array
+    place = f"input {spec.name!r}"
     if isinstance(spec, QuantizedSpec):
         array = spec.taken(place, array)
     if dtype.kind == "f" and array.dtype == np.uint8:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import jax
 
 from mstrain.graph import Graph
+from mstrain.passes.fusion.packing import PACK
+from mstrain.passes.quantization.dequantize import part_names
 from mstrain.passes.specialize import specialize
 from mstrain.passes.split import split
 from mstrain.session.programs import disk_cache
@@ -20,15 +22,20 @@ from mstrain.session.programs.direct import DirectExecutable
 from mstrain.session.programs.executable import Executable
 from mstrain.session.programs.fingerprints import Opaque, environment, fingerprint, holds_function
 from mstrain.session.programs.lowering import lower
-from mstrain.session.programs.spec import Goal, ProgramSpec
+from mstrain.session.programs.spec import ProgramSpec
 
 _log = logging.getLogger(__name__)
 
 
 class Compiled(NamedTuple):
-    """A spec's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs."""
+    """A spec's code. `ahead` computes what depends on frozen variables alone, which `main` takes as inputs.
+
+    Attributes:
+        ahead_key: The digest of what `ahead` computes, if it has one.
+    """
 
     ahead: Executable | None
+    ahead_key: str | None
     main: Executable | DirectExecutable
 
 
@@ -38,8 +45,8 @@ def compile_spec(spec: ProgramSpec) -> Compiled:
     key = _key(spec, lowered)
     if key and (entry := disk_cache.load(key)):
         try:
-            ahead, (kind, main) = pickle.loads(entry)
-            return Compiled(Executable.restored(*ahead) if ahead else None, kind.restored(*main))
+            ahead, ahead_key, (kind, main) = pickle.loads(entry)
+            return Compiled(Executable.restored(*ahead) if ahead else None, ahead_key, kind.restored(*main))
         # The entry is whole and the user's own, but XLA may still refuse it, in ways of its own.
         except Exception as error:
             _log.warning("The compile cache's entry %s does not load, so it is compiled again: %r", key, error)
@@ -52,17 +59,34 @@ def compile_spec(spec: ProgramSpec) -> Compiled:
 
 
 def _save(key: str, compiled: Compiled) -> None:
-    ahead, main = compiled
+    ahead, ahead_key, main = compiled
     try:
-        disk_cache.save(key, pickle.dumps([ahead.serialized() if ahead else None, (type(main), main.serialized())]))
+        parts = [ahead.serialized() if ahead else None, ahead_key, (type(main), main.serialized())]
+        disk_cache.save(key, pickle.dumps(parts))
     except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
         _log.warning("XLA cannot save a program for the compile cache, so each process compiles it: %r", error)
 
 
 def _build(graph: Graph, spec: ProgramSpec) -> Compiled:
-    ahead, main = split(graph, [*graph.input_names, *(graph.variables - spec.frozen)])
-    kind = DirectExecutable if spec.goal == Goal.PREDICT and DirectExecutable.serves(main) else Executable
-    return Compiled(Executable.of(ahead) if ahead.outputs else None, kind.of(main))
+    ahead, main = split(graph, _not_ahead_of_time(graph, spec))
+    if not ahead.outputs:
+        return Compiled(None, None, _executable(main))
+    key = None
+    with contextlib.suppress(Opaque):
+        key = fingerprint(ahead)
+    return Compiled(Executable.of(ahead), key, _executable(main))
+
+
+def _executable(graph: Graph) -> Executable | DirectExecutable:
+    return DirectExecutable.of(graph) if DirectExecutable.serves(graph) else Executable.of(graph)
+
+
+def _not_ahead_of_time(graph: Graph, spec: ProgramSpec) -> set[str]:
+    """The values that change from call to call, and those that would keep a quantised weight expanded."""
+    parts = {part for name in spec.graph.variables for part in part_names(name)}
+    decoding = (node for node in graph.nodes if node.op != PACK and not parts.isdisjoint(node.reads))
+    changing = {*graph.input_names, *(graph.variables - spec.frozen)} - parts
+    return changing.union(*(filter(None, node.outputs) for node in decoding))
 
 
 def _key(spec: ProgramSpec, lowered: Callable[[], Graph]) -> str | None:

@@ -1,11 +1,13 @@
-"""A prediction that is one kernel program, called without XLA, whose dispatch takes longer than a small model does."""
+"""A graph that is one kernel program, called without XLA, whose dispatch takes longer than a small model does."""
 
 import array
+import ctypes
+import functools
 import itertools
 import operator
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -17,99 +19,107 @@ from mstrain.kernels.runtime.program import BufferOffset
 from mstrain.session.programs.executable import NEVER_PICKLED, shortage
 from mstrain.session.programs.standalone import StandaloneProgram, left_to_xla
 
+_ALIGNMENT = 64  # bytes: a cache line, which is also what XLA needs to read an array without a copy
+_DATA_FIELD = object.__basicsize__  # where NumPy's C API has an array's address, right after the object's header
+
+
+class _Signature(NamedTuple):
+    """A program's buffers, in the order of their numbers."""
+
+    updated: Mapping[str, TensorType]
+    read: Mapping[str, TensorType]
+    inputs: Mapping[str, TensorType]
+    constants: list[np.ndarray]
+    outputs: list[TensorType]
+
 
 class DirectExecutable:
-    """Like an `Executable` that updates nothing, but it gives NumPy arrays. It serves one call at a time.
+    """Like an `Executable`, but it gives NumPy arrays, and serves one call at a time.
 
-    Its buffers are the inputs, the variables, the constants and the outputs, in that order.
+    A variable that it updates becomes a NumPy array, which later calls overwrite. Each leaves a new view of that
+    memory in its place, so a variable that is still the same object still has the same values.
     """
 
-    updated: tuple[str, ...] = ()
-
     def __init__(
-        self,
-        inputs: Mapping[str, TensorType],
-        read: Mapping[str, TensorType],
-        constants: list[np.ndarray],
-        output_types: list[TensorType],
-        words: np.ndarray,
-        scratch_bytes: int,
-        routines: kernels.KernelSet,
+        self, signature: _Signature, words: np.ndarray, scratch_bytes: int, routines: kernels.KernelSet
     ) -> None:
-        # It also keeps alive the constants and the words, of which only the addresses are used.
-        self._description = inputs, read, constants, output_types, words, scratch_bytes
-        self.inputs, self.read, self.routines = tuple(inputs), tuple(read), routines
-        self.scratch_bytes, self.result_bytes = scratch_bytes, sum(kind.nbytes for kind in output_types)
-        self._types, self._output_types = [*inputs.values(), *read.values()], output_types
-        self._program = _address(words)
-        addresses = [0] * len(self._types) + list(map(_address, constants)) + [0] * len(output_types)
+        # Of the constants and the words only the addresses are used, so this also keeps them alive.
+        self._description = signature, words, scratch_bytes
+        self.updated, self.read, self.inputs = map(tuple, signature[:3])
+        self._types = [kind for side in signature[:3] for kind in side.values()]
+        self._output_types = signature.outputs
+        self.routines, self.scratch_bytes = routines, scratch_bytes
+        self.result_bytes = sum(kind.nbytes for kind in self._output_types)
+        addresses = [0] * len(self._types) + [*map(_address, signature.constants)] + [0] * len(signature.outputs)
         self._addresses = array.array("q", addresses)
-        # The device's array that each address was taken from. Asking for one is slow, and most never change.
+        self._run = functools.partial(runtime().run, _address(words), self._addresses.buffer_info()[0])
+        # The array that each address was taken from. Most never change.
         self._sources: list[Callable[[], Any]] = [_nothing] * len(self._types)
 
     @staticmethod
     def serves(graph: Graph) -> bool:
-        """Whether kernels compute all of a graph that updates nothing."""
-        is_computed = all(name in graph.producers and graph.types[name].size for name in graph.outputs)
-        return kernels.enabled() and is_computed and not graph.updates and not any(left_to_xla(graph))
+        """Whether kernels compute all of a graph."""
+        is_computed = all(name in graph.producers and graph.types[name].size for name in graph.results)
+        return kernels.enabled() and is_computed and not any(left_to_xla(graph))
 
     @classmethod
     def of(cls, graph: Graph) -> "DirectExecutable":
         """Compile `graph`."""
         program, routines = StandaloneProgram.of(graph), kernels.KernelSet()
-        operands = program.kernels.operands
-        inputs = {name: graph.types[name] for name in operands if name not in graph.tensors}
-        read = {name: graph.types[name] for name in operands if name in graph.variables}
-        constants = [name for name in operands if name not in inputs and name not in read]
-        places = {name: BufferOffset(number) for number, name in enumerate((*inputs, *read, *constants))}
-        places |= {name: BufferOffset(len(operands) + int(home)) for name, home in program.homes.items()}
+        others = [name for name in program.kernels.operands if name not in graph.updates]
+        read = [name for name in others if name in graph.variables]
+        inputs = [name for name in others if name not in graph.tensors]
+        constants = [name for name in others if name in graph.tensors and name not in graph.variables]
+        buffers = (*graph.updates, *read, *inputs, *constants, *range(len(graph.outputs)))
+        numbers = {buffer: BufferOffset(number) for number, buffer in enumerate(buffers)}
+        places = {name: numbers[name] for name in program.kernels.operands}
+        places |= {name: numbers[home] for name, home in program.homes.items()}
         compiled = routines.compile(launch.kernel for launch in program.kernels.launches)
-        return cls(
-            inputs,
-            read,
-            [np.ascontiguousarray(graph.tensors[name], graph.types[name].dtype) for name in constants],
-            [graph.types[name] for name in graph.outputs],
-            program.kernels.encode(program.workspace, compiled, places),
-            program.workspace.nbytes,
-            routines,
+        signature = _Signature(
+            *({name: graph.types[name] for name in side} for side in (graph.updates, read, inputs)),
+            constants=[np.ascontiguousarray(graph.tensors[name], graph.types[name].dtype) for name in constants],
+            outputs=[graph.types[name] for name in graph.outputs],
         )
+        words = program.kernels.encode(program.workspace, compiled, places)
+        return cls(signature, words, program.workspace.nbytes, routines)
 
     def __call__(self, variables: dict[str, Any], given: dict[str, Any]) -> list[Any]:
-        """Run on the inputs `given`.
+        """Run on the inputs `given`, and replace the updated ones of `variables`.
 
         Raises:
             MemoryError: If the call needs more memory than the process can get.
         """
-        values = [*map(given.__getitem__, self.inputs), *map(variables.__getitem__, self.read)]
-        are_new = map(operator.is_not, values, map(operator.call, self._sources))
         try:
-            for position in itertools.compress(itertools.count(), are_new):
-                values[position] = self._bind(position, values[position])
-            outputs = [np.empty(*kind) for kind in self._output_types]
+            values = self._bound(variables, given)
+            outputs = [*itertools.starmap(np.empty, self._output_types)]
             for position, output in enumerate(outputs, -len(outputs)):
                 self._addresses[position] = _address(output)
-            runtime().run(self._program, self._addresses.buffer_info()[0])
+            if self.updated:
+                # Before the call, so that no interrupt can come between a change and its new view.
+                views = [*map(np.ndarray.view, values[: len(self.updated)])]
+                variables.update(zip(self.updated, views))
+                self._sources[: len(views)] = map(weakref.ref, views)
+            self._run()
         except MemoryError:
-            raise MemoryError(f"{shortage(self.scratch_bytes + self.result_bytes)} The model is unchanged.") from None
+            message = shortage(self.scratch_bytes + self.result_bytes, trains=bool(self.updated))
+            raise MemoryError(f"{message} The model is unchanged.") from None
         return outputs
 
-    def _bind(self, position: int, value: Any) -> Any:
-        """Enter a value's address, and return what must stay alive during the call."""
-        shape, dtype = self._types[position]
-        self._sources[position] = _nothing
-        if (
-            type(value) is not np.ndarray
-            and isinstance(value, jax.Array)
-            and (value.shape, value.dtype) == (shape, dtype)
-        ):
-            self._addresses[position] = value.block_until_ready().unsafe_buffer_pointer()
-            self._sources[position] = weakref.ref(value)
-            return value
-        value = np.asarray(value, dtype, order="C")
-        if value.shape != shape:
-            raise TypeError(f"a program for an array of shape {shape} got one of shape {value.shape}")
-        self._addresses[position] = _address(value)
-        return value
+    def _bound(self, variables: dict[str, Any], given: dict[str, Any]) -> list[Any]:
+        """Enter the addresses of the arguments, and return what must stay alive during the call."""
+        values = [*map(variables.__getitem__, self.updated + self.read), *map(given.__getitem__, self.inputs)]
+        are_new = map(operator.is_not, values, map(operator.call, self._sources))
+        for position in itertools.compress(itertools.count(), are_new):
+            value, (shape, dtype) = values[position], self._types[position]
+            if type(value) is np.ndarray or not (isinstance(value, jax.Array) and value.dtype == dtype):
+                value = np.asarray(value, dtype, order="C")
+            if value.shape != shape:
+                raise TypeError(f"a program for an array of shape {shape} got one of shape {value.shape}")
+            if position < len(self.updated) and not (type(value) is np.ndarray and value.flags.writeable):
+                value = variables[self.updated[position]] = _aligned_copy(value)
+            self._addresses[position] = _address(value)
+            values[position], self._sources[position] = value, weakref.ref(value)
+        return values
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(NEVER_PICKLED)
@@ -120,13 +130,22 @@ class DirectExecutable:
 
     @classmethod
     def restored(
-        cls, description: tuple[Any, Any, Any, Any, Any, Any], object_code: dict[str, bytes]
+        cls, description: tuple[_Signature, np.ndarray, int], object_code: dict[str, bytes]
     ) -> "DirectExecutable":
         return cls(*description, kernels.KernelSet(object_code))
 
 
-def _address(values: np.ndarray) -> int:
-    return values.ctypes.data
+def _address(values: np.ndarray | jax.Array) -> int:
+    if isinstance(values, np.ndarray):  # `values.ctypes` takes five times as long
+        return ctypes.c_int64.from_address(id(values) + _DATA_FIELD).value
+    return values.block_until_ready().unsafe_buffer_pointer()
+
+
+def _aligned_copy(values: Any) -> np.ndarray:
+    memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(values.shape, values.dtype, memory, -_address(memory) % _ALIGNMENT)
+    copy[...] = values
+    return copy
 
 
 def _nothing() -> None:

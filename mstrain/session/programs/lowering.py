@@ -22,6 +22,7 @@ from mstrain.passes.fusion.formulas import fuse_remainder, fuse_softmax
 from mstrain.passes.fusion.group_norm import spell_group_norms
 from mstrain.passes.fusion.layers import fuse_layers
 from mstrain.passes.fusion.output_layer import fuse_output_layers, join_output_layers
+from mstrain.passes.fusion.packing import pack_frozen_weights
 from mstrain.passes.fusion.resampling import fuse_resampling
 from mstrain.passes.fusion.reshapes import mark_reshapes
 from mstrain.passes.fusion.stacks import fuse_stacked_products
@@ -30,6 +31,7 @@ from mstrain.passes.fusion.updates import fuse_updates
 from mstrain.passes.fusion.views import views_of
 from mstrain.passes.groups import merge_group_norms
 from mstrain.passes.layout import to_layout
+from mstrain.passes.own_pads import absorb_pads
 from mstrain.passes.precision import compute_in_half_precision
 from mstrain.passes.quantization.activations import spell_rounding, widen_downhill
 from mstrain.passes.quantization.dequantize import dequantize_at_readers
@@ -66,6 +68,8 @@ def _model_passes(state: "_Lowering") -> list[Pass]:
         Pass(fold_batch_norm, spec.frozen),
         # After `to_layout`, so that it sums along the layers' own channels.
         Pass(spell_rounding, spec.moving if training else (), when=not state.for_file, changes=("updates",)),
+        # After `spell_rounding`, which drops the rounding of what is only padded.
+        Pass(absorb_pads, when=state.for_kernels),
         # It needs channels-last images, and the gradient rules need its result.
         Pass(unfold, training=training, when=state.for_kernels),
         # Before the gradients, so that `rematerialize` sees no logits.
@@ -90,6 +94,8 @@ def _step_passes(state: "_Lowering") -> list[Pass]:
         *(FUSION if state.for_kernels else ()),
         Pass(state.multiply_in_bfloat16, when=spec.precision == "bfloat16" and kernels.has_bfloat16()),
         Pass(state.save_16_bit_activations, when=is_16_bit and state.for_kernels),
+        # A packing depends on all that decides a kernel's plan.
+        Pass(pack_frozen_weights, spec.frozen, copies_floats=spec.goal == Goal.PREDICT, when=state.for_kernels),
     ]
 
 

@@ -8,6 +8,7 @@ from mstrain.errors import refuse
 from mstrain.graph import Graph
 from mstrain.passes.fourier import fourier_as_products
 from mstrain.passes.fusion.formulas import fuse_without_xla
+from mstrain.passes.fusion.packing import PACK
 from mstrain.passes.split import split
 from mstrain.session.programs.lowering import lower
 from mstrain.session.programs.spec import ProgramSpec
@@ -29,6 +30,8 @@ class StandaloneStep:
     def __init__(self, spec: ProgramSpec, changing: Collection[str] = ()) -> None:
         self.spec, graph = spec, lower(replace(spec, graph=fourier_as_products(spec.graph, spec.shapes)))
         late = {*graph.input_names, *(graph.variables - spec.frozen), *(graph.results & graph.producers.keys())}
+        # A trainer has less memory than time, so it packs weights in each call.
+        late.update(node.outputs[0] for node in graph.nodes if node.op == PACK)
         self.ahead, rest = split(graph, late.union(changing))
         preparation, main = split(rest, late)
         self.preparation = _on_kernels(preparation) if preparation.outputs else None

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from mstrain.graph import Graph
@@ -30,7 +29,7 @@ class ReferenceModel:
         self._copied: list[str] = []
         self.is_used = self.is_released = False
         for name in sorted(changing):
-            self._keep(name, jnp.copy(network.store.values[name]))
+            self._keep(name, network.store.values[name].copy())
 
     def _keep(self, name: str, value: Any) -> None:
         store = self._network.store
@@ -103,7 +102,7 @@ class Borrowing:
                 for name, alias in names.items():
                     value = lender.values[name]
                     # A model that calls itself cannot read the buffers that its step overwrites.
-                    lent[alias] = jnp.copy(value) if lender is store and not lender.is_quantized(name) else value
+                    lent[alias] = value.copy() if lender is store and not lender.is_quantized(name) else value
             try:
                 store.values.update(lent)
                 yield

@@ -11,6 +11,7 @@ from mstrain.graph.enums import Activation
 from tests.kernels.bare import ARM, ARM_TOOLS, Emulator, run_with
 from tests.kernels.bfloat16_cases import BFLOAT16_FAMILIES, in_bfloat16
 from tests.kernels.cases import FAMILIES, activation_case, assert_close, pick
+from tests.kernels.packed_cases import PACKED_FAMILIES
 from tests.passes.fusion.test_formulas import FUNCTIONS, check_function
 
 pytestmark = pytest.mark.skipif(
@@ -41,6 +42,15 @@ def test_family(check, family, seed):
 def test_bfdot(tmp_path, monkeypatch, family, seed):
     rng = np.random.default_rng(seed)
     case, target = BFLOAT16_FAMILIES[family](rng), in_bfloat16(replace(ARM, threads=pick(rng, 1, 4)))
+    run_with(monkeypatch, Emulator(tmp_path, target))
+    assert_close(case.by_kernels(target, *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", PACKED_FAMILIES)
+def test_packed_weights_and_sdot(tmp_path, monkeypatch, family, seed):
+    rng = np.random.default_rng(seed)
+    case, target = PACKED_FAMILIES[family](rng), replace(ARM, threads=pick(rng, 1, 4)).with_byte_dots()
     run_with(monkeypatch, Emulator(tmp_path, target))
     assert_close(case.by_kernels(target, *case.arrays), jax.jit(case.defined)(*case.arrays), case.label)
 

@@ -46,6 +46,7 @@ def test_memory_that_goes_in_the_middle_of_a_step_is_a_memory_error(message, rai
     def fail(*arguments):
         raise jax.errors.JaxRuntimeError(message)
 
+    monkeypatch.setenv("MSTRAIN_KERNELS", "xla")
     model = compiled(linear())
     model.train_step(*examples())
     monkeypatch.setattr(jax.stages.Compiled, "__call__", fail)

@@ -19,11 +19,28 @@ from mstrain.kernels.target import LINE, Target
 
 # Cycles to transform one vector of a block's inputs, of its results, and of the filters.
 _TRANSFORM_CYCLES = {2: (45, 30, 45), 4: (130, 90, 110)}
+_FETCH_CYCLES = 0.8  # for each float of filters that were transformed ahead of time
+_INTEGER_TIME = 1.2  # of a product of words, with their staging, beside one of floats
 _BFLOAT16_TIME = 0.55  # of the direct method, with its staging. Blocks stay float32: their transforms magnify rounding.
 
 
-def choose_block(target: Target, batch: int, volume: Axes, depth: int, columns: int, largest: int = 4) -> int:
-    """Return the block size that should be fastest, or 0 for the direct method."""
+def choose_block(
+    target: Target,
+    batch: int,
+    volume: Axes,
+    depth: int,
+    columns: int,
+    largest: int = 4,
+    *,
+    packed: bool = False,
+    in_integers: bool = False,
+) -> int:
+    """Return the block size that should be fastest, or 0 for the direct method.
+
+    Args:
+        packed: The filters are transformed ahead of time.
+        in_integers: The direct method would multiply integers.
+    """
     z, *axes = volume
     if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes):
         return 0
@@ -32,14 +49,20 @@ def choose_block(target: Target, batch: int, volume: Axes, depth: int, columns: 
     batch, depth = batch * z.results, depth * z.window
     inputs, outputs = ceil_div(depth, target.width), ceil_div(columns, target.width)
     cycles = {0: 0.9 * batch * math.prod(axis.results for axis in axes) * 9 * depth * outputs / 2}
-    if suits_channel_pairs(target, batch * math.prod(axis.results for axis in axes), depth):
+    if in_integers:
+        cycles[0] *= _INTEGER_TIME / target.levels_per_word
+    elif suits_channel_pairs(target, batch * math.prod(axis.results for axis in axes), depth):
         cycles[0] *= _BFLOAT16_TIME
     for block, (input_cycles, result_cycles, filter_cycles) in _TRANSFORM_CYCLES.items():
         if block <= largest:
             count = batch * math.prod(ceil_div(axis.results, block) for axis in axes)
-            products = 1.1 * (block + 2) ** 2 * depth * outputs / 2
-            cycles[block] = max(count, 8) * products + count * (inputs * input_cycles + outputs * result_cycles)
-            cycles[block] += depth * outputs * filter_cycles
+            points = (block + 2) ** 2
+            products = 1.1 * max(count, 8) * points / 2
+            if packed:
+                products = max(products, points * target.width * _FETCH_CYCLES)
+            else:
+                products += filter_cycles
+            cycles[block] = depth * outputs * products + count * (inputs * input_cycles + outputs * result_cycles)
     return min(cycles, key=cycles.__getitem__)
 
 

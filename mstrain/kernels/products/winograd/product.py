@@ -1,5 +1,6 @@
 """A convolution, or its input gradient, block by block."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from mstrain.kernels.codegen.code import Code
@@ -7,14 +8,20 @@ from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.chain import Chain
 from mstrain.kernels.parts.patches import span_of
-from mstrain.kernels.parts.prefetching import Prefetcher
+from mstrain.kernels.parts.prefetching import MemoryRange, Prefetcher
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, TaskGrid, TwoWayPlan, choose_tile, padded_row_shapes, share_grid
 from mstrain.kernels.parts.weights import Weights
 from mstrain.kernels.products.winograd.blocks import Blocks, point_pitch
-from mstrain.kernels.products.winograd.transforms import from_points, to_points
+from mstrain.kernels.products.winograd.filters import FilterPoints
+from mstrain.kernels.products.winograd.transforms import from_points
 from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, round_up, split
 from mstrain.kernels.target import LINE
+
+_LEAST_BLOCKS = 8  # that share a pass over the filters
+
+_MultiplyPanel = Callable[[Code, Pointer, Index, Index, Index, int], None]
+"""Writes the sums of (the points of some blocks, their count) for (a panel's number, first column, columns)."""
 
 
 def _blocks_per_visit(filter_bytes: int, l2: int) -> int:
@@ -29,7 +36,7 @@ class WinogradProduct(TwoWayPlan):
 
     Small filters are transformed once, and the tasks share out the blocks. Transformed, large filters would take four
     times their memory traffic, so then the inputs are transformed once, and each task transforms the filters of its own
-    output channels, a slice at a time, just before it uses them.
+    output channels, a slice at a time, just before it uses them. Frozen filters may come transformed already.
     """
 
     def __init__(self, k: Kernel, blocks: Blocks, filters: Weights, result: Chain) -> None:
@@ -38,8 +45,10 @@ class WinogradProduct(TwoWayPlan):
         self.work = blocks.count * self.points * blocks.channels * ceil_div(filters.columns, target.width)
         filter_bytes = FLOAT_BYTES * self.points * blocks.channels * filters.columns
         self.by_rows = blocks.count >= filters.columns * (1 if filter_bytes <= 3 * target.l2 else 3)
+        if filters.is_packed and filter_bytes <= 3 * target.l2:  # they cost less to fetch than another core's points
+            self.by_rows |= blocks.count >= _LEAST_BLOCKS * target.threads
         if self.by_rows:
-            blocks.cut(k.task_count(blocks.count, self.work), _blocks_per_visit(filter_bytes, target.l2))
+            blocks.cut(min(k.task_count(blocks.count, self.work), max(target.threads, blocks.count // _LEAST_BLOCKS)), _blocks_per_visit(filter_bytes, target.l2))
         else:
             blocks.cut(target.threads, 64)
         # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
@@ -50,30 +59,22 @@ class WinogradProduct(TwoWayPlan):
         widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
         shares = 1 if self.by_rows else target.threads
         self.tile, vectors = choose_tile(target, shapes, filters.columns, 1, widest=widest, shares=shares)
-        self.panels = Panels(1, filters.columns, vectors * target.width)
+        vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in blocks.axes)
+        taps = tuple(tuple(3 * a.number + b.number for b in horizontal) for a in vertical)
+        self.packing = FilterPoints(filters, vectors * target.width, blocks.transforms.block, taps)
+        self.panels = self.packing.panels
         self.rows = round_up(count, self.tile)
         self.sum_pitch = point_pitch(self.points, self.panels.size)
         self.sums = k.local(self.rows, self.sum_pitch)
         cached_depth = target.l2 // 4 // (FLOAT_BYTES * self.points * self.panels.size)
         self.slice = min(filters.depth, max(16, cached_depth // 16 * 16))
-        self.packed = k.local(9, self.slice, self.panels.size)
         self.spill = k.local(blocks.transforms.block**2, target.width)
 
     def _add_row_phases(self) -> None:
         k, blocks, panels, depth = self.k, self.blocks, self.panels, self.blocks.channels
-        plane = point_pitch(depth, panels.size)
-        filters, inputs = k.scratch(panels.total, self.points, plane), k.local(self.rows, blocks.pitch)
-        slices = Panels(blocks.planes, self.filters.depth, min(self.slice, 16))
-        packers = k.task_count(slices.total, 4 * self.work / blocks.count, 1)
+        filters, plane = self.packing.packed(k), self.packing.shape[2]
+        inputs = k.local(self.rows, blocks.pitch)
         tasks = k.task_count(blocks.windows.units, self.work)
-
-        @k.phase(packers)
-        def _(c: Code, task: Int) -> None:
-            for _, z_tap, first, count in slices.each(c, *c.share(task, packers, slices.total)):
-                channel = z_tap * self.filters.depth + first
-                for panel, _, column, columns in panels.each(c, 0, panels.total):
-                    destination = c[filters] + (panel * (self.points * plane) + channel * panels.size)
-                    self._transform_filters(c, z_tap, first, count, column, columns, destination, plane)
 
         @self.result.phase(tasks)
         def _(c: Code, task: Int) -> None:
@@ -91,25 +92,45 @@ class WinogradProduct(TwoWayPlan):
         k, blocks, panels, units = self.k, self.blocks, self.panels, self.blocks.windows.units
         groups = ceil_div(units, self.joined)
         inputs = blocks.transform_all(self.tile)
-        plane = point_pitch(self.slice, panels.size)
-        filters, slices = k.local(self.points, plane), Panels(blocks.planes, self.filters.depth, self.slice)
+        multiply_panel = self._by_packed_filters() if self.filters.is_packed else self._by_slices()
         across, down = share_grid(k, panels.total, groups, self.work)
 
         @self.result.phase(TaskGrid(down, across, panels.size))
         def _(c: Code, task: Int) -> None:
-            for _, _, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
+            for panel, _, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
                 with c.loop(*c.share(task // across, down, groups)) as group:
                     start = group * self.joined
                     stop, first_block, rows = span_of(c, blocks.windows, start, self.joined)
-                    for number, z_tap, first, count in slices.each(c, 0, slices.total):
-                        self._transform_filters(c, z_tap, first, count, column, columns, c[filters], plane)
-                        left = c[inputs] + (first_block * blocks.pitch + z_tap * self.filters.depth + first)
-                        following = self._next_slice(c, slices, c.int(number) + 1, column)
-                        continues = c.int(number) > 0 if slices.total > 1 else None
-                        self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
+                    multiply_panel(c, c[inputs] + first_block * blocks.pitch, rows, panel, column, columns)
                     with c.loop(start, stop) as unit:
                         row = blocks.windows.extent(c, unit)[0] - first_block
                         self._finish(c, unit, c[self.sums] + row * self.sum_pitch, column, columns)
+
+    def _by_packed_filters(self) -> _MultiplyPanel:
+        filters, plane, depth = self.packing.packed(self.k), self.packing.shape[2], self.blocks.channels
+        size, tiles = self.points * plane, self.points * self.rows // self.tile
+
+        def multiply_panel(c: Code, inputs: Pointer, rows: Index, panel: Index, _: Index, columns: int) -> None:
+            ahead = Prefetcher(c, [MemoryRange(filters, panel * size + plane, size)], tiles, depth)
+            self._multiply(c, inputs, rows, c[filters] + panel * size, plane, depth, columns, ahead)
+
+        return multiply_panel
+
+    def _by_slices(self) -> _MultiplyPanel:
+        plane, depth = point_pitch(self.slice, self.panels.size), self.filters.depth
+        filters, staged = self.k.local(self.points, plane), self.k.local(9, self.slice, self.panels.size)
+        slices = Panels(self.blocks.planes, depth, self.slice)
+
+        def multiply_panel(c: Code, inputs: Pointer, rows: Index, _: Index, column: Index, columns: int) -> None:
+            for number, z_tap, first, count in slices.each(c, 0, slices.total):
+                skipped = self.packing.skipped(z_tap, first)
+                self.packing.transform(c, skipped, count, column, columns, c[staged], c[filters], plane)
+                following = self._next_slice(c, slices, c.int(number) + 1, column)
+                continues = c.int(number) > 0 if slices.total > 1 else None
+                left = inputs + (z_tap * depth + first)
+                self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
+
+        return multiply_panel
 
     def _next_slice(self, c: Code, slices: Panels, number: Int, column: Index) -> Pointer | None:
         """Return the filters of a slice, or after the last those of the next panel. Quantised ones are too few bytes."""
@@ -117,12 +138,9 @@ class WinogradProduct(TwoWayPlan):
         if filters.is_quantized:
             return None
         in_plane = slices.total // slices.groups
-        deeper = filters.address(c, 0, column) + self._skipped(number // in_plane, number % in_plane * self.slice)
+        skipped = self.packing.skipped(number // in_plane, number % in_plane * self.slice)
+        deeper = filters.address(c, 0, column) + skipped
         return c.select(number.equals(slices.total), filters.address(c, 0, column + self.panels.size), deeper)
-
-    def _skipped(self, z_tap: Index, first: Index) -> Index:
-        """Return the elements of the filters before an input channel of one plane."""
-        return z_tap * (9 * self.filters.tap_stride) + first * self.filters.depth_stride
 
     def _filter_prefetcher(self, c: Code, filters: Pointer, depth: int, point: Int, row: Int) -> Prefetcher:
         """Return the prefetcher of one tile. The tiles of all points share out the cache lines of nine taps."""
@@ -131,34 +149,6 @@ class WinogradProduct(TwoWayPlan):
         run = (point * tiles + row // self.tile) // max(1, self.points * tiles // runs)
         tap = filters + run % 9 * self.filters.tap_stride
         return Prefetcher(c).follow(*replace(self.filters, depth=depth).fetches(c, tap, self.panels.size, run // 9))
-
-    def _transform_filters(
-        self,
-        c: Code,
-        z_tap: Index,
-        first: Index,
-        count: int,
-        column: Index,
-        columns: int,
-        destination: Pointer,
-        plane: int,
-    ) -> None:
-        """Write [points, count, panel], with points `plane` floats apart, for `count` input channels from `first` on."""
-        filters = self.filters
-        skipped = self._skipped(z_tap, first)
-        if filters.is_quantized or filters.column_stride != 1 or columns % c.width:
-            replace(filters, taps=9, depth=count).pack(c, filters.start(0, column) + skipped, columns, c[self.packed])
-            row_stride = round_up(columns, c.width)
-            source, tap_stride = c[self.packed], count * row_stride
-        else:
-            source = filters.address(c, 0, column) + skipped
-            tap_stride, row_stride = filters.tap_stride, filters.depth_stride
-        vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in self.blocks.axes)
-        with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
-            start, to = source + (row * row_stride + lane), destination + (row * self.panels.size + lane)
-            grid = [[c.load(start + (3 * a.number + b.number) * tap_stride) for b in horizontal] for a in vertical]
-            for point, value in enumerate(to_points(self.blocks.transforms.filters, grid)):
-                c.store(to + point * plane, value)
 
     def _multiply(
         self,

@@ -11,11 +11,11 @@ from mstrain.ops.evaluate import run
 from mstrain.ops.registry import value_inputs
 from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.dense import merge_dense_layers
+from mstrain.passes.own_pads import with_own_pads
 from mstrain.passes.quantization.calibration.layers import IMAGE_RANK, OwnLayer, channelwise, is_own, layer_of
 from mstrain.passes.quantization.grids import grid_of, origin
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "BiasAdd", "BatchNorm", "PRelu", "Concat")
-_LOWEST = np.finfo(np.float32).min
 
 
 def folded(graph: Graph) -> tuple[Graph, dict[str, str]]:
@@ -33,7 +33,8 @@ def folded(graph: Graph) -> tuple[Graph, dict[str, str]]:
     graph = merge_dense_layers(graph, keep_dropout=True)
     graph = _with_stored_operands(graph, sources)
     graph = substituted(graph, _spelt_activation)
-    graph = substituted(graph, lambda _, node: _pool_with_own_pads(graph, node)).pruned()
+    # No grid holds the -inf that a pool's input is padded with.
+    graph = substituted(graph, lambda _, node: with_own_pads(graph, node) if node.op == "MaxPool" else None).pruned()
     return _LayerFolder(graph, sources).graph(), sources
 
 
@@ -89,24 +90,6 @@ def _spelt_activation(builder: Builder, node: Node) -> Node | None:
     slope, offset, low, high = (builder.constant(np.float32(each)) for each in (attrs["alpha"], attrs["beta"], 0, 1))
     line = builder.add("Add", builder.add("Mul", x, slope, name=node.name), offset, name=node.name)
     return Node("Clip", (line, low, high), node.outputs, name=node.name)
-
-
-def _pool_with_own_pads(graph: Graph, node: Node) -> Node | None:
-    """MaxPool(Pad(x, -inf))  ->  MaxPool(x, pads), since no grid holds that filling"""
-    pad = graph.producers.get(node.inputs[0]) if node.op == "MaxPool" else None
-    if not pad or pad.op != "Pad" or pad.refs or node.refs or any(node.outputs[1:]):
-        return None
-    filling, given, own = graph.constant(pad.inputs[1]) if pad.input(1) else None, attributes(pad), attributes(node)
-    if filling is None or not (filling.size and filling.max() <= _LOWEST) or given["mode"] != PadMode.CONSTANT:
-        return None
-    rank, counts = len(own["window"]) + 2, given["pads"]
-    by_axis = dict(zip((axis % rank for axis in given["axes"] or range(rank)), zip(counts, counts[len(counts) // 2 :])))
-    first = 2 if own["layout"] == Layout.CHANNELS_FIRST else 1
-    pads = tuple(by_axis.pop(axis, (0, 0)) for axis in range(first, first + rank - 2))
-    fits = all(0 <= count < size for pair, size in zip(pads, own["window"]) for count in pair)
-    if not fits or any(map(any, by_axis.values())) or (own["pads"], own["rounding"]) != (Padding.VALID, Rounding.FLOOR):
-        return None
-    return node.replace(inputs=pad.inputs[:1], attrs={**node.attrs, "pads": pads})
 
 
 class _LayerFolder:
