@@ -56,10 +56,8 @@ def batched_matmul(
 
 
 def _matrix_gradient(k: Kernel, x: Source, dy: SourceReader, shape: Sequence[int]) -> WeightGradient:
-    depth = x.shape[-1]
-    # Rows that are whole pages apart would crowd each other out of the cache.
-    rows = MatrixRows(k.target, SourceReader(k, x), math.prod(x.shape[:-1]), stage=depth % 1024 == 0)
-    return WeightGradient(k, rows, dy, k.output(shape or (depth, dy.channels)))
+    rows = MatrixRows(k.target, SourceReader(k, x), math.prod(x.shape[:-1]))
+    return WeightGradient(k, rows, dy, k.output(shape or (x.shape[-1], dy.channels)))
 
 
 def matrix_gradient(target: Target, x: Source, dy: Source, shape: Sequence[int] = ()) -> list[Tensor]:
