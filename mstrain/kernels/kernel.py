@@ -15,7 +15,7 @@ from mstrain.kernels.target import Target
 from mstrain.kernels.tracing import active_trace
 
 _TASK_WORK = 4096  # vector operations that outweigh handing a task to another thread
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD, _SPARE_TASK_WORK = 4, 1 << 16
 _LONG_WORK, _MOST_TASKS = 1 << 22, 64
 
 
@@ -85,7 +85,8 @@ class Kernel(Description):
     def task_count(self, units: int, work: float, per_thread: int = _TASKS_PER_THREAD) -> int:
         """Choose how many tasks share `units` indivisible pieces that take `work` vector operations in all."""
         threads = self.target.threads
-        most = per_thread * threads if threads > 1 else 1
+        # Spare tasks let a thread help a slower one, but their data then change cores, which short ones cannot repay.
+        most = threads * min(per_thread, max(1, int(work // (threads * _SPARE_TASK_WORK)))) if threads > 1 else 1
         if per_thread == _TASKS_PER_THREAD:  # short tasks keep their sums short, and so accurate
             most = max(most, min(_MOST_TASKS, int(work // _LONG_WORK)))
         tasks = min(units, int(work // _TASK_WORK), most)

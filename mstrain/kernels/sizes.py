@@ -25,6 +25,11 @@ def lanes_of(columns: int, width: int) -> list[int]:
     return [min(width, columns - start) for start in range(0, columns, width)]
 
 
-def even_size(count: int, most: int, multiple: int = 1) -> int:
-    """Return the size, a multiple of `multiple`, that cuts `count` evenly into the fewest pieces of about `most`."""
-    return ceil_div(count, ceil_div(count, max(most, multiple)) * multiple) * multiple
+def even_size(count: int, most: int, multiple: int = 1, shares: int = 1) -> int:
+    """Return the size, a multiple of `multiple`, that cuts `count` evenly into the fewest pieces of about `most`.
+
+    Args:
+        shares: As far as the size allows, each of so many gets the same number of pieces.
+    """
+    pieces = round_up(ceil_div(count, max(most, multiple)), shares)
+    return ceil_div(count, pieces * multiple) * multiple

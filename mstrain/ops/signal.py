@@ -1,6 +1,7 @@
 """Fourier transforms. A complex tensor has a last axis of 2; a real one, of 1."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,11 @@ def dft(x: Array, *, axis: int = -2, length: int | None = None, inverse: bool = 
     is_real = (2 * jax.lax.broadcasted_iota(jnp.int32, y.shape, axis) % y.shape[axis] == 0) & (x.shape[-1] == 1)
     parts = jnp.stack([y.real, jnp.where(is_real, 0, y.imag)], -1)
     return jax.lax.slice_in_dim(parts, 0, y.shape[axis] // 2 + 1, axis=axis) if onesided else parts
+
+
+def dft_matrix(samples: int, parts: int, **attrs: Any) -> np.ndarray:
+    """A DFT is linear, so its matrix [samples * parts, results, 1 or 2] is what it makes of the identity."""
+    return np.asarray(dft(jnp.eye(samples * parts, dtype=np.float32).reshape(-1, samples, parts), **attrs))
 
 
 @shape_rule("DFT")

@@ -8,7 +8,8 @@ import numpy as np
 
 from mstrain.graph import Graph, Node
 from mstrain.graph.windows import Ints, inverse
-from mstrain.ops import OPS, attributes
+from mstrain.ops import attributes
+from mstrain.ops.signal import dft_matrix
 from mstrain.passes.rewriter import Rewriter
 from mstrain.passes.specialize import specialize
 
@@ -46,14 +47,12 @@ def _frames(builder: Rewriter, stft: Node) -> str:
 
 
 def _transformed(builder: Rewriter, node: Node, x: str, *, axis: int = -2, **attrs: Any) -> str | None:
-    """The transform is linear, so its matrix is what it makes of the identity."""
     shape, result = builder.types[x].shape, builder.types[node.outputs[0]].shape
     axis %= len(shape)
     numbers = shape[axis] * shape[-1]
     if numbers * result[axis] * result[-1] > _LARGEST_BASIS:
         return None
-    identity = np.eye(numbers, dtype=np.float32).reshape(numbers, shape[axis], shape[-1])
-    basis = np.asarray(OPS["DFT"](identity, axis=1, **attrs)[0]).reshape(numbers, -1)
+    basis = dft_matrix(shape[axis], shape[-1], **attrs).reshape(numbers, -1)
     perm = (*(other for other in range(len(shape) - 1) if other != axis), axis, len(shape) - 1)
     rows = builder.reshape(builder.add("Transpose", x, perm=perm), (math.prod(shape) // numbers, numbers))
     product = builder.add("MatMul", rows, builder.constant(basis), name=node.name)

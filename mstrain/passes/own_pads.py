@@ -18,7 +18,14 @@ def absorb_pads(graph: Graph) -> Graph:
 def with_own_pads(graph: Graph, node: Node) -> Node | None:
     """The node without the Pad before it, if its own padding gives the same results."""
     pad = graph.producers.get(node.inputs[0]) if node.op in ("Conv", "MaxPool") else None
-    if not pad or pad.op != "Pad" or pad.refs or node.refs or any(node.outputs[1:]) or not _is_neutral(graph, pad, node):
+    if (
+        not pad
+        or pad.op != "Pad"
+        or pad.refs
+        or node.refs
+        or any(node.outputs[1:])
+        or not _is_neutral(graph, pad, node)
+    ):
         return None
     own, given = attributes(node), attributes(pad)
     window = own["window"] if node.op == "MaxPool" else ()

@@ -111,6 +111,17 @@ def long_line_case(rng):
     return convolution_of(rng, batch, sizes, depth, columns, (window,), (stride,), pads, (dilation,), groups, fused)
 
 
+def many_taps_case(rng):
+    """Windows that Winograd's blocks take piece by piece, or along one axis."""
+    window = pick(rng, (3,), (7,), (7,), (9,), (20,), (5, 5), (7, 5), (1, 7), (3, 1), (2, 5, 3))
+    dilation = pick(rng, 1, 1, 4) if len(window) == 1 else 1
+    sizes = tuple(dilation * int(rng.integers(40, 120) if len(window) == 1 else rng.integers(7, 15)) for _ in window)
+    pads = pick(rng, "same", tuple(((size - 1) * dilation, 0) for size in window), ((0, 0),) * len(window))
+    depth, columns, ones = pick(rng, 48, 64), pick(rng, 48, 64, 70), (1,) * len(window)
+    batch, fused = pick(rng, 1, 3), pick(rng, False, True)
+    return convolution_of(rng, batch, sizes, depth, columns, window, ones, pads, (*ones[1:], dilation), 1, fused)
+
+
 def long_window_case(rng):
     """Over sound: a filter bank with a long stride, a grouped position embedding, or a depthwise filter."""
     window, stride, groups, depth, columns = pick(
@@ -340,6 +351,7 @@ FAMILIES = {
     },
     "long_window": long_window_case,
     "long_line": long_line_case,
+    "many_taps": many_taps_case,
     "matmul": matmul_case,
     "quantized_matmul": quantized_matmul_case,
     "one_row": one_row_case,

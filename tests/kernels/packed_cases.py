@@ -83,7 +83,9 @@ def dense_case(rng, in_levels):
 
     def by_kernels(target, x, w, bias):
         steps = (Step(StepKind.APPLY, (bias,), BIAS), *STORE)
-        return with_packed(target, lambda b: matmul.matmul(target, Source(x), b, steps, transpose_b=transposed), w, grid)
+        return with_packed(
+            target, lambda b: matmul.matmul(target, Source(x), b, steps, transpose_b=transposed), w, grid
+        )
 
     def defined(x, w, bias):
         return [define("MatMul", x, w.expand() if in_levels else w, bias, transpose_b=transposed)]

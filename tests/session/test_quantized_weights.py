@@ -9,8 +9,8 @@ import pytest
 
 from mstrain import LoRA, Model, ModelError, kernels
 from mstrain.graph import Quantized
-from mstrain.session.programs import executable
-from mstrain.session.programs.schedule import JaxSegment
+from mstrain.session.programs import compiler
+from mstrain.session.programs.schedule import JaxSegment, schedule
 from tests.formats.onnx.files import assert_near, model_of, normal, run_onnxruntime
 from tests.kernels.cases import quantized
 
@@ -95,9 +95,14 @@ def assert_same_weights(model, other, tolerance=0):
 @pytest.fixture
 def schedules(monkeypatch, tmp_path):
     """Each graph that is compiled, with its schedule."""
-    seen, schedule = [], executable.schedule
+    seen, executable_of = [], compiler._executable
+
+    def noting(graph):
+        seen.append((graph, schedule(graph)))
+        return executable_of(graph)
+
     monkeypatch.setenv("MSTRAIN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(executable, "schedule", lambda graph: seen.append((graph, schedule(graph))) or seen[-1][1])
+    monkeypatch.setattr(compiler, "_executable", noting)
     return seen
 
 

@@ -23,7 +23,7 @@ from mstrain.graph.windows import image_perm, inverse
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import blamed_on
 from mstrain.passes.analysis.sizes import infer_sizes
-from mstrain.passes.quantization.grids import grid_of
+from mstrain.passes.quantization.grids import has_fixed_grids
 
 WRITERS = WriterTable(Layouts(Layout.CHANNELS_FIRST, FilterLayout.OIS))
 """Each function takes the builder, the inputs' names and all attributes, and returns the outputs' names."""
@@ -100,7 +100,7 @@ class OnnxBuilder:
         self.quantized: dict[str, Quantized] = {}
         self.parameters: set[str] = set()
         self.scheme = scheme
-        self.has_fixed_grids = any(grid_of(graph, node) for node in graph.nodes)
+        self.has_fixed_grids = has_fixed_grids(graph)
         self.types: dict[str, SymbolicType] = {}
         self.titles: dict[str, str] = {}
         self.faults: list[str] = []

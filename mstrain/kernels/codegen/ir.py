@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 FLOAT32 = np.dtype(np.float32)
+_LIKELY = ', !prof !{!"branch_weights", i32 255, i32 1}'
 
 
 class Value:
@@ -212,8 +213,8 @@ class Function:
         """Choose between two values, lane by lane if `condition` has lanes."""
         return if_true.like(f"select {condition}, {if_true}, {if_false}")
 
-    def _jump(self, condition: Flag, if_true: str, if_false: str, then: str) -> None:
-        self.emit(f"br {condition}, label %{if_true}, label %{if_false}\n{then}:")
+    def _jump(self, condition: Flag, if_true: str, if_false: str, then: str, weights: str = "") -> None:
+        self.emit(f"br {condition}, label %{if_true}, label %{if_false}{weights}\n{then}:")
 
     @contextlib.contextmanager
     def when(self, condition: Flag) -> Iterator[None]:
@@ -227,7 +228,8 @@ class Function:
     def loop(self, start: Index, stop: Index | None = None, step: Index = 1, *, hot: bool = False) -> Iterator[Int]:
         """Run the block for each value of `range(start, stop, step)`, or of `range(start)`; `step` is positive.
 
-        A `hot` loop is a short innermost one, whose addresses are worth the compiler's time.
+        A `hot` loop is a short innermost one, whose addresses are worth the compiler's time, and whose values
+        are the last to be spilled.
         """
         if stop is None:
             start, stop = 0, start
@@ -244,7 +246,7 @@ class Function:
         # An empty `asm` hides the counter from LLVM's strength reduction, which would double the time to compile.
         yield index if hot else index.like(f'call i64 asm "", "=r,0"({index}) nounwind memory(none) willreturn')
         counter.value = following = index + step
-        self._jump(following < stop, body, end, end)
+        self._jump(following < stop, body, end, end, _LIKELY if hot else "")
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[str]:

@@ -13,7 +13,7 @@ from mstrain.kernels.parts.decoding import Weight
 from mstrain.kernels.parts.levels import level_words
 from mstrain.kernels.parts.lines import windows_of
 from mstrain.kernels.parts.patches import ImageWindows
-from mstrain.kernels.parts.weights import PackedWeight, Weights, declare_weight
+from mstrain.kernels.parts.weights import PackedWeight, Weights, declare_right
 from mstrain.kernels.products import depthwise, narrow
 from mstrain.kernels.products.direct import Product
 from mstrain.kernels.products.weight_gradient import WeightGradient
@@ -86,7 +86,7 @@ def convolve(
         depthwise.add_phases(k, left, k.read(w.tensor if isinstance(w, PackedWeight) else w), result)
     else:
         columns = outputs // groups
-        right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
+        right = Weights(declare_right(k, w), groups, left.taps, depth, columns, columns, depth * outputs, outputs, 1)
         _add_product(k, left, right, result, largest_block)
     return k.run()
 
@@ -111,7 +111,7 @@ def input_gradient(
         depthwise.add_phases(k, left, k.read(w.tensor if isinstance(w, PackedWeight) else w), result)
     else:
         depth = outputs // groups
-        right = Weights(declare_weight(k, w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
+        right = Weights(declare_right(k, w), groups, left.taps, depth, columns, depth, columns * outputs, 1, outputs)
         _add_product(k, left, right, result, 4)
     return k.run()
 

@@ -204,8 +204,8 @@ def _add_scatter_phase(gradient: SourceReader, inputs: SourceReader, result: Cha
     planes = Panels(inputs.shape[0] * bands, result.channels, k.target.width)
     tasks = k.task_count(planes.total, planes.total * cells * (4 + 6 * y.window * x.window / (y.stride * x.stride)))
 
-    def scatter(c: Code, first_pixel: Int, line: Int, position: Int, left: Vector) -> None:
-        best, unclaimed = Variable(c.vector(-math.inf)), Variable(left)
+    def scatter(c: Code, first_pixel: Int, line: Int, position: Int, incoming: Vector) -> None:
+        best, unclaimed = Variable(c.vector(-math.inf)), Variable(incoming)
         for pixel in _window_of_maximum(c, axes, line, position):
             best.value = best.value.at_least(c.load(c[values] + (pixel - first_pixel) * c.width))
         for pixel in _window_of_maximum(c, axes, line, position):
@@ -220,14 +220,14 @@ def _add_scatter_phase(gradient: SourceReader, inputs: SourceReader, result: Cha
             image, top = c.int(unit) // bands, c.int(unit) % bands * band
             bottom, first_row = c.minimum(top + band, y.size), image * (y.size * x.size)
             first_pixel = c.maximum(top - margin, 0) * x.size
-            with inputs.column(c, channel, lanes) as read:
-                with c.loop(first_pixel, c.minimum(bottom + margin, y.size) * x.size) as pixel:
-                    (value,), cell = read(first_row + pixel, [0]), (pixel - first_pixel) * c.width
-                    c.store(c[values] + cell, value.where(~value.is_nan(), math.inf))  # NaN wins
-                    c.store(c[sums] + cell, c.vector(0.0))
-            with gradient.column(c, channel, lanes) as read:
-                with c.loop(*_covering(c, y, top, bottom - 1)) as line, c.loop(x.results) as position:
-                    scatter(c, first_pixel, line, position, *read((image * y.results + line) * x.results + position, [0]))
+            stop_pixel, windows = c.minimum(bottom + margin, y.size) * x.size, _covering(c, y, top, bottom - 1)
+            with inputs.column(c, channel, lanes) as read, c.loop(first_pixel, stop_pixel) as pixel:
+                (value,), cell = read(first_row + pixel, [0]), (pixel - first_pixel) * c.width
+                c.store(c[values] + cell, value.where(~value.is_nan(), math.inf))  # NaN wins
+                c.store(c[sums] + cell, c.vector(0.0))
+            with gradient.column(c, channel, lanes) as read, c.loop(*windows) as line, c.loop(x.results) as position:
+                (incoming,) = read((image * y.results + line) * x.results + position, [0])
+                scatter(c, first_pixel, line, position, incoming)
             with c.loop(top, bottom) as line, result.column(c, channel, lanes) as apply:
                 for start, count in c.blocks(x.size, 4):
                     pixel = line * x.size + start

@@ -90,11 +90,7 @@ class MatrixRows:
     def cut(self, tile: int, least_units: int, most_rows: int = 0, multiple: int = 1) -> None:
         """Fix the tile's shape and the units, of at most about `most_rows` rows if that is given."""
         fitting = most_rows or max(48, self.target.l1 // (12 * self.reader.channels))
-        fitting = min(fitting, 256)
-        multiple = math.lcm(tile, multiple)
-        # Whole rounds of the tasks, so that none has a unit more than the others.
-        units = round_up(ceil_div(self.count, max(fitting, multiple)), least_units)
-        self.cut_into(tile, round_up(ceil_div(self.count, units), multiple))
+        self.cut_into(tile, even_size(self.count, min(fitting, 256), math.lcm(tile, multiple), least_units))
 
     def cut_into(self, tile: int, unit_rows: int) -> None:
         """Fix the tile's shape, and units of exactly `unit_rows` rows."""
@@ -206,8 +202,10 @@ class ImageWindows:
         wanted = max(ceil_div(most_rows or self.count, self.x.results), 1 if self.in_place else y.span // y.step)
         fitting = min(fitting, ceil_div(self.batch * height, least_units), wanted)
         self.tile = tile
-        self.band = height if tile[0] > 1 else even_size(height, fitting, tile[1])
-        self.images = even_size(self.batch, min(fitting // height, lines // y.cells), tile[0])
+        shares = min(least_units, self.target.threads)
+        shares_of_image = shares // math.gcd(shares, self.batch) if fitting < height else 1
+        self.band = height if tile[0] > 1 else even_size(height, fitting, tile[1], shares_of_image)
+        self.images = even_size(self.batch, min(fitting // height, lines // y.cells), tile[0], shares)
         self.bands = ceil_div(height, self.band)
         self.units = ceil_div(self.batch, self.images) * self.bands
         self.unit_rows = self.images * self.band * self.x.results

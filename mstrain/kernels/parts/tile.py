@@ -61,10 +61,7 @@ def multiply(
             for variable, part in zip(itertools.chain(*sums), itertools.chain(*parts)):
                 variable.value += part
         return [[variable.value for variable in column] for column in sums]
-    unroll = 1
-    if isinstance(inner.iterations, int):
-        most = max(1, _UNROLLED_FMAS // (len(rows) * len(lanes)))
-        unroll = max(n for n in range(1, most + 1) if inner.iterations % n == 0)
+    unroll = _unrolling(c.target.registers, rows, len(lanes), inner)
     with contextlib.ExitStack() as nest:
         for loop in outer:
             iteration = nest.enter_context(c.loop(loop.iterations))
@@ -84,6 +81,16 @@ def multiply(
             for variable, value in zip(variables, column):
                 variable.value = value
     return [[variable.value for variable in column] for column in sums]
+
+
+def _unrolling(registers: int, rows: Sequence[int], vectors: int, loop: Loop) -> int:
+    """Return how many iterations to write out, short of making LLVM spill sums."""
+    spare = registers - (len(rows) + 1) * vectors - 1
+    is_read_again = any(offset + loop.left in rows for offset in rows)  # and so kept in a register
+    if not isinstance(loop.iterations, int) or (vectors == 1 and not spare) or (is_read_again and spare < len(rows)):
+        return 1
+    most = max(1, _UNROLLED_FMAS // (len(rows) * vectors))
+    return max(n for n in range(1, most + 1) if loop.iterations % n == 0)
 
 
 def store_tile(

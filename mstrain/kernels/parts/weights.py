@@ -34,10 +34,15 @@ class PackedWeight(NamedTuple):
     input_grid: InputGrid | None = None
 
 
-def declare_weight(k: Kernel, weight: Weight | PackedWeight) -> Buffer | Dequantizer | PackedWeight:
+def declare_weight(k: Kernel, weight: Weight) -> Buffer | Dequantizer:
+    return Dequantizer(k, weight) if isinstance(weight, Quantized) else k.read(weight)
+
+
+def declare_right(k: Kernel, weight: Weight | PackedWeight) -> Buffer | Dequantizer | PackedWeight:
+    """Return the `storage` of a product's right operand."""
     if isinstance(weight, PackedWeight):
         return weight._replace(tensor=k.read(weight.tensor))
-    return Dequantizer(k, weight) if isinstance(weight, Quantized) else k.read(weight)
+    return declare_weight(k, weight)
 
 
 @dataclass(frozen=True)
@@ -134,4 +139,4 @@ def matrices(k: Kernel, b: Weight | PackedWeight, transposed: bool) -> Weights:
     """Declare a matrix, or a stack of them, as the right operand of a product."""
     depth, columns = b.shape[-2:][:: -1 if transposed else 1]
     strides = (1, depth) if transposed else (columns, 1)
-    return Weights(declare_weight(k, b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)
+    return Weights(declare_right(k, b), math.prod(b.shape[:-2]), 1, depth, columns, depth * columns, 0, *strides)

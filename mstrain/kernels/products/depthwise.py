@@ -17,6 +17,7 @@ from mstrain.kernels.parts.chain import Apply, Chain, Read, SourceReader
 from mstrain.kernels.parts.partials import Partials
 from mstrain.kernels.parts.patches import ImageWindows
 from mstrain.kernels.parts.prefetching import Prefetcher
+from mstrain.kernels.parts.tiling import Panels, TaskGrid
 from mstrain.kernels.sizes import ceil_div, even_size
 
 _UNROLLED_TAPS = 9
@@ -41,16 +42,16 @@ def add_phases(
     target, channels, x = k.target, windows.reader.channels, windows.x
     windows = ImageWindows(target, windows.reader, windows.axes, planar=True)
     vectors = ceil_div(channels, target.width)
-    tasks = k.task_count(
-        windows.batch * windows.y.positions(),
-        windows.count * vectors * (windows.taps + 4),
-        4 if windows.count > 1024 else 1,
-    )
-    windows.cut((1, 1, 1), tasks, budget=min(target.l1 // 2, target.l2 // (8 * vectors * windows.classes)))
-    tasks = min(tasks, windows.units)
+    work, panels = windows.count * vectors * (windows.taps + 4), Panels(1, channels, target.width)
+    tasks = k.task_count(windows.most_units * vectors, work, 4 if windows.count > 1024 else 1)
+    # A pointwise layer with so few rows shares out its channels too, so each thread finds its own in its cache.
+    down = 1 if 2 * windows.count < channels else min(tasks, windows.most_units)
+    windows.cut((1, 1, 1), down, budget=min(target.l1 // 2, target.l2 // (8 * vectors * windows.classes)))
+    down = min(down, windows.units)
+    grid = TaskGrid(down, min(vectors, tasks // down), target.width)
     staged = k.local(windows.staged_size)
     weights, sums = k.local(windows.taps, target.width), k.local(windows.taps, target.width)
-    partials = Partials(k, tasks, windows.taps * channels, partner[1]) if partner else None
+    partials = Partials(k, down, windows.taps * channels, partner[1]) if partner else None
     most = target.registers // (5 if partner and result else 4)
     run = even_size(x.positions(), max(1, most // x.classes)) * x.classes
 
@@ -79,22 +80,25 @@ def add_phases(
                         tile.emit(cells + start // x.classes * windows.row_stride, y_class, row + start, count)
         if partials and tile.sums:
             for tap in tile.sums.each():
-                address = partials.of(c, c.task) + (tap * channels + channel)
+                address = partials.of(c, c.task // grid.across) + (tap * channels + channel)
                 c.store(address, c.load(address, lanes) + tile.sums[tap], lanes)
 
-    @(result.phase(tasks) if result else k.phase(tasks))
+    @(result.phase(grid) if result else k.phase(grid.tasks))
     def _(c: Code, task: Int) -> None:
         c.fill(c[staged], windows.staged_size)  # the cells beside the image stay zero
+        own = c.share(task % grid.across, grid.across, vectors) if grid.across > 1 else (0, vectors)
         if partials:
-            c.fill(partials.of(c, task), windows.taps * channels)
-        with c.loop(*c.share(task, tasks, windows.units)) as unit:
+            with c.loop(windows.taps) as tap:
+                for _, _, channel, lanes in panels.each(c, *own):
+                    c.fill(partials.of(c, task // grid.across) + (tap * channels + channel), lanes)
+        with c.loop(*c.share(task // grid.across, down, windows.units)) as unit:
             (row, rows), ranges = windows.results(c, unit + 1), windows.memory_ranges(c, unit + 1)
             if result:
                 ranges += result.memory_ranges(row, rows)
             if partner:
                 ranges += partner[0].memory_ranges(row, rows)
-            ahead = Prefetcher(c, ranges, rows // run * vectors)
-            for channel, lanes in c.blocks(channels, c.width):
+            ahead = Prefetcher(c, ranges if grid.across == 1 else (), rows // run * vectors)
+            for _, _, channel, lanes in panels.each(c, *own):
                 stage(c, unit, channel, lanes)
                 plane(c, unit, channel, lanes, ahead)
 

@@ -179,7 +179,7 @@ class WeightGradient(TwoWayPlan):
         starts = [i for i, offset in enumerate(offsets) if not i or offset != offsets[i - 1] + 1]
         with contextlib.ExitStack() as nest:
             for loop in self._row_loops(c, unit, self.tile):
-                iteration = nest.enter_context(c.loop(loop.iterations, hot=True))
+                iteration = nest.enter_context(c.loop(loop.iterations))
                 source, strip = source + iteration * loop.left, strip + iteration * loop.right
             for start, stop in itertools.pairwise([*starts, len(offsets)]):
                 for i in range(start, stop, c.width):  # later stores overwrite the spare lanes

@@ -6,7 +6,7 @@ wrote in the phase before, and then takes what is left of the others'. One calle
 runs its phase alone.
 
 The job and the tasks' buffers are plain memory. The change of the epoch publishes them to the helpers, and a helper's
-leaving `inside` publishes its results. Both are sequentially consistent, which Arm needs and x86 gives for free.
+lowering its flag publishes its results. Both are sequentially consistent, which Arm needs and x86 gives for free.
 """
 
 from mstrain.kernels.codegen.ir import Variable
@@ -18,19 +18,22 @@ from mstrain.kernels.target import MAX_THREADS, Target
 _LINE = 128  # words that different threads write lie this far apart
 _SPINS = 8192  # about 0.2 ms
 
-# An event: a word that threads wait on, and what they need to sleep.
-_SLEEPERS, _MUTEX, _CONDITION, _EVENT_SIZE = 8, _LINE, 2 * _LINE, 3 * _LINE
+# An event: what threads need to sleep until a word changes.
+_SLEEPERS, _MUTEX, _CONDITION, _EVENT_SIZE = 0, _LINE, 2 * _LINE, 3 * _LINE
 
 # What a helper is started with.
 _ITS_POOL, _ITS_NUMBER, _ITS_HANDLE, _HELPER_SIZE = 0, 8, 16, 24
 
-# The pool. The epoch is odd while a phase is open to helpers, and `inside` counts those that have entered it.
-_EPOCH, _INSIDE = 0, _EVENT_SIZE
+# The pool. The epoch is odd while a phase is open to helpers. Each has a flag of its own for being inside one, since
+# many would queue for a shared counter twice in every phase.
+_OPENED, _LEFT = 0, _EVENT_SIZE
 _OWNED, _STARTED = 2 * _EVENT_SIZE, 2 * _EVENT_SIZE + 8
-_JOB = _OWNED + _LINE
+_EPOCH = _OWNED + _LINE
+_JOB = _EPOCH + _LINE
 _ROUTINE, _TASKS, _ARGUMENTS, _THREADS, _LOCAL_STRIDE, _FLOAT_MODE, _CPU, _STOPPING = range(_JOB, _JOB + 64, 8)
 _COUNTERS = _JOB + _LINE
-_HELPERS = _COUNTERS + MAX_THREADS * _LINE
+_INSIDE = _COUNTERS + MAX_THREADS * _LINE
+_HELPERS = _INSIDE + MAX_THREADS * _LINE
 POOL_BYTES = _HELPERS + MAX_THREADS * _HELPER_SIZE
 
 
@@ -50,16 +53,16 @@ def define_pool(module: Module, target: Target) -> None:
 
 
 def _define_events(module: Module, target: Target) -> None:
-    with module.define("await_change", 2) as p:
-        (event, old), system = p.arguments, system_calls(p, target)
+    with module.define("await_change", 3) as p:
+        (event, word, old), system = p.arguments, system_calls(p, target)
         with p.loop(_SPINS):
-            with p.when(p.read(event, "acquire").differs(old)):
+            with p.when(p.read(word, "acquire").differs(old)):
                 p.give()
             pause(p, target)
         system.lock(event + _MUTEX)
         p.update("add", event + _SLEEPERS, 1)
         with p.forever() as changed:
-            p.leave(changed, p.read(event, "seq_cst").differs(old))
+            p.leave(changed, p.read(word, "seq_cst").differs(old))
             system.wait(event + _MUTEX, event + _CONDITION)
         p.update("add", event + _SLEEPERS, -1)
         system.unlock(event + _MUTEX)
@@ -92,18 +95,19 @@ def _define_work(module: Module, target: Target) -> None:
         (helper,), system = p.arguments, system_calls(p, target)
         system.name_thread(p.address("@thread_name"))
         pool, thread, seen = p.read(helper + _ITS_POOL), p.read(helper + _ITS_NUMBER), Variable(p.int(0))
+        inside = pool + _INSIDE + thread * _LINE
         with p.forever() as stopped:
-            p.run("await_change", pool + _EPOCH, seen.value)
+            p.run("await_change", pool + _OPENED, pool + _EPOCH, seen.value)
             system.leave_cpu(p.read(pool + _CPU))
             seen.value = epoch = p.read(pool + _EPOCH, "seq_cst")
             p.leave(stopped, p.read(pool + _STOPPING).differs(0))
             with p.when((epoch & 1).equals(1)):
-                p.update("add", pool + _INSIDE, 1)
+                p.write(inside, 1, "seq_cst")
                 with p.when(p.read(pool + _EPOCH, "seq_cst").equals(epoch)):
                     write_float_mode(p, target, p.read(pool + _FLOAT_MODE))  # the same bits on any thread
                     p.run("take_tasks", pool, thread)
-                p.update("add", pool + _INSIDE, -1)
-                p.run("wake", pool + _INSIDE)
+                p.write(inside, 0, "seq_cst")
+                p.run("wake", pool + _LEFT)
 
 
 def _define_life(module: Module, target: Target) -> None:
@@ -111,7 +115,7 @@ def _define_life(module: Module, target: Target) -> None:
         (pool,) = p.arguments
         with p.loop(0, _COUNTERS, 8) as offset:
             p.write(pool + offset, 0)
-        for event in (_EPOCH, _INSIDE):
+        for event in (_OPENED, _LEFT):
             system_calls(p, target).create_monitor(pool + (event + _MUTEX), pool + (event + _CONDITION))
 
     with module.define("start_helpers", 2) as p:
@@ -122,6 +126,7 @@ def _define_life(module: Module, target: Target) -> None:
             helper = pool + _HELPERS + number * _HELPER_SIZE
             p.write(helper + _ITS_POOL, pool)
             p.write(helper + _ITS_NUMBER, number)
+            p.write(pool + _INSIDE + number * _LINE, 0)
             p.leave(enough, ~system_calls(p, target).start_thread(helper + _ITS_HANDLE, p.address("@help"), helper))
             p.write(pool + _STARTED, number)
         p.give(p.read(pool + _STARTED) + 1)
@@ -130,10 +135,10 @@ def _define_life(module: Module, target: Target) -> None:
         (pool,), system = p.arguments, system_calls(p, target)
         p.write(pool + _STOPPING, 1)
         p.update("add", pool + _EPOCH, 2)
-        p.run("wake", pool + _EPOCH)
+        p.run("wake", pool + _OPENED)
         with p.loop(1, p.read(pool + _STARTED) + 1) as number:
             system.join_thread(p.read(pool + _HELPERS + number * _HELPER_SIZE + _ITS_HANDLE))
-        for event in (_EPOCH, _INSIDE):
+        for event in (_OPENED, _LEFT):
             system.destroy_monitor(pool + (event + _MUTEX), pool + (event + _CONDITION))
 
 
@@ -158,13 +163,13 @@ def _define_run_phase(module: Module, target: Target) -> None:
             with p.loop(threads) as share:
                 p.write(pool + _COUNTERS + share * _LINE, share * tasks // threads)
             p.update("add", pool + _EPOCH, 1)
-            p.run("wake", pool + _EPOCH)
+            p.run("wake", pool + _OPENED)
             p.run("take_tasks", pool, 0)
             p.update("add", pool + _EPOCH, 1)
-            with p.forever() as finished:
-                inside = p.read(pool + _INSIDE, "seq_cst")
-                p.leave(finished, inside.equals(0))
-                p.run("await_change", pool + _INSIDE, inside)
+            with p.loop(1, p.read(pool + _STARTED) + 1) as helper:
+                inside = pool + _INSIDE + helper * _LINE
+                with p.when(p.read(inside, "seq_cst").differs(0)):
+                    p.run("await_change", pool + _LEFT, inside, 1)
             p.write(pool + _OWNED, 0, "release")
             p.give()
         with p.loop(tasks) as task:

@@ -131,6 +131,11 @@ def grid_of_tensor(tensor: Stored | None) -> Grid | None:
     return Grid.of_type(tensor.values.dtype, tensor.scale.item(), tensor.zero_point.item())
 
 
+def has_fixed_grids(graph: Graph) -> bool:
+    """Whether any value is quantised with a stored scale."""
+    return any(grid_of(graph, node) for node in graph.nodes)
+
+
 def rounds_values(graph: Graph) -> bool:
     """Whether a graph quantises more than its weights."""
     return any(OPS[node.op].quantizes for node in graph.all_nodes())

@@ -11,7 +11,7 @@ from mstrain.ops.registry import value_inputs
 from mstrain.passes.analysis.weight_axes import output_axis
 from mstrain.passes.quantization import grids as rules
 from mstrain.passes.quantization import operands
-from mstrain.passes.quantization.grids import Grid, grid_of, grid_of_tensor
+from mstrain.passes.quantization.grids import Grid, grid_of, grid_of_tensor, has_fixed_grids
 from mstrain.passes.quantization.integer_kernels import IntegerKernels, NoKernel
 from mstrain.passes.quantization.interface import input_grid, output_grid
 from mstrain.passes.quantization.rearranging import stored_value
@@ -79,7 +79,7 @@ class _Former:
         self.before_rounding = source.ancestors(node.outputs[0] for node in self.roundings)
         self.grids: dict[str, Grid] = {}
         self.floats: dict[str, str] = {}
-        self.has_grids = any(grid_of(source, node) for node in source.nodes)
+        self.has_grids = has_fixed_grids(source)
         self.data = _first_floats(source) if self.has_grids else set()
         self.inside: dict[Graph, IntegerForm] = {}
         self.weight_error = 0.0

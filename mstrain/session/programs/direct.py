@@ -76,7 +76,9 @@ class DirectExecutable:
         places |= {name: numbers[home] for name, home in program.homes.items()}
         compiled = routines.compile(launch.kernel for launch in program.kernels.launches)
         signature = _Signature(
-            *({name: graph.types[name] for name in side} for side in (graph.updates, read, inputs)),
+            updated={name: graph.types[name] for name in graph.updates},
+            read={name: graph.types[name] for name in read},
+            inputs={name: graph.types[name] for name in inputs},
             constants=[np.ascontiguousarray(graph.tensors[name], graph.types[name].dtype) for name in constants],
             outputs=[graph.types[name] for name in graph.outputs],
         )

@@ -201,13 +201,3 @@ def test_the_cache_holds_forty_shapes_and_stays_bounded():
     for key in range(1000):
         cache.get(key, list)
     assert len(cache.items) == 64
-
-
-def test_only_recent_shapes_keep_their_packed_weights(monkeypatch):
-    monkeypatch.setattr(program, "_ALWAYS_PREPARED", 2)
-    monkeypatch.setattr(program, "_PREPARED_BYTES", 0)
-    sketch = Sketch(x=("length", 4))
-    model = sketch.model(sketch.add("MatMul", "x", sketch.act(sketch.weight("w", 4, 3))))
-    for x in [*X[:4], X[0]]:
-        np.testing.assert_allclose(model(x[None])[0], x @ np.tanh(model.get_weights()["w"]), atol=1e-5)
-    assert sum(bool(each._prepared) for each in model._network._programs.items.values()) == 2

@@ -11,7 +11,7 @@ from mstrain import LoRA, Model
 from mstrain.callbacks import Callback, EarlyStopping, LambdaCallback, LossMonitor, ProgressBar
 from mstrain.callbacks.base import HOOKS
 from mstrain.metrics import Metric
-from mstrain.session.programs import executable, program
+from mstrain.session.programs import program
 from tests.models import Sketch, assert_same, cnn, compiled, examples, mlp
 
 X, Y = examples(16)
@@ -177,16 +177,16 @@ def interruptible():
 
 def test_an_interrupt_inside_a_step_leaves_the_last_whole_step(interruptible, monkeypatch, tmp_path):
     model, twin = noisy(), noisy()
-    early, calls, original = model.get_weights(), [], executable.Executable.__call__
+    early, calls, original = model.get_weights(), [], program.Program.__call__
 
     def interrupted(self, *arguments):
-        calls.extend([self] * bool(self.updated))
+        calls.extend([self] * bool(self.main.updated))
         if len(calls) == 3:
             signal.raise_signal(signal.SIGINT)
         return original(self, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(executable.Executable, "__call__", interrupted)
+        patch.setattr(program.Program, "__call__", interrupted)
         model.fit(X, Y, shuffle=False, **QUIET)
     assert_same(twin, early)
     twin.fit(X[:12], Y[:12], shuffle=False, **QUIET)

@@ -1,13 +1,15 @@
-"""Predictions that call the kernels without XLA."""
+"""Programs that call the kernels without XLA."""
 
+import copy
 import weakref
 
 import numpy as np
 import pytest
 
 from mstrain import kernels
-from mstrain.session.programs.direct import DirectExecutable
-from tests.models import compiled, examples, mlp
+from mstrain.session.programs import disk_cache
+from mstrain.session.programs.direct import DirectExecutable, _address
+from tests.models import assert_same, compiled, examples, mlp
 
 pytestmark = pytest.mark.skipif(not kernels.enabled(), reason="no CPU kernels on this machine")
 
@@ -33,6 +35,39 @@ def test_it_follows_the_weights_and_keeps_none_alive():
     model.set_weights(mlp().get_weights())
     assert replaced and not any(array() is not None for array in replaced)
     np.testing.assert_array_equal(model(X), first)
+
+
+def test_steps_overwrite_nothing_that_the_caller_was_given():
+    model = compiled(mlp(norm=True), learning_rate=0.1)
+    model.train_step(X, Y)
+    assert isinstance(model._session.last_step.program.main, DirectExecutable)
+    weights, twin = model.get_weights(), copy.deepcopy(model)
+    kept = {name: array.copy() for name, array in weights.items()}
+    model.set_weights(weights)
+    losses = [model.train_step(X, Y) for _ in range(3)]
+    assert_same(weights, kept)
+    assert_same(twin, kept)
+    assert [twin.train_step(X, Y) for _ in range(3)] == losses
+
+
+def test_steps_with_and_without_xla_take_turns(monkeypatch):
+    def losses(model):
+        for count in (6, 4, 6, 4, 6):
+            with monkeypatch.context() as patch:
+                if count == 4 and model is mixed:
+                    patch.setattr(DirectExecutable, "serves", lambda graph: False)
+                    patch.setattr(disk_cache, "load", lambda key: None)
+                    patch.setattr(disk_cache, "save", lambda key, entry: None)
+                yield model.train_step(X[:count], Y[:count])
+
+    mixed, direct = compiled(mlp(norm=True)), compiled(mlp(norm=True))
+    assert list(losses(mixed)) == list(losses(direct))
+    assert_same(mixed, direct)
+
+
+def test_addresses_are_numpys():
+    for array in (X, X[2:], np.zeros(()), np.frombuffer(X.tobytes(), np.uint8)):
+        assert _address(array) == array.ctypes.data
 
 
 def test_inputs_may_have_any_strides_and_outputs_are_the_callers_own():

@@ -1,5 +1,8 @@
 """A filter's gradient, block by block: the transpose of the algorithm for the convolution."""
 
+import contextlib
+import math
+
 from mstrain.kernels.codegen.code import Buffer, Code
 from mstrain.kernels.codegen.ir import Flag, Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
@@ -15,7 +18,7 @@ from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div
 
 
 class WinogradFilterGradient(TwoWayPlan):
-    """The phases of one gradient [planes, 3, 3, depth, columns].
+    """The phases of one gradient [taps, depth, columns].
 
     Its rows are blocks. Tasks share out only a large result.
     """
@@ -23,7 +26,7 @@ class WinogradFilterGradient(TwoWayPlan):
     def __init__(self, k: Kernel, blocks: Blocks, gradient: SourceReader, result: Buffer) -> None:
         self.k, self.blocks, self.gradient, self.result = k, blocks, gradient, result
         target, self.points, depth = k.target, blocks.transforms.points, blocks.channels
-        self.size = 9 * depth * gradient.channels
+        self.size = math.prod(blocks.pieces.window) * blocks.windows.reader.channels * gradient.channels
         self.work = blocks.count * self.points * depth * ceil_div(gradient.channels, target.width)
         is_small = FLOAT_BYTES * self.size <= target.l2 // 2 and blocks.count >= 32 * target.threads
         # All the inputs' points at once may take far more memory than a partial sum for each thread.
@@ -80,21 +83,21 @@ class WinogradFilterGradient(TwoWayPlan):
     def _transform_gradient(self, c: Code, unit: Int, first: Index, column: Index, columns: int) -> None:
         """Transform a unit of the result's gradient to [points, blocks, panel] from block `first` on."""
         transforms, (y, x) = self.blocks.transforms, self.blocks.axes
-        block = transforms.block
+        height, width = self.blocks.shape
         with self.blocks.each(c, unit) as (number, row, line, position):
             for start, lanes in c.blocks(columns, c.width):
                 if self.blocks.are_whole:
                     values = self.gradient.read(c, row, self.blocks.result_rows, column + start, lanes)
                 else:
                     inside = [
-                        (line + a < y.results) & (position + b < x.results) for a in range(block) for b in range(block)
+                        (line + a < y.results) & (position + b < x.results) for a in range(height) for b in range(width)
                     ]
                     rows = [c.select(flag, row + offset, row) for flag, offset in zip(inside, self.blocks.result_rows)]
                     values = [
                         self.gradient.read(c, safe_row, [0], column + start, lanes)[0].where(flag)
                         for safe_row, flag in zip(rows, inside)
                     ]
-                grid = [values[a : a + block] for a in range(0, block**2, block)]
+                grid = [values[a : a + width] for a in range(0, height * width, width)]
                 destination = c[self.gradient_points] + ((number + first) * self.panels.size + start)
                 for point, value in enumerate(to_points(transforms.results, grid)):
                     c.store(destination + point * self.plane, value)
@@ -111,8 +114,7 @@ class WinogradFilterGradient(TwoWayPlan):
         ahead: Prefetcher | None = None,
     ) -> None:
         """Add the part of `count` blocks to one panel of the result, for a range of tiles of input channels."""
-        blocks, channels, whole = self.blocks, self.gradient.channels, [c.width] * ceil_div(columns, c.width)
-        depth = blocks.channels // blocks.planes
+        blocks, whole = self.blocks, [c.width] * ceil_div(columns, c.width)
         with c.loop(*tiles) as tile:
             first = tile * self.tile
             with c.loop(self.points) as point:
@@ -126,11 +128,19 @@ class WinogradFilterGradient(TwoWayPlan):
                 )
                 store_tile(c, c[self.sums] + point * self.panels.size, self.sum_pitch, sums, whole)
             with c.loop(c.minimum(self.tile, blocks.channels - first)) as row:
-                channel = first + row
-                result_row = channel // depth * (9 * depth) + channel % depth if blocks.planes > 1 else channel
-                for start, lanes in c.blocks(columns, c.width):
-                    source = c[self.sums] + (row * self.sum_pitch + start)
-                    points = [c.load(source + point * self.panels.size) for point in range(self.points)]
-                    taps = [value for part in from_points(blocks.transforms.filters, points) for value in part]
-                    destination = result + (result_row * channels + start)
-                    store_tile(c, destination, depth * channels, [taps], [lanes], continues)
+                self._store_taps(c, c[self.sums] + row * self.sum_pitch, first + row, result, columns, continues)
+
+    def _store_taps(self, c: Code, sums: Pointer, channel: Int, result: Pointer, columns: int, continues: Flag) -> None:
+        """Transform the sums of one of the blocks' channels to the taps of its piece."""
+        pieces, depth, pitch = self.blocks.pieces, self.blocks.windows.reader.channels, self.gradient.channels
+        piece, channel = (channel // depth, channel % depth) if pieces.total > 1 else (0, channel)
+        taps, first = pieces.taps(c, piece), result + (pieces.first_tap(c, piece) * depth + channel) * pitch
+        for start, lanes in c.blocks(columns, c.width):
+            points = [c.load(sums + (start + point * self.panels.size)) for point in range(self.points)]
+            values = [value for part in from_points(self.blocks.transforms.filters, points) for value in part]
+            if pieces.grid[1:] == (1, 1):  # its taps follow each other, and are all its own
+                store_tile(c, first + start, depth * pitch, [values], [lanes], continues)
+                continue
+            for tap, value in zip(taps, values):
+                with contextlib.nullcontext() if tap.is_own is None else c.when(tap.is_own):
+                    store_tile(c, first + (start + tap.offset * depth * pitch), 0, [[value]], [lanes], continues)

@@ -8,6 +8,7 @@ from mstrain.kernels.kernel import Kernel
 from mstrain.kernels.parts.packing import Packing
 from mstrain.kernels.parts.tiling import Panels
 from mstrain.kernels.products.winograd.blocks import point_pitch
+from mstrain.kernels.products.winograd.pieces import FilterPieces
 from mstrain.kernels.products.winograd.transforms import Transforms, to_points
 from mstrain.kernels.sizes import round_up
 
@@ -16,15 +17,11 @@ _SLICE = 16  # input channels
 
 @dataclass(frozen=True)
 class FilterPoints(Packing):
-    """Panels of `size` output channels, each [points, planes * depth, size], for blocks of `block` results a side.
-
-    Attributes:
-        taps: The numbers of a plane's taps, line by line in the order of the cells that they meet.
-    """
+    """Panels of `size` output channels, each [points, pieces * depth, size], for blocks of the shape `block`."""
 
     size: int
-    block: int
-    taps: tuple[tuple[int, ...], ...]
+    block: tuple[int, int]
+    pieces: FilterPieces
 
     @property
     def panels(self) -> Panels:
@@ -32,29 +29,26 @@ class FilterPoints(Packing):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        channels = self.weights.taps // 9 * self.weights.depth
-        return self.panels.total, (self.block + 2) ** 2, point_pitch(channels, self.size)
-
-    def skipped(self, z_tap: Index, first: Index) -> Index:
-        """Return the elements of the filters before an input channel of one plane."""
-        return z_tap * (9 * self.weights.tap_stride) + first * self.weights.depth_stride
+        channels = self.pieces.total * self.weights.depth
+        return self.panels.total, Transforms(self.block).points, point_pitch(channels, self.size)
 
     def add_phase(self, k: Kernel, destination: Buffer) -> None:
         (count, points, plane), depth = self.shape, self.weights.depth
-        slices, staged = Panels(self.weights.taps // 9, depth, _SLICE), k.local(9, _SLICE, self.size)
+        slices, staged = Panels(self.pieces.total, depth, _SLICE), k.local(9, _SLICE, self.size)
         tasks = k.task_count(slices.total, 4 * count * points * plane / k.target.width, 1)
 
         @k.phase(tasks)
         def _(c: Code, task: Int) -> None:
-            for _, z_tap, first, channels in slices.each(c, *c.share(task, tasks, slices.total)):
+            for _, piece, first, channels in slices.each(c, *c.share(task, tasks, slices.total)):
                 for panel, _, column, columns in self.panels.each(c, 0, count):
-                    to = c[destination] + (panel * (points * plane) + (z_tap * depth + first) * self.size)
-                    self.transform(c, self.skipped(z_tap, first), channels, column, columns, c[staged], to, plane)
+                    to = c[destination] + (panel * (points * plane) + (piece * depth + first) * self.size)
+                    self.transform(c, piece, first, channels, column, columns, c[staged], to, plane)
 
     def transform(
         self,
         c: Code,
-        skipped: Index,
+        piece: Index,
+        first: Index,
         count: int,
         column: Index,
         columns: int,
@@ -62,20 +56,26 @@ class FilterPoints(Packing):
         destination: Pointer,
         plane: int,
     ) -> None:
-        """Write [points, count, size], with points `plane` floats apart, for `count` input channels after `skipped`.
+        """Write [points, count, size], with points `plane` floats apart, for `count` input channels from `first` on.
 
         `staged` is room for [9, count, size].
         """
-        filters, matrix = self.weights, Transforms(self.block).filters
+        filters, taps, (height, width) = self.weights, self.pieces.taps(c, piece), self.pieces.shape
+        skipped = self.pieces.first_tap(c, piece) * filters.tap_stride + first * filters.depth_stride
         if filters.is_quantized or filters.column_stride != 1 or columns % c.width:
-            replace(filters, taps=9, depth=count).pack(c, filters.start(0, column) + skipped, columns, staged)
-            row_stride = round_up(columns, c.width)
-            source, tap_stride = staged, count * row_stride
+            source, row_stride = staged, round_up(columns, c.width)
+            offsets = [number * count * row_stride for number in range(len(taps))]
+            table = c.table([tap.offset for tap in taps])
+            with c.loop(len(taps)) as number:
+                element = filters.start(0, column) + skipped + c.load_int(table + number) * filters.tap_stride
+                replace(filters, taps=1, depth=count).pack(c, element, columns, staged + number * (count * row_stride))
         else:
-            source = filters.address(c, 0, column) + skipped
-            tap_stride, row_stride = filters.tap_stride, filters.depth_stride
+            source, row_stride = filters.address(c, 0, column) + skipped, filters.depth_stride
+            offsets = [tap.offset * filters.tap_stride for tap in taps]
         with c.loop(count) as row, c.loop(0, columns, c.width) as lane:
             start, to = source + (row * row_stride + lane), destination + (row * self.size + lane)
-            grid = [[c.load(start + tap * tap_stride) for tap in line] for line in self.taps]
-            for point, value in enumerate(to_points(matrix, grid)):
+            values = [c.load(start + offset) for offset in offsets]
+            values = [value if tap.is_own is None else value.where(tap.is_own) for value, tap in zip(values, taps)]
+            grid = [values[line * width : (line + 1) * width] for line in range(height)]
+            for point, value in enumerate(to_points(Transforms(self.block).filters, grid)):
                 c.store(to + point * plane, value)

@@ -48,7 +48,8 @@ class WinogradProduct(TwoWayPlan):
         if filters.is_packed and filter_bytes <= 3 * target.l2:  # they cost less to fetch than another core's points
             self.by_rows |= blocks.count >= _LEAST_BLOCKS * target.threads
         if self.by_rows:
-            blocks.cut(min(k.task_count(blocks.count, self.work), max(target.threads, blocks.count // _LEAST_BLOCKS)), _blocks_per_visit(filter_bytes, target.l2))
+            tasks = min(k.task_count(blocks.count, self.work), max(target.threads, blocks.count // _LEAST_BLOCKS))
+            blocks.cut(tasks, _blocks_per_visit(filter_bytes, target.l2))
         else:
             blocks.cut(target.threads, 64)
         # Units that the same filters meet are multiplied as one, rounded up to whole tiles.
@@ -59,16 +60,14 @@ class WinogradProduct(TwoWayPlan):
         widest = max(target.width, target.l2 // (6 * self.points * count))  # the sums stay in the cache
         shares = 1 if self.by_rows else target.threads
         self.tile, vectors = choose_tile(target, shapes, filters.columns, 1, widest=widest, shares=shares)
-        vertical, horizontal = (sorted(axis.taps[0], key=lambda tap: tap.cell) for axis in blocks.axes)
-        taps = tuple(tuple(3 * a.number + b.number for b in horizontal) for a in vertical)
-        self.packing = FilterPoints(filters, vectors * target.width, blocks.transforms.block, taps)
+        self.packing = FilterPoints(filters, vectors * target.width, blocks.shape, blocks.pieces)
         self.panels = self.packing.panels
         self.rows = round_up(count, self.tile)
         self.sum_pitch = point_pitch(self.points, self.panels.size)
         self.sums = k.local(self.rows, self.sum_pitch)
         cached_depth = target.l2 // 4 // (FLOAT_BYTES * self.points * self.panels.size)
         self.slice = min(filters.depth, max(16, cached_depth // 16 * 16))
-        self.spill = k.local(blocks.transforms.block**2, target.width)
+        self.spill = k.local(len(blocks.result_rows), target.width)
 
     def _add_row_phases(self) -> None:
         k, blocks, panels, depth = self.k, self.blocks, self.panels, self.blocks.channels
@@ -119,26 +118,27 @@ class WinogradProduct(TwoWayPlan):
     def _by_slices(self) -> _MultiplyPanel:
         plane, depth = point_pitch(self.slice, self.panels.size), self.filters.depth
         filters, staged = self.k.local(self.points, plane), self.k.local(9, self.slice, self.panels.size)
-        slices = Panels(self.blocks.planes, depth, self.slice)
+        slices = Panels(self.blocks.pieces.total, depth, self.slice)
 
         def multiply_panel(c: Code, inputs: Pointer, rows: Index, _: Index, column: Index, columns: int) -> None:
-            for number, z_tap, first, count in slices.each(c, 0, slices.total):
-                skipped = self.packing.skipped(z_tap, first)
-                self.packing.transform(c, skipped, count, column, columns, c[staged], c[filters], plane)
+            for number, piece, first, count in slices.each(c, 0, slices.total):
+                self.packing.transform(c, piece, first, count, column, columns, c[staged], c[filters], plane)
                 following = self._next_slice(c, slices, c.int(number) + 1, column)
                 continues = c.int(number) > 0 if slices.total > 1 else None
-                left = inputs + (z_tap * depth + first)
+                left = inputs + (piece * depth + first)
                 self._multiply(c, left, rows, c[filters], plane, count, columns, None, continues, following)
 
         return multiply_panel
 
     def _next_slice(self, c: Code, slices: Panels, number: Int, column: Index) -> Pointer | None:
-        """Return the filters of a slice, or after the last those of the next panel. Quantised ones are too few bytes."""
+        """Return the filters of a slice, or after the last those of the next panel, if they are floats of 3x3 taps."""
         filters = self.filters
-        if filters.is_quantized:
+        if filters.is_quantized or self.blocks.pieces.window[1:] != (3, 3):
             return None
         in_plane = slices.total // slices.groups
-        skipped = self.packing.skipped(number // in_plane, number % in_plane * self.slice)
+        skipped = number // in_plane * (9 * filters.tap_stride) + number % in_plane * (
+            self.slice * filters.depth_stride
+        )
         deeper = filters.address(c, 0, column) + skipped
         return c.select(number.equals(slices.total), filters.address(c, 0, column + self.panels.size), deeper)
 
@@ -188,7 +188,7 @@ class WinogradProduct(TwoWayPlan):
     def _finish(self, c: Code, unit: Int, sums: Pointer, column: Index, columns: int) -> None:
         """Transform a unit's sums to results, and apply the steps."""
         transforms, (y, x) = self.blocks.transforms, self.blocks.axes
-        block = transforms.block
+        height, side = self.blocks.shape
         with self.blocks.each(c, unit) as (number, row, line, position):
             for start, lanes in c.blocks(columns, c.width):
                 first = sums + (number * self.sum_pitch + start)
@@ -199,8 +199,8 @@ class WinogradProduct(TwoWayPlan):
                     continue
                 for index, value in enumerate(values):
                     c.store(c[self.spill] + index * c.width, value)
-                with c.loop(c.minimum(block, y.results - line)) as a:
-                    for width, _ in split(x.results, block):
-                        with c.when(c.minimum(block, x.results - position).equals(width)):
-                            values = [c.load(c[self.spill] + (a * block + b) * c.width) for b in range(width)]
+                with c.loop(c.minimum(height, y.results - line)) as a:
+                    for width, _ in split(x.results, side):
+                        with c.when(c.minimum(side, x.results - position).equals(width)):
+                            values = [c.load(c[self.spill] + (a * side + b) * c.width) for b in range(width)]
                             self.result.apply(c, values, row + a * x.results, range(width), column + start, lanes)

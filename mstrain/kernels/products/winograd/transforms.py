@@ -1,7 +1,9 @@
 """The transforms, built by the Cook-Toom construction from their interpolation points."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -14,36 +16,55 @@ Grid = Sequence[Sequence[Vector]]
 _PAIRED_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
+class _AxisTransforms(NamedTuple):
+    """The matrices along one axis. Each has a row for every point."""
+
+    inputs: np.ndarray
+    results: np.ndarray
+    filters: np.ndarray
+
+
+@functools.cache
+def _along_axis(block: int) -> _AxisTransforms:
+    if block == 1:
+        return _AxisTransforms(*np.ones((3, 1, 1)))
+    finite = [0.0, *(sign * point for point in _PAIRED_POINTS[block] for sign in (1, -1))]
+    others = [polynomial.polyfromroots([q for q in finite if q != p]) for p in finite]
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(finite, count, increasing=True), np.eye(count)[-1]])
+
+    return _AxisTransforms(
+        inputs=np.vstack([*(np.append(row, 0) for row in others), polynomial.polyfromroots(finite)]),
+        results=powers(block),
+        filters=powers(3) / np.array([*map(polynomial.polyval, finite, others), 1])[:, None],
+    )
+
+
 class Transforms:
-    """The matrices for blocks of `block` x `block` results. Each has a row for every point."""
+    """The vertical and the horizontal matrices for a `block` of results and 3 taps, or along one axis 1 and 1."""
 
-    def __init__(self, block: int) -> None:
-        self.block, self.span = block, block + 2
-        self.points = self.span**2
-        finite = [0.0, *(sign * point for point in _PAIRED_POINTS[block] for sign in (1, -1))]
-        others = [polynomial.polyfromroots([q for q in finite if q != p]) for p in finite]
-
-        def powers(count: int) -> np.ndarray:
-            return np.vstack([np.vander(finite, count, increasing=True), np.eye(count)[-1]])
-
-        self.inputs = np.vstack([*(np.append(row, 0) for row in others), polynomial.polyfromroots(finite)])
-        self.results = powers(block)
-        self.filters = powers(3) / np.array([*map(polynomial.polyval, finite, others), 1])[:, None]
+    def __init__(self, block: tuple[int, int]) -> None:
+        self.block = block
+        self.inputs, self.results, self.filters = zip(*map(_along_axis, block))
+        self.points = math.prod(map(len, self.inputs))
 
 
-def to_points(matrix: np.ndarray, grid: Grid) -> list[Vector]:
-    """Return `matrix @ grid @ matrix.T`, flattened."""
-    return [value for line in _both_axes(functools.partial(_expand, matrix), grid) for value in line]
+def to_points(matrices: Sequence[np.ndarray], grid: Grid) -> list[Vector]:
+    """Return `vertical @ grid @ horizontal.T`, flattened."""
+    return [value for line in _both_axes(_expand, matrices, grid) for value in line]
 
 
-def from_points(matrix: np.ndarray, points: Sequence[Vector]) -> Grid:
-    """Return `matrix.T @ grid @ matrix`, for a flattened grid."""
-    span = len(matrix)
-    return _both_axes(functools.partial(_contract, matrix), [points[i : i + span] for i in range(0, span**2, span)])
+def from_points(matrices: Sequence[np.ndarray], points: Sequence[Vector]) -> Grid:
+    """Return `vertical.T @ grid @ horizontal`, for a flattened grid."""
+    span = len(matrices[1])
+    return _both_axes(_contract, matrices, [points[i : i + span] for i in range(0, len(points), span)])
 
 
-def _both_axes(transform: Callable[[Sequence[Vector]], list[Vector]], grid: Grid) -> Grid:
-    return [transform(line) for line in zip(*map(transform, zip(*grid)))]
+def _both_axes(transform: Callable[..., list[Vector]], matrices: Sequence[np.ndarray], grid: Grid) -> Grid:
+    for matrix in matrices:
+        grid = [transform(matrix, line) if len(matrix) > 1 else line for line in zip(*grid)]
+    return grid
 
 
 def _expand(matrix: np.ndarray, values: Sequence[Vector]) -> list[Vector]:

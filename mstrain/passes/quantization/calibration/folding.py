@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from mstrain.graph import Builder, Graph, Node, Quantized, substituted
-from mstrain.graph.enums import Activation, Layout, Padding, PadMode, Rounding
+from mstrain.graph.enums import Activation, Layout
 from mstrain.ops import OPS, attributes
 from mstrain.ops.evaluate import run
 from mstrain.ops.registry import value_inputs
@@ -13,7 +13,7 @@ from mstrain.passes.analysis.sizes import infer_sizes
 from mstrain.passes.dense import merge_dense_layers
 from mstrain.passes.own_pads import with_own_pads
 from mstrain.passes.quantization.calibration.layers import IMAGE_RANK, OwnLayer, channelwise, is_own, layer_of
-from mstrain.passes.quantization.grids import grid_of, origin
+from mstrain.passes.quantization.grids import has_fixed_grids, origin
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "BiasAdd", "BatchNorm", "PRelu", "Concat")
 
@@ -40,7 +40,7 @@ def folded(graph: Graph) -> tuple[Graph, dict[str, str]]:
 
 def _in_floats(graph: Graph) -> Graph:
     """Undo the quantisation of weights alone, and that of activations at run time. Fixed grids stay, with their weights."""
-    if any(grid_of(graph, node) for node in graph.nodes):
+    if has_fixed_grids(graph):
         return graph
 
     def unrounded(builder: Builder, node: Node) -> Sequence[str] | None:

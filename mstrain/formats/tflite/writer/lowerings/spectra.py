@@ -1,6 +1,5 @@
 """Fourier transforms."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from mstrain.formats.decompositions.builder import Unwritable, Values
@@ -8,7 +7,7 @@ from mstrain.formats.tflite.writer.builder import BuiltinBuilder
 from mstrain.formats.tflite.writer.lowerings.registry import lowers
 from mstrain.graph import Node, Ref
 from mstrain.graph.windows import inverse
-from mstrain.ops.signal import dft
+from mstrain.ops.signal import dft_matrix
 
 _LONGEST_BY_PRODUCT = 2048
 
@@ -39,7 +38,7 @@ def _transform(builder: BuiltinBuilder, node: Node) -> Values:
         return _real_transform(builder, x, length)
     if max(length, samples) > _LONGEST_BY_PRODUCT:
         raise Unwritable(f"past {_LONGEST_BY_PRODUCT} samples, LiteRT has only one-sided transforms of powers of two")
-    matrix = np.asarray(dft(jnp.eye(samples * parts, dtype=np.float32).reshape(-1, samples, parts), **attrs))
+    matrix = dft_matrix(samples, parts, **attrs)
     rows = builder.reshape(x, (-1, samples * parts))
     product = builder("MatMul", rows, builder.constant(matrix.reshape(len(matrix), -1), f"{builder.node_name}/basis"))
     return builder("Reshape", product, shape=Ref(builder.joined(builder.lengths(x, range(axis)), matrix.shape[1:])))
