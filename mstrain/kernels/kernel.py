@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mstrain.graph import TensorType
-from mstrain.kernels.codegen.code import ELEMENT_TYPES, Buffer
+from mstrain.kernels.codegen.code import ELEMENT_TYPES, Buffer, Code
+from mstrain.kernels.codegen.ir import Int
 from mstrain.kernels.runtime.description import Body, Description, Phase
 from mstrain.kernels.runtime.program import run_alone
 from mstrain.kernels.target import Target
@@ -99,6 +100,10 @@ class Kernel(Description):
         adds up partial sums in order. The body is called late, so it must not depend on a loop's variable.
         """
         return lambda body: self.phases.append(Phase(tasks, body))
+
+    def repeated_phase(self, tasks: int, rounds: int) -> Callable[[Callable[[Code, Int, Int], None]], None]:
+        """Add the decorated `body(code, task, round)` as the next `rounds` phases, which share their code."""
+        return lambda body: self.phases.extend(Phase(tasks, body, number) for number in range(rounds))
 
     def run(self) -> list[Any]:
         """Return the kernel's outputs, in the order of their declaration.

@@ -13,7 +13,7 @@ from mstrain.kernels.codegen.code import ENTRY
 from mstrain.kernels.codegen.compiler import Library, compile_module
 from mstrain.kernels.codegen.procedures import Module
 from mstrain.kernels.runtime.handler import HANDLER, runtime_module
-from mstrain.kernels.runtime.library import Routine
+from mstrain.kernels.runtime.library import routines_of
 from mstrain.kernels.runtime.program import program_of
 from mstrain.kernels.target import NEON
 
@@ -96,9 +96,8 @@ class Emulator:
         self.folder, self.target, self.routines = folder, target, {}
         self.runtime = self._compiled("runtime", runtime_module(ARM))
 
-    def _routine(self, phase, target):
-        code = phase.generate(target)
-        return Routine(self.routines.setdefault(code.module(), len(self.routines)), phase.tasks, code.arguments)
+    def _number(self, text):
+        return self.routines.setdefault(text, len(self.routines))
 
     def _compiled(self, name, text):
         path = self.folder / f"{name}.o"
@@ -118,7 +117,7 @@ class Emulator:
         addresses = [put(array) for array in (*inputs, *outputs)]
         buffers = [put([48, 0, 11, address]) for address in addresses]
         program, workspace = program_of(kernel)
-        words = program.encode(workspace, {kernel: [self._routine(phase, kernel.target) for phase in kernel.phases]})
+        words = program.encode(workspace, {kernel: routines_of(kernel, self._number)})
         operands, results = (
             [40, 0, len(inputs), 0, put(buffers[: len(inputs)])],
             [40, 0, len(outputs), 0, put(buffers[len(inputs) :])],

@@ -287,9 +287,9 @@ def look_up_case(rng):
     return s.gradient_case(s.add("Gather", table, ids), [table], ["Gather", "SegmentSum"])
 
 
-def recurrent_case(rng):
+def recurrent_case(rng, sizes=CHANNELS):
     s, (kind, gates) = Sketch(rng), pick(rng, ("LSTM", 4), ("LSTM", 4), ("GRU", 3), ("RNN", 1))
-    steps, batch, inputs, hidden = pick(rng, 1, 6), pick(rng, 1, 2, 7, 45), pick(rng, 1, 9), pick(rng, *CHANNELS)
+    steps, batch, inputs, hidden = pick(rng, 1, 6), pick(rng, 1, 2, 7, 45), pick(rng, 1, 9), pick(rng, *sizes)
     direction = pick(rng, "forward", "reverse", "bidirectional")
     sides, count = 1 + (direction == "bidirectional"), 2 + (kind == "LSTM")
     w, r = (s.given(normal(rng, (sides, gates * hidden, depth))[0] / depth**0.5) for depth in (inputs, hidden))
@@ -305,6 +305,14 @@ def recurrent_case(rng):
         "Concat", *(s.add("Reshape", name, shape=(-1, hidden)) for name in pick(rng, results, results[:1])), axis=0
     )
     return s.gradient_case(y, list(filter(None, operands)), [kind])
+
+
+def large_pool_case(rng):
+    """Overlapping windows, as in YOLO's spatial pyramid, on values with many ties."""
+    s, kind, window = Sketch(rng), pick(rng, "MaxPool", "MaxPool", "AvgPool"), (pick(rng, 5, 9, 13), pick(rng, 4, 9))
+    x = s.given(normal(rng, (pick(rng, 1, 3), pick(rng, 6, 20), 11, pick(rng, *CHANNELS)))[0].round())
+    y = s.add(kind, x, window=window, strides=(pick(rng, 1, 2), 1), pads="same")
+    return s.gradient_case(y, [x], [kind, f"{kind}Grad"])
 
 
 def narrow_resampling_case(rng):
@@ -395,6 +403,8 @@ GRAPH_FAMILIES = {
     "random": random_case,
     "dropout": dropout_case,
     "recurrent": recurrent_case,
+    "large_recurrent": lambda rng: recurrent_case(rng, (100, 131, 530)),
+    "large_pool": large_pool_case,
     "image_layer": image_layer_case,
     "narrow_resampling": narrow_resampling_case,
     "volume": volume_case,

@@ -2,89 +2,27 @@
 
 For T steps, N examples, G gates and H hidden units, `fed` [T, N, G * H] is what the inputs add to the gates. `states`
 [S, T + 1, N, H] holds h, and an LSTM's c, at each boundary between steps. Examples never meet, so a task takes a few
-of them through all steps.
+of them through all steps. But each would read all of the matrix in every step, so a large one is shared out instead.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import Buffer, Code, Vector
-from mstrain.kernels.codegen.functions import sigmoid, tanh
 from mstrain.kernels.codegen.ir import Index, Int, Pointer
 from mstrain.kernels.kernel import Kernel
+from mstrain.kernels.parts.cells import CELLS, Vectors
+from mstrain.kernels.parts.packing import PanelPacking
 from mstrain.kernels.parts.tile import Loop, multiply, store_tile
 from mstrain.kernels.parts.tiling import Panels, choose_tile, row_shapes
 from mstrain.kernels.parts.weights import Weights
-from mstrain.kernels.sizes import ceil_div, lanes_of
+from mstrain.kernels.sizes import FLOAT_BYTES, ceil_div, lanes_of, round_up
 from mstrain.kernels.target import Target
 from mstrain.kernels.tensor import Tensor
 from mstrain.kernels.views import distance
 
-Vectors = Sequence[Vector]
 Place = tuple[Index, Index, Index]
-
-
-class Cell(NamedTuple):
-    """One step of one vector of hidden units. `kept` is what the last h adds to the gates.
-
-    Attributes:
-        saved: How many values it leaves for its gradient.
-        forward: (fed, kept, states) to the next states and the saved values.
-        backward: (gradients of the next states, states, next states, saved) to the gradients of fed, of kept, and of
-            the states apart from what flows through kept.
-    """
-
-    gates: int
-    states: int
-    saved: int
-    forward: Callable[[Vectors, Vectors, Vectors], tuple[Vectors, Vectors]]
-    backward: Callable[[Vectors, Vectors, Vectors, Vectors], tuple[Vectors, Vectors, Vectors]]
-
-
-def _lstm(fed: Vectors, kept: Vectors, states: Vectors) -> tuple[Vectors, Vectors]:
-    admit, emit, keep = (sigmoid(a + b) for a, b in zip(fed[:3], kept))
-    candidate = tanh(fed[3] + kept[3])
-    memory = keep * states[1] + admit * candidate
-    squashed = tanh(memory)
-    return [emit * squashed, memory], [admit, emit, keep, candidate, squashed]
-
-
-def _lstm_gradient(dy: Vectors, states: Vectors, moved: Vectors, saved: Vectors) -> tuple[Vectors, Vectors, Vectors]:
-    admit, emit, keep, candidate, squashed = saved
-    memory = dy[1] + dy[0] * emit * (1.0 - squashed * squashed)
-    sums = [
-        memory * candidate * admit * (1.0 - admit),
-        dy[0] * squashed * emit * (1.0 - emit),
-        memory * states[1] * keep * (1.0 - keep),
-        memory * admit * (1.0 - candidate * candidate),
-    ]
-    return sums, sums, [memory.code.vector(0.0), memory * keep]
-
-
-def _gru(fed: Vectors, kept: Vectors, states: Vectors) -> tuple[Vectors, Vectors]:
-    update, reset = sigmoid(fed[0] + kept[0]), sigmoid(fed[1] + kept[1])
-    candidate = tanh(fed[2] + reset * kept[2])
-    return [(1.0 - update) * candidate + update * states[0]], [update, reset, candidate, kept[2]]
-
-
-def _gru_gradient(dy: Vectors, states: Vectors, moved: Vectors, saved: Vectors) -> tuple[Vectors, Vectors, Vectors]:
-    update, reset, candidate, recalled = saved
-    last = dy[0] * (1.0 - update) * (1.0 - candidate * candidate)
-    gates = dy[0] * (states[0] - candidate) * update * (1.0 - update), last * recalled * reset * (1.0 - reset)
-    return [*gates, last], [*gates, last * reset], [dy[0] * update]
-
-
-def _elman_gradient(dy: Vectors, states: Vectors, moved: Vectors, saved: Vectors) -> tuple[Vectors, Vectors, Vectors]:
-    sums = [dy[0] * (1.0 - moved[0] * moved[0])]
-    return sums, sums, [dy[0].code.vector(0.0)]
-
-
-CELLS = {
-    "LSTM": Cell(4, 2, 5, _lstm, _lstm_gradient),
-    "GRU": Cell(3, 1, 4, _gru, _gru_gradient),
-    "RNN": Cell(1, 1, 0, lambda fed, kept, states: ([tanh(fed[0] + kept[0])], []), _elman_gradient),
-}
 
 
 @dataclass(frozen=True)
@@ -113,47 +51,88 @@ class _Parts:
             c.store(first + part * self.spacing, value, lanes)
 
 
+class _Share(NamedTuple):
+    """What a task does in one phase: some examples, and their hidden units of some panels, for some turns."""
+
+    first: Index
+    rows: int
+    panels: tuple[Index, Index]
+    turns: tuple[Index, Index]
+
+
 class _Sweep:
-    """What both directions of differentiation share: a packed matrix, and tiles of examples that go through time."""
+    """What both directions of differentiation share: a packed matrix, and the tasks that go through time.
 
-    def __init__(self, k: Kernel, matrix: Weights, steps: int, batch: int, hidden: int) -> None:
-        target, self.matrix = k.target, matrix
-        self.steps, self.batch, self.hidden = steps, batch, hidden
-        shapes = row_shapes(ceil_div(batch, target.threads))
-        self.height, vectors = choose_tile(target, shapes, matrix.columns, matrix.depth, matrix.depth)
-        self.panels, self.tiles = Panels(1, matrix.columns, vectors * target.width), Panels(1, batch, self.height)
-        self.pitch = self.panels.total * self.panels.size
-        self.packed = k.scratch(matrix.depth, self.pitch)
-        self.tasks = k.task_count(self.tiles.total, steps * batch * matrix.depth * self.pitch / target.width)
+    Attributes:
+        by_units: The tasks share out the hidden units, and each turn is a phase.
+        rows: The most examples that a task has at once.
+        pitch: Floats in a row of products.
+    """
 
-        @k.phase()
+    def __init__(self, k: Kernel, r: Tensor, batch: int, turns: int, *, backward: bool) -> None:
+        target, (width, hidden) = k.target, r.shape
+        self.k, self.batch, self.turns, self.hidden = k, batch, turns, hidden
+        is_large = FLOAT_BYTES * r.size >= (2 * target.l2 if batch >= target.threads else target.l2 // 4)
+        self.by_units = is_large and target.threads > 1
+        if backward:
+            matrix = Weights(k.input(r), 1, 1, width, hidden, 0, 0, hidden, 1)
+        else:  # a task needs all gates of its units
+            columns = hidden if self.by_units else width
+            matrix = Weights(k.input(r), width // columns, 1, hidden, columns, columns * hidden, 0, 1, hidden)
+        shapes, shares = row_shapes(batch), target.threads
+        if not self.by_units:
+            shapes, shares = row_shapes(ceil_div(batch, target.threads)), 1
+        self.height, vectors = choose_tile(target, shapes, matrix.columns, matrix.depth, matrix.depth, shares=shares)
+        self.packing = PanelPacking(matrix, vectors * target.width)
+        self.packed, self.panels = self.packing.packed(k), self.packing.panels._replace(groups=1)
+        self.rows = batch if self.by_units else self.height
+        self.pitch = round_up(matrix.groups * matrix.columns, self.panels.size) + self.panels.size
+
+    def add_phases(self, body: Callable[[Code, _Share], None]) -> None:
+        if self.by_units:
+            self._add_phase_for_each_turn(body)
+        else:
+            self._add_phase_for_all_turns(body)
+
+    def _add_phase_for_each_turn(self, body: Callable[[Code, _Share], None]) -> None:
+        tasks = min(self.panels.total, self.k.target.threads)
+
+        @self.k.repeated_phase(tasks, self.turns)
+        def _(c: Code, task: Int, turn: Int) -> None:
+            body(c, _Share(0, self.batch, c.share(task, tasks, self.panels.total), (turn, turn + 1)))
+
+    def _add_phase_for_all_turns(self, body: Callable[[Code, _Share], None]) -> None:
+        k, tiles = self.k, Panels(1, self.batch, self.height)
+        work = self.batch * self.packing.nbytes / (FLOAT_BYTES * k.target.width)
+        tasks = k.task_count(tiles.total, self.turns * work)
+
+        @k.phase(tasks)
         def _(c: Code, task: Int) -> None:
-            for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
-                matrix.pack(c, matrix.start(0, column), columns, c[self.packed] + column * matrix.depth)
+            for _, _, first, rows in tiles.each(c, *c.share(task, tasks, tiles.total)):
+                body(c, _Share(first, rows, (0, self.panels.total), (0, self.turns)))
 
-    def own_tiles(self, c: Code) -> Iterator[tuple[Index, int]]:
-        """Loop over the running task's tiles, as (first example, examples)."""
-        for _, _, first, rows in self.tiles.each(c, *c.share(c.task, self.tasks, self.tiles.total)):
-            yield first, rows
+    def multiply(self, c: Code, share: _Share, left: Pointer, result: Pointer, *, adds: bool) -> None:
+        """Multiply dense rows by the share's panels, into or on top of rows that are `pitch` floats apart."""
+        matrix = self.packing.weights
+        with c.loop(matrix.groups) as gate:
+            for panel, _, column, columns in self.panels.each(c, *share.panels):
+                lanes = [c.width] * len(lanes_of(columns, c.width))
+                right = c[self.packed] + (gate * self.panels.total + panel) * self.packing.shape[1]
+                for row, rows in c.blocks(share.rows, self.height):
+                    first, start = result + (row * self.pitch + gate * matrix.columns + column), None
+                    if adds:
+                        places = [[r * self.pitch + v * c.width for r in range(rows)] for v in range(len(lanes))]
+                        start = [[c.load(first + place) for place in vector] for vector in places]
+                    offsets, loop = [r * matrix.depth for r in range(rows)], Loop(matrix.depth, 1, sum(lanes))
+                    sums = multiply(c, left + row * matrix.depth, offsets, right, lanes, [loop], start)
+                    store_tile(c, first, self.pitch, sums, lanes)
 
-    def multiply(self, c: Code, left: Pointer, rows: int, result: Pointer, *, adds: bool) -> None:
-        """Multiply dense rows by the matrix, into or on top of rows that are `pitch` floats apart."""
-        depth = self.matrix.depth
-        for _, _, column, columns in self.panels.each(c, 0, self.panels.total):
-            lanes = [c.width] * len(lanes_of(columns, c.width))
-            first, start = result + column, None
-            if adds:
-                start = [
-                    [c.load(first + (r * self.pitch + v * c.width)) for r in range(rows)] for v in range(len(lanes))
-                ]
-            right, loop = c[self.packed] + column * depth, Loop(depth, 1, len(lanes) * c.width)
-            sums = multiply(c, left, [r * depth for r in range(rows)], right, lanes, [loop], start)
-            store_tile(c, first, self.pitch, sums, lanes)
-
-    def units(self, c: Code, rows: int) -> Iterator[tuple[Int, Index, int]]:
-        """Loop over a tile's hidden units, as (row, first unit, lanes)."""
-        with c.loop(rows) as row:
-            for unit, lanes in c.blocks(self.hidden, c.width):
+    def units(self, c: Code, share: _Share) -> Iterator[tuple[Int, Index, int]]:
+        """Loop over a share's hidden units, as (row, first unit, lanes)."""
+        vectors, per_panel = Panels(1, self.hidden, c.width), self.panels.size // c.width
+        start, stop = (panel * per_panel for panel in share.panels)
+        with c.loop(share.rows) as row:
+            for _, _, unit, lanes in vectors.each(c, start, c.minimum(stop, vectors.total)):
                 yield row, unit, lanes
 
     def by_step(self, buffer: Buffer, count: int) -> _Parts:
@@ -179,32 +158,35 @@ def recur(
     With `saves`, a second result holds what `recur_gradients` needs.
     """
     k, cell = Kernel("recur", target), CELLS[kind]
-    (steps, batch, width), hidden = fed.shape, r.shape[1]
-    sweep = _Sweep(k, Weights(k.input(r), 1, 1, hidden, width, 0, 0, 1, hidden), steps, batch, hidden)
+    (steps, batch, _), hidden = fed.shape, r.shape[1]
+    sweep = _Sweep(k, r, batch, steps + 1, backward=False)
     inputs, offsets = sweep.by_step(k.input(fed), cell.gates), sweep.by_step(k.input(bias), cell.gates)
     first_states = sweep.by_state(k.input(initial), cell.states, 1)
     states = sweep.by_state(k.output((cell.states, steps + 1, batch, hidden)), cell.states, steps + 1)
     saved = sweep.by_step(k.output((steps, batch, max(1, cell.saved * hidden))), cell.saved) if saves else None
-    products = _Parts(k.local(sweep.height, sweep.pitch), cell.gates, hidden, (0, sweep.pitch, 1))
+    products = _Parts(k.local(sweep.rows, sweep.pitch), cell.gates, hidden, (0, sweep.pitch, 1))
 
-    @k.phase(sweep.tasks)
-    def _(c: Code, task: Int) -> None:
-        for first, rows in sweep.own_tiles(c):
-            to, source = states.address(c, (steps if reverse else 0, first, 0)), first_states.address(c, (0, first, 0))
-            for state in range(cell.states):
-                c.copy(to + state * states.spacing, source + state * first_states.spacing, rows * hidden)
-            with c.loop(steps) as turn:
-                step = steps - 1 - turn if reverse else turn
-                before, after = (step + 1, step) if reverse else (step, step + 1)
-                sweep.multiply(c, states.address(c, (before, first, 0)), rows, c[products.buffer], adds=False)
-                for row, unit, lanes in sweep.units(c, rows):
-                    example = first + row
-                    given = inputs.load(c, (step, example, unit), lanes)
-                    kept = _sum_each(products.load(c, (0, row, unit), lanes), offsets.load(c, (0, 0, unit), lanes))
-                    moved, remembered = cell.forward(given, kept, states.load(c, (before, example, unit), lanes))
-                    states.store(c, (after, example, unit), moved, lanes)
-                    if saved:
-                        saved.store(c, (step, example, unit), remembered, lanes)
+    def advance(c: Code, share: _Share, step: Int) -> None:
+        before, after = (step + 1, step) if reverse else (step, step + 1)
+        sweep.multiply(c, share, states.address(c, (before, share.first, 0)), c[products.buffer], adds=False)
+        for row, unit, lanes in sweep.units(c, share):
+            example = share.first + row
+            given = inputs.load(c, (step, example, unit), lanes)
+            kept = _sum_each(products.load(c, (0, row, unit), lanes), offsets.load(c, (0, 0, unit), lanes))
+            moved, remembered = cell.forward(given, kept, states.load(c, (before, example, unit), lanes))
+            states.store(c, (after, example, unit), moved, lanes)
+            if saved:
+                saved.store(c, (step, example, unit), remembered, lanes)
+
+    @sweep.add_phases
+    def _(c: Code, share: _Share) -> None:
+        with c.loop(*share.turns) as turn:
+            with c.when(turn.equals(0)):
+                for row, unit, lanes in sweep.units(c, share):
+                    values = first_states.load(c, (0, share.first + row, unit), lanes)
+                    states.store(c, (steps if reverse else 0, share.first + row, unit), values, lanes)
+            with c.when(turn > 0):
+                advance(c, share, steps - turn if reverse else turn - 1)
 
     return k.run()
 
@@ -219,38 +201,46 @@ def recur_gradients(
     k, cell = Kernel("recur_gradients", target), CELLS[kind]
     boundaries, batch, hidden = states.shape[1:]
     steps, width = boundaries - 1, cell.gates * hidden
-    sweep = _Sweep(k, Weights(k.input(r), 1, 1, width, hidden, 0, 0, hidden, 1), steps, batch, hidden)
+    sweep = _Sweep(k, r, batch, steps + 1, backward=True)
     incoming, history = (sweep.by_state(k.input(tensor), cell.states, boundaries) for tensor in (dy, states))
     remembered = sweep.by_step(k.input(saved), cell.saved)
     initial = sweep.by_state(k.output((cell.states, batch, hidden)), cell.states, 1)
     sums = [sweep.by_step(k.output((steps, batch, width)), cell.gates) for _ in range(2 if kind == "GRU" else 1)]
-    plane = sweep.height * sweep.pitch
-    carried = _Parts(k.local(cell.states, plane), cell.states, plane, (0, sweep.pitch, 1))
+    carried = _Parts(k.scratch(cell.states, batch, sweep.pitch), cell.states, batch * sweep.pitch, (0, sweep.pitch, 1))
 
-    @k.phase(sweep.tasks)
-    def _(c: Code, task: Int) -> None:
-        def gradients(boundary: Index, row: Index, unit: Index, lanes: int) -> list[Vector]:
-            given = incoming.load(c, (boundary, first + row, unit), lanes)
-            return _sum_each(given, carried.load(c, (0, row, unit), c.width))
+    def gradients(c: Code, boundary: Index, example: Index, unit: Index, lanes: int) -> list[Vector]:
+        given = incoming.load(c, (boundary, example, unit), lanes)
+        return _sum_each(given, carried.load(c, (0, example, unit), c.width))
 
-        for first, rows in sweep.own_tiles(c):
-            c.fill(c[carried.buffer], cell.states * plane)
-            with c.loop(steps) as turn:
-                step = turn if reverse else steps - 1 - turn
-                before, after = (step + 1, step) if reverse else (step, step + 1)
-                for row, unit, lanes in sweep.units(c, rows):
-                    example = first + row
-                    *by_gate, direct = cell.backward(
-                        gradients(after, row, unit, lanes),
-                        history.load(c, (before, example, unit), lanes),
-                        history.load(c, (after, example, unit), lanes),
-                        remembered.load(c, (step, example, unit), lanes),
-                    )
-                    for result, values in zip(sums, by_gate):
-                        result.store(c, (step, example, unit), values, lanes)
-                    carried.store(c, (0, row, unit), direct, c.width)
-                sweep.multiply(c, sums[-1].address(c, (step, first, 0)), rows, c[carried.buffer], adds=True)
-            for row, unit, lanes in sweep.units(c, rows):
-                initial.store(c, (0, first + row, unit), gradients(steps if reverse else 0, row, unit, lanes), lanes)
+    def go_back(c: Code, share: _Share, step: Int) -> None:
+        before, after = (step + 1, step) if reverse else (step, step + 1)
+        for row, unit, lanes in sweep.units(c, share):
+            example = share.first + row
+            *by_gate, direct = cell.backward(
+                gradients(c, after, example, unit, lanes),
+                history.load(c, (before, example, unit), lanes),
+                history.load(c, (after, example, unit), lanes),
+                remembered.load(c, (step, example, unit), lanes),
+            )
+            for result, values in zip(sums, by_gate):
+                result.store(c, (step, example, unit), values, lanes)
+            carried.store(c, (0, example, unit), direct, c.width)
+
+    @sweep.add_phases
+    def _(c: Code, share: _Share) -> None:
+        # A step's product needs all its units, so it opens the next turn.
+        with c.loop(*share.turns) as turn:
+            with c.when(turn.equals(0)):
+                for row, unit, _ in sweep.units(c, share):
+                    carried.store(c, (0, share.first + row, unit), [c.vector(0.0)] * cell.states, c.width)
+            with c.when(turn > 0):
+                last = sums[-1].address(c, (turn - 1 if reverse else steps - turn, share.first, 0))
+                sweep.multiply(c, share, last, carried.address(c, (0, share.first, 0)), adds=True)
+            with c.when(turn < steps):
+                go_back(c, share, turn if reverse else steps - 1 - turn)
+            with c.when(turn.equals(steps)):
+                for row, unit, lanes in sweep.units(c, share):
+                    values = gradients(c, steps if reverse else 0, share.first + row, unit, lanes)
+                    initial.store(c, (0, share.first + row, unit), values, lanes)
 
     return k.run()

@@ -7,8 +7,8 @@ import numpy as np
 from mstrain.kernels.codegen.code import ENTRY
 from mstrain.kernels.codegen.compiler import compile_object
 from mstrain.kernels.codegen.procedures import Module
-from mstrain.kernels.runtime.description import Description, Phase
-from mstrain.kernels.runtime.library import Routine
+from mstrain.kernels.runtime.description import Description
+from mstrain.kernels.runtime.library import Routine, routines_of
 from mstrain.kernels.runtime.pool import define_pool
 from mstrain.kernels.runtime.processor import define_processor
 from mstrain.kernels.runtime.program import BufferOffset, KernelProgram
@@ -42,16 +42,14 @@ class ProgramArchive:
         """Return the number by which `run_program(number, buffers, workspace, pool, threads)` runs it."""
         for launch in program.launches:
             if launch.kernel not in self._kernels:
-                target = launch.kernel.target
-                self._kernels[launch.kernel] = [self._routine(phase, target) for phase in launch.kernel.phases]
-                if target.uses_bfloat16:
+                self._kernels[launch.kernel] = routines_of(launch.kernel, self._number)
+                if launch.kernel.target.uses_bfloat16:
                     self._target = self._target.in_bfloat16()
         words = program.encode(workspace, self._kernels, places).astype("<i8").tobytes()
         return self._programs.setdefault(words, len(self._programs))
 
-    def _routine(self, phase: Phase, target: Target) -> Routine:
-        code = phase.generate(target)
-        return Routine(self._routines.setdefault(code.module(), len(self._routines)), phase.tasks, code.arguments)
+    def _number(self, text: str) -> int:
+        return self._routines.setdefault(text, len(self._routines))
 
     def object_file(self, prefix: str, data: bytes) -> bytes:
         """Compile it all. The functions `EXPORTED` get the prefix, and `built_in_data()` gives the address of `data`."""

@@ -14,15 +14,20 @@ Body = Callable[[Code, Int], None]
 
 @dataclass(frozen=True)
 class Phase:
-    """Tasks that may run in any order and at the same time; `body(code, task)` writes the code of one."""
+    """Tasks that may run in any order and at the same time; `body(code, task)` writes the code of one.
+
+    Attributes:
+        round: If the body is run several times in a row, which time this is. It gets that as a third argument.
+    """
 
     tasks: int
-    body: Body
+    body: Callable[..., None]
+    round: int | None = None
 
     def generate(self, target: Target) -> Code:
         """Write the phase's routine."""
         code = Code(target)
-        self.body(code, code.task)
+        self.body(code, code.task, *(() if self.round is None else [code.parameter(self.round)]))
         return code
 
 

@@ -4,12 +4,13 @@ import hashlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from mstrain.kernels.codegen.code import ENTRY, Buffer
 from mstrain.kernels.codegen.compiler import Library, compile_module
-from mstrain.kernels.runtime.description import Description, Phase
+from mstrain.kernels.runtime.description import Description
 from mstrain.kernels.runtime.process import runtime
 from mstrain.kernels.target import Target
 
@@ -36,6 +37,18 @@ class Routine(NamedTuple):
     arguments: Sequence[Buffer | int]
 
 
+def routines_of(kernel: Description, key_of: Callable[[str], int]) -> list[Routine]:
+    """Write a kernel's phases, and give the LLVM module of each to `key_of`."""
+    routines: list[Routine] = []
+    for phase in kernel.phases:
+        if phase.round:  # it differs from the one before only in its first argument
+            routines.append(routines[-1]._replace(arguments=[phase.round, *routines[-1].arguments[1:]]))
+        else:
+            code = phase.generate(kernel.target)
+            routines.append(Routine(key_of(code.module()), phase.tasks, code.arguments))
+    return routines
+
+
 class KernelSet:
     """The routines that a compiled step calls. They stay loaded as long as this object lives."""
 
@@ -54,23 +67,18 @@ class KernelSet:
 
     def compile(self, kernels: Iterable[Description]) -> dict[Description, list[Routine]]:
         """Write the phases of each distinct kernel, and load those that are not loaded yet."""
-        return {
-            kernel: [self._compile_phase(phase, kernel.target) for phase in kernel.phases]
-            for kernel in dict.fromkeys(kernels)
-        }
+        return {kernel: routines_of(kernel, partial(self._load, kernel.target)) for kernel in dict.fromkeys(kernels)}
 
     def object_code(self) -> dict[str, bytes]:
         """Return the machine code by name, for a later process on the same `Target`."""
         routines = {f"{key:016x}": library.object_code for key, library in self._libraries.items()}
         return {_RUNTIME: runtime().object_code, **routines} if routines else {}
 
-    def _compile_phase(self, phase: Phase, target: Target) -> Routine:
-        code = phase.generate(target)
-        text = code.module()
+    def _load(self, target: Target, text: str) -> int:
         key = int.from_bytes(hashlib.sha256(f"{target.cpu} {target.features} {text}".encode()).digest()[:8]) >> 1
         with _lock:
             self._hold(key, _loaded.get(key) or Library(compile_module(text, target), ENTRY))
-        return Routine(key, phase.tasks, code.arguments)
+        return key
 
     def _hold(self, key: int, library: Library) -> None:
         runtime().set_routine(key, library.addresses[ENTRY])

@@ -2,20 +2,22 @@
 
 from mstrain.graph import Graph
 from mstrain.graph.enums import Layout
-from mstrain.kernels.operators.recurrence import CELLS
+from mstrain.kernels.parts.cells import CELLS
 from mstrain.ops import attributes
 from mstrain.ops.training.gradient_nodes import forward_node
 from mstrain.passes.fusion.builder import all_floats
 from mstrain.passes.fusion.unfolding.attention import join_attention
 from mstrain.passes.fusion.unfolding.packed_lstm import unfold_packed_lstm
+from mstrain.passes.fusion.unfolding.pools import unfold_pool
 from mstrain.passes.fusion.unfolding.recurrent import unfold_recurrent
 from mstrain.passes.fusion.unfolding.taps import trim_taps
-from mstrain.passes.fusion.unfolding.volumes import unfold_pool
 from mstrain.passes.rewriter import Rewriter
+
+_OF_IMAGES = {"MaxPool": unfold_pool, "AvgPool": unfold_pool, "Conv": trim_taps}
 
 
 def unfold(graph: Graph, *, training: bool) -> Graph:
-    """Unfold recurrent layers, and pools over three space axes, in a channels-last graph. Trim idle filter taps.
+    """Unfold recurrent layers, and pools over volumes or large windows, in a channels-last graph. Trim idle filter taps.
 
     Attention gains a second result, from which its gradient's kernel finds the softmax again.
     """
@@ -24,12 +26,9 @@ def unfold(graph: Graph, *, training: bool) -> Graph:
     for node in graph.nodes:
         is_plain = all_floats(graph, *node.inputs[:2], *node.outputs)
         is_image_op = is_plain and attributes(node).get("layout") == Layout.CHANNELS_LAST
-        is_volume = is_image_op and graph.types[node.inputs[0]].ndim == 5
-        if is_volume and node.op in ("MaxPool", "AvgPool"):
-            unfold_pool(builder, node)
-        elif is_image_op and node.op == "Conv" and trim_taps(builder, node):
+        if is_image_op and node.op in _OF_IMAGES and _OF_IMAGES[node.op](builder, node):
             continue
-        elif forward_node(node).op == "PackedLSTM":
+        if forward_node(node).op == "PackedLSTM":
             unfold_packed_lstm(builder, node, unfold)
         elif is_plain and node.op == "Attention":
             builder.append(node.replace(op="KernelAttention", outputs=(node.outputs[0], builder.fresh("moments"))))

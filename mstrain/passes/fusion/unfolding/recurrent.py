@@ -11,7 +11,7 @@ import numpy as np
 
 from mstrain.graph import Node
 from mstrain.graph.windows import Ints
-from mstrain.kernels.operators.recurrence import CELLS
+from mstrain.kernels.parts.cells import CELLS
 from mstrain.ops import attributes
 from mstrain.ops.recurrent import USUAL_ACTIVATIONS, Direction
 from mstrain.passes.rewriter import Rewriter
