@@ -1,5 +1,6 @@
 """Patches times weights: matrix products, convolutions and their input gradients."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -118,25 +119,36 @@ class Product(TwoWayPlan):
         down = min(down, left.units)
         find = stage_all(k, left)
         packed = self.packing.packed(k) if self.right.is_packed else None
-        own = k.local(self.panel_size) if self.packs and not packed else None
+        together = min(self._panels_in_cache(), ceil_div(panels.total, across))
+        own = k.local(together, self.panel_size) if self.packs and not packed else None
+
+        def place(c: Code, first: Int, panel: Index, group: Index, column: Index) -> Pointer:
+            if packed:
+                return c[packed] + panel * self.panel_size
+            return c[own] + (panel - first) * self.panel_size if own else self.right.address(c, group, column)
 
         # Groups may meet the same channels, or share a vector of them.
         @self.result.phase(TaskGrid(down, across, panels.size) if panels.groups == 1 else across * down)
         def _(c: Code, task: Int) -> None:
-            for panel, group, column, columns in panels.each(c, *c.share(task % across, across, panels.total)):
-                ahead = None
+            start, stop = c.share(task % across, across, panels.total)
+            with c.loop(start, stop, together) as first:
+                last, ahead = c.minimum(first + together, stop), None
+                if own:
+                    for panel, group, column, columns in panels.each(c, first, last):
+                        self.packing.pack_panel(c, group, column, columns, place(c, first, panel, group, column))
                 if packed:
-                    weights = c[packed] + panel * self.panel_size
-                    following = MemoryRange(packed, (panel + 1) * self.panel_size, self.panel_size)
-                    tiles = ceil_div(left.count, self.tile_rows * down)
+                    following = MemoryRange(packed, last * self.panel_size, together * self.panel_size)
+                    tiles = together * ceil_div(left.count, self.tile_rows * down)
                     ahead = Prefetcher(c, [following], tiles, self.right.taps * self.depth)
-                elif own:
-                    weights = c[own]
-                    self.packing.pack_panel(c, group, column, columns, weights)
-                else:
-                    weights = self.right.address(c, group, column)
                 with c.loop(*c.share(task // across, down, left.units)) as unit:
-                    self._multiply(c, unit, find(c, unit), weights, group, column, columns, ahead)
+                    for panel, group, column, columns in panels.each(c, first, last):
+                        weights = place(c, first, panel, group, column)
+                        self._multiply(c, unit, find(c, unit), weights, group, column, columns, ahead)
+
+    def _panels_in_cache(self) -> int:
+        """Return how many panels should share a pass over the rows, which come from the shared cache if they are many."""
+        room, rows = self.k.target.l2 // 2, FLOAT_BYTES * math.prod(self.left.reader.shape)
+        return max(1, room // (FLOAT_BYTES * self.panel_size)) if rows > room and self.panels.groups == 1 else 1
 
     def _multiply(
         self,
