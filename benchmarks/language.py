@@ -1,6 +1,6 @@
-"""LoRA on a language model, beside PEFT: python -m benchmarks.language [step] [epoch] [memory] [large]
+"""LoRA on a language model, beside PEFT: python -m benchmarks.language [step] [epoch] [bfloat16] [memory] [large]
 
-Both train adapters of rank 8 on every projection of SmolLM2-135M with AdamW, in float32 arithmetic. Each measurement
+Both train adapters of rank 8 on every projection of SmolLM2-135M with AdamW, in float32 unless said. Each measurement
 runs in a process of its own, with an empty compile cache.
 """
 
@@ -86,11 +86,13 @@ def write_large(path: str) -> None:
     writer.close()
 
 
-def our_model(source: str, budget: str | None = None):
+def our_model(source: str, budget: str | None = None, precision: str = "float32"):
     from mstrain import LoRA, Model
 
     model = Model.load(source)
-    model.compile("adamw", "cross_entropy", learning_rate=RATE, lora=LoRA(rank=RANK), memory_budget=budget)
+    model.compile(
+        "adamw", "cross_entropy", learning_rate=RATE, lora=LoRA(rank=RANK), memory_budget=budget, precision=precision
+    )
     return model
 
 
@@ -100,14 +102,14 @@ def our_steps(shape: list[int], times: int, source: str = f"hf://{MODEL}", budge
     return measured(lambda: model.train_step(x, np.roll(ids, -1, axis=1)), times)
 
 
-def our_epochs(path: str) -> dict:
+def our_epochs(path: str, precision: str = "float32") -> dict:
     from mstrain.data import TextFile
 
-    model, chats = our_model(f"hf://{MODEL}"), TextFile(path)
+    model, chats = our_model(f"hf://{MODEL}", precision=precision), TextFile(path)
     return measured(lambda: model.fit(chats, batch_size=BATCH, verbose=False), 2)
 
 
-def peft_step():
+def peft_step(precision: str = "float32"):
     """Return a function that takes one step on the arguments of a Transformers model."""
     import peft
     import torch
@@ -117,7 +119,7 @@ def peft_step():
 
     torch.set_num_threads(thread_count())
     torch.set_flush_denormal(True)
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, precision))
     model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=16, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], RATE, fused=True)
 
@@ -134,7 +136,7 @@ def peft_steps(shape: list[int], times: int) -> dict:
     return measured(lambda: step(input_ids=ids, labels=ids), times)
 
 
-def peft_epoch(path: str) -> float:
+def peft_epoch(path: str, precision: str = "float32") -> float:
     """The seconds of one epoch after a first step. The chats are sorted by length, which pads the least."""
     import transformers
 
@@ -151,7 +153,7 @@ def peft_epoch(path: str) -> float:
         for (name, filler), rows in zip(fillers.items(), columns):
             batch[name] = np.array([row + [filler] * (len(rows[0]) - len(row)) for row in rows])
         batches.append(batch)
-    step = peft_step()
+    step = peft_step(precision)
     step(**batches[0])
     start = time.perf_counter()
     for batch in batches:
@@ -176,6 +178,12 @@ def epoch(folder: str) -> None:
     report("What an empty compile cache adds, s", ours["first"] - ours["later"], digits=1)
 
 
+def bfloat16(folder: str) -> None:
+    write_chats(path := f"{folder}/chats.jsonl")
+    ours, theirs = apart(our_epochs, path, "bfloat16"), apart(peft_epoch, path, "bfloat16", **KEEP_HEAP)
+    report(f"An epoch over {CHATS} chats in bfloat16, s", ours["later"], theirs, 1)
+
+
 def memory(folder: str) -> None:
     report("Peak RSS on 1,024 tokens, MiB", *(apart(steps, [1, 1024], 2)["peak"] for steps in (our_steps, peft_steps)))
     apart(write_small, path := f"{folder}/small.gguf")
@@ -190,7 +198,7 @@ def large(folder: str) -> None:
         report("A step of that, s", found["later"], digits=1)
 
 
-SUITES = {suite.__name__: suite for suite in (step, epoch, memory, large)}
+SUITES = {suite.__name__: suite for suite in (step, epoch, bfloat16, memory, large)}
 
 if __name__ == "__main__" and not serve_call(globals()):
     if not SUITES.keys() >= set(sys.argv[1:]):
