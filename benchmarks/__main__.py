@@ -11,7 +11,7 @@ from benchmarks.suites import Suites
 from benchmarks.workloads import WORKLOADS
 
 SUITES = ("steps", "start", "bfloat16", "untuned", "families", "predict", "wide", "unprofiled")
-SUITES += ("avx2", "fit", "stored", "trainer")
+SUITES += ("int8", "avx2", "fit", "stored", "trainer")
 
 
 def _parser() -> argparse.ArgumentParser:

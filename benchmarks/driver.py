@@ -18,6 +18,7 @@ from benchmarks.process import KEEP_HEAP
 
 ROOT = Path(__file__).parent.parent
 _FILES = {"ours": "model.onnx", "trainer": "trainer", "ort": "ort", "mnn": "mnn", "litert": "model.tflite"}
+_FILES["int8"] = "int8.onnx"
 _SETTLE_SECONDS = 0.03  # for the last worker's threads to stop spinning
 
 
@@ -59,10 +60,10 @@ class Driver:
 
     def job(self, runner: str, mode: str, name: str, file: str = "") -> Job:
         """Return a job, after making the files that it starts from."""
-        job = Job(runner, mode, name, self.threads, str(self.artifacts), file)
-        if runner in _FILES and not file and not (path := job.folder / _FILES[runner]).exists():
+        job, kind = Job(runner, mode, name, self.threads, str(self.artifacts), file), mode if mode == "int8" else runner
+        if kind in _FILES and not file and not (path := job.folder / _FILES[kind]).exists():
             python = self.pythons["ort"] if runner == "ort" else sys.executable
-            command = [python, "-m", "benchmarks.prepare", runner, name, str(path)]
+            command = [python, "-m", "benchmarks.prepare", kind, name, str(path)]
             environment = os.environ | {"MSTRAIN_THREADS": str(self.threads)}
             if (done := subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)).returncode:
                 raise RuntimeError(f"preparing {name} for {runner} failed:\n{done.stderr}")

@@ -32,6 +32,10 @@ class Job(NamedTuple):
     def folder(self) -> Path:
         return Path(self.artifacts, self.name)
 
+    @property
+    def onnx(self) -> Path:
+        return self.folder / ("int8.onnx" if self.mode == "int8" else "model.onnx")
+
     def batches(self) -> list[Any]:
         return batches(self.name)
 

@@ -1,4 +1,4 @@
-"""The files that a runner starts from: `python -m benchmarks.prepare RUNNER WORKLOAD FOLDER`."""
+"""The files that a runner starts from: `python -m benchmarks.prepare KIND WORKLOAD FOLDER`."""
 
 import json
 import subprocess
@@ -87,6 +87,13 @@ def for_litert(name: str, path: Path) -> None:
     mstrain.Model.load(path.with_suffix(".onnx")).export(path)
 
 
+def for_int8(name: str, path: Path) -> None:
+    import mstrain
+
+    for_ours(name, source := path.with_name("model.onnx"))
+    mstrain.Model.load(source).export(path, quantize="int8", calibration=batches(name)[0][0])
+
+
 def for_mnn(name: str, folder: Path) -> None:
     """MNN needs no offline step. This only gives it the same graph and weights as the others."""
     folder.mkdir()
@@ -103,10 +110,18 @@ def for_mnn(name: str, folder: Path) -> None:
     )
 
 
+_PREPARERS = {
+    "ours": for_ours,
+    "int8": for_int8,
+    "trainer": for_trainer,
+    "ort": for_ort,
+    "mnn": for_mnn,
+    "litert": for_litert,
+}
+
 if __name__ == "__main__":
-    runner, name, destination = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+    kind, name, destination = sys.argv[1], sys.argv[2], Path(sys.argv[3])
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        prepare = {"ours": for_ours, "trainer": for_trainer, "ort": for_ort, "mnn": for_mnn, "litert": for_litert}
-        prepare[runner](name, Path(scratch, destination.name))
+        _PREPARERS[kind](name, Path(scratch, destination.name))
         Path(scratch, destination.name).rename(destination)

@@ -190,6 +190,20 @@ class Suites:
             if rows:
                 print_table(f"Milliseconds to predict {title}", rows, ["ONNX Runtime / ours", "LiteRT / ours"])
 
+    def int8(self) -> None:
+        """Prediction of a batch in full int8, as a frozen backbone's features take it."""
+        jobs = {
+            f"{OURS}, float32": ("ours", "predict"),
+            OURS: ("ours", "int8"),
+            "ONNX Runtime": ("ort_inference", "int8"),
+        }
+        rows = {}
+        for name in self._chosen(_LARGE):
+            row = _times(self.driver.race({label: Entrant(self.driver.job(*job, name)) for label, job in jobs.items()}))
+            rows[name] = row | {"ONNX Runtime / ours": row["ONNX Runtime"] / row[OURS]}
+        if rows:
+            print_table("Milliseconds to predict a batch in int8", rows, ["ONNX Runtime / ours"])
+
     def avx2(self) -> None:
         """The seven workloads with both sides held to AVX2."""
         entrants = {

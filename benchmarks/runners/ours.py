@@ -1,8 +1,8 @@
 """mstrain, through its public API.
 
-Modes: "train", "bfloat16" (the same in that precision), "predict", "call" (the model on one example), "steps" (an epoch
-of `train_step`), "fit" (the same with the progress bar and a metric), "stored" (a `.ms` training graph as it is) and
-"restated" (the same file, differentiated afresh).
+Modes: "train", "bfloat16" (the same in that precision), "predict", "int8" (the same, calibrated), "call" (the model on one
+example), "steps" (an epoch of `train_step`), "fit" (the same with the progress bar and a metric), "stored" (a `.ms`
+training graph as it is) and "restated" (the same file, differentiated afresh).
 """
 
 import contextlib
@@ -41,12 +41,12 @@ def _from_stored_graph(job: Job) -> Subject:
 def start(job: Job) -> Subject:
     if job.file:
         return _from_stored_graph(job)
-    path = job.folder / "model.onnx"
+    path = job.onnx
     if job.mode == "train":
         return Subject(VERSION, load(job.name, path).train_step, job.batches())
     if job.mode == "bfloat16":
         return Subject(VERSION, load(job.name, path, precision=job.mode).train_step, job.batches())
-    if job.mode == "predict":
+    if job.mode in ("predict", "int8"):
         model = mstrain.Model.load(path)
         return job.predictor(VERSION, lambda x: model.predict(x, batch_size=len(x)))
     if job.mode == "call":

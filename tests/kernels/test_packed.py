@@ -53,6 +53,15 @@ def test_bytes_with_vnni_spelt_out(monkeypatch, family, seed):
 
 
 @on_x86
+def test_a_value_just_off_the_grid_does_not_wrap_around(monkeypatch):
+    monkeypatch.setattr(Code, "dot_levels", vpdpbusd)
+    target, x = replace(kernels.current_target(), has_byte_dots=True), np.float32([[255.9] * 16, [-0.9] * 16] * 2)
+    w = Quantized(np.ones((16, 16), np.int8), np.float32([[1]]), np.int8([[0]]), np.float32([[0]]))
+    (y,) = with_packed(target, lambda b: matmul.matmul(target, Source(x), b), w, InputGrid(1.0, 0))
+    assert y[:2, 0].tolist() == [16 * 255, 0]
+
+
+@on_x86
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [

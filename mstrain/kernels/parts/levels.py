@@ -97,8 +97,11 @@ class LevelRows(SourceReader):
             for channel, lanes in c.blocks(self.source.channels, c.width):
                 address = first.view(np.int8 if per_word == 4 else np.int16) + channel
                 for offset, value in enumerate(self.source.read(c, row + start, range(length), channel, lanes)):
-                    levels = c.fma(value, 1 / grid.scale, _WHOLE + shift).bits()
-                    c.store(address + offset * pitch * per_word, levels, lanes)
+                    levels = c.fma(value, 1 / grid.scale, _WHOLE + shift)
+                    if per_word == 4:  # a value that was kept in bfloat16 may lie just outside the grid
+                        lowest = _WHOLE + shift + grid.lowest
+                        levels = levels.at_least(lowest).at_most(lowest + 255)
+                    c.store(address + offset * pitch * per_word, levels.bits(), lanes)
                     sums[offset].value += value.only(lanes)
             for offset, total in enumerate(sums):
                 corrections = c.sum_lanes(total.value).where(c.first_lanes(1), 1.0)

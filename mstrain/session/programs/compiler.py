@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import jax
 
+from mstrain import kernels
 from mstrain.graph import Graph
 from mstrain.passes.fusion.packing import PACK
 from mstrain.passes.quantization.dequantize import part_names
@@ -73,7 +74,7 @@ def _build(graph: Graph, spec: ProgramSpec) -> Compiled:
         return Compiled(None, None, _executable(main))
     key = None
     with contextlib.suppress(Opaque):
-        key = fingerprint(ahead)
+        key = fingerprint(kernels.fingerprint(), ahead)
     return Compiled(Executable.of(ahead), key, _executable(main))
 
 

@@ -4,6 +4,7 @@ import array
 import ctypes
 import functools
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 from mstrain import kernels
 from mstrain.graph import Graph, TensorType
+from mstrain.graph.windows import Ints
 from mstrain.kernels.runtime.process import runtime
 from mstrain.kernels.runtime.program import BufferOffset
 from mstrain.session.programs.executable import NEVER_PICKLED, shortage
@@ -118,9 +120,12 @@ class DirectExecutable:
             if value.shape != shape:
                 raise TypeError(f"a program for an array of shape {shape} got one of shape {value.shape}")
             if position < len(self.updated) and not (type(value) is np.ndarray and value.flags.writeable):
-                value = variables[self.updated[position]] = _aligned_copy(value)
-            self._addresses[position] = _address(value)
-            values[position], self._sources[position] = value, weakref.ref(value)
+                copy = variables[self.updated[position]] = aligned_zeros(shape, dtype)
+                copy[...] = value
+                value = copy
+            values[position], self._addresses[position] = value, _address(value)
+            is_callers = type(value) is np.ndarray and position >= len(self.updated) + len(self.read)
+            self._sources[position] = _nothing if is_callers else weakref.ref(value)  # which would forbid `resize`
         return values
 
     def __reduce__(self) -> NoReturn:
@@ -143,11 +148,9 @@ def _address(values: np.ndarray | jax.Array) -> int:
     return values.block_until_ready().unsafe_buffer_pointer()
 
 
-def _aligned_copy(values: Any) -> np.ndarray:
-    memory = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(values.shape, values.dtype, memory, -_address(memory) % _ALIGNMENT)
-    copy[...] = values
-    return copy
+def aligned_zeros(shape: Ints, dtype: np.dtype) -> np.ndarray:
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -_address(memory) % _ALIGNMENT)
 
 
 def _nothing() -> None:

@@ -2,11 +2,9 @@
 
 from typing import Any, Protocol
 
-import jax
-import numpy as np
-
 from mstrain.graph import RANDOM_KEY, TensorType
 from mstrain.session.programs.compiler import compile_spec
+from mstrain.session.programs.direct import aligned_zeros
 from mstrain.session.programs.preparation import Preparation, QuantizedInputs
 from mstrain.session.programs.spec import PREDICTING, ProgramSpec, random_key
 from mstrain.session.store import Store
@@ -53,7 +51,7 @@ class Program:
 
     def zero_state(self) -> dict[str, Any]:
         """Zeros for the variables that it updates, as a `state`."""
-        return {name: jax.device_put(np.zeros(*kind), may_alias=False) for name, kind in self._state_types.items()}
+        return {name: aligned_zeros(*kind) for name, kind in self._state_types.items()}
 
     @property
     def working_bytes(self) -> int:

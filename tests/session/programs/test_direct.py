@@ -85,6 +85,7 @@ def test_inputs_may_have_any_strides_and_outputs_are_the_callers_own():
     np.testing.assert_array_equal(model(x), kept[::-1])
     np.testing.assert_array_equal(first, kept)
     assert first.flags.writeable
+    x.resize((9, 4), refcheck=False)
 
 
 def test_the_callers_denormals_survive():
