@@ -158,7 +158,7 @@ def recur(
     With `saves`, a second result holds what `recur_gradients` needs.
     """
     k, cell = Kernel("recur", target), CELLS[kind]
-    (steps, batch, _), hidden = fed.shape, r.shape[1]
+    (steps, batch), hidden = fed.shape[:2], r.shape[1]
     sweep = _Sweep(k, r, batch, steps + 1, backward=False)
     inputs, offsets = sweep.by_step(k.input(fed), cell.gates), sweep.by_step(k.input(bias), cell.gates)
     first_states = sweep.by_state(k.input(initial), cell.states, 1)
