@@ -38,12 +38,17 @@ def conv(
     if x.ndim != w.ndim or x.shape[-1] != w.shape[-2] * groups:
         raise ValueError(f"expected rank {w.ndim} and {w.shape[-2] * groups} channels, got {x.ndim} and {x.shape[-1]}")
     path = geometry(x.shape[1:-1], w.shape[:-2], strides, pads, dilations)
-    space = "DHWXYZ"[: x.ndim - 2]
+    space, pads = "DHWXYZ"[: x.ndim - 2], path.pads
+    # XLA can read outside an array that it crops, as it would this one, or the gradient of one padded beyond reach.
+    reaches = [(extent - 1) * dilation for extent, dilation in zip(path.window, path.dilations)]
+    if not all(0 <= count <= reach for pair, reach in zip(pads, reaches) for count in pair):
+        x = jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0), *((*pair, 0) for pair in pads), (0, 0, 0)])
+        pads = ((0, 0),) * len(pads)
     y = jax.lax.conv_general_dilated(
         x,
         w,
         path.strides,
-        path.pads,
+        pads,
         rhs_dilation=path.dilations,
         dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
         feature_group_count=groups,
